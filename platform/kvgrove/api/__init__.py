@@ -1,0 +1,1 @@
+"""HTTP routes: one module a dialect, plus admin and probes."""

@@ -1,0 +1,1 @@
+"""Workloads and a load client for any OpenAI-compatible server."""

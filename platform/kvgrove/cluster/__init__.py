@@ -1,0 +1,1 @@
+"""Worker processes and the gateway's connection to them."""

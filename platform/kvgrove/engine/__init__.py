@@ -1,0 +1,1 @@
+"""The worker's step loop: plan, run, commit."""

@@ -1,0 +1,151 @@
+"""What a back end provides. `reference` defines the meaning of each operation.
+
+Shapes: T tokens in the step, packed with no padding; S sequences; H query heads; KH KV heads;
+D head size. Activations are contiguous tensors of `Backend.activation_dtype`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Linear = Callable[[Tensor], Tensor]  # [T, in] -> [T, out]; T may be 0
+
+
+@dataclass(frozen=True)
+class KVShape:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    page_tokens: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where a step's tokens sit. Sequence s has the rows query_starts[s]:query_starts[s + 1].
+
+    Those rows are the last tokens of its context. The arrays are on the host and stay valid only
+    until the next step. A page table's entries past its context are arbitrary valid page numbers.
+    """
+
+    query_starts: NDArray[np.int32]  # [S + 1]
+    context_tokens: NDArray[np.int32]  # [S], this step's tokens included
+    page_tables: NDArray[np.int32]  # [S, pages], contiguous
+    positions: NDArray[np.int32]  # [T]
+    slots: NDArray[np.int64]  # [T], page * page_tokens + offset in the page
+
+    @classmethod
+    def pack(cls, chunks: Sequence[tuple[int, int, Sequence[int]]], page_tokens: int) -> "Batch":
+        """Lay out chunks given as (first position, token count, page table)."""
+        starts = np.array([start for start, _, _ in chunks], np.int32)
+        counts = np.array([count for _, count, _ in chunks], np.int32)
+        query_starts = np.zeros(len(chunks) + 1, np.int32)
+        np.cumsum(counts, out=query_starts[1:])
+        page_tables = np.zeros((len(chunks), max(len(pages) for _, _, pages in chunks)), np.int32)
+        for row, (_, _, pages) in zip(page_tables, chunks, strict=True):
+            row[: len(pages)] = pages
+        owners = np.repeat(np.arange(len(chunks)), counts)
+        positions = np.arange(len(owners), dtype=np.int32) + (starts - query_starts[:-1])[owners]
+        pages_of_rows = page_tables[owners, positions // page_tokens].astype(np.int64)
+        slots = pages_of_rows * page_tokens + positions % page_tokens
+        return cls(query_starts, starts + counts, page_tables, positions, slots)
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """The step's rotation angles. Element i of a head turns with element i + D/2."""
+
+    cos: Tensor  # [T, D/2], float32
+    sin: Tensor
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """RMS norm over each query and key head, before the rotation."""
+
+    query_weight: Tensor  # [D], from Backend.vector
+    key_weight: Tensor
+    eps: float
+
+
+class Attention(ABC):
+    """One step's view of the pool, shared by all layers."""
+
+    @abstractmethod
+    def rotate_and_write(
+        self, layer: int, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
+    ) -> Tensor:
+        """Store the keys and values of qkv [T, (H + 2 KH) D] and return the queries [T, H, D].
+
+        May overwrite qkv.
+        """
+
+    @abstractmethod
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        """Causal attention over each sequence's pages, scaled by 1/sqrt(D): [T, H D].
+
+        Slots past a context hold other requests' leftovers, NaN included, and have no effect.
+        """
+
+
+class KVPool(ABC):
+    """Pages of keys and values, in a layout that only the back end knows."""
+
+    @abstractmethod
+    def copy_page(self, source: int, target: int, tokens: int) -> None:
+        """Start the page `target` with the first tokens of `source`, which may be the same page."""
+
+    @abstractmethod
+    def attention(self, batch: Batch) -> Attention: ...
+
+
+class Vocabulary(ABC):
+    """A [vocabulary, hidden] matrix, stored once even where it is both embedding and output."""
+
+    @abstractmethod
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """[T] int64 -> [T, hidden], a new tensor."""
+
+    @abstractmethod
+    def logits(self, x: Tensor) -> Tensor:
+        """[T, hidden] -> [T, vocabulary], float32."""
+
+
+class Backend(ABC):
+    """Weights arrive as host tensors of any float type; the back end keeps its own copy."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of matrices and of KV
+    activation_dtype: torch.dtype
+
+    def vector(self, weight: Tensor) -> Tensor:
+        """A norm's weight, as the other operations take it."""
+        return weight.to(self.dtype).to(self.device, self.activation_dtype, copy=True)
+
+    def page_bytes(self, shape: KVShape) -> int:
+        values = 2 * shape.layers * shape.kv_heads * shape.head_dim * shape.page_tokens
+        return values * self.dtype.itemsize
+
+    @abstractmethod
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """x -> x weight^T + bias, for a weight [out, in]."""
+
+    @abstractmethod
+    def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """x -> silu(gate) * up, where `linear` of the same weight gives [gate, up]."""
+
+    @abstractmethod
+    def vocabulary(self, weight: Tensor) -> Vocabulary: ...
+
+    @abstractmethod
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """Add `update` to `residual` in place, and return the RMS norm of the sum."""
+
+    @abstractmethod
+    def kv_pool(self, shape: KVShape, pages: int) -> KVPool: ...
