@@ -1,0 +1,58 @@
+"""The worker as a child process: how it starts, and what to tell the operator when it ends."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+# A process closes its socket a moment before its exit status can be read.
+_EXIT_WAIT_SECONDS = 5
+
+
+class WorkerProcess:
+    """A fresh interpreter at the other end of `socket`. It exits when that socket closes.
+
+    It imports the engine straight away and then waits for its settings, so start it early.
+    """
+
+    def __init__(self) -> None:
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            self._child = subprocess.Popen(
+                # -P keeps the current folder off the module path.
+                [sys.executable, "-P", "-m", "kvgrove.cluster.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                # The gateway's own variables include its admin key.
+                env={
+                    name: text for name, text in os.environ.items() if name != "KVGROVE_ADMIN_KEY"
+                },
+                # Outside the terminal's foreground group, Ctrl-C never reaches it.
+                process_group=0,
+            )
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    def kill(self) -> None:
+        """Safe at any time, and twice: a worker holds nothing that must be saved."""
+        self._child.kill()
+        self._child.wait()
+
+    def cause_of_death(self) -> str:
+        """Words that complete "The worker ...". Call it once the socket has closed; it blocks."""
+        try:
+            status = self._child.wait(_EXIT_WAIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            return "closed its connection"
+        if status == -signal.SIGKILL:
+            return (
+                "was killed (SIGKILL), most often a sign that memory ran out: "
+                "lower --kv-cache-tokens or use a smaller model"
+            )
+        if status < 0:
+            return f"crashed with signal {-status} ({signal.strsignal(-status)})"
+        return f"exited with status {status}; its error is printed above"

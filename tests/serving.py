@@ -1,0 +1,107 @@
+"""Runs the real `kvgrove serve` in a subprocess, on a free loopback port."""
+
+import os
+import re
+import secrets
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+ADMIN_KEY = "admin-key-for-the-test-suite"
+PATIENCE_SECONDS = 240
+
+
+def wait_until(condition, what):
+    """Poll until `condition()` is truthy and return its value."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    log_path: Path
+    admin_key: str
+    url: str = ""
+
+    def log(self):
+        """Everything that the gateway and its worker have printed so far."""
+        return self.log_path.read_text(errors="replace")
+
+    def wait_for_log(self, pattern):
+        def found():
+            running = self.process.poll() is None
+            match = re.search(pattern, self.log())
+            assert match or running, f"the server exited before {pattern!r}:\n{self.log()}"
+            return match
+
+        return wait_until(found, f"{pattern!r} in the log")
+
+    def wait_until_listening(self):
+        self.url = self.wait_for_log(r"Listening on (http://\S+)\n")[1]
+
+    def wait_until_healthy(self):
+        self.wait_until_listening()
+        self.wait_for_log(r"Ready at ")
+        assert httpx.get(f"{self.url}/health", timeout=PATIENCE_SECONDS).status_code == 200
+
+    def new_tenant(self, name=None):
+        """Create a tenant and return its API key."""
+        reply = httpx.post(
+            f"{self.url}/admin/tenants",
+            json={"name": name or f"tenant-{secrets.token_hex(4)}"},
+            headers={"Authorization": f"Bearer {self.admin_key}"},
+            timeout=PATIENCE_SECONDS,
+        )
+        assert reply.status_code == 201, reply.text
+        return reply.json()["api_key"]
+
+
+@contextmanager
+def launch(model, tmp_path, *flags, env=None):
+    """Start a server without waiting for it. Servers given one `tmp_path` share their data.
+
+    `flags` override the port and data folder, and `env={"KVGROVE_ADMIN_KEY": ""}` unsets the key.
+    """
+    inherited = {name: text for name, text in os.environ.items() if not name.startswith("KVGROVE_")}
+    inherited.pop("PYTHONUNBUFFERED", None)
+    environment = {**inherited, "KVGROVE_ADMIN_KEY": ADMIN_KEY, **(env or {})}
+    command = [sys.executable, "-m", "kvgrove", "serve", model]
+    command += ["--port", 0, "--data-dir", tmp_path / "data", *flags]
+    log_path = tmp_path / f"server-{secrets.token_hex(4)}.log"
+    with log_path.open("ab") as log:
+        process = subprocess.Popen(
+            [str(part) for part in command],
+            cwd=tmp_path,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            process_group=0,
+        )
+    try:
+        yield Server(process, log_path, environment["KVGROVE_ADMIN_KEY"])
+    finally:
+        process.terminate()
+        try:
+            process.wait(10)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+@contextmanager
+def serve(model_folder, tmp_path, *flags, env=None):
+    """Start a server and wait until /health is 200. Its model's name is `str(model_folder)`."""
+    with launch(model_folder, tmp_path, *flags, env=env) as server:
+        server.wait_until_healthy()
+        server.admin_key = server.admin_key or server.wait_for_log(r"Admin key: +(\S+)\n")[1]
+        yield server
