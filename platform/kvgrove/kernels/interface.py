@@ -144,7 +144,9 @@ class Backend(ABC):
     def vocabulary(self, weight: Tensor) -> Vocabulary: ...
 
     @abstractmethod
-    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
         """Add `update` to `residual` in place, and return the RMS norm of the sum."""
 
     @abstractmethod

@@ -1,0 +1,76 @@
+"""One sequence's reply: its text, the reason it ends, and its account."""
+
+from kvgrove.engine.detokenizer import Detokenizer
+from kvgrove.engine.sampler import Draw, Sampled
+from kvgrove.engine.sequence import Sequence
+from kvgrove.engine.stops import StopMatcher
+from kvgrove.protocol import Finish, FinishReason, Logprob, Output, Submit, TokenLogprobs
+from kvgrove_radix.node import Namespace
+from kvgrove_radix.tokens import as_tokens
+
+
+class Generation:
+    def __init__(
+        self, submit: Submit, detokenizer: Detokenizer, eos_token_ids: frozenset[int], now: float
+    ) -> None:
+        namespace = Namespace(submit.tenant_id, submit.cache_salt)
+        self.sequence = Sequence(submit.sequence_id, namespace, as_tokens(submit.prompt))
+        self._sampling = sampling = submit.sampling
+        self._detokenizer = detokenizer
+        self._text = detokenizer.stream(submit.continues_prompt)
+        self._stops = StopMatcher(sampling.stop)
+        self._end_token_ids = frozenset(sampling.stop_token_ids).union(
+            () if sampling.ignore_eos else eos_token_ids
+        )
+        self._submitted_at = now
+        self._scheduled_at: float | None = None
+        self._first_token_at: float | None = None
+
+    def draw(self) -> Draw:
+        return Draw(self._sampling, self.sequence.tokens, self.sequence.prompt_tokens)
+
+    def mark_scheduled(self, now: float) -> None:
+        if self._scheduled_at is None:
+            self._scheduled_at = now
+
+    def accept(self, sampled: Sampled, now: float) -> Output:
+        """Report a token that the scheduler has committed, and whether it was the last."""
+        if self._first_token_at is None:
+            self._first_token_at = now
+        is_end_token = sampled.token_id in self._end_token_ids
+        is_last = is_end_token or self.sequence.output_tokens >= self._sampling.max_tokens
+        text = "" if is_end_token else self._text.push(sampled.token_id)
+        text = self._stops.push(text + self._text.flush() if is_last else text)
+        finish = None
+        if self._stops.stopped:
+            finish = self._account("stop", now)
+        elif is_last:
+            text += self._stops.flush()
+            finish = self._account("stop" if is_end_token else "length", now)
+        return Output(self.sequence.id, [sampled.token_id], text, self._logprobs(sampled), finish)
+
+    def abort(self, reason: FinishReason, now: float, error: str = "") -> Output:
+        return Output(self.sequence.id, finish=self._account(reason, now, error))
+
+    def _logprobs(self, sampled: Sampled) -> list[TokenLogprobs]:
+        if sampled.logprob is None:
+            return []
+        chosen, *top = (
+            Logprob(token_id, logprob, self._detokenizer.token_bytes(token_id))
+            for token_id, logprob in [(sampled.token_id, sampled.logprob), *sampled.top]
+        )
+        return [TokenLogprobs(chosen, top)]
+
+    def _account(self, reason: FinishReason, now: float, error: str = "") -> Finish:
+        scheduled_at = now if self._scheduled_at is None else self._scheduled_at
+        first_token_at = now if self._first_token_at is None else self._first_token_at
+        return Finish(
+            reason=reason,
+            cached_tokens=self.sequence.cached_tokens or 0,
+            computed_tokens=self.sequence.computed_prompt_tokens,
+            output_tokens=self.sequence.output_tokens,
+            queue_ms=(scheduled_at - self._submitted_at) * 1000,
+            prefill_ms=(first_token_at - scheduled_at) * 1000,
+            output_ms=(now - first_token_at) * 1000,
+            error=error,
+        )

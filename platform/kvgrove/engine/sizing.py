@@ -1,0 +1,125 @@
+"""The limits that the operator left open, chosen from the model, the device and its memory."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from kvgrove.engine.plan import Chunk, Plan
+from kvgrove.engine.runner import Runner
+from kvgrove.engine.sampler import Draw
+from kvgrove.engine.scheduler import Limits
+from kvgrove.errors import StartError
+from kvgrove.kernels.interface import Backend, KVShape
+from kvgrove.models.config import ModelConfig
+from kvgrove.models.decoder import Decoder
+from kvgrove.protocol import EngineSettings, Sampling
+from kvgrove_radix.tokens import as_tokens
+
+GIB = 2**30
+CPU_POOL_BYTES = 4 * GIB
+# Small models would otherwise get millions of pages, whose bookkeeping outweighs their KV.
+MAX_DEFAULT_POOL_TOKENS = 2**22
+
+
+def step_limits(settings: EngineSettings, device: torch.device) -> Limits:
+    step_tokens, sequences = (512, 64) if device.type == "cpu" else (8192, 256)
+    return Limits(
+        settings.max_num_batched_tokens or step_tokens,
+        settings.max_num_seqs or sequences,
+        settings.enable_chunked_prefill,
+    )
+
+
+def max_model_len(settings: EngineSettings, config: ModelConfig) -> int:
+    wanted = settings.max_model_len or config.max_context_tokens
+    if wanted > config.max_context_tokens:
+        raise StartError(
+            f"--max-model-len is {wanted:,}, but this model's context is "
+            f"{config.max_context_tokens:,} tokens. {config.context_note}".strip()
+        )
+    return wanted
+
+
+def pool_pages(
+    settings: EngineSettings,
+    config: ModelConfig,
+    backend: Backend,
+    decoder: Decoder,
+    shape: KVShape,
+) -> int:
+    """The pool's size. Call it once the weights are loaded."""
+    if backend.device.type == "cpu":
+        room_bytes = _available_host_bytes()
+        default_bytes = min(CPU_POOL_BYTES, room_bytes // 2)
+        remedy = "Lower --kv-cache-tokens or free some memory."
+    else:
+        room_bytes = default_bytes = _available_gpu_bytes(settings, config, backend, decoder, shape)
+        remedy = (
+            "Raise --gpu-memory-utilization, or lower --kv-cache-tokens or "
+            "--max-num-batched-tokens."
+        )
+    page_bytes = backend.page_bytes(shape)
+    if settings.kv_cache_tokens is None:
+        pages = max(
+            min(default_bytes // page_bytes, MAX_DEFAULT_POOL_TOKENS // shape.page_tokens), 1
+        )
+    else:
+        pages = settings.kv_cache_tokens // shape.page_tokens
+    if pages < 1:
+        raise StartError(
+            f"--kv-cache-tokens is {settings.kv_cache_tokens}, less than one page of "
+            f"{shape.page_tokens} tokens (--block-size)."
+        )
+    if pages * page_bytes > room_bytes:
+        raise StartError(
+            f"A KV pool of {pages * shape.page_tokens:,} tokens needs "
+            f"{pages * page_bytes / GIB:.2f} GiB, but {max(room_bytes, 0) / GIB:.2f} GiB are "
+            f"left beside the weights. {remedy}"
+        )
+    return pages
+
+
+def _available_host_bytes() -> int:
+    available: int = psutil.virtual_memory().available
+    try:
+        container_limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):  # no cgroup, or the word "max"
+        return available
+    return min(available, container_limit - int(psutil.Process().memory_info().rss))
+
+
+def _available_gpu_bytes(
+    settings: EngineSettings,
+    config: ModelConfig,
+    backend: Backend,
+    decoder: Decoder,
+    shape: KVShape,
+) -> int:
+    """What the allowed share of the GPU leaves after the weights and the largest step."""
+    device = backend.device
+    limits = step_limits(settings, device)
+    context_tokens = max_model_len(settings, config)
+    tokens = (
+        limits.step_tokens if limits.chunked_prefill else max(limits.step_tokens, context_tokens)
+    )
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    run_trial_step(decoder, backend, shape, tokens, min(limits.running_sequences, tokens))
+    peak_bytes = torch.cuda.max_memory_reserved(device)
+    torch.cuda.empty_cache()
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    ours_at_most = free_bytes + torch.cuda.memory_reserved(device)
+    return min(int(total_bytes * settings.gpu_memory_utilization), ours_at_most) - peak_bytes
+
+
+def run_trial_step(
+    decoder: Decoder, backend: Backend, shape: KVShape, tokens: int, sequences: int
+) -> None:
+    """Run a step of this size with the costliest sampling, on a scratch pool of one page."""
+    length = -(-tokens // sequences)
+    pages = [0] * -(-length // shape.page_tokens)
+    chunks = [Chunk(index, 0, [0] * length, pages, True) for index in range(sequences)]
+    sampling = Sampling(max_tokens=1, top_p=0.99, repetition_penalty=1.1, top_logprobs=1)
+    runner = Runner(decoder, backend.kv_pool(shape, 1), shape.page_tokens)
+    runner.run(Plan([], chunks), [Draw(sampling, as_tokens([0]), 1)] * sequences)

@@ -1,0 +1,90 @@
+"""Picks the device, the back end and the weights' type. Back ends are imported only when chosen."""
+
+import importlib.util
+
+import torch
+
+from kvgrove.errors import StartError
+from kvgrove.kernels.interface import Backend
+from kvgrove.kernels.reference import ReferenceBackend
+from kvgrove.protocol import EngineSettings
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def select_backend(settings: EngineSettings, checkpoint_dtype: str) -> tuple[Backend, list[str]]:
+    """The back end, and notes for the operator on any fallback that `auto` took."""
+    device = _device(settings.device)
+    kernels, notes = settings.kernels, []
+    if kernels == "auto":
+        kernels = "cpu" if device.type == "cpu" else "triton"
+    if obstacle := _obstacle(kernels, device, settings.block_size):
+        if settings.kernels != "auto":
+            raise StartError(f"The {kernels} kernels cannot run: {obstacle}.")
+        notes.append(f"Running on the slow reference kernels, because {obstacle}.")
+        kernels = "reference"
+
+    dtype = DTYPES[checkpoint_dtype if settings.dtype == "auto" else settings.dtype]
+    if device.type == "cuda" and dtype == torch.bfloat16 and _lacks_bfloat16(device):
+        if settings.dtype != "auto":
+            raise StartError("This GPU has no bfloat16. Use --dtype float16.")
+        notes.append("Using float16, because this GPU has no bfloat16.")
+        dtype = torch.float16
+
+    if kernels == "cpu":
+        from kvgrove.kernels.cpu.backend import CpuBackend
+
+        return CpuBackend(dtype), notes
+    if kernels == "triton":
+        from kvgrove.kernels.triton.backend import TritonBackend
+
+        return TritonBackend(device, dtype), notes
+    if device.type == "cpu" and settings.dtype == "auto":
+        dtype = torch.float32  # on most CPUs, torch's 16-bit products are several times slower
+    return ReferenceBackend(device, dtype), notes
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, colon, index = name.partition(":")
+    if name == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or (colon and not index.isdecimal()):
+        raise StartError(f"--device is {name!r}. Use auto, cpu, cuda or cuda:N.")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise StartError(
+            f"--device is {name}, but torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()} CUDA devices. Use --device cpu to run without one."
+        )
+    device = torch.device("cuda", int(index or 0))
+    torch.cuda.set_device(device)  # Triton launches on the current device
+    return device
+
+
+def _lacks_bfloat16(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) < (8, 0)
+
+
+def _obstacle(kernels: str, device: torch.device, page_tokens: int) -> str:
+    """Why these kernels cannot run here, or an empty string."""
+    if kernels == "cpu":
+        if device.type != "cpu":
+            return f"the device is {device}"
+        try:
+            from kvgrove.kernels.cpu.attention import TILE_TOKENS
+        except ImportError as error:
+            return (
+                f"the native extension is not built or does not load ({error}); "
+                "install a C++ compiler, then install kvgrove again"
+            )
+        if page_tokens % TILE_TOKENS:
+            return f"the cpu kernels need a --block-size that is a multiple of {TILE_TOKENS}"
+    if kernels == "triton":
+        if importlib.util.find_spec("triton") is None:
+            return "Triton is not installed"
+        import triton
+
+        if device.type == "cpu" and not triton.knobs.runtime.interpret:
+            return "they need a CUDA device, or TRITON_INTERPRET=1"
+    return ""
