@@ -1,0 +1,116 @@
+"""Turns tokens into text one at a time, at a cost that does not grow with the reply."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+from kvgrove.errors import StartError
+from kvgrove.tokenizer import load_tokenizer, pipeline_steps
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Printable bytes stand for themselves; the others take the code points from 256 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)).difference(printable))
+    return {chr(byte): byte for byte in printable} | {
+        chr(256 + index): byte for index, byte in enumerate(others)
+    }
+
+
+class Detokenizer:
+    """The bytes of each token of a byte-level or SentencePiece-style tokenizer."""
+
+    def __init__(self, folder: Path) -> None:
+        self._tokenizer = load_tokenizer(folder)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special_ids = {token_id for token_id, token in added.items() if token.special}
+        self._alphabet: dict[str, int] | None = None
+        self._replacements: list[tuple[str, str]] = []
+        self._byte_fallback = False
+        self._opening_spaces = 0  # how many spaces a new text loses at its start
+        self._opening_token_loses_spaces = False
+        steps = pipeline_steps(self._tokenizer.decoder)
+        if not steps:
+            raise StartError(f"{folder / 'tokenizer.json'} has no decoder.")
+        for index, step in enumerate(steps):
+            fused = any(earlier["type"] in ("Fuse", "ByteLevel") for earlier in steps[:index])
+            self._adopt(step, fused)
+
+    def _adopt(self, step: dict[str, Any], fused: bool) -> None:
+        match step:
+            case {"type": "ByteLevel"}:
+                self._alphabet = _byte_level_alphabet()
+            case {"type": "Replace", "pattern": {"String": old}, "content": new}:
+                self._replacements.append((old, new))
+            case {"type": "Metaspace", "replacement": old, "prepend_scheme": scheme}:
+                self._replacements.append((old, " "))
+                self._opening_token_loses_spaces = scheme != "never"
+            case {"type": "ByteFallback"}:
+                self._byte_fallback = True
+            case {"type": "Strip", "content": " ", "start": count, "stop": 0} if fused:
+                self._opening_spaces = count
+            case {"type": "Fuse"}:
+                pass
+            case _:
+                raise StartError(
+                    f"The tokenizer's decoder step {step['type']} is not supported. kvgrove reads "
+                    "byte-level and SentencePiece-style tokenizers."
+                )
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The token's own bytes: a special token's spelling, and none past the vocabulary."""
+        token: str = self._tokenizer.id_to_token(token_id) or ""
+        if token_id in self._special_ids:
+            return token.encode()
+        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        for old, new in self._replacements:
+            token = token.replace(old, new)
+        # An added token may be spelt outside the alphabet, and then stands for itself.
+        if self._alphabet is not None and all(letter in self._alphabet for letter in token):
+            return bytes(self._alphabet[letter] for letter in token)
+        return token.encode()
+
+    def stream(self, continues_prompt: bool) -> "TextStream":
+        """A new text drops the space that SentencePiece puts first; a continuation keeps it."""
+        return TextStream(self, continues_prompt)
+
+
+class TextStream:
+    """One sequence's text. Special tokens give none, and bytes that form no character give U+FFFD.
+
+    The pieces join to the tokenizer's own decoding, with one exception: a stray byte token does
+    not spoil the whole characters next to it, which have been sent by then.
+    """
+
+    def __init__(self, source: Detokenizer, continues_prompt: bool) -> None:
+        self._source = source
+        self._spaces_to_drop = 0 if continues_prompt else source._opening_spaces
+        self._next_loses_spaces = source._opening_token_loses_spaces and not continues_prompt
+        # Byte fallback gives one U+FFFD for each stray byte, byte level one for each broken run.
+        errors = "surrogateescape" if source._byte_fallback else "replace"
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors)
+
+    def push(self, token_id: int) -> str:
+        """Return the characters that this token completes."""
+        if token_id in self._source._special_ids:
+            return ""
+        data = self._source.token_bytes(token_id)
+        if data and self._next_loses_spaces:
+            self._next_loses_spaces = False
+            data = data.replace(b" ", b"")
+        while data and self._spaces_to_drop:
+            if data.startswith(b" "):
+                data = data[1:]
+                self._spaces_to_drop -= 1
+            else:
+                self._spaces_to_drop = 0
+        return self._utf8.decode(data).translate(_ESCAPED_BYTES)
+
+    def flush(self) -> str:
+        """Return U+FFFD if the sequence ended inside a character."""
+        return self._utf8.decode(b"", final=True).translate(_ESCAPED_BYTES)

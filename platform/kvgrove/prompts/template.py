@@ -1,0 +1,134 @@
+"""Finds a model's chat template and runs it in a sandbox, in the dialect of transformers."""
+
+import json
+import os
+import re
+from collections.abc import Collection
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kvgrove.errors import StartError
+from kvgrove.prompts.errors import PromptError
+from kvgrove.prompts.marks import Marks, unmark
+from kvgrove.tokenizer import read_object, read_text
+
+
+def find_template(folder: Path, config: dict[str, Any], override: str | None) -> str | None:
+    """The source of the template to use. `override` is a file's path or a template's text."""
+    if override is not None:
+        if os.path.isfile(path := os.path.expanduser(override)):
+            return read_text(Path(path))
+        if not re.search(r"\{[{%]", override):
+            raise StartError(f"--chat-template {override!r} is neither a file nor a template.")
+        return override
+    if (folder / "chat_template.jinja").is_file():
+        return read_text(folder / "chat_template.jinja")
+    entry = config.get("chat_template")
+    entry = entry or read_object(folder / "chat_template.json").get("chat_template")
+    if isinstance(entry, list):
+        entry = {item.get("name"): item.get("template") for item in entry if isinstance(item, dict)}
+    if isinstance(entry, dict):
+        entry = entry.get("default")
+    if not isinstance(entry, str | None):
+        raise StartError(f"The chat template in {folder} is not text. Pass --chat-template.")
+    return entry or None
+
+
+class ChatTemplate:
+    """A compiled template. Safe to render from several threads."""
+
+    def __init__(self, source: str, variables: dict[str, str], specials: Collection[str]) -> None:
+        environment = _environment()
+        try:
+            tree = environment.parse(source)
+            strings = [node for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+            data = list(tree.find_all(nodes.TemplateData))
+            self._marks = Marks(specials, [n.value for n in strings] + [n.data for n in data])
+            for string in strings:
+                string.value = self._marks.mark(string.value)
+            for text in data:
+                text.data = self._marks.mark(text.data)
+            self._template: Template = environment.from_string(tree)
+        except TemplateSyntaxError as error:
+            raise StartError(
+                f"The chat template has an error on line {error.lineno}: {error.message} "
+                "Correct it, or pass another with --chat-template."
+            ) from error
+        self._variables = {name: self._marks.mark(value) for name, value in variables.items()}
+        self._check_every_token_is_marked()
+
+    def render(self, messages: list[dict[str, Any]]) -> list[str]:
+        """Text and special tokens in turn. `messages` must hold no lone surrogate."""
+        try:
+            rendered = self._template.render(
+                self._variables,
+                messages=messages,
+                tools=None,
+                documents=None,
+                add_generation_prompt=True,
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            reason = unmark(str(error))[:500] or type(error).__name__
+            raise PromptError(
+                f"The model's chat template refused the messages: {reason}"
+            ) from error
+        return list(self._marks.split(rendered))
+
+    def _check_every_token_is_marked(self) -> None:
+        """A token assembled in a way that marks miss would silently reach the model as text."""
+        for roles in (["user", "assistant", "user"], ["system", "user"]):
+            try:
+                parts = self.render([{"role": role, "content": "Hello"} for role in roles])
+            except PromptError:
+                continue
+            for text in parts[::2]:
+                if token := self._marks.pattern.search(text):
+                    raise StartError(
+                        f"The chat template assembles the special token {token[0]} from pieces, so "
+                        "it cannot be told from a client's text. Pass --chat-template with a "
+                        "template that spells it whole."
+                    )
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and prints its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _raise_exception(message: object) -> NoReturn:
+    raise TemplateError(str(message))
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _environment() -> ImmutableSandboxedEnvironment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return environment
