@@ -1,0 +1,37 @@
+"""Reading the JSON files of a model folder, with errors that name the file."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from kvgrove.errors import StartError
+
+T = TypeVar("T")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartError(f"Cannot read {path}: {error}") from error
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise StartError(f"{path} is not valid JSON: {error}") from error
+    return convert(value, dict[str, Any], path)
+
+
+def read_optional_object(path: Path) -> dict[str, Any]:
+    return read_object(path) if path.exists() else {}
+
+
+def convert(value: object, kind: type[T], source: Path | str) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise StartError(f"{source} is not valid: {error}") from error

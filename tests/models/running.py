@@ -1,0 +1,48 @@
+"""Runs a model folder without the engine."""
+
+import random
+
+import torch
+
+from kvgrove.kernels.interface import Batch, KVShape
+from kvgrove.kernels.reference import ReferenceBackend
+from kvgrove.models.checkpoint import load_decoder
+from kvgrove.models.config import read_config
+
+PAGE_TOKENS = 16
+
+
+def load(folder, dtype=torch.float32):
+    return load_decoder(folder, read_config(folder), ReferenceBackend(torch.device("cpu"), dtype))
+
+
+def new_pool(decoder, pages):
+    config = decoder.config
+    shape = KVShape(config.layers, config.heads, config.kv_heads, config.head_dim, PAGE_TOKENS)
+    return decoder.backend.kv_pool(shape, pages)
+
+
+def random_tokens(count, seed=0):
+    return random.Random(seed).choices(range(384), k=count)
+
+
+def all_logits(decoder, prompts, chunk_tokens=None):
+    """Every position's logits for each prompt, with all prompts in one batch on shuffled pages."""
+    pages_each = max(map(len, prompts)) // PAGE_TOKENS + 1
+    pages = random.Random(0).sample(range(pages_each * len(prompts)), pages_each * len(prompts))
+    pool = new_pool(decoder, len(pages))
+    chunk_tokens = chunk_tokens or max(map(len, prompts))
+    results = [[] for _ in prompts]
+    for start in range(0, max(map(len, prompts)), chunk_tokens):
+        parts = {
+            index: prompt[start : start + chunk_tokens]
+            for index, prompt in enumerate(prompts)
+            if start < len(prompt)
+        }
+        chunks = [(start, len(part), pages[index :: len(prompts)]) for index, part in parts.items()]
+        tokens = torch.tensor([token for part in parts.values() for token in part])
+        batch = Batch.pack(chunks, PAGE_TOKENS)
+        logits = decoder.forward(tokens, batch, pool, torch.arange(len(tokens)))
+        for index, rows in zip(parts, logits.split([n for _, n, _ in chunks]), strict=True):
+            results[index].append(rows)
+    return [torch.cat(rows).cpu() for rows in results]

@@ -1,0 +1,134 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from kvgrove.kernels.interface import Batch
+from kvgrove.models.config import read_config
+from kvgrove.models.rope import frequencies, rotary_at
+from tests.models.running import PAGE_TOKENS, all_logits, load, new_pool, random_tokens
+from tests.tiny import FAMILIES, VOCAB_SIZE, make_model
+
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    **{family: (family, {}) for family in FAMILIES},
+    "llama3-rope": ("llama", {"rope_scaling": {"rope_type": "llama3", **LLAMA3}}),
+    "rope-parameters": (
+        "llama",
+        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
+    ),
+    "linear-rope": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+    "attention-bias": ("llama", {"attention_bias": True}),
+    "mlp-bias": ("llama", {"mlp_bias": True}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "head-dim": ("llama", {"head_dim": 24}),
+    "ungrouped": ("llama", {"num_key_value_heads": 4}),
+    "one-layer": ("llama", {"num_hidden_layers": 1, "num_key_value_heads": 1}),
+    "mistral-window": ("mistral", {"sliding_window": 70, "head_dim": 8}),
+    "qwen2-tied": ("qwen2", {"tie_word_embeddings": True, "rope_theta": 1e6}),
+    "qwen3-bias": ("qwen3", {"attention_bias": True, "rms_norm_eps": 0.01}),
+}
+PROMPTS = [random_tokens(count, seed=count) for count in (70, 1, 16, 33)]
+
+
+def oracle(folder, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+@torch.no_grad()
+def oracle_logits(model, prompt):
+    return model(torch.tensor([prompt])).logits[0].float()
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers_whole_chunked_and_batched(tmp_path, variant):
+    family, overrides = VARIANTS[variant]
+    folder = make_model(tmp_path, family, **overrides)
+    model, decoder = oracle(folder), load(folder)
+    expected = [oracle_logits(model, prompt) for prompt in PROMPTS]
+    assert_close(all_logits(decoder, PROMPTS[:1]), expected[:1])
+    for chunk_tokens in (None, 1, 7, 16):
+        assert_close(all_logits(decoder, PROMPTS, chunk_tokens), expected)
+
+
+def test_a_long_prompt_matches_transformers(tiny_model):
+    prompt = random_tokens(1300)
+    expected = [oracle_logits(oracle(tiny_model), prompt)]
+    for chunk_tokens in (None, 300):
+        assert_close(all_logits(load(tiny_model), [prompt], chunk_tokens), expected)
+
+
+@pytest.mark.parametrize("variant", [*FAMILIES, "llama3-rope", "tied"])
+def test_shards_that_transformers_saved_give_its_logits(tmp_path, variant):
+    family, overrides = VARIANTS[variant]
+    model = oracle(make_model(tmp_path / "source", family, **overrides))
+    model.save_pretrained(tmp_path / "saved", max_shard_size="100KB")
+    assert len(list((tmp_path / "saved").glob("*.safetensors"))) > 1
+    logits = all_logits(load(tmp_path / "saved"), PROMPTS[:1])
+    assert_close(logits, [oracle_logits(model, PROMPTS[0])])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.03), (torch.float16, 0.004)])
+def test_16_bit_logits_stay_near_float32(tmp_path, family, dtype, tolerance):
+    folder = make_model(tmp_path, family, dtype=dtype)
+    expected = oracle_logits(oracle(folder), PROMPTS[0])
+    [logits] = all_logits(load(folder, dtype), PROMPTS[:1], chunk_tokens=16)
+    assert logits.dtype == torch.float32
+    assert (logits - expected).norm() / expected.norm() < tolerance
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_theta": 1e6},
+        {"rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+        {
+            "rope_theta": 500000.0,
+            "rope_scaling": LLAMA3
+            | {"rope_type": "llama3", "original_max_position_embeddings": 8192},
+        },
+    ],
+)
+def test_rotary_angles_match_transformers_far_into_the_context(tmp_path, rope):
+    folder = make_model(tmp_path, head_dim=128, max_position_embeddings=131072, **rope)
+    positions = torch.tensor([0, 1, 8191, 100_000, 131_071])
+    cos, sin = oracle(folder).model.rotary_emb(torch.zeros(1), positions[None])
+    rotary = rotary_at(positions, frequencies(read_config(folder)))
+    torch.testing.assert_close(rotary.cos, cos[0, :, :64], atol=1e-6, rtol=0)
+    torch.testing.assert_close(rotary.sin, sin[0, :, :64], atol=1e-6, rtol=0)
+
+
+def test_only_the_sampled_rows_get_logits_and_every_row_gets_kv(tiny_model):
+    decoder, prompt = load(tiny_model), random_tokens(30)
+    [expected] = all_logits(decoder, [prompt])
+    pool = new_pool(decoder, 2)
+
+    def forward(start, count, rows):
+        batch = Batch.pack([(start, count, [1, 0])], PAGE_TOKENS)
+        tokens = torch.tensor(prompt[start : start + count])
+        return decoder.forward(tokens, batch, pool, torch.tensor(rows, dtype=torch.int64))
+
+    assert forward(0, 20, []).shape == (0, VOCAB_SIZE)
+    assert_close(forward(20, 10, [9, 2]), expected[[29, 22]])
+
+
+def test_a_tiny_models_output_depends_on_the_start_of_its_context(tiny_model):
+    prompt = random_tokens(200)
+    first, second = all_logits(load(tiny_model), [prompt, random_tokens(16, seed=1) + prompt[16:]])
+    assert (first[-40:].argmax(1) != second[-40:].argmax(1)).sum() >= 5
+
+
+@pytest.mark.acceptance
+def test_the_real_models_logits_match_transformers(real_model):
+    prompt = random_tokens(100)
+    [logits] = all_logits(load(real_model), [prompt], chunk_tokens=48)
+    torch.testing.assert_close(logits, oracle_logits(oracle(real_model), prompt), atol=1e-3, rtol=0)
