@@ -1,0 +1,36 @@
+"""What the operator reads when the server is ready."""
+
+import json
+import shlex
+
+from kvgrove.intake.bootstrap import FirstKeys
+from kvgrove.protocol import ModelInfo
+from kvgrove.settings import Settings
+
+
+def ready(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> str:
+    lines = [
+        f"Model:    {settings.model} ({info.architecture}, {info.dtype})",
+        f"Kernels:  {info.kernels} on {info.device}",
+        f"KV pool:  {info.capacity_tokens:,} tokens, up to {info.context_tokens:,} a request",
+    ]
+    if settings.served_model_name:
+        lines.append(f"Names:    {', '.join(settings.served_model_name)}")
+    lines += [f"Note:     {note}" for note in info.notes]
+    if keys.admin_key or keys.tenant_key:
+        lines += ["", "Save these now. Only their hashes are stored, so they are shown once."]
+        if keys.admin_key:
+            lines.append(f"  Admin key:             {keys.admin_key}")
+        if keys.tenant_key:
+            lines.append(f"  Default tenant's key:  {keys.tenant_key}")
+            lines += ["", _curl_line(settings, url, keys.tenant_key)]
+        lines.append("")
+    lines.append(f"Ready at {url}/v1")
+    return "\n".join(lines)
+
+
+def _curl_line(settings: Settings, url: str, key: str) -> str:
+    name = min(settings.model_names, key=lambda name: "*" in name).replace("*", "any")
+    body = {"model": name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
+    headers = ["-H", f"Authorization: Bearer {key}", "-H", "Content-Type: application/json"]
+    return shlex.join(["curl", f"{url}/v1/chat/completions", *headers, "-d", json.dumps(body)])

@@ -1,0 +1,145 @@
+"""Turns a model's name into a local folder, with as little downloaded as serving needs."""
+
+import json
+import os
+import sys
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, constants, errors, try_to_load_from_cache
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils.tqdm import tqdm
+
+from kvgrove.errors import StartError
+from kvgrove.models.config import read_config
+
+_CONFIG = "config.json"
+_TOKENIZER = "tokenizer.json"
+_WEIGHTS = "model.safetensors"
+_WEIGHT_INDEX = "model.safetensors.index.json"
+_OPTIONAL_FILES = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_ANSWER_SECONDS = 10
+
+
+def locate_model(model: str) -> Path:
+    """An existing folder wins over a hub name. Blocks while it downloads; raises StartError."""
+    path = os.path.expanduser(model)
+    if os.path.isdir(path):
+        return Path(path).absolute()
+    if os.path.exists(path):
+        raise StartError(
+            f"{model} is a file. Give the folder that holds {_CONFIG} and the safetensors weights."
+        )
+    try:
+        validate_repo_id(model)
+    except errors.HFValidationError:
+        raise StartError(f"The model folder {model} does not exist.") from None
+    try:
+        return _complete_copy(model) or _download(model)
+    except StartError:
+        raise
+    except Exception as error:
+        # The hub's client lets through the errors of its HTTP library, which differs by version.
+        raise StartError(_explain(model, error)) from error
+
+
+def _complete_copy(model: str) -> Path | None:
+    """Weights are fetched last, so a copy that has them all lacks no optional file either."""
+    config = try_to_load_from_cache(model, _CONFIG)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    present = {file.name for file in folder.iterdir() if file.is_file()}
+    return folder if present >= {_TOKENIZER, *_weight_files(folder, present)} else None
+
+
+def _download(model: str) -> Path:
+    api = HfApi(library_name="kvgrove")
+    # Unlike a download, this call is not retried, so a wrong name or no network fails at once.
+    listing = api.model_info(model, timeout=_ANSWER_SECONDS)
+    offered = {file.rfilename for file in listing.siblings or ()}
+    _require(model, offered, _CONFIG)
+    folder = Path(api.hf_hub_download(model, _CONFIG, tqdm_class=_Progress)).parent
+    read_config(folder)
+    _require(model, offered, _TOKENIZER)
+    _require(model, offered, _WEIGHTS, _WEIGHT_INDEX)
+    print(f"Downloading {model} to {folder.parent.parent}", file=sys.stderr, flush=True)
+
+    def fetch(name: str) -> None:
+        # A snapshot's folder is named for its commit, which keeps all files to one revision.
+        file = api.hf_hub_download(model, name, revision=folder.name, tqdm_class=_Progress)
+        # A killed download leaves its part of the file behind, and nothing else would remove it.
+        blob = Path(file).resolve()
+        for part in blob.parent.glob(f"{blob.name}.*.incomplete"):
+            part.unlink(missing_ok=True)
+
+    for name in (*_OPTIONAL_FILES, _TOKENIZER, _WEIGHT_INDEX):
+        if name in offered:
+            fetch(name)
+    weights = _weight_files(folder, offered)
+    for name in weights:
+        _require(model, offered, name)
+    for name in weights:
+        fetch(name)
+    return folder
+
+
+def _require(model: str, offered: Container[str], *alternatives: str) -> None:
+    if not any(name in offered for name in alternatives):
+        raise StartError(
+            f"{model} has no {alternatives[0]}. kvgrove needs a model as transformers saves it, "
+            f"with {_CONFIG}, {_TOKENIZER} and safetensors weights."
+        )
+
+
+def _weight_files(folder: Path, names: Container[str]) -> list[str]:
+    if _WEIGHT_INDEX not in names:
+        return [_WEIGHTS]
+    index = folder / _WEIGHT_INDEX
+    try:
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise StartError(f"{index} is damaged: it has no readable weight_map.") from None
+
+
+def _explain(model: str, error: Exception) -> str:
+    log_in = "set HF_TOKEN or run `hf auth login`"
+    if isinstance(error, errors.GatedRepoError):
+        return f"{model} is gated. Ask for access at {constants.ENDPOINT}/{model}, then {log_in}."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return (
+            f"{model} is neither a folder here nor a model on {constants.ENDPOINT}. "
+            f"Check the name; for a private model, {log_in}."
+        )
+    start = f"{model} is not a folder here and the cache has no complete copy of it"
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{start}, and HF_HUB_OFFLINE forbids a download."
+    if isinstance(error, errors.HfHubHTTPError) and error.response is not None:
+        return f"{start}, and {constants.ENDPOINT} answered HTTP {error.response.status_code}."
+    if type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno:
+        return (
+            f"Cannot save {model} in {constants.HF_HUB_CACHE}: {error.strerror}. "
+            "HF_HOME chooses another place."
+        )
+    return (
+        f"{start}, and the download from {constants.ENDPOINT} failed ({error}). "
+        "Check the network and start again; finished files are kept."
+    )
+
+
+class _Progress(tqdm):
+    """A bar on a terminal. In a log, where the hub's own bar is silent, a line now and then."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.update(disable=False, delay=0.5)
+        if not sys.stderr.isatty():
+            line = "{desc}: {n_fmt}B of {total_fmt}B, {remaining} left\n"
+            options.update(bar_format=line, mininterval=5, leave=False)
+        super().__init__(*args, **options)  # type: ignore[no-untyped-call]

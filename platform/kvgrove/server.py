@@ -1,0 +1,88 @@
+"""The server as a process: its socket, data folder, worker, signals and exit."""
+
+import io
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import NoReturn
+
+from kvgrove.cluster.process import WorkerProcess
+from kvgrove.errors import StartError
+from kvgrove.listener import allow_many_connections, listen, local_url
+from kvgrove.settings import Settings
+
+DATABASE_FILE = "kvgrove.db"
+
+
+class StopSignals:
+    """The first SIGTERM or Ctrl-C calls `on_first`; the second ends the process at once."""
+
+    def __init__(self) -> None:
+        # Until the service opens its database, there is nothing to finish.
+        self.on_first: Callable[[], object] = lambda: os._exit(0)
+        self._seen = False
+        # The event loop's own handlers would not run while something blocks the loop.
+        signal.signal(signal.SIGINT, self._handle)
+        signal.signal(signal.SIGTERM, self._handle)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._seen:
+            os._exit(128 + number)
+        self._seen = True
+        self.on_first()
+
+
+def run(settings: Settings, admin_key: str | None) -> NoReturn:
+    """Serve until a signal or a failure, then end the process."""
+    signals = StopSignals()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    status = 0
+    try:
+        _serve(settings, admin_key, signals)
+    except StartError as error:
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+        status = 1
+    # An ordinary exit would wait for threads that are still downloading or tokenising.
+    os._exit(status)
+
+
+def _serve(settings: Settings, admin_key: str | None, signals: StopSignals) -> None:
+    listener = listen(settings.host, settings.port)
+    database = _prepare_database(settings.data_dir)
+    allow_many_connections()
+    print(f"Listening on {local_url(listener)}")
+    process = WorkerProcess()
+    try:
+        # These imports take as long as the worker's own, so they come after its start.
+        import uvloop
+
+        from kvgrove.service import Service
+
+        async def serve() -> None:
+            service = Service(settings, admin_key, listener, process)
+            signals.on_first = service.request_stop
+            await service.run(database)
+
+        uvloop.new_event_loop().run_until_complete(serve())
+    finally:
+        process.kill()
+
+
+def _prepare_database(folder: Path) -> Path:
+    """The file is private even in an open folder, and SQLite gives its journals the same mode."""
+    database = folder.absolute() / DATABASE_FILE
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.close(os.open(database, os.O_RDWR | os.O_CREAT, 0o600))
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise StartError(
+            f"Cannot write to {error.filename}: {cause}. Choose another --data-dir."
+        ) from None
+    return database

@@ -1,0 +1,278 @@
+"""The server's settings. Each is declared once, for its flag, its variable and its file key.
+
+Every source hands over text, so one parser per setting decides what is valid for all three.
+"""
+
+import difflib
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, get_args
+
+from kvgrove.errors import StartError
+from kvgrove.protocol import DType, EngineSettings, Kernels
+from kvgrove.tomlfile import read_toml
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CONFIG_VARIABLE = "KVGROVE_CONFIG"
+ADMIN_KEY_VARIABLE = "KVGROVE_ADMIN_KEY"
+
+_MAX_COUNT = 2**31 - 1
+_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_TRUTHS = {"true": True, "1": True, "yes": True, "on": True}
+_TRUTHS |= {"false": False, "0": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A type and its range. `parse` raises ValueError or LookupError for text outside it."""
+
+    metavar: str
+    expected: str
+    parse: Callable[[str], Any]
+
+
+def _within(value: Any, low: float, high: float) -> Any:
+    if not low <= value <= high:
+        raise ValueError(value)
+    return value
+
+
+def _matching(pattern: str, text: str) -> re.Match[str]:
+    if match := re.fullmatch(pattern, text.strip(), re.DOTALL):
+        return match
+    raise ValueError(text)
+
+
+def _integer(low: int, high: int) -> Kind:
+    expected = f"a whole number from {low} to {high}"
+    return Kind("N", expected, lambda text: _within(int(text), low, high))
+
+
+def _number(expected: str, low: float, high: float) -> Kind:
+    return Kind("X", expected, lambda text: _within(float(text), low, high))
+
+
+def _choice(*names: str, **aliases: str) -> Kind:
+    meanings = {name: name for name in names} | aliases
+    return Kind("|".join(names), " or ".join(names), lambda text: meanings[text.strip().lower()])
+
+
+def _text(metavar: str, expected: str) -> Kind:
+    return Kind(metavar, expected, lambda text: _matching(r"[^\x00-\x1f]+", text)[0])
+
+
+def _parse_tokens(text: str) -> int | None:
+    if text.strip().lower() in ("auto", "-1"):
+        return None
+    digits, unit = _matching(r"([0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?)([kKmM]?)", text).groups()
+    tokens = _within(Decimal(digits) * _UNITS[unit], 1, _MAX_COUNT)
+    if tokens % 1:
+        raise ValueError(text)
+    return int(tokens)
+
+
+def _parse_template(text: str) -> str:
+    # White space around a template's own text is part of the prompt; around a path it is a slip.
+    return text if "{" in text else _matching(r"[^\x00]+", text)[0]
+
+
+def _parse_folder(text: str) -> Path:
+    try:
+        return Path(_matching(r"[^\x00-\x1f]+", text)[0]).expanduser()
+    except RuntimeError as error:
+        raise ValueError(text) from error
+
+
+SWITCH = Kind("", "true or false", lambda text: _TRUTHS[text.strip().lower()])
+NAMES = _text("NAME...", "one or more names")
+_TOKENS = Kind(
+    "TOKENS",
+    f"auto, or from 1 to {_MAX_COUNT} tokens, as in 8192, 8K (8192) or 8k (8000)",
+    _parse_tokens,
+)
+_DEVICE = Kind(
+    "auto|cpu|cuda[:N]",
+    "auto, cpu, cuda or cuda:N",
+    lambda text: _matching(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", text.lower())[0],
+)
+
+
+def _setting(default: Any, kind: Kind, help_text: str) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": help_text})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str = _setting(
+        DEFAULT_MODEL,
+        _text("MODEL", "a folder or a name on the hub"),
+        "A model's folder, or its name on the Hugging Face hub.",
+    )
+    host: str = _setting(
+        "127.0.0.1",
+        _text("HOST", "an address or a host name"),
+        "The address to listen on; 0.0.0.0 is every IPv4 address.",
+    )
+    port: int = _setting(8000, _integer(0, 65535), "The port to listen on; 0 picks a free one.")
+    data_dir: Path = _setting(
+        Path("kvgrove-data"), Kind("DIR", "a folder", _parse_folder), "Holds tenants and keys."
+    )
+    served_model_name: tuple[str, ...] = _setting(
+        (), NAMES, "Names that requests may use; * is a wildcard. Default: MODEL as it was given."
+    )
+    chat_template: str | None = _setting(
+        None,
+        Kind("FILE", "a file or a template's text", _parse_template),
+        "A Jinja chat template, as a file or as text. Default: the model's own.",
+    )
+    device: str = _setting("auto", _DEVICE, "Where the model runs; auto prefers a GPU.")
+    dtype: DType = _setting(
+        "auto",
+        _choice(*get_args(DType), half="float16", float="float32"),
+        "The type of weights and KV; auto is the checkpoint's.",
+    )
+    kernels: Kernels = _setting(
+        "auto", _choice(*get_args(Kernels)), "The kernel back end; auto is the fastest that works."
+    )
+    kv_cache_tokens: int | None = _setting(
+        None,
+        _TOKENS,
+        "The size of the KV pool. Default: on a CPU, 4 GiB or half the available memory if that "
+        "is less; on a GPU, what --gpu-memory-utilization leaves.",
+    )
+    gpu_memory_utilization: float = _setting(
+        0.9,
+        _number("a number above 0 and at most 1", math.ulp(0), 1),
+        "The share of a GPU's memory for weights, activations and the KV pool.",
+    )
+    block_size: int = _setting(16, _integer(1, 1024), "Tokens in a page of the KV pool.")
+    max_model_len: int | None = _setting(
+        None, _TOKENS, "The most tokens in a prompt and its output. Default: the model's context."
+    )
+    max_num_batched_tokens: int | None = _setting(
+        None, _TOKENS, "The most tokens in a step. Default: 512 on a CPU, 8192 on a GPU."
+    )
+    max_num_seqs: int | None = _setting(
+        None,
+        _integer(1, 65536),
+        "The most sequences that run at once. Default: 64 on a CPU, 256 on a GPU.",
+    )
+    preemption_mode: str = _setting(
+        "recompute", _choice("recompute"), "How a sequence that lost its pages gets them back."
+    )
+    enable_prefix_caching: bool = _setting(True, SWITCH, "Reuse the KV of repeated prefixes.")
+    enable_chunked_prefill: bool = _setting(
+        True, SWITCH, "Split long prompts over steps, so that other streams keep moving."
+    )
+    eviction_policy: str = _setting("lru", _choice("lru"), "Which cached pages go first.")
+    drain_seconds: float = _setting(
+        25.0,
+        _number("a number of seconds from 0 to 86400", 0, 86400),
+        "How long open requests may go on after SIGTERM or Ctrl-C.",
+    )
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
+
+    def for_engine(self, model_folder: Path) -> EngineSettings:
+        shared = {name for name in EngineSettings.__struct_fields__ if name != "model_folder"}
+        values = {name: getattr(self, name) for name in shared}
+        return EngineSettings(model_folder=str(model_folder), **values)
+
+
+_KINDS: Mapping[str, Kind] = {each.name: each.metadata["kind"] for each in fields(Settings)}
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable_name(name: str) -> str:
+    return "KVGROVE_" + name.upper()
+
+
+def load_settings(
+    flags: Mapping[str, object], environ: Mapping[str, str], config_file: str | None = None
+) -> Settings:
+    """A flag beats a variable, which beats the file. A bad value is refused even if beaten."""
+    values: dict[str, Any] = {}
+    if config_file := config_file or _variable(environ, CONFIG_VARIABLE):
+        for name, value in _read_file(config_file).items():
+            values[name] = _parse(name, value, f"{name} in {config_file}")
+    for name, kind in _KINDS.items():
+        if text := _variable(environ, variable_name(name)):
+            value = text.split() if kind is NAMES else text
+            values[name] = _parse(name, value, variable_name(name))
+    for name, value in flags.items():
+        values[name] = _parse(name, value, flag_name(name))
+    return Settings(**values)
+
+
+def read_admin_key(environ: Mapping[str, str]) -> str | None:
+    """This has no flag or file key, which would show it in process lists and repositories."""
+    key = environ.get(ADMIN_KEY_VARIABLE, "").strip()
+    if not re.fullmatch(r"[!-~]*", key):
+        raise StartError(
+            f"{ADMIN_KEY_VARIABLE} must fit an HTTP header: printable ASCII without spaces."
+        )
+    return key or None
+
+
+def misspelt_variables(environ: Mapping[str, str]) -> list[str]:
+    """Warnings, not errors: other programs make KVGROVE_* variables too, Kubernetes among them."""
+    known = [*_KINDS, "config", "admin_key"]
+    warnings = []
+    for variable in sorted(environ):
+        name = variable.removeprefix("KVGROVE_")
+        if name == variable or variable in map(variable_name, known):
+            continue
+        if nearest := _nearest(name, known, cutoff=0.75):
+            warnings.append(f"{variable} is ignored. Did you mean {variable_name(nearest)}?")
+    return warnings
+
+
+def _variable(environ: Mapping[str, str], variable: str) -> str | None:
+    text = environ.get(variable, "")
+    # In Kubernetes, a service named kvgrove sets KVGROVE_PORT=tcp://ADDRESS:PORT in every pod.
+    return text if text.strip() and not text.startswith("tcp://") else None
+
+
+def _parse(name: str, value: object, source: str) -> Any:
+    kind = _KINDS[name]
+    try:
+        if kind is NAMES:
+            items = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+            return tuple(dict.fromkeys(_parse_scalar(kind, item) for item in items))
+        return _parse_scalar(kind, value)
+    except (ValueError, LookupError):
+        raise StartError(f"{source} must be {kind.expected}, not {value!r:.200}.") from None
+
+
+def _parse_scalar(kind: Kind, value: object) -> Any:
+    if not isinstance(value, str | int | float) or (isinstance(value, bool) and kind is not SWITCH):
+        raise ValueError(value)
+    return kind.parse(str(value))
+
+
+def _nearest(name: str, known: Iterable[str], cutoff: float) -> str | None:
+    matches = difflib.get_close_matches(name.lower().replace("-", "_"), list(known), 1, cutoff)
+    return matches[0] if matches else None
+
+
+def _read_file(name: str) -> dict[str, Any]:
+    table = read_toml(name)
+    for key, value in table.items():
+        if isinstance(value, dict):
+            raise StartError(f"{name} has a section [{key}]. Settings stand at the top, in none.")
+        if key == "admin_key":
+            raise StartError(f"{name} cannot hold admin_key. Set {ADMIN_KEY_VARIABLE} instead.")
+        if key not in _KINDS:
+            nearest = _nearest(key, _KINDS, cutoff=0.6)
+            advice = f"Did you mean {nearest}?" if nearest else "See `kvgrove serve --help`."
+            raise StartError(f"{name} has an unknown setting {key!r}. {advice}")
+    return table

@@ -1,0 +1,56 @@
+"""Reads a TOML file as editors and shells save it."""
+
+import codecs
+import os
+import re
+import tomllib
+from typing import Any
+
+from kvgrove.errors import StartError
+
+MAX_FILE_BYTES = 1 << 20
+
+# What stands in for bytes that are not text: harmless in a comment, refused anywhere else.
+_UNREADABLE = "\ufffd"
+
+
+def read_toml(name: str) -> dict[str, Any]:
+    try:
+        with open(os.path.expanduser(name), "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise StartError(f"Cannot read {name}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise StartError(f"{name} is larger than the limit of {MAX_FILE_BYTES} bytes.")
+    text = data.decode(_encoding(data), errors="replace").lstrip("\ufeff")
+    text = re.sub(r"\r+\n?", "\n", text)
+    try:
+        table = tomllib.loads(text)
+    except ValueError as error:
+        raise StartError(f"{name} is not valid TOML: {error}.{_advice(text, error)}") from None
+    except RecursionError:
+        raise StartError(f"{name} is nested too deeply.") from None
+    for key, value in table.items():
+        if _UNREADABLE in f"{key}{value}":
+            raise StartError(f"{key} in {name} is not UTF-8 text. Save the file as UTF-8.")
+    return table
+
+
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    # TOML opens with an ASCII character, so a zero beside it gives away UTF-16 without a mark.
+    if data.startswith(codecs.BOM_UTF16_LE) or data[1:2] == b"\0":
+        return "utf-16-le"
+    if data.startswith((codecs.BOM_UTF16_BE, b"\0")):
+        return "utf-16-be"
+    return "utf-8"
+
+
+def _advice(text: str, error: ValueError) -> str:
+    """The line at fault, with invisible and look-alike characters spelled out."""
+    where = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(where[1]) - 1 if where else -1]
+    if not line:
+        return ""
+    return f' The line is {line!a:.120}; a setting looks like: device = "cpu"'
