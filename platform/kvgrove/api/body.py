@@ -1,0 +1,113 @@
+"""Reads a JSON body into a struct, whatever its content type, and explains what is wrong with it."""
+
+import asyncio
+import codecs
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from kvgrove.api.context import HttpRequest, gateway_of
+from kvgrove.intake.limits import Limits
+from kvgrove.intake.refusal import Cause, Refusal
+
+Body = TypeVar("Body", bound=Struct)
+# For each field that cannot be honoured, the values that ask for nothing and so may pass.
+Unsupported = Mapping[str, tuple[object, ...]]
+
+_HARMLESS_VALUE_BYTES = 256
+_MESSAGE_CHARS = 300
+
+
+async def read_body(request: HttpRequest, shape: type[Body], unsupported: Unsupported) -> Body:
+    """A top-level null is the same as leaving the field out."""
+    encoding = request.headers.get("content-encoding", "identity")
+    if encoding.lower() not in ("identity", "utf-8", ""):
+        raise Refusal(Cause.UNSUPPORTED, "`Content-Encoding` is not supported. Send plain JSON.")
+    return decode(await _receive(request, gateway_of(request).limits), shape, unsupported)
+
+
+def decode(data: bytes, shape: type[Body], unsupported: Unsupported) -> Body:
+    try:
+        data = _without_bom(data)
+        fields = msgspec.json.decode(data, type=dict[str, Raw])
+        given = {name: value for name, value in fields.items() if value != Raw(b"null")}
+        for name, harmless in unsupported.items():
+            if name in given and not _is_one_of(given[name], harmless):
+                raise not_supported(name)
+        return msgspec.json.decode(msgspec.json.encode(given), type=shape)
+    except msgspec.ValidationError as error:
+        raise _invalid_field(str(error)) from error
+    except msgspec.DecodeError as error:
+        raise _not_json(_syntax_problem(data, str(error))) from error
+    except UnicodeDecodeError as error:
+        raise _not_json(f"it is not valid {error.encoding.upper()} ({error.reason})") from error
+    except RecursionError as error:
+        raise _not_json("it is nested too deeply") from error
+
+
+def not_supported(param: str, what: str = "") -> Refusal:
+    return Refusal(
+        Cause.UNSUPPORTED,
+        f"{what or f'`{param}`'} is not supported by this server, and ignoring it would change "
+        "the reply. Leave it out.",
+        param,
+    )
+
+
+async def _receive(request: HttpRequest, limits: Limits) -> bytes:
+    declared_bytes = request.content_length or 0
+    body = bytearray()
+    while (size_bytes := max(declared_bytes, len(body))) <= limits.body_bytes:
+        try:
+            async with asyncio.timeout(limits.stall_seconds):
+                message = await request.receive()
+        except TimeoutError as error:
+            problem = f"No more of the request body came for {limits.stall_seconds:g} seconds."
+            raise Refusal(Cause.STALLED, problem) from error
+        if message["type"] != "http.request":
+            raise Refusal(Cause.DISCONNECTED, "The connection closed before the body's end.")
+        body += message["body"]
+        if not message["more_body"] and len(body) <= limits.body_bytes:
+            return bytes(body)
+    raise Refusal(
+        Cause.BODY_TOO_LARGE,
+        f"The request body has at least {size_bytes} bytes; the limit is {limits.body_bytes}.",
+    )
+
+
+def _without_bom(data: bytes) -> bytes:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16").encode()
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+def _is_one_of(value: Raw, harmless: tuple[object, ...]) -> bool:
+    return len(value) <= _HARMLESS_VALUE_BYTES and msgspec.json.decode(value) in harmless
+
+
+def _not_json(problem: str) -> Refusal:
+    return Refusal(Cause.INVALID_JSON, f"The request body is not valid JSON: {problem}.")
+
+
+def _syntax_problem(data: bytes, message: str) -> str:
+    if not data.strip():
+        return "it is empty"
+    # msgspec looks six bytes ahead for a pair's second half, and near the end reports truncation.
+    cut_pair = "truncated" in message and re.search(rb'\\u[dD][89abAB]\w\w"', data[-12:])
+    if cut_pair or "surrogate" in message:
+        return "a string holds a lone surrogate, which is half of a character"
+    return message.removeprefix("JSON is malformed: ")
+
+
+def _invalid_field(message: str) -> Refusal:
+    """msgspec's messages end with the place, as in: Expected `int`, got `str` - at `$.n`."""
+    problem, _, place = message.rpartition(" - at ") if " - at `" in message else (message, "", "")
+    path = place.rpartition("`$")[2].strip("`.")
+    if named := re.match(r"Object (?:missing required|contains unknown) field `(.*)`", problem):
+        path = f"{path}.{named[1]}".lstrip(".")
+    path, problem = path[:_MESSAGE_CHARS], problem[:_MESSAGE_CHARS]
+    subject = f"`{path}`" if path else "The request body"
+    return Refusal(Cause.INVALID_VALUE, f"{subject} is not valid: {problem}.", path or None)

@@ -1,0 +1,114 @@
+"""OpenAI's legacy completions."""
+
+import codecs
+from collections import defaultdict
+from typing import cast
+
+from litestar import post
+from litestar.types import ASGIApp
+
+from kvgrove.api import openai_common
+from kvgrove.api.body import Unsupported, not_supported, read_body
+from kvgrove.api.context import HttpRequest, request_id_of
+from kvgrove.api.delivery import deliver
+from kvgrove.api.openai_common import CommonBody, OpenAIReply, finite_logprob, token_text
+from kvgrove.intake.generation import Delta
+from kvgrove.intake.refusal import invalid
+from kvgrove.intake.request import InferenceRequest, Prompt
+from kvgrove.protocol import TokenLogprobs
+
+_DEFAULT_MAX_TOKENS = 16
+_UNSUPPORTED: Unsupported = {
+    "suffix": ("",),
+    # vLLM's extras
+    "add_special_tokens": (True,),
+    "prompt_embeds": (),
+    **openai_common.UNSUPPORTED,
+}
+
+
+class CompletionBody(CommonBody, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    echo: bool = False
+    logprobs: int | None = None
+
+
+@post("/completions")
+async def create_completion(request: HttpRequest) -> ASGIApp:
+    body = await read_body(request, CompletionBody, _UNSUPPORTED)
+    reply = CompletionReply(body, request_id_of(request))
+    return deliver(request, _neutral_request(body), reply, stream=body.stream)
+
+
+def _neutral_request(body: CompletionBody) -> InferenceRequest:
+    if body.echo and body.logprobs is not None:
+        raise not_supported("echo", "`echo` together with `logprobs`")
+    return InferenceRequest(
+        model=body.model,
+        prompts=_prompts(body.prompt),
+        options=body.options(_DEFAULT_MAX_TOKENS, body.logprobs),
+        n=body.n,
+        echo=body.echo,
+        cache_salt=body.cache_salt,
+        spellings={"top_logprobs": "logprobs", "max_tokens": body.limit_field},
+    )
+
+
+def _prompts(prompt: str | list[int | str | list[int]]) -> list[Prompt]:
+    if isinstance(prompt, str):
+        return [prompt]
+    kinds = set(map(type, prompt))
+    if kinds == {int}:
+        return [cast(list[int], prompt)]
+    if int in kinds:
+        raise invalid("prompt", "mixes token ids with prompts; give a list of one or the other")
+    return cast(list[Prompt], prompt)
+
+
+class _TextOffsets:
+    """Where each token begins in one choice's text, in characters."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._chars = 0
+
+    def advance(self, utf8: bytes) -> int:
+        start = self._chars
+        self._chars += len(self._decoder.decode(utf8))
+        return start
+
+
+class CompletionReply(OpenAIReply):
+    id_prefix = "cmpl-"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionBody, request_id: str) -> None:
+        super().__init__(body, request_id)
+        self._with_logprobs = body.logprobs is not None
+        self._offsets: defaultdict[int, _TextOffsets] = defaultdict(_TextOffsets)
+
+    def whole_choice(self, choice: Delta) -> object:
+        return {
+            "index": choice.index,
+            "text": choice.text,
+            "logprobs": self._logprobs(choice) if self._with_logprobs else None,
+            "finish_reason": choice.finish_reason,
+        }
+
+    def chunk_choice(self, delta: Delta, *, first: bool) -> object:
+        return self.whole_choice(delta)
+
+    def _logprobs(self, delta: Delta) -> object:
+        offsets = self._offsets[delta.index]
+        return {
+            "tokens": [token_text(entry.chosen) for entry in delta.logprobs],
+            "token_logprobs": [finite_logprob(entry.chosen) for entry in delta.logprobs],
+            "top_logprobs": [_alternatives(entry) for entry in delta.logprobs],
+            "text_offset": [offsets.advance(entry.chosen.utf8) for entry in delta.logprobs],
+        }
+
+
+def _alternatives(entry: TokenLogprobs) -> dict[str, float]:
+    """The likeliest tokens and, in this shape, always the chosen one."""
+    return {token_text(token): finite_logprob(token) for token in (*entry.top, entry.chosen)}

@@ -1,0 +1,68 @@
+"""What every route knows about its request: the id, the time of arrival and the caller."""
+
+import secrets
+import time
+from collections.abc import Awaitable
+from typing import Any, cast
+
+from litestar import Request
+from litestar.connection import ASGIConnection
+from litestar.handlers import BaseRouteHandler
+from litestar.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvgrove.intake.gateway import Gateway
+from kvgrove_tenants.store import Tenant
+
+HttpRequest = Request[Any, Any, Any]
+Connection = ASGIConnection[Any, Any, Any, Any]
+
+
+def with_request_ids(app: ASGIApp) -> ASGIApp:
+    """Wrap the whole app, because Litestar's middleware never sees a request it cannot route."""
+
+    async def identified(scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = f"req_{secrets.token_hex(16)}"
+        scope.setdefault("state", {}).update(request_id=request_id, received_at=time.monotonic())
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            return send(message)
+
+        await app(scope, receive, send_with_id)
+
+    return identified
+
+
+def request_id_of(connection: Connection) -> str:
+    return cast(str, connection.scope["state"]["request_id"])
+
+
+def received_at_of(connection: Connection) -> float:
+    return cast(float, connection.scope["state"]["received_at"])
+
+
+def gateway_of(connection: Connection) -> Gateway:
+    return cast(Gateway, connection.app.state["gateway"])
+
+
+def tenant_of(connection: Connection) -> Tenant:
+    """The caller of a route that `tenant_guard` protects."""
+    return cast(Tenant, connection.scope["state"]["tenant"])
+
+
+async def tenant_guard(connection: Connection, _handler: BaseRouteHandler) -> None:
+    authenticator = gateway_of(connection).authenticator
+    connection.scope["state"]["tenant"] = await authenticator.tenant(_bearer_key(connection))
+
+
+async def admin_guard(connection: Connection, _handler: BaseRouteHandler) -> None:
+    await gateway_of(connection).authenticator.admin(_bearer_key(connection))
+
+
+def _bearer_key(connection: Connection) -> str | None:
+    scheme, _, key = connection.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        return None
+    # Headers are decoded as Latin-1, but a key from the environment was read as UTF-8.
+    return key.encode("latin-1").strip().decode(errors="surrogateescape")

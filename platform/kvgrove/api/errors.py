@@ -1,0 +1,89 @@
+"""Every failure becomes a status and OpenAI's error object here."""
+
+import logging
+
+import msgspec
+from litestar import Response
+from litestar.exceptions import HTTPException, MethodNotAllowedException, NotFoundException
+
+from kvgrove.api.context import HttpRequest, request_id_of
+from kvgrove.intake.refusal import Cause, Refusal, shown
+from kvgrove_tenants.errors import InvalidName, NameTaken, StoreError
+
+_STATUS = {
+    Cause.INVALID_JSON: 400,
+    Cause.INVALID_VALUE: 400,
+    Cause.UNSUPPORTED: 400,
+    Cause.TOO_LONG: 400,
+    Cause.DISCONNECTED: 400,
+    Cause.INVALID_KEY: 401,
+    Cause.FORBIDDEN: 403,
+    Cause.UNKNOWN_MODEL: 404,
+    Cause.NOT_FOUND: 404,
+    Cause.WRONG_METHOD: 405,
+    Cause.STALLED: 408,
+    Cause.NAME_TAKEN: 409,
+    Cause.BODY_TOO_LARGE: 413,
+    Cause.INTERNAL: 500,
+    Cause.LOADING: 503,
+    Cause.DRAINING: 503,
+    Cause.ENGINE_FAILED: 503,
+    Cause.STORE_FAILED: 503,
+}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    409: {"x-should-retry": "false"},  # the OpenAI SDK would retry a conflict
+    503: {"retry-after": "1"},
+}
+
+
+def error_body(refusal: Refusal) -> bytes:
+    kind = "server_error" if _STATUS[refusal.cause] >= 500 else "invalid_request_error"
+    error = {
+        "message": refusal.message,
+        "type": kind,
+        "param": refusal.param,
+        "code": refusal.cause.value,
+    }
+    return msgspec.json.encode({"error": error})
+
+
+def error_response(request: HttpRequest, error: Exception) -> Response[bytes]:
+    refusal = _refusal_for(request, error)
+    status = _STATUS[refusal.cause]
+    headers = dict(_HEADERS.get(status, {}))
+    if isinstance(error, HTTPException):
+        headers.update(error.headers or {})
+    return Response(
+        error_body(refusal), status_code=status, headers=headers, media_type="application/json"
+    )
+
+
+def _refusal_for(request: HttpRequest, error: Exception) -> Refusal:
+    path = shown(request.scope["path"])
+    log = logging.getLogger(__name__)
+    match error:
+        case Refusal():
+            return error
+        case InvalidName():
+            return Refusal(Cause.INVALID_VALUE, str(error), "name")
+        case NameTaken():
+            return Refusal(Cause.NAME_TAKEN, str(error), "name")
+        case NotFoundException():
+            return Refusal(Cause.NOT_FOUND, f"There is no route {request.method} {path}.")
+        case MethodNotAllowedException():
+            return Refusal(Cause.WRONG_METHOD, f"The route {path} does not take {request.method}.")
+        case HTTPException() if error.status_code < 500:
+            return Refusal(Cause.INVALID_VALUE, error.detail)
+        case StoreError():
+            # The message has the database's path, which is the operator's business.
+            log.error("Request %s failed. %s", request_id_of(request), error)
+            return Refusal(
+                Cause.STORE_FAILED, "The tenant database failed. The server's log has the cause."
+            )
+        case _:
+            log.error("Request %s failed.", request_id_of(request), exc_info=error)
+            return Refusal(
+                Cause.INTERNAL,
+                f"The server failed. Its log has the cause, under {request_id_of(request)}.",
+            )

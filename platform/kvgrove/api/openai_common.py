@@ -1,0 +1,164 @@
+"""What chat completions and completions share: sampling fields, usage and the stream's frame."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import msgspec
+from msgspec import Struct
+
+from kvgrove.api.body import Unsupported, not_supported
+from kvgrove.api.errors import error_body
+from kvgrove.intake.generation import Delta
+from kvgrove.intake.records import Usage
+from kvgrove.intake.refusal import Refusal
+from kvgrove.intake.request import SamplingOptions
+from kvgrove.protocol import Logprob
+
+UNSUPPORTED: Unsupported = {
+    "response_format": ({"type": "text"}, {}),
+    # vLLM's extras
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "include_stop_str_in_output": (False,),
+    "min_tokens": (0,),
+    "prompt_logprobs": (),
+    "skip_special_tokens": (True,),
+    "structured_outputs": ({},),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+}
+
+# JSON has no infinity; this is OpenAI's value for a token that could not have been chosen.
+_LOWEST_LOGPROB = -9999.0
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class CommonBody(Struct, kw_only=True):
+    model: str
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    n: int = 1
+    best_of: int = 1
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    seed: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop: str | tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    cache_salt: str = ""
+
+    @property
+    def limit_field(self) -> str:
+        """Which of the two fields limits the output. The newer one wins."""
+        return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+
+    def options(self, default_max_tokens: int | None, top_logprobs: int | None) -> SamplingOptions:
+        if self.best_of > max(self.n, 1):
+            raise not_supported("best_of", "`best_of` above `n`")
+        max_tokens: int | None = getattr(self, self.limit_field)
+        return SamplingOptions(
+            max_tokens=default_max_tokens if max_tokens is None else max_tokens,
+            seed=self.seed,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            top_logprobs=top_logprobs,
+            stop=(self.stop,) if isinstance(self.stop, str) else self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+        )
+
+
+class OpenAIReply(ABC):
+    """A `delivery.Reply`. A dialect adds its names and the shape of a choice."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: CommonBody, request_id: str) -> None:
+        self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._head = {
+            "id": self.id_prefix + request_id.removeprefix("req_"),
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": body.model,
+        }
+        # All of a chunk but its one choice is the same each time, so it is encoded once.
+        self._chunk_start = b'data: %b,"choices":[' % msgspec.json.encode(self._head)[:-1]
+        self._chunk_end = b'],"usage":null}\n\n' if self._include_usage else b"]}\n\n"
+        self._begun: set[int] = set()
+
+    @abstractmethod
+    def whole_choice(self, choice: Delta) -> object: ...
+
+    @abstractmethod
+    def chunk_choice(self, delta: Delta, *, first: bool) -> object: ...
+
+    def whole(self, choices: list[Delta], usage: Usage) -> bytes:
+        return self._with_usage([self.whole_choice(choice) for choice in choices], usage)
+
+    def events(self, deltas: list[Delta]) -> bytes:
+        parts: list[bytes] = []
+        for delta in deltas:
+            # A choice's first token is always announced, even when its text is held back.
+            first = delta.index not in self._begun
+            if first:
+                self._begun.add(delta.index)
+            elif not (delta.text or delta.logprobs or delta.finish_reason):
+                continue
+            choice = msgspec.json.encode(self.chunk_choice(delta, first=first))
+            parts += (self._chunk_start, choice, self._chunk_end)
+        return b"".join(parts)
+
+    def closing(self, usage: Usage) -> bytes:
+        usage_event = b"data: %b\n\n" % self._with_usage([], usage) if self._include_usage else b""
+        return usage_event + b"data: [DONE]\n\n"
+
+    def failure(self, refusal: Refusal) -> bytes:
+        return b"data: %b\n\ndata: [DONE]\n\n" % error_body(refusal)
+
+    def _with_usage(self, choices: list[object], usage: Usage) -> bytes:
+        counts = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.prompt_tokens + usage.output_tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": usage.cached_tokens,
+                "cache_write_tokens": usage.cache_write_tokens,
+            },
+        }
+        return msgspec.json.encode({**self._head, "choices": choices, "usage": counts})
+
+
+def finite_logprob(token: Logprob) -> float:
+    return max(_LOWEST_LOGPROB, token.logprob)
+
+
+def token_text(token: Logprob) -> str:
+    """A token that is only part of a character is spelt as OpenAI does: `bytes:\\xe2\\x80`."""
+    try:
+        return token.utf8.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.utf8)

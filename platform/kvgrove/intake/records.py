@@ -1,0 +1,92 @@
+"""What each recent request cost and how long it took. A record holds no text of the request."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from kvgrove.protocol import Finish
+
+Status = Literal["running", "completed", "cancelled", "failed"]
+
+
+class Timings(Struct, frozen=True):
+    """The first three add up to the time to first token."""
+
+    prepare_ms: float
+    queue_ms: float
+    prefill_ms: float
+    output_ms: float
+
+
+class CacheUse(Struct, frozen=True):
+    cached_tokens: int
+    computed_tokens: int
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int
+    cached_tokens: int
+    cache_write_tokens: int
+    output_tokens: int
+
+
+class RequestRecord(Struct, kw_only=True):
+    """The counts and timings are filled in when the request's last sequence has ended."""
+
+    id: str
+    created: int
+    model: str
+    prompt_tokens: int
+    status: Status = "running"
+    error_code: str | None = None
+    output_tokens: int | None = None
+    timings: Timings | None = None
+    cache: CacheUse | None = None
+
+
+def cache_use(finishes: Sequence[Finish], choices_per_prompt: int) -> CacheUse:
+    """Count each prompt once, by the choice that computed it: the others only waited for it."""
+    leaders = [
+        max(
+            finishes[start : start + choices_per_prompt],
+            key=lambda finish: (finish.computed_tokens, finish.cached_tokens),
+        )
+        for start in range(0, len(finishes), choices_per_prompt)
+    ]
+    return CacheUse(
+        cached_tokens=sum(finish.cached_tokens for finish in leaders),
+        computed_tokens=sum(finish.computed_tokens for finish in leaders),
+    )
+
+
+def timings(prepare_ms: float, finishes: Sequence[Finish]) -> Timings:
+    """Follow the sequence that gave the first token, then run on to the last token of any."""
+    first = min(
+        finishes,
+        key=lambda finish: (finish.output_tokens == 0, finish.queue_ms + finish.prefill_ms),
+    )
+    end_ms = max(finish.queue_ms + finish.prefill_ms + finish.output_ms for finish in finishes)
+    output_ms = end_ms - (first.queue_ms + first.prefill_ms) if first.output_tokens else 0.0
+    parts = (prepare_ms, first.queue_ms, first.prefill_ms, output_ms)
+    return Timings(*(round(part, 3) for part in parts))
+
+
+class RecordBook:
+    """Each tenant's newest records. A tenant can push out only its own."""
+
+    def __init__(self, records_per_tenant: int) -> None:
+        self._limit = records_per_tenant
+        self._by_tenant: defaultdict[str, OrderedDict[str, RequestRecord]] = defaultdict(
+            OrderedDict
+        )
+
+    def add(self, tenant_id: str, record: RequestRecord) -> None:
+        records = self._by_tenant[tenant_id]
+        records[record.id] = record
+        if len(records) > self._limit:
+            records.popitem(last=False)
+
+    def find(self, tenant_id: str, request_id: str) -> RequestRecord | None:
+        return self._by_tenant[tenant_id].get(request_id)

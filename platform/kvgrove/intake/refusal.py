@@ -1,0 +1,46 @@
+"""Why a request was not served, in terms that every dialect can translate."""
+
+from enum import StrEnum
+
+
+class Cause(StrEnum):
+    """Clients see these values as error codes."""
+
+    INVALID_JSON = "invalid_json"
+    INVALID_VALUE = "invalid_value"
+    UNSUPPORTED = "unsupported_parameter"
+    TOO_LONG = "context_length_exceeded"
+    BODY_TOO_LARGE = "body_too_large"
+    INVALID_KEY = "invalid_api_key"
+    FORBIDDEN = "forbidden"
+    UNKNOWN_MODEL = "model_not_found"
+    NOT_FOUND = "not_found"
+    WRONG_METHOD = "method_not_allowed"
+    NAME_TAKEN = "name_taken"
+    DISCONNECTED = "client_disconnected"
+    STALLED = "client_stalled"
+    LOADING = "model_loading"
+    DRAINING = "shutting_down"
+    ENGINE_FAILED = "engine_failed"
+    STORE_FAILED = "database_unavailable"
+    INTERNAL = "internal_error"
+
+
+class Refusal(Exception):
+    """The message is for the client. `param` names the field at fault, if one is."""
+
+    def __init__(self, cause: Cause, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.message = message
+        self.param = param
+
+
+def invalid(param: str, problem: str) -> Refusal:
+    return Refusal(Cause.INVALID_VALUE, f"`{param}` {problem}.", param)
+
+
+def shown(value: object) -> str:
+    """A client's value as a message may repeat it: escaped, and short."""
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."

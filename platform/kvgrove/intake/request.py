@@ -1,0 +1,54 @@
+"""The one request that every dialect is translated into."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Role = Literal["system", "user", "assistant"]
+
+
+class Message(Struct, frozen=True):
+    role: Role
+    content: str
+
+
+class Conversation(Struct, frozen=True):
+    messages: list[Message]
+
+
+Prompt = Conversation | str | list[int]
+
+
+class SamplingOptions(Struct, frozen=True, kw_only=True):
+    """As the client gave them: `validation` checks the ranges."""
+
+    max_tokens: int | None = None  # None runs to the end of the context
+    seed: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    top_logprobs: int | None = None  # None reports no logprobs; 0 only the chosen token's
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+
+
+class InferenceRequest(Struct, frozen=True, kw_only=True):
+    """Choice `c` of prompt `p` has the index `p * n + c`."""
+
+    model: str
+    prompts: list[Prompt]
+    options: SamplingOptions = SamplingOptions()
+    n: int = 1
+    echo: bool = False  # each choice's text begins with its prompt
+    cache_salt: str = ""
+    # The dialect's own names for fields, where they differ, so that errors use the client's words.
+    spellings: dict[str, str] = {}
+
+    def spelt(self, field: str) -> str:
+        return self.spellings.get(field, field)

@@ -1,0 +1,116 @@
+"""Checks a request's values, and turns its options into what the engine takes."""
+
+import hashlib
+import secrets
+from collections.abc import Collection
+
+from kvgrove.intake.limits import Limits
+from kvgrove.intake.refusal import invalid, shown
+from kvgrove.intake.request import Conversation, InferenceRequest, SamplingOptions
+from kvgrove.protocol import ModelInfo, Sampling
+
+# Dividing logits by less than this can overflow, and the result is greedy in any case.
+_GREEDY_BELOW = 1e-5
+
+
+def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) -> None:
+    """Raise a `Refusal` for the first fault. Work in proportion to a prompt is left to `prepare`."""
+    _check_range("n", request.n, 1, limits.choices)
+    _check_count("cache_salt", request.cache_salt, limits.cache_salt_chars, "characters")
+    _check_prompts(request, limits)
+
+    options = request.options
+    _check_range("temperature", options.temperature, 0, 2)
+    _check_range("top_p", options.top_p, 0, 1)
+    _check_range("min_p", options.min_p, 0, 1)
+    _check_range("presence_penalty", options.presence_penalty, -2, 2)
+    _check_range("frequency_penalty", options.frequency_penalty, -2, 2)
+    _check_range("repetition_penalty", options.repetition_penalty, 0.01, 100)
+    if options.top_k < -1:
+        raise invalid("top_k", f"must be positive, or 0 or -1 for off; got {shown(options.top_k)}")
+    if options.max_tokens is not None and options.max_tokens < 1:
+        problem = f"must be at least 1; got {shown(options.max_tokens)}"
+        raise invalid(request.spelt("max_tokens"), problem)
+    if options.seed is not None:
+        _check_range("seed", options.seed, -(2**63), 2**64 - 1)
+    if options.top_logprobs is not None:
+        _check_range(request.spelt("top_logprobs"), options.top_logprobs, 0, limits.top_logprobs)
+
+    _check_count("stop", options.stop, limits.stop_strings, "strings")
+    for stop in options.stop:
+        _check_count("stop", stop, limits.stop_chars, "characters in one string")
+    _check_count("stop_token_ids", options.stop_token_ids, limits.stop_token_ids, "ids")
+    check_token_ids("stop_token_ids", options.stop_token_ids, info)
+    check_token_ids("logit_bias", options.logit_bias, info)
+    for bias in options.logit_bias.values():
+        _check_range("logit_bias", bias, -100, 100)
+
+
+def check_token_ids(param: str, token_ids: Collection[int], info: ModelInfo) -> None:
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= token_id < info.vocab_size:
+            raise invalid(
+                param,
+                f"holds the token id {shown(token_id)}, which is outside the model's vocabulary "
+                f"of 0 to {info.vocab_size - 1}",
+            )
+
+
+def sampling_for(
+    options: SamplingOptions, choice: int, prompt_tokens: int, info: ModelInfo
+) -> Sampling:
+    """The engine's settings for one choice of a checked request whose prompt fits."""
+    room_tokens = info.context_tokens - prompt_tokens
+    greedy = options.temperature < _GREEDY_BELOW or options.top_p == 0
+    return Sampling(
+        max_tokens=min(options.max_tokens or room_tokens, room_tokens),
+        seed=_choice_seed(options.seed, choice),
+        temperature=0.0 if greedy else options.temperature,
+        top_p=options.top_p or 1.0,
+        top_k=options.top_k if 0 < options.top_k < info.vocab_size else 0,
+        min_p=options.min_p,
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        repetition_penalty=options.repetition_penalty,
+        logit_bias=options.logit_bias,
+        top_logprobs=options.top_logprobs,
+        stop=tuple(stop for stop in options.stop if stop),
+        stop_token_ids=options.stop_token_ids,
+        ignore_eos=options.ignore_eos,
+    )
+
+
+def _choice_seed(seed: int | None, choice: int) -> int:
+    if seed is None:
+        return secrets.randbits(64)
+    # Hashed, not added: choice 1 of seed 7 must not repeat choice 0 of seed 8.
+    return int.from_bytes(hashlib.blake2b(b"%d/%d" % (seed, choice), digest_size=8).digest())
+
+
+def _check_prompts(request: InferenceRequest, limits: Limits) -> None:
+    param = request.spelt("prompt")
+    _check_count(param, request.prompts, limits.prompts, "prompts")
+    sequences = len(request.prompts) * request.n
+    if sequences > limits.sequences:
+        raise invalid(
+            "n",
+            f"of {request.n} for {len(request.prompts)} prompts asks for {sequences} choices; "
+            f"the limit is {limits.sequences}",
+        )
+    if not request.prompts:
+        raise invalid(param, "must not be empty")
+    for prompt in request.prompts:
+        if isinstance(prompt, Conversation):
+            _check_count(param, prompt.messages, limits.messages, "messages")
+        if not (prompt.messages if isinstance(prompt, Conversation) else prompt):
+            raise invalid(param, "must not be empty")
+
+
+def _check_range(param: str, value: float, lowest: float, highest: float) -> None:
+    if not lowest <= value <= highest:
+        raise invalid(param, f"must be between {lowest} and {highest}; got {shown(value)}")
+
+
+def _check_count(param: str, items: Collection[object], limit: int, unit: str) -> None:
+    if len(items) > limit:
+        raise invalid(param, f"has {len(items)} {unit}; the limit is {limit}")
