@@ -1,10 +1,32 @@
-"""Models that the whole suite shares. Imports are lazy: the GPU check has few packages."""
+"""What the whole suite shares. Imports are lazy: the GPU check has few packages."""
 
+import importlib.util
+import os
 from pathlib import Path
 
 import pytest
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu", action="store_true", help="run the Triton tests on a CUDA GPU, or fail without one"
+    )
+
+
+def pytest_configure(config):
+    # Triton picks compiling or interpreting when it is imported, and torch may import it early.
+    if not config.getoption("--gpu"):
+        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+        return
+    os.environ["TRITON_INTERPRET"] = "0"
+    import torch
+
+    if not torch.cuda.is_available():
+        raise pytest.UsageError(f"--gpu needs a CUDA GPU, and torch {torch.__version__} sees none.")
+    if importlib.util.find_spec("triton") is None:
+        raise pytest.UsageError("--gpu needs Triton, which is not installed.")
 
 
 @pytest.fixture(scope="session")

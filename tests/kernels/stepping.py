@@ -1,0 +1,102 @@
+"""Drives a KV pool through the interface alone, and compares back ends."""
+
+import torch
+
+from kvgrove.kernels.interface import Batch, HeadNorm, Rotary
+from kvgrove.kernels.reference import ReferenceBackend
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+NORM_EPS = 0.05  # large enough that leaving it out fails
+
+
+def random(*shape, seed=0):
+    """Exact in all three types, so that every back end sees the same input."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return values.bfloat16().half().float()
+
+
+def activation(backend, x):
+    return x.to(backend.device, backend.activation_dtype, copy=True)
+
+
+def exact_backend():
+    return ReferenceBackend(torch.device("cpu"), torch.float32)
+
+
+def assert_close(actual, expected, dtype):
+    tolerance = TOLERANCES[dtype]
+    torch.testing.assert_close(
+        actual.double().cpu(), expected.double().cpu(), atol=tolerance, rtol=tolerance
+    )
+
+
+def random_qkv(shape, tokens, seed=0):
+    return random(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, seed=seed)
+
+
+def angles_at(positions, head_dim):
+    return torch.outer(positions.float(), 0.7 ** torch.arange(head_dim // 2))
+
+
+def norm_weights(head_dim):
+    return (1 + random(2, head_dim, seed=7) / 8).bfloat16().float().unbind()
+
+
+class Stepper:
+    """One back end's pool, with NaN in every slot of `dirty_pages` (by default, all)."""
+
+    def __init__(self, backend, shape, pages, *, head_norm=False, dirty_pages=None):
+        self.backend, self.shape = backend, shape
+        self.pool = backend.kv_pool(shape, pages)
+        self.norm = None
+        dirty_pages = range(pages) if dirty_pages is None else dirty_pages
+        tokens = len(dirty_pages) * shape.page_tokens
+        leftovers = random_qkv(shape, tokens).fill_(torch.nan)
+        for layer in range(shape.layers):
+            self.write([(0, tokens, dirty_pages)], leftovers, layer)
+        if head_norm:
+            self.norm = HeadNorm(*map(backend.vector, norm_weights(shape.head_dim)), NORM_EPS)
+
+    def write(self, chunks, qkv, layer=0):
+        """Chunks are (first position, token count, page table)."""
+        batch = Batch.pack(chunks, self.shape.page_tokens)
+        angles = angles_at(torch.from_numpy(batch.positions), self.shape.head_dim)
+        rotary = Rotary(angles.cos().to(self.backend.device), angles.sin().to(self.backend.device))
+        attention = self.pool.attention(batch)
+        qkv = activation(self.backend, qkv)
+        return attention, attention.rotate_and_write(layer, qkv, rotary, self.norm)
+
+    def attend(self, chunks, qkv, layer=0):
+        attention, queries = self.write(chunks, qkv, layer)
+        output = attention.attend(layer, queries)
+        assert output.dtype == self.backend.activation_dtype
+        assert output.is_contiguous()
+        return output
+
+
+class Twins:
+    """A back end and the float32 reference, taken through the same steps."""
+
+    def __init__(self, backend, shape, pages, **options):
+        self.shape = shape
+        self.subject = Stepper(backend, shape, pages, **options)
+        self.reference = Stepper(exact_backend(), shape, pages, **options)
+        self._seed = 0
+
+    def write(self, chunks, layer=0):
+        qkv = self._next_qkv(chunks)
+        self.subject.write(chunks, qkv, layer)
+        self.reference.write(chunks, qkv, layer)
+
+    def copy_page(self, source, target, tokens):
+        self.subject.pool.copy_page(source, target, tokens)
+        self.reference.pool.copy_page(source, target, tokens)
+
+    def assert_same_attention(self, chunks, layer=0):
+        qkv = self._next_qkv(chunks)
+        actual = self.subject.attend(chunks, qkv, layer)
+        assert_close(actual, self.reference.attend(chunks, qkv, layer), self.subject.backend.dtype)
+
+    def _next_qkv(self, chunks):
+        self._seed += 1
+        return random_qkv(self.shape, sum(count for _, count, _ in chunks), self._seed)

@@ -1,0 +1,184 @@
+"""Every back end, in each of its types, against the reference in float32."""
+
+from random import Random
+
+import pytest
+import torch
+
+from kvgrove.kernels.interface import KVShape
+from tests.kernels.backends import BACKENDS, ON_GPU, TORCH_BACKENDS
+from tests.kernels.stepping import (
+    NORM_EPS,
+    Stepper,
+    Twins,
+    activation,
+    assert_close,
+    exact_backend,
+    random,
+    random_qkv,
+)
+
+SHAPE = KVShape(layers=2, heads=4, kv_heads=2, head_dim=32, page_tokens=16)
+# (tokens already in the pool, tokens in this step): decodes and chunks on both sides of page edges.
+RAGGED = [(0, 1), (15, 1), (0, 17), (16, 1), (21, 43), (130, 1), (31, 2)]
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param()
+
+
+@pytest.fixture(params=TORCH_BACKENDS)
+def torch_backend(request):
+    return request.param()
+
+
+def check_batch(backend, shape, spans, **options):
+    """On shuffled pages, where page 0, which pads the tables, holds only NaN."""
+    counts = [-(-(start + count) // shape.page_tokens) for start, count in spans]
+    free = Random(0).sample(range(1, sum(counts) + 1), sum(counts))
+    tables = [[free.pop() for _ in range(count)] for count in counts]
+    chunks = [(start, count, table) for (start, count), table in zip(spans, tables, strict=True)]
+    twins = Twins(backend, shape, sum(counts) + 1, **options)
+    twins.write([(0, start, table) for start, _, table in chunks if start])
+    twins.assert_same_attention(chunks)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"),
+    [(2, 2, 64), (6, 2, 64), (4, 1, 128), (7, 1, 80), (20, 1, 16)],
+)
+def test_a_ragged_batch_on_scattered_pages(backend, heads, kv_heads, head_dim):
+    check_batch(backend, KVShape(1, heads, kv_heads, head_dim, 16), RAGGED)
+
+
+def test_heads_are_normed_before_they_turn(backend):
+    check_batch(backend, SHAPE, [(5, 20), (18, 1)], head_norm=True)
+
+
+def test_pages_of_32_tokens(backend):
+    check_batch(backend, KVShape(1, 2, 1, 32, 32), [(31, 1), (32, 1), (20, 45)])
+
+
+@pytest.mark.parametrize(("page_tokens", "head_dim"), [(1, 8), (5, 24), (100, 256)])
+def test_odd_pages_and_heads(torch_backend, page_tokens, head_dim):
+    check_batch(torch_backend, KVShape(1, 2, 1, head_dim, page_tokens), [(4, 1), (70, 33)])
+
+
+def test_kv_wider_than_one_write_block(torch_backend):
+    check_batch(torch_backend, KVShape(1, 9, 9, 128, 4), [(3, 2)])
+
+
+@pytest.mark.skipif(not ON_GPU, reason="too slow in Triton's interpreter")
+def test_a_batch_of_realistic_size(backend):
+    spans = [(4000, 1), (3000, 700), (0, 1025), *((17 * n, 1) for n in range(1, 40))]
+    check_batch(backend, KVShape(1, 32, 8, 128, 16), spans)
+
+
+def test_sequences_that_share_leading_pages(backend):
+    twins = Twins(backend, SHAPE, 12)
+    twins.write([(0, 64, [7, 2, 9, 4])])
+    twins.write([(32, 5, [7, 2, 3])])
+    chunks = [
+        (64, 1, [7, 2, 9, 4, 1]),
+        (0, 3, [11]),
+        (64, 1, [7, 2, 9, 4, 5]),
+        (37, 1, [7, 2, 3]),
+        (48, 20, [7, 2, 9, 6, 8]),
+        (16, 1, [7, 10]),
+    ]
+    twins.assert_same_attention(chunks)
+
+
+def test_layers_keep_their_own_kv(backend):
+    twins = Twins(backend, SHAPE, 2)
+    for layer in (0, 1):
+        twins.write([(0, 20, [1, 0])], layer)
+    for layer in (0, 1):
+        twins.assert_same_attention([(20, 2, [1, 0])], layer)
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 15])
+def test_a_copied_page_continues_apart_from_its_source(backend, tokens):
+    twins = Twins(backend, SHAPE, 4)
+    for layer in (0, 1):
+        twins.write([(0, 32, [2, 0])], layer)
+    twins.copy_page(0, 3, tokens)
+    for layer in (0, 1):
+        twins.assert_same_attention([(16 + tokens, 1, [2, 3]), (32, 1, [2, 0, 1])], layer)
+
+
+def test_a_page_copied_onto_itself_keeps_its_first_tokens(backend):
+    twins = Twins(backend, SHAPE, 1)
+    twins.write([(0, 5, [0])])
+    twins.subject.write([(5, 11, [0])], random_qkv(SHAPE, 11).fill_(torch.nan))
+    twins.copy_page(0, 0, 5)
+    twins.assert_same_attention([(5, 2, [0])])
+
+
+def test_scores_far_from_zero_do_not_overflow(backend):
+    shape = KVShape(1, 1, 1, 32, 16)
+    qkv = random_qkv(shape, 80)
+    qkv[:, :64] *= 32
+    output = Stepper(backend, shape, 5).attend([(0, 80, range(5))], qkv).float().cpu()
+    values = qkv[:, 64:]
+    assert (output >= values.cummin(0).values - 0.05).all()
+    assert (output <= values.cummax(0).values + 0.05).all()
+
+
+def test_offsets_past_two_to_the_31_elements(torch_backend):
+    if torch_backend.dtype != torch.float16:
+        pytest.skip("one type shows it, in the least memory")
+    shape = KVShape(1, 2, 1, 128, 16)
+    far = 2**31 // (128 * 16) + 1
+    try:
+        subject = Stepper(torch_backend, shape, far + 2, dirty_pages=[far, far + 1, 1])
+    except RuntimeError as error:
+        if "allocate" not in str(error):
+            raise
+        pytest.skip(f"no room for a pool of 8 GiB: {error}")
+    qkv = random_qkv(shape, 40)
+    expected = Stepper(exact_backend(), shape, 3).attend([(0, 40, [0, 1, 2])], qkv)
+    assert_close(subject.attend([(0, 40, [far + 1, 1, far])], qkv), expected, torch.float16)
+
+
+@pytest.mark.parametrize("operation", ["linear", "gated_linear"])
+@pytest.mark.parametrize("biased", [False, True])
+def test_products(backend, operation, biased):
+    weight, bias = random(140, 72) / 8, random(140, seed=1) if biased else None
+    given = weight.to(backend.dtype, copy=True)
+    actual = getattr(backend, operation)(given, bias)
+    expected = getattr(exact_backend(), operation)(weight, bias)
+    given.zero_()  # the back end has its own copy
+    for rows in (0, 1, 5, 70):
+        x = random(rows, 72, seed=rows)
+        output = actual(activation(backend, x))
+        assert output.dtype == backend.activation_dtype
+        assert output.is_contiguous()
+        assert_close(output, expected(x), backend.dtype)
+
+
+def test_a_vocabulary_embeds_and_gives_float32_logits(backend):
+    weight, x = random(101, 72), random(3, 72, seed=1) / 8
+    vocabulary = backend.vocabulary(weight)
+    token_ids = torch.tensor([100, 0, 7, 7])
+    vocabulary.embed(token_ids.to(backend.device)).zero_()
+    assert torch.equal(
+        vocabulary.embed(token_ids.to(backend.device)).float().cpu(), weight[token_ids]
+    )
+    logits = vocabulary.logits(activation(backend, x))
+    assert logits.dtype == torch.float32
+    assert_close(logits, x @ weight.T, backend.dtype)
+
+
+@pytest.mark.parametrize("scale", [0.125, 1024.0])  # squares of the second overflow float16
+@pytest.mark.parametrize("updated", [False, True])
+def test_add_norm(backend, updated, scale):
+    start, update, weight = random(5, 72) * scale, random(5, 72, seed=1) / 8, random(72, seed=2)
+    residual = activation(backend, start)
+    normed = backend.add_norm(
+        residual, activation(backend, update) if updated else None, backend.vector(weight), NORM_EPS
+    )
+    expected = exact_backend().add_norm(start, update if updated else None, weight, NORM_EPS)
+    assert_close(residual, start, backend.dtype)
+    assert_close(normed, expected, backend.dtype)
