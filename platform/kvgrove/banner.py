@@ -30,7 +30,8 @@ def ready(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> str
 
 
 def _curl_line(settings: Settings, url: str, key: str) -> str:
-    name = min(settings.model_names, key=lambda name: "*" in name).replace("*", "any")
+    # A plain name if there is one; a wildcard matches itself.
+    name = min(settings.model_names, key=lambda name: "*" in name)
     body = {"model": name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
     headers = ["-H", f"Authorization: Bearer {key}", "-H", "Content-Type: application/json"]
     return shlex.join(["curl", f"{url}/v1/chat/completions", *headers, "-d", json.dumps(body)])

@@ -50,8 +50,7 @@ class _ServeCommand(click.Command):
         list_flag = None
         for word in args:
             if word.startswith("-"):
-                word = word if "=" in word else word.replace("_", "-")
-                list_flag = word if word in _NAME_LISTS else None
+                list_flag = word if word.replace("_", "-") in _NAME_LISTS else None
             elif list_flag and repeated[-1] != list_flag:
                 repeated.append(list_flag)
                 ctx.meta["last_listed_name"] = word

@@ -26,6 +26,8 @@ _OPTIONAL_FILES = (
     "chat_template.json",
 )
 _ANSWER_SECONDS = 10
+_LOG_LINE_SECONDS = 5
+_QUIET_SECONDS = 0.5  # a file that arrives sooner shows no progress
 
 
 def locate_model(model: str) -> Path:
@@ -100,7 +102,8 @@ def _require(model: str, offered: Container[str], *alternatives: str) -> None:
 
 
 def _weight_files(folder: Path, names: Container[str]) -> list[str]:
-    if _WEIGHT_INDEX not in names:
+    """The files that the loader will read. Like transformers, it prefers the single file."""
+    if _WEIGHTS in names or _WEIGHT_INDEX not in names:
         return [_WEIGHTS]
     index = folder / _WEIGHT_INDEX
     try:
@@ -138,8 +141,8 @@ class _Progress(tqdm):
     """A bar on a terminal. In a log, where the hub's own bar is silent, a line now and then."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        options.update(disable=False, delay=0.5)
+        options.update(disable=False, delay=_QUIET_SECONDS)
         if not sys.stderr.isatty():
             line = "{desc}: {n_fmt}B of {total_fmt}B, {remaining} left\n"
-            options.update(bar_format=line, mininterval=5, leave=False)
+            options.update(bar_format=line, mininterval=_LOG_LINE_SECONDS, leave=False)
         super().__init__(*args, **options)  # type: ignore[no-untyped-call]

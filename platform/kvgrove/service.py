@@ -65,7 +65,12 @@ class Service:
         try:
             store = await TenantStore.open(url)
             try:
-                gateway = Gateway(store, self._settings.model_names, self._admin_key)
+                gateway = Gateway(
+                    store,
+                    self._settings.model_names,
+                    self._admin_key,
+                    caches_prompts=self._settings.enable_prefix_caching,
+                )
                 async with self._http(gateway):
                     await self._serve(gateway, store)
             finally:

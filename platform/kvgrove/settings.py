@@ -3,6 +3,8 @@
 Every source hands over text, so one parser per setting decides what is valid for all three.
 """
 
+# ruff: noqa: RUF009 (_setting returns a dataclass field)
+
 import difflib
 import math
 import re

@@ -1,0 +1,203 @@
+"""`kvgrove serve` as a process. A start costs seconds, so each test follows one through."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import stat
+from contextlib import contextmanager
+
+import httpx
+import psutil
+import pytest
+
+from kvgrove.listener import listen, local_url
+from tests.mock_hub import REPO, mock_hub
+from tests.serving import PATIENCE_SECONDS, launch, serve, wait_until
+
+SMALL = ("--device", "cpu", "--kv-cache-tokens", "8K", "--served-model-name", "tiny")
+NO_ADMIN_KEY = {"KVGROVE_ADMIN_KEY": ""}
+
+
+def status(server, path):
+    return httpx.get(server.url + path, timeout=PATIENCE_SECONDS).status_code
+
+
+def worker_of(server):
+    [worker] = psutil.Process(server.process.pid).children()
+    return worker
+
+
+def exit_status(server):
+    code = server.process.wait(PATIENCE_SECONDS)
+    assert "Traceback" not in server.log()
+    return code
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def completion(server, key, max_tokens):
+    body = {"model": "tiny", "prompt": "a", "max_tokens": max_tokens, "ignore_eos": True}
+    return httpx.stream(
+        "POST",
+        f"{server.url}/v1/completions",
+        json=body | {"stream": True, "stream_options": {"include_usage": True}},
+        headers={"Authorization": f"Bearer {key}"},
+        timeout=PATIENCE_SECONDS,
+    )
+
+
+@contextmanager
+def held_stream(server, key, max_tokens):
+    """The events of a stream that has begun, with the worker paused so that it stays open."""
+    worker = worker_of(server)
+    with completion(server, key, max_tokens) as reply:
+        assert reply.status_code == 200
+        events = (json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {"))
+        next(events)
+        worker.suspend()
+        try:
+            yield events
+        finally:
+            if not has_ended(worker):
+                worker.resume()
+
+
+def test_first_start_then_drain_then_second_start(tiny_model, tmp_path):
+    data = tmp_path / "data 100%? é"
+    flags = (*SMALL, "gpt-*", "--data-dir", data)
+
+    with launch(tiny_model, tmp_path, *flags, "--max-model-len", "1M", env=NO_ADMIN_KEY) as failed:
+        assert exit_status(failed) == 1
+        assert "--max-model-len" in failed.log()
+
+    # The failed start made no keys, so this one shows them.
+    with serve(tiny_model, tmp_path, *flags, env=NO_ADMIN_KEY) as server:
+        _, url, _, authorization, _, content_type, _, body = shlex.split(
+            server.wait_for_log(r"curl .*")[0]
+        )
+        headers = dict(header.split(": ") for header in (authorization, content_type))
+        reply = httpx.post(url, headers=headers, content=body, timeout=PATIENCE_SECONDS)
+        assert reply.json()["usage"]["completion_tokens"] > 0
+        key = server.new_tenant()
+
+        assert stat.S_IMODE(data.stat().st_mode) == 0o700
+        assert {stat.S_IMODE(file.stat().st_mode) for file in data.iterdir()} == {0o600}
+        assert (data / "kvgrove.db").stat().st_size > 0
+
+        worker = worker_of(server)
+        if psutil.LINUX:
+            assert any("libtorch" in region.path for region in worker.memory_maps())
+            assert not any("libtorch" in region.path for region in worker.parent().memory_maps())
+
+        with held_stream(server, key, 500) as events:
+            os.killpg(server.process.pid, signal.SIGINT)
+            server.wait_for_log("Stopping")
+            assert (status(server, "/live"), status(server, "/health")) == (200, 503)
+            with completion(server, key, 1) as refused:
+                assert refused.status_code == 503
+            worker.resume()
+            assert list(events)[-1]["usage"]["completion_tokens"] == 500
+        assert exit_status(server) == 0
+        assert has_ended(worker)
+
+    port = server.url.rpartition(":")[2]
+    flags += ("--port", port, "--drain-seconds", "0.2")
+    with launch(tiny_model, tmp_path, *flags, env=NO_ADMIN_KEY) as again:
+        again.wait_until_healthy()
+        assert "key" not in again.log().replace(str(tiny_model), "")
+        with held_stream(again, key, 4000) as events:
+            again.process.terminate()
+            assert "error" in list(events)[-1]
+        assert exit_status(again) == 0
+
+
+def test_a_second_signal_exits_at_once_and_the_worker_follows(tiny_model, tmp_path):
+    with serve(tiny_model, tmp_path, *SMALL, "--drain-seconds", "3600") as server:
+        worker = worker_of(server)
+        with held_stream(server, server.new_tenant(), 4000):
+            server.process.terminate()
+            server.wait_for_log("Stopping")
+            server.process.terminate()
+            assert exit_status(server) == 128 + signal.SIGTERM
+        wait_until(lambda: has_ended(worker), "the worker to exit")
+
+
+def test_a_workers_death_ends_streams_and_the_server(tiny_model, tmp_path):
+    with serve(tiny_model, tmp_path, *SMALL) as server:
+        with held_stream(server, server.new_tenant(), 4000) as events:
+            worker_of(server).kill()
+            assert "error" in list(events)[-1]
+        assert exit_status(server) == 1
+        assert "Error: The worker was killed (SIGKILL)" in server.log()
+
+
+def test_probes_answer_during_a_download_and_a_signal_ends_it(tiny_model, tmp_path):
+    with mock_hub({file.name: file.read_bytes() for file in tiny_model.iterdir()}) as hub:
+        hub.stalled_file = "model.safetensors"
+        env = {
+            "HF_ENDPOINT": hub.url,
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+        }
+        with launch(REPO, tmp_path, env=env) as server:
+            server.wait_until_listening()
+            server.wait_for_log("Downloading")
+            wait_until(lambda: hub.stalled_file in hub.downloads, "the weights to be asked for")
+            assert (status(server, "/live"), status(server, "/health")) == (200, 503)
+            worker = worker_of(server)
+            server.process.terminate()
+            assert exit_status(server) == 0
+            assert has_ended(worker)
+
+
+def test_the_worker_does_not_survive_kill_9(tiny_model, tmp_path):
+    with launch(tiny_model, tmp_path) as server:
+        [worker] = wait_until(psutil.Process(server.process.pid).children, "the worker")
+        server.process.kill()
+        wait_until(lambda: has_ended(worker), "the worker to exit")
+        assert "Traceback" not in server.log()
+
+
+def test_a_taken_port_is_refused_before_any_loading(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with launch(tmp_path, tmp_path, "--port", port) as server:
+            assert exit_status(server) == 1
+    assert server.log().startswith(f"Error: Cannot listen on 127.0.0.1, port {port}: the port is")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--host", "a..b"], "--host must be an address"),
+        (["--data-dir", "damaged/kvgrove.db"], "it is a file. Choose another --data-dir"),
+        (["--data-dir", "damaged/kvgrove.db/below"], "Choose another --data-dir"),
+        (["--data-dir", "damaged"], "not a database"),
+        (["--chat-template", "{% for %}"], "template"),
+    ],
+)
+def test_an_operators_mistake_gets_a_message(tiny_model, tmp_path, flags, message):
+    (tmp_path / "damaged").mkdir()
+    (tmp_path / "damaged" / "kvgrove.db").write_text("This is no SQLite file. " * 100)
+    with launch(tiny_model, tmp_path, *flags) as server:
+        assert exit_status(server) == 1
+    assert message in server.log().partition("Error: ")[2]
+
+
+def test_a_missing_model_folder_gets_a_message(tmp_path):
+    with launch(tmp_path / "absent", tmp_path) as server:
+        assert exit_status(server) == 1
+    assert f"Error: The model folder {tmp_path / 'absent'} does not exist." in server.log()
+
+
+def test_localhost_listens_on_ipv4():
+    with listen("localhost", 0) as listener:
+        assert local_url(listener) == f"http://127.0.0.1:{listener.getsockname()[1]}"
