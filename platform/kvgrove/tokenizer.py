@@ -36,6 +36,7 @@ def read_object(path: Path) -> dict[str, Any]:
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     config = read_object(folder / "tokenizer_config.json")
     older = read_object(folder / "special_tokens_map.json")
+    older = {key: entry for key, entry in older.items() if key.endswith(("_token", "_tokens"))}
     # As in transformers, the older file wins unless the config lists its own added tokens.
     return older | config if "added_tokens_decoder" in config else config | older
 

@@ -63,13 +63,16 @@ class Detokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """The token's own bytes: a special token's spelling, and none past the vocabulary."""
+        return self._bytes(token_id, drop_spaces=False)
+
+    def _bytes(self, token_id: int, drop_spaces: bool) -> bytes:
         token: str = self._tokenizer.id_to_token(token_id) or ""
         if token_id in self._special_ids:
             return token.encode()
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         for old, new in self._replacements:
-            token = token.replace(old, new)
+            token = token.replace(old, "" if drop_spaces else new)
         # An added token may be spelt outside the alphabet, and then stands for itself.
         if self._alphabet is not None and all(letter in self._alphabet for letter in token):
             return bytes(self._alphabet[letter] for letter in token)
@@ -99,10 +102,9 @@ class TextStream:
         """Return the characters that this token completes."""
         if token_id in self._source._special_ids:
             return ""
-        data = self._source.token_bytes(token_id)
-        if data and self._next_loses_spaces:
+        data = self._source._bytes(token_id, drop_spaces=self._next_loses_spaces)
+        if self._next_loses_spaces and self._source.token_bytes(token_id):
             self._next_loses_spaces = False
-            data = data.replace(b" ", b"")
         while data and self._spaces_to_drop:
             if data.startswith(b" "):
                 data = data[1:]

@@ -20,6 +20,9 @@ from kvgrove.protocol import Sampling
 GREEDY_TEMPERATURE = 1e-5  # anything colder is greedy
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _LOGIT_LIMIT = 1e30  # stands for infinity, with room to subtract and scale in float32
+_LOWEST_EXPONENT = (
+    -80.0
+)  # too light ever to be drawn; exp() is ten times slower where it underflows
 _GROUP_TOKENS = 256
 
 
@@ -107,7 +110,8 @@ def _draw_tokens(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
     weights = padded[:, :vocab]  # probabilities, scaled so that a row's largest is 1
     torch.nan_to_num(scores, -_LOGIT_LIMIT, _LOGIT_LIMIT, -_LOGIT_LIMIT, out=weights)
     sharpness = scores.new_tensor([[max(1 / s.temperature, 1e-20)] for s in samplings])
-    weights.sub_(weights.amax(dim=1, keepdim=True)).mul_(sharpness).exp_()
+    weights.sub_(weights.amax(dim=1, keepdim=True)).mul_(sharpness)
+    weights.clamp_(min=_LOWEST_EXPONENT).exp_()
 
     cut = [r for r, s in enumerate(samplings) if s.min_p > 0 or s.top_p < 1 or 0 < s.top_k < vocab]
     if weights.is_cpu:

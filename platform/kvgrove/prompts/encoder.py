@@ -38,9 +38,8 @@ class ChatEncoder:
                 )
             twins[token_id] = token
         self._twin.add_tokens(list(twins.values()))
-        self._original_ids: dict[int, list[int]] = {
-            self._twin.token_to_id(token.content): [token_id] for token_id, token in twins.items()
-        }
+        twin_ids = {t.content: i for i, t in self._twin.get_added_tokens_decoder().items()}
+        self._original_ids = {twin_ids[t.content]: [token_id] for token_id, t in twins.items()}
 
         # A special token that is also in the model's vocabulary can be reached by merging its
         # letters, and is then spelt out. The unknown token stays: it is how rare text is encoded.
