@@ -8,7 +8,7 @@ from kvgrove_radix.tokens import Tokens, common_tokens
 
 
 class Namespace(NamedTuple):
-    """Entries match only within one namespace. A salt narrows it; the tenant pays for all of them."""
+    """Entries match only within one namespace. A tenant has one for each salt it uses."""
 
     tenant_id: str
     salt: str = ""

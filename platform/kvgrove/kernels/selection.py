@@ -1,10 +1,13 @@
-"""Picks the device, the back end and the weights' type. Back ends are imported only when chosen."""
+"""Picks the device, the back end and the weights' type. Triton is imported only when chosen."""
 
 import importlib.util
 
 import torch
 
 from kvgrove.errors import StartError
+from kvgrove.kernels.cpu.attention import TILE_TOKENS
+from kvgrove.kernels.cpu.backend import CpuBackend
+from kvgrove.kernels.cpu.library import supported_isas
 from kvgrove.kernels.interface import Backend
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.protocol import EngineSettings
@@ -32,8 +35,6 @@ def select_backend(settings: EngineSettings, checkpoint_dtype: str) -> tuple[Bac
         dtype = torch.float16
 
     if kernels == "cpu":
-        from kvgrove.kernels.cpu.backend import CpuBackend
-
         return CpuBackend(dtype), notes
     if kernels == "triton":
         from kvgrove.kernels.triton.backend import TritonBackend
@@ -71,13 +72,8 @@ def _obstacle(kernels: str, device: torch.device, page_tokens: int) -> str:
     if kernels == "cpu":
         if device.type != "cpu":
             return f"the device is {device}"
-        try:
-            from kvgrove.kernels.cpu.attention import TILE_TOKENS
-        except ImportError as error:
-            return (
-                f"the native extension is not built or does not load ({error}); "
-                "install a C++ compiler, then install kvgrove again"
-            )
+        if not supported_isas():
+            return "the native kernels were not built (install a C++ compiler, then kvgrove again)"
         if page_tokens % TILE_TOKENS:
             return f"the cpu kernels need a --block-size that is a multiple of {TILE_TOKENS}"
     if kernels == "triton":

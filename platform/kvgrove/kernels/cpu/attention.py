@@ -1,0 +1,116 @@
+"""The KV pool in the layout of native/pool.h, and attention over it."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from kvgrove.kernels.cpu.library import (
+    FORMATS,
+    PANEL_COLUMNS,
+    STRIP_COLUMNS,
+    Library,
+    Pool,
+    Step,
+    address,
+)
+from kvgrove.kernels.cpu.memory import map_bytes
+from kvgrove.kernels.cpu.pieces import cut_into_pieces
+from kvgrove.kernels.interface import Attention, Batch, HeadNorm, KVPool, KVShape, Rotary
+
+TILE_TOKENS = PANEL_COLUMNS
+
+
+def value_dim(shape: KVShape) -> int:
+    return shape.head_dim + -shape.head_dim % STRIP_COLUMNS
+
+
+def page_values(shape: KVShape) -> int:
+    return shape.layers * shape.kv_heads * shape.page_tokens * (shape.head_dim + value_dim(shape))
+
+
+class CpuPool(KVPool):
+    def __init__(self, library: Library, shape: KVShape, pages: int, dtype: torch.dtype) -> None:
+        if shape.page_tokens % TILE_TOKENS:
+            raise ValueError(f"a page of {shape.page_tokens} tokens is not whole tiles")
+        self.library = library
+        self.shape = shape
+        self.pages = pages
+        memory = map_bytes(pages * page_values(shape) * dtype.itemsize)
+        self._data = memory.view(shape.layers * shape.kv_heads, pages, -1)
+        page_tiles = shape.page_tokens // TILE_TOKENS
+        self.layout = Pool(
+            data=memory.data_ptr(),
+            tiles=pages * page_tiles,
+            format=FORMATS[dtype],
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim,
+            value_dim=value_dim(shape),
+            page_tiles=page_tiles,
+        )
+
+    def copy_page(self, source: int, target: int, tokens: int) -> None:
+        if source != target:
+            self._data[:, target] = self._data[:, source]  # attention ignores the slots past `tokens`
+
+    def attention(self, batch: Batch) -> Attention:
+        return CpuAttention(self, batch)
+
+
+class CpuAttention(Attention):
+    def __init__(self, pool: CpuPool, batch: Batch) -> None:
+        if not 0 <= batch.page_tables.min() <= batch.page_tables.max() < pool.pages:
+            raise ValueError(f"a page table points outside the pool of {pool.pages} pages")
+        # The native side holds only addresses, so these attributes keep the memory alive.
+        self._pool = pool
+        self._batch = batch
+        self._pieces = pieces = cut_into_pieces(batch, pool.shape, torch.get_num_threads())
+        self._step = Step(
+            pieces=pieces.pieces.ctypes.data,
+            entry_tokens=pieces.entry_tokens.ctypes.data,
+            token_entries=pieces.token_entries.ctypes.data,
+            token_starts=pieces.token_starts.ctypes.data,
+            positions=batch.positions.ctypes.data,
+            page_tables=batch.page_tables.ctypes.data,
+            piece_count=len(pieces.pieces),
+            tokens=len(batch.positions),
+            table_width=batch.page_tables.shape[1],
+        )
+        self._tokens = len(batch.positions)
+        self._slots_address = batch.slots.ctypes.data
+        self._pool_address = ctypes.addressof(pool.layout)
+        self._step_address = ctypes.addressof(self._step)
+
+    def rotate_and_write(
+        self, layer: int, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
+    ) -> Tensor:
+        shape, tokens = self._pool.shape, self._tokens
+        dim = shape.head_dim
+        queries = qkv.new_empty(tokens, shape.heads, dim)
+        self._pool.library.rotate_and_write(
+            self._pool_address,
+            layer,
+            address(qkv, tokens * (shape.heads + 2 * shape.kv_heads) * dim),
+            address(rotary.cos, tokens * dim // 2),
+            address(rotary.sin, tokens * dim // 2),
+            address(norm.query_weight, dim) if norm else None,
+            address(norm.key_weight, dim) if norm else None,
+            norm.eps if norm else 0.0,
+            self._slots_address,
+            tokens,
+            queries.data_ptr(),
+        )
+        return queries
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        width = self._pool.shape.heads * self._pool.shape.head_dim
+        out = queries.new_empty(self._tokens, width)
+        self._pool.library.attend(
+            self._pool_address,
+            self._step_address,
+            layer,
+            address(queries, self._tokens * width),
+            out.data_ptr(),
+        )
+        return out

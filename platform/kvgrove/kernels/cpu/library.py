@@ -1,0 +1,83 @@
+"""Finds and loads the native library. It is built once for each instruction set."""
+
+import ctypes
+import importlib.util
+from collections.abc import Callable
+from ctypes import c_float, c_int32, c_int64, c_void_p
+from typing import cast
+
+import torch
+from torch import Tensor
+
+# Each needs all that the ones before it need.
+ISAS = ("portable", "avx2", "avx512", "avx512_bf16")
+FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+PANEL_COLUMNS = 16
+STRIP_COLUMNS = 32
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("panels", "bias")),
+        *((name, c_int32) for name in ("format", "inputs", "outputs", "gated")),
+    )
+
+
+class Pool(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("tiles", c_int64),
+        *((name, c_int32) for name in ("format", "heads", "kv_heads", "head_dim")),
+        *((name, c_int32) for name in ("value_dim", "page_tiles")),
+    )
+
+
+class Step(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("pieces", "entry_tokens", "token_entries")),
+        *((name, c_void_p) for name in ("token_starts", "positions", "page_tables")),
+        *((name, c_int32) for name in ("piece_count", "tokens", "table_width")),
+    )
+
+
+class Library:
+    """The functions of native/kernels.cpp."""
+
+    def __init__(self, path: str) -> None:
+        self._library = ctypes.CDLL(path)
+        self.cpu_level = self._library.kvgrove_cpu_level
+        self.threads = self._library.kvgrove_threads
+        self.linear = self._declare("linear", "ppip")
+        self.add_norm = self._declare("add_norm", "pppfiip")
+        self.rotate_and_write = self._declare("rotate_and_write", "pipppppfpip")
+        self.attend = self._declare("attend", "ppipp")
+
+    def _declare(self, name: str, signature: str) -> Callable[..., None]:
+        kinds = {"p": c_void_p, "i": c_int32, "f": c_float}
+        function = getattr(self._library, f"kvgrove_{name}")
+        function.argtypes = [kinds[letter] for letter in signature]
+        function.restype = None
+        return cast(Callable[..., None], function)
+
+
+def library_path(isa: str) -> str | None:
+    spec = importlib.util.find_spec(f"{__package__}._{isa}")
+    return spec.origin if spec else None
+
+
+def supported_isas() -> list[str]:
+    """The builds that are installed and that this CPU runs, slowest first. Empty if none is."""
+    portable = library_path("portable")
+    if portable is None:
+        return []
+    return [isa for isa in ISAS[: Library(portable).cpu_level() + 1] if library_path(isa)]
+
+
+def address(tensor: Tensor, values: int) -> int:
+    """Where a tensor's floats are, having checked that the kernel will find `values` of them."""
+    if tensor.numel() != values or tensor.dtype is not torch.float32 or not tensor.is_contiguous():
+        raise ValueError(
+            f"expected {values} contiguous float32 values, got {tensor.dtype} of shape "
+            f"{tuple(tensor.shape)} and strides {tensor.stride()}"
+        )
+    return tensor.data_ptr()

@@ -1,0 +1,81 @@
+"""Weight matrices, stored as the panels that native/formats.h describes."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from kvgrove.kernels.cpu.library import (
+    FORMATS,
+    PANEL_COLUMNS,
+    STRIP_COLUMNS,
+    Library,
+    Matrix,
+    address,
+)
+from kvgrove.kernels.cpu.memory import Arena
+from kvgrove.kernels.interface import Vocabulary
+
+
+class PackedMatrix(Vocabulary):
+    def __init__(
+        self,
+        library: Library,
+        arena: Arena,
+        dtype: torch.dtype,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        gated: bool = False,
+    ) -> None:
+        self._linear = library.linear
+        self._outputs = len(weight) // 2 if gated else len(weight)
+        self._inputs = weight.shape[1]
+
+        columns = _in_column_order(_padded(weight, 1, 2), gated)
+        panels, blocks = len(columns) // PANEL_COLUMNS, columns.shape[1] // 2
+        # Either way, self._panels is indexed [panel, column, block, row in the block].
+        if dtype == torch.bfloat16:
+            self._panels = arena.zeros((panels, blocks, PANEL_COLUMNS, 2), dtype).permute(0, 2, 1, 3)
+        else:
+            self._panels = arena.zeros((panels, blocks, 2, PANEL_COLUMNS), dtype).permute(0, 3, 1, 2)
+        self._panels.copy_(columns.reshape(self._panels.shape))
+
+        self._bias = None
+        if bias is not None:
+            self._bias = _in_column_order(bias.to(dtype)[:, None], gated).to(torch.float32, copy=True)
+        self._matrix = Matrix(
+            panels=self._panels.data_ptr(),
+            bias=None if self._bias is None else self._bias.data_ptr(),
+            format=FORMATS[dtype],
+            inputs=self._inputs,
+            outputs=self._outputs,
+            gated=gated,
+        )
+        self._matrix_address = ctypes.addressof(self._matrix)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        rows = x.shape[0]
+        out = x.new_empty(rows, self._outputs)
+        self._linear(self._matrix_address, address(x, rows * self._inputs), rows, out.data_ptr())
+        return out
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.multiply(x)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        rows = self._panels[token_ids // PANEL_COLUMNS, token_ids % PANEL_COLUMNS].flatten(1)
+        return rows[:, : self._inputs].float().contiguous()
+
+
+def _in_column_order(rows: Tensor, gated: bool) -> Tensor:
+    """A row for each stored column: whole strips, and when gated, gate and up panels in turn."""
+    if not gated:
+        return _padded(rows, 0, STRIP_COLUMNS)
+    halves = _padded(rows.unflatten(0, (2, -1)), 1, PANEL_COLUMNS)
+    return halves.unflatten(1, (-1, PANEL_COLUMNS)).transpose(0, 1).flatten(0, 2)
+
+
+def _padded(tensor: Tensor, dim: int, multiple: int) -> Tensor:
+    missing = -tensor.shape[dim] % multiple
+    return pad(tensor, (0, 0) * (tensor.dim() - 1 - dim) + (0, missing)) if missing else tensor

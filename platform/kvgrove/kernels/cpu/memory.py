@@ -1,0 +1,38 @@
+"""Memory for weights and KV: zeroed, resident only once touched, and on huge pages where offered.
+
+Decoding streams through all the weights, and with small pages it also misses the TLB every 4 KiB.
+"""
+
+import contextlib
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+HUGE_PAGE_BYTES = 2**21
+BLOCK_BYTES = 2**28
+LINE_BYTES = 64
+
+
+def map_bytes(size: int) -> Tensor:
+    region = mmap.mmap(-1, size + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not Linux, or huge pages are off
+        region.madvise(mmap.MADV_HUGEPAGE)
+    whole = torch.frombuffer(region, dtype=torch.uint8)
+    start = -whole.data_ptr() % HUGE_PAGE_BYTES
+    return whole[start : start + size]
+
+
+class Arena:
+    """Packs tensors end to end, so that matrices smaller than a huge page share one."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._rest):
+            self._rest = map_bytes(max(size, BLOCK_BYTES))
+        taken, self._rest = self._rest[:size], self._rest[size + -size % LINE_BYTES :]
+        return taken.view(dtype).view(shape)

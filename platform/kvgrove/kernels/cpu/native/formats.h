@@ -1,0 +1,126 @@
+// How matrices are stored, and how each format multiplies.
+//
+// A panel is 16 columns of a matrix, stored in blocks of two rows. Weights, keys (a column per
+// token) and values (a row per token) are all panels, so one product serves all three.
+#pragma once
+
+#include <cmath>
+
+#include "simd.h"
+
+#if defined(KVGROVE_AVX2) || defined(KVGROVE_AVX512)
+#include <immintrin.h>
+#endif
+
+namespace kvgrove {
+
+constexpr int kPanelColumns = 16;
+constexpr int kBlockValues = 2 * kPanelColumns;
+constexpr int kPanelVectors = kPanelColumns / kLanes;
+
+// Each format gives:
+//   Stored      an element in memory
+//   Pair        two neighbouring activations, as the product wants them
+//   index       where (row, column) stands in a panel
+//   narrow      float -> Stored
+//   widen       one vector of a block's first or second row
+//   store_pairs two vectors of activations -> kLanes Pairs
+
+struct FloatPair {
+  float values[2];
+};
+
+struct FloatActivations {
+  using Pair = FloatPair;
+  static constexpr bool kHasDotProduct = false;
+  static KVGROVE_INLINE void store_pairs(Pair* to, Vec first, Vec second) {
+    store(to, first);
+    store(to + kLanes / 2, second);
+  }
+};
+
+struct RowMajor : FloatActivations {
+  static KVGROVE_INLINE int index(int row, int column) { return row * kPanelColumns + column; }
+};
+
+struct Float32 : RowMajor {
+  using Stored = float;
+  static KVGROVE_INLINE Stored narrow(float value) { return value; }
+  static KVGROVE_INLINE Vec widen(const Stored* block, int row, int vector) {
+    return load(block + index(row, vector * kLanes));
+  }
+};
+
+struct Float16 : RowMajor {
+  using Stored = uint16_t;
+
+  static KVGROVE_INLINE Stored narrow(float value) {
+#if defined(KVGROVE_AVX2) || defined(KVGROVE_AVX512)
+    return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
+#else
+    const uint32_t sign = bit_cast<uint32_t>(value) >> 16 & 0x8000;
+    const float size = std::fabs(value);
+    if (!(size < 65520.0f)) return sign | (size == size ? 0x7c00 : 0x7e00);
+    if (size < 0x1p-14f) return sign | uint32_t(std::nearbyint(size * 0x1p24f));
+    const uint32_t bits = bit_cast<uint32_t>(size) - (112u << 23);
+    return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+#endif
+  }
+
+  static KVGROVE_INLINE Vec widen(const Stored* block, int row, int vector) {
+    const HalfBits halves = load<HalfBits>(block + index(row, vector * kLanes));
+#if defined(KVGROVE_AVX512)
+    return (Vec)_mm512_cvtph_ps((__m256i)halves);
+#elif defined(KVGROVE_AVX2)
+    return (Vec)_mm256_cvtph_ps((__m128i)halves);
+#else
+    const Bits bits = __builtin_convertvector(halves, Bits);
+    const Bits shifted = (bits & 0x7fff) << 13;
+    const Bits finite = (Bits)((Vec)shifted * 0x1p112f);  // moves the exponent's bias
+    return (Vec)((shifted >= 0x0f800000 ? shifted | 0x7f800000 : finite) | (bits >> 15) << 31);
+#endif
+  }
+};
+
+// The two rows of a block are interleaved: a shift or a mask widens either, and it is the layout
+// of AVX-512's bfloat16 dot product.
+struct BFloat16Storage {
+  using Stored = uint16_t;
+  static KVGROVE_INLINE int index(int row, int column) {
+    return row / 2 * kBlockValues + column * 2 + row % 2;
+  }
+  static KVGROVE_INLINE Stored narrow(float value) {
+    const uint32_t bits = bit_cast<uint32_t>(value);
+    return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
+  }
+};
+
+#if defined(KVGROVE_AVX512_BF16)
+struct BFloat16 : BFloat16Storage {
+  using Pair = uint32_t;
+  static constexpr bool kHasDotProduct = true;
+  static KVGROVE_INLINE void store_pairs(Pair* to, Vec first, Vec second) {
+    store(to, _mm512_cvtne2ps_pbh((__m512)second, (__m512)first));
+  }
+  static KVGROVE_INLINE Vec dot(Vec sum, Pair pair, Bits block) {
+    return (Vec)_mm512_dpbf16_ps((__m512)sum, (__m512bh)block, (__m512bh)(pair + Bits{}));
+  }
+};
+#else
+struct BFloat16 : BFloat16Storage, FloatActivations {
+  static KVGROVE_INLINE Vec widen(const Stored* block, int row, int vector) {
+    const Bits both = load<Bits>(block + vector * kLanes * 2);
+    return (Vec)(row == 0 ? both << 16 : both & 0xffff0000);
+  }
+};
+#endif
+
+// Calls visit with the format that the Python side numbers so.
+template <class Visit>
+KVGROVE_INLINE void with_format(int format, Visit visit) {
+  if (format == 0) visit(Float32{});
+  if (format == 1) visit(Float16{});
+  if (format == 2) visit(BFloat16{});
+}
+
+}  // namespace kvgrove

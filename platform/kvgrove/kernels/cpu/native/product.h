@@ -1,0 +1,134 @@
+// The one inner loop: a few rows of activations times one or two panels, summed in registers.
+//
+// A sum adds its terms in the same order whatever the number of rows, so a row's result does not
+// depend on its batch.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <type_traits>
+
+#include "formats.h"
+
+namespace kvgrove {
+
+constexpr int kStripPanels = 2;  // callers work on panels in twos
+constexpr int kStripColumns = kStripPanels * kPanelColumns;
+constexpr int kMaxRows = kAccumulators / std::max(kPanelVectors, kStripPanels);
+constexpr int kLineBytes = 64;
+
+// Panels are multiplied by several bands of rows in turn. Meanwhile each band fetches its share of
+// the panels that come next, so that the memory bus and the arithmetic units are busy together.
+struct Share {
+  int64_t offset_bytes;
+  int line_step;  // bytes to advance for each cache line multiplied
+
+  Share(int64_t panel_bytes, int band, int bands)
+      : offset_bytes(panel_bytes * band / bands), line_step((kLineBytes + bands - 1) / bands) {}
+};
+
+template <class Format, int kRows>
+struct Product {
+  using Stored = typename Format::Stored;
+  using Pair = typename Format::Pair;
+  using Panels = std::array<const Stored*, kStripPanels>;  // only the first kPanels are read
+
+  // Few rows need a second panel to keep enough sums in flight.
+  static constexpr bool kFitsStrip = kPanelVectors == 1 || kRows * kPanelVectors <= 4;
+  static constexpr int kPanels = kFitsStrip ? kStripPanels : 1;
+  static constexpr int kVectors = kPanels * kPanelVectors;
+
+  Vec sums[kRows][kVectors];
+
+  template <class Visit>
+  KVGROVE_INLINE void each(Visit visit) {  // visit(sum, row, column)
+    KVGROVE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      KVGROVE_UNROLL
+      for (int v = 0; v < kVectors; ++v) visit(sums[row][v], row, v * kLanes);
+    }
+  }
+
+  KVGROVE_INLINE void clear() {
+    each([](Vec& sum, int, int) { sum = Vec{}; });
+  }
+
+  // Row r's activations for block b are left[r * kRowStride + b * kBlockStride].
+  template <int kRowStride, int kBlockStride>
+  KVGROVE_INLINE void add(const Pair* left, Panels right, int blocks, Panels next, Share share) {
+    constexpr int kBlockLines = kBlockValues * sizeof(Stored) / kLineBytes;
+    int64_t fetched = share.offset_bytes;
+    for (int block = 0; block < blocks; ++block) {
+      KVGROVE_UNROLL
+      for (int line = 0; line < kBlockLines; ++line, fetched += share.line_step) {
+        KVGROVE_UNROLL
+        for (int panel = 0; panel < kPanels; ++panel) {
+          __builtin_prefetch(reinterpret_cast<const char*>(next[panel]) + fetched, 0, 2);
+        }
+      }
+      add_block<kRowStride>(left, right);
+      left += kBlockStride;
+      right = {right[0] + kBlockValues, right[1] + kBlockValues};
+    }
+  }
+
+ private:
+  template <int kRowStride>
+  KVGROVE_INLINE void add_block(const Pair* left, Panels right) {
+    if constexpr (Format::kHasDotProduct) {
+      const Bits blocks[] = {load<Bits>(right[0]), load<Bits>(right[1])};
+      each([&](Vec& sum, int row, int column) {
+        sum = Format::dot(sum, left[row * kRowStride], blocks[column / kLanes]);
+      });
+    } else {
+      KVGROVE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Vec weights[kVectors];
+        KVGROVE_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          weights[v] = Format::widen(right[v / kPanelVectors], half, v % kPanelVectors);
+        }
+        each([&](Vec& sum, int row, int column) {
+          const Vec activation = splat(left[row * kRowStride].values[half]);
+          sum = multiply_add(sum, activation, weights[column / kLanes]);
+        });
+        // Without this the compiler keeps the block in registers for its second row, and spills sums.
+        asm volatile("" ::: "memory");
+      }
+    }
+  }
+};
+
+// Calls visit with `rows` as a compile-time constant.
+template <int kRows = kMaxRows, class Visit>
+KVGROVE_INLINE void with_rows(int rows, Visit visit) {
+  if (rows == kRows) return visit(std::integral_constant<int, kRows>{});
+  if constexpr (kRows > 1) with_rows<kRows - 1>(rows, visit);
+}
+
+// Rows cut into bands of at most kMaxRows, all about the same size.
+struct Bands {
+  int rows, count;
+  explicit Bands(int rows) : rows(rows), count((rows + kMaxRows - 1) / kMaxRows) {}
+  int start(int band) const { return int64_t(rows) * band / count; }
+  int size(int band) const { return start(band + 1) - start(band); }
+};
+
+// Lays out one row of a band for Product::add<1, kMaxRows>, padding an odd width with zero.
+template <class Format>
+void pack_row(const float* row, int width, float scale, typename Format::Pair* to) {
+  typename Format::Pair pairs[kLanes];
+  int column = 0;
+  for (; column + 2 * kLanes <= width; column += 2 * kLanes) {
+    Format::store_pairs(pairs, load(row + column) * scale, load(row + column + kLanes) * scale);
+    for (int i = 0; i < kLanes; ++i) to[(column / 2 + i) * kMaxRows] = pairs[i];
+  }
+  if (column < width) {
+    float rest[2 * kLanes] = {};
+    std::copy(row + column, row + width, rest);
+    Format::store_pairs(pairs, load(rest) * scale, load(rest + kLanes) * scale);
+    for (int i = 0; column + 2 * i < width; ++i) to[(column / 2 + i) * kMaxRows] = pairs[i];
+  }
+}
+
+}  // namespace kvgrove
