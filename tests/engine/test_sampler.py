@@ -5,7 +5,13 @@ from array import array
 import pytest
 import torch
 
-from kvgrove.engine.sampler import Draw, cutoff_by_selection, cutoffs_by_sorting, sample
+from kvgrove.engine.sampler import (
+    Draw,
+    _draw_tokens,
+    cutoff_by_selection,
+    cutoffs_by_sorting,
+    sample,
+)
 from kvgrove.protocol import Sampling
 
 VOCAB = 700
@@ -178,6 +184,12 @@ def test_logprobs_are_the_models_own(device):
     assert forced.top == [(i, pytest.approx(expected[1, i].item())) for i in best]
     assert chosen_only.logprob == pytest.approx(expected[2, chosen_only.token_id].item())
     assert chosen_only.top == []
+
+
+def test_drawing_on_another_device_reads_nothing_back():
+    draws = [draw(), draw(top_p=0.5), draw(top_k=3, min_p=0.1)]
+    chosen = _draw_tokens(torch.empty(3, VOCAB, device="meta"), draws)  # meta tensors hold no data
+    assert (chosen.shape, chosen.device.type) == ((3,), "meta")
 
 
 def test_no_rows_give_no_tokens():

@@ -1,0 +1,40 @@
+"""Sends the scenarios to the targets, in an order that favours none of them."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+
+from kvgrove.bench.client import Reply, Target
+from kvgrove.bench.workloads import Request, Scenario
+
+
+@dataclass(frozen=True)
+class Run:
+    scenario: Scenario
+    target: str
+    seconds: float
+    replies: list[Reply]
+
+
+def alternate(repeats: Sequence[Sequence[Scenario]], targets: Sequence[Target]) -> Iterator[Run]:
+    """Run each scenario on one target after another. The first to go changes with each repeat."""
+    for repeat, scenarios in enumerate(repeats):
+        first = repeat % len(targets)
+        for scenario in scenarios:
+            for target in [*targets[first:], *targets[:first]]:
+                yield _run(scenario, target)
+
+
+def _run(scenario: Scenario, target: Target) -> Run:
+    def converse(requests: list[Request]) -> list[Reply]:
+        return [target.chat(request) for request in requests]
+
+    if scenario.primer is not None:
+        target.chat(scenario.primer)
+    # Unlike an executor, this pool does not wait for open streams after a failure or Ctrl-C.
+    with ThreadPool(scenario.concurrency) as pool:
+        start = time.perf_counter()
+        finished = pool.imap_unordered(converse, scenario.conversations)
+        replies = [reply for conversation in finished for reply in conversation]
+        return Run(scenario, target.name, time.perf_counter() - start, replies)

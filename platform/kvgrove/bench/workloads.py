@@ -1,0 +1,108 @@
+"""The traffic of each workload, as plain data that every target is sent alike."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from kvgrove.bench.errors import BenchError
+from kvgrove.bench.material import Material, Message, Ruler
+
+TENANTS = 3
+_TOPICS = ("changes", "refunds", "payments", "limits", "fees", "records", "mistakes", "delays")
+
+Rate = Literal[
+    "turns_per_second",
+    "output_tokens_per_second",
+    "prefill_tokens_per_second",
+    "decode_tokens_per_second",
+]
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: list[Message]
+    output_tokens: int
+    tenant: int = 0
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """One timed run. A conversation's requests go out one after another."""
+
+    name: str
+    rates: tuple[Rate, ...]
+    conversations: list[list[Request]]
+    concurrency: int = 1
+    primer: Request | None = None  # sent before the clock starts
+
+
+@dataclass(frozen=True)
+class Script:
+    """What one repeat's prompts are made from."""
+
+    material: Material
+    ruler: Ruler
+    quick: bool
+    seed: int
+    repeat: int
+
+    def system(self, label: str, tokens: int) -> Message:
+        """A system prompt whose first line no other label, repeat or seed has."""
+        rng = random.Random(f"{self.seed} {self.repeat} {self.quick} {label}")
+        text = f"{rng.randrange(10**11, 10**12)} is this desk.\n{self.material.instructions}"
+        return {"role": "system", "content": self.ruler.fit(text, tokens)}
+
+
+def _question(topic: str) -> Message:
+    return {"role": "user", "content": f"Explain every rule about {topic}, at length."}
+
+
+def warm_up(script: Script) -> Request:
+    return Request([script.system("warm-up", 32), _question("greetings")], output_tokens=8)
+
+
+def agents(script: Script) -> list[Scenario]:
+    prefix_tokens, each, turns, output_tokens = (
+        (1000, 2, 2, 20) if script.quick else (4000, 4, 4, 80)
+    )
+    recorded = [c for c in script.material.conversations if len(c) >= 2 * turns][: TENANTS * each]
+    if len(recorded) < TENANTS * each:
+        raise BenchError(
+            f"agents needs {TENANTS * each} conversations of {turns} turns, and --data has "
+            f"{len(recorded)}."
+        )
+    systems = [script.system(f"agents {tenant}", prefix_tokens) for tenant in range(TENANTS)]
+    conversations = []
+    for index, messages in enumerate(recorded):
+        tenant = index % TENANTS
+        histories = [[systems[tenant], *messages[: 2 * turn + 1]] for turn in range(turns)]
+        conversations.append([Request(history, output_tokens, tenant) for history in histories])
+    return [Scenario("agents", ("turns_per_second",), conversations, concurrency=6)]
+
+
+def cold(script: Script) -> list[Scenario]:
+    lengths, output_tokens = ((128, 1000), 32) if script.quick else ((512, 4000), 64)
+    question = _question("bookings")
+    scenarios = []
+    for tokens in lengths:
+        name = f"cold-{tokens}"
+        system = script.system(name, tokens - script.ruler.count(question["content"]))
+        rates: tuple[Rate, ...] = ("prefill_tokens_per_second", "decode_tokens_per_second")
+        scenarios.append(Scenario(name, rates, [[Request([system, question], output_tokens)]]))
+    return scenarios
+
+
+def fanout(script: Script) -> list[Scenario]:
+    prefix_tokens, output_tokens = (1000, 32) if script.quick else (4000, 128)
+    system = script.system("fanout", prefix_tokens)
+    requests = [[Request([system, _question(topic)], output_tokens)] for topic in _TOPICS]
+    primer = Request([system, _question("greetings")], output_tokens=1)
+    return [Scenario("fanout", ("output_tokens_per_second",), requests, len(requests), primer)]
+
+
+WORKLOADS: dict[str, Callable[[Script], list[Scenario]]] = {
+    "agents": agents,
+    "cold": cold,
+    "fanout": fanout,
+}

@@ -1,0 +1,93 @@
+import json
+
+import pytest
+
+from kvgrove.bench.errors import BenchError
+from kvgrove.bench.material import Ruler, generate, read_tau_bench
+from kvgrove.bench.workloads import Script, agents, cold, fanout
+from tests.vocabularies import save_tokenizer
+
+CALL = {"id": "1", "function": {"name": "find", "arguments": "{}"}}
+RECORDED = [
+    {"role": "system", "content": "policy"},
+    {"role": "user", "content": "hi"},
+    {"role": "assistant", "content": None, "tool_calls": [CALL, CALL]},
+    {"role": "tool", "content": "one"},
+    {"role": "tool", "content": "two"},
+    {"role": "assistant", "content": "done"},
+]
+
+
+@pytest.fixture
+def ruler(tmp_path):
+    save_tokenizer(tmp_path)
+    return Ruler(str(tmp_path))
+
+
+@pytest.fixture
+def script(ruler):
+    return Script(generate(ruler), ruler, quick=False, seed=0, repeat=0)
+
+
+@pytest.fixture
+def data(tmp_path):
+    files = {
+        "airline_wiki.md": "Be kind.\r\nBe brief.",
+        "airline_tools.json": '[\r\n{"name": "find"}]',
+        "gpt-4o-airline.json": json.dumps([{"traj": RECORDED}] * 6),
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_bytes(text.encode("utf-8-sig"))
+    return tmp_path
+
+
+def test_agents_is_three_tenants_with_growing_conversations(script):
+    (scenario,) = agents(script)
+    assert (len(scenario.conversations), scenario.concurrency) == (12, 6)
+    systems = set()
+    for turns in scenario.conversations:
+        assert [turn.messages for turn in turns] == [turns[-1].messages[:n] for n in (2, 4, 6, 8)]
+        assert {turn.output_tokens for turn in turns} == {80}
+        systems.add((turns[0].tenant, turns[0].messages[0]["content"]))
+    assert [script.ruler.count(text) for _, text in systems] == [4000] * 3
+    assert len({text.splitlines()[0] for _, text in systems}) == 3
+
+
+def test_cold_prompts_have_their_named_lengths(script):
+    for scenario, tokens in zip(cold(script), (512, 4000), strict=True):
+        ((request,),) = scenario.conversations
+        assert sum(script.ruler.count(m["content"]) for m in request.messages) == tokens
+        assert (scenario.name, request.output_tokens) == (f"cold-{tokens}", 64)
+
+
+def test_fanout_primes_the_prefix_that_eight_questions_share(script):
+    (scenario,) = fanout(script)
+    requests = [scenario.primer, *(request for (request,) in scenario.conversations)]
+    assert len({request.messages[0]["content"] for request in requests}) == 1
+    assert len({request.messages[1]["content"] for request in requests}) == 9
+    assert scenario.concurrency == 8
+
+
+def test_recorded_tools_travel_as_text(data, ruler):
+    material = read_tau_bench(data)
+    assert material.instructions == 'Be kind.\nBe brief.\n\n# Tools\n[{"name": "find"}]'
+    (scenario,) = agents(Script(material, ruler, quick=True, seed=0, repeat=0))
+    system, *history = scenario.conversations[0][1].messages
+    assert ruler.count(system["content"]) == 1000
+    assert history == [
+        {"role": "user", "content": "hi"},
+        {"role": "assistant", "content": "\n".join([json.dumps(CALL["function"])] * 2)},
+        {"role": "user", "content": "one\ntwo"},
+    ]
+
+
+def test_too_few_recordings_are_refused(data, ruler):
+    with pytest.raises(BenchError, match="12 conversations of 4 turns"):
+        agents(Script(read_tau_bench(data), ruler, quick=False, seed=0, repeat=0))
+
+
+@pytest.mark.parametrize("content", [b"{", b'[{"traj": 1}]', b"\xff"])
+def test_a_broken_recording_is_named(data, content):
+    (data / "gpt-4o-airline.json").write_bytes(content)
+    with pytest.raises(BenchError, match=r"Cannot read \S+gpt-4o-airline\.json"):
+        read_tau_bench(data)
