@@ -93,7 +93,9 @@ def test_a_download_shows_progress_in_a_log(hub, capsys, monkeypatch):
     monkeypatch.setattr("kvgrove.hub._LOG_LINE_SECONDS", 0)
     monkeypatch.setattr("kvgrove.hub._QUIET_SECONDS", 0)
     locate_model(REPO)
-    assert f"{SHARDS[0]}: 3.20kB of 3.20kB" in capsys.readouterr().err
+    log = capsys.readouterr().err
+    assert f"\n{SHARDS[0]}: 3.20kB of 3.20kB" in log
+    assert "\r" not in log
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import shlex
 import signal
 import socket
 import stat
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import psutil
@@ -42,8 +42,8 @@ def has_ended(process):
         return True
 
 
-def completion(server, key, max_tokens):
-    body = {"model": "tiny", "prompt": "a", "max_tokens": max_tokens, "ignore_eos": True}
+def completion(server, key):
+    body = {"model": "tiny", "prompt": "a", "max_tokens": 8, "ignore_eos": True}
     return httpx.stream(
         "POST",
         f"{server.url}/v1/completions",
@@ -54,19 +54,25 @@ def completion(server, key, max_tokens):
 
 
 @contextmanager
-def held_stream(server, key, max_tokens):
-    """The events of a stream that has begun, with the worker paused so that it stays open."""
+def held_stream(server, key):
+    """The events of an admitted request, with the worker paused so that it stays open."""
     worker = worker_of(server)
-    with completion(server, key, max_tokens) as reply:
-        assert reply.status_code == 200
-        events = (json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {"))
-        next(events)
-        worker.suspend()
-        try:
-            yield events
-        finally:
-            if not has_ended(worker):
-                worker.resume()
+    worker.suspend()
+    try:
+        with completion(server, key) as reply:
+            assert reply.status_code == 200
+            yield (json.loads(line[6:]) for line in reply.iter_lines() if line[:7] == "data: {")
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            worker.resume()
+
+
+@contextmanager
+def unfinished_upload(server, key):
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {key}\r\n"
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
+        client.sendall(f"{head}Content-Length: 100\r\n\r\n{{".encode())
+        yield
 
 
 def test_first_start_then_drain_then_second_start(tiny_model, tmp_path):
@@ -96,14 +102,14 @@ def test_first_start_then_drain_then_second_start(tiny_model, tmp_path):
             assert any("libtorch" in region.path for region in worker.memory_maps())
             assert not any("libtorch" in region.path for region in worker.parent().memory_maps())
 
-        with held_stream(server, key, 500) as events:
+        with held_stream(server, key) as events:
             os.killpg(server.process.pid, signal.SIGINT)
             server.wait_for_log("Stopping")
             assert (status(server, "/live"), status(server, "/health")) == (200, 503)
-            with completion(server, key, 1) as refused:
+            with completion(server, key) as refused:
                 assert refused.status_code == 503
             worker.resume()
-            assert list(events)[-1]["usage"]["completion_tokens"] == 500
+            assert list(events)[-1]["usage"]["completion_tokens"] == 8
         assert exit_status(server) == 0
         assert has_ended(worker)
 
@@ -111,17 +117,17 @@ def test_first_start_then_drain_then_second_start(tiny_model, tmp_path):
     flags += ("--port", port, "--drain-seconds", "0.2")
     with launch(tiny_model, tmp_path, *flags, env=NO_ADMIN_KEY) as again:
         again.wait_until_healthy()
-        assert "key" not in again.log().replace(str(tiny_model), "")
-        with held_stream(again, key, 4000) as events:
+        assert "key:" not in again.log()
+        with unfinished_upload(again, key), held_stream(again, key) as events:
             again.process.terminate()
             assert "error" in list(events)[-1]
-        assert exit_status(again) == 0
+            assert exit_status(again) == 0
 
 
 def test_a_second_signal_exits_at_once_and_the_worker_follows(tiny_model, tmp_path):
     with serve(tiny_model, tmp_path, *SMALL, "--drain-seconds", "3600") as server:
         worker = worker_of(server)
-        with held_stream(server, server.new_tenant(), 4000):
+        with held_stream(server, server.new_tenant()):
             server.process.terminate()
             server.wait_for_log("Stopping")
             server.process.terminate()
@@ -131,7 +137,7 @@ def test_a_second_signal_exits_at_once_and_the_worker_follows(tiny_model, tmp_pa
 
 def test_a_workers_death_ends_streams_and_the_server(tiny_model, tmp_path):
     with serve(tiny_model, tmp_path, *SMALL) as server:
-        with held_stream(server, server.new_tenant(), 4000) as events:
+        with held_stream(server, server.new_tenant()) as events:
             worker_of(server).kill()
             assert "error" in list(events)[-1]
         assert exit_status(server) == 1

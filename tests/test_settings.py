@@ -147,6 +147,7 @@ def test_a_mistake_in_the_file_is_named(load_file, content, message):
         ("\ufeff" + CLEAN).encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace("\n", " \t\n\n  "),
         CLEAN.replace('"b"', '" b "').rstrip(),
         CLEAN.encode().replace("Café".encode(), "Café".encode("cp1252")),
@@ -156,6 +157,12 @@ def test_a_mistake_in_the_file_is_named(load_file, content, message):
 def test_a_file_reads_the_same_however_it_was_saved(load_file, saved):
     expected = Settings(port=9000, served_model_name=("modèle", "b"), enable_prefix_caching=False)
     assert load_file(saved) == expected
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_spaces_inside_a_string_are_kept(load_file, quote):
+    content = f"# it's\nchat_template\xa0= {quote}{{{{ a }}}}\xa0#\xa0{quote}\xa0"
+    assert load_file(content).chat_template == "{{ a }}\xa0#\xa0"
 
 
 def test_a_missing_file_is_named(tmp_path):

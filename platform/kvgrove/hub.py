@@ -141,8 +141,15 @@ class _Progress(tqdm):
     """A bar on a terminal. In a log, where the hub's own bar is silent, a line now and then."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        options.update(disable=False, delay=_QUIET_SECONDS)
+        name = options.get("desc", "").rpartition("/")[2]
+        options.update(desc=name, disable=False, delay=_QUIET_SECONDS)
         if not sys.stderr.isatty():
-            line = "{desc}: {n_fmt}B of {total_fmt}B, {remaining} left\n"
-            options.update(bar_format=line, mininterval=_LOG_LINE_SECONDS, leave=False)
+            line = "{desc}: {n_fmt}B of {total_fmt}B, {remaining} left"
+            options.update(bar_format=line, mininterval=_LOG_LINE_SECONDS)
         super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if sys.stderr.isatty():
+            return bool(super().display(msg, pos))
+        print(self, file=sys.stderr, flush=True)
+        return False

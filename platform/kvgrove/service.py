@@ -39,6 +39,11 @@ class _HttpServer(uvicorn.Server):
         """uvicorn would stop listening on a signal, but probes need answers during the drain."""
         yield
 
+    def drop_connections(self) -> None:
+        """Handlers then end as for any disconnect. Cancelling them would log tracebacks."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
 
 class Service:
     def __init__(
@@ -91,7 +96,7 @@ class Service:
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_FLUSH_SECONDS,
+            timeout_graceful_shutdown=3 * _FLUSH_SECONDS,
         )
         server = _HttpServer(config)
         serving = asyncio.create_task(server.serve([self._listener]))
@@ -99,6 +104,7 @@ class Service:
             yield
         finally:
             server.should_exit = True
+            self._loop.call_later(_FLUSH_SECONDS, server.drop_connections)
             await serving
 
     async def _serve(self, gateway: Gateway, store: TenantStore) -> None:

@@ -13,6 +13,17 @@ MAX_FILE_BYTES = 1 << 20
 # What stands in for bytes that are not text: harmless in a comment, refused anywhere else.
 _UNREADABLE = "\ufffd"
 
+# An unclosed string matches to its end, so that nothing is scanned twice.
+_STRING_OR_COMMENT_OR_SPACE = re.compile(
+    r'("""(?:[^"\\]|\\.|"(?!""))*+"{0,5}'
+    r"|'''(?:[^']|'(?!''))*+'{0,5}"
+    r'|"(?:[^"\\\n]|\\.)*+"?'
+    r"|'[^'\n]*+'?"
+    r"|#[^\n]*+)"
+    r"|[^\S\n\t ]",
+    re.DOTALL,
+)
+
 
 def read_toml(name: str) -> dict[str, Any]:
     try:
@@ -23,7 +34,7 @@ def read_toml(name: str) -> dict[str, Any]:
     if len(data) > MAX_FILE_BYTES:
         raise StartError(f"{name} is larger than the limit of {MAX_FILE_BYTES} bytes.")
     text = data.decode(_encoding(data), errors="replace").lstrip("\ufeff")
-    text = re.sub(r"\r+\n?", "\n", text)
+    text = _plain_spaces(re.sub(r"\r+\n?", "\n", text))
     try:
         table = tomllib.loads(text)
     except ValueError as error:
@@ -45,6 +56,11 @@ def _encoding(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_BE, b"\0")):
         return "utf-16-be"
     return "utf-8"
+
+
+def _plain_spaces(text: str) -> str:
+    """Text pasted from a web page has no-break spaces, which TOML allows only inside strings."""
+    return _STRING_OR_COMMENT_OR_SPACE.sub(lambda found: found[1] or " ", text)
 
 
 def _advice(text: str, error: ValueError) -> str:

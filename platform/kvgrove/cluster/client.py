@@ -145,7 +145,7 @@ class WorkerClient:
 
     async def stats(self) -> Stats:
         query_id = self._next_id()
-        answer = self._queries[query_id] = asyncio.get_running_loop().create_future()
+        answer = self._queries[query_id] = asyncio.Future[Stats]()
         self._channel.send(StatsQuery(query_id))
         try:
             return await answer
