@@ -1,4 +1,4 @@
-"""Reads a JSON body into a struct, whatever its content type, and explains what is wrong with it."""
+"""Reads a JSON body into a struct, whatever its content type, or says what is wrong with it."""
 
 import asyncio
 import codecs
@@ -96,8 +96,8 @@ def _syntax_problem(data: bytes, message: str) -> str:
     if not data.strip():
         return "it is empty"
     # msgspec looks six bytes ahead for a pair's second half, and near the end reports truncation.
-    cut_pair = "truncated" in message and re.search(rb'\\u[dD][89abAB]\w\w"', data[-12:])
-    if cut_pair or "surrogate" in message:
+    cut_pair = "truncated" in message and re.search(rb"\\u[dD][89abAB]", data[-11:])
+    if cut_pair or "surrogate" in message or "end of hex escape" in message:
         return "a string holds a lone surrogate, which is half of a character"
     return message.removeprefix("JSON is malformed: ")
 

@@ -125,11 +125,16 @@ class ChatReply(OpenAIReply):
             "finish_reason": choice.finish_reason,
         }
 
-    def chunk_choice(self, delta: Delta, *, first: bool) -> object:
-        change = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
+    def first_chunk_choices(self, delta: Delta) -> list[object]:
+        # The role has a chunk to itself: the SDK counts logprobs in a choice's first chunk twice.
+        role = {"role": "assistant", "content": ""}
+        opening = {"index": delta.index, "delta": role, "logprobs": None, "finish_reason": None}
+        return [opening, self.chunk_choice(delta)]
+
+    def chunk_choice(self, delta: Delta) -> object:
         return {
             "index": delta.index,
-            "delta": change,
+            "delta": {"content": delta.text},
             "logprobs": _logprobs(delta) if self._with_logprobs else None,
             "finish_reason": delta.finish_reason,
         }

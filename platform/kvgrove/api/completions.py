@@ -96,7 +96,10 @@ class CompletionReply(OpenAIReply):
             "finish_reason": choice.finish_reason,
         }
 
-    def chunk_choice(self, delta: Delta, *, first: bool) -> object:
+    def first_chunk_choices(self, delta: Delta) -> list[object]:
+        return [self.chunk_choice(delta)]
+
+    def chunk_choice(self, delta: Delta) -> object:
         return self.whole_choice(delta)
 
     def _logprobs(self, delta: Delta) -> object:

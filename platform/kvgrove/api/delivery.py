@@ -57,7 +57,7 @@ async def _send_json(send: Send, body: bytes) -> None:
 
 
 class _EventStream:
-    """Server-sent events. One slow timer looks after keep-alives and stalls, so tokens need none."""
+    """Server-sent events. One slow timer sees to keep-alives and stalls, so tokens need none."""
 
     def __init__(self, generation: Generation, send: Send, limits: Limits) -> None:
         self._generation = generation

@@ -114,23 +114,25 @@ class OpenAIReply(ABC):
     def whole_choice(self, choice: Delta) -> object: ...
 
     @abstractmethod
-    def chunk_choice(self, delta: Delta, *, first: bool) -> object: ...
+    def chunk_choice(self, delta: Delta) -> object: ...
+
+    @abstractmethod
+    def first_chunk_choices(self, delta: Delta) -> list[object]:
+        """A choice's first token is always announced, even when its text is held back."""
 
     def whole(self, choices: list[Delta], usage: Usage) -> bytes:
         return self._with_usage([self.whole_choice(choice) for choice in choices], usage)
 
     def events(self, deltas: list[Delta]) -> bytes:
-        parts: list[bytes] = []
+        choices: list[object] = []
         for delta in deltas:
-            # A choice's first token is always announced, even when its text is held back.
-            first = delta.index not in self._begun
-            if first:
+            if delta.index not in self._begun:
                 self._begun.add(delta.index)
-            elif not (delta.text or delta.logprobs or delta.finish_reason):
-                continue
-            choice = msgspec.json.encode(self.chunk_choice(delta, first=first))
-            parts += (self._chunk_start, choice, self._chunk_end)
-        return b"".join(parts)
+                choices += self.first_chunk_choices(delta)
+            elif delta.text or delta.logprobs or delta.finish_reason:
+                choices.append(self.chunk_choice(delta))
+        start, end = self._chunk_start, self._chunk_end
+        return b"".join([start + msgspec.json.encode(choice) + end for choice in choices])
 
     def closing(self, usage: Usage) -> bytes:
         usage_event = b"data: %b\n\n" % self._with_usage([], usage) if self._include_usage else b""

@@ -14,7 +14,7 @@ _GREEDY_BELOW = 1e-5
 
 
 def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) -> None:
-    """Raise a `Refusal` for the first fault. Work in proportion to a prompt is left to `prepare`."""
+    """Raise a `Refusal` for the first fault. Work that grows with a prompt is left to `prepare`."""
     _check_range("n", request.n, 1, limits.choices)
     _check_count("cache_salt", request.cache_salt, limits.cache_salt_chars, "characters")
     _check_prompts(request, limits)

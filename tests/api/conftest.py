@@ -1,0 +1,49 @@
+"""One real server for all the API's tests. Each test is a new tenant, so its cache is empty."""
+
+import uuid
+
+import httpx
+import openai
+import pytest
+
+from tests.api.calls import bearer
+from tests.serving import serve
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model, tmp_path_factory):
+    flags = ["--dtype", "float32", "--kv-cache-tokens", "16384"]
+    names = ["--served-model-name", "tiny", "/models/org/tiny", "gpt-*"]
+    with serve(tiny_model, tmp_path_factory.mktemp("api"), *flags, *names) as server:
+        yield server
+        assert "Traceback" not in server.log()
+
+
+@pytest.fixture(scope="session")
+def _http(server):
+    with httpx.Client(base_url=server.url, timeout=120) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def admin(server):
+    with httpx.Client(base_url=server.url, headers=bearer(server.admin_key), timeout=120) as client:
+        yield client
+
+
+@pytest.fixture
+def key(admin):
+    name = f"test-{uuid.uuid4()}"
+    return admin.post("/admin/tenants", json={"name": name}).json()["api_key"]
+
+
+@pytest.fixture
+def http(_http, key):
+    _http.headers.update(bearer(key))
+    return _http
+
+
+@pytest.fixture
+def sdk(server, key):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0) as client:
+        yield client

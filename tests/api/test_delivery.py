@@ -1,0 +1,264 @@
+"""Clients that leave, wait or stop reading, on real sockets and a real worker.
+
+The gateway runs in this process, so that tests can shorten its timeouts and shrink its socket
+buffers. Pausing the worker stands in for a long queue, without a race.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import threading
+from contextlib import ExitStack, contextmanager
+from http.client import HTTPConnection
+
+import httpx
+import openai
+import pytest
+import uvicorn
+import uvloop
+
+from kvgrove.api.app import create_app
+from kvgrove.cluster.client import WorkerClient
+from kvgrove.cluster.process import WorkerProcess
+from kvgrove.intake.gateway import Gateway
+from kvgrove.intake.limits import Limits
+from kvgrove.prompts.renderer import Renderer
+from kvgrove.protocol import EngineSettings
+from kvgrove_tenants.store import TenantStore
+from tests.api.calls import GREEDY, bearer, cached_tokens, complete, error_of, events, ok, token_ids
+from tests.serving import wait_until
+
+POOL_TOKENS = 2048
+# Each choice needs nearly the whole pool, so this outlasts any test on the fastest machine.
+LONG = {**GREEDY, "prompt": [5, 6, 7], "max_tokens": 2000, "n": 8}
+LONG_TOKENS = LONG["max_tokens"] * LONG["n"]
+
+
+class Rig:
+    """A store and a worker on an event loop in another thread, with a gateway for each test."""
+
+    def __init__(self, model, folder):
+        self.loop = uvloop.new_event_loop()
+        self.thread = threading.Thread(target=self.loop.run_forever, daemon=True)
+        self.thread.start()
+        self.process = WorkerProcess()
+        settings = EngineSettings(
+            model_folder=str(model), kv_cache_tokens=POOL_TOKENS, max_num_batched_tokens=64
+        )
+        self.worker = self.run(WorkerClient.start(self.process, settings))
+        self.renderer = Renderer(model)
+        self.store = self.run(TenantStore.open(f"sqlite:///{folder}/tenants.db"))
+        self.tenant, self.key = self.run(self.store.create_tenant("only"))
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(240)
+
+    def close(self):
+        self.run(self.worker.close())
+        self.run(self.store.close())
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self.thread.join()
+        self.loop.close()
+
+    @contextmanager
+    def serving(self, *, loaded=True, caches_prompts=True, **limits):
+        self.gateway = Gateway(
+            self.store, ["tiny"], None, caches_prompts=caches_prompts, limits=Limits(**limits)
+        )
+        if loaded:
+            self.gateway.attach(self.worker, self.renderer)
+        listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        self.address = listener.getsockname()
+        self.url = f"http://127.0.0.1:{self.address[1]}"
+        app = create_app(self.gateway)
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5))
+        done = asyncio.run_coroutine_threadsafe(server.serve([listener]), self.loop)
+        try:
+            with httpx.Client(base_url=self.url, headers=bearer(self.key), timeout=120) as http:
+                yield http
+        finally:
+            server.should_exit = True
+            done.result(240)
+
+    @contextmanager
+    def paused(self):
+        os.kill(self.process.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(self.process.pid, signal.SIGCONT)
+
+    @contextmanager
+    def posted(self, **fields):
+        """A connection with a small window that has sent a long request and read nothing."""
+        connection = HTTPConnection(*self.address)
+        with socket.socket() as connection.sock:
+            connection.sock.settimeout(120)
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            connection.sock.connect(self.address)
+            body = json.dumps({**LONG, **fields})
+            connection.request("POST", "/v1/completions", body, bearer(self.key))
+            try:
+                yield connection
+            finally:
+                connection.close()
+
+    def records(self, count, status):
+        """Wait until this gateway has `count` records, all with `status`."""
+
+        async def look():
+            found = list(self.gateway.records._by_tenant[self.tenant.id].values())
+            return [record.status for record in found] == [status] * count and found
+
+        return wait_until(lambda: self.run(look()), f"{count} {status} requests")
+
+    def assert_idle(self):
+        stats = self.run(self.worker.stats())
+        assert (stats.running_sequences, stats.waiting_sequences, stats.held_tokens) == (0, 0, 0)
+        assert stats.free_tokens + stats.cached_tokens == POOL_TOKENS
+
+
+@pytest.fixture(scope="module")
+def rig(tiny_model, tmp_path_factory):
+    rig = Rig(tiny_model, tmp_path_factory.mktemp("delivery"))
+    yield rig
+    rig.close()
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_logged_as_an_error(caplog):
+    yield
+    assert [r.getMessage() for r in caplog.get_records("call") if r.levelname == "ERROR"] == []
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_before_the_first_token_cancels_every_choice(rig, stream):
+    with rig.serving() as http:
+        with rig.paused():
+            with rig.posted(stream=stream, n=2, prompt=token_ids(1900, seed=stream)):
+                rig.records(1, "running")
+            ok(http.get("/live"))  # by now the gateway has seen the close
+        (record,) = rig.records(1, "cancelled")
+
+    assert (record.error_code, record.output_tokens) == ("client_disconnected", 0)
+    assert record.cache.computed_tokens < 1900
+    rig.assert_idle()
+
+
+def test_a_disconnect_in_mid_stream_stops_the_work_and_keeps_the_prompt(rig):
+    prompt = token_ids(40, seed=2)
+    with rig.serving() as http:
+        with (
+            rig.posted(stream=True, prompt=prompt) as connection,
+            connection.getresponse() as reply,
+        ):
+            next(line for line in reply if line.startswith(b"data: "))
+        (record,) = rig.records(1, "cancelled")
+
+        assert 0 < record.output_tokens < LONG_TOKENS
+        rig.assert_idle()
+        assert cached_tokens(complete(http, prompt)) == 39
+
+
+def test_a_waiting_stream_gets_keep_alives_and_is_not_taken_for_stalled(rig):
+    with rig.serving(keep_alive_seconds=0.01, stall_seconds=0.2), ExitStack() as stack:
+        with rig.paused():
+            reply = stack.enter_context(rig.posted(stream=True, max_tokens=2, n=1)).getresponse()
+            assert [reply.readline() for _ in range(80)] == [b": keep-alive\n", b"\n"] * 40
+        assert events(reply.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize(
+    ("limits", "cause"),
+    [
+        ({"stall_seconds": 0.3}, "read nothing for 0.3 seconds"),
+        ({"stall_seconds": 9999, "backlog_tokens": 100}, "more than 100 tokens behind"),
+    ],
+)
+def test_readers_that_stop_lose_their_pages_and_others_carry_on(rig, limits, cause):
+    with rig.serving(keep_alive_seconds=0.05, **limits) as http, ExitStack() as stack:
+        stalled = [stack.enter_context(rig.posted(stream=True, logprobs=20)) for _ in range(3)]
+        records = rig.records(3, "cancelled")
+
+        assert all(record.output_tokens < LONG_TOKENS for record in records)
+        rig.assert_idle()
+        assert "error" not in events(complete(http, stream=True).text)[-1]
+        *chunks, last = events(stalled[0].getresponse().read().decode())
+        assert cause in last["error"]["message"]
+        assert len(chunks) < max(record.output_tokens for record in records)
+
+
+def test_a_body_that_stops_coming_is_refused(rig):
+    with rig.serving(stall_seconds=0.05):
+        connection = HTTPConnection(*rig.address, timeout=120)
+        connection.request("POST", "/v1/completions", "{", {**bearer(rig.key), "Content-Length": 9})
+        assert connection.getresponse().status == 408
+        connection.close()
+
+
+def test_a_prompt_larger_than_the_pool_is_refused_and_the_next_runs(rig):
+    with rig.serving() as http:
+        error = error_of(complete(http, token_ids(3000)), 400)
+        assert error["code"] == "context_length_exceeded"
+        assert all(part in error["message"] for part in ("2048", "pool", "4096", "3000"))
+        assert ok(complete(http, token_ids(10)))["usage"]["completion_tokens"] == 8
+
+
+def test_nothing_is_reported_as_written_when_the_cache_is_off(rig):
+    with rig.serving(caches_prompts=False) as http:
+        assert ok(complete(http))["usage"]["prompt_tokens_details"]["cache_write_tokens"] == 0
+
+
+def test_only_the_live_probe_answers_while_the_model_loads(rig):
+    with rig.serving(loaded=False) as http:
+        ok(http.get("/live"))
+        for reply in (http.get("/health"), http.get("/v1/models"), complete(http)):
+            assert error_of(reply, 503)["code"] == "model_loading"
+
+
+def test_a_drain_lets_admitted_requests_finish_and_admits_no_more(rig):
+    with rig.serving() as http, ExitStack() as stack:
+        with rig.paused():
+            admitted = stack.enter_context(rig.posted(max_tokens=4, n=1))
+            rig.records(1, "running")
+            rig.gateway.begin_drain()
+            for reply in (http.get("/health"), complete(http)):
+                assert error_of(reply, 503)["code"] == "shutting_down"
+        rig.run(rig.gateway.drained(200))
+        assert json.load(admitted.getresponse())["usage"]["completion_tokens"] == 4
+
+
+def test_a_drain_deadline_ends_what_is_left_with_an_error(rig):
+    with rig.serving():
+        sdk = openai.OpenAI(base_url=f"{rig.url}/v1", api_key=rig.key, max_retries=0)
+        with sdk, rig.paused(), rig.posted() as whole:
+            messages = [{"role": "user", "content": "Hi"}]
+            stream = sdk.chat.completions.create(model="tiny", messages=messages, stream=True)
+            rig.records(2, "running")
+            rig.gateway.begin_drain()
+            rig.run(rig.gateway.drained(0))
+
+            assert whole.getresponse().status == 503
+            with pytest.raises(openai.APIError, match="shut down before the reply was complete"):
+                list(stream)
+        rig.records(2, "failed")
+    rig.assert_idle()
+
+
+def test_a_dead_worker_fails_open_and_new_requests(tiny_model, tmp_path):
+    rig = Rig(tiny_model, tmp_path)
+    try:
+        with rig.serving() as http, rig.posted(stream=True) as streamed, rig.posted() as whole:
+            rig.records(2, "running")
+            rig.process.kill()
+
+            last = events(streamed.getresponse().read().decode())[-1]
+            assert last["error"]["code"] == "engine_failed"
+            assert whole.getresponse().status == 503
+            for reply in (http.get("/health"), complete(http)):
+                assert error_of(reply, 503)["code"] == "engine_failed"
+    finally:
+        rig.close()
