@@ -86,7 +86,7 @@ class ReferencePool(KVPool):
 
     def copy_page(self, source: int, target: int, tokens: int) -> None:
         if source != target:
-            pages = self.storage.unflatten(2, (-1, self.shape.page_tokens))
+            pages = torch.unflatten(self.storage, 2, (-1, self.shape.page_tokens))
             pages[:, :, target, :tokens] = pages[:, :, source, :tokens]
 
     def attention(self, batch: Batch) -> Attention:
@@ -103,8 +103,8 @@ class ReferenceAttention(Attention):
         self, layer: int, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
     ) -> Tensor:
         shape = self._pool.shape
-        heads = qkv.unflatten(1, (-1, shape.head_dim))
-        queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        heads = torch.unflatten(qkv, 1, (-1, shape.head_dim))
+        queries, keys, values = torch.split(heads, [shape.heads, shape.kv_heads, shape.kv_heads], 1)
         if norm is not None:
             queries = _rms_norm(queries, norm.query_weight, norm.eps)
             keys = _rms_norm(keys, norm.key_weight, norm.eps)

@@ -224,7 +224,7 @@ def _rope(saved: _Saved, path: Path) -> tuple[float, LinearScaling | Llama3Scali
     theta = options.pop("rope_theta", (saved.rope_parameters or {}).get("rope_theta"))
     if theta is None:
         theta = saved.rope_theta
-    theta = convert(theta, _Positive, f"{key}.rope_theta in {path}")  # type: ignore[arg-type]
+    theta = convert(theta, _Positive, f"{key}.rope_theta in {path}")
 
     for name, value in options.items():
         if name not in Llama3Scaling.__struct_fields__:

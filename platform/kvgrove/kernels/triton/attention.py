@@ -8,6 +8,7 @@ group) pairs, so a decode's heads share one read of the KV and still make a matr
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -91,21 +92,32 @@ class PagedAttention:
                 DIMS=max(_MIN_DOT, 1 << (shape.head_dim - 1).bit_length()),
                 num_warps=tiling.warps,
                 num_stages=tiling.stages,
+                enable_fp_fusion=True,
             )
         return output
 
 
+def _count(start: int, end: tl.tensor, step: int) -> Iterator[int]:
+    while end > start:
+        yield start
+        start += step
+
+
+# With NumPy 2.4, the interpreter of Triton 3.6 cannot make a loop bound of a loaded value.
+_range = _count if triton.knobs.runtime.interpret else tl.range
+
+
 # Triton would compile again whenever one of these became 1 or a multiple of 16.
-@triton.jit(do_not_specialize=["tiles", "page_tables", "table_width"])
+@triton.jit(do_not_specialize=["tiles", "page_tables", "table_width"])  # type: ignore[untyped-decorator]
 def _attend(
-    queries,
-    keys,
-    values,
-    output,
-    tiles,
-    page_tables,
-    table_width,
-    scale_log2,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    output: tl.tensor,
+    tiles: tl.tensor,
+    page_tables: tl.tensor,
+    table_width: tl.tensor,
+    scale_log2: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -113,7 +125,7 @@ def _attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
-):
+) -> None:
     tile = tiles + tl.program_id(0) * 5
     kv_head = tl.program_id(1)
     page_table = page_tables + tl.load(tile).to(tl.int64) * table_width
@@ -137,7 +149,7 @@ def _attend(
     total = tl.zeros([ROWS], tl.float32)
     weighted = tl.zeros([ROWS, DIMS], tl.float32)
     end = context - tokens + tl.minimum(tokens, (first_row + ROWS - 1) // GROUP + 1)
-    for start in range(0, end, KEYS):
+    for start in _range(0, end, KEYS):
         key_position = start + tl.arange(0, KEYS)
         # Leftovers are never loaded: a weight of zero would not cancel a NaN.
         present = key_position < end

@@ -32,20 +32,21 @@ def write_kv(
         WIDTH=width,
         VALUE_STRIDE=value_stride,
         BLOCK=_BLOCK_VALUES,
+        enable_fp_fusion=True,
     )
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["slots"])  # type: ignore[untyped-decorator]
 def _write(
-    keys,
-    values,
-    slots,
-    key_pool,
-    value_pool,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    key_pool: tl.tensor,
+    value_pool: tl.tensor,
     WIDTH: tl.constexpr,
     VALUE_STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < WIDTH

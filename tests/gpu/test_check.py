@@ -1,0 +1,46 @@
+"""The GPU check itself: it must not pass without a GPU, nor need what a GPU machine may lack."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.kernels.backends import needs_triton
+
+# An entry of None makes the import fail.
+RUN_PYTEST = """
+import os, sys
+os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+absent = "transformers huggingface_hub litestar sqlalchemy alembic uvicorn httpx jinja2 click rich"
+sys.modules.update(dict.fromkeys(absent.split()))
+import pytest
+sys.exit(pytest.main(sys.argv[1:]))
+"""
+
+
+@pytest.fixture
+def run_without_gpu(pytestconfig):
+    def run(*options):
+        return subprocess.run(
+            [sys.executable, "-c", RUN_PYTEST, "-p", "no:cacheprovider", *options],
+            cwd=pytestconfig.rootpath,
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+            capture_output=True,
+            text=True,
+        )
+
+    return run
+
+
+def test_the_full_check_fails_without_a_gpu(run_without_gpu):
+    result = run_without_gpu("--gpu", "tests/gpu/test_engine.py")
+    assert result.returncode != 0
+    assert "--gpu needs a CUDA GPU" in result.stderr
+
+
+@needs_triton
+def test_the_check_needs_neither_transformers_nor_the_gateways_packages(run_without_gpu):
+    files = ("tests/gpu/test_engine.py", "tests/kernels/test_backends.py")
+    result = run_without_gpu(*files, "-k", "preemption and float16")
+    assert result.returncode == 0, result.stdout + result.stderr
