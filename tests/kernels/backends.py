@@ -7,7 +7,9 @@ from functools import partial
 import pytest
 import torch
 
+from kvgrove.kernels.cpu.library import ISAS
 from kvgrove.kernels.reference import ReferenceBackend
+from tests.kernels.cpu_builds import cpu_backend
 
 ON_GPU = os.environ.get("TRITON_INTERPRET") == "0"  # set by `pytest --gpu`
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -42,4 +44,9 @@ TORCH_BACKENDS = [
     *entries("reference", partial(ReferenceBackend, DEVICE), DTYPES),
     *entries("triton", triton_backend, TRITON_DTYPES, needs_triton),
 ]
-BACKENDS = [*TORCH_BACKENDS]
+CPU_BACKENDS = [
+    entry
+    for isa in ([] if ON_GPU else ISAS)
+    for entry in entries(f"cpu-{isa}", partial(cpu_backend, isa), DTYPES)
+]
+BACKENDS = [*TORCH_BACKENDS, *CPU_BACKENDS]

@@ -172,21 +172,19 @@ class Scheduler:
     def _follows(self, sequence: Sequence) -> bool:
         """Whether to wait for a running prompt that is computing this one's next tokens.
 
-        Starting to wait must save a page. Having started, it waits for the last shared token.
+        The two must share a page beyond what the leader found cached. Otherwise a burst of
+        requests that merely open with the same word would be admitted one step after another.
         """
         if not self.cache.shares_prefixes:
             return False
         cached_tokens = self.cache.lookup(sequence.namespace, sequence.tokens)
         for leader in self.running:
-            stop = cached_tokens + (
-                1 if leader.id == sequence.leader_id else self.cache.page_tokens
-            )
+            stop = max(cached_tokens + 1, _handle(leader).matched_tokens + self.cache.page_tokens)
             if (
                 leader.computed_tokens < stop <= min(leader.prompt_tokens, len(sequence.tokens) - 1)
                 and leader.namespace == sequence.namespace
                 and leader.tokens[:stop] == sequence.tokens[:stop]
             ):
-                sequence.leader_id = leader.id
                 return True
         return False
 

@@ -26,7 +26,6 @@ class Sequence:
     scheduled_tokens: int = 0
     cached_tokens: int | None = None  # fixed at first admission
     reached_tokens: int = 0  # the most ever computed; preemption does not lower it
-    leader_id: int | None = None  # the sequence whose prefix this one has waited for
     ended: bool = False
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ import torch
 from kvgrove.errors import StartError
 from kvgrove.kernels.cpu.attention import TILE_TOKENS
 from kvgrove.kernels.cpu.backend import CpuBackend
-from kvgrove.kernels.cpu.library import supported_isas
+from kvgrove.kernels.cpu.library import supported_builds
 from kvgrove.kernels.interface import Backend
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.protocol import EngineSettings
@@ -35,7 +35,8 @@ def select_backend(settings: EngineSettings, checkpoint_dtype: str) -> tuple[Bac
         dtype = torch.float16
 
     if kernels == "cpu":
-        return CpuBackend(dtype), notes
+        isa, build = supported_builds().popitem()
+        return CpuBackend(dtype, isa, build), notes
     if kernels == "triton":
         from kvgrove.kernels.triton.backend import TritonBackend
 
@@ -72,7 +73,7 @@ def _obstacle(kernels: str, device: torch.device, page_tokens: int) -> str:
     if kernels == "cpu":
         if device.type != "cpu":
             return f"the device is {device}"
-        if not supported_isas():
+        if not supported_builds():
             return "the native kernels were not built (install a C++ compiler, then kvgrove again)"
         if page_tokens % TILE_TOKENS:
             return f"the cpu kernels need a --block-size that is a multiple of {TILE_TOKENS}"

@@ -52,7 +52,9 @@ class CpuPool(KVPool):
 
     def copy_page(self, source: int, target: int, tokens: int) -> None:
         if source != target:
-            self._data[:, target] = self._data[:, source]  # attention ignores the slots past `tokens`
+            self._data[:, target] = self._data[
+                :, source
+            ]  # attention ignores the slots past `tokens`
 
     def attention(self, batch: Batch) -> Attention:
         return CpuAttention(self, batch)

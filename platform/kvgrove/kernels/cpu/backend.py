@@ -1,20 +1,21 @@
 """The `cpu` back end. Weights and KV keep their stored type; activations are float32."""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
 from kvgrove.kernels.cpu.attention import CpuPool, page_values
-from kvgrove.kernels.cpu.library import Library, address, library_path, supported_isas
+from kvgrove.kernels.cpu.library import Library, address
 from kvgrove.kernels.cpu.matrix import PackedMatrix
 from kvgrove.kernels.cpu.memory import Arena
 from kvgrove.kernels.interface import Backend, KVPool, KVShape, Linear, Vocabulary
 
 
 class CpuBackend(Backend):
-    def __init__(self, dtype: torch.dtype, isa: str | None = None) -> None:
-        """`isa` is one of `supported_isas()`; by default the fastest."""
-        isa = isa or supported_isas()[-1]
-        self._library = Library(str(library_path(isa)))
+    def __init__(self, dtype: torch.dtype, isa: str, build: Path) -> None:
+        """`isa` and `build` are an entry of `supported_builds()`."""
+        self._library = Library(build)
         self._arena = Arena()
         torch.get_num_threads()  # makes torch apply its thread count to this thread's OpenMP
         self.name = f"cpu ({isa}, {self._library.threads()} threads)"
@@ -29,7 +30,9 @@ class CpuBackend(Backend):
         return PackedMatrix(self._library, self._arena, self.dtype, weight, bias).multiply
 
     def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return PackedMatrix(self._library, self._arena, self.dtype, weight, bias, gated=True).multiply
+        return PackedMatrix(
+            self._library, self._arena, self.dtype, weight, bias, gated=True
+        ).multiply
 
     def vocabulary(self, weight: Tensor) -> Vocabulary:
         return PackedMatrix(self._library, self._arena, self.dtype, weight)

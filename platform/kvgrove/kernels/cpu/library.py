@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 from collections.abc import Callable
 from ctypes import c_float, c_int32, c_int64, c_void_p
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -43,8 +44,8 @@ class Step(ctypes.Structure):
 class Library:
     """The functions of native/kernels.cpp."""
 
-    def __init__(self, path: str) -> None:
-        self._library = ctypes.CDLL(path)
+    def __init__(self, path: Path) -> None:
+        self._library = ctypes.CDLL(str(path))
         self.cpu_level = self._library.kvgrove_cpu_level
         self.threads = self._library.kvgrove_threads
         self.linear = self._declare("linear", "ppip")
@@ -60,17 +61,14 @@ class Library:
         return cast(Callable[..., None], function)
 
 
-def library_path(isa: str) -> str | None:
-    spec = importlib.util.find_spec(f"{__package__}._{isa}")
-    return spec.origin if spec else None
-
-
-def supported_isas() -> list[str]:
-    """The builds that are installed and that this CPU runs, slowest first. Empty if none is."""
-    portable = library_path("portable")
-    if portable is None:
-        return []
-    return [isa for isa in ISAS[: Library(portable).cpu_level() + 1] if library_path(isa)]
+def supported_builds() -> dict[str, Path]:
+    """By instruction set, the builds that are installed and that this CPU runs; slowest first."""
+    specs = {isa: importlib.util.find_spec(f"{__package__}._{isa}") for isa in ISAS}
+    builds = {isa: Path(spec.origin) for isa, spec in specs.items() if spec and spec.origin}
+    if "portable" not in builds:
+        return {}
+    allowed = ISAS[: Library(builds["portable"]).cpu_level() + 1]
+    return {isa: path for isa, path in builds.items() if isa in allowed}
 
 
 def address(tensor: Tensor, values: int) -> int:

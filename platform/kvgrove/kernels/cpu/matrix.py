@@ -36,14 +36,20 @@ class PackedMatrix(Vocabulary):
         panels, blocks = len(columns) // PANEL_COLUMNS, columns.shape[1] // 2
         # Either way, self._panels is indexed [panel, column, block, row in the block].
         if dtype == torch.bfloat16:
-            self._panels = arena.zeros((panels, blocks, PANEL_COLUMNS, 2), dtype).permute(0, 2, 1, 3)
+            self._panels = arena.zeros((panels, blocks, PANEL_COLUMNS, 2), dtype).permute(
+                0, 2, 1, 3
+            )
         else:
-            self._panels = arena.zeros((panels, blocks, 2, PANEL_COLUMNS), dtype).permute(0, 3, 1, 2)
+            self._panels = arena.zeros((panels, blocks, 2, PANEL_COLUMNS), dtype).permute(
+                0, 3, 1, 2
+            )
         self._panels.copy_(columns.reshape(self._panels.shape))
 
         self._bias = None
         if bias is not None:
-            self._bias = _in_column_order(bias.to(dtype)[:, None], gated).to(torch.float32, copy=True)
+            self._bias = _in_column_order(bias.to(dtype)[:, None], gated).to(
+                torch.float32, copy=True
+            )
         self._matrix = Matrix(
             panels=self._panels.data_ptr(),
             bias=None if self._bias is None else self._bias.data_ptr(),
@@ -72,8 +78,8 @@ def _in_column_order(rows: Tensor, gated: bool) -> Tensor:
     """A row for each stored column: whole strips, and when gated, gate and up panels in turn."""
     if not gated:
         return _padded(rows, 0, STRIP_COLUMNS)
-    halves = _padded(rows.unflatten(0, (2, -1)), 1, PANEL_COLUMNS)
-    return halves.unflatten(1, (-1, PANEL_COLUMNS)).transpose(0, 1).flatten(0, 2)
+    halves = _padded(torch.unflatten(rows, 0, (2, -1)), 1, PANEL_COLUMNS)
+    return torch.unflatten(halves, 1, (-1, PANEL_COLUMNS)).transpose(0, 1).flatten(0, 2)
 
 
 def _padded(tensor: Tensor, dim: int, multiple: int) -> Tensor:

@@ -65,7 +65,11 @@ class AttentionKernel {
 
   void run(float* out) {
     Tasks tasks(step_.piece_count * pool_.kv_heads);
-#pragma omp parallel
+    int64_t scores = 0;
+    for (const Piece* piece = step_.pieces; piece != step_.pieces + step_.piece_count; ++piece) {
+      scores += int64_t(piece->entries) * (piece->stop - piece->start) * pool_.heads;
+    }
+#pragma omp parallel if (2 * scores * pool_.head_dim >= kParallelProducts)
     {
       tasks.run([&](int task, int next) { attend(task, next); });
 #pragma omp barrier

@@ -39,7 +39,7 @@ class LinearKernel {
     };
     if (bands.count == 1) pack(0);  // not worth a barrier
     Tasks strips((matrix_.outputs + strip_outputs_ - 1) / strip_outputs_);
-#pragma omp parallel
+#pragma omp parallel if (int64_t(rows) * matrix_.inputs * matrix_.outputs >= kParallelProducts)
     {
       if (bands.count > 1) {
 #pragma omp for

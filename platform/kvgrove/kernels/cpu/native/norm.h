@@ -4,11 +4,9 @@
 #include <cmath>
 
 #include "simd.h"
+#include "threads.h"
 
 namespace kvgrove {
-
-// Below this many values, waking the other threads costs more than they save.
-constexpr int64_t kParallelValues = 1 << 15;
 
 // `out` may be `x`.
 inline void rms_norm(const float* x, const float* weight, float eps, int width, float* out) {

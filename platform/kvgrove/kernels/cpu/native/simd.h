@@ -96,7 +96,7 @@ constexpr float kLog2E = 1.44269504f;
 
 KVGROVE_INLINE Vec silu(Vec x) {
   const Vec exponent = x * -kLog2E;
-  return x / (1.0f + exp2(exponent > 100.0f ? splat(100.0f) : exponent));
+  return exponent > 80.0f ? Vec{} : x / (1.0f + exp2(exponent));
 }
 
 }  // namespace kvgrove

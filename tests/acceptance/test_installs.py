@@ -1,0 +1,65 @@
+"""What is committed, installed each way into a fresh environment, serves a chat from elsewhere."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+from openai import OpenAI
+
+from tests import serving
+
+pytestmark = pytest.mark.acceptance
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("environment")
+    run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin/pip", "install", f"torch=={version('torch').partition('+')[0]}")
+    return folder / "bin/python"
+
+
+def install_and_chat(python, source, model, tmp_path, monkeypatch, **env):
+    """Returns the server's log."""
+    run(python, "-m", "pip", "uninstall", "--yes", "kvgrove")
+    run(python, "-m", "pip", "install", source, env={**os.environ, **env}, cwd=tmp_path)
+    monkeypatch.setattr(sys, "executable", str(python))
+    with serving.serve(model, tmp_path) as server:
+        client = OpenAI(base_url=f"{server.url}/v1", api_key=server.new_tenant())
+        messages = [{"role": "user", "content": "Hello"}]
+        reply = client.chat.completions.create(model=str(model), messages=messages, max_tokens=4)
+        assert reply.usage.completion_tokens > 0
+        return server.log()
+
+
+@pytest.fixture
+def clone(tmp_path):
+    run("git", "clone", CHECKOUT, tmp_path / "clone")
+    return tmp_path / "clone"
+
+
+def test_a_wheel_built_from_the_source_package(python, clone, tiny_model, tmp_path, monkeypatch):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", clone)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    assert "cpu (" in install_and_chat(python, wheel, tiny_model, tmp_path, monkeypatch)
+
+
+def test_a_git_url(python, tiny_model, tmp_path, monkeypatch):
+    url = f"git+{CHECKOUT.as_uri()}"
+    assert "cpu (" in install_and_chat(python, url, tiny_model, tmp_path, monkeypatch)
+
+
+def test_with_no_compiler_it_serves_on_reference(python, clone, tiny_model, tmp_path, monkeypatch):
+    missing = dict.fromkeys(("CC", "CXX"), str(tmp_path / "no-compiler"))
+    log = install_and_chat(python, clone, tiny_model, tmp_path, monkeypatch, **missing)
+    assert "slow reference kernels" in log

@@ -1,0 +1,54 @@
+"""Runs prompts through an in-process engine."""
+
+from dataclasses import dataclass, field
+from itertools import count
+
+from kvgrove.engine.engine import Engine
+from kvgrove.protocol import EngineSettings, Finish, Sampling, Submit
+
+
+@dataclass
+class Reply:
+    token_ids: list = field(default_factory=list)
+    text: str = ""
+    logprobs: list = field(default_factory=list)
+    finish: Finish | None = None
+
+
+class Driver:
+    def __init__(self, folder, **settings):
+        settings.setdefault("kv_cache_tokens", 8192)
+        self.engine = Engine.load(EngineSettings(model_folder=str(folder), **settings))
+        self.replies = {}
+        self._ids = count()
+
+    def submit(self, prompt, tenant="a", **sampling):
+        sequence_id = next(self._ids)
+        sampling = Sampling(**{"max_tokens": 8, "temperature": 0.0, **sampling})
+        self.replies[sequence_id] = Reply()
+        self.engine.submit(Submit(sequence_id, tenant, list(prompt), sampling))
+        return sequence_id
+
+    def step(self):
+        for output in self.engine.step():
+            reply = self.replies[output.sequence_id]
+            assert reply.finish is None, "output after the terminal event"
+            reply.token_ids += output.token_ids
+            reply.text += output.text
+            reply.logprobs += output.logprobs
+            reply.finish = output.finish
+
+    def drain(self):
+        while self.engine.has_work:
+            self.step()
+        stats = self.engine.stats(0)
+        assert stats.free_tokens + stats.cached_tokens == stats.capacity_tokens
+        assert all(reply.finish for reply in self.replies.values())
+
+    def batch(self, prompts, **options):
+        ids = [self.submit(prompt, **options) for prompt in prompts]
+        self.drain()
+        return [self.replies[sequence_id] for sequence_id in ids]
+
+    def one(self, prompt, **options):
+        return self.batch([prompt], **options)[0]

@@ -1,0 +1,111 @@
+"""Drives the real scheduler and cache over a fake KV store that checks every read.
+
+A slot's fake KV is the namespace and the whole prefix that it was computed from. Real KV depends
+on exactly these, so a read of anything else would have changed an answer.
+"""
+
+import zlib
+from itertools import count
+
+import msgspec
+
+from kvgrove.engine.plan import Plan
+from kvgrove.engine.scheduler import Limits, Scheduler
+from kvgrove.engine.sequence import Sequence
+from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.node import Namespace
+from kvgrove_radix.policies.lru import LruPolicy
+from kvgrove_radix.tokens import as_tokens
+from tests.radix.invariants import check_cache
+
+TENANT = Namespace("a")
+
+
+class FakeEngine:
+    def __init__(
+        self, pages=64, page_tokens=4, step_tokens=16, slots=8, chunked=True, kind=PrefixCache
+    ):
+        self.cache = kind(pages, page_tokens, LruPolicy())
+        self.scheduler = Scheduler(self.cache, Limits(step_tokens, slots, chunked))
+        self.store = [[None] * page_tokens for _ in range(pages)]
+        self.live = {}  # id -> (sequence, max_tokens)
+        self.forward_tokens = 0
+        self._ids = count()
+
+    def submit(self, prompt, max_tokens=1, namespace=TENANT):
+        sequence = Sequence(next(self._ids), namespace, as_tokens(prompt))
+        self.live[sequence.id] = (sequence, max_tokens)
+        self.scheduler.add(sequence)
+        return sequence
+
+    def cancel(self, sequence):
+        del self.live[sequence.id]
+        self.scheduler.end(sequence)
+
+    def step(self, meanwhile=lambda: None):
+        """Plan, call `meanwhile`, run and commit. Returns the plan."""
+        sequences = {key: sequence for key, (sequence, _) in self.live.items()}
+        plan = msgspec.msgpack.decode(msgspec.msgpack.encode(self.scheduler.plan()), type=Plan)
+        assert plan.chunks or not sequences, "there is work, and none was planned"
+        self._check_limits(plan)
+        meanwhile()
+        self.check()
+        self.scheduler.commit(self._run(plan, sequences))
+        for sequence, max_tokens in list(self.live.values()):
+            if sequence.output_tokens == max_tokens:
+                self.cancel(sequence)
+        self.check()
+        return plan
+
+    def drain(self, most_steps=5000):
+        for _ in range(most_steps):
+            if not self.live:
+                return
+            self.step()
+        raise AssertionError("the work did not finish")
+
+    def check(self):
+        check_cache(self.cache, [sequence.handle for sequence in self.scheduler.running])
+
+    def _check_limits(self, plan):
+        limits = self.scheduler.limits
+        assert len(self.scheduler.running) <= limits.running_sequences
+        sizes = [len(chunk.token_ids) for chunk in plan.chunks]
+        assert all(sizes)
+        if limits.chunked_prefill:
+            assert sum(sizes) <= limits.step_tokens
+        else:
+            assert all(chunk.samples for chunk in plan.chunks)
+            assert sum(sizes) - max(sizes, default=0) <= limits.step_tokens
+
+    def _run(self, plan, sequences):
+        size = self.cache.page_tokens
+        for source, target, tokens in plan.copies:
+            self.store[target] = self.store[source][:tokens] + [None] * (size - tokens)
+
+        def kv(chunk, position):
+            sequence = sequences[chunk.sequence_id]
+            return sequence.namespace, sequence.tokens[: position + 1].tobytes()
+
+        # As in a real layer, all writes come before any read.
+        written = set()
+        for chunk in plan.chunks:
+            stop = chunk.start + len(chunk.token_ids)
+            tokens = sequences[chunk.sequence_id].tokens
+            assert chunk.token_ids == tokens[chunk.start : stop].tolist()
+            assert chunk.samples == (stop == len(tokens))
+            for position in range(chunk.start, stop):
+                page, offset = chunk.pages[position // size], position % size
+                assert (page, offset) not in written
+                written.add((page, offset))
+                self.store[page][offset] = kv(chunk, position)
+        self.forward_tokens += len(written)
+
+        sampled = {}
+        for chunk in plan.chunks:
+            for position in range(chunk.start + len(chunk.token_ids)):
+                found = self.store[chunk.pages[position // size]][position % size]
+                assert found == kv(chunk, position)
+            if chunk.samples:
+                sampled[chunk.sequence_id] = [zlib.crc32(found[1]) >> 7 & 1]
+        return sampled

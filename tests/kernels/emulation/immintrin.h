@@ -1,0 +1,46 @@
+// The intrinsics that the AVX-512 builds use, in plain C++. With this header in front of the
+// compiler's own, the 16-lane kernels run on any CPU.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+typedef float __m512 __attribute__((vector_size(64)));
+typedef uint16_t __m512bh __attribute__((vector_size(64)));
+typedef uint16_t __m256i __attribute__((vector_size(32)));
+#define _MM_FROUND_TO_NEAREST_INT 0
+
+template <class To, class From>
+To same_bits(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline uint16_t _cvtss_sh(float value, int) { return same_bits<uint16_t>(_Float16(value)); }
+
+inline __m512 _mm512_cvtph_ps(__m256i halves) {
+  __m512 out;
+  for (int i = 0; i < 16; ++i) out[i] = same_bits<_Float16>(halves[i]);
+  return out;
+}
+
+// The second argument fills the lower half.
+inline __m512bh _mm512_cvtne2ps_pbh(__m512 upper, __m512 lower) {
+  __m512bh out;
+  for (int i = 0; i < 32; ++i) {
+    const float value = i < 16 ? lower[i] : upper[i - 16];
+    const uint32_t bits = same_bits<uint32_t>(value);
+    out[i] = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+  return out;
+}
+
+inline __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
+  const auto wide = [](uint32_t half) { return same_bits<float>(half << 16); };
+  for (int i = 0; i < 16; ++i) {
+    sum[i] += wide(a[2 * i + 1]) * wide(b[2 * i + 1]);
+    sum[i] += wide(a[2 * i]) * wide(b[2 * i]);
+  }
+  return sum;
+}
