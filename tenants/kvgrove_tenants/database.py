@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
@@ -110,7 +111,7 @@ def _prepare_file(path: Path) -> None:
             (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
             if verdict != "ok":
                 raise sqlite3.DatabaseError(" ".join(verdict.split()))
-            connection.execute("PRAGMA journal_mode=WAL")
+            _use_wal(connection)
     except (OSError, sqlite3.OperationalError) as error:
         raise StoreError(f"Cannot open the database {path}: {error}.") from error
     except sqlite3.DatabaseError as error:
@@ -118,6 +119,19 @@ def _prepare_file(path: Path) -> None:
             f"The database {path} is damaged: {error}. "
             "Restore it from a backup, or move it away to start with no tenants."
         ) from error
+
+
+def _use_wal(connection: sqlite3.Connection) -> None:
+    """When two connections switch at once, SQLite fails one instead of making it wait."""
+    deadline = time.monotonic() + _BUSY_TIMEOUT_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode=WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
 
 
 def _enforce_foreign_keys(connection: Any, _record: object) -> None:

@@ -61,6 +61,7 @@ def test_a_new_tenant_is_served_at_once_and_its_key_is_shown_once(admin, http, n
     [
         ({}, "name"),
         ({"name": 7}, "name"),
+        ({"name": "refused", "wéight": None}, "wéight"),
         ({"name": "a/b"}, "name"),
         ({"name": "refused", "requests_per_minute": 5}, "requests_per_minute"),
     ],

@@ -108,7 +108,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(http, call, fields, named):
         (b'{"model": "tiny", "prompt": "a", "seed": ' + b"9" * 9999 + b"}", "seed"),
         (b'{"x": ' + b"[" * 200_000 + b"]" * 200_000 + b"}", "nested too deeply"),
         (b'{"model": "tiny", "prompt": "caf\xe9"}', "UTF-8"),
-        (b'{"\xff": 1}', "UTF-8"),
+        (b'{"model": "tiny", "prompt": "a", "suffix": "\xff"}', "UTF-8"),
         (b'{"model": "tiny", "prompt": "a\\ud83d"}', "lone surrogate"),
         (b'{"model": "tiny", "prompt": "a\\ud83d b"}', "lone surrogate"),
         (b'{"model": "tiny", "prompt": "\\ud83d and more", "stream": true}', "lone surrogate"),

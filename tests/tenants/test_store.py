@@ -1,5 +1,6 @@
 import asyncio
 import sqlite3
+import threading
 from contextlib import closing
 
 import pytest
@@ -104,6 +105,18 @@ def test_simultaneous_first_starts_make_one_set_of_keys(path):
         return await asyncio.gather(*starts)
 
     assert asyncio.run(race()).count(FirstKeys()) == 3
+
+
+def test_a_start_waits_for_another_that_is_setting_up_the_file(path):
+    path.parent.mkdir()
+    with closing(sqlite3.connect(path, isolation_level=None, check_same_thread=False)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        release = threading.Timer(0.2, other.rollback)
+        release.start()
+        try:
+            assert on_store(path) == []
+        finally:
+            release.join()
 
 
 def test_a_first_start_that_fails_leaves_no_key_behind(path):

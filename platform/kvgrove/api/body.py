@@ -4,19 +4,21 @@ import asyncio
 import codecs
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import TypeVar
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, structs
 
 from kvgrove.api.context import HttpRequest, gateway_of
 from kvgrove.intake.limits import Limits
-from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.intake.refusal import Cause, Refusal, invalid
 
 Body = TypeVar("Body", bound=Struct)
 # For each field that cannot be honoured, the values that ask for nothing and so may pass.
 Unsupported = Mapping[str, tuple[object, ...]]
 
+_NULL = Raw(b"null")
 _HARMLESS_VALUE_BYTES = 256
 _MESSAGE_CHARS = 300
 
@@ -32,8 +34,8 @@ async def read_body(request: HttpRequest, shape: type[Body], unsupported: Unsupp
 def decode(data: bytes, shape: type[Body], unsupported: Unsupported) -> Body:
     try:
         data = _without_bom(data)
-        fields = msgspec.json.decode(data, type=dict[str, Raw])
-        given = {name: value for name, value in fields.items() if value != Raw(b"null")}
+        fields = msgspec.json.decode(data, type=_raw_fields(shape, tuple(unsupported)))
+        given = {name: raw for name, raw in structs.asdict(fields).items() if raw != _NULL}
         for name, harmless in unsupported.items():
             if name in given and not _is_one_of(given[name], harmless):
                 raise not_supported(name)
@@ -78,6 +80,16 @@ async def _receive(request: HttpRequest, limits: Limits) -> bytes:
     )
 
 
+@cache
+def _raw_fields(shape: type[Struct], more_names: tuple[str, ...]) -> type[Struct]:
+    """A struct that finds the fields of interest without building objects for any value."""
+    return msgspec.defstruct(
+        "RawFields",
+        [(name, Raw, _NULL) for name in (*shape.__struct_fields__, *more_names)],
+        forbid_unknown_fields=shape.__struct_config__.forbid_unknown_fields,
+    )
+
+
 def _without_bom(data: bytes) -> bytes:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16").encode()
@@ -104,10 +116,13 @@ def _syntax_problem(data: bytes, message: str) -> str:
 
 def _invalid_field(message: str) -> Refusal:
     """msgspec's messages end with the place, as in: Expected `int`, got `str` - at `$.n`."""
-    problem, _, place = message.rpartition(" - at ") if " - at `" in message else (message, "", "")
+    problem, _, place = message[:_MESSAGE_CHARS].partition(" - at ")
     path = place.rpartition("`$")[2].strip("`.")
-    if named := re.match(r"Object (?:missing required|contains unknown) field `(.*)`", problem):
-        path = f"{path}.{named[1]}".lstrip(".")
-    path, problem = path[:_MESSAGE_CHARS], problem[:_MESSAGE_CHARS]
-    subject = f"`{path}`" if path else "The request body"
-    return Refusal(Cause.INVALID_VALUE, f"{subject} is not valid: {problem}.", path or None)
+    if named := re.match(r"Object (missing required|contains unknown) field `([^`]*)", problem):
+        known = named[1] == "missing required"
+        path = f"{path}.{named[2]}".lstrip(".")
+        return invalid(path, "is required" if known else "is not a field of this request")
+    if not path:
+        return Refusal(Cause.INVALID_VALUE, f"The request body is not valid: {problem}.")
+    fault = "has a bad key" if place.startswith("`key`") else "is not valid"
+    return invalid(path, f"{fault}: {problem}")

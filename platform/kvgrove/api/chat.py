@@ -6,12 +6,13 @@ from msgspec import Struct
 
 from kvgrove.api import openai_common
 from kvgrove.api.body import Unsupported, not_supported, read_body
-from kvgrove.api.context import HttpRequest, request_id_of
+from kvgrove.api.context import HttpRequest, gateway_of, request_id_of
 from kvgrove.api.delivery import deliver
 from kvgrove.api.openai_common import CommonBody, OpenAIReply, finite_logprob, token_text
 from kvgrove.intake.generation import Delta
 from kvgrove.intake.refusal import invalid, shown
 from kvgrove.intake.request import Conversation, InferenceRequest, Message, Role
+from kvgrove.intake.validation import check_count
 from kvgrove.protocol import Logprob
 
 _UNSUPPORTED: Unsupported = {
@@ -40,13 +41,13 @@ _ROLES: dict[str, Role] = {
 }
 
 
-class Part(Struct):
+class Part(Struct, gc=False):
     type: str
     text: str | None = None
     refusal: str | None = None
 
 
-class ChatMessage(Struct):
+class ChatMessage(Struct, gc=False):
     role: str
     content: str | list[Part] | None = None
     refusal: str | None = None
@@ -64,6 +65,7 @@ class ChatBody(CommonBody, kw_only=True):
 @post("/chat/completions")
 async def create_chat_completion(request: HttpRequest) -> ASGIApp:
     body = await read_body(request, ChatBody, _UNSUPPORTED)
+    check_count("messages", body.messages, gateway_of(request).limits.messages, "messages")
     reply = ChatReply(body, request_id_of(request))
     return deliver(request, _neutral_request(body), reply, stream=body.stream)
 

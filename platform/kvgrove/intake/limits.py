@@ -6,7 +6,7 @@ from msgspec import Struct
 class Limits(Struct, frozen=True, kw_only=True):
     body_bytes: int = 16 * 1024 * 1024
     model_name_chars: int = 1024
-    messages: int = 16_384
+    messages: int = 16_384  # a dialect checks this before it translates them
     choices: int = 128  # `n`
     prompts: int = 1024
     sequences: int = 1024  # prompts times `n`

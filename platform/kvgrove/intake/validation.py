@@ -16,7 +16,7 @@ _GREEDY_BELOW = 1e-5
 def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) -> None:
     """Raise a `Refusal` for the first fault. Work that grows with a prompt is left to `prepare`."""
     _check_range("n", request.n, 1, limits.choices)
-    _check_count("cache_salt", request.cache_salt, limits.cache_salt_chars, "characters")
+    check_count("cache_salt", request.cache_salt, limits.cache_salt_chars, "characters")
     _check_prompts(request, limits)
 
     options = request.options
@@ -36,10 +36,10 @@ def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) ->
     if options.top_logprobs is not None:
         _check_range(request.spelt("top_logprobs"), options.top_logprobs, 0, limits.top_logprobs)
 
-    _check_count("stop", options.stop, limits.stop_strings, "strings")
+    check_count("stop", options.stop, limits.stop_strings, "strings")
     for stop in options.stop:
-        _check_count("stop", stop, limits.stop_chars, "characters in one string")
-    _check_count("stop_token_ids", options.stop_token_ids, limits.stop_token_ids, "ids")
+        check_count("stop", stop, limits.stop_chars, "characters in one string")
+    check_count("stop_token_ids", options.stop_token_ids, limits.stop_token_ids, "ids")
     check_token_ids("stop_token_ids", options.stop_token_ids, info)
     check_token_ids("logit_bias", options.logit_bias, info)
     for bias in options.logit_bias.values():
@@ -89,7 +89,7 @@ def _choice_seed(seed: int | None, choice: int) -> int:
 
 def _check_prompts(request: InferenceRequest, limits: Limits) -> None:
     param = request.spelt("prompt")
-    _check_count(param, request.prompts, limits.prompts, "prompts")
+    check_count(param, request.prompts, limits.prompts, "prompts")
     sequences = len(request.prompts) * request.n
     if sequences > limits.sequences:
         raise invalid(
@@ -100,8 +100,6 @@ def _check_prompts(request: InferenceRequest, limits: Limits) -> None:
     if not request.prompts:
         raise invalid(param, "must not be empty")
     for prompt in request.prompts:
-        if isinstance(prompt, Conversation):
-            _check_count(param, prompt.messages, limits.messages, "messages")
         if not (prompt.messages if isinstance(prompt, Conversation) else prompt):
             raise invalid(param, "must not be empty")
 
@@ -111,6 +109,6 @@ def _check_range(param: str, value: float, lowest: float, highest: float) -> Non
         raise invalid(param, f"must be between {lowest} and {highest}; got {shown(value)}")
 
 
-def _check_count(param: str, items: Collection[object], limit: int, unit: str) -> None:
+def check_count(param: str, items: Collection[object], limit: int, unit: str) -> None:
     if len(items) > limit:
         raise invalid(param, f"has {len(items)} {unit}; the limit is {limit}")
