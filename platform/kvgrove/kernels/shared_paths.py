@@ -19,8 +19,8 @@ def cover_with_paths(
 ) -> list[Path]:
     """Paths that cover each sequence's context exactly once. Its last path is its own.
 
-    A shared path lies wholly before its sequences' queries. A shorter one than `min_shared_tokens`
-    is not worth merging, and more than `max_query_tokens` queries amortise their reads by themselves.
+    A shared path lies wholly before its sequences' queries. One below `min_shared_tokens` is not
+    worth merging, and more than `max_query_tokens` queries amortise their reads by themselves.
     """
     contexts: list[int] = batch.context_tokens.tolist()
     queries: list[int] = (batch.query_starts[1:] - batch.query_starts[:-1]).tolist()

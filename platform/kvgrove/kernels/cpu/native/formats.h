@@ -110,7 +110,9 @@ struct BFloat16 : BFloat16Storage {
 struct BFloat16 : BFloat16Storage, FloatActivations {
   static KVGROVE_INLINE Vec widen(const Stored* block, int row, int vector) {
     const Bits both = load<Bits>(block + vector * kLanes * 2);
-    return (Vec)(row == 0 ? both << 16 : both & 0xffff0000);
+    // Read anew each time: with 16 registers, one kept for the mask would push out a sum.
+    static const volatile Bits kUpperHalves = Bits{} + 0xffff0000;
+    return (Vec)(row == 0 ? both << 16 : both & kUpperHalves);
   }
 };
 #endif
