@@ -68,6 +68,20 @@ class StatsQuery(Struct, frozen=True, tag=True):
     query_id: int
 
 
+class CacheQuery(Struct, frozen=True, tag=True):
+    """Ask how much of a prompt is cached now. It holds nothing, so the answer is an estimate."""
+
+    query_id: int
+    tenant_id: str
+    cache_salt: str
+    prompt: list[int]
+
+
+class CacheAnswer(Struct, frozen=True, tag=True):
+    query_id: int
+    cached_tokens: int
+
+
 class ModelInfo(Struct, frozen=True, kw_only=True):
     """What the engine settled on at start."""
 
@@ -118,6 +132,7 @@ class Finish(Struct, frozen=True, kw_only=True):
     prefill_ms: float  # first scheduled -> first token
     output_ms: float  # first token -> last token
     error: str = ""
+    forward_tokens: int = 0  # all that it put through the model; these add up to the Stats counter
 
 
 class Output(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -131,6 +146,7 @@ class Output(Struct, frozen=True, tag=True, omit_defaults=True):
     text: str = ""
     logprobs: list[TokenLogprobs] = []
     finish: Finish | None = None
+    cached_tokens: int | None = None  # with the first token only
 
 
 class TenantCacheStats(Struct, frozen=True):
@@ -155,5 +171,5 @@ class Stats(Struct, frozen=True, tag=True, kw_only=True):
     preemptions: int
 
 
-Command = Submit | Cancel | StatsQuery
-Event = Ready | StartFailed | Output | Stats
+Command = Submit | Cancel | StatsQuery | CacheQuery
+Event = Ready | StartFailed | Output | Stats | CacheAnswer

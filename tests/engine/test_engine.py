@@ -61,6 +61,8 @@ def test_the_cache_never_changes_an_answer(tiny_model, baseline, kernels, settin
         assert not any(cached)
     else:
         assert cached == [len(prompt) - 1 for prompt in PROMPTS]
+    forward_tokens = sum(reply.finish.forward_tokens for reply in cold + warm)
+    assert forward_tokens == driver.engine.stats(0).forward_tokens
     for prompt, reply in zip(PROMPTS * 2, cold + warm, strict=True):
         assert reply.finish.cached_tokens + reply.finish.computed_tokens == len(prompt)
 

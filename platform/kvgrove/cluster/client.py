@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import msgspec
 
@@ -13,6 +13,8 @@ from kvgrove.cluster.framing import FrameSplitter, frame
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
 from kvgrove.protocol import (
+    CacheAnswer,
+    CacheQuery,
     Cancel,
     Command,
     EngineSettings,
@@ -95,7 +97,7 @@ class WorkerClient:
         self._channel = channel
         self._ids = itertools.count(1)
         self._sequences: dict[int, _OpenSequence] = {}
-        self._queries: dict[int, asyncio.Future[Stats]] = {}
+        self._queries: dict[int, asyncio.Future[Stats | CacheAnswer]] = {}
         self._listener = asyncio.create_task(self._listen())
 
     @classmethod
@@ -144,13 +146,12 @@ class WorkerClient:
             self._channel.send(Cancel(sequence_id))
 
     async def stats(self) -> Stats:
-        query_id = self._next_id()
-        answer = self._queries[query_id] = asyncio.Future[Stats]()
-        self._channel.send(StatsQuery(query_id))
-        try:
-            return await answer
-        finally:
-            del self._queries[query_id]
+        return cast(Stats, await self._ask(StatsQuery(self._next_id())))
+
+    async def cached_tokens(self, tenant_id: str, cache_salt: str, prompt: list[int]) -> int:
+        """How much of the prompt is cached now. The worker answers between two steps."""
+        query = CacheQuery(self._next_id(), tenant_id, cache_salt, prompt)
+        return (await self._ask(query)).cached_tokens
 
     async def died(self) -> str:
         """Wait for the worker's end, and say for the operator what happened to it."""
@@ -163,6 +164,14 @@ class WorkerClient:
         self._process.kill()
         await self._listener
 
+    async def _ask(self, query: StatsQuery | CacheQuery) -> Stats | CacheAnswer:
+        self._channel.send(query)
+        answer = self._queries[query.query_id] = asyncio.Future[Stats | CacheAnswer]()
+        try:
+            return await answer
+        finally:
+            del self._queries[query.query_id]
+
     def _next_id(self) -> int:
         if not self.alive:
             raise WorkerUnavailable(_STOPPED)
@@ -174,7 +183,7 @@ class WorkerClient:
                 for event in events:
                     if isinstance(event, Output):
                         self._deliver(event)
-                    elif isinstance(event, Stats):
+                    elif isinstance(event, Stats | CacheAnswer):
                         answer = self._queries.get(event.query_id)
                         if answer is not None and not answer.done():
                             answer.set_result(event)

@@ -20,6 +20,7 @@ import msgspec
 from kvgrove.cluster.framing import FrameSplitter, frame
 from kvgrove.errors import StartError
 from kvgrove.protocol import (
+    CacheQuery,
     Cancel,
     Command,
     EngineSettings,
@@ -100,6 +101,8 @@ def _serve(engine: "Engine", link: GatewayLink) -> NoReturn:
                     engine.cancel(sequence_id)
                 case StatsQuery(query_id):
                     query_ids.append(query_id)
+                case CacheQuery():
+                    link.send([engine.lookup(command)])
         if query_ids:
             link.send([engine.stats(query_id) for query_id in query_ids])
         if engine.has_work and (outputs := engine.step()):

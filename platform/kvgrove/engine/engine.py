@@ -13,9 +13,20 @@ from kvgrove.kernels.interface import KVShape
 from kvgrove.kernels.selection import select_backend
 from kvgrove.models.checkpoint import load_decoder
 from kvgrove.models.config import read_config
-from kvgrove.protocol import EngineSettings, ModelInfo, Output, Stats, Submit, TenantCacheStats
+from kvgrove.protocol import (
+    CacheAnswer,
+    CacheQuery,
+    EngineSettings,
+    ModelInfo,
+    Output,
+    Stats,
+    Submit,
+    TenantCacheStats,
+)
 from kvgrove_radix.cache import NoPrefixCache, PrefixCache
+from kvgrove_radix.node import Namespace
 from kvgrove_radix.policies import POLICIES
+from kvgrove_radix.tokens import as_tokens
 
 
 class Engine:
@@ -119,6 +130,11 @@ class Engine:
                 self._emit(generation.accept(sampled, now))
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    def lookup(self, query: CacheQuery) -> CacheAnswer:
+        namespace = Namespace(query.tenant_id, query.cache_salt)
+        cached_tokens = self._scheduler.cache.lookup(namespace, as_tokens(query.prompt))
+        return CacheAnswer(query.query_id, cached_tokens)
 
     def stats(self, query_id: int) -> Stats:
         scheduler, cache = self._scheduler, self._scheduler.cache

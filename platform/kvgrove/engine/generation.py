@@ -35,8 +35,9 @@ class Generation:
 
     def accept(self, sampled: Sampled, now: float) -> Output:
         """Report a token that the scheduler has committed, and whether it was the last."""
+        cached_tokens = None
         if self._first_token_at is None:
-            self._first_token_at = now
+            self._first_token_at, cached_tokens = now, self.sequence.cached_tokens
         is_end_token = sampled.token_id in self._end_token_ids
         is_last = is_end_token or self.sequence.output_tokens >= self._sampling.max_tokens
         text = "" if is_end_token else self._text.push(sampled.token_id)
@@ -47,7 +48,8 @@ class Generation:
         elif is_last:
             text += self._stops.flush()
             finish = self._account("stop" if is_end_token else "length", now)
-        return Output(self.sequence.id, [sampled.token_id], text, self._logprobs(sampled), finish)
+        logprobs = self._logprobs(sampled)
+        return Output(self.sequence.id, [sampled.token_id], text, logprobs, finish, cached_tokens)
 
     def abort(self, reason: FinishReason, now: float, error: str = "") -> Output:
         return Output(self.sequence.id, finish=self._account(reason, now, error))
@@ -73,4 +75,5 @@ class Generation:
             prefill_ms=(first_token_at - scheduled_at) * 1000,
             output_ms=(now - first_token_at) * 1000,
             error=error,
+            forward_tokens=self.sequence.forward_tokens,
         )

@@ -88,6 +88,7 @@ class Scheduler:
         """Record that the planned step has run, and what it sampled by sequence id."""
         for sequence in self._in_flight.values():
             was_in_prompt = sequence.computed_tokens < sequence.prompt_tokens
+            sequence.forward_tokens += sequence.scheduled_tokens - sequence.computed_tokens
             sequence.computed_tokens = sequence.scheduled_tokens
             sequence.reached_tokens = max(sequence.reached_tokens, sequence.computed_tokens)
             sequence.tokens.extend(new_tokens.get(sequence.id, ()))

@@ -26,6 +26,7 @@ class Sequence:
     scheduled_tokens: int = 0
     cached_tokens: int | None = None  # fixed at first admission
     reached_tokens: int = 0  # the most ever computed; preemption does not lower it
+    forward_tokens: int = 0  # put through the model, recomputation included
     ended: bool = False
 
     def __post_init__(self) -> None:

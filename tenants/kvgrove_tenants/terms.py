@@ -1,0 +1,33 @@
+"""What a tenant, a key or an end user is allowed, and what a tenant pays."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+# The largest whole number that every JSON reader keeps exact.
+Count = Annotated[int, Meta(ge=0, le=2**53 - 1)]
+Price = Annotated[float, Meta(ge=0, le=1_000_000)]
+
+
+class Quota(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """`None` is no limit, and 0 allows nothing."""
+
+    requests_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
+    max_concurrent_requests: Count | None = None
+    monthly_token_budget: Count | None = None
+
+
+class Terms(Quota, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A tenant's settings in effect: its own values, else its plan's, else these defaults."""
+
+    metadata: dict[str, object] = {}
+    suspended: bool = False
+    on_overflow: Literal["clamp", "refuse"] = "clamp"
+    end_user_quota: Quota = Quota()  # for each `user` or `safety_identifier`
+    # The share of a cached token that does not count against quotas.
+    cached_token_discount: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    # For a million tokens, in whatever currency the operator bills.
+    input_price: Price = 0.0
+    cached_input_price: Price | None = None  # None is input_price less the discount
+    output_price: Price = 0.0

@@ -1,0 +1,1 @@
+"""What each request used: recording it, reporting it and rolling it up."""
