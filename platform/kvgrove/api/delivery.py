@@ -6,7 +6,7 @@ from typing import Protocol
 
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from kvgrove.api.context import HttpRequest, gateway_of, received_at_of, request_id_of, tenant_of
+from kvgrove.api.context import HttpRequest, caller_of, gateway_of, received_at_of, request_id_of
 from kvgrove.intake.generation import Delta, Generation
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.records import Usage
@@ -29,7 +29,7 @@ def deliver(http: HttpRequest, request: InferenceRequest, reply: Reply, *, strea
 
     async def respond(_scope: Scope, receive: Receive, send: Send) -> None:
         async with gateway.generate(
-            tenant_of(http), request, request_id_of(http), received_at_of(http)
+            caller_of(http), request, request_id_of(http), received_at_of(http)
         ) as generation:
             watcher = asyncio.create_task(_abort_on_disconnect(receive, generation))
             try:

@@ -2,7 +2,7 @@
 
 from litestar import get
 
-from kvgrove.api.context import HttpRequest, gateway_of, tenant_of
+from kvgrove.api.context import HttpRequest, caller_of, gateway_of
 from kvgrove.intake.records import RequestRecord
 from kvgrove.intake.refusal import Cause, Refusal, shown
 
@@ -11,7 +11,7 @@ from kvgrove.intake.refusal import Cause, Refusal, shown
 async def retrieve_request(request: HttpRequest) -> RequestRecord:
     gateway = gateway_of(request)
     request_id = request.path_params["request_id"]
-    record = gateway.records.find(tenant_of(request).id, request_id)
+    record = gateway.records.find(caller_of(request).tenant_id, request_id)
     if record is None:
         raise Refusal(
             Cause.NOT_FOUND,

@@ -9,6 +9,7 @@ from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
 from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.generation import Generation
 from kvgrove.intake.limits import Limits
+from kvgrove.intake.metrics import Metrics
 from kvgrove.intake.preparation import prepare
 from kvgrove.intake.records import RecordBook, RequestRecord
 from kvgrove.intake.refusal import Cause, Refusal
@@ -17,15 +18,18 @@ from kvgrove.intake.served_names import ServedNames
 from kvgrove.intake.validation import check_request
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import ModelInfo, Stats
-from kvgrove_tenants.store import Tenant, TenantStore
+from kvgrove_tenants.callers import Caller
+from kvgrove_tenants.store import TenantStore
+from kvgrove_tenants.usage.ledger import Ledger
 
 
 class Gateway:
     def __init__(
         self,
         store: TenantStore,
+        authenticator: Authenticator,
+        ledger: Ledger,
         served_model_names: Sequence[str],
-        admin_key: str | None,
         *,
         caches_prompts: bool = True,
         limits: Limits | None = None,
@@ -34,7 +38,9 @@ class Gateway:
         self.store = store
         self.limits = limits or Limits()
         self.names = ServedNames(served_model_names, self.limits.model_name_chars)
-        self.authenticator = Authenticator(store, admin_key)
+        self.authenticator = authenticator
+        self.ledger = ledger
+        self.metrics = Metrics()
         self.records = RecordBook(self.limits.records_per_tenant)
         self.started_at = int(time.time())
         self._caches_prompts = caches_prompts
@@ -61,6 +67,9 @@ class Gateway:
                 Refusal(Cause.DRAINING, "The server shut down before the reply was complete.")
             )
 
+    def forget_tenant(self, tenant_id: str) -> None:
+        self.records.forget(tenant_id)
+
     def check_health(self) -> None:
         """Raise the `Refusal` that a new request would get for the server's state."""
         if self._draining:
@@ -79,7 +88,7 @@ class Gateway:
 
     @asynccontextmanager
     async def generate(
-        self, tenant: Tenant, request: InferenceRequest, request_id: str, received_at: float
+        self, caller: Caller, request: InferenceRequest, request_id: str, received_at: float
     ) -> AsyncIterator[Generation]:
         """Run a request for the length of the block; leaving it cancels whatever still runs.
 
@@ -101,8 +110,8 @@ class Gateway:
                 model=request.model,
                 prompt_tokens=sum(len(prompt.token_ids) for prompt in prompts),
             )
-            generation.start(request, prompts, tenant.id, record, received_at)
-            self.records.add(tenant.id, record)
+            generation.start(request, prompts, caller.tenant_id, record, received_at)
+            self.records.add(caller.tenant_id, record)
             yield generation
         except WorkerUnavailable as error:
             raise _engine_stopped() from error

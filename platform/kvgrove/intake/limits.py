@@ -20,4 +20,6 @@ class Limits(Struct, frozen=True, kw_only=True):
     stall_seconds: float = 30.0
     # Tokens and their alternatives that may wait for a reader whose socket is full.
     backlog_tokens: int = 16_384
+    queued_requests: int = 1024
+    deadline_seconds: float = 3600.0
     records_per_tenant: int = 1000

@@ -88,5 +88,8 @@ class RecordBook:
         if len(records) > self._limit:
             records.popitem(last=False)
 
+    def forget(self, tenant_id: str) -> None:
+        self._by_tenant.pop(tenant_id, None)
+
     def find(self, tenant_id: str, request_id: str) -> RequestRecord | None:
         return self._by_tenant[tenant_id].get(request_id)
