@@ -1,0 +1,115 @@
+"""The transactions that change the usage tables. Each is safe to repeat."""
+
+from collections.abc import Sequence
+from datetime import UTC, date, datetime
+from typing import Any
+
+from sqlalchemy import delete, insert, select
+from sqlalchemy.dialects import postgresql, sqlite
+
+from kvgrove_tenants.database import Database
+from kvgrove_tenants.tables import Row
+from kvgrove_tenants.usage.entry import UsageEntry
+from kvgrove_tenants.usage.money import nanos
+from kvgrove_tenants.usage.scopes import budgets_of
+from kvgrove_tenants.usage.tables import COUNTS, PRICES, UsageDayRow, UsageMonthRow, UsageRequestRow
+
+_DAY_KEY = ("tenant_id", "day", "key_id", "outcome", *PRICES)
+
+
+def day_of(unix_seconds: float) -> date:
+    return datetime.fromtimestamp(unix_seconds // 1, UTC).date()
+
+
+async def write_batch(
+    database: Database, entries: Sequence[UsageEntry]
+) -> dict[tuple[str, str], int]:
+    """Store the entries that are not stored yet, and add them to their days and months.
+
+    Returns the stored total of every scope and month that the entries count against.
+    """
+    months = {budget: 0 for entry in entries for budget in budgets_of(entry)}
+    fresh = {entry.request_id: entry for entry in entries}
+    async with database.writing() as session:
+        connection = await session.connection()
+        # A commit can succeed and its answer be lost.
+        stored = select(UsageRequestRow.request_id).where(UsageRequestRow.request_id.in_(fresh))
+        for request_id in await connection.scalars(stored):
+            del fresh[request_id]
+        for entry in fresh.values():
+            for budget in budgets_of(entry):
+                months[budget] += entry.quota_tokens
+        if fresh:
+            await connection.execute(insert(UsageRequestRow), [*map(_request, fresh.values())])
+            await connection.execute(
+                _adding(database, UsageDayRow, ["requests", *COUNTS]), _days([*fresh.values()])
+            )
+        totals = await connection.execute(
+            _adding(database, UsageMonthRow, ["quota_tokens"]).returning(
+                UsageMonthRow.scope, UsageMonthRow.month, UsageMonthRow.quota_tokens
+            ),
+            [
+                {"scope": scope, "month": month, "quota_tokens": tokens}
+                for (scope, month), tokens in months.items()
+            ],
+        )
+        return {(scope, month): tokens for scope, month, tokens in totals}
+
+
+async def remove_requests(database: Database, before_unix_seconds: float, most_rows: int) -> int:
+    """Remove old request rows, which their days already include, and return how many."""
+    old = (
+        select(UsageRequestRow.position)
+        .where(UsageRequestRow.ended_at_ms < int(before_unix_seconds * 1000))
+        .limit(most_rows)
+    )
+    async with database.writing() as session:
+        connection = await session.connection()
+        removal = delete(UsageRequestRow).where(UsageRequestRow.position.in_(old))
+        return (await connection.execute(removal)).rowcount
+
+
+def _adding(
+    database: Database, row: type[Row], sums: Sequence[str]
+) -> postgresql.Insert | sqlite.Insert:
+    """An insert that adds to `sums` where the row exists."""
+    table = Row.metadata.tables[row.__tablename__]
+    upsert = postgresql.insert(table) if database.dialect == "postgresql" else sqlite.insert(table)
+    return upsert.on_conflict_do_update(
+        index_elements=list(table.primary_key),
+        set_={name: table.c[name] + upsert.excluded[name] for name in sums},
+    )
+
+
+def _identity(entry: UsageEntry) -> dict[str, Any]:
+    return {
+        "tenant_id": entry.tenant_id,
+        "tenant_name": entry.tenant_name,
+        "key_id": entry.key_id,
+        "outcome": entry.outcome,
+        "input_price_nanos": nanos(entry.input_price),
+        "cached_input_price_nanos": nanos(entry.cached_input_price),
+        "output_price_nanos": nanos(entry.output_price),
+    }
+
+
+def _request(entry: UsageEntry) -> dict[str, Any]:
+    return {
+        "request_id": entry.request_id,
+        "ended_at_ms": int(entry.ended_at * 1000),
+        "end_user": entry.end_user,
+        **_identity(entry),
+        **{name: getattr(entry, name) for name in COUNTS},
+    }
+
+
+def _days(entries: Sequence[UsageEntry]) -> list[dict[str, Any]]:
+    days: dict[tuple[object, ...], dict[str, Any]] = {}
+    for entry in entries:
+        empty = {"day": day_of(entry.ended_at), "requests": 0, **dict.fromkeys(COUNTS, 0)}
+        empty |= _identity(entry)
+        day = days.setdefault(tuple(empty[name] for name in _DAY_KEY), empty)
+        day["requests"] += 1
+        for name in COUNTS:
+            day[name] += getattr(entry, name)
+    return list(days.values())
