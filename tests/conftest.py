@@ -51,3 +51,26 @@ def real_model():
     except Exception as error:  # the hub's client raises its own errors and its transport's
         pytest.skip(f"NOT CHECKED: {REAL_MODEL} could not be downloaded: {error}")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A PostgreSQL of the suite's own. A test that stops it must start it again."""
+    from tests.postgres import find_programs, running
+
+    programs = find_programs()
+    if programs is None:
+        problem = "PostgreSQL's server is not installed (apt-get install postgresql)"
+        if os.environ.get("CI"):
+            pytest.fail(problem)
+        pytest.skip(f"NOT CHECKED: {problem}")
+    with running(programs) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    """The URL of an empty database, of each kind in turn."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path / 'database' / 'kvgrove.db'}"
+    return request.getfixturevalue("postgres").new_database()

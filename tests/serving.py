@@ -53,11 +53,11 @@ class Server:
         self.wait_for_log(r"Ready at ")
         assert httpx.get(f"{self.url}/health", timeout=PATIENCE_SECONDS).status_code == 200
 
-    def new_tenant(self, name=None):
+    def new_tenant(self, name=None, **fields):
         """Create a tenant and return its API key."""
         reply = httpx.post(
             f"{self.url}/admin/tenants",
-            json={"name": name or f"tenant-{secrets.token_hex(4)}"},
+            json={"name": name or f"tenant-{secrets.token_hex(4)}", **fields},
             headers={"Authorization": f"Bearer {self.admin_key}"},
             timeout=PATIENCE_SECONDS,
         )

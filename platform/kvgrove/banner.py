@@ -11,6 +11,7 @@ from kvgrove.settings import Settings
 def ready(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> str:
     lines = [
         f"Model:    {settings.model} ({info.architecture}, {info.dtype})",
+        f"Hash:     {info.checkpoint}",
         f"Kernels:  {info.kernels} on {info.device}",
         f"KV pool:  {info.capacity_tokens:,} tokens, up to {info.context_tokens:,} a request",
     ]

@@ -16,7 +16,7 @@ from kvgrove.settings import (
     flag_name,
     load_settings,
     misspelt_variables,
-    read_admin_key,
+    read_secrets,
 )
 
 _NAME_LISTS = frozenset(
@@ -84,13 +84,13 @@ def serve(
                 f"{last_name} follows --served-model-name, so it would only be another name for "
                 "the default model. Give the model first, or with --model."
             )
-        admin_key = read_admin_key(os.environ)
+        secrets = read_secrets(os.environ)
         for warning in misspelt_variables(os.environ):
             click.echo(f"Warning: {warning}", err=True)
 
         from kvgrove.server import run
 
-        run(settings, admin_key)
+        run(settings, secrets)
     except StartError as error:
         raise click.ClickException(str(error)) from None
 

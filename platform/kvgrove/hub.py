@@ -1,6 +1,5 @@
 """Turns a model's name into a local folder, with as little downloaded as serving needs."""
 
-import json
 import os
 import sys
 from collections.abc import Container
@@ -13,18 +12,15 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from kvgrove.errors import StartError
 from kvgrove.models.config import read_config
-
-_CONFIG = "config.json"
-_TOKENIZER = "tokenizer.json"
-_WEIGHTS = "model.safetensors"
-_WEIGHT_INDEX = "model.safetensors.index.json"
-_OPTIONAL_FILES = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
+from kvgrove.models.identity import (
+    CONFIG,
+    OPTIONAL_FILES,
+    TOKENIZER,
+    WEIGHT_INDEX,
+    WEIGHTS,
+    weight_files,
 )
+
 _ANSWER_SECONDS = 10
 _LOG_LINE_SECONDS = 5
 _QUIET_SECONDS = 0.5  # a file that arrives sooner shows no progress
@@ -37,7 +33,7 @@ def locate_model(model: str) -> Path:
         return Path(path).absolute()
     if os.path.exists(path):
         raise StartError(
-            f"{model} is a file. Give the folder that holds {_CONFIG} and the safetensors weights."
+            f"{model} is a file. Give the folder that holds {CONFIG} and the safetensors weights."
         )
     try:
         validate_repo_id(model)
@@ -54,12 +50,12 @@ def locate_model(model: str) -> Path:
 
 def _complete_copy(model: str) -> Path | None:
     """Weights are fetched last, so a copy that has them all lacks no optional file either."""
-    config = try_to_load_from_cache(model, _CONFIG)
+    config = try_to_load_from_cache(model, CONFIG)
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
     present = {file.name for file in folder.iterdir() if file.is_file()}
-    return folder if present >= {_TOKENIZER, *_weight_files(folder, present)} else None
+    return folder if present >= {TOKENIZER, *weight_files(folder, present)} else None
 
 
 def _download(model: str) -> Path:
@@ -67,11 +63,11 @@ def _download(model: str) -> Path:
     # Unlike a download, this call is not retried, so a wrong name or no network fails at once.
     listing = api.model_info(model, timeout=_ANSWER_SECONDS)
     offered = {file.rfilename for file in listing.siblings or ()}
-    _require(model, offered, _CONFIG)
-    folder = Path(api.hf_hub_download(model, _CONFIG, tqdm_class=_Progress)).parent
+    _require(model, offered, CONFIG)
+    folder = Path(api.hf_hub_download(model, CONFIG, tqdm_class=_Progress)).parent
     read_config(folder)
-    _require(model, offered, _TOKENIZER)
-    _require(model, offered, _WEIGHTS, _WEIGHT_INDEX)
+    _require(model, offered, TOKENIZER)
+    _require(model, offered, WEIGHTS, WEIGHT_INDEX)
     print(f"Downloading {model} to {folder.parent.parent}", file=sys.stderr, flush=True)
 
     def fetch(name: str) -> None:
@@ -82,10 +78,10 @@ def _download(model: str) -> Path:
         for part in blob.parent.glob(f"{blob.name}.*.incomplete"):
             part.unlink(missing_ok=True)
 
-    for name in (*_OPTIONAL_FILES, _TOKENIZER, _WEIGHT_INDEX):
+    for name in (*OPTIONAL_FILES, TOKENIZER, WEIGHT_INDEX):
         if name in offered:
             fetch(name)
-    weights = _weight_files(folder, offered)
+    weights = weight_files(folder, offered)
     for name in weights:
         _require(model, offered, name)
     for name in weights:
@@ -97,19 +93,8 @@ def _require(model: str, offered: Container[str], *alternatives: str) -> None:
     if not any(name in offered for name in alternatives):
         raise StartError(
             f"{model} has no {alternatives[0]}. kvgrove needs a model as transformers saves it, "
-            f"with {_CONFIG}, {_TOKENIZER} and safetensors weights."
+            f"with {CONFIG}, {TOKENIZER} and safetensors weights."
         )
-
-
-def _weight_files(folder: Path, names: Container[str]) -> list[str]:
-    """The files that the loader will read. Like transformers, it prefers the single file."""
-    if _WEIGHTS in names or _WEIGHT_INDEX not in names:
-        return [_WEIGHTS]
-    index = folder / _WEIGHT_INDEX
-    try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise StartError(f"{index} is damaged: it has no readable weight_map.") from None
 
 
 def _explain(model: str, error: Exception) -> str:

@@ -86,6 +86,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     """What the engine settled on at start."""
 
     architecture: str
+    checkpoint: str  # a hash of the weights, config and tokenizer that were loaded
     device: str
     dtype: str
     kernels: str  # for people: "cpu (avx2)"

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
@@ -13,9 +14,7 @@ from typing import NoReturn
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
 from kvgrove.listener import allow_many_connections, listen, local_url
-from kvgrove.settings import Settings
-
-DATABASE_FILE = "kvgrove.db"
+from kvgrove.settings import Secrets, Settings
 
 
 class StopSignals:
@@ -36,7 +35,7 @@ class StopSignals:
         self.on_first()
 
 
-def run(settings: Settings, admin_key: str | None) -> NoReturn:
+def run(settings: Settings, secrets: Secrets) -> NoReturn:
     """Serve until a signal or a failure, then end the process."""
     signals = StopSignals()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -44,7 +43,7 @@ def run(settings: Settings, admin_key: str | None) -> NoReturn:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     status = 0
     try:
-        _serve(settings, admin_key, signals)
+        _serve(settings, secrets, signals)
     except StartError as error:
         print(f"Error: {error}", file=sys.stderr, flush=True)
         status = 1
@@ -52,9 +51,10 @@ def run(settings: Settings, admin_key: str | None) -> NoReturn:
     os._exit(status)
 
 
-def _serve(settings: Settings, admin_key: str | None, signals: StopSignals) -> None:
+def _serve(settings: Settings, secrets: Secrets, signals: StopSignals) -> None:
     listener = listen(settings.host, settings.port)
-    database = _prepare_database(settings.data_dir)
+    if not settings.database_url:
+        _prepare_data_dir(settings.data_dir)
     allow_many_connections()
     print(f"Listening on {local_url(listener)}")
     process = WorkerProcess()
@@ -65,24 +65,19 @@ def _serve(settings: Settings, admin_key: str | None, signals: StopSignals) -> N
         from kvgrove.service import Service
 
         async def serve() -> None:
-            service = Service(settings, admin_key, listener, process)
+            service = Service(settings, secrets, listener, process)
             signals.on_first = service.request_stop
-            await service.run(database)
+            await service.run()
 
         uvloop.new_event_loop().run_until_complete(serve())
     finally:
         process.kill()
 
 
-def _prepare_database(folder: Path) -> Path:
-    """The file is private even in an open folder, and SQLite gives its journals the same mode."""
-    database = folder.absolute() / DATABASE_FILE
+def _prepare_data_dir(folder: Path) -> None:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        os.close(os.open(database, os.O_RDWR | os.O_CREAT, 0o600))
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise StartError(
-            f"Cannot write to {error.filename}: {cause}. Choose another --data-dir."
-        ) from None
-    return database
+        raise StartError(f"Cannot write to {folder}: {cause}. Choose another --data-dir.") from None

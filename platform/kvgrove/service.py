@@ -4,12 +4,10 @@ import asyncio
 import contextlib
 import gc
 import socket
-from collections.abc import AsyncIterator, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from typing import Any, TypeVar
 
 import uvicorn
-from sqlalchemy import URL
 
 from kvgrove import banner
 from kvgrove.api.app import create_app
@@ -17,14 +15,23 @@ from kvgrove.cluster.client import WorkerClient
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
 from kvgrove.hub import locate_model
+from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.bootstrap import first_start
 from kvgrove.intake.gateway import Gateway
+from kvgrove.intake.limits import Limits
 from kvgrove.listener import BACKLOG, local_url
 from kvgrove.models.config import read_config
+from kvgrove.models.identity import CheckpointHash
 from kvgrove.prompts.renderer import Renderer
-from kvgrove.settings import Settings
+from kvgrove.settings import Secrets, Settings
+from kvgrove_tenants.database import Database
+from kvgrove_tenants.dialects.sqlite import SQLite
 from kvgrove_tenants.errors import StoreError
+from kvgrove_tenants.master_key import unlock
 from kvgrove_tenants.store import TenantStore
+from kvgrove_tenants.usage.ledger import Ledger
+
+T = TypeVar("T")
 
 # Longer than clients and load balancers keep an idle connection, so that they close it first and
 # never send a request into one that is closing.
@@ -49,12 +56,12 @@ class Service:
     def __init__(
         self,
         settings: Settings,
-        admin_key: str | None,
+        secrets: Secrets,
         listener: socket.socket,
         process: WorkerProcess,
     ) -> None:
         self._settings = settings
-        self._admin_key = admin_key
+        self._secrets = secrets
         self._listener = listener
         self._process = process
         self._loop = asyncio.get_running_loop()
@@ -64,24 +71,42 @@ class Service:
         """Call it once. Safe in a signal handler."""
         self._loop.call_soon_threadsafe(self._stop.set_result, None)
 
-    async def run(self, database: Path) -> None:
+    async def run(self) -> None:
         """Returns after a requested stop. Raises StartError if the start or the worker fails."""
-        url = URL.create("sqlite+aiosqlite", database=str(database)).render_as_string()
         try:
-            store = await TenantStore.open(url)
-            try:
-                gateway = Gateway(
-                    store,
-                    self._settings.model_names,
-                    self._admin_key,
-                    caches_prompts=self._settings.enable_prefix_caching,
-                )
-                async with self._http(gateway):
-                    await self._serve(gateway, store)
-            finally:
-                await store.close()
+            async with contextlib.AsyncExitStack() as opened:
+                # A migration, or the wait for another start's, can be long.
+                gateway = await self._unless_stopped(self._open_gateway(opened))
+                if gateway is not None:
+                    async with self._http(gateway):
+                        await self._serve(gateway)
         except StoreError as error:
             raise StartError(str(error)) from error
+
+    async def _open_gateway(self, opened: contextlib.AsyncExitStack) -> Gateway:
+        """However serving ends, `opened` writes out the ledger before it closes the database."""
+        settings = self._settings
+        database = await Database.connect(settings.database_url or SQLite(settings.database_file))
+        opened.push_async_callback(database.close)
+        vault = await unlock(database, self._secrets.master_key, settings.master_key_file)
+        store = TenantStore(database, vault)
+        ledger = Ledger(database)
+        await ledger.start()
+        opened.push_async_callback(ledger.close)
+        authenticator = Authenticator(store, self._secrets.admin_key)
+        await authenticator.start()
+        opened.push_async_callback(authenticator.close)
+        return Gateway(
+            store,
+            authenticator,
+            ledger,
+            settings.model_names,
+            caches_prompts=settings.enable_prefix_caching,
+            limits=Limits(
+                queued_requests=settings.max_queued_requests,
+                deadline_seconds=settings.request_deadline_seconds,
+            ),
+        )
 
     @contextlib.asynccontextmanager
     async def _http(self, gateway: Gateway) -> AsyncIterator[None]:
@@ -107,19 +132,15 @@ class Service:
             self._loop.call_later(_FLUSH_SECONDS, server.drop_connections)
             await serving
 
-    async def _serve(self, gateway: Gateway, store: TenantStore) -> None:
+    async def _serve(self, gateway: Gateway) -> None:
         print(f"Loading {self._settings.model}")
-        loading = asyncio.create_task(self._load())
-        await self._until_stopped_or(loading)
-        if self._stop.done():
-            loading.cancel()
-            await asyncio.gather(loading, return_exceptions=True)
+        if (loaded := await self._unless_stopped(self._load())) is None:
             return
-        worker, renderer = loading.result()
+        worker, renderer = loaded
         try:
             # Keys are shown only once, so they are made when nothing else can fail, and printed
             # before anything can interrupt.
-            keys = await first_start(store, self._admin_key)
+            keys = await first_start(gateway.store, self._secrets.admin_key)
             gateway.attach(worker, renderer)
             print(banner.ready(self._settings, worker.info, local_url(self._listener), keys))
             gc.freeze()
@@ -131,8 +152,9 @@ class Service:
         folder = await asyncio.to_thread(locate_model, self._settings.model)
         # The worker would find the same faults, but only once it has imported torch.
         read_config(folder)
+        expected = CheckpointHash(folder)
         starting = asyncio.create_task(
-            WorkerClient.start(self._process, self._settings.for_engine(folder))
+            WorkerClient.start(self._process, self._settings.for_engine(folder), expected.result)
         )
         try:
             renderer = await asyncio.to_thread(Renderer, folder, self._settings.chat_template)
@@ -153,6 +175,15 @@ class Service:
         if not worker.alive:
             raise StartError(await death)
         death.cancel()
+
+    async def _unless_stopped(self, work: Coroutine[Any, Any, T]) -> T | None:
+        task = asyncio.create_task(work)
+        await self._until_stopped_or(task)
+        if not self._stop.done():
+            return task.result()
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        return None
 
     async def _until_stopped_or(self, task: asyncio.Future[Any]) -> None:
         await asyncio.wait([task, self._stop], return_when=asyncio.FIRST_COMPLETED)

@@ -21,6 +21,8 @@ from kvgrove.tomlfile import read_toml
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONFIG_VARIABLE = "KVGROVE_CONFIG"
 ADMIN_KEY_VARIABLE = "KVGROVE_ADMIN_KEY"
+MASTER_KEY_VARIABLE = "KVGROVE_MASTER_KEY"
+URL_VARIABLE = "KVGROVE_URL"
 
 _MAX_COUNT = 2**31 - 1
 _UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
@@ -35,6 +37,7 @@ class Kind:
     metavar: str
     expected: str
     parse: Callable[[str], Any]
+    secret: bool = False  # a value is never shown, not even a bad one
 
 
 def _within(value: Any, low: float, high: float) -> Any:
@@ -96,6 +99,12 @@ _TOKENS = Kind(
     f"auto, or from 1 to {_MAX_COUNT} tokens, as in 8192, 8K (8192) or 8k (8000)",
     _parse_tokens,
 )
+_DATABASE_URL = Kind(
+    "URL",
+    "a URL like postgresql://user:password@host/name or sqlite:///path/to/kvgrove.db",
+    lambda text: _matching(r"[\w+]+://[^\x00-\x1f]*", text)[0],
+    secret=True,
+)
 _DEVICE = Kind(
     "auto|cpu|cuda[:N]",
     "auto, cpu, cuda or cuda:N",
@@ -104,7 +113,7 @@ _DEVICE = Kind(
 
 
 def _setting(default: Any, kind: Kind, help_text: str) -> Any:
-    return field(default=default, metadata={"kind": kind, "help": help_text})
+    return field(default=default, repr=not kind.secret, metadata={"kind": kind, "help": help_text})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +130,12 @@ class Settings:
     )
     port: int = _setting(8000, _integer(0, 65535), "The port to listen on; 0 picks a free one.")
     data_dir: Path = _setting(
-        Path("kvgrove-data"), Kind("DIR", "a folder", _parse_folder), "Holds tenants and keys."
+        Path("kvgrove-data"),
+        Kind("DIR", "a folder", _parse_folder),
+        "Holds the SQLite database and the master key.",
+    )
+    database_url: str | None = _setting(
+        None, _DATABASE_URL, "A PostgreSQL or SQLite URL. Default: kvgrove.db in --data-dir."
     )
     served_model_name: tuple[str, ...] = _setting(
         (), NAMES, "Names that requests may use; * is a wildcard. Default: MODEL as it was given."
@@ -171,6 +185,14 @@ class Settings:
         True, SWITCH, "Split long prompts over steps, so that other streams keep moving."
     )
     eviction_policy: str = _setting("lru", _choice("lru"), "Which cached pages go first.")
+    max_queued_requests: int = _setting(
+        1024, _integer(1, 1_000_000), "The most requests that may wait; more get 503."
+    )
+    request_deadline_seconds: float = _setting(
+        3600.0,
+        _number("a number of seconds above 0 and at most 604800", math.ulp(0), 604800),
+        "How long a request may take, waiting included.",
+    )
     drain_seconds: float = _setting(
         25.0,
         _number("a number of seconds from 0 to 86400", 0, 86400),
@@ -180,6 +202,15 @@ class Settings:
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
+
+    @property
+    def database_file(self) -> Path:
+        """Where the database is, unless `database_url` is set."""
+        return self.data_dir.absolute() / "kvgrove.db"
+
+    @property
+    def master_key_file(self) -> Path:
+        return self.data_dir.absolute() / "master.key"
 
     def for_engine(self, model_folder: Path) -> EngineSettings:
         shared = {name for name in EngineSettings.__struct_fields__ if name != "model_folder"}
@@ -215,8 +246,19 @@ def load_settings(
     return Settings(**values)
 
 
+@dataclass(frozen=True, repr=False)
+class Secrets:
+    """These have no flag or file key, which would show them in process lists and repositories."""
+
+    admin_key: str | None
+    master_key: str | None
+
+
+def read_secrets(environ: Mapping[str, str]) -> Secrets:
+    return Secrets(read_admin_key(environ), environ.get(MASTER_KEY_VARIABLE, "").strip() or None)
+
+
 def read_admin_key(environ: Mapping[str, str]) -> str | None:
-    """This has no flag or file key, which would show it in process lists and repositories."""
     key = environ.get(ADMIN_KEY_VARIABLE, "").strip()
     if not re.fullmatch(r"[!-~]*", key):
         raise StartError(
@@ -227,7 +269,7 @@ def read_admin_key(environ: Mapping[str, str]) -> str | None:
 
 def misspelt_variables(environ: Mapping[str, str]) -> list[str]:
     """Warnings, not errors: other programs make KVGROVE_* variables too, Kubernetes among them."""
-    known = [*_KINDS, "config", "admin_key"]
+    known = [*_KINDS, "config", "admin_key", "master_key", "url"]
     warnings = []
     for variable in sorted(environ):
         name = variable.removeprefix("KVGROVE_")
@@ -252,7 +294,8 @@ def _parse(name: str, value: object, source: str) -> Any:
             return tuple(dict.fromkeys(_parse_scalar(kind, item) for item in items))
         return _parse_scalar(kind, value)
     except (ValueError, LookupError):
-        raise StartError(f"{source} must be {kind.expected}, not {value!r:.200}.") from None
+        seen = "" if kind.secret else f", not {value!r:.200}"
+        raise StartError(f"{source} must be {kind.expected}{seen}.") from None
 
 
 def _parse_scalar(kind: Kind, value: object) -> Any:
@@ -271,8 +314,8 @@ def _read_file(name: str) -> dict[str, Any]:
     for key, value in table.items():
         if isinstance(value, dict):
             raise StartError(f"{name} has a section [{key}]. Settings stand at the top, in none.")
-        if key == "admin_key":
-            raise StartError(f"{name} cannot hold admin_key. Set {ADMIN_KEY_VARIABLE} instead.")
+        if key in ("admin_key", "master_key"):
+            raise StartError(f"{name} cannot hold {key}. Set {variable_name(key)} instead.")
         if key not in _KINDS:
             nearest = _nearest(key, _KINDS, cutoff=0.6)
             advice = f"Did you mean {nearest}?" if nearest else "See `kvgrove serve --help`."

@@ -101,13 +101,27 @@ class WorkerClient:
         self._listener = asyncio.create_task(self._listen())
 
     @classmethod
-    async def start(cls, process: WorkerProcess, settings: EngineSettings) -> Self:
-        """Have `process` load a model. On StartError or cancellation the process is ended."""
+    async def start(
+        cls, process: WorkerProcess, settings: EngineSettings, checkpoint: Callable[[], str]
+    ) -> Self:
+        """Have `process` load a model, and refuse it unless that is the one expected.
+
+        `checkpoint` returns the expected hash, and may block. On StartError or cancellation the
+        process is ended.
+        """
         channel = _Channel(*await asyncio.open_connection(sock=process.socket))
         try:
             channel.write(settings)
             match await channel.receive():
                 case [Ready(info)]:
+                    expected = await asyncio.to_thread(checkpoint)
+                    if info.checkpoint != expected:
+                        raise StartError(
+                            f"The worker loaded the checkpoint {info.checkpoint} from "
+                            f"{settings.model_folder}, but the gateway expects {expected}: their "
+                            "weights, config or tokenizer differ. If the files were being "
+                            "replaced, start again."
+                        )
                     return cls(process, channel, info)
                 case [StartFailed(message)]:
                     raise StartError(message)

@@ -8,6 +8,8 @@ import sys
 
 # A process closes its socket a moment before its exit status can be read.
 _EXIT_WAIT_SECONDS = 5
+# The gateway's alone.
+_SECRETS = ("KVGROVE_ADMIN_KEY", "KVGROVE_MASTER_KEY", "KVGROVE_DATABASE_URL", "PGPASSWORD")
 
 
 class WorkerProcess:
@@ -24,10 +26,7 @@ class WorkerProcess:
                 [sys.executable, "-P", "-m", "kvgrove.cluster.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                # The gateway's own variables include its admin key.
-                env={
-                    name: text for name, text in os.environ.items() if name != "KVGROVE_ADMIN_KEY"
-                },
+                env={name: text for name, text in os.environ.items() if name not in _SECRETS},
                 # Outside the terminal's foreground group, Ctrl-C never reaches it.
                 process_group=0,
             )

@@ -13,6 +13,7 @@ from kvgrove.kernels.interface import KVShape
 from kvgrove.kernels.selection import select_backend
 from kvgrove.models.checkpoint import load_decoder
 from kvgrove.models.config import read_config
+from kvgrove.models.identity import CheckpointHash
 from kvgrove.protocol import (
     CacheAnswer,
     CacheQuery,
@@ -56,6 +57,7 @@ class Engine:
     def load(cls, settings: EngineSettings) -> "Engine":
         """Raises StartError for whatever the operator can fix."""
         folder = Path(settings.model_folder)
+        checkpoint = CheckpointHash(folder)
         config = read_config(folder)
         max_model_len = sizing.max_model_len(settings, config)
         backend, notes = select_backend(settings, config.dtype)
@@ -79,6 +81,7 @@ class Engine:
             )
         info = ModelInfo(
             architecture=config.architecture,
+            checkpoint=checkpoint.result(),
             device=str(backend.device),
             dtype=str(backend.dtype).removeprefix("torch."),
             kernels=backend.name,

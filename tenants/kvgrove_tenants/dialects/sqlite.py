@@ -1,0 +1,130 @@
+"""SQLite: one private file in WAL mode, shared by the processes of one machine."""
+
+import fcntl
+import os
+import sqlite3
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, Final, Self
+
+from sqlalchemy import URL, Connection, event, make_url
+from sqlalchemy.exc import ArgumentError
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+
+from kvgrove_tenants.errors import StoreError
+
+
+class SQLite:
+    dialect: Final = "sqlite"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def from_url(cls, url: str) -> Self:
+        try:
+            parsed = make_url(url)
+        except (ArgumentError, ValueError):
+            parsed = URL.create("sqlite")
+        if parsed.host or not parsed.database or parsed.database == ":memory:":
+            raise StoreError(
+                "The database URL names no file: it must look like sqlite:///path/to/kvgrove.db."
+            )
+        return cls(Path(os.path.expanduser(parsed.database)))
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def prepare(self, timeout_seconds: float) -> ExitStack:
+        """Create the file if need be and check it. Until the result is closed, it is in use."""
+        with ExitStack() as held:
+            try:
+                self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                held.enter_context(self.claim(alone=False))
+                if not self.path.exists():
+                    # SQLite gives its journals the same mode.
+                    self.path.touch(mode=0o600)
+                with closing(sqlite3.connect(self.path, timeout=timeout_seconds)) as connection:
+                    check_pages(connection, "quick_check")
+                    _use_wal(connection, timeout_seconds)
+            except (OSError, sqlite3.OperationalError) as error:
+                raise StoreError(f"Cannot open the database {self}: {error}.") from error
+            except sqlite3.DatabaseError as error:
+                raise StoreError(
+                    f"The database {self} is damaged: {error}. "
+                    "Put a backup back with `kvgrove db restore`, or move the file away to start "
+                    "with no tenants."
+                ) from error
+            return held.pop_all()
+
+    def claim(self, *, alone: bool) -> ExitStack:
+        """Users share a lock that a restore takes alone. It ends with its process, even if killed.
+
+        It is on a file of its own: closing a descriptor of the database would drop SQLite's locks.
+        """
+        with ExitStack() as held:
+            descriptor = os.open(f"{self.path.resolve()}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+            held.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StoreError(
+                    f"The database {self} is in use. Stop the server first."
+                    if alone
+                    else f"The database {self} is being restored. Try again when that has ended."
+                ) from None
+            return held.pop_all()
+
+    def engine(self, timeout_seconds: float, *, migrates: bool = False) -> AsyncEngine:
+        engine = create_async_engine(
+            URL.create("sqlite+aiosqlite", database=str(self.path)),
+            # With no isolation level the driver opens no transactions, and `_begin` does. That
+            # makes schema changes transactional too.
+            connect_args={"isolation_level": None, "timeout": timeout_seconds},
+            pool_timeout=timeout_seconds,
+            hide_parameters=True,
+        )
+        # SQLite alters a table by copying and dropping it, and the drop must not cascade.
+        if not migrates:
+            event.listen(engine.sync_engine, "connect", _enforce_foreign_keys)
+        event.listen(engine.sync_engine, "begin", _begin)
+        return engine
+
+    def for_writing(self, engine: AsyncEngine) -> AsyncEngine:
+        return engine.execution_options(writes=True)
+
+    def for_reading(self, engine: AsyncEngine) -> AsyncEngine:
+        return engine
+
+    def exclude_writers(self, connection: Connection) -> None:
+        """BEGIN IMMEDIATE has done so."""
+
+
+def check_pages(connection: sqlite3.Connection, pragma: str) -> None:
+    (verdict,) = connection.execute(f"PRAGMA {pragma}(1)").fetchone()
+    if verdict != "ok":
+        raise sqlite3.DatabaseError(" ".join(verdict.split()))
+
+
+def _use_wal(connection: sqlite3.Connection, timeout_seconds: float) -> None:
+    """When two connections switch at once, SQLite fails one instead of making it wait."""
+    deadline = time.monotonic() + timeout_seconds
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode=WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+def _enforce_foreign_keys(connection: Any, _record: object) -> None:
+    with closing(connection.cursor()) as cursor:
+        cursor.execute("PRAGMA foreign_keys=ON")
+
+
+def _begin(connection: Connection) -> None:
+    writes = connection.get_execution_options().get("writes")
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
