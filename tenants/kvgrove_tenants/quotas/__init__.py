@@ -1,0 +1,1 @@
+"""Holding tenants, keys and end users to their limits. Everything here runs on one thread."""

@@ -1,0 +1,36 @@
+"""Why a quota refused a request."""
+
+from enum import Enum, auto
+
+
+class Obstacle(Enum):
+    REQUEST_RATE = auto()
+    TOKEN_RATE = auto()
+    CONCURRENCY = auto()
+    BUDGET_RESERVED = auto()  # by running requests, which may give some back
+    # Waiting helps with none of these.
+    NOTHING_ALLOWED = auto()
+    BUDGET_SPENT = auto()
+    PROMPT_TOO_LARGE = auto()
+
+
+_ABOUT_TOKENS = (
+    Obstacle.TOKEN_RATE,
+    Obstacle.BUDGET_RESERVED,
+    Obstacle.BUDGET_SPENT,
+    Obstacle.PROMPT_TOO_LARGE,
+)
+
+
+class Denial(Exception):
+    """The message is for the client. `retry_seconds` is None when a retry is pointless."""
+
+    def __init__(self, obstacle: Obstacle, message: str, retry_seconds: float | None) -> None:
+        super().__init__(message)
+        self.obstacle = obstacle
+        self.retry_seconds = retry_seconds
+
+    @property
+    def about_tokens(self) -> bool:
+        """Whether a cheaper prompt might have passed."""
+        return self.obstacle in _ABOUT_TOKENS
