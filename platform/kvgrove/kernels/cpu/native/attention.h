@@ -206,7 +206,8 @@ class AttentionKernel {
                                                  {values + panel, values + second}, kTileTokens / 2,
                                                  {ahead + panel, ahead + second}, value_share);
       }
-      product.each([&](Vec& sum, int row, int column) { store(rows[row].sum + first + column, sum); });
+      product.each(
+          [&](Vec& sum, int row, int column) { store(rows[row].sum + first + column, sum); });
     }
   }
 

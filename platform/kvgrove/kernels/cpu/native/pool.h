@@ -1,7 +1,8 @@
 // The KV pool's layout, and the write into it, fused with the head norms and the rotation.
 //
 // The pool is [layer][KV head][tile], and a page is one or more tiles of 16 tokens. A tile is one
-// panel of keys, with a column per token, then value_dim / 16 panels of values, with a row per token.
+// panel of keys, with a column per token, then value_dim / 16 panels of values, with a row per
+// token.
 #pragma once
 
 #include "formats.h"
@@ -32,7 +33,8 @@ struct Pool {
 
 template <class Format>
 KVGROVE_INLINE int value_index(int token, int element) {
-  return element / kPanelColumns * kValuePanelValues + Format::index(token, element % kPanelColumns);
+  return element / kPanelColumns * kValuePanelValues +
+         Format::index(token, element % kPanelColumns);
 }
 
 // `out` may be `head`.

@@ -92,7 +92,8 @@ struct Product {
           const Vec activation = splat(left[row * kRowStride].values[half]);
           sum = multiply_add(sum, activation, weights[column / kLanes]);
         });
-        // Without this the compiler keeps the block in registers for its second row, and spills sums.
+        // Without this the compiler keeps the block in registers for its second row, and spills
+        // sums.
         asm volatile("" ::: "memory");
       }
     }
