@@ -1,15 +1,31 @@
 """API keys: made here, shown once, and stored only as digests."""
 
 import hashlib
+import re
 import secrets
+
+_KEY_BYTES = 24
 
 
 def new_tenant_key() -> str:
-    return f"kvg-{secrets.token_hex(24)}"
+    return tenant_key_from(secrets.token_bytes(_KEY_BYTES))
+
+
+def tenant_key_from(secret: bytes) -> str:
+    return f"kvg-{secret[:_KEY_BYTES].hex()}"
 
 
 def new_admin_key() -> str:
-    return f"kvg-admin-{secrets.token_hex(24)}"
+    return f"kvg-admin-{secrets.token_hex(_KEY_BYTES)}"
+
+
+def is_well_formed(key: str) -> bool:
+    return re.fullmatch(rf"kvg-(admin-)?[0-9a-f]{{{2 * _KEY_BYTES}}}", key) is not None
+
+
+def hint(key: str) -> str:
+    """Enough to tell keys apart."""
+    return f"{key.rpartition('-')[0]}-...{key[-4:]}"
 
 
 def digest(key: str) -> str:

@@ -1,49 +1,27 @@
-"""The operator's routes."""
+"""The operator's view of the cache and of the audit log."""
 
-from dataclasses import asdict
+from litestar import get
+from msgspec import structs
 
-from litestar import get, post
-from msgspec import Struct, structs
-
-from kvgrove.api.body import read_body
-from kvgrove.api.context import HttpRequest, gateway_of
-from kvgrove.intake.refusal import Cause, Refusal, shown
+from kvgrove.api.admin_input import read_query
+from kvgrove.api.context import READ, HttpRequest, gateway_of
 from kvgrove.protocol import TenantCacheStats
+from kvgrove_tenants.audit import AuditEntry, AuditQuery
+from kvgrove_tenants.paging import Page
 
 
-# A setting that was ignored would leave the operator believing that it holds.
-class NewTenant(Struct, forbid_unknown_fields=True):
-    name: str
+@get("/audit", opt=READ)
+async def list_audit_entries(request: HttpRequest) -> Page[AuditEntry]:
+    return await gateway_of(request).store.log.page(read_query(request, AuditQuery))
 
 
-@post("/tenants", response_headers={"cache-control": "no-store"})
-async def create_tenant(request: HttpRequest) -> dict[str, object]:
-    body = await read_body(request, NewTenant, {})
-    tenant, api_key = await gateway_of(request).store.create_tenant(body.name)
-    return {**asdict(tenant), "api_key": api_key}
-
-
-@get("/tenants")
-async def list_tenants(request: HttpRequest) -> dict[str, object]:
-    return {"object": "list", "data": await gateway_of(request).store.tenants()}
-
-
-@get("/tenants/{name:str}")
-async def retrieve_tenant(request: HttpRequest) -> dict[str, object]:
-    name = request.path_params["name"]
-    tenant = await gateway_of(request).store.tenant(name)
-    if tenant is None:
-        raise Refusal(Cause.NOT_FOUND, f"There is no tenant named {shown(name)}.", "name")
-    return asdict(tenant)
-
-
-@get("/cache")
+@get("/cache", opt=READ)
 async def retrieve_cache(request: HttpRequest) -> dict[str, object]:
     gateway = gateway_of(request)
-    tenants = await gateway.store.tenants()
     stats = await gateway.stats()
+    names = gateway.authenticator.directory.tenant_names()
     nothing = TenantCacheStats(cached_tokens=0, held_tokens=0)
     report = structs.asdict(stats)
     del report["query_id"]
-    report["tenants"] = {tenant.name: stats.tenants.get(tenant.id, nothing) for tenant in tenants}
+    report["tenants"] = {name: stats.tenants.get(each, nothing) for each, name in names.items()}
     return report

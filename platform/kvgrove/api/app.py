@@ -4,7 +4,16 @@ from litestar import Litestar, Router
 from litestar.datastructures import State
 from litestar.types import ASGIApp
 
-from kvgrove.api import admin, chat, completions, models, probes, requests
+from kvgrove.api import (
+    admin,
+    admin_keys,
+    admin_tenants,
+    chat,
+    completions,
+    models,
+    probes,
+    requests,
+)
 from kvgrove.api.context import admin_guard, tenant_guard, with_request_ids
 from kvgrove.api.errors import error_response
 from kvgrove.intake.gateway import Gateway
@@ -26,9 +35,25 @@ def create_app(gateway: Gateway) -> ASGIApp:
         "/admin",
         guards=[admin_guard],
         route_handlers=[
-            admin.create_tenant,
-            admin.list_tenants,
-            admin.retrieve_tenant,
+            admin_tenants.create_tenant,
+            admin_tenants.list_tenants,
+            admin_tenants.retrieve_tenant,
+            admin_tenants.update_tenant,
+            admin_tenants.delete_tenant,
+            admin_tenants.create_plan,
+            admin_tenants.list_plans,
+            admin_tenants.retrieve_plan,
+            admin_tenants.update_plan,
+            admin_tenants.delete_plan,
+            admin_keys.create_key,
+            admin_keys.list_keys,
+            admin_keys.update_key,
+            admin_keys.rotate_key,
+            admin_keys.revoke_key,
+            admin_keys.create_admin_key,
+            admin_keys.list_admin_keys,
+            admin_keys.revoke_admin_key,
+            admin.list_audit_entries,
             admin.retrieve_cache,
         ],
     )
@@ -39,4 +64,5 @@ def create_app(gateway: Gateway) -> ASGIApp:
         logging_config=None,
         openapi_config=None,
     )
+    gateway.authenticator.directory.on_tenant_deleted = gateway.forget_tenant
     return with_request_ids(app)

@@ -11,10 +11,15 @@ from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvgrove.intake.gateway import Gateway
-from kvgrove_tenants.store import Tenant
+from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove_tenants.callers import Admin, Caller
 
 HttpRequest = Request[Any, Any, Any]
 Connection = ASGIConnection[Any, Any, Any, Any]
+
+# An admin route's `opt`.
+READ = {"scope": "read"}
+PROVISION = {"scope": "provision"}
 
 
 def with_request_ids(app: ASGIApp) -> ASGIApp:
@@ -46,18 +51,31 @@ def gateway_of(connection: Connection) -> Gateway:
     return cast(Gateway, connection.app.state["gateway"])
 
 
-def tenant_of(connection: Connection) -> Tenant:
+def caller_of(connection: Connection) -> Caller:
     """The caller of a route that `tenant_guard` protects."""
-    return cast(Tenant, connection.scope["state"]["tenant"])
+    return cast(Caller, connection.scope["state"]["caller"])
 
 
-async def tenant_guard(connection: Connection, _handler: BaseRouteHandler) -> None:
+def admin_of(connection: Connection) -> Admin:
+    """The caller of a route that `admin_guard` protects."""
+    return cast(Admin, connection.scope["state"]["admin"])
+
+
+async def tenant_guard(connection: Connection, handler: BaseRouteHandler) -> None:
+    caller = await gateway_of(connection).authenticator.tenant(_bearer_key(connection))
+    if caller.terms.suspended and not handler.opt.get("while_suspended"):
+        raise Refusal(
+            Cause.SUSPENDED,
+            f"The tenant {caller.tenant_name!r} is suspended. Only its usage can be read.",
+        )
+    connection.scope["state"]["caller"] = caller
+
+
+async def admin_guard(connection: Connection, handler: BaseRouteHandler) -> None:
+    """A route that declares no scope is open to nobody."""
     authenticator = gateway_of(connection).authenticator
-    connection.scope["state"]["tenant"] = await authenticator.tenant(_bearer_key(connection))
-
-
-async def admin_guard(connection: Connection, _handler: BaseRouteHandler) -> None:
-    await gateway_of(connection).authenticator.admin(_bearer_key(connection))
+    admin = await authenticator.admin(_bearer_key(connection), handler.opt.get("scope"))
+    connection.scope["state"]["admin"] = admin
 
 
 def _bearer_key(connection: Connection) -> str | None:

@@ -9,6 +9,7 @@ from litestar.exceptions import HTTPException, MethodNotAllowedException, NotFou
 from kvgrove.api.context import HttpRequest, request_id_of
 from kvgrove.intake.refusal import Cause, Refusal, shown
 from kvgrove_tenants.errors import InvalidName, NameTaken, StoreError
+from kvgrove_tenants.refusals import Conflict, InvalidField, NotFound, RetryDiffers, ScopeLacking
 
 _STATUS = {
     Cause.INVALID_JSON: 400,
@@ -18,11 +19,15 @@ _STATUS = {
     Cause.DISCONNECTED: 400,
     Cause.INVALID_KEY: 401,
     Cause.FORBIDDEN: 403,
+    Cause.SCOPE_LACKING: 403,
+    Cause.SUSPENDED: 403,
     Cause.UNKNOWN_MODEL: 404,
     Cause.NOT_FOUND: 404,
     Cause.WRONG_METHOD: 405,
     Cause.STALLED: 408,
     Cause.NAME_TAKEN: 409,
+    Cause.CONFLICT: 409,
+    Cause.RETRY_DIFFERS: 409,
     Cause.BODY_TOO_LARGE: 413,
     Cause.INTERNAL: 500,
     Cause.LOADING: 503,
@@ -69,6 +74,16 @@ def _refusal_for(request: HttpRequest, error: Exception) -> Refusal:
             return Refusal(Cause.INVALID_VALUE, str(error), "name")
         case NameTaken():
             return Refusal(Cause.NAME_TAKEN, str(error), "name")
+        case InvalidField():
+            return Refusal(Cause.INVALID_VALUE, str(error), error.field)
+        case NotFound():
+            return Refusal(Cause.NOT_FOUND, str(error))
+        case Conflict():
+            return Refusal(Cause.CONFLICT, str(error))
+        case RetryDiffers():
+            return Refusal(Cause.RETRY_DIFFERS, str(error), "Idempotency-Key")
+        case ScopeLacking():
+            return Refusal(Cause.SCOPE_LACKING, str(error))
         case NotFoundException():
             return Refusal(Cause.NOT_FOUND, f"There is no route {request.method} {path}.")
         case MethodNotAllowedException():

@@ -1,0 +1,101 @@
+"""Reads an admin's body or query. Unlike for inference, null counts and no field is ignored.
+
+A setting that was ignored would leave the operator believing that it holds.
+"""
+
+import asyncio
+import difflib
+import json
+import re
+from typing import Any, TypeVar, get_args
+
+import msgspec
+from msgspec import Struct, structs
+
+from kvgrove.api.context import HttpRequest, gateway_of
+from kvgrove.intake.refusal import Cause, Refusal, invalid
+
+Shape = TypeVar("Shape", bound=Struct)
+
+MAX_BODY_BYTES = 256 * 1024
+_NAME_CHARS = 80
+
+
+async def read_struct(request: HttpRequest, shape: type[Shape]) -> Shape:
+    return _checked(await _read_object(request), shape)
+
+
+async def read_fields(request: HttpRequest, shape: type[Struct]) -> dict[str, Any]:
+    """The fields as they were given, once they are known to fit `shape`."""
+    fields = await _read_object(request)
+    _checked(fields, shape)
+    return fields
+
+
+def read_query(request: HttpRequest, shape: type[Shape]) -> Shape:
+    return _checked(dict(request.query_params.items()), shape, strict=False)
+
+
+async def _read_object(request: HttpRequest) -> dict[str, Any]:
+    data = await _receive(request)
+    try:
+        text = data.decode(json.detect_encoding(data))
+        fields = msgspec.json.decode(text if text.strip() else "{}")
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise _not_json(str(error).removeprefix("JSON is malformed: ")) from error
+    except RecursionError as error:
+        raise _not_json("it is nested too deeply") from error
+    if not isinstance(fields, dict):
+        raise Refusal(Cause.INVALID_VALUE, "The request body must be a JSON object.")
+    return fields
+
+
+async def _receive(request: HttpRequest) -> bytes:
+    seconds = gateway_of(request).limits.stall_seconds
+    body = bytearray()
+    try:
+        async with asyncio.timeout(seconds):
+            while (message := await request.receive())["type"] == "http.request":
+                body += message["body"]
+                if max(len(body), request.content_length or 0) > MAX_BODY_BYTES:
+                    problem = f"An admin request's body may have {MAX_BODY_BYTES} bytes."
+                    raise Refusal(Cause.BODY_TOO_LARGE, problem)
+                if not message["more_body"]:
+                    return bytes(body)
+    except TimeoutError as error:
+        problem = f"The request body did not arrive within {seconds:g} seconds."
+        raise Refusal(Cause.STALLED, problem) from error
+    raise Refusal(Cause.DISCONNECTED, "The connection closed before the body's end.")
+
+
+def _checked(fields: dict[str, Any], shape: type[Shape], *, strict: bool = True) -> Shape:
+    _check_names(fields, shape, "")
+    try:
+        return msgspec.convert(fields, shape, strict=strict)
+    except msgspec.ValidationError as error:
+        # As in: Expected `int`, got `str` - at `$.limit`
+        problem, _, place = str(error).rpartition(" - at `$.")
+        if not problem and (missing := re.search(r"required field `(\w+)`", place)):
+            raise invalid(missing[1], "is required") from error
+        raise invalid(place.rstrip("`"), f"is not valid: {_worded(problem)}") from error
+
+
+def _worded(problem: str) -> str:
+    return problem[:200].replace("Invalid enum value", "it cannot be")
+
+
+def _check_names(fields: dict[str, Any], shape: type[Struct], path: str) -> None:
+    types = {field.encode_name: field.type for field in structs.fields(shape)}
+    for name, value in fields.items():
+        if name not in types:
+            shown = name[:_NAME_CHARS]
+            nearest = difflib.get_close_matches(shown.strip().lower(), types, n=1, cutoff=0.5)
+            advice = f"The nearest is `{nearest[0]}`" if nearest else f"Use {', '.join(types)}"
+            raise invalid(path + shown, f"is not a field of this request. {advice}")
+        for kind in (types[name], *get_args(types[name])):
+            if isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, Struct):
+                _check_names(value, kind, f"{path}{name}.")
+
+
+def _not_json(problem: str) -> Refusal:
+    return Refusal(Cause.INVALID_JSON, f"The request body is not valid JSON: {problem}.")

@@ -1,0 +1,69 @@
+"""The operator's routes for tenants' keys and for admin keys."""
+
+from typing import Annotated
+
+from litestar import delete, get, patch, post
+from msgspec import Meta, Struct
+
+from kvgrove.api.admin_input import read_query, read_struct
+from kvgrove.api.context import PROVISION, READ, HttpRequest, admin_of, gateway_of
+from kvgrove_tenants.admin_keys import AdminKey, CreatedAdminKey, NewAdminKey
+from kvgrove_tenants.paging import Page, PageQuery
+from kvgrove_tenants.tenant_keys import CreatedKey, Key, KeyChanges, NewKey, Rotation
+
+
+class RevokeQuery(Struct):
+    force: Annotated[bool, Meta(description="Revoke even the last key with every scope.")] = False
+
+
+@post("/tenants/{name:str}/keys", opt=PROVISION)
+async def create_key(request: HttpRequest) -> CreatedKey:
+    new = await read_struct(request, NewKey)
+    keys = gateway_of(request).store.keys
+    return await keys.create(admin_of(request), request.path_params["name"], new)
+
+
+@get("/tenants/{name:str}/keys", opt=READ)
+async def list_keys(request: HttpRequest) -> Page[Key]:
+    query = read_query(request, PageQuery)
+    return await gateway_of(request).store.keys.page(request.path_params["name"], query)
+
+
+@patch("/tenants/{name:str}/keys/{key_id:str}", opt=PROVISION)
+async def update_key(request: HttpRequest) -> Key:
+    changes = await read_struct(request, KeyChanges)
+    return await gateway_of(request).store.keys.update(admin_of(request), *_key(request), changes)
+
+
+@post("/tenants/{name:str}/keys/{key_id:str}/rotate", opt=PROVISION, status_code=200)
+async def rotate_key(request: HttpRequest) -> CreatedKey:
+    rotation = await read_struct(request, Rotation)
+    return await gateway_of(request).store.keys.rotate(admin_of(request), *_key(request), rotation)
+
+
+@delete("/tenants/{name:str}/keys/{key_id:str}", opt=PROVISION)
+async def revoke_key(request: HttpRequest) -> None:
+    await gateway_of(request).store.keys.revoke(admin_of(request), *_key(request))
+
+
+@post("/keys", opt=PROVISION)
+async def create_admin_key(request: HttpRequest) -> CreatedAdminKey:
+    new = await read_struct(request, NewAdminKey)
+    return await gateway_of(request).store.admin_keys.create(admin_of(request), new)
+
+
+@get("/keys", opt=READ)
+async def list_admin_keys(request: HttpRequest) -> Page[AdminKey]:
+    return await gateway_of(request).store.admin_keys.page(read_query(request, PageQuery))
+
+
+@delete("/keys/{name:str}", opt=PROVISION)
+async def revoke_admin_key(request: HttpRequest) -> None:
+    gateway = gateway_of(request)
+    even_last = read_query(request, RevokeQuery).force or gateway.authenticator.has_supplied_key
+    name = request.path_params["name"]
+    await gateway.store.admin_keys.revoke(admin_of(request), name, even_last=even_last)
+
+
+def _key(request: HttpRequest) -> tuple[str, str]:
+    return request.path_params["name"], request.path_params["key_id"]

@@ -1,0 +1,82 @@
+"""The operator's routes for tenants and plans."""
+
+from litestar import delete, get, patch, post
+from msgspec import UNSET, UnsetType
+
+from kvgrove.api.admin_input import read_fields, read_query
+from kvgrove.api.context import PROVISION, READ, HttpRequest, admin_of, gateway_of
+from kvgrove.intake.refusal import invalid
+from kvgrove_tenants.own_values import changes_shape
+from kvgrove_tenants.paging import Page, PageQuery
+from kvgrove_tenants.plans import Plan
+from kvgrove_tenants.tenants import CreatedTenant, Tenant
+
+_PLAN = ("plan", str | None | UnsetType, UNSET)
+NewTenant = changes_shape("NewTenant", ("name", str), _PLAN)
+TenantChanges = changes_shape("TenantChanges", _PLAN)
+NewPlan = changes_shape("NewPlan", ("name", str))
+PlanChanges = changes_shape("PlanChanges")
+
+_MAX_IDEMPOTENCY_KEY_CHARS = 255
+
+
+@post("/tenants", opt=PROVISION)
+async def create_tenant(request: HttpRequest) -> CreatedTenant:
+    retry_key = request.headers.get("idempotency-key", "").strip()
+    if len(retry_key) > _MAX_IDEMPOTENCY_KEY_CHARS:
+        raise invalid("Idempotency-Key", f"may have {_MAX_IDEMPOTENCY_KEY_CHARS} characters")
+    values = await read_fields(request, NewTenant)
+    tenants = gateway_of(request).store.tenants
+    return await tenants.create(admin_of(request), values.pop("name"), values, retry_key)
+
+
+@get("/tenants", opt=READ)
+async def list_tenants(request: HttpRequest) -> Page[Tenant]:
+    return await gateway_of(request).store.tenants.page(read_query(request, PageQuery))
+
+
+@get("/tenants/{name:str}", opt=READ)
+async def retrieve_tenant(request: HttpRequest) -> Tenant:
+    return await gateway_of(request).store.tenants.get(request.path_params["name"])
+
+
+@patch("/tenants/{name:str}", opt=PROVISION)
+async def update_tenant(request: HttpRequest) -> Tenant:
+    changes = await read_fields(request, TenantChanges)
+    tenants = gateway_of(request).store.tenants
+    return await tenants.update(admin_of(request), request.path_params["name"], changes)
+
+
+@delete("/tenants/{name:str}", opt=PROVISION)
+async def delete_tenant(request: HttpRequest) -> None:
+    # Each gateway cancels the tenant's work when its directory learns of this.
+    await gateway_of(request).store.tenants.delete(admin_of(request), request.path_params["name"])
+
+
+@post("/plans", opt=PROVISION)
+async def create_plan(request: HttpRequest) -> Plan:
+    values = await read_fields(request, NewPlan)
+    plans = gateway_of(request).store.plans
+    return await plans.create(admin_of(request), values.pop("name"), values)
+
+
+@get("/plans", opt=READ)
+async def list_plans(request: HttpRequest) -> Page[Plan]:
+    return await gateway_of(request).store.plans.page(read_query(request, PageQuery))
+
+
+@get("/plans/{name:str}", opt=READ)
+async def retrieve_plan(request: HttpRequest) -> Plan:
+    return await gateway_of(request).store.plans.get(request.path_params["name"])
+
+
+@patch("/plans/{name:str}", opt=PROVISION)
+async def update_plan(request: HttpRequest) -> Plan:
+    changes = await read_fields(request, PlanChanges)
+    plans = gateway_of(request).store.plans
+    return await plans.update(admin_of(request), request.path_params["name"], changes)
+
+
+@delete("/plans/{name:str}", opt=PROVISION)
+async def delete_plan(request: HttpRequest) -> None:
+    await gateway_of(request).store.plans.delete(admin_of(request), request.path_params["name"])

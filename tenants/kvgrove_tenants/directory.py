@@ -1,0 +1,175 @@
+"""Every key and its holder in memory, kept current by following the audit log."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
+
+from sqlalchemy import select
+from sqlalchemy.ext.asyncio import AsyncSession
+
+from kvgrove_tenants.admin_keys import scopes_of
+from kvgrove_tenants.callers import Admin, Caller
+from kvgrove_tenants.database import Database
+from kvgrove_tenants.own_values import loaded, quota_of, terms_of
+from kvgrove_tenants.tables import AdminKeyRow, AuditRow, PlanRow, TenantKeyRow, TenantRow
+from kvgrove_tenants.vault import Vault
+
+# Further behind than this, reading everything is the cheaper way to catch up.
+_MAX_ENTRIES = 1000
+
+
+@dataclass
+class _Plan:
+    """Shared by its tenants, so that editing it costs the same for any number of them."""
+
+    own_json: str
+
+
+@dataclass(slots=True)
+class _Tenant:
+    id: str
+    name: str
+    own_json: str
+    wrapped_data_key: bytes
+    plan: _Plan
+    digests: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class TenantSecret:
+    tenant: _Tenant
+    key_id: str
+    quota_json: str
+    expires_at: int | None
+    # Built on first use, and again once the plan's values are not the ones it was built from.
+    caller: Caller | None = None
+    plan_json: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class _Rows:
+    """What the database holds for `ids`, or for everything if that is None."""
+
+    ids: set[str] | None
+    tenants: Sequence[Any]
+    keys: Sequence[Any]
+    plans: Sequence[Any]
+    admins: Sequence[Any]
+
+
+class Directory:
+    def __init__(self, database: Database, vault: Vault) -> None:
+        self.on_tenant_deleted: Callable[[str], object] = lambda tenant_id: None
+        self._database = database
+        self._vault = vault
+        self._turn = asyncio.Lock()
+        self._loaded = False
+        self._last_entry: tuple[int, str] | None = None  # its id and nonce
+        self._tenants: dict[str, _Tenant] = {}
+        self._plans: WeakValueDictionary[str | None, _Plan] = WeakValueDictionary()
+        self._admin_digests: dict[str, str] = {}
+        self._holders: dict[str, TenantSecret | Admin] = {}
+
+    def holder(self, key_digest: str) -> TenantSecret | Admin | None:
+        return self._holders.get(key_digest)
+
+    def caller(self, secret: TenantSecret) -> Caller:
+        tenant = secret.tenant
+        if secret.caller is None or secret.plan_json is not tenant.plan.own_json:
+            secret.caller = Caller(
+                tenant_id=tenant.id,
+                tenant_name=tenant.name,
+                terms=terms_of(tenant.plan.own_json, tenant.own_json),
+                key_id=secret.key_id,
+                key_quota=quota_of(loaded(secret.quota_json)),
+                end_user_hash_key=self._vault.derive(
+                    tenant.id, tenant.wrapped_data_key, "end user"
+                ),
+            )
+            secret.plan_json = tenant.plan.own_json
+        return secret.caller
+
+    def tenant_names(self) -> dict[str, str]:
+        """By id."""
+        return {tenant.id: tenant.name for tenant in self._tenants.values()}
+
+    async def catch_up(self) -> None:
+        """Take in all that was committed before the call. One query, if that is nothing new."""
+        async with self._turn:
+            async with self._database.reading() as session:
+                # The log is read first. Rows that are newer than it are read again next time.
+                last_entry, ids = await self._changes(session)
+                rows = None if ids == set() else await _read(session, ids)
+            if rows is not None:
+                self._apply(rows)
+            self._last_entry, self._loaded = last_entry, True
+
+    async def _changes(
+        self, session: AsyncSession
+    ) -> tuple[tuple[int, str] | None, set[str] | None]:
+        """The log's last entry, and the ids changed since the last call; None if unknown."""
+        seen = self._last_entry
+        query = (
+            select(AuditRow.id, AuditRow.nonce, AuditRow.subject_id)
+            .where(AuditRow.id >= (seen[0] if seen else 0))
+            .order_by(AuditRow.id.desc())
+            .limit(_MAX_ENTRIES)
+        )
+        entries = (await session.execute(query)).all()
+        marks = [(entry.id, entry.nonce) for entry in entries]
+        if not entries:
+            return None, set() if self._loaded and seen is None else None
+        if marks[-1] != seen:  # a first load, a long absence or a database restored from backup
+            return marks[0], None
+        return marks[0], {entry.subject_id for entry in entries[:-1] if entry.subject_id}
+
+    def _apply(self, rows: _Rows) -> None:
+        """Does not yield, so a request sees all of a change or none of it."""
+        ids = {*self._tenants, *self._admin_digests} if rows.ids is None else rows.ids
+        dropped = [self._tenants.pop(each) for each in ids if each in self._tenants]
+        digests = [self._admin_digests.pop(each) for each in ids if each in self._admin_digests]
+        for digest in [*digests, *(digest for tenant in dropped for digest in tenant.digests)]:
+            self._holders.pop(digest, None)
+
+        for tenant_id, name, own_json, wrapped, plan_id, plan_json in rows.tenants:
+            plan = self._plans.setdefault(plan_id, _Plan(plan_json or "{}"))
+            self._tenants[tenant_id] = _Tenant(tenant_id, name, own_json, wrapped, plan)
+        for plan_id, own_json in rows.plans:
+            if plan_id in self._plans:
+                self._plans[plan_id].own_json = own_json
+        for key in rows.keys:
+            self._add_key(key)
+        for admin_id, name, digest, scopes_json in rows.admins:
+            self._admin_digests[admin_id] = digest
+            self._holders[digest] = Admin(name, frozenset(scopes_of(scopes_json)))
+
+        for tenant in dropped:
+            if tenant.id not in self._tenants:
+                self.on_tenant_deleted(tenant.id)
+
+    def _add_key(self, key: Any) -> None:
+        if (tenant := self._tenants.get(key.tenant_id)) is None:
+            return
+        ends = {old: min(at, key.expires_at or at) for old, at in loaded(key.retired_json).items()}
+        for digest, expires_at in {**ends, key.digest: key.expires_at}.items():
+            tenant.digests.append(digest)
+            self._holders[digest] = TenantSecret(tenant, key.id, key.quota_json, expires_at)
+
+
+async def _read(session: AsyncSession, ids: set[str] | None) -> _Rows:
+    async def rows(query: Any, column: Any) -> Sequence[Any]:
+        return (await session.execute(query if ids is None else query.where(column.in_(ids)))).all()
+
+    tenant, plan, admin = TenantRow, PlanRow, AdminKeyRow
+    tenants = select(
+        tenant.id, tenant.name, tenant.own_json, tenant.wrapped_data_key, plan.id, plan.own_json
+    )
+    return _Rows(
+        ids,
+        await rows(tenants.select_from(tenant).outerjoin(plan), tenant.id),
+        await rows(select(TenantKeyRow.__table__), TenantKeyRow.tenant_id),
+        await rows(select(plan.id, plan.own_json), plan.id),
+        await rows(select(admin.id, admin.name, admin.digest, admin.scopes_json), admin.id),
+    )

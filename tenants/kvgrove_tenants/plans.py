@@ -1,0 +1,76 @@
+"""Named defaults for tenants."""
+
+import uuid
+from collections.abc import Mapping
+
+from msgspec import structs
+from sqlalchemy import func, select
+
+from kvgrove_tenants import names
+from kvgrove_tenants.audit import AuditLog
+from kvgrove_tenants.callers import Admin
+from kvgrove_tenants.own_values import Values, changed, loaded, terms_of
+from kvgrove_tenants.paging import Page, PageQuery, page_of
+from kvgrove_tenants.refusals import Conflict
+from kvgrove_tenants.tables import PlanRow, TenantRow
+from kvgrove_tenants.terms import Terms
+
+
+class Plan(Terms, frozen=True, kw_only=True, forbid_unknown_fields=False):
+    """A plan's values in effect. `own` holds those that it sets itself."""
+
+    name: str
+    created_at: int
+    own: Values
+
+
+class Plans:
+    def __init__(self, log: AuditLog) -> None:
+        self._log = log
+
+    async def create(self, admin: Admin, name: str, values: Mapping[str, object]) -> Plan:
+        own_json = changed("{}", values)
+        async with self._log.change(admin) as change:
+            await names.check_free(change.session, PlanRow, name)
+            row = PlanRow(id=uuid.uuid4().hex, name=name, own_json=own_json, created_at=change.now)
+            change.session.add(row)
+            change.record("plan.create", name, row.id, None, loaded(own_json))
+            return _plan_of(row)
+
+    async def get(self, name: str) -> Plan:
+        async with self._log.database.reading() as session:
+            return _plan_of(await names.require(session, PlanRow, name))
+
+    async def page(self, query: PageQuery) -> Page[Plan]:
+        rows = select(PlanRow).where(PlanRow.name > query.after()).order_by(PlanRow.name)
+        async with self._log.database.reading() as session:
+            plans = [_plan_of(row) for row in await session.scalars(rows.limit(query.limit + 1))]
+        return page_of(plans, query, lambda plan: plan.name)
+
+    async def update(self, admin: Admin, name: str, changes: Mapping[str, object]) -> Plan:
+        async with self._log.change(admin) as change:
+            row = await names.require(change.session, PlanRow, name)
+            before = loaded(row.own_json)
+            row.own_json = changed(row.own_json, changes)
+            change.record("plan.update", name, row.id, before, loaded(row.own_json))
+            return _plan_of(row)
+
+    async def delete(self, admin: Admin, name: str) -> None:
+        async with self._log.change(admin) as change:
+            row = await names.require(change.session, PlanRow, name)
+            users = select(func.count(), func.min(TenantRow.name)).where(
+                TenantRow.plan_id == row.id
+            )
+            count, example = (await change.session.execute(users)).one()
+            if count:
+                raise Conflict(
+                    f"The plan {name!r} is in use by {count:,} tenant{'s' * (count > 1)}, "
+                    f"such as {example!r}. Move them to another plan first."
+                )
+            await change.session.delete(row)
+            change.record("plan.delete", name, row.id, loaded(row.own_json), None)
+
+
+def _plan_of(row: PlanRow) -> Plan:
+    terms = structs.asdict(terms_of(row.own_json))
+    return Plan(name=row.name, created_at=row.created_at, own=loaded(row.own_json), **terms)

@@ -1,0 +1,25 @@
+"""Changes and look-ups that the store refuses. Messages are fit to show as they are."""
+
+
+class NotFound(Exception):
+    """There is no such tenant, plan or key."""
+
+
+class InvalidField(Exception):
+    """A value cannot be stored."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"`{field}` {problem}.")
+        self.field = field
+
+
+class Conflict(Exception):
+    """What the store holds now does not allow the change."""
+
+
+class RetryDiffers(Exception):
+    """An idempotency key came again with another request."""
+
+
+class ScopeLacking(Exception):
+    """An admin key reached for more than it has."""

@@ -1,0 +1,149 @@
+"""Creating, reading, changing and deleting tenants."""
+
+import uuid
+from collections.abc import Mapping
+
+from msgspec import structs
+from sqlalchemy import select
+from sqlalchemy.ext.asyncio import AsyncSession
+
+from kvgrove_tenants import keys, names
+from kvgrove_tenants.audit import AuditLog, Change
+from kvgrove_tenants.callers import Admin
+from kvgrove_tenants.idempotency import Attempt
+from kvgrove_tenants.own_values import Values, changed, loaded, terms_of
+from kvgrove_tenants.paging import Page, PageQuery, page_of
+from kvgrove_tenants.refusals import Conflict, InvalidField
+from kvgrove_tenants.tables import PlanRow, TenantKeyRow, TenantRow
+from kvgrove_tenants.tenant_keys import NewKey, insert_key
+from kvgrove_tenants.terms import Terms
+from kvgrove_tenants.vault import Vault
+
+
+class Tenant(Terms, frozen=True, kw_only=True, forbid_unknown_fields=False):
+    """A tenant's values in effect. `own` holds those that do not come from its plan."""
+
+    id: str  # the cache namespace; never reused
+    name: str
+    created_at: int
+    plan: str | None
+    own: Values
+
+
+class CreatedTenant(Tenant, frozen=True, kw_only=True):
+    """A new tenant and its first key, which cannot be read again."""
+
+    api_key: str
+
+
+class Tenants:
+    """`values` and `changes` hold `plan` and fields of a `changes_shape`."""
+
+    def __init__(self, log: AuditLog, vault: Vault) -> None:
+        self._log = log
+        self._vault = vault
+
+    async def create(
+        self, admin: Admin, name: str, values: Mapping[str, object], idempotency_key: str = ""
+    ) -> CreatedTenant:
+        async with self._log.change(admin) as change:
+            return await self.insert(change, name, values, idempotency_key)
+
+    async def insert(
+        self, change: Change, name: str, values: Mapping[str, object], idempotency_key: str = ""
+    ) -> CreatedTenant:
+        row = TenantRow(id=uuid.uuid4().hex, name=name, created_at=change.now)
+        row.own_json = changed("{}", _without_plan(values))
+        attempt = Attempt(change, self._vault, idempotency_key, [name, values])
+        if (earlier := await attempt.earlier()) is not None:
+            return await _repeated(change.session, *earlier)
+
+        await names.check_free(change.session, TenantRow, name)
+        plan = await _plan_named(change.session, values.get("plan"))
+        row.plan_id = plan.id if plan else None
+        row.wrapped_data_key = self._vault.new_data_key(row.id)
+        change.session.add(row)
+        await change.session.flush()
+        change.record("tenant.create", name, row.id, None, _state(row, plan))
+        api_key = attempt.remember(row) if idempotency_key else keys.new_tenant_key()
+        insert_key(change, row, NewKey(), api_key)
+        return CreatedTenant(**structs.asdict(_tenant_of(row, plan)), api_key=api_key)
+
+    async def get(self, name: str) -> Tenant:
+        async with self._log.database.reading() as session:
+            row = await names.require(session, TenantRow, name)
+            return _tenant_of(row, await _plan_of(session, row))
+
+    async def page(self, query: PageQuery) -> Page[Tenant]:
+        rows = (
+            select(TenantRow, PlanRow)
+            .outerjoin(PlanRow)
+            .where(TenantRow.name > query.after())
+            .order_by(TenantRow.name)
+            .limit(query.limit + 1)
+        )
+        async with self._log.database.reading() as session:
+            tenants = [_tenant_of(row, plan) for row, plan in await session.execute(rows)]
+        return page_of(tenants, query, lambda tenant: tenant.name)
+
+    async def update(self, admin: Admin, name: str, changes: Mapping[str, object]) -> Tenant:
+        async with self._log.change(admin) as change:
+            row = await names.require(change.session, TenantRow, name)
+            plan = await _plan_of(change.session, row)
+            before = _state(row, plan)
+            if "plan" in changes:
+                plan = await _plan_named(change.session, changes["plan"])
+                row.plan_id = plan.id if plan else None
+            row.own_json = changed(row.own_json, _without_plan(changes))
+            change.record("tenant.update", name, row.id, before, _state(row, plan))
+            return _tenant_of(row, plan)
+
+    async def delete(self, admin: Admin, name: str) -> None:
+        """Its keys and its data key go with it."""
+        async with self._log.change(admin) as change:
+            row = await names.require(change.session, TenantRow, name)
+            before = _state(row, await _plan_of(change.session, row))
+            await change.session.delete(row)
+            change.record("tenant.delete", name, row.id, before, None)
+
+
+async def _repeated(session: AsyncSession, row: TenantRow, api_key: str) -> CreatedTenant:
+    if not await session.scalar(select(TenantKeyRow.id).filter_by(digest=keys.digest(api_key))):
+        raise Conflict(
+            f"This request has already created the tenant {row.name!r}, whose first key has "
+            "since been rotated or revoked. Add a key to the tenant instead."
+        )
+    tenant = _tenant_of(row, await _plan_of(session, row))
+    return CreatedTenant(**structs.asdict(tenant), api_key=api_key)
+
+
+async def _plan_of(session: AsyncSession, row: TenantRow) -> PlanRow | None:
+    return await session.get(PlanRow, row.plan_id) if row.plan_id else None
+
+
+async def _plan_named(session: AsyncSession, name: object) -> PlanRow | None:
+    if name is None:
+        return None
+    plan = await names.find(session, PlanRow, str(name))
+    if plan is None:
+        raise InvalidField("plan", f"must name a plan, and there is none named {name!r:.140}")
+    return plan
+
+
+def _without_plan(values: Mapping[str, object]) -> Values:
+    return {field: value for field, value in values.items() if field != "plan"}
+
+
+def _state(row: TenantRow, plan: PlanRow | None) -> Values:
+    return {"id": row.id, "plan": plan.name if plan else None, **loaded(row.own_json)}
+
+
+def _tenant_of(row: TenantRow, plan: PlanRow | None) -> Tenant:
+    return Tenant(
+        id=row.id,
+        name=row.name,
+        created_at=row.created_at,
+        plan=plan.name if plan else None,
+        own=loaded(row.own_json),
+        **structs.asdict(terms_of(plan.own_json if plan else "{}", row.own_json)),
+    )
