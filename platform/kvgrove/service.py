@@ -90,7 +90,7 @@ class Service:
         opened.push_async_callback(database.close)
         vault = await unlock(database, self._secrets.master_key, settings.master_key_file)
         store = TenantStore(database, vault)
-        ledger = Ledger(database)
+        ledger = Ledger(database, settings.database_file.with_name("unwritten-usage.jsonl"))
         await ledger.start()
         opened.push_async_callback(ledger.close)
         authenticator = Authenticator(store, self._secrets.admin_key)
