@@ -25,6 +25,7 @@ BATCH_ROWS = 500
 # Leaves most of the promised second to the write itself.
 _WRITE_EVERY_SECONDS = 0.25
 _ROLL_UP_EVERY_SECONDS = 3600
+_CLOSE_PATIENCE_SECONDS = 3
 
 
 class Ledger:
@@ -82,11 +83,13 @@ class Ledger:
         """Write what is buffered, or else spill it."""
         self._closing.set()
         if self._writer is not None:
+            # A database that hangs could outlast a supervisor's patience, so the spill goes first.
+            # Should the write succeed after all, the next start skips what it stored.
+            await asyncio.wait([self._writer], timeout=_CLOSE_PATIENCE_SECONDS)
+        if self._buffer:
+            self._spill()
+        if self._writer is not None:
             await self._writer
-        try:
-            await self.flush()
-        except StoreError as error:
-            self._spill(error)
 
     def record(self, entry: UsageEntry) -> None:
         """Never blocks or raises. The entry counts against budgets at once."""
@@ -147,28 +150,29 @@ class Ledger:
                 self._roll_up_at = now + _ROLL_UP_EVERY_SECONDS
 
     async def _keep_writing(self) -> None:
-        while True:
+        last_turn = False
+        while not last_turn:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), _WRITE_EVERY_SECONDS)
-            if self._closing.is_set():
-                return
+            last_turn = self._closing.is_set()
             try:
                 await self.flush()
-                await self._roll_up()
+                if not last_turn:
+                    await self._roll_up()
             except StoreError:
                 continue
             except Exception:
                 logger.exception("Could not write usage; it is kept for another try.")
 
-    def _spill(self, cause: StoreError) -> None:
+    def _spill(self) -> None:
         count = len(self._buffer)
         if self._spill_path is None:
-            logger.error("The usage of %d requests is lost. %s", count, cause)
+            logger.error("The usage of %d requests is lost.", count)
             return
         try:
             write_spill(self._spill_path, self._buffer)
         except (OSError, StoreError) as error:
-            logger.error("The usage of %d requests is lost. %s %s", count, cause, error)
+            logger.error("The usage of %d requests is lost: %s", count, error)
         else:
             logger.warning(
                 "The usage of %d requests waits in %s for the next start.", count, self._spill_path

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from kvgrove_tenants.errors import StoreError
+from kvgrove_tenants.files import sync
 from kvgrove_tenants.usage.entry import UsageEntry
 
 
@@ -35,8 +36,9 @@ def read_spill(path: Path) -> list[UsageEntry]:
 def write_spill(path: Path, entries: Sequence[UsageEntry]) -> None:
     """Add to the file, wholly or not at all. Raises `OSError` or `StoreError`."""
     lines = msgspec.json.Encoder().encode_lines([*read_spill(path), *entries])
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=path.name, delete=False) as file:
         file.write(lines)
-        file.flush()
-        os.fsync(file.fileno())
+    sync(Path(file.name))
     os.replace(file.name, path)
+    sync(path.parent)
