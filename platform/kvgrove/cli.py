@@ -1,5 +1,6 @@
 """The `kvgrove` command. Whatever is slow to import waits until its command runs."""
 
+import importlib
 import os
 from dataclasses import fields
 from typing import Any
@@ -19,6 +20,12 @@ from kvgrove.settings import (
     read_secrets,
 )
 
+_OTHER_COMMANDS = {
+    "tenant": ("kvgrove.commands.tenant", "Manage the tenants of a running server."),
+    "key": ("kvgrove.commands.key", "Manage tenants' keys and admin keys."),
+    "db": ("kvgrove.commands.db", "Migrate, back up and restore the database."),
+    "bench": ("kvgrove.bench.cli", "Measure any OpenAI-compatible server."),
+}
 _NAME_LISTS = frozenset(
     flag_name(each.name) for each in fields(Settings) if each.metadata["kind"] is NAMES
 )
@@ -100,23 +107,21 @@ def _names_a_model(word: str) -> bool:
 
 
 class _Commands(click.Group):
-    """Lists `bench` without importing it."""
+    """Lists the other commands without importing them."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return ["serve", "bench"]
+        return ["serve", *_OTHER_COMMANDS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name != "bench":
+        if cmd_name not in _OTHER_COMMANDS:
             return super().get_command(ctx, cmd_name)
-        from kvgrove.bench.cli import bench
-
-        return bench
+        module, _ = _OTHER_COMMANDS[cmd_name]
+        command: click.Command = getattr(importlib.import_module(module), cmd_name)
+        return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        rows = [
-            ("serve", serve.get_short_help_str(limit=80)),
-            ("bench", "Measure any OpenAI-compatible server."),
-        ]
+        rows = [("serve", serve.get_short_help_str(limit=80))]
+        rows += [(name, summary) for name, (_, summary) in _OTHER_COMMANDS.items()]
         with formatter.section("Commands"):
             formatter.write_dl(rows)
 

@@ -16,8 +16,8 @@ from kvgrove_tenants.tables import InstallationRow
 from kvgrove_tenants.vault import KEY_BYTES, Vault
 
 VARIABLE = "KVGROVE_MASTER_KEY"
+FINGERPRINT = "master_key_fingerprint"  # its name in the table `installation`
 
-_FINGERPRINT = "master_key_fingerprint"
 _MAX_FILE_BYTES = 4096
 
 
@@ -28,33 +28,31 @@ async def unlock(database: Database, given: str | None, file: Path) -> Vault:
     """
     async with database.reading() as session:
         expected = await _recorded_fingerprint(session)
-    vault = _matching_vault(database, expected, given, file)
+    vault = find_vault(str(database.location), expected, given, file)
     await database.migrate()
     if expected and vault:
         return vault
     async with database.writing() as session:
         # Another start may have got here first.
         expected = await _recorded_fingerprint(session)
-        while not (vault := _matching_vault(database, expected, given, file)):
+        while not (vault := find_vault(str(database.location), expected, given, file)):
             _create(file)
         if not expected:
-            session.add(InstallationRow(name=_FINGERPRINT, value=vault.fingerprint))
+            session.add(InstallationRow(name=FINGERPRINT, value=vault.fingerprint))
     return vault
 
 
 async def _recorded_fingerprint(session: AsyncSession) -> str | None:
-    return await (await session.connection()).run_sync(installation_value, _FINGERPRINT)
+    return await (await session.connection()).run_sync(installation_value, FINGERPRINT)
 
 
-def _matching_vault(
-    database: Database, expected: str | None, given: str | None, file: Path
-) -> Vault | None:
-    """None if there is no key, and the database needs none yet."""
+def find_vault(database: str, expected: str | None, given: str | None, file: Path) -> Vault | None:
+    """The key with the `expected` fingerprint. None if there is no key and none is expected."""
     source, text = (VARIABLE, given) if given else (str(file), _read(file))
     if text is None:
         if expected:
             raise StoreError(
-                f"The master key of the database {database.location} is missing: {VARIABLE} is "
+                f"The master key of the database {database} is missing: {VARIABLE} is "
                 f"not set and {file} does not exist. Put the file back, or set the variable to "
                 "its text. Nothing was changed."
             )
@@ -62,7 +60,7 @@ def _matching_vault(
     vault = Vault(_decode(text, source))
     if expected and vault.fingerprint != expected:
         raise StoreError(
-            f"The master key in {source} is not the one that the database {database.location} "
+            f"The master key in {source} is not the one that the database {database} "
             f"was made with: its fingerprint is {vault.fingerprint}, not {expected}. "
             "Nothing was changed."
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 
 import psutil
@@ -11,6 +12,7 @@ import uvloop
 from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
+from kvgrove.models.identity import CheckpointHash
 from kvgrove.protocol import EngineSettings, Sampling
 from tests.serving import wait_until
 
@@ -21,9 +23,11 @@ def run():
         yield runner.run
 
 
-def start(run, process, folder):
+def start(run, process, folder, expected_folder=None):
     settings = EngineSettings(model_folder=str(folder), device="cpu", kv_cache_tokens=8192)
-    return run(WorkerClient.start(process, settings))
+    return run(
+        WorkerClient.start(process, settings, CheckpointHash(expected_folder or folder).result)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -213,3 +217,15 @@ def test_a_worker_that_is_still_loading_exits_with_its_gateway(tmp_path, monkeyp
         assert process.cause_of_death().startswith("exited with status 0")
     finally:
         process.kill()
+
+
+def test_a_worker_that_loaded_other_weights_is_refused_and_ended(run, tiny_model, tmp_path):
+    other = shutil.copytree(tiny_model, tmp_path / "other")
+    weights = bytearray((other / "model.safetensors").read_bytes())
+    weights[-2] ^= 1
+    (other / "model.safetensors").write_bytes(weights)
+    process = WorkerProcess()
+    loaded, expected = (CheckpointHash(folder).result() for folder in (other, tiny_model))
+    with pytest.raises(StartError, match=f"loaded the checkpoint {loaded} .* expects {expected}"):
+        start(run, process, other, expected_folder=tiny_model)
+    assert not psutil.pid_exists(process.pid)

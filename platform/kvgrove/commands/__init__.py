@@ -1,0 +1,1 @@
+"""The operator's commands: `kvgrove db`, `kvgrove tenant` and `kvgrove key`."""

@@ -1,0 +1,135 @@
+"""`kvgrove db`: works on the database itself, with no server."""
+
+import asyncio
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvgrove.errors import StartError
+from kvgrove.settings import MASTER_KEY_VARIABLE, Settings, load_settings, read_secrets
+from kvgrove_migrations.schema import Standing, State
+from kvgrove_tenants import backup as backups
+from kvgrove_tenants.database import Database
+from kvgrove_tenants.dialects import Location, locate
+from kvgrove_tenants.dialects.sqlite import SQLite
+from kvgrove_tenants.errors import StoreError
+from kvgrove_tenants.master_key import find_vault
+
+_MEANINGS: dict[Standing, str] = {
+    "current": "up to date",
+    "older": "this release's is {release}; a start or `kvgrove db upgrade` migrates it",
+    "compatible": "newer than this release's {release}, and compatible with it",
+    "incompatible": "newer than this release's {release}, which cannot use it",
+}
+
+
+def _on_database(command: Callable[..., None]) -> Callable[..., None]:
+    """Finds the database as `kvgrove serve` does, and passes its settings and its location."""
+
+    @click.option("--config", metavar="FILE", help="The server's TOML file of settings.")
+    @click.option("--data-dir", metavar="DIR", help="As for serve. Default: kvgrove-data.")
+    @click.option("--database-url", metavar="URL", help="As for serve.")
+    @functools.wraps(command)
+    def run(config: str | None, **given: Any) -> None:
+        flags = {name: given.pop(name) for name in ("data_dir", "database_url")}
+        flags = {name: text for name, text in flags.items() if text is not None}
+        try:
+            settings = load_settings(flags, os.environ, config)
+            url = settings.database_url
+            command(settings, locate(url) if url else SQLite(settings.database_file), **given)
+        except (StartError, StoreError) as error:
+            raise click.ClickException(str(error)) from None
+
+    return run
+
+
+@click.group()
+def db() -> None:
+    """Migrate, back up and restore the database."""
+
+
+@db.command()
+@_on_database
+def upgrade(settings: Settings, location: Location) -> None:
+    """Create or migrate the schema, as a start does."""
+    _show(location, asyncio.run(_state(location, migrate=True)))
+
+
+@db.command()
+@_on_database
+def current(settings: Settings, location: Location) -> None:
+    """Show the schema's revision. Exits with 1 if this release cannot use it."""
+    _require_existing(location)
+    state = asyncio.run(_state(location, migrate=False))
+    _show(location, state)
+    if state.standing == "incompatible":
+        raise SystemExit(1)
+
+
+@db.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@_on_database
+def backup(settings: Settings, location: Location, file: Path) -> None:
+    """Copy a SQLite database to a new FILE. The server may keep running."""
+    _require_existing(location)
+    backups.back_up(_sqlite(location, "pg_dump --format=custom --file=FILE URL"), file)
+    click.echo(f"Backed up {location} to {file}.")
+    click.echo(
+        "The master key is not in the backup, and no server starts on it without that key. "
+        f"Keep a copy of {settings.master_key_file} or {MASTER_KEY_VARIABLE} in another place."
+    )
+
+
+@db.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@_on_database
+def restore(settings: Settings, location: Location, file: Path) -> None:
+    """Replace a SQLite database with the backup in FILE. The old one is kept."""
+
+    def check_fingerprint(expected: str | None) -> None:
+        given = read_secrets(os.environ).master_key
+        if given or settings.master_key_file.exists():
+            find_vault(str(file), expected, given, settings.master_key_file)
+        elif expected:
+            click.echo(
+                f"Warning: the server will need the backup's master key, as "
+                f"{settings.master_key_file} or in {MASTER_KEY_VARIABLE}.",
+                err=True,
+            )
+
+    database = _sqlite(location, "pg_restore --single-transaction --no-owner --dbname=URL FILE")
+    kept = backups.restore(database, file, check_fingerprint)
+    click.echo(f"Restored {location} from {file}.")
+    if kept:
+        click.echo(f"The database that it replaced is kept as {kept}.")
+
+
+async def _state(location: Location, *, migrate: bool) -> State:
+    database = await (Database.open if migrate else Database.connect)(location)
+    try:
+        return await database.schema_state()
+    finally:
+        await database.close()
+
+
+def _show(location: Location, state: State) -> None:
+    meaning = _MEANINGS[state.standing].format(release=state.release_revision)
+    click.echo(f"{location}: revision {state.revision or 'none'} ({meaning})")
+
+
+def _require_existing(location: Location) -> None:
+    if isinstance(location, SQLite) and not os.path.exists(location.path):
+        raise StoreError(
+            f"There is no database at {location}. Give the server's --data-dir, --database-url "
+            "or --config."
+        )
+
+
+def _sqlite(location: Location, own_tool: str) -> SQLite:
+    if not isinstance(location, SQLite):
+        raise StoreError(f"{location} is PostgreSQL, which has its own tool: {own_tool}")
+    return location

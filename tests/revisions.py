@@ -1,0 +1,35 @@
+"""A made-up later release: this one's revisions, and one more."""
+
+import shutil
+
+from kvgrove_migrations import schema
+from kvgrove_tenants.database import Database
+
+_REVISION = """
+import sqlalchemy as sa
+from alembic import op
+
+revision = "9000"
+down_revision = {previous!r}
+{declaration}
+
+def upgrade():
+    with op.batch_alter_table("tenants") as tenants:
+        tenants.add_column(sa.Column("colour", sa.Text))
+    {last_step}
+"""
+
+
+async def upgrade_to_later_release(url, folder, *, compatible, last_step="pass"):
+    database = await Database.open(url)
+    try:
+        previous = (await database.schema_state()).revision
+        scripts = shutil.copytree(schema.SCRIPTS, folder / "later-release")
+        declaration = f"compatible_from = {previous!r}" if compatible else ""
+        (scripts / "versions" / "r9000_colour.py").write_text(
+            _REVISION.format(previous=previous, declaration=declaration, last_step=last_step)
+        )
+        async with database.writing() as session:
+            await (await session.connection()).run_sync(schema.upgrade, scripts)
+    finally:
+        await database.close()
