@@ -10,9 +10,11 @@ from kvgrove.api import (
     admin_tenants,
     chat,
     completions,
+    metrics,
     models,
     probes,
     requests,
+    usage,
 )
 from kvgrove.api.context import admin_guard, tenant_guard, with_request_ids
 from kvgrove.api.errors import error_response
@@ -29,6 +31,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
             models.list_models,
             models.retrieve_model,
             requests.retrieve_request,
+            usage.retrieve_own_usage,
         ],
     )
     for_admins = Router(
@@ -55,10 +58,14 @@ def create_app(gateway: Gateway) -> ASGIApp:
             admin_keys.revoke_admin_key,
             admin.list_audit_entries,
             admin.retrieve_cache,
+            usage.retrieve_tenant_usage,
+            usage.retrieve_usage,
+            usage.export_usage,
         ],
     )
+    for_scrapers = Router("/", guards=[admin_guard], route_handlers=[metrics.scrape])
     app = Litestar(
-        [probes.live, probes.health, for_tenants, for_admins],
+        [probes.live, probes.health, for_tenants, for_admins, for_scrapers],
         state=State({"gateway": gateway}),
         exception_handlers={Exception: error_response},
         logging_config=None,

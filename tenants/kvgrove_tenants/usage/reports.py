@@ -55,7 +55,12 @@ class UsageReport(Struct, kw_only=True):
     data: list[UsageSum]
 
 
-def group_fields(group_by: Collection[Grouping]) -> list[str]:
+def columns(group_by: Collection[Grouping]) -> list[str]:
+    """The fields that a report's rows have."""
+    return [*_group_fields(group_by), *_SUMS, "cost", "cache_savings"]
+
+
+def _group_fields(group_by: Collection[Grouping]) -> list[str]:
     return [name for group, names in GROUP_FIELDS.items() if group in group_by for name in names]
 
 
@@ -68,11 +73,11 @@ async def usage_report(
     most_rows: int = MOST_REPORT_ROWS,
 ) -> UsageReport:
     """Both days are included. Raises `ReportTooLarge` or `StoreError`."""
-    fields = group_fields(group_by)
-    columns = UsageDayRow.__table__.c
-    groups = [columns[name] for name in (*fields, *PRICES)]
+    fields = _group_fields(group_by)
+    day = UsageDayRow.__table__.c
+    groups = [day[name] for name in (*fields, *PRICES)]
     query = (
-        select(*groups, *(func.sum(columns[name]).label(name) for name in _SUMS))
+        select(*groups, *(func.sum(day[name]).label(name) for name in _SUMS))
         .where(UsageDayRow.day.between(start, end))
         .group_by(*groups)
         .limit(most_rows + 1)

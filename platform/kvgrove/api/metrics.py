@@ -1,0 +1,17 @@
+"""What Prometheus scrapes."""
+
+from litestar import Response, get
+from prometheus_client import generate_latest
+
+from kvgrove.api.context import READ, HttpRequest, gateway_of
+
+
+@get("/metrics", opt=READ, media_type="text/plain", summary="Prometheus metrics")
+async def scrape(request: HttpRequest) -> Response[str]:
+    gateway = gateway_of(request)
+    metrics = gateway.metrics
+    await metrics.refresh_engine(gateway.stats)
+    metrics.usage_backlog.set(gateway.ledger.backlog)
+    return Response(
+        generate_latest(metrics.registry).decode(), media_type="text/plain; version=0.0.4"
+    )
