@@ -192,5 +192,12 @@ def test_drawing_on_another_device_reads_nothing_back():
     assert (chosen.shape, chosen.device.type) == ((3,), "meta")
 
 
+def test_noise_never_lets_a_hopeless_token_win():
+    # In float32, this seed's noise at position 1 holds an exact zero.
+    logits = torch.full((1, 151_936), -40.0)
+    logits[0, 5] = 0
+    assert picks(logits, [draw(seed=154346416771427710)]) == [5]
+
+
 def test_no_rows_give_no_tokens():
     assert sample(torch.empty(0, VOCAB), []) == []

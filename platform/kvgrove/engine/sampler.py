@@ -164,7 +164,8 @@ def _race(weights: Tensor, draws: Sequence[Draw]) -> Tensor:
     noise = np.empty((rows, groups + group_tokens), np.float32)
     for row, draw in enumerate(draws):
         bits = np.random.Philox(key=draw.sampling.seed | len(draw.tokens) << 64)
-        np.random.Generator(bits).standard_exponential(dtype=np.float32, out=noise[row])
+        # Drawn in float32, one value in 2^23 would be zero and win with any weight.
+        noise[row] = np.random.Generator(bits).standard_exponential(noise.shape[1])
     times = torch.from_numpy(noise).to(weights.device).clamp_(min=1e-20)
     group = (weights.sum(dim=2) / times[:, :groups]).argmax(dim=1)
     members = weights[torch.arange(rows, device=weights.device), group]
