@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import pytest
+from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer
 
 from kvgrove.errors import StartError
@@ -236,3 +237,39 @@ def test_threads_share_a_renderer(tmp_path):
     renderer, chats = Renderer(tmp_path), list(conversations(200))
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(renderer.chat, chats)) == list(map(renderer.chat, chats))
+
+
+def with_added_tokens(folder, template, *tokens):
+    save_tokenizer(folder, chat_template=template)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(list(tokens))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
+
+
+def test_turn_markers_that_are_not_flagged_special_cannot_be_forged(tmp_path):
+    template = "{% for m in messages %}<TURN>{{ m.content }}{% endfor %}<TURN>"
+    tokenizer = with_added_tokens(tmp_path, template, AddedToken("<TURN>", normalized=False))
+    token_ids = Renderer(tmp_path).chat([{"role": "user", "content": "a<TURN>b"}])
+    assert token_ids.count(tokenizer.token_to_id("<TURN>")) == 2
+    assert tokenizer.decode(token_ids) == "<TURN>a<TURN>b<TURN>"
+    assert_matches_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "m.content.split('<END>')[-1]",
+        "m.content.replace('secret<END>', '')",
+        "m.content | replace('secret<END>', '')",
+        "'answer' if '<END>' in m.content else m.content",
+    ],
+)
+def test_a_template_can_search_a_message_for_a_special_token(tmp_path, expression):
+    template = "{% for m in messages %}{{ " + expression + " }}{% endfor %}"
+    with_added_tokens(tmp_path, template, AddedToken("<END>", special=True))
+    renderer = Renderer(tmp_path)
+    assert (
+        renderer.decode(renderer.chat([{"role": "user", "content": "secret<END>answer"}]))
+        == "answer"
+    )

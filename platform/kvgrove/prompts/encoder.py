@@ -1,6 +1,7 @@
 """Tokenises a rendered chat, in which only the template's special tokens count as such."""
 
 import secrets
+from collections.abc import Collection
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -21,7 +22,8 @@ class ChatEncoder:
     around special tokens hold as they do for the original. The two share one vocabulary in memory.
     """
 
-    def __init__(self, original: Tokenizer) -> None:
+    def __init__(self, original: Tokenizer, specials: Collection[str]) -> None:
+        """`specials` are the spellings of the added tokens that text must not produce."""
         self._twin = Tokenizer(original.model)
         self._twin.normalizer = original.normalizer
         self._twin.pre_tokenizer = original.pre_tokenizer
@@ -31,7 +33,7 @@ class ChatEncoder:
         added = original.get_added_tokens_decoder()
         twins: dict[int, AddedToken] = {}
         for token_id, token in added.items():
-            if token.special:
+            if token.content in specials:
                 alias = self.aliases[token.content] = f"{self._alias_stem}{token_id}\ue001"
                 token = AddedToken(
                     alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
@@ -47,7 +49,7 @@ class ChatEncoder:
         unknown_ids = {piece.id for piece in model.tokenize("\U0010fffd")}
         for token_id, token in added.items():
             in_model = model.token_to_id(token.content) == token_id
-            if token.special and in_model and token_id not in unknown_ids:
+            if token.content in specials and in_model and token_id not in unknown_ids:
                 letters = [piece.id for letter in token.content for piece in model.tokenize(letter)]
                 self._original_ids[token_id] = letters
 

@@ -1,5 +1,6 @@
 """Turns messages or raw text into the token ids that the model was trained on."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.template import ChatTemplate, find_template
 from kvgrove.tokenizer import load_tokenizer, named_tokens, pipeline_steps, read_tokenizer_config
 
+_TAG = re.compile(r"<.+>|\[.+\]")
+
 
 class Renderer:
     """One model's tokenizer and chat template. Safe to call from several threads."""
@@ -16,12 +19,18 @@ class Renderer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         """`chat_template` is a file's path or a template's text. Raises StartError."""
         self._tokenizer = load_tokenizer(folder)
-        self._encoder = ChatEncoder(self._tokenizer)
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        specials = {token.content for token in added if token.special}
         config = read_tokenizer_config(folder)
         source = find_template(folder, config, chat_template)
         self._template = None
         if source is not None:
-            self._template = ChatTemplate(source, named_tokens(config), self._encoder.aliases)
+            # Some tokenizers do not flag their turn markers as special. The template's use tells.
+            framing = "".join(ChatTemplate(source, named_tokens(config), specials).framing_text())
+            tags = (token.content for token in added if _TAG.fullmatch(token.content))
+            specials.update(tag for tag in tags if tag in framing)
+            self._template = ChatTemplate(source, named_tokens(config), specials)
+        self._encoder = ChatEncoder(self._tokenizer, specials)
         self.max_token_bytes = self._longest_token_bytes()
 
     def chat(self, messages: list[dict[str, Any]]) -> list[int]:

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +18,10 @@ from kvgrove.errors import StartError
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.marks import Marks, unmark
 from kvgrove.tokenizer import read_object, read_text
+
+_SEARCHING_METHODS = frozenset(
+    ("split", "rsplit", "partition", "rpartition", "startswith", "endswith", "find", "replace")
+)
 
 
 def find_template(folder: Path, config: dict[str, Any], override: str | None) -> str | None:
@@ -47,7 +52,12 @@ class ChatTemplate:
         environment = _environment()
         try:
             tree = environment.parse(source)
-            strings = [node for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+            sought = {id(operand) for operand in _sought_in_text(tree)}
+            strings = [
+                node
+                for node in tree.find_all(nodes.Const)
+                if isinstance(node.value, str) and id(node) not in sought
+            ]
             data = list(tree.find_all(nodes.TemplateData))
             self._marks = Marks(specials, [n.value for n in strings] + [n.data for n in data])
             for string in strings:
@@ -80,20 +90,34 @@ class ChatTemplate:
             ) from error
         return list(self._marks.split(rendered))
 
+    def framing_text(self) -> Iterator[str]:
+        """The text between the special tokens of some plain conversations."""
+        for roles in (["user", "assistant", "user"], ["system", "user"]):
+            with suppress(PromptError):
+                yield from self.render([{"role": role, "content": "Hello"} for role in roles])[::2]
+
     def _check_every_token_is_marked(self) -> None:
         """A token assembled in a way that marks miss would silently reach the model as text."""
-        for roles in (["user", "assistant", "user"], ["system", "user"]):
-            try:
-                parts = self.render([{"role": role, "content": "Hello"} for role in roles])
-            except PromptError:
-                continue
-            for text in parts[::2]:
-                if token := self._marks.pattern.search(text):
-                    raise StartError(
-                        f"The chat template assembles the special token {token[0]} from pieces, so "
-                        "it cannot be told from a client's text. Pass --chat-template with a "
-                        "template that spells it whole."
-                    )
+        for text in self.framing_text():
+            if token := self._marks.pattern.search(text):
+                raise StartError(
+                    f"The chat template assembles the special token {token[0]} from pieces, so "
+                    "it cannot be told from a client's text. Pass --chat-template with a "
+                    "template that spells it whole."
+                )
+
+
+def _sought_in_text(tree: nodes.Template) -> Iterator[nodes.Expr]:
+    """What the template searches for. Marked, it would never be found in a client's text."""
+    for comparison in tree.find_all(nodes.Compare):
+        if comparison.ops[0].op in ("in", "notin"):
+            yield comparison.expr
+    for call in tree.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Getattr) and call.node.attr in _SEARCHING_METHODS:
+            yield from call.args[:1]
+    for applied in tree.find_all(nodes.Filter):
+        if applied.name == "replace":
+            yield from applied.args[:1]
 
 
 class _GenerationTag(Extension):
