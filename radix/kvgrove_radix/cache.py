@@ -136,6 +136,9 @@ class PrefixCache:
         """Let go of the path and free the private pages. The handle is empty afterwards."""
         self.allocator.free(handle.pages[self._pages_for(handle.tree_tokens) :])
         for node in handle.node.path():
+            # Otherwise a path that grows turn by turn would get slower to match with each.
+            while node.continues_parent():
+                self.tree.absorb_parent(node)
             node.holds -= 1
             if not node.holds:
                 self._count_idle(node, len(node.pages))

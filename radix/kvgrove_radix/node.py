@@ -29,6 +29,16 @@ class Node:
         self.children: dict[Namespace, Siblings] = {}
         self.holds = 0  # handles whose path runs through all of this node
 
+    def continues_parent(self) -> bool:
+        """Whether the edge to the parent marks nothing: no fork, no change of owner, no handle."""
+        parent = self.parent
+        return (
+            parent is not None
+            and parent.parent is not None
+            and (parent.namespace, parent.holds) == (self.namespace, self.holds)
+            and len(parent.children) == len(parent.children[self.namespace].by_key) == 1
+        )
+
     def path(self) -> Iterator["Node"]:
         """This node and its ancestors, without the root."""
         node = self

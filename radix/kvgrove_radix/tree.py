@@ -61,6 +61,13 @@ class RadixTree:
         self._link(node)
         return head
 
+    def absorb_parent(self, node: Node) -> None:
+        """Undo a split: `node` takes over the pages of a parent that has no other child."""
+        parent = _parent(node)
+        node.tokens[:0], node.pages[:0] = parent.tokens, parent.pages
+        node.parent = _parent(parent)
+        node.parent.children[node.namespace].by_key[self._key(node)] = node
+
     def add_leaf(
         self, parent: Node, namespace: Namespace, tokens: Tokens, pages: list[int]
     ) -> Node:

@@ -166,6 +166,43 @@ def test_an_uncached_request_is_not_starved_by_cached_ones(pages, slots):
     assert uncached.output_tokens == 1
 
 
+@pytest.mark.parametrize("flood", [8, 300])
+def test_a_tenant_that_fills_every_slot_yields_to_another(flood):
+    engine = FakeEngine(pages=400, step_tokens=64, slots=8)
+    streams = [engine.submit(range(10), max_tokens=50) for _ in range(flood)]
+    for _ in range(3):
+        engine.step()
+    assert len(engine.scheduler.running) == 8
+    others = [engine.submit([index], 20, Namespace("b")) for index in range(6)]
+    for _ in range(10):
+        engine.step()
+    assert [other.output_tokens for other in others] == [10] * 4 + [0] * 2
+    assert engine.scheduler.preemptions == 4
+    assert streams[0].output_tokens == 13
+
+
+def test_a_follower_lends_its_turn_to_a_leader_that_would_get_none():
+    engine = FakeEngine(pages=600, step_tokens=32)
+    engine.submit(range(1000, 1400), namespace=Namespace("b"))
+    engine.submit(range(2000, 2900), namespace=Namespace("b"))
+    leader = engine.submit(range(5000, 5700))
+    while leader.handle is None:
+        engine.step()
+    engine.submit(range(4000, 4300), namespace=Namespace("b"))
+    follower = engine.submit([*range(5000, 5060), 1, 2])
+    for _ in range(6):
+        engine.step()
+    assert (follower.output_tokens, follower.cached_tokens) == (1, 60)
+
+
+def test_twins_that_decode_the_same_tokens_leave_one_node():
+    engine = FakeEngine(pages=100)
+    for _ in range(2):
+        engine.submit(range(8), max_tokens=101)
+    engine.drain()
+    assert [len(node.pages) for node in engine.cache.tree.nodes()] == [27]
+
+
 def test_decodes_go_before_prompt_chunks_under_one_budget():
     engine = FakeEngine(step_tokens=8)
     streams = [engine.submit([index], max_tokens=10) for index in range(3)]
