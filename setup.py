@@ -23,8 +23,14 @@ X86_FLAGS = {
 
 
 class BuildKernels(build_ext):
+    def build_extensions(self) -> None:
+        self.parallel = None  # the builds write the same object file
+        super().build_extensions()
+
     def build_extension(self, ext: Extension) -> None:
         flags = ext.extra_compile_args
+        if self.editable_mode:  # if this build fails, newer Python must not load an older library
+            Path("platform", self.get_ext_filename(ext.name)).unlink(missing_ok=True)
         try:
             ext.extra_compile_args, ext.extra_link_args = [*flags, "-fopenmp"], ["-fopenmp"]
             super().build_extension(ext)

@@ -1,11 +1,13 @@
 """What is particular to the native kernels. test_backends.py holds them to the common contract."""
 
+import importlib.util
+import platform
 import shutil
 
 import pytest
 import torch
 
-from kvgrove.kernels.cpu.library import supported_builds
+from kvgrove.kernels.cpu.library import ISAS, supported_builds
 from kvgrove.kernels.cpu.pieces import cut_into_pieces
 from kvgrove.kernels.interface import Batch, KVShape, Rotary
 from tests.kernels.backends import CPU_BACKENDS
@@ -29,8 +31,11 @@ def threads(request):
 
 
 @pytest.mark.skipif(shutil.which("g++") is None, reason="no compiler")
-def test_the_install_built_the_kernels():
-    assert "portable" in supported_builds()
+def test_the_install_built_every_kernel_and_torch_agrees_on_which_can_run():
+    for isa in ISAS if platform.machine() == "x86_64" else ["portable"]:
+        assert importlib.util.find_spec(f"kvgrove.kernels.cpu._{isa}"), f"{isa} did not build"
+    best = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
+    assert (best or "portable") in supported_builds()
 
 
 def test_the_kernels_run_on_as_many_threads_as_torch(threads):

@@ -54,6 +54,7 @@ class Engine:
         self._forward_tokens = 0
 
     @classmethod
+    @sizing.refusing_what_does_not_fit()
     def load(cls, settings: EngineSettings) -> "Engine":
         """Raises StartError for whatever the operator can fix."""
         folder = Path(settings.model_folder)

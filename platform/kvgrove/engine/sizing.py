@@ -1,5 +1,7 @@
 """The limits that the operator left open, chosen from the model, the device and its memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -20,6 +22,18 @@ GIB = 2**30
 CPU_POOL_BYTES = 4 * GIB
 # Small models would otherwise get millions of pages, whose bookkeeping outweighs their KV.
 MAX_DEFAULT_POOL_TOKENS = 2**22
+
+
+@contextmanager
+def refusing_what_does_not_fit() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise StartError(
+            "The weights and one step do not fit in the GPU's free memory. Use a smaller model or "
+            "--dtype, or lower --max-num-batched-tokens (with chunking off, --max-model-len). "
+            f"torch says: {error}"
+        ) from None
 
 
 def step_limits(settings: EngineSettings, device: torch.device) -> Limits:
@@ -109,8 +123,9 @@ def _available_gpu_bytes(
     peak_bytes = torch.cuda.max_memory_reserved(device)
     torch.cuda.empty_cache()
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
-    ours_at_most = free_bytes + torch.cuda.memory_reserved(device)
-    return min(int(total_bytes * settings.gpu_memory_utilization), ours_at_most) - peak_bytes
+    # What other processes use comes out of our share, so that the margin stays free.
+    margin_bytes = int(total_bytes * (1 - settings.gpu_memory_utilization))
+    return free_bytes + torch.cuda.memory_reserved(device) - margin_bytes - peak_bytes
 
 
 def run_trial_step(
@@ -122,4 +137,6 @@ def run_trial_step(
     chunks = [Chunk(index, 0, [0] * length, pages, True) for index in range(sequences)]
     sampling = Sampling(max_tokens=1, top_p=0.99, repetition_penalty=1.1, top_logprobs=1)
     runner = Runner(decoder, backend.kv_pool(shape, 1), shape.page_tokens)
-    runner.run(Plan([], chunks), [Draw(sampling, as_tokens([0]), 1)] * sequences)
+    # One greedy row makes the sampler copy the logits of all the others.
+    samplings = [*[sampling] * (sequences - 1), Sampling(max_tokens=1, temperature=0)]
+    runner.run(Plan([], chunks), [Draw(each, as_tokens([0]), 1) for each in samplings])

@@ -65,9 +65,10 @@ def supported_builds() -> dict[str, Path]:
     """By instruction set, the builds that are installed and that this CPU runs; slowest first."""
     specs = {isa: importlib.util.find_spec(f"{__package__}._{isa}") for isa in ISAS}
     builds = {isa: Path(spec.origin) for isa, spec in specs.items() if spec and spec.origin}
-    if "portable" not in builds:
+    try:
+        allowed = ISAS[: Library(builds["portable"]).cpu_level() + 1]
+    except (KeyError, OSError):  # not built, or built for another system's libraries
         return {}
-    allowed = ISAS[: Library(builds["portable"]).cpu_level() + 1]
     return {isa: path for isa, path in builds.items() if isa in allowed}
 
 
