@@ -52,6 +52,7 @@ class Tenants:
     async def insert(
         self, change: Change, name: str, values: Mapping[str, object], idempotency_key: str = ""
     ) -> CreatedTenant:
+        names.check_name(name)
         row = TenantRow(id=uuid.uuid4().hex, name=name, created_at=change.now)
         row.own_json = changed("{}", _without_plan(values))
         attempt = Attempt(change, self._vault, idempotency_key, [name, values])

@@ -33,7 +33,11 @@ async def read_fields(request: HttpRequest, shape: type[Struct]) -> dict[str, An
 
 
 def read_query(request: HttpRequest, shape: type[Shape]) -> Shape:
-    return _checked(dict(request.query_params.items()), shape, strict=False)
+    query = request.query_params
+    for name in query:
+        if len(query.getall(name)) > 1:
+            raise invalid(name[:_NAME_CHARS], "is given more than once")
+    return _checked(dict(query.items()), shape, strict=False)
 
 
 async def _read_object(request: HttpRequest) -> dict[str, Any]:

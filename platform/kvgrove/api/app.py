@@ -12,6 +12,7 @@ from kvgrove.api import (
     completions,
     metrics,
     models,
+    openapi,
     probes,
     requests,
     usage,
@@ -37,6 +38,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
     for_admins = Router(
         "/admin",
         guards=[admin_guard],
+        response_headers={"cache-control": "no-store"},
         route_handlers=[
             admin_tenants.create_tenant,
             admin_tenants.list_tenants,
@@ -65,7 +67,14 @@ def create_app(gateway: Gateway) -> ASGIApp:
     )
     for_scrapers = Router("/", guards=[admin_guard], route_handlers=[metrics.scrape])
     app = Litestar(
-        [probes.live, probes.health, for_tenants, for_admins, for_scrapers],
+        [
+            probes.live,
+            probes.health,
+            openapi.retrieve_schema,
+            for_tenants,
+            for_admins,
+            for_scrapers,
+        ],
         state=State({"gateway": gateway}),
         exception_handlers={Exception: error_response},
         logging_config=None,

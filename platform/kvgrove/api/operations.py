@@ -1,0 +1,72 @@
+"""What the OpenAPI document says of each route, beyond what its handler's signature tells."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from kvgrove.api import reply_shapes as replies
+from kvgrove.api.admin_keys import RevokeQuery
+from kvgrove.api.admin_tenants import NewPlan, NewTenant, PlanChanges, TenantChanges
+from kvgrove.api.chat import ChatBody
+from kvgrove.api.completions import CompletionBody
+from kvgrove.api.usage import ExportQuery, ReportQuery
+from kvgrove_tenants.admin_keys import NewAdminKey
+from kvgrove_tenants.audit import AuditQuery
+from kvgrove_tenants.paging import PageQuery
+from kvgrove_tenants.tenant_keys import KeyChanges, NewKey, Rotation
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    summary: str
+    body: type[Struct] | None = None
+    query: type[Struct] | None = None
+    headers: tuple[str, ...] = ()
+    reply: object = None  # in place of the handler's return type
+    text_type: str = ""  # a media type of replies that are not JSON
+
+
+def _inference(summary: str, body: type[Struct], reply: type[Struct]) -> Operation:
+    return Operation(summary, body, reply=reply, text_type="text/event-stream")
+
+
+def _report(summary: str, query: type[Struct] = ReportQuery) -> Operation:
+    return Operation(summary, query=query, text_type="text/csv")
+
+
+# By the handler's name, which is also the `operationId` that generated clients depend on.
+OPERATIONS = {
+    "live": Operation("Whether the process answers", reply=replies.Probe),
+    "health": Operation("Whether requests can be served", reply=replies.Probe),
+    "retrieve_schema": Operation("This document"),
+    "scrape": Operation("Prometheus metrics", text_type="text/plain"),
+    "create_chat_completion": _inference("Complete a chat", ChatBody, replies.ChatCompletion),
+    "create_completion": _inference("Complete a prompt", CompletionBody, replies.Completion),
+    "list_models": Operation("List the served model's names", reply=replies.ModelList),
+    "retrieve_model": Operation("Get the model by one of its names", reply=replies.Model),
+    "retrieve_request": Operation("Get a recent request's timings and cache use"),
+    "retrieve_own_usage": _report("Get the caller's usage and limits"),
+    "create_tenant": Operation("Create a tenant", NewTenant, headers=("Idempotency-Key",)),
+    "list_tenants": Operation("List tenants", query=PageQuery),
+    "retrieve_tenant": Operation("Get a tenant"),
+    "update_tenant": Operation("Change a tenant; null restores its plan's value", TenantChanges),
+    "delete_tenant": Operation("Delete a tenant and its keys"),
+    "create_plan": Operation("Create a plan", NewPlan),
+    "list_plans": Operation("List plans", query=PageQuery),
+    "retrieve_plan": Operation("Get a plan"),
+    "update_plan": Operation("Change a plan, and with it its tenants", PlanChanges),
+    "delete_plan": Operation("Delete a plan that no tenant is on"),
+    "create_key": Operation("Add a key to a tenant", NewKey),
+    "list_keys": Operation("List a tenant's keys", query=PageQuery),
+    "update_key": Operation("Change a key's name, expiry or quota", KeyChanges),
+    "rotate_key": Operation("Give a key a new secret", Rotation),
+    "revoke_key": Operation("Revoke a tenant's key"),
+    "create_admin_key": Operation("Create an admin key", NewAdminKey),
+    "list_admin_keys": Operation("List admin keys", query=PageQuery),
+    "revoke_admin_key": Operation("Revoke an admin key", query=RevokeQuery),
+    "list_audit_entries": Operation("List admin changes, newest first", query=AuditQuery),
+    "retrieve_cache": Operation("Get the KV pool's state", reply=replies.CacheReport),
+    "retrieve_tenant_usage": _report("Get a tenant's usage"),
+    "retrieve_usage": _report("Get all tenants' usage"),
+    "export_usage": _report("Export the usage of single requests", ExportQuery),
+}
