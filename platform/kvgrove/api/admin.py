@@ -20,8 +20,10 @@ async def retrieve_cache(request: HttpRequest) -> dict[str, object]:
     gateway = gateway_of(request)
     stats = await gateway.stats()
     names = gateway.authenticator.directory.tenant_names()
-    nothing = TenantCacheStats(cached_tokens=0, held_tokens=0)
+    tenants = dict.fromkeys(names.values(), TenantCacheStats(cached_tokens=0, held_tokens=0))
+    for tenant_id, pages in stats.tenants.items():
+        # A deleted tenant's pages stay until they are evicted. No name has a slash.
+        tenants[names.get(tenant_id, f"deleted/{tenant_id}")] = pages
     report = structs.asdict(stats)
     del report["query_id"]
-    report["tenants"] = {name: stats.tenants.get(each, nothing) for each, name in names.items()}
-    return report
+    return {**report, "tenants": tenants}

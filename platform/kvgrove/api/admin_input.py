@@ -7,7 +7,8 @@ import asyncio
 import difflib
 import json
 import re
-from typing import Any, TypeVar, get_args
+from functools import cache
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Struct, structs
@@ -81,15 +82,27 @@ def _checked(fields: dict[str, Any], shape: type[Shape], *, strict: bool = True)
         problem, _, place = str(error).rpartition(" - at `$.")
         if not problem and (missing := re.search(r"required field `(\w+)`", place)):
             raise invalid(missing[1], "is required") from error
-        raise invalid(place.rstrip("`"), f"is not valid: {_worded(problem)}") from error
+        path = place.rstrip("`")
+        words = _words(_types(shape).get(path.partition("[")[0]))
+        if words and problem.startswith("Invalid enum value"):
+            problem = f"the words that it takes are {words}"
+        raise invalid(path, f"is not valid: {problem[:200]}") from error
 
 
-def _worded(problem: str) -> str:
-    return problem[:200].replace("Invalid enum value", "it cannot be")
+def _words(kind: object) -> str:
+    """The values of the `Literal` within a type."""
+    if get_origin(kind) is Literal:
+        return ", ".join(map(repr, get_args(kind)))
+    return "".join(map(_words, get_args(kind)))
+
+
+@cache
+def _types(shape: type[Struct]) -> dict[str, Any]:
+    return {field.encode_name: field.type for field in structs.fields(shape)}
 
 
 def _check_names(fields: dict[str, Any], shape: type[Struct], path: str) -> None:
-    types = {field.encode_name: field.type for field in structs.fields(shape)}
+    types = _types(shape)
     for name, value in fields.items():
         if name not in types:
             shown = name[:_NAME_CHARS]

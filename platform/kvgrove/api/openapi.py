@@ -60,11 +60,17 @@ class _Schemas:
     def resolve(self) -> Json:
         kinds = [kind for kind, _ in self._wanted]
         schemas, components = msgspec.json.schema_components(
-            kinds, ref_template="#/components/schemas/{name}"
+            kinds, ref_template="#/components/schemas/{name}", schema_hook=_any_value
         )
         for (_, place), schema in zip(self._wanted, schemas, strict=True):
             place.update(schema)
         return components
+
+
+def _any_value(kind: type) -> Json:
+    if kind is not object:
+        raise NotImplementedError
+    return {"description": "Any JSON value."}
 
 
 def _operations(app: Litestar) -> Iterator[tuple[HTTPRoute, str, HTTPRouteHandler]]:
