@@ -1,6 +1,7 @@
 """A made-up later release: this one's revisions, and one more."""
 
 import shutil
+from unittest.mock import patch
 
 from kvgrove_migrations import schema
 from kvgrove_tenants.database import Database
@@ -14,7 +15,8 @@ down_revision = {previous!r}
 {declaration}
 
 def upgrade():
-    with op.batch_alter_table("tenants") as tenants:
+    rebuild = "always" if op.get_context().dialect.name == "sqlite" else "auto"
+    with op.batch_alter_table("tenants", recreate=rebuild) as tenants:
         tenants.add_column(sa.Column("colour", sa.Text))
     {last_step}
 """
@@ -29,7 +31,7 @@ async def upgrade_to_later_release(url, folder, *, compatible, last_step="pass")
         (scripts / "versions" / "r9000_colour.py").write_text(
             _REVISION.format(previous=previous, declaration=declaration, last_step=last_step)
         )
-        async with database.writing() as session:
-            await (await session.connection()).run_sync(schema.upgrade, scripts)
+        with patch.object(schema, "SCRIPTS", scripts):
+            await database.migrate()
     finally:
         await database.close()

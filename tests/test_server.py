@@ -1,19 +1,25 @@
 """`kvgrove serve` as a process. A start costs seconds, so each test follows one through."""
 
+import asyncio
 import json
 import os
 import shlex
 import signal
 import socket
+import sqlite3
 import stat
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
 
 import httpx
 import psutil
 import pytest
+from sqlalchemy import text
 
 from kvgrove.listener import listen, local_url
+from kvgrove.models.identity import CheckpointHash
+from kvgrove_tenants.database import Database
 from tests.mock_hub import REPO, mock_hub
+from tests.postgres import PASSWORD
 from tests.serving import PATIENCE_SECONDS, launch, serve, wait_until
 
 SMALL = ("--device", "cpu", "--kv-cache-tokens", "8K", "--served-model-name", "tiny")
@@ -51,6 +57,12 @@ def completion(server, key):
         headers={"Authorization": f"Bearer {key}"},
         timeout=PATIENCE_SECONDS,
     )
+
+
+def billed_output_tokens(data):
+    with closing(sqlite3.connect(data / "kvgrove.db")) as database:
+        rows = database.execute("SELECT output_tokens FROM usage_requests ORDER BY position")
+        return [tokens for (tokens,) in rows]
 
 
 @contextmanager
@@ -91,6 +103,7 @@ def test_first_start_then_drain_then_second_start(tiny_model, tmp_path):
         headers = dict(header.split(": ") for header in (authorization, content_type))
         reply = httpx.post(url, headers=headers, content=body, timeout=PATIENCE_SECONDS)
         assert reply.json()["usage"]["completion_tokens"] > 0
+        assert reply.json()["system_fingerprint"] == CheckpointHash(tiny_model).result()
         key = server.new_tenant()
 
         assert stat.S_IMODE(data.stat().st_mode) == 0o700
@@ -112,6 +125,13 @@ def test_first_start_then_drain_then_second_start(tiny_model, tmp_path):
             assert list(events)[-1]["usage"]["completion_tokens"] == 8
         assert exit_status(server) == 0
         assert has_ended(worker)
+    assert billed_output_tokens(data) == [reply.json()["usage"]["completion_tokens"], 8]
+
+    files = {file: file.read_bytes() for file in data.iterdir()}
+    with launch(tiny_model, tmp_path, *flags, env={"KVGROVE_MASTER_KEY": "ab" * 32}) as refused:
+        assert exit_status(refused) == 1
+        assert "Error: The master key in KVGROVE_MASTER_KEY is not the one" in refused.log()
+    assert {file: file.read_bytes() for file in data.iterdir()} == files
 
     port = server.url.rpartition(":")[2]
     flags += ("--port", port, "--drain-seconds", "0.2")
@@ -122,6 +142,46 @@ def test_first_start_then_drain_then_second_start(tiny_model, tmp_path):
             again.process.terminate()
             assert "error" in list(events)[-1]
             assert exit_status(again) == 0
+    assert len(billed_output_tokens(data)) == 3
+
+
+@contextmanager
+def another_start_migrating(url):
+    with asyncio.Runner() as runner:
+        held = AsyncExitStack()
+        database = runner.run(Database.connect(url))
+        held.push_async_callback(database.close)
+        try:
+            session = runner.run(held.enter_async_context(database.writing()))
+            runner.run(session.execute(text("SET LOCAL idle_in_transaction_session_timeout = 0")))
+            yield
+        finally:
+            runner.run(held.aclose())
+
+
+def test_a_server_on_postgresql_is_live_while_it_waits_to_migrate(tiny_model, tmp_path, postgres):
+    url = postgres.new_database()
+    env = {"KVGROVE_DATABASE_URL": url, "KVGROVE_MASTER_KEY": "ab" * 32}
+    with ExitStack() as servers:
+        with another_start_migrating(url):
+            server, impatient = (
+                servers.enter_context(launch(tiny_model, tmp_path, *SMALL, env=env))
+                for _ in range(2)
+            )
+            for each in (server, impatient):
+                each.wait_until_listening()
+                assert (status(each, "/live"), status(each, "/health")) == (200, 503)
+            impatient.process.terminate()
+            assert exit_status(impatient) == 0
+        server.wait_until_healthy()
+        with completion(server, server.new_tenant()) as reply:
+            assert b"[DONE]" in reply.read()
+        assert not env.keys() & worker_of(server).environ().keys()
+        server.process.terminate()
+        assert exit_status(server) == 0
+    assert PASSWORD not in server.log()
+    assert postgres.run("psql", "-XAtc", "SELECT output_tokens FROM usage_requests", url) == "8\n"
+    assert not (tmp_path / "data" / "master.key").exists()
 
 
 def test_a_second_signal_exits_at_once_and_the_worker_follows(tiny_model, tmp_path):
@@ -142,6 +202,7 @@ def test_a_workers_death_ends_streams_and_the_server(tiny_model, tmp_path):
             assert "error" in list(events)[-1]
         assert exit_status(server) == 1
         assert "Error: The worker was killed (SIGKILL)" in server.log()
+    assert billed_output_tokens(tmp_path / "data") == [0]
 
 
 def test_probes_answer_during_a_download_and_a_signal_ends_it(tiny_model, tmp_path):
@@ -196,6 +257,13 @@ def test_an_operators_mistake_gets_a_message(tiny_model, tmp_path, flags, messag
     with launch(tiny_model, tmp_path, *flags) as server:
         assert exit_status(server) == 1
     assert message in server.log().partition("Error: ")[2]
+
+
+def test_a_malformed_master_key_creates_no_database(tmp_path):
+    with launch(tmp_path, tmp_path, env={"KVGROVE_MASTER_KEY": "hunter2"}) as server:
+        assert exit_status(server) == 1
+    assert "Error: KVGROVE_MASTER_KEY does not hold a master key" in server.log()
+    assert not list(tmp_path.glob("data/*"))
 
 
 def test_a_missing_model_folder_gets_a_message(tmp_path):

@@ -211,3 +211,21 @@ def test_the_manual_lists_every_setting():
     manual = (ROOT / "docs" / "configuration.md").read_text()
     rows = re.findall(r"^\| `--(?:\[no-\])?([a-z-]+)`", manual, re.MULTILINE)
     assert sorted(rows) == sorted(flag_name(each.name)[2:] for each in fields(Settings))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "database_url = postgresql://user:hunter2@host/name",
+        "database_url = user:hunter2@host/name",
+        "database_url = 'user:hunter2@host/name'",
+        "database_url = ['postgresql://user:hunter2@host/name']",
+        "databse_url = 'postgresql://user:hunter2@host/name",
+        "master_key = 'hunter2'",
+    ],
+)
+def test_a_mistake_beside_a_secret_does_not_show_it(tmp_path, line):
+    (tmp_path / "site.toml").write_text(line)
+    with pytest.raises(StartError, match=r"site\.toml") as caught:
+        load_settings({}, {}, str(tmp_path / "site.toml"))
+    assert "hunter2" not in str(caught.value)

@@ -30,15 +30,15 @@ class State:
     standing: Standing  # the last two are newer than this release
 
 
-def alembic_config(connection: Connection | None = None, scripts: Path = SCRIPTS) -> Config:
+def alembic_config(connection: Connection | None = None) -> Config:
     config = Config(attributes={"connection": connection})
     # Alembic's options pass through configparser, to which "%" is special.
-    config.set_main_option("script_location", str(scripts).replace("%", "%%"))
+    config.set_main_option("script_location", str(SCRIPTS).replace("%", "%%"))
     return config
 
 
-def state(connection: Connection, scripts: Path = SCRIPTS) -> State:
-    known = [script.revision for script in ScriptDirectory(scripts).walk_revisions()]
+def state(connection: Connection) -> State:
+    known = [script.revision for script in ScriptDirectory(SCRIPTS).walk_revisions()]
     revision = MigrationContext.configure(connection).get_current_revision()
     standing: Standing
     if revision == known[0]:
@@ -52,12 +52,12 @@ def state(connection: Connection, scripts: Path = SCRIPTS) -> State:
     return State(revision, known[0], standing)
 
 
-def upgrade(connection: Connection, scripts: Path = SCRIPTS) -> State:
+def upgrade(connection: Connection) -> State:
     """Apply any missing revisions in the caller's transaction, which excludes other writers."""
-    if (found := state(connection, scripts)).standing != "older":
+    if (found := state(connection)).standing != "older":
         return found
-    command.upgrade(alembic_config(connection, scripts), "head")
-    newest = ScriptDirectory(scripts).get_revision(found.release_revision)
+    command.upgrade(alembic_config(connection), "head")
+    newest = ScriptDirectory(SCRIPTS).get_revision(found.release_revision)
     oldest = getattr(newest.module, "compatible_from", newest.revision)
     connection.execute(delete(_INSTALLATION).where(_INSTALLATION.c.name == _COMPATIBLE_FROM))
     connection.execute(insert(_INSTALLATION).values(name=_COMPATIBLE_FROM, value=oldest))
@@ -68,4 +68,5 @@ def installation_value(connection: Connection, name: str) -> str | None:
     """Works at any revision, and before the first."""
     if not inspect(connection).has_table(_INSTALLATION.name):
         return None
-    return connection.scalar(select(_INSTALLATION.c.value).where(_INSTALLATION.c.name == name))
+    value: str | None = connection.scalar(select(_INSTALLATION.c.value).filter_by(name=name))
+    return value

@@ -22,12 +22,13 @@ from kvgrove.intake.limits import Limits
 from kvgrove.listener import BACKLOG, local_url
 from kvgrove.models.config import read_config
 from kvgrove.models.identity import CheckpointHash
+from kvgrove.opening import OpeningApp
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.settings import Secrets, Settings
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.dialects.sqlite import SQLite
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.master_key import unlock
+from kvgrove_tenants.master_key import check_form, unlock
 from kvgrove_tenants.store import TenantStore
 from kvgrove_tenants.usage.ledger import Ledger
 
@@ -74,18 +75,18 @@ class Service:
     async def run(self) -> None:
         """Returns after a requested stop. Raises StartError if the start or the worker fails."""
         try:
-            async with contextlib.AsyncExitStack() as opened:
-                # A migration, or the wait for another start's, can be long.
+            async with contextlib.AsyncExitStack() as opened, self._http() as http:
                 gateway = await self._unless_stopped(self._open_gateway(opened))
                 if gateway is not None:
-                    async with self._http(gateway):
-                        await self._serve(gateway)
+                    http.app = create_app(gateway)
+                    await self._serve(gateway)
         except StoreError as error:
             raise StartError(str(error)) from error
 
     async def _open_gateway(self, opened: contextlib.AsyncExitStack) -> Gateway:
         """However serving ends, `opened` writes out the ledger before it closes the database."""
         settings = self._settings
+        check_form(self._secrets.master_key, settings.master_key_file)
         database = await Database.connect(settings.database_url or SQLite(settings.database_file))
         opened.push_async_callback(database.close)
         vault = await unlock(database, self._secrets.master_key, settings.master_key_file)
@@ -109,9 +110,11 @@ class Service:
         )
 
     @contextlib.asynccontextmanager
-    async def _http(self, gateway: Gateway) -> AsyncIterator[None]:
+    async def _http(self) -> AsyncIterator[OpeningApp]:
+        app = OpeningApp()
         config = uvicorn.Config(
-            create_app(gateway),
+            app,
+            lifespan="off",
             http="httptools",
             ws="none",
             backlog=BACKLOG,
@@ -126,7 +129,7 @@ class Service:
         server = _HttpServer(config)
         serving = asyncio.create_task(server.serve([self._listener]))
         try:
-            yield
+            yield app
         finally:
             server.should_exit = True
             self._loop.call_later(_FLUSH_SECONDS, server.drop_connections)

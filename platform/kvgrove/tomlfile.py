@@ -69,4 +69,6 @@ def _advice(text: str, error: ValueError) -> str:
     line = text.split("\n")[int(where[1]) - 1 if where else -1]
     if not line:
         return ""
-    return f' The line is {line!a:.120}; a setting looks like: device = "cpu"'
+    # A URL may hold a password.
+    line = re.sub(r"(://|database.url).+", r"\1...", line, count=1)
+    return f' The line is {line!a:.120}; a setting looks like: name = "text"'

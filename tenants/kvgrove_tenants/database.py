@@ -20,6 +20,8 @@ TIMEOUT_SECONDS = 10.0
 # The same during a migration, which may rebuild a large table or wait for another start's.
 _MIGRATION_SECONDS = 3600.0
 
+_FAILURES: tuple[type[Exception], ...] = (SQLAlchemyError, OSError, *DRIVER_ERRORS)
+
 
 class Database:
     def __init__(self, location: Location, held: ExitStack, timeout_seconds: float) -> None:
@@ -117,7 +119,7 @@ class Database:
     def _explaining(self, action: str) -> Iterator[None]:
         try:
             yield
-        except (SQLAlchemyError, OSError, *DRIVER_ERRORS) as error:
+        except _FAILURES as error:
             cause = str(error.orig if isinstance(error, DBAPIError) else error)
             if isinstance(error, TimeoutError):
                 cause = "it did not answer in time"

@@ -42,6 +42,11 @@ async def unlock(database: Database, given: str | None, file: Path) -> Vault:
     return vault
 
 
+def check_form(given: str | None, file: Path) -> None:
+    """Refuse what is no key at all, before a database is created for it."""
+    find_vault("", None, given, file)
+
+
 async def _recorded_fingerprint(session: AsyncSession) -> str | None:
     return await (await session.connection()).run_sync(installation_value, FINGERPRINT)
 

@@ -10,9 +10,13 @@ from contextlib import asynccontextmanager, closing
 import pytest
 from sqlalchemy import text
 
+from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.errors import StoreError
+from kvgrove_tenants.paging import PageQuery
+from kvgrove_tenants.store import TenantStore
 from kvgrove_tenants.tables import InstallationRow
+from kvgrove_tenants.vault import Vault
 from tests.postgres import PASSWORD
 from tests.revisions import upgrade_to_later_release
 
@@ -89,13 +93,17 @@ def test_a_release_runs_through_a_compatible_upgrade_and_starts_again_after_it(
 ):
     async def check():
         async with opened(database_url) as running:
-            await increment(running)
+            store = TenantStore(running, Vault(bytes(32)))
+            await store.tenants.create(SUPPLIED_ADMIN, "before", {})
             await upgrade_to_later_release(database_url, tmp_path, compatible=True)
-            await increment(running)
+            await store.tenants.create(SUPPLIED_ADMIN, "after", {})
         async with opened(database_url) as rolled_back:
             state = await rolled_back.schema_state()
             assert (state.revision, state.standing) == ("9000", "compatible")
-            assert await read(rolled_back) == 2
+            # SQLite has rebuilt the table of tenants, to which their keys refer.
+            store = TenantStore(rolled_back, Vault(bytes(32)))
+            for name in ("before", "after"):
+                assert len((await store.keys.page(name, PageQuery())).data) == 1
 
     asyncio.run(check())
 

@@ -74,7 +74,7 @@ class Remote:
         check_name(name)
         headers = {"Idempotency-Key": secrets.token_hex(16)}
         body = {**values, "name": name}
-        unknown = None
+        unknown: click.ClickException | None = None
         for wait_seconds in (0, *_RETRY_WAITS_SECONDS):
             time.sleep(wait_seconds)
             try:
