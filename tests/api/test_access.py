@@ -42,7 +42,7 @@ def test_no_route_answers_without_a_valid_key(anyone, routes, key):
             error = error_of(call(anyone, method, path, sent), 401)
             assert error["code"] == "invalid_api_key", (method, path)
         for other in ("HEAD", "OPTIONS"):
-            assert call(anyone, other, path, {}).content == b"", (other, path)
+            assert call(anyone, other, path, {}).status_code in (401, 405), (other, path)
 
 
 def test_tenants_and_admins_keep_to_their_own_routes(server, anyone, routes, key):

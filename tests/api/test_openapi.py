@@ -44,6 +44,7 @@ def test_the_document_is_valid_and_names_no_other_host(document):
     assert "://" not in json.dumps(document)
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
+            assert operation["summary"], f"{operation['operationId']} is not in OPERATIONS"
             assert ("requestBody" in operation) == (method in ("post", "patch")), (method, path)
 
 
@@ -92,12 +93,12 @@ def fuzz(model, folder, database_url, *options):
 
 
 def test_a_short_schemathesis_run_finds_no_failure(tiny_model, tmp_path, postgres):
-    options = ["--phases", "fuzzing", "--max-examples", "12"]
+    options = ["--phases", "examples,fuzzing", "--max-examples", "10"]
     fuzz(tiny_model, tmp_path, postgres.new_database(), *options)
 
 
 @pytest.mark.acceptance
 @pytest.mark.timeout(3600)
 def test_a_long_schemathesis_run_finds_no_failure(tiny_model, tmp_path, database_url):
-    options = ["--phases", "coverage,fuzzing,stateful", "--max-examples", "100"]
+    options = ["--phases", "examples,coverage,fuzzing,stateful", "--max-examples", "100"]
     fuzz(tiny_model, tmp_path, database_url, *options)

@@ -30,7 +30,6 @@ async def retrieve_schema(request: HttpRequest) -> dict[str, object]:
 
 
 def document(app: Litestar) -> Json:
-    """Raises KeyError for a route that is missing from `OPERATIONS`."""
     schemas = _Schemas()
     paths: Json = {}
     for route, method, handler in _operations(app):
@@ -82,7 +81,7 @@ def _operations(app: Litestar) -> Iterator[tuple[HTTPRoute, str, HTTPRouteHandle
 
 
 def _describe(route: HTTPRoute, handler: HTTPRouteHandler, schemas: _Schemas) -> Json:
-    operation = OPERATIONS[handler.handler_name]
+    operation = OPERATIONS.get(handler.handler_name, Operation(""))
     described: Json = {
         "operationId": handler.handler_name,
         "summary": operation.summary,
@@ -97,7 +96,8 @@ def _describe(route: HTTPRoute, handler: HTTPRouteHandler, schemas: _Schemas) ->
         },
     }
     if operation.body:
-        content = {_JSON: {"schema": schemas.of(operation.body)}}
+        example = {"example": operation.example} if operation.example else {}
+        content = {_JSON: {"schema": schemas.of(operation.body), **example}}
         described["requestBody"] = {"required": True, "content": content}
     return described
 

@@ -20,14 +20,18 @@ from kvgrove_tenants.tenant_keys import KeyChanges, NewKey, Rotation
 class Operation:
     summary: str
     body: type[Struct] | None = None
+    example: dict[str, object] | None = None  # of the body
     query: type[Struct] | None = None
     headers: tuple[str, ...] = ()
     reply: object = None  # in place of the handler's return type
     text_type: str = ""  # a media type of replies that are not JSON
 
 
-def _inference(summary: str, body: type[Struct], reply: type[Struct]) -> Operation:
-    return Operation(summary, body, reply=reply, text_type="text/event-stream")
+def _inference(
+    summary: str, body: type[Struct], reply: type[Struct], **fields: object
+) -> Operation:
+    example = {"model": "MODEL", "max_tokens": 32, **fields}
+    return Operation(summary, body, example, reply=reply, text_type="text/event-stream")
 
 
 def _report(summary: str, query: type[Struct] = ReportQuery) -> Operation:
@@ -40,26 +44,41 @@ OPERATIONS = {
     "health": Operation("Whether requests can be served", reply=replies.Probe),
     "retrieve_schema": Operation("This document"),
     "scrape": Operation("Prometheus metrics", text_type="text/plain"),
-    "create_chat_completion": _inference("Complete a chat", ChatBody, replies.ChatCompletion),
-    "create_completion": _inference("Complete a prompt", CompletionBody, replies.Completion),
+    "create_chat_completion": _inference(
+        "Complete a chat",
+        ChatBody,
+        replies.ChatCompletion,
+        messages=[{"role": "user", "content": "Hello"}],
+    ),
+    "create_completion": _inference(
+        "Complete a prompt", CompletionBody, replies.Completion, prompt="Once upon a time"
+    ),
     "list_models": Operation("List the served model's names", reply=replies.ModelList),
     "retrieve_model": Operation("Get the model by one of its names", reply=replies.Model),
     "retrieve_request": Operation("Get a recent request's timings and cache use"),
     "retrieve_own_usage": _report("Get the caller's usage and limits"),
-    "create_tenant": Operation("Create a tenant", NewTenant, headers=("Idempotency-Key",)),
+    "create_tenant": Operation(
+        "Create a tenant", NewTenant, {"name": "acme"}, headers=("Idempotency-Key",)
+    ),
     "list_tenants": Operation("List tenants", query=PageQuery),
     "retrieve_tenant": Operation("Get a tenant"),
-    "update_tenant": Operation("Change a tenant; null restores its plan's value", TenantChanges),
+    "update_tenant": Operation(
+        "Change a tenant; null restores its plan's value",
+        TenantChanges,
+        {"tokens_per_minute": "unlimited"},
+    ),
     "delete_tenant": Operation("Delete a tenant and its keys"),
     "create_plan": Operation("Create a plan", NewPlan),
     "list_plans": Operation("List plans", query=PageQuery),
     "retrieve_plan": Operation("Get a plan"),
-    "update_plan": Operation("Change a plan, and with it its tenants", PlanChanges),
+    "update_plan": Operation(
+        "Change a plan, and with it its tenants", PlanChanges, {"requests_per_minute": 60}
+    ),
     "delete_plan": Operation("Delete a plan that no tenant is on"),
     "create_key": Operation("Add a key to a tenant", NewKey),
     "list_keys": Operation("List a tenant's keys", query=PageQuery),
     "update_key": Operation("Change a key's name, expiry or quota", KeyChanges),
-    "rotate_key": Operation("Give a key a new secret", Rotation),
+    "rotate_key": Operation("Give a key a new secret", Rotation, {"grace_seconds": 3600}),
     "revoke_key": Operation("Revoke a tenant's key"),
     "create_admin_key": Operation("Create an admin key", NewAdminKey),
     "list_admin_keys": Operation("List admin keys", query=PageQuery),
