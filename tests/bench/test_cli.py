@@ -3,11 +3,14 @@ import json
 import socket
 import subprocess
 import sys
+from collections import Counter
 
+import httpx
 import pytest
 from click.testing import CliRunner
 
 from kvgrove.bench.cli import bench
+from tests.api.calls import bearer
 from tests.bench.scripted_server import scripted_server
 from tests.serving import serve
 
@@ -32,7 +35,7 @@ def test_targets_alternate_and_see_the_same_fresh_prompts(run):
         result = run(*targets, "--repeats", 2, "--json")
     report = json.loads(result.stdout)
     assert sorted(map(str, a.chats())) == sorted(map(str, b.chats()))
-    assert len(set(first_lines(a))) == 1 + 2 * (3 + 2 + 1)
+    assert len(set(first_lines(a))) == 1 + 2 * (3 + 2 + 1 + 1)
     lines = [(url, body["messages"][0]["content"]) for url, _, _, body in seen if body]
     first_to_see = {line: url for url, line in reversed(lines)}
     leaders = [first_to_see[line] for _, line in lines]
@@ -40,7 +43,7 @@ def test_targets_alternate_and_see_the_same_fresh_prompts(run):
     for _, body in a.chats():
         assert (body["model"], body["temperature"], body["ignore_eos"]) == ("listed-model", 0, True)
 
-    assert list(report["scenarios"]) == ["agents", "cold-128", "cold-1000", "fanout"]
+    assert list(report["scenarios"]) == ["agents", "cold-128", "cold-1000", "fanout", "repeat"]
     fanout = report["scenarios"]["fanout"]
     counts = [fanout["figures"]["b"][f"{kind}_tokens"] for kind in ("cached", "computed", "output")]
     assert counts == [8 * 30, 8 * 70, 8 * 32]
@@ -84,6 +87,9 @@ def test_a_refused_key_is_explained(run):
         ("--url {url} --api-key é", "--api-key"),
         ("--url {url} --target a={url}", "not both"),
         ("--url {url}x", "not a URL"),
+        ("intake --url {url} --admin-key k", "two kvgrove servers"),
+        ("intake --target a={url} --target b={url}", "--admin-key"),
+        ("intake cold --target a={url} --target b={url} --admin-key k", "runs alone"),
         ("--url nowhere", "not a URL"),
         ("--target {url}", "NAME=URL"),
         ("--target a={url} --target a={url}", "named 'a'"),
@@ -103,10 +109,43 @@ def test_the_client_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_kvgrove_serves_the_shared_prefixes_from_its_cache(run, tiny_model, tmp_path):
-    with serve(tiny_model, tmp_path) as server:
-        refused = run("--url", server.url, "--admin-key", "wrong")
-        result = run("--url", server.url, "--admin-key", server.admin_key, "--json")
+@pytest.fixture(scope="module")
+def kvgrove(tiny_model, tmp_path_factory):
+    with serve(tiny_model, tmp_path_factory.mktemp("bench")) as server:
+        yield server
+
+
+def test_intake_uses_every_key_and_gives_neither_side_a_cache_hit(run, kvgrove):
+    def requests_by_tenant():
+        reply = httpx.get(
+            f"{kvgrove.url}/admin/usage?group_by=tenant&start=2000-01-01",
+            headers=bearer(kvgrove.admin_key),
+        )
+        return Counter({row["tenant_name"]: row["requests"] for row in reply.json()["data"]})
+
+    before = requests_by_tenant()
+    targets = ["--target", f"many={kvgrove.url}", "--target", f"one={kvgrove.url}"]
+    result = run("intake", *targets, "--tenants", 30, "--admin-key", kvgrove.admin_key, "--json")
+    assert result.exit_code == 0, result.stderr
+    one, *many = [count for _, count in (requests_by_tenant() - before).most_common()]
+    assert (one, sum(many), len(many)) == (30 + 50, 30 + 50, 30)
+    summary = json.loads(result.stdout)["scenarios"]["intake"]
+    many, one = summary["figures"].values()
+    assert many["cached_tokens"] == one["cached_tokens"] == 0
+    ratio = many["median_request_ms"] / one["median_request_ms"]
+    assert summary["ratios"]["median_request_ms"] == {"ratio": ratio, "peer": "one"}
+
+
+def test_intake_never_shows_the_admin_key_to_another_kind_of_server(run):
+    with scripted_server() as server:
+        targets = ["--target", f"a={server.url}", "--target", f"b={server.url}"]
+        assert "not kvgrove" in run("intake", *targets, "--admin-key", "root").stderr
+    assert {key for _, _, key, _ in server.seen} == {""}
+
+
+def test_kvgrove_serves_the_shared_prefixes_from_its_cache(run, kvgrove):
+    refused = run("--url", kvgrove.url, "--admin-key", "wrong")
+    result = run("--url", kvgrove.url, "--admin-key", kvgrove.admin_key, "--json")
     assert "Check --admin-key" in refused.stderr
     assert result.exit_code == 0, result.stderr
     scenarios = json.loads(result.stdout)["scenarios"]
@@ -115,3 +154,8 @@ def test_kvgrove_serves_the_shared_prefixes_from_its_cache(run, tiny_model, tmp_
     assert 3000 <= figures["agents"]["computed_tokens"] < 4500
     assert 990 <= figures["cold-1000"]["computed_tokens"] < 1050
     assert figures["fanout"]["cached_tokens"] >= 8000
+    repeat = figures["repeat"]
+    assert repeat["cached_tokens"] >= repeat["prompt_tokens"] / 2 - 1 >= 490
+    assert repeat["computed_tokens"] >= 490
+    ratio = repeat["repeated_ttft_ms"] / repeat["uncached_ttft_ms"]
+    assert repeat["repeated_to_uncached_ttft"] == pytest.approx(ratio)

@@ -2,13 +2,15 @@
 
 import re
 import secrets
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
 import msgspec
 
+from kvgrove.bench import intake
 from kvgrove.bench.client import Target
-from kvgrove.bench.driver import alternate
+from kvgrove.bench.driver import Run, alternate
 from kvgrove.bench.errors import BenchError
 from kvgrove.bench.material import Ruler, generate, read_tau_bench
 from kvgrove.bench.report import Report, cpu_name, print_tables, usable_cores
@@ -21,7 +23,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 @click.command()
-@click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.argument("workloads", nargs=-1, type=click.Choice([*WORKLOADS, "intake"]))
 @click.option("--url", help=f"The server to measure.  [default: {DEFAULT_URL}]")
 @click.option(
     "--target",
@@ -52,6 +54,13 @@ DEFAULT_URL = "http://127.0.0.1:8000"
     show_default=True,
     help="How often each target runs each workload.",
 )
+@click.option(
+    "--tenants",
+    type=click.IntRange(1, 1_000_000),
+    default=10_000,
+    show_default=True,
+    help="For intake: how many to create on the first target.",
+)
 @click.option("--seed", type=int, help="Send an earlier run's prompts again.  [default: random]")
 @click.option(
     "--timeout",
@@ -73,26 +82,34 @@ def bench(
     data: Path | None,
     quick: bool,
     repeats: int,
+    tenants: int,
     seed: int | None,
     timeout_seconds: int,
     as_json: bool,
 ) -> None:
-    """Measure any OpenAI-compatible server. With no workload named, all of them run."""
+    """Measure any OpenAI-compatible server. With no workload named, all but intake run."""
     seed = secrets.randbits(32) if seed is None else seed
     keys = [_checked_key("--api-key", key) for key in api_keys]
     admin_key = None if admin_key is None else _checked_key("--admin-key", admin_key)
     try:
         targets = _targets(url, named_urls, timeout_seconds)
-        ruler = Ruler(tokenizer)
-        material = generate(ruler) if data is None else read_tau_bench(data)
-        scripts = [Script(material, ruler, quick, seed, repeat) for repeat in range(repeats)]
-        chosen = [WORKLOADS[name] for name in dict.fromkeys(workloads or WORKLOADS)]
-        plan = [[each for workload in chosen for each in workload(script)] for script in scripts]
-        for target in targets:
-            target.prepare(keys, admin_key, model)
-            target.chat(warm_up(scripts[0]))
+        if "intake" in workloads:
+            if set(workloads) != {"intake"} or len(targets) != 2 or admin_key is None:
+                raise click.UsageError(
+                    "intake runs alone, with --admin-key and two kvgrove servers: "
+                    "--target many=URL --target one=URL."
+                )
+            source = "generated"
+            intake.populate(targets, admin_key, model, tenants)
+            pending = intake.measure(targets, tenants, 50 if quick else 1000, repeats, seed)
+        else:
+            ruler = Ruler(tokenizer)
+            material = generate(ruler) if data is None else read_tau_bench(data)
+            source = material.source
+            scripts = [Script(material, ruler, quick, seed, repeat) for repeat in range(repeats)]
+            pending = _run_workloads(workloads, scripts, targets, keys, admin_key, model)
         runs = []
-        for run in alternate(plan, targets):
+        for run in pending:
             click.echo(f"{run.scenario.name} on {run.target}: {run.seconds:.1f} s", err=True)
             runs.append(run)
     except (BenchError, StartError) as error:
@@ -101,7 +118,7 @@ def bench(
     report = Report(
         cpu=cpu_name(),
         cores=usable_cores(),
-        data=material.source,
+        data=source,
         quick=quick,
         seed=seed,
         repeats=repeats,
@@ -111,6 +128,22 @@ def bench(
     print_tables(report, stderr=as_json)
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(report)).decode())
+
+
+def _run_workloads(
+    names: Sequence[str],
+    scripts: Sequence[Script],
+    targets: Sequence[Target],
+    keys: Sequence[str],
+    admin_key: str | None,
+    model: str | None,
+) -> Iterator[Run]:
+    chosen = [WORKLOADS[name] for name in dict.fromkeys(names or WORKLOADS)]
+    plan = [[each for workload in chosen for each in workload(script)] for script in scripts]
+    for target in targets:
+        target.prepare(keys, admin_key, model)
+        target.chat(warm_up(scripts[0]))
+    return alternate(plan, targets)
 
 
 def _checked_key(flag: str, key: str) -> str:

@@ -7,7 +7,7 @@ CPU time for each chunk. That matters when the client shares its cores with the 
 import http.client
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -94,10 +94,7 @@ class Target:
         """Settle on the tenants' keys and the model's name."""
         self._keys = api_keys
         if admin_key and self._is_kvgrove():
-            stem = f"bench-{secrets.token_hex(4)}"
-            bodies = [{"name": f"{stem}-{tenant}"} for tenant in range(TENANTS)]
-            made = [self._call("/admin/tenants", admin_key, body, _NewTenant) for body in bodies]
-            self._keys = [tenant.api_key for tenant in made]
+            self._keys = self.create_tenants(admin_key, TENANTS, {})
         if model is None:
             listed = self._call("/v1/models", self._key(0), None, _Models).data
             if not listed:
@@ -105,8 +102,16 @@ class Target:
             model = listed[0].id
         self.model = model
 
+    def create_tenants(self, admin_key: str, count: int, fields: Mapping[str, object]) -> list[str]:
+        """Returns their keys. Raises `BenchError` if the target is not kvgrove."""
+        if not self._is_kvgrove():
+            raise self._failure("does not answer /live, so it is not kvgrove.")
+        stem = f"bench-{secrets.token_hex(4)}"
+        bodies = [{"name": f"{stem}-{tenant}", **fields} for tenant in range(count)]
+        return [self._call("/admin/tenants", admin_key, b, _NewTenant).api_key for b in bodies]
+
     def chat(self, request: Request) -> Reply:
-        body = {
+        body: dict[str, object] = {
             "model": self.model,
             "messages": request.messages,
             "max_tokens": request.output_tokens,
@@ -115,6 +120,8 @@ class Target:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        if request.cache_salt:
+            body["cache_salt"] = request.cache_salt
         events: list[tuple[float, bytes]] = []
         start = time.perf_counter()
         with self._open("/v1/chat/completions", self._key(request.tenant), body) as response:

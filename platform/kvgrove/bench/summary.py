@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from kvgrove.bench.driver import Run
-from kvgrove.bench.workloads import Rate
+from kvgrove.bench.workloads import Headline
 
 Figures = dict[str, float | None]  # None where a figure could not be measured
 
@@ -46,16 +46,21 @@ def _totals(run: Run) -> Figures:
     computed = prompt - sum(reported)
     prefill_seconds = sum(reply.token_seconds[0] for reply in replies)
     decode_seconds = sum(reply.finish_seconds for reply in replies) - prefill_seconds
-    rates: dict[Rate, float | None] = {
+    first, last = replies[0].token_seconds[0], replies[-1].token_seconds[0]
+    headlines: dict[Headline, float | None] = {
         "turns_per_second": len(replies) / run.seconds,
         "output_tokens_per_second": output / run.seconds,
         "prefill_tokens_per_second": computed / prefill_seconds,
         "decode_tokens_per_second": (
             (output - len(replies)) / decode_seconds if decode_seconds > 0 else None
         ),
+        "uncached_ttft_ms": 1000 * first,
+        "repeated_ttft_ms": 1000 * last,
+        "repeated_to_uncached_ttft": last / first,
+        "median_request_ms": 1000 * statistics.median(reply.finish_seconds for reply in replies),
     }
     return {
-        **{rate: rates[rate] for rate in run.scenario.rates},
+        **{name: headlines[name] for name in run.scenario.headlines},
         "seconds": run.seconds,
         "requests": len(replies),
         "prompt_tokens": prompt,

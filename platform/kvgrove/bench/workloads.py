@@ -11,11 +11,15 @@ from kvgrove.bench.material import Material, Message, Ruler
 TENANTS = 3
 _TOPICS = ("changes", "refunds", "payments", "limits", "fees", "records", "mistakes", "delays")
 
-Rate = Literal[
+Headline = Literal[
     "turns_per_second",
     "output_tokens_per_second",
     "prefill_tokens_per_second",
     "decode_tokens_per_second",
+    "uncached_ttft_ms",
+    "repeated_ttft_ms",
+    "repeated_to_uncached_ttft",
+    "median_request_ms",
 ]
 
 
@@ -24,6 +28,7 @@ class Request:
     messages: list[Message]
     output_tokens: int
     tenant: int = 0
+    cache_salt: str = ""
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Scenario:
     """One timed run. A conversation's requests go out one after another."""
 
     name: str
-    rates: tuple[Rate, ...]
+    headlines: tuple[Headline, ...]
     conversations: list[list[Request]]
     concurrency: int = 1
     primer: Request | None = None  # sent before the clock starts
@@ -88,7 +93,7 @@ def cold(script: Script) -> list[Scenario]:
     for tokens in lengths:
         name = f"cold-{tokens}"
         system = script.system(name, tokens - script.ruler.count(question["content"]))
-        rates: tuple[Rate, ...] = ("prefill_tokens_per_second", "decode_tokens_per_second")
+        rates: tuple[Headline, ...] = ("prefill_tokens_per_second", "decode_tokens_per_second")
         scenarios.append(Scenario(name, rates, [[Request([system, question], output_tokens)]]))
     return scenarios
 
@@ -101,8 +106,17 @@ def fanout(script: Script) -> list[Scenario]:
     return [Scenario("fanout", ("output_tokens_per_second",), requests, len(requests), primer)]
 
 
+def repeat(script: Script) -> list[Scenario]:
+    question = _question("bookings")
+    tokens = (500 if script.quick else 2000) - script.ruler.count(question["content"])
+    request = Request([script.system("repeat", tokens), question], output_tokens=8)
+    times: tuple[Headline, ...] = ("uncached_ttft_ms", "repeated_ttft_ms")
+    return [Scenario("repeat", (*times, "repeated_to_uncached_ttft"), [[request, request]])]
+
+
 WORKLOADS: dict[str, Callable[[Script], list[Scenario]]] = {
     "agents": agents,
     "cold": cold,
     "fanout": fanout,
+    "repeat": repeat,
 }
