@@ -6,7 +6,7 @@ from prometheus_client import generate_latest
 from kvgrove.api.context import READ, HttpRequest, gateway_of
 
 
-@get("/metrics", opt=READ, media_type="text/plain", summary="Prometheus metrics")
+@get("/metrics", opt=READ, media_type="text/plain")
 async def scrape(request: HttpRequest) -> Response[str]:
     gateway = gateway_of(request)
     metrics = gateway.metrics
