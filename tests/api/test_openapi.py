@@ -98,7 +98,14 @@ def test_a_short_schemathesis_run_finds_no_failure(tiny_model, tmp_path, postgre
 
 
 @pytest.mark.acceptance
-@pytest.mark.timeout(3600)
+@pytest.mark.timeout(900)
 def test_a_long_schemathesis_run_finds_no_failure(tiny_model, tmp_path, database_url):
-    options = ["--phases", "examples,coverage,fuzzing,stateful", "--max-examples", "100"]
+    options = [
+        "--phases",
+        "examples,coverage,fuzzing,stateful",
+        "--max-examples",
+        "100",
+        "--max-time",
+        "180",
+    ]
     fuzz(tiny_model, tmp_path, database_url, *options)

@@ -3,7 +3,6 @@
 A setting that was ignored would leave the operator believing that it holds.
 """
 
-import asyncio
 import difflib
 import json
 import re
@@ -14,6 +13,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from kvgrove.api.context import HttpRequest, gateway_of
+from kvgrove.api.receiving import declared_bytes, receive_body
 from kvgrove.intake.refusal import Cause, Refusal, invalid
 
 Shape = TypeVar("Shape", bound=Struct)
@@ -42,7 +42,9 @@ def read_query(request: HttpRequest, shape: type[Shape]) -> Shape:
 
 
 async def _read_object(request: HttpRequest) -> dict[str, Any]:
-    data = await _receive(request)
+    limits = gateway_of(request).limits
+    _check_size(declared_bytes(request, limits))
+    data = await receive_body(request, limits, _check_size)
     try:
         text = data.decode(json.detect_encoding(data))
         fields = msgspec.json.decode(text if text.strip() else "{}")
@@ -55,22 +57,10 @@ async def _read_object(request: HttpRequest) -> dict[str, Any]:
     return fields
 
 
-async def _receive(request: HttpRequest) -> bytes:
-    seconds = gateway_of(request).limits.stall_seconds
-    body = bytearray()
-    try:
-        async with asyncio.timeout(seconds):
-            while (message := await request.receive())["type"] == "http.request":
-                body += message["body"]
-                if max(len(body), request.content_length or 0) > MAX_BODY_BYTES:
-                    problem = f"An admin request's body may have {MAX_BODY_BYTES} bytes."
-                    raise Refusal(Cause.BODY_TOO_LARGE, problem)
-                if not message["more_body"]:
-                    return bytes(body)
-    except TimeoutError as error:
-        problem = f"The request body did not arrive within {seconds:g} seconds."
-        raise Refusal(Cause.STALLED, problem) from error
-    raise Refusal(Cause.DISCONNECTED, "The connection closed before the body's end.")
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        problem = f"An admin request's body may have {MAX_BODY_BYTES} bytes."
+        raise Refusal(Cause.BODY_TOO_LARGE, problem)
 
 
 def _checked(fields: dict[str, Any], shape: type[Shape], *, strict: bool = True) -> Shape:

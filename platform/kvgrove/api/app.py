@@ -60,6 +60,8 @@ def create_app(gateway: Gateway) -> ASGIApp:
             admin_keys.revoke_admin_key,
             admin.list_audit_entries,
             admin.retrieve_cache,
+            requests.list_open_requests,
+            requests.cancel_request,
             usage.retrieve_tenant_usage,
             usage.retrieve_usage,
             usage.export_usage,

@@ -31,7 +31,10 @@ def _inference(
     summary: str, body: type[Struct], reply: type[Struct], **fields: object
 ) -> Operation:
     example = {"model": "MODEL", "max_tokens": 32, **fields}
-    return Operation(summary, body, example, reply=reply, text_type="text/event-stream")
+    headers = ("x-deadline-seconds",)
+    return Operation(
+        summary, body, example, headers=headers, reply=reply, text_type="text/event-stream"
+    )
 
 
 def _report(summary: str, query: type[Struct] = ReportQuery) -> Operation:
@@ -84,6 +87,8 @@ OPERATIONS = {
     "list_admin_keys": Operation("List admin keys", query=PageQuery),
     "revoke_admin_key": Operation("Revoke an admin key", query=RevokeQuery),
     "list_audit_entries": Operation("List admin changes, newest first", query=AuditQuery),
+    "list_open_requests": Operation("List the requests that are open, oldest first"),
+    "cancel_request": Operation("Cancel an open request"),
     "retrieve_cache": Operation("Get the KV pool's state", reply=replies.CacheReport),
     "retrieve_tenant_usage": _report("Get a tenant's usage"),
     "retrieve_usage": _report("Get all tenants' usage"),
