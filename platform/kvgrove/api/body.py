@@ -1,6 +1,5 @@
-"""Reads a JSON body into a struct, whatever its content type, or says what is wrong with it."""
+"""Decodes a JSON body into a struct, whatever its content type, or says what is wrong with it."""
 
-import asyncio
 import codecs
 import re
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Raw, Struct, structs
 
-from kvgrove.api.context import HttpRequest, gateway_of
+from kvgrove.api.json_size import check_json_size
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import Cause, Refusal, invalid
 
@@ -23,17 +22,11 @@ _HARMLESS_VALUE_BYTES = 256
 _MESSAGE_CHARS = 300
 
 
-async def read_body(request: HttpRequest, shape: type[Body], unsupported: Unsupported) -> Body:
+def decode(data: bytes, shape: type[Body], unsupported: Unsupported, limits: Limits) -> Body:
     """A top-level null is the same as leaving the field out."""
-    encoding = request.headers.get("content-encoding", "identity")
-    if encoding.lower() not in ("identity", "utf-8", ""):
-        raise Refusal(Cause.UNSUPPORTED, "`Content-Encoding` is not supported. Send plain JSON.")
-    return decode(await _receive(request, gateway_of(request).limits), shape, unsupported)
-
-
-def decode(data: bytes, shape: type[Body], unsupported: Unsupported) -> Body:
     try:
         data = _without_bom(data)
+        check_json_size(data, limits)
         fields = msgspec.json.decode(data, type=_raw_fields(shape, tuple(unsupported)))
         given = {name: raw for name, raw in structs.asdict(fields).items() if raw != _NULL}
         for name, harmless in unsupported.items():
@@ -46,8 +39,6 @@ def decode(data: bytes, shape: type[Body], unsupported: Unsupported) -> Body:
         raise _not_json(_syntax_problem(data, str(error))) from error
     except UnicodeDecodeError as error:
         raise _not_json(f"it is not valid {error.encoding.upper()} ({error.reason})") from error
-    except RecursionError as error:
-        raise _not_json("it is nested too deeply") from error
 
 
 def not_supported(param: str, what: str = "") -> Refusal:
@@ -56,27 +47,6 @@ def not_supported(param: str, what: str = "") -> Refusal:
         f"{what or f'`{param}`'} is not supported by this server, and ignoring it would change "
         "the reply. Leave it out.",
         param,
-    )
-
-
-async def _receive(request: HttpRequest, limits: Limits) -> bytes:
-    declared_bytes = request.content_length or 0
-    body = bytearray()
-    while (size_bytes := max(declared_bytes, len(body))) <= limits.body_bytes:
-        try:
-            async with asyncio.timeout(limits.stall_seconds):
-                message = await request.receive()
-        except TimeoutError as error:
-            problem = f"No more of the request body came for {limits.stall_seconds:g} seconds."
-            raise Refusal(Cause.STALLED, problem) from error
-        if message["type"] != "http.request":
-            raise Refusal(Cause.DISCONNECTED, "The connection closed before the body's end.")
-        body += message["body"]
-        if not message["more_body"] and len(body) <= limits.body_bytes:
-            return bytes(body)
-    raise Refusal(
-        Cause.BODY_TOO_LARGE,
-        f"The request body has at least {size_bytes} bytes; the limit is {limits.body_bytes}.",
     )
 
 

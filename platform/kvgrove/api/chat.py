@@ -5,11 +5,12 @@ from litestar.types import ASGIApp
 from msgspec import Struct
 
 from kvgrove.api import openai_common
-from kvgrove.api.body import Unsupported, not_supported, read_body
-from kvgrove.api.context import HttpRequest, gateway_of, request_id_of
-from kvgrove.api.delivery import deliver
+from kvgrove.api.body import Unsupported, decode, not_supported
+from kvgrove.api.context import HttpRequest
+from kvgrove.api.delivery import Origin, deliver
 from kvgrove.api.openai_common import CommonBody, OpenAIReply, finite_logprob, token_text
 from kvgrove.intake.generation import Delta
+from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import invalid, shown
 from kvgrove.intake.request import Conversation, InferenceRequest, Message, Role
 from kvgrove.intake.validation import check_count
@@ -64,10 +65,13 @@ class ChatBody(CommonBody, kw_only=True):
 
 @post("/chat/completions")
 async def create_chat_completion(request: HttpRequest) -> ASGIApp:
-    body = await read_body(request, ChatBody, _UNSUPPORTED)
-    check_count("messages", body.messages, gateway_of(request).limits.messages, "messages")
-    reply = ChatReply(body, request_id_of(request))
-    return deliver(request, _neutral_request(body), reply, stream=body.stream)
+    return deliver(request, _translate)
+
+
+def _translate(data: bytes, limits: Limits, origin: Origin) -> tuple[InferenceRequest, "ChatReply"]:
+    body = decode(data, ChatBody, _UNSUPPORTED, limits)
+    check_count("messages", body.messages, limits.messages, "messages")
+    return _neutral_request(body), ChatReply(body, origin)
 
 
 def _neutral_request(body: ChatBody) -> InferenceRequest:
@@ -80,7 +84,10 @@ def _neutral_request(body: ChatBody) -> InferenceRequest:
         options=body.options(None, body.top_logprobs if body.logprobs else None),
         n=body.n,
         cache_salt=body.cache_salt,
-        spellings={"prompt": "messages", "max_tokens": body.limit_field},
+        end_user=body.safety_identifier or body.user,
+        deadline_seconds=body.deadline_seconds,
+        system_fingerprint=body.system_fingerprint,
+        spellings={"prompt": "messages", **body.spellings},
     )
 
 
@@ -115,8 +122,8 @@ class ChatReply(OpenAIReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, request_id: str) -> None:
-        super().__init__(body, request_id)
+    def __init__(self, body: ChatBody, origin: Origin) -> None:
+        super().__init__(body, origin)
         self._with_logprobs = body.logprobs
 
     def whole_choice(self, choice: Delta) -> object:

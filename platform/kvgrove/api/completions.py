@@ -8,11 +8,12 @@ from litestar import post
 from litestar.types import ASGIApp
 
 from kvgrove.api import openai_common
-from kvgrove.api.body import Unsupported, not_supported, read_body
-from kvgrove.api.context import HttpRequest, request_id_of
-from kvgrove.api.delivery import deliver
+from kvgrove.api.body import Unsupported, decode, not_supported
+from kvgrove.api.context import HttpRequest
+from kvgrove.api.delivery import Origin, deliver
 from kvgrove.api.openai_common import CommonBody, OpenAIReply, finite_logprob, token_text
 from kvgrove.intake.generation import Delta
+from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import invalid
 from kvgrove.intake.request import InferenceRequest, Prompt
 from kvgrove.protocol import TokenLogprobs
@@ -35,9 +36,14 @@ class CompletionBody(CommonBody, kw_only=True):
 
 @post("/completions")
 async def create_completion(request: HttpRequest) -> ASGIApp:
-    body = await read_body(request, CompletionBody, _UNSUPPORTED)
-    reply = CompletionReply(body, request_id_of(request))
-    return deliver(request, _neutral_request(body), reply, stream=body.stream)
+    return deliver(request, _translate)
+
+
+def _translate(
+    data: bytes, limits: Limits, origin: Origin
+) -> tuple[InferenceRequest, "CompletionReply"]:
+    body = decode(data, CompletionBody, _UNSUPPORTED, limits)
+    return _neutral_request(body), CompletionReply(body, origin)
 
 
 def _neutral_request(body: CompletionBody) -> InferenceRequest:
@@ -50,7 +56,10 @@ def _neutral_request(body: CompletionBody) -> InferenceRequest:
         n=body.n,
         echo=body.echo,
         cache_salt=body.cache_salt,
-        spellings={"top_logprobs": "logprobs", "max_tokens": body.limit_field},
+        end_user=body.safety_identifier or body.user,
+        deadline_seconds=body.deadline_seconds,
+        system_fingerprint=body.system_fingerprint,
+        spellings={"top_logprobs": "logprobs", **body.spellings},
     )
 
 
@@ -83,8 +92,8 @@ class CompletionReply(OpenAIReply):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionBody, request_id: str) -> None:
-        super().__init__(body, request_id)
+    def __init__(self, body: CompletionBody, origin: Origin) -> None:
+        super().__init__(body, origin)
         self._with_logprobs = body.logprobs is not None
         self._offsets: defaultdict[int, _TextOffsets] = defaultdict(_TextOffsets)
 

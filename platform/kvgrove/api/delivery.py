@@ -2,20 +2,39 @@
 
 import asyncio
 import time
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from kvgrove.api.context import HttpRequest, caller_of, gateway_of, received_at_of, request_id_of
+from kvgrove.api.rate_headers import rate_headers
+from kvgrove.api.receiving import declared_bytes, receive_body
+from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.generation import Delta, Generation
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.records import Usage
-from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
+from kvgrove.intake.rejections import count_rejection
 from kvgrove.intake.request import InferenceRequest
+from kvgrove.intake.ticket import Ticket
+from kvgrove.intake.validation import check_deadline
+
+_DEADLINE_HEADER = "x-deadline-seconds"
+_Headers = list[tuple[bytes, bytes]]
+
+
+class Origin(NamedTuple):
+    """What a reply says of where it came from."""
+
+    request_id: str
+    checkpoint: str
 
 
 class Reply(Protocol):
     """How a dialect writes one reply. A stream is `events` many times, then one of the last two."""
+
+    streamed: bool
 
     def whole(self, choices: list[Delta], usage: Usage) -> bytes: ...
     def events(self, deltas: list[Delta]) -> bytes: ...
@@ -23,35 +42,70 @@ class Reply(Protocol):
     def failure(self, refusal: Refusal) -> bytes: ...
 
 
-def deliver(http: HttpRequest, request: InferenceRequest, reply: Reply, *, stream: bool) -> ASGIApp:
+# A dialect's reading of a body. It is called in a thread.
+Translate = Callable[[bytes, Limits, Origin], tuple[InferenceRequest, Reply]]
+
+
+def deliver(http: HttpRequest, translate: Translate) -> ASGIApp:
     """The response to an inference request. Nothing is sent until the request is admitted."""
     gateway = gateway_of(http)
 
     async def respond(_scope: Scope, receive: Receive, send: Send) -> None:
-        async with gateway.generate(
-            caller_of(http), request, request_id_of(http), received_at_of(http)
-        ) as generation:
-            watcher = asyncio.create_task(_abort_on_disconnect(receive, generation))
+        size_bytes = declared_bytes(http, gateway.limits)
+        with gateway.open(
+            caller_of(http), request_id_of(http), received_at_of(http), size_bytes
+        ) as ticket:
+            if deadline := http.headers.get(_DEADLINE_HEADER):
+                ticket.shorten_deadline(_deadline_seconds(deadline))
+            async with ticket.interruptible():
+                body = [await receive_body(http, gateway.limits, ticket.upload.grow_to)]
+            ticket.body_read = True
+            origin = Origin(ticket.id, gateway.model_info().checkpoint)
+            watcher = asyncio.create_task(_abort_on_disconnect(receive, ticket))
             try:
-                if stream:
-                    await _EventStream(generation, send, gateway.limits).run(reply)
-                else:
-                    choices = await generation.whole_choices()
-                    await _send_json(send, reply.whole(choices, generation.usage()))
+                # Popped, the bytes are freed once decoded and not kept for the length of the reply.
+                generation, reply = await gateway.admit(
+                    ticket, len(body[0]), lambda: translate(body.pop(), gateway.limits, origin)
+                )
+                await _answer(gateway, generation, reply, send)
             finally:
                 watcher.cancel()
+                body.clear()
 
     return respond
 
 
-async def _abort_on_disconnect(receive: Receive, generation: Generation) -> None:
+def _deadline_seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        raise invalid(_DEADLINE_HEADER, f"must be a number of seconds; got {shown(text)}") from None
+    check_deadline(_DEADLINE_HEADER, seconds)
+    return seconds
+
+
+async def _answer(gateway: Gateway, generation: Generation, reply: Reply, send: Send) -> None:
+    account = generation.account
+    told = rate_headers(account.rates)
+    if account.record.max_tokens_clamped_to is not None:
+        told["x-max-tokens-clamped-to"] = str(account.record.max_tokens_clamped_to)
+    headers = [(name.encode(), value.encode()) for name, value in told.items()]
+    if reply.streamed:
+        if failure := await _EventStream(generation, send, gateway.limits).run(reply, headers):
+            count_rejection(gateway.metrics, failure)
+    else:
+        choices = await generation.whole_choices()
+        await _send_json(send, reply.whole(choices, generation.usage()), headers)
+
+
+async def _abort_on_disconnect(receive: Receive, ticket: Ticket) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    generation.abort(Refusal(Cause.DISCONNECTED, "The client closed the connection."))
+    ticket.abort(Refusal(Cause.DISCONNECTED, "The client closed the connection."))
 
 
-async def _send_json(send: Send, body: bytes) -> None:
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+async def _send_json(send: Send, body: bytes, headers: _Headers) -> None:
+    headers += [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": body, "more_body": False})
 
@@ -69,8 +123,10 @@ class _EventStream:
         self._keep_alive_due = False
         self._timer = asyncio.get_running_loop().call_later(limits.keep_alive_seconds, self._look)
 
-    async def run(self, reply: Reply) -> None:
-        headers = [
+    async def run(self, reply: Reply, headers: _Headers) -> Refusal | None:
+        """Returns the failure that ended the stream, if one did."""
+        failure = None
+        headers += [
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),  # nginx would hold the events back
@@ -83,10 +139,11 @@ class _EventStream:
                     await self._write(events or b": keep-alive\n\n")
             last = reply.closing(self._generation.usage())
         except Refusal as refusal:
-            last = reply.failure(refusal)
+            failure, last = refusal, reply.failure(refusal)
         finally:
             self._timer.cancel()
         await self._send({"type": "http.response.body", "body": last, "more_body": False})
+        return failure
 
     async def _write(self, data: bytes) -> None:
         self._writing = True

@@ -1,13 +1,19 @@
 """Every failure becomes a status and OpenAI's error object here."""
 
 import logging
+from typing import Any
 
 import msgspec
 from litestar import Response
 from litestar.exceptions import HTTPException, MethodNotAllowedException, NotFoundException
+from litestar.response.base import ASGIResponse
+from litestar.types import Receive, Send
 
-from kvgrove.api.context import HttpRequest, request_id_of
+from kvgrove.api.context import HttpRequest, gateway_of, request_id_of
+from kvgrove.api.rate_headers import rate_headers, retry_headers
+from kvgrove.api.receiving import discard_body, has_unread_body
 from kvgrove.intake.refusal import Cause, Refusal, shown
+from kvgrove.intake.rejections import count_rejection
 from kvgrove_tenants.errors import InvalidName, NameTaken, StoreError
 from kvgrove_tenants.refusals import Conflict, InvalidField, NotFound, RetryDiffers, ScopeLacking
 
@@ -28,25 +34,58 @@ _STATUS = {
     Cause.NAME_TAKEN: 409,
     Cause.CONFLICT: 409,
     Cause.RETRY_DIFFERS: 409,
+    Cause.CANCELLED: 409,
+    Cause.WRONG_CHECKPOINT: 412,
     Cause.BODY_TOO_LARGE: 413,
+    Cause.RATE_LIMITED: 429,
+    Cause.BUDGET_SPENT: 429,
     Cause.INTERNAL: 500,
     Cause.LOADING: 503,
     Cause.DRAINING: 503,
     Cause.ENGINE_FAILED: 503,
     Cause.STORE_FAILED: 503,
+    Cause.QUEUE_FULL: 503,
+    Cause.DEADLINE: 504,
 }
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     409: {"x-should-retry": "false"},  # the OpenAI SDK would retry a conflict
     503: {"retry-after": "1"},
+    504: {"x-should-retry": "false"},  # the caller has said how long it will wait
 }
+_KINDS = {Cause.RATE_LIMITED: "rate_limit_error", Cause.BUDGET_SPENT: "insufficient_quota"}
+
+
+class _LingeringBody(ASGIResponse):
+    """Sends all of the answer, and ends only when the client has sent all of its request."""
+
+    patience_seconds: float
+
+    async def send_body(self, send: Send, receive: Receive) -> None:
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        await discard_body(receive, self.patience_seconds)
+        await send({"type": "http.response.body", "body": b"", "more_body": False})
+
+
+class _EarlyResponse(Response[bytes]):
+    """For a request that is refused before its body has been read."""
+
+    def to_asgi_response(self, app: object, request: HttpRequest, **_: Any) -> ASGIResponse:
+        response = _LingeringBody(
+            body=self.content,
+            headers=self.headers,
+            media_type=self.media_type,
+            status_code=self.status_code,
+        )
+        response.patience_seconds = gateway_of(request).limits.stall_seconds
+        return response
 
 
 def error_body(refusal: Refusal) -> bytes:
     kind = "server_error" if _STATUS[refusal.cause] >= 500 else "invalid_request_error"
     error = {
         "message": refusal.message,
-        "type": kind,
+        "type": _KINDS.get(refusal.cause, kind),
         "param": refusal.param,
         "code": refusal.cause.value,
     }
@@ -59,7 +98,16 @@ def error_response(request: HttpRequest, error: Exception) -> Response[bytes]:
     headers = dict(_HEADERS.get(status, {}))
     if isinstance(error, HTTPException):
         headers.update(error.headers or {})
-    return Response(
+    if refusal.rates is not None:
+        headers |= rate_headers(refusal.rates) | retry_headers(refusal.retry_seconds)
+    # Of the operator's calls and the probes, only those with a bad key are rejected requests.
+    for_tenants = request.scope["path"].startswith("/v1/")
+    if for_tenants or status in (401, 403):
+        count_rejection(gateway_of(request).metrics, refusal)
+    # Its frames hold the prompt, in a cycle that only a full collection would free.
+    refusal.__traceback__ = None
+    lingers = for_tenants and refusal.cause is not Cause.STALLED and has_unread_body(request)
+    return (_EarlyResponse if lingers else Response)(
         error_body(refusal), status_code=status, headers=headers, media_type="application/json"
     )
 

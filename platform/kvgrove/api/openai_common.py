@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from kvgrove.api.body import Unsupported, not_supported
+from kvgrove.api.delivery import Origin
 from kvgrove.api.errors import error_body
 from kvgrove.intake.generation import Delta
 from kvgrove.intake.records import Usage
@@ -62,6 +63,15 @@ class CommonBody(Struct, kw_only=True):
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     cache_salt: str = ""
+    user: str = ""
+    safety_identifier: str = ""
+    deadline_seconds: float | None = None
+    system_fingerprint: str | None = None
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        end_user = "safety_identifier" if self.safety_identifier else "user"
+        return {"max_tokens": self.limit_field, "end_user": end_user}
 
     @property
     def limit_field(self) -> str:
@@ -71,9 +81,9 @@ class CommonBody(Struct, kw_only=True):
     def options(self, default_max_tokens: int | None, top_logprobs: int | None) -> SamplingOptions:
         if self.best_of > max(self.n, 1):
             raise not_supported("best_of", "`best_of` above `n`")
-        max_tokens: int | None = getattr(self, self.limit_field)
         return SamplingOptions(
-            max_tokens=default_max_tokens if max_tokens is None else max_tokens,
+            max_tokens=getattr(self, self.limit_field),
+            default_max_tokens=default_max_tokens,
             seed=self.seed,
             temperature=self.temperature,
             top_p=self.top_p,
@@ -97,13 +107,15 @@ class OpenAIReply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: CommonBody, request_id: str) -> None:
+    def __init__(self, body: CommonBody, origin: Origin) -> None:
+        self.streamed = body.stream
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
-            "id": self.id_prefix + request_id.removeprefix("req_"),
+            "id": self.id_prefix + origin.request_id.removeprefix("req_"),
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": body.model,
+            "system_fingerprint": origin.checkpoint,
         }
         # All of a chunk but its one choice is the same each time, so it is encoded once.
         self._chunk_start = b'data: %b,"choices":[' % msgspec.json.encode(self._head)[:-1]

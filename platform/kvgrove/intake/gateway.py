@@ -2,25 +2,38 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TypeVar
 
 from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
+from kvgrove.intake.account import Account
 from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.generation import Generation
+from kvgrove.intake.lanes import Lanes
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.metrics import Metrics
-from kvgrove.intake.preparation import prepare
+from kvgrove.intake.preparation import PreparedRequest, prepare
+from kvgrove.intake.queue import Queue
 from kvgrove.intake.records import RecordBook, RequestRecord
 from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.intake.rejections import count_rejection
 from kvgrove.intake.request import InferenceRequest
+from kvgrove.intake.reserving import reserve
 from kvgrove.intake.served_names import ServedNames
+from kvgrove.intake.ticket import Ticket
+from kvgrove.intake.uploads import Upload, UploadBudget
 from kvgrove.intake.validation import check_request
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import ModelInfo, Stats
 from kvgrove_tenants.callers import Caller
+from kvgrove_tenants.quotas.book import Quotas
+from kvgrove_tenants.quotas.claim import end_user_hash
 from kvgrove_tenants.store import TenantStore
 from kvgrove_tenants.usage.ledger import Ledger
+
+Extra = TypeVar("Extra")
 
 
 class Gateway:
@@ -36,38 +49,47 @@ class Gateway:
     ) -> None:
         """`caches_prompts` is the engine's `enable_prefix_caching`; usage reports writes by it."""
         self.store = store
-        self.limits = limits or Limits()
-        self.names = ServedNames(served_model_names, self.limits.model_name_chars)
         self.authenticator = authenticator
         self.ledger = ledger
         self.metrics = Metrics()
+        self.quotas = Quotas(ledger)
+        self.limits = limits or Limits()
+        self.names = ServedNames(served_model_names, self.limits.model_name_chars)
         self.records = RecordBook(self.limits.records_per_tenant)
+        self.tickets: dict[str, Ticket] = {}  # by request id, oldest first
         self.started_at = int(time.time())
         self._caches_prompts = caches_prompts
+        self._uploads = UploadBudget(self.limits)
+        self._lanes = Lanes(self.limits.small_body_bytes)
+        self._queue = Queue(self.limits)
         self._attached: tuple[WorkerClient, Renderer] | None = None
         self._draining = False
-        self._active: set[Generation] = set()
-        self._idle = asyncio.Event()
-        self._idle.set()
+        self._unsettled: dict[str, Generation] = {}  # these may outlive their tickets
+        self._request_ended = asyncio.Event()
 
     def attach(self, worker: WorkerClient, renderer: Renderer) -> None:
         """Begin to serve. Until now, all that needs the model is refused as loading."""
         self._attached = (worker, renderer)
 
     def begin_drain(self) -> None:
-        """Admit nothing more. Requests already admitted carry on."""
+        """Take no new requests. Those that are open carry on."""
         self._draining = True
 
     async def drained(self, timeout_seconds: float) -> None:
-        """Wait for admitted requests to be answered, then fail those that are left."""
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), timeout_seconds)
-        for generation in list(self._active):
-            generation.abort(
-                Refusal(Cause.DRAINING, "The server shut down before the reply was complete.")
-            )
+        """Wait for open requests, then fail those that are left. All usage is then recorded."""
+        await self._until(lambda: not self.tickets and not self._unsettled, timeout_seconds)
+        for ticket in list(self.tickets.values()):
+            problem = "The server shut down before the reply was complete."
+            ticket.abort(Refusal(Cause.DRAINING, problem))
+        await self._until(lambda: not self._unsettled, self.limits.last_step_seconds)
+        for generation in list(self._unsettled.values()):
+            generation.settle()
 
     def forget_tenant(self, tenant_id: str) -> None:
+        """Cancel a deleted tenant's work and drop its records. What ran is still billed."""
+        for ticket in list(self.tickets.values()):
+            if ticket.caller.tenant_id == tenant_id:
+                ticket.abort(Refusal(Cause.CANCELLED, "The tenant was deleted."))
         self.records.forget(tenant_id)
 
     def check_health(self) -> None:
@@ -76,6 +98,10 @@ class Gateway:
             raise Refusal(Cause.DRAINING, "The server is shutting down and takes no new requests.")
         if not self._loaded()[0].alive:
             raise _engine_stopped()
+        if not self.ledger.accepting:
+            raise Refusal(
+                Cause.STORE_FAILED, "The database is down, and no more usage can be kept for it."
+            )
 
     def model_info(self) -> ModelInfo:
         return self._loaded()[0].info
@@ -86,40 +112,112 @@ class Gateway:
         except WorkerUnavailable as error:
             raise _engine_stopped() from error
 
-    @asynccontextmanager
-    async def generate(
-        self, caller: Caller, request: InferenceRequest, request_id: str, received_at: float
-    ) -> AsyncIterator[Generation]:
-        """Run a request for the length of the block; leaving it cancels whatever still runs.
-
-        Every fault of the request is raised on entry. `received_at` is a `time.monotonic()`.
-        """
+    @contextmanager
+    def open(
+        self, caller: Caller, request_id: str, received_at: float, declared_bytes: int
+    ) -> Iterator[Ticket]:
+        """Take a request whose body is still to come. Leaving the block cancels what still runs."""
         self.check_health()
-        worker, renderer = self._loaded()
-        self.names.check(request.model)
-        check_request(request, worker.info, self.limits)
-
-        generation = Generation(worker, caches_prompts=self._caches_prompts)
-        self._active.add(generation)
-        self._idle.clear()
+        if declared_bytes > self.limits.small_body_bytes:
+            # A small body is cheap to check, and so hears first of its own faults and its quota.
+            self._queue.check_room(caller.tenant_id, 1)
+        upload = Upload(self._uploads, caller.tenant_id, declared_bytes)
+        on_abort = partial(count_rejection, self.metrics)
+        ticket = self.tickets[request_id] = Ticket(
+            request_id, caller, received_at, upload, on_abort
+        )
         try:
-            prompts = await asyncio.to_thread(prepare, request, renderer, worker.info)
-            record = RequestRecord(
-                id=request_id,
-                created=int(time.time()),
-                model=request.model,
-                prompt_tokens=sum(len(prompt.token_ids) for prompt in prompts),
+            ticket.shorten_deadline(self.limits.deadline_seconds)
+            yield ticket
+        finally:
+            ticket.close()
+            del self.tickets[request_id]
+            self._request_ended.set()
+
+    async def admit(
+        self,
+        ticket: Ticket,
+        body_bytes: int,
+        translate: Callable[[], tuple[InferenceRequest, Extra]],
+    ) -> tuple[Generation, Extra]:
+        """Validate, check the context, reserve quota and enter the queue, or raise `Refusal`.
+
+        `translate` decodes the body, and is called in a thread.
+        """
+        worker, renderer = self._loaded()
+        caller, loop = ticket.caller, asyncio.get_running_loop()
+
+        def check_and_prepare() -> tuple[PreparedRequest, str, Extra]:
+            request, extra = translate()
+            self.names.check(request.model)
+            check_request(request, worker.info, self.limits)
+            if request.deadline_seconds is not None:
+                loop.call_soon_threadsafe(ticket.shorten_deadline, request.deadline_seconds)
+            prepared = prepare(
+                request, renderer, worker.info, self.limits, caller.terms.on_overflow
             )
-            generation.start(request, prompts, caller.tenant_id, record, received_at)
-            self.records.add(caller.tenant_id, record)
-            yield generation
+            return prepared, end_user_hash(caller, request.end_user), extra
+
+        try:
+            async with ticket.interruptible():
+                lane = self._lanes.for_body(body_bytes)
+                prepared, end_user, extra = await lane.run(caller.tenant_id, check_and_prepare)
+                return await self._start(ticket, worker, prepared, end_user), extra
         except WorkerUnavailable as error:
             raise _engine_stopped() from error
         finally:
-            generation.abort(Refusal(Cause.DISCONNECTED, "The reply was abandoned."))
-            self._active.remove(generation)
-            if not self._active:
-                self._idle.set()
+            ticket.upload.release()
+
+    async def _start(
+        self, ticket: Ticket, worker: WorkerClient, prepared: PreparedRequest, end_user: str
+    ) -> Generation:
+        caller = ticket.caller
+        reservation, cached_tokens = await reserve(self.quotas, worker, caller, end_user, prepared)
+        try:
+            ticket.raise_if_aborted()
+            if not worker.alive:
+                raise _engine_stopped()
+            leave_queue = self._queue.enter(caller.tenant_id, prepared.submitted_tokens)
+        except Refusal:
+            reservation.withdraw()
+            raise
+        record = RequestRecord(
+            id=ticket.id,
+            created=int(time.time()),
+            model=prepared.model,
+            prompt_tokens=prepared.prompt_tokens,
+            max_tokens_clamped_to=prepared.clamped_to_tokens,
+        )
+        account = Account(
+            caller=caller,
+            end_user=end_user,
+            record=record,
+            prompt_tokens=[len(prompt.token_ids) for prompt in prepared.prompts],
+            expected_cached_tokens=cached_tokens,
+            choices_per_prompt=prepared.choices_per_prompt,
+            prepare_ms=(time.monotonic() - ticket.received_at) * 1000,
+            reservation=reservation,
+            rates=self.quotas.rates(caller, end_user),
+            leave_queue=leave_queue,
+            ledger=self.ledger,
+            metrics=self.metrics,
+            on_settled=partial(self._settled, ticket.id),
+        )
+        self.records.add(caller.tenant_id, record)
+        generation = Generation(worker, prepared, account, caches_prompts=self._caches_prompts)
+        ticket.generation = self._unsettled[ticket.id] = generation
+        return generation
+
+    def _settled(self, request_id: str) -> None:
+        del self._unsettled[request_id]
+        self._request_ended.set()
+
+    async def _until(self, condition: Callable[[], bool], timeout_seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_seconds):
+                while not condition():
+                    self._request_ended.clear()
+                    await self._request_ended.wait()
 
     def _loaded(self) -> tuple[WorkerClient, Renderer]:
         if self._attached is None:

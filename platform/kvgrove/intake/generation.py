@@ -1,23 +1,19 @@
 """One request's sequences in the worker, as the one event stream that every dialect reads."""
 
 import asyncio
-import time
-from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
 from msgspec import Struct
 
 from kvgrove.cluster.client import WorkerClient
-from kvgrove.intake import records
-from kvgrove.intake.preparation import PreparedPrompt
-from kvgrove.intake.records import RequestRecord, Usage
+from kvgrove.intake.account import Account
+from kvgrove.intake.preparation import PreparedRequest
+from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Cause, Refusal
-from kvgrove.intake.request import InferenceRequest
-from kvgrove.intake.validation import sampling_for
-from kvgrove.protocol import Finish, Output, TokenLogprobs
+from kvgrove.protocol import Output, TokenLogprobs
 
-_CLIENT_CAUSES = (Cause.DISCONNECTED, Cause.STALLED)
+_READER_GONE = (Cause.DISCONNECTED, Cause.STALLED)
 
 
 class Delta(Struct, gc=False):
@@ -32,46 +28,43 @@ class Delta(Struct, gc=False):
 class Generation:
     """Lives on the event loop and has one reader. However it ends early, it ends by `abort`."""
 
-    def __init__(self, worker: WorkerClient, *, caches_prompts: bool) -> None:
+    def __init__(
+        self,
+        worker: WorkerClient,
+        prepared: PreparedRequest,
+        account: Account,
+        *,
+        caches_prompts: bool,
+    ) -> None:
+        """Submit every choice. `account` is settled when the worker has accounted for all."""
+        self.account = account
         self._worker = worker
         self._caches_prompts = caches_prompts
         self._sequence_ids: list[int] = []  # by choice index
-        self._finishes: dict[int, Finish] = {}
         self._pending: list[Delta] = []
         self._failure: Refusal | None = None
         self._changed = asyncio.Event()
         self._ended = asyncio.Event()
-
-    def start(
-        self,
-        request: InferenceRequest,
-        prompts: Sequence[PreparedPrompt],
-        tenant_id: str,
-        record: RequestRecord,
-        received_at: float,
-    ) -> None:
-        """Submit every choice; `record` is completed when the worker has accounted for all."""
-        if self._failure:
-            raise self._failure
-        self._record = record
-        self._choices_per_prompt = request.n
-        self._prepare_ms = (time.monotonic() - received_at) * 1000
-        for prompt in prompts:
-            for choice in range(request.n):
+        for prompt in prepared.prompts:
+            for sampling in prompt.choices:
                 index = len(self._sequence_ids)
                 if prompt.echo:
                     self._pending.append(Delta(index, prompt.echo, []))
-                sequence_id = self._worker.submit(
-                    tenant_id=tenant_id,
-                    cache_salt=request.cache_salt,
+                sequence_id = worker.submit(
+                    tenant_id=account.caller.tenant_id,
+                    cache_salt=prepared.cache_salt,
                     prompt=prompt.token_ids,
-                    sampling=sampling_for(
-                        request.options, choice, len(prompt.token_ids), self._worker.info
-                    ),
+                    sampling=sampling,
                     continues_prompt=prompt.continued,
                     sink=partial(self._receive, index),
                 )
                 self._sequence_ids.append(sequence_id)
+        self._open_choices = set(range(len(self._sequence_ids)))  # those that may get more deltas
+
+    @property
+    def stopped(self) -> bool:
+        """Whether it is too late to abort."""
+        return self._ended.is_set()
 
     async def next_deltas(self) -> list[Delta] | None:
         """All that is new, or nothing after a `wake`. None is the end; an abort is raised."""
@@ -106,7 +99,7 @@ class Generation:
 
     def usage(self) -> Usage:
         """Valid once the reader has reached the end."""
-        record = self._record
+        record = self.account.record
         assert record.cache is not None
         assert record.output_tokens is not None
         return Usage(
@@ -129,42 +122,49 @@ class Generation:
         if self._ended.is_set():
             return
         self._failure = failure
-        if failure.cause in _CLIENT_CAUSES:
+        if failure.cause in _READER_GONE:
             self._pending = []
         self._end()
-        for index, sequence_id in enumerate(self._sequence_ids):
-            if index not in self._finishes:
-                self._worker.cancel(sequence_id)
+        self._cancel_open_choices()
+
+    def settle(self) -> None:
+        """Close the account. Called from outside only for a worker that no longer answers."""
+        self.account.settle(self._failure)
+        self._end()
 
     def _receive(self, index: int, output: Output) -> None:
+        if self.account.settled:
+            return
+        within_budget = self.account.count(index, output)
+        if index in self._open_choices:
+            if within_budget:
+                self._deliver(index, output)
+            else:
+                self._pending += [
+                    Delta(each, "", [], "length") for each in sorted(self._open_choices)
+                ]
+                self._cancel_open_choices()
+            self._changed.set()
+        if self.account.complete:
+            self.settle()
+
+    def _deliver(self, index: int, output: Output) -> None:
         finish = output.finish
         if finish is None:
-            if self._failure is None:
-                self._pending.append(Delta(index, output.text, output.logprobs))
-                self._changed.set()
-            return
-        self._finishes[index] = finish
-        if finish.reason != "stop" and finish.reason != "length":
+            self._pending.append(Delta(index, output.text, output.logprobs))
+        elif finish.reason == "stop" or finish.reason == "length":
+            self._open_choices.remove(index)
+            self._pending.append(Delta(index, output.text, output.logprobs, finish.reason))
+        else:
             reason = finish.error or "it cancelled the request"
             self.abort(Refusal(Cause.ENGINE_FAILED, f"The engine failed: {reason}"))
-        elif self._failure is None:
-            self._pending.append(Delta(index, output.text, output.logprobs, finish.reason))
-            self._changed.set()
-        if len(self._finishes) == len(self._sequence_ids):
-            self._settle()
 
-    def _settle(self) -> None:
-        finishes = [self._finishes[index] for index in range(len(self._finishes))]
-        record = self._record
-        record.output_tokens = sum(finish.output_tokens for finish in finishes)
-        record.cache = records.cache_use(finishes, self._choices_per_prompt)
-        record.timings = records.timings(self._prepare_ms, finishes)
-        if self._failure is None:
-            record.status = "completed"
-        else:
-            record.status = "cancelled" if self._failure.cause in _CLIENT_CAUSES else "failed"
-            record.error_code = self._failure.cause.value
-        self._end()
+    def _cancel_open_choices(self) -> None:
+        # The worker confirms only after its step, and the client may send again before that.
+        self.account.reservation.stop()
+        for index in self._open_choices:
+            self._worker.cancel(self._sequence_ids[index])
+        self._open_choices.clear()
 
     def _end(self) -> None:
         self._ended.set()

@@ -42,6 +42,8 @@ class RequestRecord(Struct, kw_only=True):
     status: Status = "running"
     error_code: str | None = None
     output_tokens: int | None = None
+    max_tokens_clamped_to: int | None = None
+    cut_by_budget: bool = False
     timings: Timings | None = None
     cache: CacheUse | None = None
 
@@ -92,4 +94,4 @@ class RecordBook:
         self._by_tenant.pop(tenant_id, None)
 
     def find(self, tenant_id: str, request_id: str) -> RequestRecord | None:
-        return self._by_tenant[tenant_id].get(request_id)
+        return self._by_tenant[tenant_id].get(request_id) if tenant_id in self._by_tenant else None

@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+from kvgrove_tenants.quotas.status import Rates
+
 
 class Cause(StrEnum):
     """Clients see these values as error codes."""
@@ -23,6 +25,12 @@ class Cause(StrEnum):
     RETRY_DIFFERS = "idempotency_key_reused"
     DISCONNECTED = "client_disconnected"
     STALLED = "client_stalled"
+    CANCELLED = "request_cancelled"
+    DEADLINE = "deadline_exceeded"
+    WRONG_CHECKPOINT = "fingerprint_mismatch"
+    RATE_LIMITED = "rate_limit_exceeded"
+    BUDGET_SPENT = "insufficient_quota"
+    QUEUE_FULL = "queue_full"
     LOADING = "model_loading"
     DRAINING = "shutting_down"
     ENGINE_FAILED = "engine_failed"
@@ -30,14 +38,29 @@ class Cause(StrEnum):
     INTERNAL = "internal_error"
 
 
+CANCELLING_CAUSES = (Cause.DISCONNECTED, Cause.STALLED, Cause.CANCELLED)
+
+
 class Refusal(Exception):
     """The message is for the client. `param` names the field at fault, if one is."""
 
-    def __init__(self, cause: Cause, message: str, param: str | None = None) -> None:
+    def __init__(
+        self,
+        cause: Cause,
+        message: str,
+        param: str | None = None,
+        *,
+        retry_seconds: float | None = None,
+        rates: Rates | None = None,
+    ) -> None:
+        """A quota's refusal has `rates`, and `retry_seconds` unless a retry is pointless."""
         super().__init__(message)
         self.cause = cause
         self.message = message
         self.param = param
+        self.retry_seconds = retry_seconds
+        self.rates = rates
+        self.counted = False  # in the metrics
 
 
 def invalid(param: str, problem: str) -> Refusal:

@@ -22,7 +22,8 @@ Prompt = Conversation | str | list[int]
 class SamplingOptions(Struct, frozen=True, kw_only=True):
     """As the client gave them: `validation` checks the ranges."""
 
-    max_tokens: int | None = None  # None runs to the end of the context
+    max_tokens: int | None = None
+    default_max_tokens: int | None = None  # the dialect's; None runs to the end of the context
     seed: int | None = None
     temperature: float = 1.0
     top_p: float = 1.0
@@ -47,6 +48,9 @@ class InferenceRequest(Struct, frozen=True, kw_only=True):
     n: int = 1
     echo: bool = False  # each choice's text begins with its prompt
     cache_salt: str = ""
+    end_user: str = ""  # the client's own name for one; only its hash is kept
+    deadline_seconds: float | None = None
+    system_fingerprint: str | None = None  # the only checkpoint that may answer
     # The dialect's own names for fields, where they differ, so that errors use the client's words.
     spellings: dict[str, str] = {}
 

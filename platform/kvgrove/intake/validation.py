@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Collection
 
 from kvgrove.intake.limits import Limits
-from kvgrove.intake.refusal import invalid, shown
+from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
 from kvgrove.intake.request import Conversation, InferenceRequest, SamplingOptions
 from kvgrove.protocol import ModelInfo, Sampling
 
@@ -17,6 +17,16 @@ def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) ->
     """Raise a `Refusal` for the first fault. Work that grows with a prompt is left to `prepare`."""
     _check_range("n", request.n, 1, limits.choices)
     check_count("cache_salt", request.cache_salt, limits.cache_salt_chars, "characters")
+    check_count(request.spelt("end_user"), request.end_user, limits.end_user_chars, "characters")
+    if request.deadline_seconds is not None:
+        check_deadline("deadline_seconds", request.deadline_seconds)
+    if request.system_fingerprint not in (None, info.checkpoint):
+        raise Refusal(
+            Cause.WRONG_CHECKPOINT,
+            f"The request is pinned to the checkpoint {shown(request.system_fingerprint)}, and "
+            f"this server has {info.checkpoint!r}.",
+            "system_fingerprint",
+        )
     _check_prompts(request, limits)
 
     options = request.options
@@ -46,6 +56,11 @@ def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) ->
         _check_range("logit_bias", bias, -100, 100)
 
 
+def check_deadline(param: str, seconds: float) -> None:
+    if not seconds > 0:
+        raise invalid(param, f"must be a number of seconds above 0; got {shown(seconds)}")
+
+
 def check_token_ids(param: str, token_ids: Collection[int], info: ModelInfo) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < info.vocab_size:
@@ -63,7 +78,9 @@ def sampling_for(
     room_tokens = info.context_tokens - prompt_tokens
     greedy = options.temperature < _GREEDY_BELOW or options.top_p == 0
     return Sampling(
-        max_tokens=min(options.max_tokens or room_tokens, room_tokens),
+        max_tokens=min(
+            options.max_tokens or options.default_max_tokens or room_tokens, room_tokens
+        ),
         seed=_choice_seed(options.seed, choice),
         temperature=0.0 if greedy else options.temperature,
         top_p=options.top_p or 1.0,

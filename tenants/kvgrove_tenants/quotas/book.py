@@ -51,7 +51,9 @@ class Quotas:
         for meter in meters:
             if meter.tokens.limit is not None:
                 estimate = max(0, min(estimate, meter.tokens.limit - prompt_tokens))
-            estimate = int(min(estimate, max(1, meter.free_budget_tokens(unix_now) - prompt_tokens)))
+            estimate = int(
+                min(estimate, max(1, meter.free_budget_tokens(unix_now) - prompt_tokens))
+            )
         denials = [d for meter in meters for d in meter.denials(prompt_tokens, estimate, unix_now)]
         if denials:
             raise max(denials, key=_severity)

@@ -1,0 +1,173 @@
+"""What one admitted request holds and uses. `settle` is the one way out."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from kvgrove.intake import records
+from kvgrove.intake.metrics import Metrics
+from kvgrove.intake.records import CacheUse, RequestRecord
+from kvgrove.intake.refusal import CANCELLING_CAUSES, Cause, Refusal
+from kvgrove.protocol import Finish, Output
+from kvgrove_tenants.callers import Caller
+from kvgrove_tenants.quotas.claim import discounted
+from kvgrove_tenants.quotas.reservation import Reservation
+from kvgrove_tenants.quotas.status import Rates
+from kvgrove_tenants.usage.entry import Outcome, UsageEntry
+from kvgrove_tenants.usage.ledger import Ledger
+
+
+@dataclass(slots=True)
+class _Choice:
+    prompt_tokens: int
+    cached_tokens: int = 0
+    sampled_tokens: int = 0
+    sampled_at: float = 0.0
+    finish: Finish | None = None
+
+    def known_finish(self) -> Finish:
+        """What the tokens that arrived prove, for a worker that will never give its account."""
+        computed_tokens = self.prompt_tokens - self.cached_tokens if self.sampled_tokens else 0
+        return Finish(
+            reason="error",
+            cached_tokens=self.cached_tokens,
+            computed_tokens=computed_tokens,
+            output_tokens=self.sampled_tokens,
+            forward_tokens=computed_tokens + max(self.sampled_tokens - 1, 0),
+            queue_ms=0.0,
+            prefill_ms=0.0,
+            output_ms=0.0,
+        )
+
+
+@dataclass(eq=False, kw_only=True)
+class Account:
+    caller: Caller
+    end_user: str
+    record: RequestRecord
+    prompt_tokens: Sequence[int]  # by prompt
+    expected_cached_tokens: list[int]  # by prompt, as the reservation has them
+    choices_per_prompt: int
+    prepare_ms: float
+    reservation: Reservation
+    rates: Rates  # as they stood at admission
+    leave_queue: Callable[[], None]
+    ledger: Ledger
+    metrics: Metrics
+    on_settled: Callable[[], None]
+    settled: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        each = range(self.choices_per_prompt)
+        self._choices = [_Choice(tokens) for tokens in self.prompt_tokens for _ in each]
+        self._unpriced_prompts = set(range(len(self.prompt_tokens)))
+        self._unstarted = self._unfinished = len(self._choices)
+        self._withheld_tokens = 0
+
+    @property
+    def queued(self) -> bool:
+        """Until every choice has its first token."""
+        return self._unstarted > 0 and not self.settled
+
+    @property
+    def complete(self) -> bool:
+        """Whether the worker has accounted for every choice."""
+        return not self._unfinished
+
+    def count(self, index: int, output: Output) -> bool:
+        """Take note of an output. False if it is past a budget: then it must not be delivered."""
+        choice, tokens = self._choices[index], len(output.token_ids)
+        allowed = True
+        if tokens:
+            now = time.monotonic()
+            if choice.sampled_tokens:
+                self.metrics.token_gap((now - choice.sampled_at) / tokens)
+            else:
+                self._start(index, output.cached_tokens or 0)
+            choice.sampled_at = now
+            choice.sampled_tokens += tokens
+            allowed = not self._withheld_tokens and self.reservation.take(tokens)
+            if not allowed:
+                self._withheld_tokens += tokens
+        if (finish := output.finish) is not None:
+            lost = finish.reason == "error" and not finish.forward_tokens
+            choice.finish = choice.known_finish() if lost else finish
+            self._unfinished -= 1
+        return allowed
+
+    def settle(self, failure: Refusal | None) -> None:
+        """Complete the record, release everything and make the usage entry. Call it once."""
+        if self.queued:
+            self.leave_queue()
+        self.settled = True
+        finishes = [choice.finish or choice.known_finish() for choice in self._choices]
+        entry = self._entry(finishes, _outcome(failure))
+        record = self.record
+        record.status = "cancelled" if entry.outcome == "deadline" else entry.outcome
+        record.error_code = None if failure is None else failure.cause.value
+        record.output_tokens = entry.output_tokens
+        record.cut_by_budget = self._withheld_tokens > 0
+        record.cache = CacheUse(entry.cached_tokens, entry.computed_tokens)
+        record.timings = records.timings(self.prepare_ms, finishes)
+        self.reservation.settle(entry.quota_tokens)
+        self.ledger.record(entry)
+        self.metrics.finished(entry, record.timings)
+        self.on_settled()
+
+    def _start(self, index: int, cached_tokens: int) -> None:
+        self._choices[index].cached_tokens = cached_tokens
+        self._unstarted -= 1
+        if not self._unstarted:
+            self.leave_queue()
+        # A prompt's first choice to answer is the one that computed it.
+        if (prompt := index // self.choices_per_prompt) in self._unpriced_prompts:
+            self._unpriced_prompts.remove(prompt)
+            self.expected_cached_tokens[prompt] = cached_tokens
+            discount = self.caller.terms.cached_token_discount
+            self.reservation.reprice(
+                discounted(self.record.prompt_tokens, sum(self.expected_cached_tokens), discount)
+            )
+
+    def _entry(self, finishes: Sequence[Finish], outcome: Outcome) -> UsageEntry:
+        caller, terms = self.caller, self.caller.terms
+        use = records.cache_use(finishes, self.choices_per_prompt)
+        output_tokens = sum(finish.output_tokens for finish in finishes) - self._withheld_tokens
+        sampled_choices = sum(finish.output_tokens > 0 for finish in finishes)
+        forward_tokens = sum(finish.forward_tokens for finish in finishes)
+        overhead_tokens = forward_tokens + sampled_choices - use.computed_tokens - output_tokens
+        # A preempted prompt may resume past tokens that another request computed meanwhile.
+        found_tokens = min(max(-overhead_tokens, 0), use.computed_tokens)
+        cached_tokens = use.cached_tokens + found_tokens
+        computed_tokens = use.computed_tokens - found_tokens
+        discount = terms.cached_token_discount
+        prompt_cost = discounted(cached_tokens + computed_tokens, cached_tokens, discount)
+        cached_price = terms.cached_input_price
+        return UsageEntry(
+            request_id=self.record.id,
+            ended_at=time.time(),
+            tenant_id=caller.tenant_id,
+            tenant_name=caller.tenant_name,
+            key_id=caller.key_id,
+            end_user=self.end_user,
+            outcome=outcome,
+            prompt_tokens=self.record.prompt_tokens,
+            cached_tokens=cached_tokens,
+            computed_tokens=computed_tokens,
+            output_tokens=output_tokens,
+            overhead_tokens=overhead_tokens + found_tokens,
+            sampled_choices=sampled_choices,
+            quota_tokens=prompt_cost + output_tokens,
+            input_price=terms.input_price,
+            cached_input_price=(
+                terms.input_price * (1 - discount) if cached_price is None else cached_price
+            ),
+            output_price=terms.output_price,
+        )
+
+
+def _outcome(failure: Refusal | None) -> Outcome:
+    if failure is None:
+        return "completed"
+    if failure.cause is Cause.DEADLINE:
+        return "deadline"
+    return "cancelled" if failure.cause in CANCELLING_CAUSES else "failed"

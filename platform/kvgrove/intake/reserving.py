@@ -1,0 +1,66 @@
+"""Reserves a prepared request's quota, and says a denial in the terms of a refusal."""
+
+import asyncio
+
+from kvgrove.cluster.client import WorkerClient
+from kvgrove.intake.preparation import PreparedRequest
+from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove_tenants.callers import Caller
+from kvgrove_tenants.quotas.book import Quotas
+from kvgrove_tenants.quotas.claim import discounted
+from kvgrove_tenants.quotas.denial import Denial, Obstacle
+from kvgrove_tenants.quotas.reservation import Reservation
+
+# A client that hangs up and sends again at once may be heard in the other order.
+_HANG_UP_SECONDS = 0.02
+_CAUSES = {
+    Obstacle.BUDGET_SPENT: Cause.BUDGET_SPENT,
+    Obstacle.PROMPT_TOO_LARGE: Cause.TOO_LONG,
+}
+
+
+async def reserve(
+    quotas: Quotas, worker: WorkerClient, caller: Caller, end_user: str, prepared: PreparedRequest
+) -> tuple[Reservation, list[int]]:
+    """Also returns how many tokens of each prompt were taken for cached.
+
+    Nothing is awaited once the reservation is made, so a cancellation cannot lose it.
+    """
+    await quotas.load(caller, end_user)
+    discount = caller.terms.cached_token_discount
+    cached = [0] * len(prepared.prompts)
+    may_ask_cache, may_wait = discount > 0, True
+    while True:
+        prompt_tokens = discounted(prepared.prompt_tokens, sum(cached), discount)
+        try:
+            return quotas.reserve(
+                caller, end_user, prompt_tokens, prepared.max_output_tokens
+            ), cached
+        except Denial as denial:
+            if may_ask_cache and denial.about_tokens:
+                may_ask_cache = False
+                cached = await _cached_tokens(worker, caller, prepared)
+            elif may_wait and denial.obstacle is Obstacle.CONCURRENCY:
+                may_wait = False
+                await asyncio.sleep(_HANG_UP_SECONDS)
+            else:
+                cause = _CAUSES.get(denial.obstacle, Cause.RATE_LIMITED)
+                raise Refusal(
+                    cause,
+                    str(denial),
+                    prepared.prompt_param if cause is Cause.TOO_LONG else None,
+                    retry_seconds=denial.retry_seconds,
+                    rates=quotas.rates(caller, end_user),
+                ) from None
+
+
+async def _cached_tokens(
+    worker: WorkerClient, caller: Caller, prepared: PreparedRequest
+) -> list[int]:
+    """The worker answers between two steps, so all the questions go together."""
+    return await asyncio.gather(
+        *(
+            worker.cached_tokens(caller.tenant_id, prepared.cache_salt, prompt.token_ids)
+            for prompt in prepared.prompts
+        )
+    )
