@@ -22,11 +22,16 @@ import uvloop
 from kvgrove.api.app import create_app
 from kvgrove.cluster.client import WorkerClient
 from kvgrove.cluster.process import WorkerProcess
+from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.limits import Limits
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import EngineSettings
+from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
+from kvgrove_tenants.database import Database
 from kvgrove_tenants.store import TenantStore
+from kvgrove_tenants.usage.ledger import Ledger
+from kvgrove_tenants.vault import Vault
 from tests.api.calls import GREEDY, bearer, cached_tokens, complete, error_of, events, ok, token_ids
 from tests.serving import wait_until
 
@@ -49,15 +54,22 @@ class Rig:
         )
         self.worker = self.run(WorkerClient.start(self.process, settings))
         self.renderer = Renderer(model)
-        self.store = self.run(TenantStore.open(f"sqlite:///{folder}/tenants.db"))
-        self.tenant, self.key = self.run(self.store.create_tenant("only"))
+        self.database = self.run(Database.open(f"sqlite:///{folder}/tenants.db"))
+        self.store = TenantStore(self.database, Vault(bytes(32)))
+        self.ledger = Ledger(self.database)
+        self.authenticator = Authenticator(self.store, None)
+        self.run(self.authenticator.start())
+        self.tenant = self.run(self.store.tenants.create(SUPPLIED_ADMIN, "first", {}))
+        self.key = self.tenant.api_key
+        self.other_key = self.run(self.store.tenants.create(SUPPLIED_ADMIN, "other", {})).api_key
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(240)
 
     def close(self):
         self.run(self.worker.close())
-        self.run(self.store.close())
+        self.run(self.authenticator.close())
+        self.run(self.database.close())
         self.loop.call_soon_threadsafe(self.loop.stop)
         self.thread.join()
         self.loop.close()
@@ -65,7 +77,12 @@ class Rig:
     @contextmanager
     def serving(self, *, loaded=True, caches_prompts=True, **limits):
         self.gateway = Gateway(
-            self.store, ["tiny"], None, caches_prompts=caches_prompts, limits=Limits(**limits)
+            self.store,
+            self.authenticator,
+            self.ledger,
+            ["tiny"],
+            caches_prompts=caches_prompts,
+            limits=Limits(**limits),
         )
         if loaded:
             self.gateway.attach(self.worker, self.renderer)
@@ -232,7 +249,7 @@ def test_a_drain_lets_admitted_requests_finish_and_admits_no_more(rig):
 
 
 def test_a_drain_deadline_ends_what_is_left_with_an_error(rig):
-    with rig.serving():
+    with rig.serving(last_step_seconds=0.05):
         sdk = openai.OpenAI(base_url=f"{rig.url}/v1", api_key=rig.key, max_retries=0)
         with sdk, rig.paused(), rig.posted() as whole:
             messages = [{"role": "user", "content": "Hi"}]
@@ -246,6 +263,93 @@ def test_a_drain_deadline_ends_what_is_left_with_an_error(rig):
                 list(stream)
         rig.records(2, "failed")
     rig.assert_idle()
+
+
+def rejections(rig, cause):
+    name = "kvgrove_request_rejections_total"
+    return rig.gateway.metrics.registry.get_sample_value(name, {"cause": cause})
+
+
+def test_one_tenant_cannot_fill_the_queue_and_a_deadline_frees_its_place(rig):
+    with rig.serving(queued_requests=4) as http, ExitStack() as stack:
+        with rig.paused():
+            for _ in range(3):
+                stack.enter_context(rig.posted(n=1, max_tokens=2))
+            rig.records(3, "running")
+            full = complete(http)
+            assert (error_of(full, 503)["code"], full.headers["retry-after"]) == ("queue_full", "1")
+            error_of(complete(http, temperature=9), 400)
+            ok(http.get("/health"))
+            http.headers.update(bearer(rig.other_key))
+            error_of(complete(http, deadline_seconds=0.2), 504)
+        rig.records(3, "completed")
+        ok(complete(http))
+        assert [rejections(rig, cause) for cause in ("queue_full", "invalid", "deadline")] == [
+            1
+        ] * 3
+    rig.assert_idle()
+
+
+def test_slow_uploads_hold_only_their_tenants_share_of_what_has_come(rig):
+    large = {"ignored": "x" * 70_000}
+    with rig.serving(upload_bytes=400_000) as http, ExitStack() as stack:
+        slow = HTTPConnection(*rig.address, timeout=120)
+        stack.callback(slow.close)
+        slow.request("POST", "/v1/completions", "{", {**bearer(rig.key), "Content-Length": 390_000})
+        ok(complete(http, **large))
+        slow.send(b" " * 290_000)
+        wait_until(lambda: complete(http, **large).status_code == 503, "the share to fill")
+        ok(complete(http))
+        http.headers.update(bearer(rig.other_key))
+        ok(complete(http, **large))
+
+
+def test_the_servers_deadline_caps_a_requests_and_covers_its_upload(rig):
+    with rig.serving(deadline_seconds=0.05):
+        connection = HTTPConnection(*rig.address, timeout=120)
+        headers = {**bearer(rig.key), "Content-Length": 9, "x-deadline-seconds": 999}
+        connection.request("POST", "/v1/completions", "{", headers)
+        assert b"deadline of 0.05 seconds" in connection.getresponse().read()
+        connection.close()
+
+
+def test_usage_and_overhead_add_up_to_what_the_engine_ran(rig, monkeypatch):
+    entries = []
+    monkeypatch.setattr(rig.ledger, "record", entries.append)
+    before = rig.run(rig.worker.stats())
+    with rig.serving() as http:
+        ok(complete(http, token_ids(30, seed=7), n=8, max_tokens=300, temperature=1))
+        for seed in range(6):
+            with rig.posted(stream=True, prompt=token_ids(40, seed)) as connection:
+                connection.getresponse().read(300 * seed)
+        rig.run(rig.gateway.drained(200))
+    after = rig.run(rig.worker.stats())
+
+    assert len(entries) == len({entry.request_id for entry in entries}) == 7
+    assert after.preemptions > before.preemptions
+    assert after.forward_tokens - before.forward_tokens == sum(
+        each.computed_tokens + each.output_tokens + each.overhead_tokens - each.sampled_choices
+        for each in entries
+    )
+
+
+@pytest.mark.acceptance
+def test_two_hundred_stalled_clients_lose_their_pages_and_quota(rig):
+    with rig.serving(keep_alive_seconds=0.05, stall_seconds=0.5) as http, ExitStack() as stack:
+        for _ in range(200):
+            stack.enter_context(rig.posted(stream=True, logprobs=20, n=1))
+        http.headers.update(bearer(rig.other_key))
+        assert "error" not in events(complete(http, stream=True).text)[-1]
+
+        def statuses():
+            return [
+                record.status for record in rig.gateway.records._by_tenant[rig.tenant.id].values()
+            ]
+
+        wait_until(lambda: "running" not in statuses(), "every request to end")
+        assert "cancelled" in statuses()
+        assert not rig.gateway._unsettled
+        rig.assert_idle()
 
 
 def test_a_dead_worker_fails_open_and_new_requests(tiny_model, tmp_path):
