@@ -18,7 +18,8 @@ async def post(url, key, body):
     reader, writer = await asyncio.open_connection(url.host, url.port)
     writer.write(
         f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
-        f"Connection: close\r\nx-deadline-seconds: 8\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+        "Connection: close\r\n"
+        f"x-deadline-seconds: 8\r\nContent-Length: {len(body)}\r\n\r\n".encode()
     )
     writer.write(body)
     reply = json.loads((await reader.read()).partition(b"\r\n\r\n")[2])

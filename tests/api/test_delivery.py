@@ -25,6 +25,7 @@ from kvgrove.cluster.process import WorkerProcess
 from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.limits import Limits
+from kvgrove.models.identity import CheckpointHash
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import EngineSettings
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
@@ -52,7 +53,9 @@ class Rig:
         settings = EngineSettings(
             model_folder=str(model), kv_cache_tokens=POOL_TOKENS, max_num_batched_tokens=64
         )
-        self.worker = self.run(WorkerClient.start(self.process, settings))
+        self.worker = self.run(
+            WorkerClient.start(self.process, settings, CheckpointHash(model).result)
+        )
         self.renderer = Renderer(model)
         self.database = self.run(Database.open(f"sqlite:///{folder}/tenants.db"))
         self.store = TenantStore(self.database, Vault(bytes(32)))
