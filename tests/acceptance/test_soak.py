@@ -188,6 +188,7 @@ def test_requests_served_during_an_outage_are_billed_after_a_restart(
         worker.suspend()
         try:
             server.wait_until_listening()
+            server.wait_for_log(r"Loading ")
             with client(server, server.admin_key) as admin:
                 assert admin.get("/health").status_code == 503
                 assert scrape(admin)["usage_backlog_requests",] == 0
