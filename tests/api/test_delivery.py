@@ -301,7 +301,9 @@ def test_slow_uploads_hold_only_their_tenants_share_of_what_has_come(rig):
         slow.request("POST", "/v1/completions", "{", {**bearer(rig.key), "Content-Length": 390_000})
         ok(complete(http, **large))
         slow.send(b" " * 290_000)
-        wait_until(lambda: complete(http, **large).status_code == 503, "the share to fill")
+        upload = next(iter(rig.gateway.tickets.values())).upload
+        wait_until(lambda: upload._held_bytes > 290_000, "the bytes to arrive")
+        assert error_of(complete(http, **large), 503)["code"] == "queue_full"
         ok(complete(http))
         http.headers.update(bearer(rig.other_key))
         ok(complete(http, **large))

@@ -170,3 +170,16 @@ def test_a_refused_client_that_closes_its_connection_gets_the_answer(server, key
     with pytest.raises(urllib.error.HTTPError) as caught:
         urllib.request.urlopen(request, timeout=60)
     assert json.load(caught.value)["error"]["code"] == "body_too_large"
+
+
+def test_a_key_has_its_own_limit_and_a_change_holds_at_once(tenant, admin):
+    http = tenant(name="changing", requests_per_minute=1)
+    ok(complete(http))
+    error_of(complete(http), 429)
+    ok(admin.patch("/admin/tenants/changing", json={"requests_per_minute": 100}))
+    ok(complete(http))
+
+    key = admin.post("/admin/tenants/changing/keys", json={"quota": {"requests_per_minute": 1}})
+    http.headers.update(bearer(key.json()["api_key"]))
+    assert complete(http).headers["x-ratelimit-limit-requests"] == "1"
+    assert "This key" in error_of(complete(http), 429)["message"]
