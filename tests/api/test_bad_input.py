@@ -42,6 +42,11 @@ def test_a_bad_value_is_refused_by_name_before_any_stream(http, field, values):
             assert field in error["message"]
 
 
+def test_the_entries_of_logit_bias_are_limited(http):
+    error = error_of(chat(http, logit_bias=dict.fromkeys(map(str, range(1025)), 1)), 400)
+    assert error["message"] == "`logit_bias` has 1025 entries; the limit is 1024."
+
+
 def message(**fields):
     return {"messages": [{"role": "user", **fields}]}
 

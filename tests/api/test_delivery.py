@@ -7,10 +7,11 @@ buffers. Pausing the worker stands in for a long queue, without a race.
 import asyncio
 import json
 import os
+import secrets
 import signal
 import socket
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 
 import httpx
@@ -20,6 +21,7 @@ import uvicorn
 import uvloop
 
 from kvgrove.api.app import create_app
+from kvgrove.api.completions import CompletionReply
 from kvgrove.cluster.client import WorkerClient
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.intake.authentication import Authenticator
@@ -31,6 +33,7 @@ from kvgrove.protocol import EngineSettings
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.store import TenantStore
+from kvgrove_tenants.usage.export import export_page
 from kvgrove_tenants.usage.ledger import Ledger
 from kvgrove_tenants.vault import Vault
 from tests.api.calls import GREEDY, bearer, cached_tokens, complete, error_of, events, ok, token_ids
@@ -316,6 +319,98 @@ def test_the_servers_deadline_caps_a_requests_and_covers_its_upload(rig):
         connection.request("POST", "/v1/completions", "{", headers)
         assert b"deadline of 0.05 seconds" in connection.getresponse().read()
         connection.close()
+
+
+def test_the_queue_counts_choices_too(rig):
+    many = {"prompt": [[5]] * 8, "n": 128}
+    with rig.serving(queued_requests=16) as http, rig.paused(), rig.posted(**many):
+        rig.records(1, "running")
+        assert error_of(complete(http, **many, deadline_seconds=2), 503)["code"] == "queue_full"
+        http.headers.update(bearer(rig.other_key))
+        error_of(complete(http, deadline_seconds=0.1), 504)
+    rig.run(rig.gateway.drained(200))
+    rig.assert_idle()
+
+
+@pytest.fixture
+def own_tenant(rig, monkeypatch):
+    """Makes the rig's tenant a new one, for a test that changes it."""
+    name = f"own-{secrets.token_hex(4)}"
+    tenant = rig.run(rig.store.tenants.create(SUPPLIED_ADMIN, name, {}))
+    monkeypatch.setattr(rig, "tenant", tenant)
+    monkeypatch.setattr(rig, "key", tenant.api_key)
+    return lambda **terms: rig.run(rig.store.tenants.update(SUPPLIED_ADMIN, name, terms))
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 23), (1000, 23), (23, 300)])
+def test_a_changed_budget_holds_for_an_admitted_request(rig, own_tenant, before, after):
+    own_tenant(monthly_token_budget=before)
+    with rig.serving(), ExitStack() as stack:
+        with rig.paused():
+            admitted = stack.enter_context(rig.posted(n=1))
+            rig.records(1, "running")
+            own_tenant(monthly_token_budget=after)
+        assert json.load(admitted.getresponse())["usage"]["total_tokens"] == after
+
+
+@pytest.mark.parametrize(
+    ("terms", "status"), [({"requests_per_minute": 1}, 429), ({"suspended": True}, 403)]
+)
+def test_a_slow_upload_meets_the_terms_of_its_admission(rig, own_tenant, terms, status):
+    body = json.dumps({**GREEDY, "prompt": "Hello"}).encode()
+    with rig.serving() as http, closing(HTTPConnection(*rig.address, timeout=120)) as slow:
+        headers = {**bearer(rig.key), "Content-Length": len(body)}
+        slow.request("POST", "/v1/completions", body[:1], headers)
+        wait_until(lambda: rig.gateway.tickets, "the upload to begin")
+        own_tenant(**terms)
+        complete(http)
+        slow.send(body[1:])
+        assert slow.getresponse().status == status
+        error_of(complete(http), status)
+
+
+def test_deleting_a_tenant_cancels_its_work_and_bills_what_ran(rig, own_tenant):
+    with rig.serving() as http, rig.posted(stream=True) as streamed:
+        reply = streamed.getresponse()
+        first = next(line for line in reply if line.startswith(b"data: "))
+        rig.run(rig.store.tenants.delete(SUPPLIED_ADMIN, rig.tenant.name))
+
+        last = events((first + reply.read()).decode())[-1]
+        assert last["error"]["message"] == "The tenant was deleted."
+        rig.run(rig.gateway.drained(200))
+        assert rig.gateway.records.find(rig.tenant.id, reply.headers["x-request-id"]) is None
+        error_of(complete(http), 401)
+    rig.assert_idle()
+    rig.run(rig.ledger.flush())
+    (row,) = rig.run(export_page(rig.database, 0, 10, rig.tenant.id)).data
+    assert (row.outcome, row.computed_tokens) == ("cancelled", 3)
+    assert 0 < row.output_tokens < LONG_TOKENS
+
+
+def test_a_full_usage_buffer_closes_the_door_until_it_is_written(rig, monkeypatch):
+    monkeypatch.setattr(rig, "ledger", Ledger(rig.database, most_buffered=2))
+    with rig.serving() as http:
+        ok(complete(http))
+        ok(complete(http))
+        for reply in (complete(http), http.get("/health")):
+            assert error_of(reply, 503)["code"] == "database_unavailable"
+            assert reply.headers["retry-after"] == "1"
+        rig.run(rig.ledger.flush())
+        ok(complete(http))
+
+
+def test_other_requests_are_served_while_a_large_reply_is_written(rig, monkeypatch):
+    whole, probes = CompletionReply.whole, []
+
+    def probing(*arguments):
+        probes.append(httpx.get(f"{rig.url}/live", timeout=30).status_code)
+        return whole(*arguments)
+
+    monkeypatch.setattr(CompletionReply, "whole", probing)
+    with rig.serving() as http:
+        choices = ok(complete(http, n=8, max_tokens=20, logprobs=20))["choices"]
+    assert [len(choice["logprobs"]["tokens"]) for choice in choices] == [20] * 8
+    assert probes == [200]
 
 
 def test_usage_and_overhead_add_up_to_what_the_engine_ran(rig, monkeypatch):

@@ -165,8 +165,10 @@ def test_brackets_and_quotes_in_text_are_not_nesting(http):
     ok(complete(http, ignored=['\\"[{' * 50_000 + "\\", "[" * 100_000]))
 
 
-def test_a_refused_client_that_closes_its_connection_gets_the_answer(server, key):
-    request = urllib.request.Request(f"{server.url}/v1/completions", b" " * 20_000_000, bearer(key))
+@pytest.mark.parametrize("path", ["/v1/completions", "/admin/tenants"])
+def test_a_refused_client_that_closes_its_connection_gets_the_answer(server, key, path):
+    headers = bearer(server.admin_key if path.startswith("/admin") else key)
+    request = urllib.request.Request(server.url + path, b" " * 20_000_000, headers)
     with pytest.raises(urllib.error.HTTPError) as caught:
         urllib.request.urlopen(request, timeout=60)
     assert json.load(caught.value)["error"]["code"] == "body_too_large"

@@ -11,7 +11,7 @@ from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvgrove.intake.gateway import Gateway
-from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.intake.standing import Standing
 from kvgrove_tenants.callers import Admin, Caller
 
 HttpRequest = Request[Any, Any, Any]
@@ -56,19 +56,22 @@ def caller_of(connection: Connection) -> Caller:
     return cast(Caller, connection.scope["state"]["caller"])
 
 
+def standing_of(connection: Connection) -> Standing:
+    """The same caller, for use after a wait."""
+    return cast(Standing, connection.scope["state"]["standing"])
+
+
 def admin_of(connection: Connection) -> Admin:
     """The caller of a route that `admin_guard` protects."""
     return cast(Admin, connection.scope["state"]["admin"])
 
 
 async def tenant_guard(connection: Connection, handler: BaseRouteHandler) -> None:
-    caller = await gateway_of(connection).authenticator.tenant(_bearer_key(connection))
-    if caller.terms.suspended and not handler.opt.get("while_suspended"):
-        raise Refusal(
-            Cause.SUSPENDED,
-            f"The tenant {caller.tenant_name!r} is suspended. Only its usage can be read.",
-        )
-    connection.scope["state"]["caller"] = caller
+    authenticator, key = gateway_of(connection).authenticator, _bearer_key(connection) or ""
+    await authenticator.tenant(key)
+    standing = Standing(authenticator.directory, key)
+    caller = standing.require(while_suspended=bool(handler.opt.get("while_suspended")))
+    connection.scope["state"].update(caller=caller, standing=standing)
 
 
 async def admin_guard(connection: Connection, handler: BaseRouteHandler) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from kvgrove.api.context import HttpRequest, caller_of, gateway_of, received_at_of, request_id_of
+from kvgrove.api.context import HttpRequest, gateway_of, received_at_of, request_id_of, standing_of
 from kvgrove.api.rate_headers import rate_headers
 from kvgrove.api.receiving import declared_bytes, receive_body
 from kvgrove.intake.gateway import Gateway
@@ -21,6 +21,8 @@ from kvgrove.intake.ticket import Ticket
 from kvgrove.intake.validation import check_deadline
 
 _DEADLINE_HEADER = "x-deadline-seconds"
+# A whole reply of more tokens and alternatives than this would keep other streams waiting.
+_INLINE_REPLY_TOKENS = 2048
 _Headers = list[tuple[bytes, bytes]]
 
 
@@ -36,7 +38,9 @@ class Reply(Protocol):
 
     streamed: bool
 
-    def whole(self, choices: list[Delta], usage: Usage) -> bytes: ...
+    def whole(self, choices: list[Delta], usage: Usage) -> bytes:
+        """It may be called in a thread."""
+
     def events(self, deltas: list[Delta]) -> bytes: ...
     def closing(self, usage: Usage) -> bytes: ...
     def failure(self, refusal: Refusal) -> bytes: ...
@@ -53,7 +57,7 @@ def deliver(http: HttpRequest, translate: Translate) -> ASGIApp:
     async def respond(_scope: Scope, receive: Receive, send: Send) -> None:
         size_bytes = declared_bytes(http, gateway.limits)
         with gateway.open(
-            caller_of(http), request_id_of(http), received_at_of(http), size_bytes
+            standing_of(http), request_id_of(http), received_at_of(http), size_bytes
         ) as ticket:
             if deadline := http.headers.get(_DEADLINE_HEADER):
                 ticket.shorten_deadline(_deadline_seconds(deadline))
@@ -95,7 +99,13 @@ async def _answer(gateway: Gateway, generation: Generation, reply: Reply, send: 
             count_rejection(gateway.metrics, failure)
     else:
         choices = await generation.whole_choices()
-        await _send_json(send, reply.whole(choices, generation.usage()), headers)
+        usage = generation.usage()
+        alternatives = sum(len(entry.top) for choice in choices for entry in choice.logprobs)
+        if usage.output_tokens + alternatives > _INLINE_REPLY_TOKENS:
+            body = await asyncio.to_thread(reply.whole, choices, usage)
+        else:
+            body = reply.whole(choices, usage)
+        await _send_json(send, body, headers)
 
 
 async def _abort_on_disconnect(receive: Receive, ticket: Ticket) -> None:

@@ -106,7 +106,7 @@ def error_response(request: HttpRequest, error: Exception) -> Response[bytes]:
         count_rejection(gateway_of(request).metrics, refusal)
     # Its frames hold the prompt, in a cycle that only a full collection would free.
     refusal.__traceback__ = None
-    lingers = for_tenants and refusal.cause is not Cause.STALLED and has_unread_body(request)
+    lingers = refusal.cause is not Cause.STALLED and has_unread_body(request)
     return (_EarlyResponse if lingers else Response)(
         error_body(refusal), status_code=status, headers=headers, media_type="application/json"
     )

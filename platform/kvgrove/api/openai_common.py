@@ -133,7 +133,9 @@ class OpenAIReply(ABC):
         """A choice's first token is always announced, even when its text is held back."""
 
     def whole(self, choices: list[Delta], usage: Usage) -> bytes:
-        return self._with_usage([self.whole_choice(choice) for choice in choices], usage)
+        # One at a time, since encoding holds the interpreter's lock and a choice's dicts are large.
+        encoded = (msgspec.json.encode(self.whole_choice(choice)) for choice in choices)
+        return self._with_usage([*map(msgspec.Raw, encoded)], usage)
 
     def events(self, deltas: list[Delta]) -> bytes:
         choices: list[object] = []

@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections.abc import Sequence
 from datetime import date
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from litestar import Response, get
 from msgspec import Meta, Struct, structs
 
 from kvgrove.api.admin_input import read_query
-from kvgrove.api.context import READ, HttpRequest, caller_of, gateway_of
+from kvgrove.api.context import READ, HttpRequest, caller_of, gateway_of, standing_of
 from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
 from kvgrove_tenants.paging import bad_cursor
 from kvgrove_tenants.quotas.status import QuotaStatus
@@ -20,7 +20,6 @@ from kvgrove_tenants.usage.export import RequestUsage, UsagePage, export_page
 from kvgrove_tenants.usage.reports import GROUP_FIELDS, Grouping, UsageReport
 from kvgrove_tenants.usage.spreadsheet import as_csv
 
-_Query = TypeVar("_Query", bound=Struct)
 _MAX_CURSOR_DIGITS = 18  # what a 64-bit column always holds
 
 
@@ -44,11 +43,12 @@ class OwnUsage(UsageReport, kw_only=True):
 
 @get("/usage", opt={"while_suspended": True})
 async def retrieve_own_usage(request: HttpRequest) -> Response[OwnUsage | bytes]:
-    caller, query = caller_of(request), _query(request, ReportQuery)
+    caller, query = caller_of(request), read_query(request, ReportQuery)
     groups = _groups(query, "day")
     report = await _report(request, query, groups, caller.tenant_id)
     if query.format == "csv":
         return await _csv(reports.columns(groups), report.data)
+    caller = standing_of(request).require(while_suspended=True)
     limits = await gateway_of(request).quotas.status(caller)
     return Response(OwnUsage(**structs.asdict(report), limits=limits))
 
@@ -66,7 +66,7 @@ async def retrieve_usage(request: HttpRequest) -> Response[UsageReport | bytes]:
 
 @get("/usage/requests", opt=READ)
 async def export_usage(request: HttpRequest) -> Response[UsagePage | bytes]:
-    gateway, query = gateway_of(request), _query(request, ExportQuery)
+    gateway, query = gateway_of(request), read_query(request, ExportQuery)
     cursor = query.cursor or "0"
     if not (cursor.isascii() and cursor.isdigit() and len(cursor) <= _MAX_CURSOR_DIGITS):
         raise bad_cursor()
@@ -83,7 +83,7 @@ async def export_usage(request: HttpRequest) -> Response[UsagePage | bytes]:
 async def _admin_report(
     request: HttpRequest, default_group: Grouping, tenant_id: str | None
 ) -> Response[UsageReport | bytes]:
-    query = _query(request, ReportQuery)
+    query = read_query(request, ReportQuery)
     groups = _groups(query, default_group)
     report = await _report(request, query, groups, tenant_id)
     if query.format == "csv":
@@ -104,14 +104,6 @@ async def _report(
         return await reports.usage_report(ledger.database, start, end, groups, tenant_id)
     except reports.ReportTooLarge as error:
         raise Refusal(Cause.INVALID_VALUE, str(error), "group_by") from error
-
-
-def _query(request: HttpRequest, shape: type[_Query]) -> _Query:
-    query = read_query(request, shape)
-    for name in request.query_params:
-        if len(request.query_params.getall(name)) > 1:
-            raise invalid(name, "is given more than once")
-    return query
 
 
 def _groups(query: ReportQuery, default: Grouping) -> list[Grouping]:

@@ -8,8 +8,10 @@ from kvgrove.intake import records
 from kvgrove.intake.metrics import Metrics
 from kvgrove.intake.records import CacheUse, RequestRecord
 from kvgrove.intake.refusal import CANCELLING_CAUSES, Cause, Refusal
+from kvgrove.intake.standing import Standing
 from kvgrove.protocol import Finish, Output
 from kvgrove_tenants.callers import Caller
+from kvgrove_tenants.quotas.book import Quotas
 from kvgrove_tenants.quotas.claim import discounted
 from kvgrove_tenants.quotas.reservation import Reservation
 from kvgrove_tenants.quotas.status import Rates
@@ -42,7 +44,8 @@ class _Choice:
 
 @dataclass(eq=False, kw_only=True)
 class Account:
-    caller: Caller
+    caller: Caller  # as admitted, which fixes the prices
+    standing: Standing
     end_user: str
     record: RequestRecord
     prompt_tokens: Sequence[int]  # by prompt
@@ -52,6 +55,7 @@ class Account:
     reservation: Reservation
     rates: Rates  # as they stood at admission
     leave_queue: Callable[[], None]
+    quotas: Quotas
     ledger: Ledger
     metrics: Metrics
     on_settled: Callable[[], None]
@@ -63,6 +67,7 @@ class Account:
         self._unpriced_prompts = set(range(len(self.prompt_tokens)))
         self._unstarted = self._unfinished = len(self._choices)
         self._withheld_tokens = 0
+        self._limited_as = self.caller
 
     @property
     def queued(self) -> bool:
@@ -86,6 +91,7 @@ class Account:
                 self._start(index, output.cached_tokens or 0)
             choice.sampled_at = now
             choice.sampled_tokens += tokens
+            self._follow_limits()
             allowed = not self._withheld_tokens and self.reservation.take(tokens)
             if not allowed:
                 self._withheld_tokens += tokens
@@ -113,6 +119,13 @@ class Account:
         self.ledger.record(entry)
         self.metrics.finished(entry, record.timings)
         self.on_settled()
+
+    def _follow_limits(self) -> None:
+        caller = self.standing.current()
+        if caller is not self._limited_as and caller is not None:
+            self._limited_as = caller
+            self.quotas.apply(caller, self.end_user)
+            self.reservation.fit_budgets()
 
     def _start(self, index: int, cached_tokens: int) -> None:
         self._choices[index].cached_tokens = cached_tokens

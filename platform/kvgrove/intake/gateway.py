@@ -22,12 +22,12 @@ from kvgrove.intake.rejections import count_rejection
 from kvgrove.intake.request import InferenceRequest
 from kvgrove.intake.reserving import reserve
 from kvgrove.intake.served_names import ServedNames
+from kvgrove.intake.standing import Standing
 from kvgrove.intake.ticket import Ticket
 from kvgrove.intake.uploads import Upload, UploadBudget
 from kvgrove.intake.validation import check_request
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import ModelInfo, Stats
-from kvgrove_tenants.callers import Caller
 from kvgrove_tenants.quotas.book import Quotas
 from kvgrove_tenants.quotas.claim import end_user_hash
 from kvgrove_tenants.store import TenantStore
@@ -114,17 +114,18 @@ class Gateway:
 
     @contextmanager
     def open(
-        self, caller: Caller, request_id: str, received_at: float, declared_bytes: int
+        self, standing: Standing, request_id: str, received_at: float, declared_bytes: int
     ) -> Iterator[Ticket]:
         """Take a request whose body is still to come. Leaving the block cancels what still runs."""
         self.check_health()
+        caller = standing.require()
         if declared_bytes > self.limits.small_body_bytes:
             # A small body is cheap to check, and so hears first of its own faults and its quota.
-            self._queue.check_room(caller.tenant_id, 1)
+            self._queue.check_room(caller.tenant_id, 1, 1)
         upload = Upload(self._uploads, caller.tenant_id, declared_bytes)
         on_abort = partial(count_rejection, self.metrics)
         ticket = self.tickets[request_id] = Ticket(
-            request_id, caller, received_at, upload, on_abort
+            request_id, standing, received_at, upload, on_abort
         )
         try:
             ticket.shorten_deadline(self.limits.deadline_seconds)
@@ -145,7 +146,7 @@ class Gateway:
         `translate` decodes the body, and is called in a thread.
         """
         worker, renderer = self._loaded()
-        caller, loop = ticket.caller, asyncio.get_running_loop()
+        caller, loop = ticket.standing.require(), asyncio.get_running_loop()
 
         def check_and_prepare() -> tuple[PreparedRequest, str, Extra]:
             request, extra = translate()
@@ -171,13 +172,15 @@ class Gateway:
     async def _start(
         self, ticket: Ticket, worker: WorkerClient, prepared: PreparedRequest, end_user: str
     ) -> Generation:
-        caller = ticket.caller
-        reservation, cached_tokens = await reserve(self.quotas, worker, caller, end_user, prepared)
+        caller, reservation, cached_tokens = await reserve(
+            self.quotas, worker, ticket.standing, end_user, prepared
+        )
         try:
             ticket.raise_if_aborted()
             if not worker.alive:
                 raise _engine_stopped()
-            leave_queue = self._queue.enter(caller.tenant_id, prepared.submitted_tokens)
+            choices = len(prepared.prompts) * prepared.choices_per_prompt
+            leave_queue = self._queue.enter(caller.tenant_id, choices, prepared.submitted_tokens)
         except Refusal:
             reservation.withdraw()
             raise
@@ -190,6 +193,7 @@ class Gateway:
         )
         account = Account(
             caller=caller,
+            standing=ticket.standing,
             end_user=end_user,
             record=record,
             prompt_tokens=[len(prompt.token_ids) for prompt in prepared.prompts],
@@ -199,6 +203,7 @@ class Gateway:
             reservation=reservation,
             rates=self.quotas.rates(caller, end_user),
             leave_queue=leave_queue,
+            quotas=self.quotas,
             ledger=self.ledger,
             metrics=self.metrics,
             on_settled=partial(self._settled, ticket.id),

@@ -18,6 +18,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     stop_strings: int = 64
     stop_chars: int = 1024
     stop_token_ids: int = 1024
+    logit_biases: int = 1024  # the sampler walks them at every step
     top_logprobs: int = 20
     cache_salt_chars: int = 1024
     end_user_chars: int = 1024
@@ -25,6 +26,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     small_body_bytes: int = 64 * 1024
     upload_bytes: int = 64 * 1024 * 1024  # for the small bodies together, and again for the rest
     queued_requests: int = 1024
+    queued_choices_per_request: int = 64  # on average; each is a sequence in the worker's memory
     queued_tokens: int = 2**26
 
     deadline_seconds: float = 3600.0

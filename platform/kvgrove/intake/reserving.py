@@ -5,6 +5,7 @@ import asyncio
 from kvgrove.cluster.client import WorkerClient
 from kvgrove.intake.preparation import PreparedRequest
 from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.intake.standing import Standing
 from kvgrove_tenants.callers import Caller
 from kvgrove_tenants.quotas.book import Quotas
 from kvgrove_tenants.quotas.claim import discounted
@@ -20,24 +21,30 @@ _CAUSES = {
 
 
 async def reserve(
-    quotas: Quotas, worker: WorkerClient, caller: Caller, end_user: str, prepared: PreparedRequest
-) -> tuple[Reservation, list[int]]:
-    """Also returns how many tokens of each prompt were taken for cached.
+    quotas: Quotas,
+    worker: WorkerClient,
+    standing: Standing,
+    end_user: str,
+    prepared: PreparedRequest,
+) -> tuple[Caller, Reservation, list[int]]:
+    """Also returns the caller as admitted, and each prompt's tokens that were taken for cached.
 
     Nothing is awaited once the reservation is made, so a cancellation cannot lose it.
     """
-    await quotas.load(caller, end_user)
-    discount = caller.terms.cached_token_discount
     cached = [0] * len(prepared.prompts)
-    may_ask_cache, may_wait = discount > 0, True
+    may_ask_cache = may_wait = True
     while True:
+        caller = standing.require()
+        await quotas.load(caller, end_user)
+        if standing.current() is not caller:
+            continue
+        discount = caller.terms.cached_token_discount
         prompt_tokens = discounted(prepared.prompt_tokens, sum(cached), discount)
         try:
-            return quotas.reserve(
-                caller, end_user, prompt_tokens, prepared.max_output_tokens
-            ), cached
+            reserved = quotas.reserve(caller, end_user, prompt_tokens, prepared.max_output_tokens)
+            return caller, reserved, cached
         except Denial as denial:
-            if may_ask_cache and denial.about_tokens:
+            if may_ask_cache and discount and denial.about_tokens:
                 may_ask_cache = False
                 cached = await _cached_tokens(worker, caller, prepared)
             elif may_wait and denial.obstacle is Obstacle.CONCURRENCY:

@@ -8,8 +8,8 @@ from typing import Literal
 
 from kvgrove.intake.generation import Generation
 from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.intake.standing import Standing
 from kvgrove.intake.uploads import Upload
-from kvgrove_tenants.callers import Caller
 
 Stage = Literal["reading", "preparing", "queued", "running"]
 
@@ -18,14 +18,15 @@ class Ticket:
     def __init__(
         self,
         request_id: str,
-        caller: Caller,
+        standing: Standing,
         received_at: float,
         upload: Upload,
         on_abort: Callable[[Refusal], None],
     ) -> None:
         """`received_at` is a `time.monotonic()`."""
         self.id = request_id
-        self.caller = caller
+        self.standing = standing
+        self.caller = standing.require()  # as of arrival
         self.received_at = received_at
         self.upload = upload
         self.body_read = False

@@ -51,6 +51,7 @@ def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) ->
         check_count("stop", stop, limits.stop_chars, "characters in one string")
     check_count("stop_token_ids", options.stop_token_ids, limits.stop_token_ids, "ids")
     check_token_ids("stop_token_ids", options.stop_token_ids, info)
+    check_count("logit_bias", options.logit_bias, limits.logit_biases, "entries")
     check_token_ids("logit_bias", options.logit_bias, info)
     for bias in options.logit_bias.values():
         _check_range("logit_bias", bias, -100, 100)

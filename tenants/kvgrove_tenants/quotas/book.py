@@ -18,7 +18,7 @@ _SWEPT_METERS = 6
 
 
 class Quotas:
-    """Limits are read from each `Caller`. `end_user` is an `end_user_hash`."""
+    """Limits are read from each `Caller`, so give the newest. `end_user` is an `end_user_hash`."""
 
     def __init__(
         self,
@@ -63,6 +63,10 @@ class Quotas:
         )
         self._forget_idle()
         return reservation
+
+    def apply(self, caller: Caller, end_user: str) -> None:
+        """Put changed limits in force for running requests."""
+        self._current(caller, end_user)
 
     def rates(self, caller: Caller, end_user: str) -> Rates:
         meters, unix_now = self._current(caller, end_user), self._unix_clock()

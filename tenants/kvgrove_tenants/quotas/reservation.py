@@ -49,8 +49,7 @@ class Reservation:
         """
         total_tokens = self._output_tokens + output_tokens
         if (short_tokens := total_tokens - self._granted_output_tokens) > 0:
-            unix_now = self._unix_clock()
-            free_tokens = min(meter.free_budget_tokens(unix_now) for meter in self._meters)
+            free_tokens = self._free_budget_tokens()
             if free_tokens < short_tokens:
                 return False
             possible_tokens = self._max_output_tokens - self._granted_output_tokens
@@ -59,6 +58,13 @@ class Reservation:
             self._adjust(more)
         self._output_tokens = total_tokens
         return True
+
+    def fit_budgets(self) -> None:
+        """Give up the unused output that a lowered budget no longer covers."""
+        unused_tokens = self._granted_output_tokens - self._output_tokens
+        if (excess_tokens := min(unused_tokens, -self._free_budget_tokens())) > 0:
+            self._granted_output_tokens -= int(excess_tokens)
+            self._adjust(-int(excess_tokens))
 
     def stop(self) -> None:
         """Free the request's place among the concurrent ones, ahead of its account."""
@@ -80,6 +86,10 @@ class Reservation:
         for meter in self._meters:
             meter.requests.give_back(1, self._added_at)
         self.settle(0)
+
+    def _free_budget_tokens(self) -> float:
+        unix_now = self._unix_clock()
+        return min(meter.free_budget_tokens(unix_now) for meter in self._meters)
 
     def _adjust(self, tokens: int) -> None:
         now = self._clock()
