@@ -222,6 +222,12 @@ def test_the_manual_lists_every_setting():
         "database_url = ['postgresql://user:hunter2@host/name']",
         "databse_url = 'postgresql://user:hunter2@host/name",
         "master_key = 'hunter2'",
+        "master_key = hunter2",
+        "admin_key: hunter2",
+        "export KVGROVE_ADMIN_KEY=hunter2",
+        "KVGROVE_DATABASE_URL=user:hunter2@host/name",
+        "PGPASSWORD=hunter2",
+        "hunter2".ljust(43, "A") + "=",  # master.key, given as the config file
     ],
 )
 def test_a_mistake_beside_a_secret_does_not_show_it(tmp_path, line):

@@ -24,6 +24,12 @@ _STRING_OR_COMMENT_OR_SPACE = re.compile(
     re.DOTALL,
 )
 
+# What follows a URL's scheme or a secret's name, and any word that is as long as a key.
+_MAYBE_SECRET = re.compile(
+    r"(://|database.url|(?:admin|master|api).?key|password|secret|hf.token).+|[\w+/-]{40,}",
+    re.IGNORECASE,
+)
+
 
 def read_toml(name: str) -> dict[str, Any]:
     try:
@@ -69,6 +75,5 @@ def _advice(text: str, error: ValueError) -> str:
     line = text.split("\n")[int(where[1]) - 1 if where else -1]
     if not line:
         return ""
-    # A URL may hold a password.
-    line = re.sub(r"(://|database.url).+", r"\1...", line, count=1)
+    line = _MAYBE_SECRET.sub(r"\1...", line)
     return f' The line is {line!a:.120}; a setting looks like: name = "text"'
