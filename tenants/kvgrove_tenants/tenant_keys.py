@@ -160,6 +160,7 @@ def _in_future(expires_at: int | None, now: int) -> int | None:
 
 
 def _key_of(row: TenantKeyRow, now: int) -> Key:
-    grace_ends_at = max((at for at in loaded(row.retired_json).values() if at > now), default=None)
+    ends = (min(at, row.expires_at or at) for at in loaded(row.retired_json).values())
+    grace_ends_at = max((at for at in ends if at > now), default=None)
     quota = quota_of(loaded(row.quota_json))
     return Key(row.id, row.name, row.hint, row.created_at, row.expires_at, grace_ends_at, quota)

@@ -228,3 +228,27 @@ def test_models_are_listed_by_plain_name_and_found_by_any(sdk, http):
 def test_the_gateway_does_not_import_torch():
     code = "import sys, kvgrove.api.app; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_query_that_a_route_would_ignore_is_refused_and_changes_nothing(admin):
+    tenant, plan = "/admin/tenants/queried", "/admin/plans/queried"
+    for kind in ("tenants", "plans"):
+        admin.post(f"/admin/{kind}", json={"name": "queried"}).raise_for_status()
+    key = f"{tenant}/keys/{ok(admin.get(f'{tenant}/keys'))['data'][0]['id']}"
+    log = ok(admin.get("/admin/audit"))
+
+    calls = [(method, path) for method in ("GET", "PATCH", "DELETE") for path in (tenant, plan)]
+    calls += [("POST", f"{tenant}/keys"), ("POST", f"{key}/rotate"), ("DELETE", key)]
+    for method, path in [*calls, ("GET", "/admin/cache")]:
+        reply = admin.request(method, path, params={"grace_seconds": 3600})
+        assert error_of(reply, 400)["param"] == "grace_seconds"
+    assert ok(admin.get("/admin/audit")) == log
+
+
+def test_a_grace_period_is_not_said_to_outlast_the_key(admin, server):
+    server.new_tenant("expiring")
+    keys = "/admin/tenants/expiring/keys"
+    key = ok(admin.get(keys))["data"][0]
+    body = {"grace_seconds": 7 * 86400, "expires_at": key["created_at"] + 86400}
+    rotated = ok(admin.post(f"{keys}/{key['id']}/rotate", json=body))
+    assert rotated["grace_ends_at"] == body["expires_at"]

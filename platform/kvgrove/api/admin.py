@@ -3,7 +3,7 @@
 from litestar import get
 from msgspec import structs
 
-from kvgrove.api.admin_input import read_query
+from kvgrove.api.admin_input import read_query, refuse_query
 from kvgrove.api.context import READ, HttpRequest, gateway_of
 from kvgrove.protocol import TenantCacheStats
 from kvgrove_tenants.audit import AuditEntry, AuditQuery
@@ -17,6 +17,7 @@ async def list_audit_entries(request: HttpRequest) -> Page[AuditEntry]:
 
 @get("/cache", opt=READ)
 async def retrieve_cache(request: HttpRequest) -> dict[str, object]:
+    refuse_query(request)
     gateway = gateway_of(request)
     stats = await gateway.stats()
     names = gateway.authenticator.directory.tenant_names()

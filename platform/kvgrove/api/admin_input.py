@@ -41,7 +41,14 @@ def read_query(request: HttpRequest, shape: type[Shape]) -> Shape:
     return _checked(dict(query.items()), shape, strict=False)
 
 
+def refuse_query(request: HttpRequest) -> None:
+    """For a route that takes none. Reading a body does this too."""
+    if name := next(iter(request.query_params), None):
+        raise invalid(name[:_NAME_CHARS], "is in the URL, and this route takes no query parameters")
+
+
 async def _read_object(request: HttpRequest) -> dict[str, Any]:
+    refuse_query(request)
     limits = gateway_of(request).limits
     _check_size(declared_bytes(request, limits))
     data = await receive_body(request, limits, _check_size)

@@ -5,7 +5,7 @@ from typing import Annotated
 from litestar import delete, get, patch, post
 from msgspec import Meta, Struct
 
-from kvgrove.api.admin_input import read_query, read_struct
+from kvgrove.api.admin_input import read_query, read_struct, refuse_query
 from kvgrove.api.context import PROVISION, READ, HttpRequest, admin_of, gateway_of
 from kvgrove_tenants.admin_keys import AdminKey, CreatedAdminKey, NewAdminKey
 from kvgrove_tenants.paging import Page, PageQuery
@@ -43,6 +43,7 @@ async def rotate_key(request: HttpRequest) -> CreatedKey:
 
 @delete("/tenants/{name:str}/keys/{key_id:str}", opt=PROVISION)
 async def revoke_key(request: HttpRequest) -> None:
+    refuse_query(request)
     await gateway_of(request).store.keys.revoke(admin_of(request), *_key(request))
 
 

@@ -3,7 +3,7 @@
 from litestar import delete, get, patch, post
 from msgspec import UNSET, UnsetType
 
-from kvgrove.api.admin_input import read_fields, read_query
+from kvgrove.api.admin_input import read_fields, read_query, refuse_query
 from kvgrove.api.context import PROVISION, READ, HttpRequest, admin_of, gateway_of
 from kvgrove.intake.refusal import invalid
 from kvgrove_tenants.own_values import changes_shape
@@ -37,6 +37,7 @@ async def list_tenants(request: HttpRequest) -> Page[Tenant]:
 
 @get("/tenants/{name:str}", opt=READ)
 async def retrieve_tenant(request: HttpRequest) -> Tenant:
+    refuse_query(request)
     return await gateway_of(request).store.tenants.get(request.path_params["name"])
 
 
@@ -49,6 +50,7 @@ async def update_tenant(request: HttpRequest) -> Tenant:
 
 @delete("/tenants/{name:str}", opt=PROVISION)
 async def delete_tenant(request: HttpRequest) -> None:
+    refuse_query(request)
     # Each gateway cancels the tenant's work when its directory learns of this.
     await gateway_of(request).store.tenants.delete(admin_of(request), request.path_params["name"])
 
@@ -67,6 +69,7 @@ async def list_plans(request: HttpRequest) -> Page[Plan]:
 
 @get("/plans/{name:str}", opt=READ)
 async def retrieve_plan(request: HttpRequest) -> Plan:
+    refuse_query(request)
     return await gateway_of(request).store.plans.get(request.path_params["name"])
 
 
@@ -79,4 +82,5 @@ async def update_plan(request: HttpRequest) -> Plan:
 
 @delete("/plans/{name:str}", opt=PROVISION)
 async def delete_plan(request: HttpRequest) -> None:
+    refuse_query(request)
     await gateway_of(request).store.plans.delete(admin_of(request), request.path_params["name"])
