@@ -37,6 +37,22 @@ def test_a_tenants_life(admin, api, status_with):
     assert "no tenant named" in admin("tenant", "show", name, status=1).stderr
 
 
+def test_setting_one_entry_of_a_table_keeps_the_plans_other_entries(admin, api):
+    limits = {"requests_per_minute": 5, "tokens_per_minute": 900}
+    api.post("plans", json={"name": "free", "end_user_quota": limits})
+
+    def own_after(*words):
+        return json.loads(admin("tenant", *words, "--json").stdout)["own"]
+
+    raised = {"end_user_quota": {**limits, "requests_per_minute": 30}}
+    assert own_after("create", "a", "end_user_quota.requests_per_minute=30", "plan=free") == raised
+    assert own_after("set", "a", "end_user_quota.requests_per_minute=null") == {}
+    assert own_after("set", "a", "end_user_quota.requests_per_minute=30") == raised
+    assert own_after("set", "a", "end_user_quota={}") == {"end_user_quota": {}}
+    only = {"end_user_quota": {"tokens_per_minute": 1}}
+    assert own_after("set", "a", "end_user_quota.tokens_per_minute=1") == only
+
+
 def test_a_list_follows_every_page(admin, server, monkeypatch):
     monkeypatch.setattr("kvgrove.commands.remote._PAGE_ITEMS", 2)
     for name in "abcde":
@@ -79,6 +95,7 @@ def test_an_admin_keys_life(admin):
     [
         ("tenant create a request_per_minute=1", 2, "Did you mean requests_per_minute?"),
         ("tenant create a end_user_quota.tokens=1", 2, "no field 'end_user_quota.tokens'"),
+        ("tenant create a end_user_quota.tokens=null", 2, "no field 'end_user_quota.tokens'"),
         ("tenant create a requests_per_minute=-1", 2, "a whole number from 0"),
         ("tenant create a on_overflow=cut", 2, '"clamp" or "refuse"'),
         ("tenant create a pro", 2, "FIELD=VALUE"),

@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, get_args
 
 import click
@@ -16,9 +16,18 @@ PlanValues = changes_shape("PlanValues")
 TenantValues = changes_shape("TenantValues", ("plan", str | None | UnsetType, UNSET))
 
 
-def parse_assignments(words: Iterable[str], shape: type[Struct], own: Values) -> Values:
-    """`a.b=1` changes one entry of the table `a`, and keeps the others that `own` has."""
+def parse_assignments(
+    words: Iterable[str],
+    shape: type[Struct],
+    own: Values,
+    inherited: Callable[[Values], Values] = lambda values: {},
+) -> Values:
+    """`a.b=1` changes one entry of the table `a`, and keeps the others that are in effect.
+
+    `inherited` gives the plan's values for a tenant's. An own table replaces the plan's whole.
+    """
     values: Values = {}
+    entries: dict[str, Values] = {}
     for word in words:
         path, equals, text = (part.strip() for part in word.partition("="))
         if not equals or not text:
@@ -28,16 +37,30 @@ def parse_assignments(words: Iterable[str], shape: type[Struct], own: Values) ->
             )
         field, _, entry = path.partition(".")
         field = field.replace("-", "_")
-        value = _parse_value(field, text)
         if entry:
-            earlier = values.get(field, own.get(field))
-            entries = dict(earlier) if isinstance(earlier, dict) else {}
-            entries[entry] = value
-            value = {name: each for name, each in entries.items() if each is not None}
-        values[field] = value
-    if found := problems(values, shape):
+            entries.setdefault(field, {})[entry] = _parse_value(field, text)
+        else:
+            values[field] = _parse_value(field, text)
+            entries.pop(field, None)
+    # Before null entries are dropped, so that a misspelt one is named.
+    if found := problems(values, shape) + problems(entries, shape):
         raise click.UsageError(" ".join(found))
+    current = {**own, **values}
+    plan = inherited(current) if entries else {}
+    for field, changes in entries.items():
+        values[field] = _with_entries(current.get(field), plan.get(field, {}), changes)
     return values
+
+
+def _with_entries(own: Values | None, inherited: Values, changes: Values) -> Values | None:
+    """None if nulls have brought back all of the plan's table, so that it is followed again."""
+    table = dict(inherited if own is None else own)
+    for name, value in changes.items():
+        table[name] = inherited.get(name) if value is None else value
+        if table[name] is None:
+            del table[name]
+    only_nulls = all(value is None for value in changes.values())
+    return None if only_nulls and table == inherited else table
 
 
 def _parse_value(field: str, text: str) -> object:

@@ -26,7 +26,7 @@ def create(remote: Remote, name: str, assignments: Sequence[str], as_json: bool)
 
     For example: kvgrove tenant create acme plan=pro requests_per_minute=600
     """
-    created = remote.create_tenant(name, parse_assignments(assignments, TenantValues, {}))
+    created = remote.create_tenant(name, _assigned(remote, assignments, {}))
     show(as_json, created, f"Created {name}.\n{new_key_line(created['api_key'])}")
 
 
@@ -64,8 +64,8 @@ def set_(remote: Remote, name: str, assignments: Sequence[str], as_json: bool) -
 
     For example: kvgrove tenant set acme tokens_per_minute=unlimited metadata.region=eu
     """
-    own = remote.call("GET", "tenants", name)["own"]
-    changes = parse_assignments(assignments, TenantValues, own)
+    found = remote.call("GET", "tenants", name)
+    changes = _assigned(remote, assignments, {**found["own"], "plan": found["plan"]})
     _show_tenant(as_json, remote.call("PATCH", "tenants", name, json=changes))
 
 
@@ -127,6 +127,13 @@ def apply(remote: Remote, file: str, dry_run: bool, prune: bool, as_json: bool) 
         show(as_json, {**asdict(change), "api_key": api_key}, _described(change, api_key))
     count = f"{len(changes) or 'No'} change{'s' * (len(changes) != 1)}"
     click.echo(f"{count} would be made." if dry_run else f"{count} made.", err=as_json)
+
+
+def _assigned(remote: Remote, assignments: Sequence[str], own: Item) -> Item:
+    def inherited(values: Item) -> Item:
+        return remote.call("GET", "plans", values["plan"])["own"] if values.get("plan") else {}
+
+    return parse_assignments(assignments, TenantValues, own, inherited)
 
 
 def _make(remote: Remote, change: Change) -> str | None:
