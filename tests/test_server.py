@@ -94,6 +94,7 @@ def test_first_start_then_drain_then_second_start(tiny_model, tmp_path):
     with launch(tiny_model, tmp_path, *flags, "--max-model-len", "1M", env=NO_ADMIN_KEY) as failed:
         assert exit_status(failed) == 1
         assert "--max-model-len" in failed.log()
+        assert f"Made the master key {data / 'master.key'}. Keep a copy" in failed.log()
 
     # The failed start made no keys, so this one shows them.
     with serve(tiny_model, tmp_path, *flags, env=NO_ADMIN_KEY) as server:
@@ -138,6 +139,7 @@ def test_first_start_then_drain_then_second_start(tiny_model, tmp_path):
     with launch(tiny_model, tmp_path, *flags, env=NO_ADMIN_KEY) as again:
         again.wait_until_healthy()
         assert "key:" not in again.log()
+        assert "master key" not in again.log()
         with unfinished_upload(again, key), held_stream(again, key) as events:
             again.process.terminate()
             assert "error" in list(events)[-1]

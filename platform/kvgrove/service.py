@@ -89,7 +89,13 @@ class Service:
         check_form(self._secrets.master_key, settings.master_key_file)
         database = await Database.connect(settings.database_url or SQLite(settings.database_file))
         opened.push_async_callback(database.close)
+        had_key = self._secrets.master_key or settings.master_key_file.exists()
         vault = await unlock(database, self._secrets.master_key, settings.master_key_file)
+        if not had_key:
+            print(
+                f"Made the master key {settings.master_key_file}. Keep a copy elsewhere: no "
+                "server starts on this database without it."
+            )
         store = TenantStore(database, vault)
         ledger = Ledger(database, settings.database_file.with_name("unwritten-usage.jsonl"))
         await ledger.start()

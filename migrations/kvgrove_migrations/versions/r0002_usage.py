@@ -7,6 +7,7 @@ from alembic import op
 
 revision = "0002"
 down_revision = "0001"
+compatible_from = "0001"
 
 _PRICES = ("input_price_nanos", "cached_input_price_nanos", "output_price_nanos")
 _COUNTS = (
