@@ -19,6 +19,7 @@ import openai
 import pytest
 import uvicorn
 import uvloop
+from msgspec.structs import force_setattr
 
 from kvgrove.api.app import create_app
 from kvgrove.api.completions import CompletionReply
@@ -212,6 +213,21 @@ def test_readers_that_stop_lose_their_pages_and_others_carry_on(rig, limits, cau
         *chunks, last = events(stalled[0].getresponse().read().decode())
         assert cause in last["error"]["message"]
         assert len(chunks) < max(record.output_tokens for record in records)
+
+
+def test_a_reader_that_stops_loses_its_backlog_after_the_work_has_ended_too(rig):
+    with (
+        rig.serving(keep_alive_seconds=0.05, stall_seconds=9999, backlog_tokens=10**6),
+        rig.posted(stream=True, logprobs=20, n=8, max_tokens=150) as stalled,
+    ):
+        rig.records(1, "completed")
+        (ticket,) = rig.gateway.tickets.values()
+        assert ticket.generation.backlog_tokens()
+        force_setattr(rig.gateway.limits, "stall_seconds", 0.01)
+        wait_until(lambda: not ticket.generation.backlog_tokens(), "the backlog to be dropped")
+        assert (
+            events(stalled.getresponse().read().decode())[-1]["error"]["code"] == "client_stalled"
+        )
 
 
 def test_a_body_that_stops_coming_is_refused(rig):

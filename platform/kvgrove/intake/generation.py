@@ -118,12 +118,15 @@ class Generation:
         self._changed.set()
 
     def abort(self, failure: Refusal) -> None:
-        """Stop the work, which frees its pages, and fail the reader. After the end, do nothing."""
+        """Stop the work, which frees its pages, and fail the reader.
+
+        After the end, all that is left to do is to drop what a reader that is gone has not taken.
+        """
+        if failure.cause in _READER_GONE and self._pending:
+            self._pending, self._failure = [], self._failure or failure
         if self._ended.is_set():
             return
         self._failure = failure
-        if failure.cause in _READER_GONE:
-            self._pending = []
         self._end()
         self._cancel_open_choices()
 
