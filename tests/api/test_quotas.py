@@ -143,6 +143,8 @@ def test_the_operator_lists_and_cancels_open_work(http, admin):
     with http.stream("POST", "/v1/completions", json=ENDLESS) as reply:
         request_id = reply.headers["x-request-id"]
         assert request_id in [each["id"] for each in ok(admin.get("/admin/requests"))["data"]]
+        error_of(admin.get("/admin/requests?tenant=other"), 400)
+        error_of(admin.delete(f"/admin/requests/{request_id}?dry_run=true"), 400)
         assert admin.delete(f"/admin/requests/{request_id}").status_code == 204
         assert events(reply.read().decode())[-1]["error"]["code"] == "request_cancelled"
     error_of(admin.delete(f"/admin/requests/{request_id}"), 404)

@@ -5,6 +5,7 @@ import time
 from litestar import delete, get
 from msgspec import Struct
 
+from kvgrove.api.admin_input import refuse_query
 from kvgrove.api.context import READ, HttpRequest, admin_of, caller_of, gateway_of
 from kvgrove.intake.records import RequestRecord
 from kvgrove.intake.refusal import Cause, Refusal, shown
@@ -43,6 +44,7 @@ async def retrieve_request(request: HttpRequest) -> RequestRecord:
 @get("/requests", opt=READ)
 async def list_open_requests(request: HttpRequest) -> OpenRequests:
     """List the requests that are being read, prepared, queued or run, oldest first."""
+    refuse_query(request)
     tickets = gateway_of(request).tickets.values()
     return OpenRequests(data=[_described(ticket) for ticket in tickets if not ticket.ended])
 
@@ -50,6 +52,7 @@ async def list_open_requests(request: HttpRequest) -> OpenRequests:
 @delete("/requests/{request_id:str}", opt={"scope": "operate"})
 async def cancel_request(request: HttpRequest) -> None:
     """Cancel an open request."""
+    refuse_query(request)
     gateway = gateway_of(request)
     request_id = request.path_params["request_id"]
     ticket = gateway.tickets.get(request_id)
