@@ -198,7 +198,7 @@ def test_a_waiting_stream_gets_keep_alives_and_is_not_taken_for_stalled(rig):
 @pytest.mark.parametrize(
     ("limits", "cause"),
     [
-        ({"stall_seconds": 0.3}, "read nothing for 0.3 seconds"),
+        ({"stall_seconds": 0.3, "backlog_tokens": 10**9}, "read nothing for 0.3 seconds"),
         ({"stall_seconds": 9999, "backlog_tokens": 100}, "more than 100 tokens behind"),
     ],
 )
