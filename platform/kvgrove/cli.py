@@ -23,6 +23,8 @@ from kvgrove.settings import (
 _OTHER_COMMANDS = {
     "tenant": ("kvgrove.commands.tenant", "Manage the tenants of a running server."),
     "key": ("kvgrove.commands.key", "Manage tenants' keys and admin keys."),
+    "warmup": ("kvgrove.commands.warmup", "Compute a file's prompts on a running server."),
+    "simulate": ("kvgrove.commands.simulate", "Replay a trace under other cache settings."),
     "db": ("kvgrove.commands.db", "Migrate, back up and restore the database."),
     "bench": ("kvgrove.bench.cli", "Measure any OpenAI-compatible server."),
 }

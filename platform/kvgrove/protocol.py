@@ -4,9 +4,16 @@ from typing import Literal
 
 from msgspec import Struct
 
+from kvgrove_radix.leases import PinRefusal
+from kvgrove_radix.node import Namespace
+from kvgrove_radix.removals import Loss
+from kvgrove_radix.report import SessionReport, TenantReport
+from kvgrove_radix.rules import Rules
+
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Kernels = Literal["auto", "reference", "cpu", "triton"]
-FinishReason = Literal["stop", "length", "cancelled", "error"]
+# `no_room`: the prompt cannot fit beside pins and other tenants' reserves, even if nothing ran.
+FinishReason = Literal["stop", "length", "cancelled", "no_room", "error"]
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -24,13 +31,13 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_num_seqs: int | None = None
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
-    eviction_policy: str = "lru"
+    eviction_policy: str = "elastic"
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
     """How one sequence picks its tokens and when it ends. The gateway has checked the ranges."""
 
-    max_tokens: int  # at least 1, and prompt + max_tokens <= ModelInfo.context_tokens
+    max_tokens: int  # 0 only computes the prompt. With it, at most ModelInfo.context_tokens
     seed: int = 0  # 0 <= seed < 2**64; the gateway draws one when the client gives none
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
@@ -46,16 +53,45 @@ class Sampling(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
 
 
+class PromptLease(Struct, frozen=True, array_like=True):
+    tokens: int  # from the prompt's start
+    seconds: float
+
+
+class Segment(Struct, frozen=True, array_like=True):
+    """Prompt tokens [start, stop) whose KV may be taken from behind another prefix."""
+
+    start: int
+    stop: int
+
+
+class Caching(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How one sequence uses the cache."""
+
+    salt: str = ""
+    session_id: str = ""
+    store: bool = True
+    leases: tuple[PromptLease, ...] = ()
+    pin: str = ""  # pins the whole prompt, in place of the tenant's pin of this name
+    blends: bool = False  # the tenant's reuse mode, which is part of the namespace
+    segments: tuple[Segment, ...] = ()  # in order; only with `blends`
+    blend_recompute_fraction: float = 0.0  # of each segment, from its start
+
+    def namespace(self, tenant_id: str) -> Namespace:
+        return Namespace(tenant_id, self.salt, self.blends)
+
+
 class Submit(Struct, frozen=True, tag=True):
     """Start one sequence. A request with `n` choices is `n` sequences, which share their prompt."""
 
     sequence_id: int
-    tenant_id: str
+    tenant_id: str  # the operator's, with no salt and no blending, publishes the prompt
     prompt: list[int]
     sampling: Sampling
-    cache_salt: str = ""
+    caching: Caching = Caching()
     # A chat reply starts a new text; a completion continues its prompt, leading space included.
     continues_prompt: bool = False
+    choice: int = 0  # only a prompt's first counts toward the hit rate
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -64,22 +100,67 @@ class Cancel(Struct, frozen=True, tag=True):
     sequence_id: int
 
 
-class StatsQuery(Struct, frozen=True, tag=True):
+class Query(Struct, frozen=True, tag=True):
+    """The worker answers between two steps, after the commands that came before."""
+
+    query_id: int
+
+
+class Answer(Struct, frozen=True, tag=True):
     query_id: int
 
 
-class CacheQuery(Struct, frozen=True, tag=True):
-    """Ask how much of a prompt is cached now. It holds nothing, so the answer is an estimate."""
+class StatsQuery(Query, frozen=True):
+    tenant_id: str | None = None  # the only one to report
 
-    query_id: int
-    tenant_id: str
-    cache_salt: str
+
+class CacheQuery(Query, frozen=True):
+    """Ask about a prompt. It holds nothing, so the answer is an estimate."""
+
+    namespace: Namespace
     prompt: list[int]
 
 
-class CacheAnswer(Struct, frozen=True, tag=True):
-    query_id: int
+class CacheAnswer(Answer, frozen=True):
     cached_tokens: int
+    room_tokens: int  # how long the sequence could get, beside pins and others' reserves
+
+
+class Configure(Query, frozen=True):
+    rules: Rules
+
+
+class Unpin(Query, frozen=True):
+    tenant_id: str
+    names: list[str]
+
+
+class Purge(Query, frozen=True):
+    tenant_id: str | None  # None is all
+    forget: bool = False  # the tenant was deleted: its pins and counters go too
+
+
+class SessionsQuery(Query, frozen=True):
+    """List a tenant's sessions in the order of their ids."""
+
+    tenant_id: str
+    after_id: str
+    limit: int
+
+
+class SessionQuery(Query, frozen=True):
+    tenant_id: str
+    session_id: str
+    action: Literal["get", "extend", "close"]
+    seconds: float | None = None  # to extend by; None is the tenant's TTL
+
+
+class Sessions(Answer, frozen=True):
+    sessions: list[SessionReport]  # after an extension, and before a close
+
+
+class Purged(Answer, frozen=True):
+    tokens: int
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -133,6 +214,12 @@ class Finish(Struct, frozen=True, kw_only=True):
     prefill_ms: float  # first scheduled -> first token
     output_ms: float  # first token -> last token
     error: str = ""
+    stop_string: str | None = None  # the one that ended it
+    blended_tokens: int = 0  # the part of `computed_tokens` whose KV was copied from elsewhere
+    published_tokens: int = 0  # the part of `cached_tokens` in whole pages of the operator's
+    loss: Loss | None = None  # what it would have found cached too, at first admission
+    stored: bool = True  # false if it asked not to be, or a purge came while it was open
+    pin_refusal: PinRefusal | None = None
     forward_tokens: int = 0  # all that it put through the model; these add up to the Stats counter
 
 
@@ -150,21 +237,15 @@ class Output(Struct, frozen=True, tag=True, omit_defaults=True):
     cached_tokens: int | None = None  # with the first token only
 
 
-class TenantCacheStats(Struct, frozen=True):
-    cached_tokens: int
-    held_tokens: int
-
-
-class Stats(Struct, frozen=True, tag=True, kw_only=True):
+class Stats(Answer, frozen=True, kw_only=True):
     """The pool in whole pages (free + cached + held = capacity), and the engine's counters."""
 
-    query_id: int
     policy: str
     capacity_tokens: int
     free_tokens: int
     cached_tokens: int
     held_tokens: int
-    tenants: dict[str, TenantCacheStats]  # by tenant id; only those that own pages
+    tenants: dict[str, TenantReport]  # by tenant id; only those that the worker has met
     running_sequences: int
     waiting_sequences: int
     steps: int
@@ -172,5 +253,7 @@ class Stats(Struct, frozen=True, tag=True, kw_only=True):
     preemptions: int
 
 
-Command = Submit | Cancel | StatsQuery | CacheQuery
-Event = Ready | StartFailed | Output | Stats | CacheAnswer
+AnyQuery = StatsQuery | CacheQuery | Configure | Unpin | Purge | SessionsQuery | SessionQuery
+AnyAnswer = Answer | Stats | CacheAnswer | Sessions | Purged
+Command = Submit | Cancel | AnyQuery
+Event = Ready | StartFailed | Output | AnyAnswer

@@ -17,6 +17,7 @@ from typing import Any, get_args
 from kvgrove.errors import StartError
 from kvgrove.protocol import DType, EngineSettings, Kernels
 from kvgrove.tomlfile import read_toml
+from kvgrove_radix.policies import POLICIES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONFIG_VARIABLE = "KVGROVE_CONFIG"
@@ -184,7 +185,7 @@ class Settings:
     enable_chunked_prefill: bool = _setting(
         True, SWITCH, "Split long prompts over steps, so that other streams keep moving."
     )
-    eviction_policy: str = _setting("lru", _choice("lru"), "Which cached pages go first.")
+    eviction_policy: str = _setting("elastic", _choice(*POLICIES), "Which cached pages go first.")
     max_queued_requests: int = _setting(
         1024, _integer(1, 1_000_000), "The most requests that may wait; more get 503."
     )

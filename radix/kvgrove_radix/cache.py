@@ -1,169 +1,287 @@
-"""The prefix cache: who holds which pages, and what a request may reuse.
+"""The prefix cache: what a request may reuse, and the pages that it holds.
 
-Every page is in one of three states, which add up to the pool: free, idle (in the tree and
-evictable) or held (by a request, in the tree or still private to it).
+A request goes `open`, then `acquire`, `grow`, `publish` and `release` (again after a preemption),
+then `close`. Every page is free, cached (in the tree, and not held) or held by a request, in the
+tree or still private to it.
 """
 
-from collections import Counter
-from dataclasses import dataclass
-from typing import NamedTuple
-
-from kvgrove_radix.allocator import PageAllocator
-from kvgrove_radix.node import Namespace, Node
+from kvgrove_radix.accounts import Account, Shortage
+from kvgrove_radix.claims import Claim, Handle, PageCopy
+from kvgrove_radix.identity import PageHasher
+from kvgrove_radix.leases import Leases
+from kvgrove_radix.node import OPERATOR, Namespace, Node, State
+from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.policies.base import EvictionPolicy
+from kvgrove_radix.pool import Pool
+from kvgrove_radix.removals import Loss
+from kvgrove_radix.rules import Rules
 from kvgrove_radix.tokens import Tokens
-from kvgrove_radix.tree import Match, RadixTree
-
-
-class PageCopy(NamedTuple):
-    """Start the page `target` with the first `tokens` of `source`.
-
-    The source is not held, and may even be the target. So copies must run in the order they were
-    issued, and before any KV that is written after they were issued.
-    """
-
-    source: int
-    target: int
-    tokens: int
-
-
-@dataclass(slots=True, eq=False)
-class Handle:
-    """A request's pages. Only the cache changes it.
-
-    pages:  |--- the path from the root to `node` ---|--- private ---|
-    tokens: |------------ tree_tokens -----------|
-
-    If the path ends inside a page, this handle alone holds that page and goes on filling it.
-    Others copy the part that is published, which never changes.
-    """
-
-    namespace: Namespace
-    node: Node
-    tree_tokens: int
-    pages: list[int]
-    matched_tokens: int  # reusable at acquisition, once `copy` has run
-    copy: PageCopy | None = None
+from kvgrove_radix.tree import Match
 
 
 class PrefixCache:
     shares_prefixes = True
+    # The last token is always computed: its logits are what the request came for.
+    recomputed_tokens = 1
 
-    def __init__(self, capacity_pages: int, page_tokens: int, policy: EvictionPolicy) -> None:
+    def __init__(
+        self, capacity_pages: int, page_tokens: int, rules: Rules, hash_key: bytes = b""
+    ) -> None:
         self.page_tokens = page_tokens
-        self.policy = policy
-        self.tree = RadixTree(page_tokens)
-        self.allocator = PageAllocator(capacity_pages)
-        self.idle_pages = 0
-        self.idle_pages_by_tenant: Counter[str] = Counter()
+        self.pool = pool = Pool(capacity_pages, page_tokens)
+        self.tree, self.accounts = pool.tree, pool.accounts
+        self.leases = Leases(pool)
+        self._hasher = PageHasher(hash_key, page_tokens)
+        self.configure(rules)
 
-    @property
-    def available_pages(self) -> int:
-        return self.allocator.free_pages + self.idle_pages
+    def configure(self, rules: Rules, policy: type[EvictionPolicy] | None = None) -> None:
+        """Apply rules at once. `policy` stands in for the one that they name."""
+        self.pool.configure(rules, policy or POLICIES[rules.policy])
+        for account in self.accounts.by_tenant.values():
+            self.leases.enforce_cap(account)
 
-    @property
-    def held_pages(self) -> int:
-        return self.allocator.capacity_pages - self.available_pages
+    def advance(self, now_seconds: float) -> None:
+        """Let time pass, and end what has expired."""
+        self.pool.clock.seconds = now_seconds
+        self.leases.expire()
+        self.pool.expire_idle()
+
+    def purge(self, tenant_id: str | None) -> int:
+        """Remove all that is not pinned, of one tenant or of all, and return its pages.
+
+        Sessions end, and requests that are open store nothing more.
+        """
+        if tenant_id is None:
+            # A published prefix can go only after the entries that continue it.
+            return sum(map(self.purge, sorted(self.accounts.by_tenant, reverse=True)))
+        if (account := self.accounts.by_tenant.get(tenant_id)) is None:
+            return 0
+        account.purges += 1
+        unpinned = [node for node in self.tree.nodes(tenant_id) if not node.pins]
+        pages = self.pool.remove(unpinned, "purged")
+        for session in list(self.leases.sessions.get(tenant_id, {}).values()):
+            self.leases.close(session, "purged")
+        return pages
+
+    def forget(self, tenant_id: str) -> int:
+        """Purge a tenant that has been deleted, with its pins and its account."""
+        for name in list(self.leases.pins.get(tenant_id, ())):
+            self.leases.unpin(tenant_id, name)
+        pages = self.purge(tenant_id)
+        if account := self.accounts.by_tenant.get(tenant_id):
+            account.forgotten = True
+            self._drop_if_forgotten(account)
+        return pages
+
+    # Looking, which changes nothing
 
     def lookup(self, namespace: Namespace, tokens: Tokens) -> int:
-        """How many tokens `acquire` would reuse. Changes nothing."""
+        """How many tokens `acquire` would reuse."""
         return self._match(namespace, tokens).end_tokens
 
-    def acquire(self, namespace: Namespace, tokens: Tokens, spare_pages: int = 0) -> Handle | None:
+    def room_tokens(self, namespace: Namespace, tokens: Tokens, granted_pages: int = 0) -> int:
+        """How long a request that begins with `tokens` could get, if no other were running."""
+        account = self.accounts[namespace.tenant_id]
+        free_of_charge = unpinned_published = 0
+        for node, pages in self._whole_pages(self._match(namespace, tokens)):
+            is_own = self.pool.account_of(node) is account
+            free_of_charge += pages if node.pins or not is_own else 0
+            unpinned_published += 0 if node.pins or is_own else pages
+        pages = self.accounts.ceiling_pages(account, granted_pages, unpinned_published)
+        return (pages + free_of_charge) * self.page_tokens
+
+    def loss(self, handle: Handle, tokens: Tokens) -> Loss | None:
+        """What a request that has just been acquired would have found, but for removals."""
+        namespace, removals = handle.claim.namespace, self.pool.removals
+        edge, previous, cause = handle.tree_tokens, _last_hash(handle.node), None
+        stop = len(tokens) - self.recomputed_tokens
+        for page_hash in self._hasher.chain(namespace, tokens, edge, len(tokens), previous):
+            if (found := removals.cause_of(page_hash)) is None:
+                break
+            edge, previous, cause = (
+                min(edge + self.page_tokens, len(tokens)),
+                page_hash,
+                cause or found,
+            )
+        # The entry may have ended inside the next page.
+        for end in range(min(edge + self.page_tokens - 1, len(tokens)), edge, -1):
+            (page_hash,) = self._hasher.chain(namespace, tokens, edge, end, previous)
+            if found := removals.cause_of(page_hash):
+                edge, cause = end, cause or found
+                break
+        lost_tokens = min(edge, stop) - handle.matched_tokens
+        return Loss(cause, lost_tokens) if cause and lost_tokens > 0 else None
+
+    # A request's way
+
+    def open(
+        self,
+        namespace: Namespace,
+        longest_tokens: int = 0,
+        session_id: str = "",
+        *,
+        stores: bool = True,
+    ) -> Claim:
+        """A request has arrived, which the caller has found to be within its tenant's limit."""
+        account = self.accounts[namespace.tenant_id]
+        account.claims += 1
+        session = self.leases.join(account, session_id) if session_id else None
+        limit_pages = max(account.limit_pages, self._pages_for(longest_tokens))
+        stores = stores and self.shares_prefixes and not account.forgotten
+        return Claim(namespace, account, session, limit_pages, stores, account.purges)
+
+    def acquire(
+        self, claim: Claim, tokens: Tokens, *, leaves_room: bool = False, borrows: bool = True
+    ) -> Handle | Shortage:
         """Hold the longest cached prefix, and take private pages for the rest of `tokens`.
 
-        Returns None, having changed nothing, unless `spare_pages` would still be available.
+        A shortage changes nothing. With `leaves_room`, running requests keep a page each to grow.
+        Without `borrows`, the tenant's running requests must stay inside its reserve.
         """
-        match = self._match(namespace, tokens)
+        pool, account = self.pool, claim.account
+        match = self._match(claim.namespace, tokens)
         shared_pages, copied_tokens = divmod(match.end_tokens, self.page_tokens)
-        pages_in_node = match.node_tokens // self.page_tokens
         new_pages = self._pages_for(len(tokens)) - shared_pages
-        idle_on_path = sum(
-            pages_in_node if node is match.node else len(node.pages)
-            for node in match.node.path()
-            if not node.holds
-        )
-        if new_pages + idle_on_path + spare_pages > self.available_pages:
-            return None
+        own_path_pages = published_path_pages = 0
+        for node, pages in self._whole_pages(match):
+            if node.holds or node.pins:
+                break
+            if node.namespace.tenant_id == account.tenant_id:
+                own_path_pages += pages
+            else:
+                published_path_pages += pages
+        if not borrows and account.fixed_pages + own_path_pages + new_pages > account.floor_pages:
+            return Shortage.POOL
+        if shortage := self.accounts.shortage(
+            account,
+            claim.limit_pages,
+            new_pages,
+            pool.allocator.free_pages,
+            own_path_pages=own_path_pages,
+            published_path_pages=published_path_pages,
+            leaves_room=leaves_room,
+        ):
+            return shortage
 
-        source = match.node.pages[pages_in_node] if copied_tokens else None
-        handle = Handle(namespace, self.tree.root, 0, [], match.end_tokens)
+        source = match.node.pages[match.node_tokens // self.page_tokens] if copied_tokens else None
+        pool.clock.ticks += shared_pages + new_pages
+        handle = Handle(claim, self.tree.root, 0, [], len(tokens), match.end_tokens)
+        account.handles += 1
+        self.accounts.handles += 1
         handle.pages = self._descend(handle, match)
-        handle.pages += self._allocate(namespace, new_pages)
+        missed_hashes = self._hasher.chain(
+            claim.namespace, tokens, handle.tree_tokens, len(tokens), _last_hash(handle.node)
+        )
+        pool.policy.on_acquire(handle, missed_hashes)
+        handle.pages += pool.allocate(account, new_pages, claim.limit_pages)
         if source is not None:
             handle.copy = PageCopy(source, handle.pages[shared_pages], copied_tokens)
         return handle
 
-    def grow(self, handle: Handle, total_tokens: int) -> bool:
-        """Give the handle room for `total_tokens`. Returns False if the pool is all held."""
-        new_pages = self._pages_for(total_tokens) - len(handle.pages)
-        if new_pages > self.available_pages:
-            return False
-        if new_pages > 0:
-            handle.pages += self._allocate(handle.namespace, new_pages)
-        return True
+    def grow(self, handle: Handle, total_tokens: int) -> Shortage | None:
+        """Give the handle room for `total_tokens`."""
+        if (new_pages := self._pages_for(total_tokens) - len(handle.pages)) <= 0:
+            return None
+        claim, pool = handle.claim, self.pool
+        free_pages = pool.allocator.free_pages
+        shortage = self.accounts.shortage(claim.account, claim.limit_pages, new_pages, free_pages)
+        if shortage is None:
+            handle.pages += pool.allocate(claim.account, new_pages, claim.limit_pages)
+        return shortage
 
     def publish(self, handle: Handle, tokens: Tokens, computed_tokens: int) -> None:
-        """Offer the KV of tokens[:computed_tokens] for reuse.
+        """Offer the KV of tokens[:computed_tokens] for reuse, if the request stores any.
 
         Where the tree has an equal page already, `handle.pages` is pointed at it and the handle's
         own is freed, so no step in flight may name the handle's pages.
         """
-        if computed_tokens <= handle.tree_tokens:
+        claim = handle.claim
+        if computed_tokens <= handle.tree_tokens or not claim.stores or handle.node.detached:
             return
         self._take_back_open_page(handle)
         first = handle.tree_tokens // self.page_tokens
         match = self.tree.match(
-            handle.namespace, tokens, computed_tokens, handle.node, handle.tree_tokens
+            claim.namespace, tokens, computed_tokens, handle.node, handle.tree_tokens
         )
         equal_pages = self._descend(handle, match)
         own = slice(first, first + len(equal_pages))
-        self.allocator.free(handle.pages[own])
+        self.pool.free(claim.account, handle.pages[own])
         handle.pages[own] = equal_pages
 
         # What is left of the match lies inside the first page of a node off the handle's path.
-        last_page_is_idle = not match.node.holds and len(match.node.pages) == 1
+        last = match.node
+        last_page_is_idle = (
+            last.state is State.IDLE and len(last.pages) == 1 and last.namespace == claim.namespace
+        )
         if match.end_tokens == computed_tokens:
             if last_page_is_idle:
-                self.policy.on_hit(match.node)
-                self.policy.on_idle(match.node)
+                self.pool.mark_user(last, claim.session)
+                for last.holds in (1, 0):
+                    self.pool.settle(last)
             return
-        if last_page_is_idle and len(match.node.tokens) == match.end_tokens - handle.tree_tokens:
-            self._evict(match.node, 1)  # the handle's page says the same and more
+        if last_page_is_idle and len(last.tokens) == match.end_tokens - handle.tree_tokens:
+            self.pool.cut(last, 1, None)  # the handle's page says the same and more
         self._append(handle, tokens, computed_tokens)
 
     def release(self, handle: Handle) -> None:
         """Let go of the path and free the private pages. The handle is empty afterwards."""
-        self.allocator.free(handle.pages[self._pages_for(handle.tree_tokens) :])
+        pool, account = self.pool, handle.claim.account
+        pool.policy.on_release(handle)
+        pool.free(account, handle.pages[self._pages_for(handle.tree_tokens) :])
         for node in handle.node.path():
             # Otherwise a path that grows turn by turn would get slower to match with each.
             while node.continues_parent():
+                assert node.parent is not None
+                pool.mark_user(node.parent, None)
                 self.tree.absorb_parent(node)
             node.holds -= 1
-            if not node.holds:
-                self._count_idle(node, len(node.pages))
-                self.policy.on_idle(node)
+            if node.detached and not node.holds:
+                pool.cut(node, len(node.pages), None)
+            else:
+                pool.settle(node)
         handle.node, handle.tree_tokens, handle.pages = self.tree.root, 0, []
+        account.handles -= 1
+        self.accounts.handles -= 1
+        pool.trim_to_limit(account)
+        if not pool.policy.lends:
+            pool.trim_remainder()
+
+    def close(self, claim: Claim) -> None:
+        """The request has ended, and has released its handle."""
+        claim.account.claims -= 1
+        if claim.session is not None:
+            self.leases.leave(claim.session)
+        self._drop_if_forgotten(claim.account)
+
+    def _drop_if_forgotten(self, account: Account) -> None:
+        if account.forgotten and not account.claims:
+            self.accounts.refresh()
+            del self.accounts.by_tenant[account.tenant_id]
+            self.leases.sessions.pop(account.tenant_id, None)
+            self.leases.pins.pop(account.tenant_id, None)
 
     def _match(self, namespace: Namespace, tokens: Tokens) -> Match:
-        # The last token is always computed: its logits are what the request came for.
-        return self.tree.match(namespace, tokens, len(tokens) - 1, self.tree.root, 0)
+        stop = len(tokens) - self.recomputed_tokens
+        return self.tree.match(namespace, tokens, stop, self.tree.root, 0)
+
+    def _whole_pages(self, match: Match) -> list[tuple[Node, int]]:
+        """The nodes of a match from its end up, each with how many of its pages are shared."""
+        last_pages = match.node_tokens // self.page_tokens
+        return [
+            (node, last_pages if node is match.node else len(node.pages))
+            for node in match.node.path()
+        ]
 
     def _descend(self, handle: Handle, match: Match) -> list[int]:
         """Extend the handle's path over the whole pages of a match below it, and return them."""
-        pages_in_node = match.node_tokens // self.page_tokens
-        splits_idle_node = not match.node.holds and 0 < pages_in_node < len(match.node.pages)
-        end = self.tree.split(match.node, pages_in_node)
-        if splits_idle_node:
-            self.policy.on_split(end, match.node)
+        end = self.pool.split(match.node, match.node_tokens // self.page_tokens)
         runs = []
         for node in end.path():
             if node is handle.node:
                 break
-            if not node.holds:
-                self._count_idle(node, -len(node.pages))
-                self.policy.on_hit(node)
             node.holds += 1
+            self.pool.settle(node)
+            self.pool.mark_user(node, handle.claim.session)
             runs.append(node.pages)
         pages = [page for run in reversed(runs) for page in run]
         handle.node = end
@@ -177,48 +295,38 @@ class PrefixCache:
             self.tree.trim(leaf, 1)
             handle.tree_tokens -= open_tokens
             if not leaf.pages and leaf.parent is not None:
+                self.pool.after_detaching(leaf)
                 handle.node = leaf.parent
 
     def _append(self, handle: Handle, tokens: Tokens, stop: int) -> None:
-        node, start = handle.node, handle.tree_tokens
+        node, start, namespace = handle.node, handle.tree_tokens, handle.claim.namespace
+        session = handle.claim.session
+        user = session if session is not None and session.listed else None
         pages = handle.pages[start // self.page_tokens : self._pages_for(stop)]
-        if node.holds == 1 and not node.children:
+        hashes = list(self._hasher.chain(namespace, tokens, start, stop, _last_hash(node)))
+        is_alone = node.holds == 1 and not (node.children or node.leases or node.pins)
+        if is_alone and (node.namespace, node.session) == (namespace, user):
             node.tokens += tokens[start:stop]
             node.pages += pages
+            node.hashes += hashes
         else:
-            handle.node = self.tree.add_leaf(node, handle.namespace, tokens[start:stop], pages)
-            handle.node.holds = 1
+            leaf = self.tree.add_leaf(node, namespace, tokens[start:stop], pages, hashes)
+            leaf.holds, leaf.session, handle.node = 1, user, leaf
+            if user is not None:
+                user.nodes[leaf] = None
+            if node.namespace == OPERATOR != namespace:
+                self.pool.add_pins(node, 1)
         handle.tree_tokens = stop
-
-    def _allocate(self, namespace: Namespace, count: int) -> list[int]:
-        while (missing := count - self.allocator.free_pages) > 0:
-            self._evict(self.policy.victim(namespace), missing)
-        return self.allocator.allocate(namespace.tenant_id, count)
-
-    def _evict(self, leaf: Node, pages: int) -> None:
-        if leaf.holds:
-            raise ValueError("a held node cannot be evicted")
-        cut = self.tree.trim(leaf, pages)
-        self._count_idle(leaf, -len(cut))
-        self.allocator.free(cut)
-        if not leaf.pages:
-            self.policy.on_remove(leaf)
-
-    def _count_idle(self, node: Node, change: int) -> None:
-        tenant_id = node.namespace.tenant_id
-        self.idle_pages += change
-        self.idle_pages_by_tenant[tenant_id] += change
-        if not self.idle_pages_by_tenant[tenant_id]:
-            del self.idle_pages_by_tenant[tenant_id]
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
 
 class NoPrefixCache(PrefixCache):
-    """Caching turned off: nothing is published, so nothing ever matches."""
+    """Caching turned off: no request stores anything, so nothing ever matches."""
 
     shares_prefixes = False
 
-    def publish(self, handle: Handle, tokens: Tokens, computed_tokens: int) -> None:
-        pass
+
+def _last_hash(node: Node) -> int:
+    return node.hashes[-1] if node.hashes else 0

@@ -2,40 +2,92 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from typing import NamedTuple
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvgrove_radix.tokens import Tokens, common_tokens
 
+if TYPE_CHECKING:
+    from kvgrove_radix.claims import Lease, Session
+
 
 class Namespace(NamedTuple):
-    """Entries match only within one namespace. A tenant has one for each salt it uses."""
+    """Entries match only within one namespace. A tenant has one for each salt and reuse mode."""
 
     tenant_id: str
     salt: str = ""
+    blends: bool = False  # its KV may be approximate
+
+
+# Published prefixes live here. Every tenant's path may begin in it, and none can write to it.
+OPERATOR = Namespace("")
+
+
+class State(Enum):
+    """The strongest claim on a node. Each runs along a whole path, so no child's is stronger."""
+
+    IDLE = auto()
+    LEASED = auto()  # it goes only when no idle page can
+    PINNED = auto()
+    HELD = auto()
 
 
 class Node:
     """A run of pages. It starts on a page edge, and only a leaf may end inside a page."""
 
-    __slots__ = ("children", "holds", "namespace", "pages", "parent", "tokens")
+    __slots__ = (
+        "children",
+        "detached",
+        "ends",
+        "hashes",
+        "holds",
+        "leases",
+        "namespace",
+        "note",
+        "pages",
+        "parent",
+        "pins",
+        "rested_at",
+        "rested_tick",
+        "session",
+        "state",
+        "tokens",
+    )
 
     def __init__(
-        self, parent: "Node | None", namespace: Namespace, tokens: Tokens, pages: list[int]
+        self,
+        parent: "Node | None",
+        namespace: Namespace,
+        tokens: Tokens,
+        pages: list[int],
+        hashes: list[int],
     ) -> None:
         self.parent = parent  # None for the root
         self.namespace = namespace
         self.tokens = tokens
         self.pages = pages
+        self.hashes = hashes  # one for each page
         self.children: dict[Namespace, Siblings] = {}
-        self.holds = 0  # handles whose path runs through all of this node
+        # The handles, leases and pins whose path runs through all of this node. A tenant's entry
+        # that continues a published prefix counts as a pin on it.
+        self.holds = self.leases = self.pins = 0
+        self.ends: dict[object, Lease] | None = None  # the leases and pins that end here
+        self.state = State.HELD
+        self.rested_at = 0.0  # when it last became idle or leased
+        self.rested_tick = 0
+        self.session: Session | None = None  # the only one that has used it
+        self.detached = False  # purged, and freed once nothing holds it
+        self.note: Any = None  # the policy's own. A split copies it; a merge keeps the child's
 
     def continues_parent(self) -> bool:
-        """Whether the edge to the parent marks nothing: no fork, no change of owner, no handle."""
+        """Whether the edge to the parent marks nothing: no fork, and no claim or owner ends."""
         parent = self.parent
         return (
             parent is not None
             and parent.parent is not None
-            and (parent.namespace, parent.holds) == (self.namespace, self.holds)
+            and not self.detached
+            and (parent.holds, parent.leases, parent.pins) == (self.holds, self.leases, self.pins)
+            and (parent.namespace, parent.session) == (self.namespace, self.session)
             and len(parent.children) == len(parent.children[self.namespace].by_key) == 1
         )
 

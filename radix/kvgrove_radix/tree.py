@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvgrove_radix.node import Namespace, Node, Siblings
+from kvgrove_radix.node import OPERATOR, Namespace, Node, Siblings
 from kvgrove_radix.tokens import Tokens, as_tokens, common_tokens
 
 
@@ -25,22 +25,48 @@ class RadixTree:
 
     def __init__(self, page_tokens: int) -> None:
         self.page_tokens = page_tokens
-        self.root = Node(None, Namespace(""), as_tokens(), [])
+        self.root = Node(None, OPERATOR, as_tokens(), [], [])
 
     def match(
         self, namespace: Namespace, tokens: Tokens, stop: int, node: Node, start: int
     ) -> Match:
-        """Follow tokens[start:stop] down from `node`, which ends at `start`. Changes nothing."""
-        while start < stop and (siblings := node.children.get(namespace)):
-            child = siblings.closest(tokens[start : min(start + self.page_tokens, stop)].tobytes())
-            ahead = tokens[start : min(start + len(child.tokens), stop)]
-            common = common_tokens(ahead.tobytes(), child.tokens.tobytes())
-            if common == 0:
+        """Follow tokens[start:stop] down from `node`, which ends at `start`. Changes nothing.
+
+        A path may leave a published prefix for `namespace` after any of its nodes. The longest
+        match wins, and among equals the one that stays longest with the operator.
+        """
+        best = self._follow(namespace, tokens, stop, node, start)
+        while node.namespace == OPERATOR and (
+            step := self._step(OPERATOR, tokens, stop, node, start)
+        ):
+            node, common, start = step
+            if common < len(node.tokens):
+                return step if start >= best.end_tokens else best
+            further = self._follow(namespace, tokens, stop, node, start)
+            if further.end_tokens >= best.end_tokens:
+                best = further
+        return best
+
+    def _follow(
+        self, namespace: Namespace, tokens: Tokens, stop: int, node: Node, start: int
+    ) -> Match:
+        match = Match(node, len(node.tokens), start)
+        while step := self._step(namespace, tokens, stop, match.node, match.end_tokens):
+            match = step
+            if match.node_tokens < len(match.node.tokens):
                 break
-            node, start = child, start + common
-            if common < len(child.tokens):
-                return Match(node, common, start)
-        return Match(node, len(node.tokens), start)
+        return match
+
+    def _step(
+        self, namespace: Namespace, tokens: Tokens, stop: int, node: Node, start: int
+    ) -> Match | None:
+        """The match in the child of `node` that shares most with what follows, if any shares."""
+        if start >= stop or not (siblings := node.children.get(namespace)):
+            return None
+        child = siblings.closest(tokens[start : min(start + self.page_tokens, stop)].tobytes())
+        ahead = tokens[start : min(start + len(child.tokens), stop)]
+        common = common_tokens(ahead.tobytes(), child.tokens.tobytes())
+        return Match(child, common, start + common) if common else None
 
     def split(self, node: Node, pages: int) -> Node:
         """Return the node that ends after the first `pages` of `node`, making it if needed.
@@ -53,10 +79,14 @@ class RadixTree:
         if pages == 0:
             return parent
         cut = pages * self.page_tokens
-        head = Node(parent, node.namespace, node.tokens[:cut], node.pages[:pages])
-        head.holds = node.holds
+        head = Node(
+            parent, node.namespace, node.tokens[:cut], node.pages[:pages], node.hashes[:pages]
+        )
+        head.holds, head.leases, head.pins = node.holds, node.leases, node.pins
+        head.state, head.session, head.note = node.state, node.session, node.note
+        head.rested_at, head.rested_tick = node.rested_at, node.rested_tick
         parent.children[node.namespace].by_key[self._key(head)] = head
-        del node.tokens[:cut], node.pages[:pages]
+        del node.tokens[:cut], node.pages[:pages], node.hashes[:pages]
         node.parent = head
         self._link(node)
         return head
@@ -65,13 +95,19 @@ class RadixTree:
         """Undo a split: `node` takes over the pages of a parent that has no other child."""
         parent = _parent(node)
         node.tokens[:0], node.pages[:0] = parent.tokens, parent.pages
+        node.hashes[:0] = parent.hashes
         node.parent = _parent(parent)
         node.parent.children[node.namespace].by_key[self._key(node)] = node
 
     def add_leaf(
-        self, parent: Node, namespace: Namespace, tokens: Tokens, pages: list[int]
+        self,
+        parent: Node,
+        namespace: Namespace,
+        tokens: Tokens,
+        pages: list[int],
+        hashes: list[int],
     ) -> Node:
-        leaf = Node(parent, namespace, tokens, pages)
+        leaf = Node(parent, namespace, tokens, pages, hashes)
         self._link(leaf)
         return leaf
 
@@ -80,22 +116,30 @@ class RadixTree:
         if leaf.children:
             raise ValueError("only a leaf can be trimmed")
         keep = max(len(leaf.pages) - pages, 0)
-        if keep == 0:
-            children = _parent(leaf).children
-            children[leaf.namespace].remove(self._key(leaf))
-            if not children[leaf.namespace].by_key:
-                del children[leaf.namespace]
+        if keep == 0 and not leaf.detached:
+            self.detach(leaf)
         cut = leaf.pages[keep:]
-        del leaf.pages[keep:], leaf.tokens[keep * self.page_tokens :]
+        del leaf.pages[keep:], leaf.hashes[keep:], leaf.tokens[keep * self.page_tokens :]
         return cut
 
-    def nodes(self) -> Iterator[Node]:
-        """Every node but the root, parents first."""
+    def detach(self, leaf: Node) -> None:
+        """Hide a leaf from every match. It still knows its parent."""
+        children = _parent(leaf).children
+        children[leaf.namespace].remove(self._key(leaf))
+        if not children[leaf.namespace].by_key:
+            del children[leaf.namespace]
+        leaf.detached = True
+
+    def nodes(self, tenant_id: str | None = None) -> Iterator[Node]:
+        """Every node but the root, or all of one tenant's, parents first."""
         stack = [self.root]
         while stack:
-            for siblings in stack.pop().children.values():
-                yield from siblings.by_key.values()
-                stack.extend(siblings.by_key.values())
+            for namespace, siblings in stack.pop().children.items():
+                wanted = tenant_id is None or tenant_id == namespace.tenant_id
+                if wanted:
+                    yield from siblings.by_key.values()
+                if wanted or namespace == OPERATOR:
+                    stack.extend(siblings.by_key.values())
 
     def _key(self, node: Node) -> bytes:
         return node.tokens[: self.page_tokens].tobytes()

@@ -19,6 +19,8 @@ class Caller:
     key_quota: Quota
     # Derived from the tenant's data key. It keys the hash under which an end user is known.
     end_user_hash_key: bytes = field(repr=False)
+    prompt_hash_key: bytes = field(default=b"", repr=False)  # for fingerprints and traces
+    storage_key: bytes = field(default=b"", repr=False)  # for what is stored encrypted
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -78,18 +79,27 @@ class Directory:
     def caller(self, secret: TenantSecret) -> Caller:
         tenant = secret.tenant
         if secret.caller is None or secret.plan_json is not tenant.plan.own_json:
-            secret.caller = Caller(
-                tenant_id=tenant.id,
-                tenant_name=tenant.name,
-                terms=terms_of(tenant.plan.own_json, tenant.own_json),
-                key_id=secret.key_id,
-                key_quota=quota_of(loaded(secret.quota_json)),
-                end_user_hash_key=self._vault.derive(
-                    tenant.id, tenant.wrapped_data_key, "end user"
-                ),
-            )
+            secret.caller = self._caller(tenant, secret.key_id, secret.quota_json)
             secret.plan_json = tenant.plan.own_json
         return secret.caller
+
+    def keyless_caller(self, tenant_id: str) -> Caller | None:
+        """For work that the server does in a tenant's name."""
+        tenant = self._tenants.get(tenant_id)
+        return None if tenant is None else self._caller(tenant, "", "{}")
+
+    def _caller(self, tenant: _Tenant, key_id: str, quota_json: str) -> Caller:
+        derive = partial(self._vault.derive, tenant.id, tenant.wrapped_data_key)
+        return Caller(
+            tenant_id=tenant.id,
+            tenant_name=tenant.name,
+            terms=terms_of(tenant.plan.own_json, tenant.own_json),
+            key_id=key_id,
+            key_quota=quota_of(loaded(quota_json)),
+            end_user_hash_key=derive("end user"),
+            prompt_hash_key=derive("prompt hashes"),
+            storage_key=derive("storage"),
+        )
 
     def tenant_names(self) -> dict[str, str]:
         """By id."""

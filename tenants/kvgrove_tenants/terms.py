@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 # The largest whole number that every JSON reader keeps exact.
 Count = Annotated[int, Meta(ge=0, le=2**53 - 1)]
+Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
 Price = Annotated[float, Meta(ge=0, le=1_000_000)]
 
 
@@ -31,3 +32,20 @@ class Terms(Quota, frozen=True, kw_only=True, forbid_unknown_fields=True):
     input_price: Price = 0.0
     cached_input_price: Price | None = None  # None is input_price less the discount
     output_price: Price = 0.0
+
+    weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] = 1.0
+    cache_reserved_tokens: Count = 0
+    cache_max_tokens: Count | None = None
+    cache_max_pinned_tokens: Count | None = None
+    cache_max_idle_seconds: Seconds | None = None  # for entries that nothing leases
+    session_ttl_seconds: Seconds = 1200.0
+    max_sessions: Annotated[int, Meta(ge=0, le=100_000)] = 1000
+    # The longest that a client may ask for, by a cache marker or by extending a session.
+    max_lease_seconds: Annotated[float, Meta(ge=0, le=366 * 86400)] = 86400.0
+
+    canonical_tools: bool = False
+    tool_response_reuse: Literal["exact", "blend"] = "exact"
+    blend_recompute_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.15
+    on_image: Literal["refuse", "placeholder"] = "refuse"
+    max_stored_responses: Annotated[int, Meta(ge=0, le=1_000_000)] = 10_000
+    response_ttl_seconds: Seconds = 30 * 86400.0

@@ -13,7 +13,7 @@ from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
 from kvgrove.models.identity import CheckpointHash
-from kvgrove.protocol import EngineSettings, Sampling
+from kvgrove.protocol import Caching, EngineSettings, Sampling
 from tests.serving import wait_until
 
 
@@ -56,7 +56,7 @@ class Sequence:
         self.ended = asyncio.Event()
         self.id = worker.submit(
             tenant_id="a",
-            cache_salt="",
+            caching=Caching(),
             prompt=list(prompt),
             sampling=Sampling(max_tokens=max_tokens, temperature=0, ignore_eos=True, **sampling),
             continues_prompt=False,

@@ -14,7 +14,7 @@ from kvgrove.engine.scheduler import Limits, Scheduler
 from kvgrove.engine.sequence import Sequence
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.node import Namespace
-from kvgrove_radix.policies.lru import LruPolicy
+from kvgrove_radix.rules import Rules
 from kvgrove_radix.tokens import as_tokens
 from tests.radix.invariants import check_cache
 
@@ -25,7 +25,7 @@ class FakeEngine:
     def __init__(
         self, pages=64, page_tokens=4, step_tokens=16, slots=8, chunked=True, kind=PrefixCache
     ):
-        self.cache = kind(pages, page_tokens, LruPolicy())
+        self.cache = kind(pages, page_tokens, Rules())
         self.scheduler = Scheduler(self.cache, Limits(step_tokens, slots, chunked))
         self.store = [[None] * page_tokens for _ in range(pages)]
         self.live = {}  # id -> (sequence, max_tokens)
@@ -33,7 +33,7 @@ class FakeEngine:
         self._ids = count()
 
     def submit(self, prompt, max_tokens=1, namespace=TENANT):
-        sequence = Sequence(next(self._ids), namespace, as_tokens(prompt))
+        sequence = Sequence(next(self._ids), namespace, as_tokens(prompt), max_tokens)
         self.live[sequence.id] = (sequence, max_tokens)
         self.scheduler.add(sequence)
         return sequence

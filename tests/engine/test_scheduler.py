@@ -6,6 +6,7 @@ import pytest
 from kvgrove_radix.cache import NoPrefixCache, PrefixCache
 from kvgrove_radix.node import Namespace
 from tests.engine.fake_model import FakeEngine
+from tests.radix.driving import held_pages
 
 NAMESPACES = [Namespace("a"), Namespace("a"), Namespace("a", "salt"), Namespace("b")]
 
@@ -53,7 +54,7 @@ def run_random_traffic(seed, page_tokens, seen):
 
     assert not engine.scheduler.running
     assert not engine.scheduler.waiting
-    assert engine.cache.allocator.free_pages + engine.cache.idle_pages == pages
+    assert held_pages(engine.cache) == 0
     for sequence in history:
         assert (sequence.cached_tokens or 0) < sequence.prompt_tokens
         if sequence.output_tokens:
@@ -66,7 +67,7 @@ def run_random_traffic(seed, page_tokens, seen):
     # Everything idle can really be evicted.
     engine.submit([7] * capacity, namespace=Namespace("last"))
     engine.drain()
-    assert set(engine.cache.allocator.pages_by_tenant) <= {"last"}
+    assert all(engine.cache.accounts[name].used_pages == 0 for name in "ab")
 
 
 @pytest.mark.parametrize("page_tokens", [1, 2, 3, 4, 16])

@@ -1,37 +1,85 @@
-"""Recounts a cache from its tree and handles, and compares with its running totals."""
+"""Recounts a cache from its tree, handles and leases, and compares with its running totals."""
 
 from collections import Counter
 
+from kvgrove_radix.node import OPERATOR, State
+
 
 def check_cache(cache, handles):
-    size = cache.page_tokens
+    size, pool = cache.page_tokens, cache.pool
+    attached = list(cache.tree.nodes())
     holds = Counter(node for handle in handles for node in handle.node.path())
-    owners, idle = {}, Counter()
-    for node in cache.tree.nodes():
+    nodes = [*attached, *(node for node in holds if node.detached)]
+    leases, pins = _claims(cache, attached)
+    owners, by_state, pinned = {}, Counter(), Counter()
+    for node in attached:
+        assert not node.detached
+        assert node.parent.children[node.namespace].by_key[node.tokens[:size].tobytes()] is node
+        assert node.parent.namespace in (node.namespace, OPERATOR)
+        previous = node.parent.hashes[-1] if node.parent.hashes else 0
+        hashes = cache._hasher.chain(node.namespace, node.tokens, 0, len(node.tokens), previous)
+        assert node.hashes == list(hashes)
+    for node in nodes:
+        tenant_id = node.namespace.tenant_id
         assert node.pages
         assert len(node.pages) == -(-len(node.tokens) // size)
-        assert node.holds == holds[node]
-        assert node.parent.children[node.namespace].by_key[node.tokens[:size].tobytes()] is node
+        assert (node.holds, node.leases, node.pins) == (holds[node], leases[node], pins[node])
+        claims = [(node.holds, State.HELD), (node.pins, State.PINNED), (node.leases, State.LEASED)]
+        assert node.state is next((state for count, state in claims if count), State.IDLE)
         if len(node.tokens) % size:
             assert not node.children, "only a leaf may end inside a page"
             assert node.holds <= 1, "only its writer may hold an open page"
-        if not node.holds:
-            idle[node.namespace.tenant_id] += len(node.pages)
+        assert node.session is None or (node.session.listed and node in node.session.nodes)
+        by_state[tenant_id, node.state] += len(node.pages)
+        pinned[tenant_id] += len(node.pages) if node.pins else 0
         for page in node.pages:
             assert page not in owners
-            owners[page] = node.namespace.tenant_id
+            owners[page] = tenant_id
 
     for handle in handles:
         path = list(handle.node.path())[::-1]
         path_pages = [page for node in path for page in node.pages]
         assert handle.pages[: len(path_pages)] == path_pages
         assert handle.tree_tokens == sum(len(node.tokens) for node in path)
-        assert all(node.namespace == handle.namespace for node in path)
+        assert all(node.namespace in (handle.claim.namespace, OPERATOR) for node in path)
         for page in handle.pages[len(path_pages) :]:
             assert page not in owners
-            owners[page] = handle.namespace.tenant_id
+            owners[page] = handle.claim.namespace.tenant_id
 
-    assert cache.allocator.free_pages == cache.allocator.capacity_pages - len(owners)
-    assert dict(cache.allocator.pages_by_tenant) == Counter(owners.values())
-    assert dict(cache.idle_pages_by_tenant) == idle
-    assert cache.idle_pages == idle.total()
+    used = Counter(owners.values())
+    assert pool.allocator.free_pages == pool.allocator.capacity_pages - len(owners)
+    assert set(used) <= set(cache.accounts.by_tenant)
+    assert cache.accounts.handles == len(handles)
+    for tenant_id, account in cache.accounts.by_tenant.items():
+        assert (account.used_pages, account.pinned_pages) == (used[tenant_id], pinned[tenant_id])
+        assert account.idle_pages == by_state[tenant_id, State.IDLE]
+        assert account.leased_pages == by_state[tenant_id, State.LEASED]
+        assert account.resting_pinned_pages == by_state[tenant_id, State.PINNED]
+        for queue, pages in (
+            (account.idle, account.idle_pages),
+            (account.leased, account.leased_pages),
+        ):
+            assert sum(len(node.pages) for node in queue) == pages
+            places = {node: place for place, node in enumerate(queue)}
+            assert all(places.get(node.parent, place) >= place for node, place in places.items())
+    cache.accounts.refresh()
+    spare_pages = sum(account.spare_pages for account in cache.accounts.by_tenant.values())
+    assert cache.accounts.totals.spare_pages == spare_pages
+
+
+def _claims(cache, attached):
+    leases, pins, ends = Counter(), Counter(), set()
+    for node in [cache.tree.root, *attached]:
+        for lease in (node.ends or {}).values():
+            assert lease.node is node
+            ends.add(lease)
+            (pins if lease.pinned else leases).update(node.path())
+        if node.parent is not None and node.namespace != node.parent.namespace:
+            pins.update(node.parent.path())
+    named = {lease for pins in cache.leases.pins.values() for lease in pins.values()}
+    assert ends == named | set(cache.pool.lease_deadlines.by_item)
+    for sessions in cache.leases.sessions.values():
+        for session in sessions.values():
+            assert ends.issuperset(session.branches)
+            assert all(node.session is session and not node.detached for node in session.nodes)
+    return leases, pins

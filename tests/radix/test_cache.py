@@ -2,32 +2,24 @@ import random
 
 import pytest
 
+from kvgrove_radix.accounts import Shortage
 from kvgrove_radix.allocator import PageAllocator
-from kvgrove_radix.cache import NoPrefixCache, PageCopy, PrefixCache
+from kvgrove_radix.cache import NoPrefixCache
+from kvgrove_radix.claims import PageCopy
 from kvgrove_radix.node import Namespace
-from kvgrove_radix.policies.lru import LruPolicy
 from kvgrove_radix.tokens import as_tokens, common_tokens
+from tests.radix.driving import (
+    END,
+    A,
+    B,
+    acquire,
+    cached,
+    cached_pages,
+    held_pages,
+    insert,
+    new_cache,
+)
 from tests.radix.invariants import check_cache
-
-A, B = Namespace("a"), Namespace("b")
-END = 999_999  # a last token that matches nothing, so that all the ones before it can
-
-
-def new_cache(pages=64, page_tokens=4, kind=PrefixCache):
-    return kind(pages, page_tokens, LruPolicy())
-
-
-def insert(cache, token_ids, namespace=A):
-    tokens = as_tokens(token_ids)
-    handle = cache.acquire(namespace, tokens)
-    cache.publish(handle, tokens, len(tokens))
-    pages = list(handle.pages)
-    cache.release(handle)
-    return pages
-
-
-def cached(cache, token_ids, namespace=A):
-    return cache.lookup(namespace, as_tokens([*token_ids, END]))
 
 
 @pytest.mark.parametrize("bit", range(32))
@@ -40,13 +32,13 @@ def test_a_difference_in_any_bit_ends_the_common_prefix(bit):
 def test_a_wholly_cached_prompt_reuses_all_but_its_last_token(length):
     cache = new_cache()
     insert(cache, range(length))
-    assert cache.acquire(A, as_tokens(range(length))).matched_tokens == length - 1
+    assert acquire(cache, A, range(length)).matched_tokens == length - 1
 
 
 def test_a_match_that_ends_inside_a_page_copies_that_part():
     cache = new_cache()
     pages = insert(cache, range(10))
-    handle = cache.acquire(A, as_tokens([0, 1, 2, 3, 4, 5, 50, 51]))
+    handle = acquire(cache, A, [0, 1, 2, 3, 4, 5, 50, 51])
     assert handle.matched_tokens == 6
     assert handle.pages[0] == pages[0]
     assert handle.pages[1] not in pages
@@ -77,7 +69,7 @@ def test_tenants_and_salts_never_match_each_other():
 def test_only_published_tokens_match():
     cache = new_cache()
     tokens = as_tokens(range(12))
-    handle = cache.acquire(A, tokens)
+    handle = acquire(cache, A, tokens)
     for computed in (0, 3, 6, 12):
         cache.publish(handle, tokens, computed)
         assert cached(cache, tokens) == computed
@@ -88,28 +80,28 @@ def test_only_published_tokens_match():
 def test_held_prefix_survives_eviction():
     cache = new_cache(pages=8, page_tokens=1)
     insert(cache, [1, 2, 3, 4])
-    holder = cache.acquire(A, as_tokens([1, 2, 3, END]))
+    holder = acquire(cache, A, [1, 2, 3, END])
     check_cache(cache, [holder])
     insert(cache, [1, 2, 9])
     check_cache(cache, [holder])
-    evictor = cache.acquire(B, as_tokens(range(4)))
+    evictor = acquire(cache, B, range(4))
     check_cache(cache, [holder, evictor])
     assert [cached(cache, tokens) for tokens in ([1, 2, 3, 4], [1, 2, 9])] == [3, 2]
     cache.release(holder)
     cache.release(evictor)
     check_cache(cache, [])
-    assert cache.held_pages == 0
+    assert held_pages(cache) == 0
 
 
 def test_a_second_copy_of_a_page_is_freed_and_its_request_repointed():
     cache = new_cache()
     tokens = as_tokens(range(10))
-    first, second = cache.acquire(A, tokens), cache.acquire(A, tokens)
+    first, second = acquire(cache, A, tokens), acquire(cache, A, tokens)
     cache.publish(first, tokens, 10)
     cache.publish(second, tokens, 10)
     assert second.pages[:2] == first.pages[:2]
     assert second.pages[2] != first.pages[2], "each goes on writing its own last page"
-    assert cache.held_pages == 4
+    assert held_pages(cache) == 4
     check_cache(cache, [first, second])
 
 
@@ -117,7 +109,7 @@ def test_a_longer_turn_replaces_the_partial_page_it_continues():
     cache = new_cache()
     for length in (2, 3, 6, 7, 11):
         insert(cache, range(length))
-        assert cache.idle_pages == -(-length // 4)
+        assert cached_pages(cache) == -(-length // 4)
 
 
 def test_lru_trims_the_tail_of_the_least_recently_used_leaf():
@@ -142,8 +134,8 @@ def test_lookups_and_refusals_change_nothing():
     insert(cache, range(8))
     insert(cache, range(100, 108))
     assert cached(cache, range(6)) == 6
-    assert cache.acquire(A, as_tokens(range(17))) is None
-    assert cache.acquire(A, as_tokens([0, 1, 2, 3, END]), spare_pages=3) is None
+    assert acquire(cache, A, range(17)) is Shortage.POOL
+    assert acquire(cache, A, [0, 1, 2, 3, END], borrows=False) is Shortage.POOL
     assert len(list(cache.tree.nodes())) == 2
     insert(cache, range(200, 208))
     assert (cached(cache, range(8)), cached(cache, range(100, 108))) == (0, 8)
@@ -152,18 +144,18 @@ def test_lookups_and_refusals_change_nothing():
 def test_a_prompt_as_large_as_the_pool_can_reuse_its_own_last_page():
     cache = new_cache(pages=2)
     pages = insert(cache, range(8))
-    assert cache.acquire(A, as_tokens(range(8))).copy == PageCopy(pages[1], pages[1], 3)
+    assert acquire(cache, A, range(8)).copy == PageCopy(pages[1], pages[1], 3)
 
 
 def test_with_caching_off_nothing_is_kept():
     cache = new_cache(kind=NoPrefixCache)
     insert(cache, range(10))
-    assert (cached(cache, range(10)), cache.allocator.free_pages) == (0, 64)
+    assert (cached(cache, range(10)), cache.pool.allocator.free_pages) == (0, 64)
 
 
 def test_freeing_a_page_twice_is_an_error():
     allocator = PageAllocator(2)
-    pages = allocator.allocate("a", 1)
+    pages = allocator.allocate(1)
     allocator.free(pages)
     with pytest.raises(ValueError, match="already free"):
         allocator.free(pages)

@@ -1,18 +1,23 @@
+import importlib
+import pkgutil
+
 import pytest
 from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import inspect, text
 
+import kvgrove_tenants
 from kvgrove_migrations.schema import alembic_config
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.tables import Row
-from kvgrove_tenants.usage import tables  # noqa: F401  (its rows join the metadata)
 
 
 def test_the_migrations_build_exactly_the_tables_and_undo_them(run, gateway):
     store, auth = gateway
+    for module in pkgutil.walk_packages(kvgrove_tenants.__path__, "kvgrove_tenants."):
+        importlib.import_module(module.name)  # its rows join the metadata
 
     def check(connection):
         assert compare_metadata(MigrationContext.configure(connection), Row.metadata) == []

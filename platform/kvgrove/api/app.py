@@ -19,6 +19,7 @@ from kvgrove.api import (
 )
 from kvgrove.api.context import admin_guard, tenant_guard, with_request_ids
 from kvgrove.api.errors import error_response
+from kvgrove.api.features import FEATURES
 from kvgrove.intake.gateway import Gateway
 
 
@@ -33,6 +34,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
             models.retrieve_model,
             requests.retrieve_request,
             usage.retrieve_own_usage,
+            *(route for feature in FEATURES for route in feature.for_tenants),
         ],
     )
     for_admins = Router(
@@ -59,12 +61,12 @@ def create_app(gateway: Gateway) -> ASGIApp:
             admin_keys.list_admin_keys,
             admin_keys.revoke_admin_key,
             admin.list_audit_entries,
-            admin.retrieve_cache,
             requests.list_open_requests,
             requests.cancel_request,
             usage.retrieve_tenant_usage,
             usage.retrieve_usage,
             usage.export_usage,
+            *(route for feature in FEATURES for route in feature.for_admins),
         ],
     )
     for_scrapers = Router("/", guards=[admin_guard], route_handlers=[metrics.scrape])

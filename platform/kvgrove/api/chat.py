@@ -12,8 +12,9 @@ from kvgrove.api.openai_common import CommonBody, OpenAIReply, finite_logprob, t
 from kvgrove.intake.generation import Delta
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import invalid, shown
-from kvgrove.intake.request import Conversation, InferenceRequest, Message, Role
+from kvgrove.intake.request import InferenceRequest
 from kvgrove.intake.validation import check_count
+from kvgrove.prompts.conversation import Conversation, Message, Role
 from kvgrove.protocol import Logprob
 
 _UNSUPPORTED: Unsupported = {
@@ -84,6 +85,7 @@ def _neutral_request(body: ChatBody) -> InferenceRequest:
         options=body.options(None, body.top_logprobs if body.logprobs else None),
         n=body.n,
         cache_salt=body.cache_salt,
+        cache_store=body.cache_store,
         end_user=body.safety_identifier or body.user,
         deadline_seconds=body.deadline_seconds,
         system_fingerprint=body.system_fingerprint,

@@ -56,6 +56,7 @@ def _neutral_request(body: CompletionBody) -> InferenceRequest:
         n=body.n,
         echo=body.echo,
         cache_salt=body.cache_salt,
+        cache_store=body.cache_store,
         end_user=body.safety_identifier or body.user,
         deadline_seconds=body.deadline_seconds,
         system_fingerprint=body.system_fingerprint,

@@ -20,6 +20,7 @@ Connection = ASGIConnection[Any, Any, Any, Any]
 # An admin route's `opt`.
 READ = {"scope": "read"}
 PROVISION = {"scope": "provision"}
+OPERATE = {"scope": "operate"}
 
 
 def with_request_ids(app: ASGIApp) -> ASGIApp:

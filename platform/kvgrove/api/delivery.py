@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from litestar.types import ASGIApp, Receive, Scope, Send
+from msgspec.structs import replace
 
 from kvgrove.api.context import HttpRequest, gateway_of, received_at_of, request_id_of, standing_of
+from kvgrove.api.operation import SESSION_HEADERS
 from kvgrove.api.rate_headers import rate_headers
 from kvgrove.api.receiving import declared_bytes, receive_body
 from kvgrove.intake.gateway import Gateway
@@ -18,7 +20,8 @@ from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
 from kvgrove.intake.rejections import count_rejection
 from kvgrove.intake.request import InferenceRequest
 from kvgrove.intake.ticket import Ticket
-from kvgrove.intake.validation import check_deadline
+from kvgrove.intake.validation import check_count, check_deadline
+from kvgrove_tenants.callers import Caller
 
 _DEADLINE_HEADER = "x-deadline-seconds"
 # A whole reply of more tokens and alternatives than this would keep other streams waiting.
@@ -31,6 +34,7 @@ class Origin(NamedTuple):
 
     request_id: str
     checkpoint: str
+    caller: Caller
 
 
 class Reply(Protocol):
@@ -64,19 +68,34 @@ def deliver(http: HttpRequest, translate: Translate) -> ASGIApp:
             async with ticket.interruptible():
                 body = [await receive_body(http, gateway.limits, ticket.upload.grow_to)]
             ticket.body_read = True
-            origin = Origin(ticket.id, gateway.model_info().checkpoint)
+            origin = Origin(ticket.id, gateway.model_info().checkpoint, ticket.caller)
+            session_id = _session_id(http, gateway.limits)
+
+            def read() -> tuple[InferenceRequest, Reply]:
+                # Popped, the bytes are freed once decoded and not kept for the length of the reply.
+                request, reply = translate(body.pop(), gateway.limits, origin)
+                return replace(request, session_id=session_id), reply
+
             watcher = asyncio.create_task(_abort_on_disconnect(receive, ticket))
             try:
-                # Popped, the bytes are freed once decoded and not kept for the length of the reply.
-                generation, reply = await gateway.admit(
-                    ticket, len(body[0]), lambda: translate(body.pop(), gateway.limits, origin)
-                )
+                generation, reply = await gateway.admit(ticket, len(body[0]), read)
                 await _answer(gateway, generation, reply, send)
             finally:
                 watcher.cancel()
                 body.clear()
 
     return respond
+
+
+def _session_id(http: HttpRequest, limits: Limits) -> str:
+    for name in SESSION_HEADERS:
+        if value := http.headers.get(name):
+            check_count(name, value, limits.session_id_chars, "bytes")
+            try:
+                return value.encode("latin-1").decode()  # as it is read in a URL
+            except UnicodeError:
+                return value
+    return ""
 
 
 def _deadline_seconds(text: str) -> float:

@@ -63,6 +63,7 @@ class CommonBody(Struct, kw_only=True):
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     cache_salt: str = ""
+    cache_store: bool = True
     user: str = ""
     safety_identifier: str = ""
     deadline_seconds: float | None = None

@@ -12,7 +12,8 @@ from litestar.routes import HTTPRoute
 from msgspec import structs
 
 from kvgrove.api.context import HttpRequest, admin_guard, tenant_guard
-from kvgrove.api.operations import OPERATIONS, Operation
+from kvgrove.api.operation import Operation
+from kvgrove.api.operations import OPERATIONS
 from kvgrove.api.reply_shapes import ErrorReply
 
 Json = dict[str, Any]

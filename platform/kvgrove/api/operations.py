@@ -1,6 +1,4 @@
-"""What the OpenAPI document says of each route, beyond what its handler's signature tells."""
-
-from dataclasses import dataclass
+"""Every route's entry in the OpenAPI document."""
 
 from msgspec import Struct
 
@@ -9,32 +7,13 @@ from kvgrove.api.admin_keys import RevokeQuery
 from kvgrove.api.admin_tenants import NewPlan, NewTenant, PlanChanges, TenantChanges
 from kvgrove.api.chat import ChatBody
 from kvgrove.api.completions import CompletionBody
+from kvgrove.api.features import FEATURES
+from kvgrove.api.operation import Operation, inference
 from kvgrove.api.usage import ExportQuery, ReportQuery
 from kvgrove_tenants.admin_keys import NewAdminKey
 from kvgrove_tenants.audit import AuditQuery
 from kvgrove_tenants.paging import PageQuery
 from kvgrove_tenants.tenant_keys import KeyChanges, NewKey, Rotation
-
-
-@dataclass(frozen=True, slots=True)
-class Operation:
-    summary: str
-    body: type[Struct] | None = None
-    example: dict[str, object] | None = None  # of the body
-    query: type[Struct] | None = None
-    headers: tuple[str, ...] = ()
-    reply: object = None  # in place of the handler's return type
-    text_type: str = ""  # a media type of replies that are not JSON
-
-
-def _inference(
-    summary: str, body: type[Struct], reply: type[Struct], **fields: object
-) -> Operation:
-    example = {"model": "MODEL", "max_tokens": 32, **fields}
-    headers = ("x-deadline-seconds",)
-    return Operation(
-        summary, body, example, headers=headers, reply=reply, text_type="text/event-stream"
-    )
 
 
 def _report(summary: str, query: type[Struct] = ReportQuery) -> Operation:
@@ -43,18 +22,24 @@ def _report(summary: str, query: type[Struct] = ReportQuery) -> Operation:
 
 # By the handler's name, which is also the `operationId` that generated clients depend on.
 OPERATIONS = {
+    **{name: each for feature in FEATURES for name, each in feature.operations.items()},
     "live": Operation("Whether the process answers", reply=replies.Probe),
     "health": Operation("Whether requests can be served", reply=replies.Probe),
     "retrieve_schema": Operation("This document"),
     "scrape": Operation("Prometheus metrics", text_type="text/plain"),
-    "create_chat_completion": _inference(
+    "create_chat_completion": inference(
         "Complete a chat",
         ChatBody,
         replies.ChatCompletion,
+        max_tokens=32,
         messages=[{"role": "user", "content": "Hello"}],
     ),
-    "create_completion": _inference(
-        "Complete a prompt", CompletionBody, replies.Completion, prompt="Once upon a time"
+    "create_completion": inference(
+        "Complete a prompt",
+        CompletionBody,
+        replies.Completion,
+        max_tokens=32,
+        prompt="Once upon a time",
     ),
     "list_models": Operation("List the served model's names", reply=replies.ModelList),
     "retrieve_model": Operation("Get the model by one of its names", reply=replies.Model),
@@ -89,7 +74,6 @@ OPERATIONS = {
     "list_audit_entries": Operation("List admin changes, newest first", query=AuditQuery),
     "list_open_requests": Operation("List the requests that are open, oldest first"),
     "cancel_request": Operation("Cancel an open request"),
-    "retrieve_cache": Operation("Get the KV pool's state", reply=replies.CacheReport),
     "retrieve_tenant_usage": _report("Get a tenant's usage"),
     "retrieve_usage": _report("Get all tenants' usage"),
     "export_usage": _report("Export the usage of single requests", ExportQuery),

@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self, cast
+from typing import Literal, Self, TypeVar, cast
 
 import msgspec
 
@@ -13,24 +13,39 @@ from kvgrove.cluster.framing import FrameSplitter, frame
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
 from kvgrove.protocol import (
+    Answer,
+    AnyQuery,
     CacheAnswer,
     CacheQuery,
+    Caching,
     Cancel,
     Command,
+    Configure,
     EngineSettings,
     Event,
     Finish,
     ModelInfo,
     Output,
+    Purge,
+    Purged,
     Ready,
     Sampling,
+    SessionQuery,
+    Sessions,
+    SessionsQuery,
     StartFailed,
     Stats,
     StatsQuery,
     Submit,
+    Unpin,
 )
+from kvgrove_radix.node import Namespace
+from kvgrove_radix.report import SessionReport
+from kvgrove_radix.rules import Rules
 
 logger = logging.getLogger(__name__)
+
+Kind = TypeVar("Kind", bound=Answer)
 
 _STOPPED = "The model worker has stopped."
 _READ_BYTES = 1 << 20
@@ -97,7 +112,7 @@ class WorkerClient:
         self._channel = channel
         self._ids = itertools.count(1)
         self._sequences: dict[int, _OpenSequence] = {}
-        self._queries: dict[int, asyncio.Future[Stats | CacheAnswer]] = {}
+        self._queries: dict[int, asyncio.Future[Answer]] = {}
         self._listener = asyncio.create_task(self._listen())
 
     @classmethod
@@ -136,11 +151,12 @@ class WorkerClient:
         self,
         *,
         tenant_id: str,
-        cache_salt: str,
+        caching: Caching,
         prompt: list[int],
         sampling: Sampling,
         continues_prompt: bool,
         sink: Callable[[Output], None],
+        choice: int = 0,
     ) -> int:
         """Start a sequence and return its id.
 
@@ -149,7 +165,7 @@ class WorkerClient:
         """
         sequence_id = self._next_id()
         self._channel.send(
-            Submit(sequence_id, tenant_id, prompt, sampling, cache_salt, continues_prompt)
+            Submit(sequence_id, tenant_id, prompt, sampling, caching, continues_prompt, choice)
         )
         self._sequences[sequence_id] = _OpenSequence(sink)
         return sequence_id
@@ -159,13 +175,41 @@ class WorkerClient:
         if sequence_id in self._sequences:
             self._channel.send(Cancel(sequence_id))
 
-    async def stats(self) -> Stats:
-        return cast(Stats, await self._ask(StatsQuery(self._next_id())))
+    async def stats(self, tenant_id: str | None = None) -> Stats:
+        return await self._ask(StatsQuery(self._next_id(), tenant_id), Stats)
 
-    async def cached_tokens(self, tenant_id: str, cache_salt: str, prompt: list[int]) -> int:
-        """How much of the prompt is cached now. The worker answers between two steps."""
-        query = CacheQuery(self._next_id(), tenant_id, cache_salt, prompt)
-        return (await self._ask(query)).cached_tokens
+    async def look_up(self, namespace: Namespace, prompt: list[int]) -> CacheAnswer:
+        return await self._ask(CacheQuery(self._next_id(), namespace, prompt), CacheAnswer)
+
+    def configure(self, rules: Rules) -> None:
+        """The rules hold for all that is sent afterwards."""
+        self._channel.send(Configure(self._next_id(), rules))
+
+    async def unpin(self, tenant_id: str, names: list[str]) -> None:
+        await self._ask(Unpin(self._next_id(), tenant_id, names), Answer)
+
+    async def purge(self, tenant_id: str | None) -> int:
+        """Remove all that is not pinned, of one tenant or of all. Returns the tokens."""
+        return (await self._ask(Purge(self._next_id(), tenant_id), Purged)).tokens
+
+    def forget(self, tenant_id: str) -> None:
+        """Remove all that a deleted tenant has."""
+        if self.alive:
+            self._channel.send(Purge(self._next_id(), tenant_id, forget=True))
+
+    async def sessions(self, tenant_id: str, after_id: str, limit: int) -> list[SessionReport]:
+        query = SessionsQuery(self._next_id(), tenant_id, after_id, limit)
+        return (await self._ask(query, Sessions)).sessions
+
+    async def session(
+        self,
+        tenant_id: str,
+        session_id: str,
+        action: Literal["get", "extend", "close"],
+        seconds: float | None = None,
+    ) -> SessionReport | None:
+        query = SessionQuery(self._next_id(), tenant_id, session_id, action, seconds)
+        return next(iter((await self._ask(query, Sessions)).sessions), None)
 
     async def died(self) -> str:
         """Wait for the worker's end, and say for the operator what happened to it."""
@@ -178,11 +222,11 @@ class WorkerClient:
         self._process.kill()
         await self._listener
 
-    async def _ask(self, query: StatsQuery | CacheQuery) -> Stats | CacheAnswer:
+    async def _ask(self, query: AnyQuery, kind: type[Kind]) -> Kind:
         self._channel.send(query)
-        answer = self._queries[query.query_id] = asyncio.Future[Stats | CacheAnswer]()
+        answer = self._queries[query.query_id] = asyncio.Future[Answer]()
         try:
-            return await answer
+            return cast(Kind, await answer)
         finally:
             del self._queries[query.query_id]
 
@@ -197,7 +241,7 @@ class WorkerClient:
                 for event in events:
                     if isinstance(event, Output):
                         self._deliver(event)
-                    elif isinstance(event, Stats | CacheAnswer):
+                    elif isinstance(event, Answer):
                         answer = self._queries.get(event.query_id)
                         if answer is not None and not answer.done():
                             answer.set_result(event)

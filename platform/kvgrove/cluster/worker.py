@@ -20,14 +20,12 @@ import msgspec
 from kvgrove.cluster.framing import FrameSplitter, frame
 from kvgrove.errors import StartError
 from kvgrove.protocol import (
-    CacheQuery,
     Cancel,
     Command,
     EngineSettings,
     Event,
     Ready,
     StartFailed,
-    StatsQuery,
     Submit,
 )
 
@@ -92,19 +90,17 @@ def _load(link: GatewayLink) -> "Engine":
 
 def _serve(engine: "Engine", link: GatewayLink) -> NoReturn:
     while True:
-        query_ids = []
+        answers: list[Event] = []
         for command in link.commands(wait=not engine.has_work):
             match command:
                 case Submit():
                     engine.submit(command)
                 case Cancel(sequence_id):
                     engine.cancel(sequence_id)
-                case StatsQuery(query_id):
-                    query_ids.append(query_id)
-                case CacheQuery():
-                    link.send([engine.lookup(command)])
-        if query_ids:
-            link.send([engine.stats(query_id) for query_id in query_ids])
+                case _:
+                    answers.append(engine.answer(command))
+        if answers:
+            link.send(answers)
         if engine.has_work and (outputs := engine.step()):
             link.send([*outputs])
 

@@ -1,10 +1,13 @@
 """The engine: a step is plan, run, commit."""
 
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from kvgrove.engine import sizing
+from msgspec.structs import replace
+
+from kvgrove.engine import cache_queries, sizing
 from kvgrove.engine.detokenizer import Detokenizer
 from kvgrove.engine.generation import Generation
 from kvgrove.engine.runner import Runner
@@ -15,19 +18,18 @@ from kvgrove.models.checkpoint import load_decoder
 from kvgrove.models.config import read_config
 from kvgrove.models.identity import CheckpointHash
 from kvgrove.protocol import (
-    CacheAnswer,
-    CacheQuery,
+    AnyAnswer,
+    AnyQuery,
     EngineSettings,
     ModelInfo,
     Output,
     Stats,
+    StatsQuery,
     Submit,
-    TenantCacheStats,
 )
 from kvgrove_radix.cache import NoPrefixCache, PrefixCache
-from kvgrove_radix.node import Namespace
-from kvgrove_radix.policies import POLICIES
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.report import tenant_report
+from kvgrove_radix.rules import Rules
 
 
 class Engine:
@@ -70,7 +72,7 @@ class Engine:
         pages = sizing.pool_pages(settings, config, backend, decoder, shape)
         runner = Runner(decoder, backend.kv_pool(shape, pages), page_tokens)
         cache_type = PrefixCache if settings.enable_prefix_caching else NoPrefixCache
-        cache = cache_type(pages, page_tokens, POLICIES[settings.eviction_policy]())
+        cache = cache_type(pages, page_tokens, Rules(settings.eviction_policy), os.urandom(32))
         limits = sizing.step_limits(settings, backend.device)
 
         if config.context_note:
@@ -100,7 +102,7 @@ class Engine:
         return bool(self._generations or self._outputs)
 
     def submit(self, submit: Submit) -> None:
-        now = self._clock()
+        now = self._advance()
         generation = Generation(submit, self._detokenizer, self._eos_token_ids, now)
         if problem := self._problem_with(submit):
             self._outputs.append(generation.abort("error", now, problem))
@@ -110,51 +112,58 @@ class Engine:
 
     def cancel(self, sequence_id: int) -> None:
         if generation := self._generations.get(sequence_id):
-            self._emit(generation.abort("cancelled", self._clock()))
+            self._emit(generation.abort("cancelled", self._advance()))
 
     def step(self) -> list[Output]:
+        now = self._advance()
         plan = self._scheduler.plan()
+        for sequence in list(self._scheduler.stranded):
+            self._emit(self._generations[sequence.id].strand(now))
         if plan.chunks:
-            now = self._clock()
-            sampling = []
+            sampling, warming = [], []
             for chunk in plan.chunks:
                 generation = self._generations[chunk.sequence_id]
                 generation.mark_scheduled(now)
                 self._forward_tokens += len(chunk.token_ids)
                 if chunk.samples:
                     sampling.append(generation)
+                elif not generation.sequence.pending_tokens:
+                    warming.append(generation)
             self._steps += 1
 
             samples = self._runner.run(plan, [generation.draw() for generation in sampling])
 
             drawn = list(zip(sampling, samples, strict=True))
             self._scheduler.commit({each.sequence.id: [new.token_id] for each, new in drawn})
-            now = self._clock()
+            now = self._advance()
             for generation, sampled in drawn:
                 self._emit(generation.accept(sampled, now))
+            for generation in warming:
+                self._emit(generation.abort("length", now))
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    def lookup(self, query: CacheQuery) -> CacheAnswer:
-        namespace = Namespace(query.tenant_id, query.cache_salt)
-        cached_tokens = self._scheduler.cache.lookup(namespace, as_tokens(query.prompt))
-        return CacheAnswer(query.query_id, cached_tokens)
+    def answer(self, query: AnyQuery) -> AnyAnswer:
+        self._advance()
+        if isinstance(query, StatsQuery):
+            return self.stats(query.query_id, query.tenant_id)
+        return cache_queries.answer(self._scheduler.cache, query)
 
-    def stats(self, query_id: int) -> Stats:
+    def stats(self, query_id: int, tenant_id: str | None = None) -> Stats:
         scheduler, cache = self._scheduler, self._scheduler.cache
-        page_tokens, idle = cache.page_tokens, cache.idle_pages_by_tenant
+        accounts = cache.accounts.by_tenant.values()
+        free_tokens = cache.pool.allocator.free_pages * cache.page_tokens
+        cached_tokens = sum(account.cached_pages for account in accounts) * cache.page_tokens
         return Stats(
             query_id=query_id,
-            policy=cache.policy.name,
+            policy=cache.pool.policy.name,
             capacity_tokens=self.info.capacity_tokens,
-            free_tokens=cache.allocator.free_pages * page_tokens,
-            cached_tokens=cache.idle_pages * page_tokens,
-            held_tokens=cache.held_pages * page_tokens,
+            free_tokens=free_tokens,
+            cached_tokens=cached_tokens,
+            held_tokens=self.info.capacity_tokens - free_tokens - cached_tokens,
             tenants={
-                tenant: TenantCacheStats(
-                    idle[tenant] * page_tokens, (pages - idle[tenant]) * page_tokens
-                )
-                for tenant, pages in cache.allocator.pages_by_tenant.items()
+                account.tenant_id: tenant_report(cache, account)
+                for account in (accounts if tenant_id is None else [cache.accounts[tenant_id]])
             },
             running_sequences=len(scheduler.running),
             waiting_sequences=len(scheduler.waiting),
@@ -163,10 +172,20 @@ class Engine:
             preemptions=scheduler.preemptions,
         )
 
+    def _advance(self) -> float:
+        """Nothing can see the cache but through a command or a step, so expiry needs no timer."""
+        now = self._clock()
+        self._scheduler.cache.advance(now)
+        return now
+
     def _emit(self, output: Output) -> None:
-        self._outputs.append(output)
         if output.finish is not None:
-            self._scheduler.end(self._generations.pop(output.sequence_id).sequence)
+            sequence = self._generations.pop(output.sequence_id).sequence
+            self._scheduler.end(sequence)
+            if sequence.pin_refusal is not None:
+                finish = replace(output.finish, pin_refusal=sequence.pin_refusal)
+                output = replace(output, finish=finish)
+        self._outputs.append(output)
 
     def _problem_with(self, submit: Submit) -> str:
         """The gateway checks these first. One that slipped by would hang or crash every tenant."""

@@ -5,7 +5,6 @@ from kvgrove.engine.sampler import Draw, Sampled
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.stops import StopMatcher
 from kvgrove.protocol import Finish, FinishReason, Logprob, Output, Submit, TokenLogprobs
-from kvgrove_radix.node import Namespace
 from kvgrove_radix.tokens import as_tokens
 
 
@@ -13,8 +12,14 @@ class Generation:
     def __init__(
         self, submit: Submit, detokenizer: Detokenizer, eos_token_ids: frozenset[int], now: float
     ) -> None:
-        namespace = Namespace(submit.tenant_id, submit.cache_salt)
-        self.sequence = Sequence(submit.sequence_id, namespace, as_tokens(submit.prompt))
+        self.sequence = Sequence(
+            submit.sequence_id,
+            submit.caching.namespace(submit.tenant_id),
+            as_tokens(submit.prompt),
+            submit.sampling.max_tokens,
+            submit.caching,
+            counts_hits=submit.choice == 0,
+        )
         self._sampling = sampling = submit.sampling
         self._detokenizer = detokenizer
         self._text = detokenizer.stream(submit.continues_prompt)
@@ -54,6 +59,14 @@ class Generation:
     def abort(self, reason: FinishReason, now: float, error: str = "") -> Output:
         return Output(self.sequence.id, finish=self._account(reason, now, error))
 
+    def strand(self, now: float) -> Output:
+        """The cache has no room for it to go on. A reply that has begun ends as at its limit."""
+        if not self.sequence.output_tokens:
+            return self.abort("no_room", now)
+        text = self._stops.push(self._text.flush())
+        text += "" if self._stops.stopped else self._stops.flush()
+        return Output(self.sequence.id, text=text, finish=self._account("length", now))
+
     def _logprobs(self, sampled: Sampled) -> list[TokenLogprobs]:
         if sampled.logprob is None:
             return []
@@ -75,5 +88,9 @@ class Generation:
             prefill_ms=(first_token_at - scheduled_at) * 1000,
             output_ms=(now - first_token_at) * 1000,
             error=error,
+            blended_tokens=self.sequence.blended_tokens,
+            published_tokens=self.sequence.published_tokens,
+            loss=self.sequence.loss,
+            stored=self.sequence.stores,
             forward_tokens=self.sequence.forward_tokens,
         )

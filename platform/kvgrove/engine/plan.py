@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from kvgrove_radix.cache import PageCopy
+from kvgrove_radix.claims import PageCopy
 
 
 class Chunk(Struct, array_like=True):

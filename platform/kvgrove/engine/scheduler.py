@@ -4,7 +4,8 @@ One token budget covers the step. Decodes go first. Of what is left, the oldest 
 which bounds every wait, and the rest goes to the prompts with the least to compute.
 
 A sequence is admitted with pages for all the tokens it has, so only a decode can run out of
-memory. It then preempts the youngest sequence, whose KV stays cached for as long as it can.
+memory. It then preempts the youngest sequence that stands in its way, whose KV stays cached for
+as long as it can. A tenant inside its reserve preempts borrowers, at admission too.
 When all sequence slots are taken, a tenant with few preempts the tenant with the most.
 """
 
@@ -17,7 +18,10 @@ from operator import attrgetter
 
 from kvgrove.engine.plan import Chunk, Plan
 from kvgrove.engine.sequence import Sequence
-from kvgrove_radix.cache import Handle, PageCopy, PrefixCache
+from kvgrove_radix.accounts import Account, Shortage
+from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.claims import Handle, PageCopy
+from kvgrove_radix.node import OPERATOR
 
 # How far into the queue a step looks, so that planning does not slow down with the backlog.
 LOOKAHEAD_SEQUENCES = 128
@@ -41,7 +45,20 @@ class _Draft:
     grants: dict[Sequence, int] = field(default_factory=dict)
     copies: list[PageCopy] = field(default_factory=list)
     admitted: set[Sequence] = field(default_factory=set)
-    admitting: bool = True
+    # Smaller requests must not take the pages that an older one is waiting for.
+    blocked: set[Account] = field(default_factory=set)
+    shortages: set[Shortage] = field(default_factory=set)
+
+    def may_admit(self, account: Account) -> bool:
+        if account in self.blocked or (
+            account.in_remainder and Shortage.REMAINDER in self.shortages
+        ):
+            return False
+        return self.may_borrow or account.fixed_pages < account.floor_pages
+
+    @property
+    def may_borrow(self) -> bool:
+        return Shortage.POOL not in self.shortages and Shortage.OWED not in self.shortages
 
     def grant(self, sequence: Sequence, most_tokens: int) -> None:
         granted = self.grants.get(sequence, 0)
@@ -58,20 +75,29 @@ class Scheduler:
         self.limits = limits
         self.waiting: list[Sequence] = []  # both oldest first
         self.running: list[Sequence] = []
+        # Those that the last plan found to have no room even if nothing ran. The caller ends them.
+        self.stranded: list[Sequence] = []
         self.preemptions = 0
         self._in_flight: dict[int, Sequence] = {}
         self._arrivals = count()
 
     def add(self, sequence: Sequence) -> None:
-        """Queue a sequence. At its longest it must fit in the pool, or it would never finish."""
+        """Queue a sequence that, at its longest, is within its tenant's limit."""
         sequence.arrival = next(self._arrivals)
+        sequence.claim = self.cache.open(
+            sequence.namespace,
+            sequence.prompt_tokens + sequence.max_output_tokens,
+            sequence.caching.session_id,
+            stores=sequence.caching.store,
+        )
         self.waiting.append(sequence)
 
     def end(self, sequence: Sequence) -> None:
         """Drop a sequence, finished or not. Pages that a step in flight names go at its commit."""
         sequence.ended = True
         if sequence.handle is None:
-            self.waiting.remove(sequence)
+            (self.stranded if sequence in self.stranded else self.waiting).remove(sequence)
+            self.cache.close(sequence.claim)
         elif sequence.id not in self._in_flight:
             self._release(sequence)
 
@@ -86,7 +112,8 @@ class Scheduler:
             self._in_flight[sequence.id] = sequence
             token_ids = sequence.tokens[start : start + tokens].tolist()
             pages = _handle(sequence).pages
-            chunks.append(Chunk(sequence.id, start, token_ids, pages, not sequence.pending_tokens))
+            samples = not sequence.pending_tokens and sequence.max_output_tokens > 0
+            chunks.append(Chunk(sequence.id, start, token_ids, pages, samples))
         return Plan(draft.copies, chunks)
 
     def commit(self, new_tokens: Mapping[int, list[int]]) -> None:
@@ -104,19 +131,36 @@ class Scheduler:
         self._in_flight.clear()
 
     def _plan_decodes(self, draft: _Draft) -> None:
-        # Preemption pops from the end of the list, so it never takes a sequence already planned.
-        for sequence in self.running:
-            if sequence.pending_tokens == 1 and draft.budget_tokens and self._make_room(sequence):
+        for sequence in list(self.running):
+            decodes = sequence.handle is not None and sequence.pending_tokens == 1
+            if decodes and draft.budget_tokens and self._make_room(draft, sequence):
                 draft.grant(sequence, 1)
 
-    def _make_room(self, sequence: Sequence) -> bool:
+    def _make_room(self, draft: _Draft, sequence: Sequence) -> bool:
         """Get a slot for the newest token. Returns False if the sequence itself had to yield."""
-        while not self.cache.grow(_handle(sequence), len(sequence.tokens)):
-            youngest = self.running[-1]
-            self._preempt(youngest)
-            if youngest is sequence:
+        while shortage := self.cache.grow(_handle(sequence), len(sequence.tokens)):
+            victim = self._in_the_way(draft, sequence.claim.account, shortage) or sequence
+            self._preempt(draft, victim)
+            if victim is sequence:
                 return False
         return True
+
+    def _in_the_way(self, draft: _Draft, needy: Account, shortage: Shortage) -> Sequence | None:
+        """The youngest running sequence whose pages would relieve the shortage."""
+        for sequence in reversed(self.running):
+            account = sequence.claim.account
+            match shortage:
+                case Shortage.OWN:
+                    helps = account is needy
+                case Shortage.REMAINDER:
+                    helps = account.in_remainder
+                case Shortage.OWED:
+                    helps = account.is_debtor
+                case Shortage.POOL:
+                    helps = account.is_debtor or account is needy
+            if helps and sequence not in draft.admitted:
+                return sequence
+        return None
 
     def _plan_prompts(self, draft: _Draft) -> None:
         if not draft.budget_tokens:
@@ -133,7 +177,7 @@ class Scheduler:
         uncached_tokens = {
             sequence: sequence.pending_tokens if sequence.handle else self._uncached(sequence)
             for sequence in prompts
-            if sequence.handle or draft.admitting
+            if sequence.handle or self._may_admit(draft, sequence)
         }
         for sequence in sorted(uncached_tokens, key=uncached_tokens.__getitem__):
             if draft.budget_tokens <= 0:
@@ -147,12 +191,15 @@ class Scheduler:
         slots = self._slots_by_tenant()
         is_full = len(self.running) >= self.limits.running_sequences
         most_slots = max(slots.values(), default=0)
+        tenants = len({sequence.namespace.tenant_id for sequence in self.waiting}) or 1
+        # Tenants that wait at their caps must not hide the others.
+        most_taken = min(max(LOOKAHEAD_SEQUENCES // tenants, 1), LOOKAHEAD_PER_TENANT)
         taken: Counter[str] = Counter()
         candidates = []
         for sequence in self.waiting:
             tenant_id = sequence.namespace.tenant_id
             has_claim = not is_full or slots[tenant_id] + 1 < most_slots
-            if has_claim and taken[tenant_id] < LOOKAHEAD_PER_TENANT:
+            if has_claim and taken[tenant_id] < most_taken:
                 taken[tenant_id] += 1
                 candidates.append(sequence)
                 if len(candidates) == LOOKAHEAD_SEQUENCES:
@@ -166,9 +213,12 @@ class Scheduler:
         """Who gets this sequence's turn: itself, admitted if need be, or the one it waits for."""
         if sequence.handle is not None:
             return sequence
-        if not draft.admitting:
+        if not self._may_admit(draft, sequence):
             return None
         return self._leader_of(sequence) or (sequence if self._admit(draft, sequence) else None)
+
+    def _may_admit(self, draft: _Draft, sequence: Sequence) -> bool:
+        return draft.may_admit(sequence.claim.account) and sequence not in self.stranded
 
     def _admit(self, draft: _Draft, sequence: Sequence) -> bool:
         displaced = None
@@ -176,14 +226,10 @@ class Scheduler:
             displaced = self._slot_owed_to(draft, sequence.namespace.tenant_id)
             if displaced is None:
                 return False
-        # Leave each running sequence a page to decode into, or the newcomer is soon preempted.
-        handle = self.cache.acquire(sequence.namespace, sequence.tokens, len(self.running))
-        if handle is None:
-            draft.admitting = False  # smaller requests would take the pages it is waiting for
+        if (handle := self._acquire(draft, sequence)) is None:
             return False
-        if displaced is not None:
-            draft.budget_tokens += draft.grants.pop(displaced, 0)
-            self._preempt(displaced)
+        if displaced is not None and len(self.running) >= self.limits.running_sequences:
+            self._preempt(draft, displaced)
         if handle.copy is not None:
             draft.copies.append(handle.copy)
         draft.admitted.add(sequence)
@@ -191,9 +237,36 @@ class Scheduler:
         sequence.computed_tokens = sequence.scheduled_tokens = handle.matched_tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens = handle.matched_tokens
+            published = (node for node in handle.node.path() if node.namespace == OPERATOR)
+            sequence.published_tokens = sum(len(node.tokens) for node in published)
+            sequence.loss = self.cache.loss(handle, sequence.tokens)
+            if sequence.counts_hits:
+                sequence.claim.account.prompt_tokens += sequence.prompt_tokens
+                sequence.claim.account.hit_tokens += handle.matched_tokens
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_by_arrival)
         return True
+
+    def _acquire(self, draft: _Draft, sequence: Sequence) -> Handle | None:
+        claim, tokens = sequence.claim, sequence.tokens
+        while True:
+            # Leave each running sequence a page to decode into, or the newcomer is soon preempted.
+            got = self.cache.acquire(claim, tokens, leaves_room=True, borrows=draft.may_borrow)
+            if isinstance(got, Handle):
+                return got
+            if got is not Shortage.OWED or not (
+                borrower := self._in_the_way(draft, claim.account, got)
+            ):
+                break
+            self._preempt(draft, borrower)
+        room_tokens = self.cache.room_tokens(sequence.namespace, tokens, claim.limit_pages)
+        if room_tokens < len(tokens) or not self.running:
+            self.waiting.remove(sequence)
+            self.stranded.append(sequence)
+        else:
+            draft.blocked.add(claim.account)
+            draft.shortages.add(got)
+        return None
 
     def _slot_owed_to(self, draft: _Draft, tenant_id: str) -> Sequence | None:
         """The youngest sequence of the tenant with the most slots, if that is two or more ahead."""
@@ -219,8 +292,9 @@ class Scheduler:
             for leader in self.running
             if leader.computed_tokens < leader.prompt_tokens
             and leader.namespace == sequence.namespace
+            and leader.claim.stores
         ]
-        if not leaders or not self.cache.shares_prefixes:
+        if not leaders:
             return None
         cached_tokens = self.cache.lookup(sequence.namespace, sequence.tokens)
         for leader in leaders:
@@ -232,7 +306,8 @@ class Scheduler:
                 return leader
         return None
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, draft: _Draft, sequence: Sequence) -> None:
+        draft.budget_tokens += draft.grants.pop(sequence, 0)
         self._release(sequence)
         sequence.computed_tokens = sequence.scheduled_tokens = 0
         insort(self.waiting, sequence, key=_by_arrival)
@@ -242,9 +317,21 @@ class Scheduler:
         """The one way out of `running`. What was computed stays cached."""
         handle = _handle(sequence)
         self.cache.publish(handle, sequence.tokens, sequence.computed_tokens)
+        if sequence.ended:
+            self._lease(sequence, handle)
         self.cache.release(handle)
+        if sequence.ended:
+            self.cache.close(sequence.claim)
         sequence.handle = None
         self.running.remove(sequence)
+
+    def _lease(self, sequence: Sequence, handle: Handle) -> None:
+        leases, tokens, stop = self.cache.leases, sequence.tokens, sequence.computed_tokens
+        leases.add_branch(handle, tokens, stop, sequence.prompt_tokens)
+        for lease in sequence.caching.leases:
+            leases.protect(handle, tokens, min(lease.tokens, stop), lease.seconds)
+        if (name := sequence.caching.pin) and sequence.stores and stop >= sequence.prompt_tokens:
+            sequence.pin_refusal = leases.pin(handle, tokens, sequence.prompt_tokens, name)
 
 
 def _handle(sequence: Sequence) -> Handle:

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from kvgrove_radix.cache import Handle
+from kvgrove.protocol import Caching
+from kvgrove_radix.claims import Claim, Handle
+from kvgrove_radix.leases import PinRefusal
 from kvgrove_radix.node import Namespace
+from kvgrove_radix.removals import Loss
 from kvgrove_radix.tokens import Tokens
 
 
@@ -19,14 +22,22 @@ class Sequence:
     id: int
     namespace: Namespace
     tokens: Tokens  # the prompt, then the output
+    max_output_tokens: int
+    caching: Caching = field(default_factory=Caching)
+    counts_hits: bool = True
     prompt_tokens: int = field(init=False)
-    arrival: int = 0  # rank among the scheduler's sequences; lower is older
+    claim: Claim = field(init=False)  # once the scheduler has it
+    arrival: int | None = None  # rank among the scheduler's sequences; lower is older
     handle: Handle | None = None  # while running
     computed_tokens: int = 0
     scheduled_tokens: int = 0
     cached_tokens: int | None = None  # fixed at first admission
     reached_tokens: int = 0  # the most ever computed; preemption does not lower it
     forward_tokens: int = 0  # put through the model, recomputation included
+    blended_tokens: int = 0  # copied from behind another prefix, each counted once
+    published_tokens: int = 0  # of `cached_tokens`, in the operator's pages
+    loss: Loss | None = None  # fixed at first admission
+    pin_refusal: PinRefusal | None = None
     ended: bool = False
 
     def __post_init__(self) -> None:
@@ -35,6 +46,10 @@ class Sequence:
     @property
     def pending_tokens(self) -> int:
         return len(self.tokens) - self.scheduled_tokens
+
+    @property
+    def stores(self) -> bool:
+        return self.arrival is not None and self.claim.stores
 
     @property
     def output_tokens(self) -> int:

@@ -9,7 +9,9 @@ from kvgrove.intake.metrics import Metrics
 from kvgrove.intake.records import CacheUse, RequestRecord
 from kvgrove.intake.refusal import CANCELLING_CAUSES, Cause, Refusal
 from kvgrove.intake.standing import Standing
+from kvgrove.intake.watching import Watch
 from kvgrove.protocol import Finish, Output
+from kvgrove_radix.tokens import Tokens, as_tokens
 from kvgrove_tenants.callers import Caller
 from kvgrove_tenants.quotas.book import Quotas
 from kvgrove_tenants.quotas.claim import discounted
@@ -26,6 +28,7 @@ class _Choice:
     sampled_tokens: int = 0
     sampled_at: float = 0.0
     finish: Finish | None = None
+    output: Tokens = field(default_factory=as_tokens)
 
     def known_finish(self) -> Finish:
         """What the tokens that arrived prove, for a worker that will never give its account."""
@@ -58,6 +61,7 @@ class Account:
     quotas: Quotas
     ledger: Ledger
     metrics: Metrics
+    watches: Sequence[Watch]
     on_settled: Callable[[], None]
     settled: bool = field(default=False, init=False)
 
@@ -91,6 +95,7 @@ class Account:
                 self._start(index, output.cached_tokens or 0)
             choice.sampled_at = now
             choice.sampled_tokens += tokens
+            choice.output.extend(output.token_ids)
             self._follow_limits()
             allowed = not self._withheld_tokens and self.reservation.take(tokens)
             if not allowed:
@@ -119,6 +124,8 @@ class Account:
         self.ledger.record(entry)
         self.metrics.finished(entry, record.timings)
         self.on_settled()
+        for watch in self.watches:
+            watch.settled(finishes, [choice.output for choice in self._choices])
 
     def _follow_limits(self) -> None:
         caller = self.standing.current()

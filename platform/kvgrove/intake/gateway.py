@@ -10,11 +10,12 @@ from typing import TypeVar
 from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
 from kvgrove.intake.account import Account
 from kvgrove.intake.authentication import Authenticator
+from kvgrove.intake.context_limit import ContextLimit, model_limit
 from kvgrove.intake.generation import Generation
 from kvgrove.intake.lanes import Lanes
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.metrics import Metrics
-from kvgrove.intake.preparation import PreparedRequest, prepare
+from kvgrove.intake.preparation import PreparedRequest, prepare, render
 from kvgrove.intake.queue import Queue
 from kvgrove.intake.records import RecordBook, RequestRecord
 from kvgrove.intake.refusal import Cause, Refusal
@@ -26,6 +27,7 @@ from kvgrove.intake.standing import Standing
 from kvgrove.intake.ticket import Ticket
 from kvgrove.intake.uploads import Upload, UploadBudget
 from kvgrove.intake.validation import check_request
+from kvgrove.intake.watching import Watch, Watcher
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import ModelInfo, Stats
 from kvgrove_tenants.quotas.book import Quotas
@@ -57,6 +59,7 @@ class Gateway:
         self.names = ServedNames(served_model_names, self.limits.model_name_chars)
         self.records = RecordBook(self.limits.records_per_tenant)
         self.tickets: dict[str, Ticket] = {}  # by request id, oldest first
+        self.watchers: list[Watcher] = []
         self.started_at = int(time.time())
         self._caches_prompts = caches_prompts
         self._uploads = UploadBudget(self.limits)
@@ -86,11 +89,15 @@ class Gateway:
             generation.settle()
 
     def forget_tenant(self, tenant_id: str) -> None:
-        """Cancel a deleted tenant's work and drop its records. What ran is still billed."""
+        """Cancel a deleted tenant's work, and drop its cache and records. What ran is billed."""
         for ticket in list(self.tickets.values()):
             if ticket.caller.tenant_id == tenant_id:
                 ticket.abort(Refusal(Cause.CANCELLED, "The tenant was deleted."))
         self.records.forget(tenant_id)
+        for watcher in self.watchers:
+            watcher.forget(tenant_id)
+        if self._attached is not None:
+            self._attached[0].forget(tenant_id)
 
     def check_health(self) -> None:
         """Raise the `Refusal` that a new request would get for the server's state."""
@@ -147,30 +154,58 @@ class Gateway:
         """
         worker, renderer = self._loaded()
         caller, loop = ticket.standing.require(), asyncio.get_running_loop()
+        context = model_limit(worker.info)
 
-        def check_and_prepare() -> tuple[PreparedRequest, str, Extra]:
+        def check_and_prepare() -> tuple[PreparedRequest, list[Watch], str, Extra]:
             request, extra = translate()
             self.names.check(request.model)
             check_request(request, worker.info, self.limits)
             if request.deadline_seconds is not None:
                 loop.call_soon_threadsafe(ticket.shorten_deadline, request.deadline_seconds)
-            prepared = prepare(
-                request, renderer, worker.info, self.limits, caller.terms.on_overflow
-            )
-            return prepared, end_user_hash(caller, request.end_user), extra
+            prepared = prepare(request, renderer, worker.info, self.limits, caller, context)
+            watches = [watcher.watch(caller, prepared) for watcher in self.watchers]
+            return prepared, watches, end_user_hash(caller, request.end_user), extra
 
         try:
             async with ticket.interruptible():
                 lane = self._lanes.for_body(body_bytes)
-                prepared, end_user, extra = await lane.run(caller.tenant_id, check_and_prepare)
-                return await self._start(ticket, worker, prepared, end_user), extra
+                prepared, watches, end_user, extra = await lane.run(
+                    caller.tenant_id, check_and_prepare
+                )
+                return await self._start(ticket, worker, prepared, watches, end_user), extra
         except WorkerUnavailable as error:
             raise _engine_stopped() from error
         finally:
             ticket.upload.release()
 
+    async def count_tokens(
+        self, ticket: Ticket, body_bytes: int, translate: Callable[[], InferenceRequest]
+    ) -> int:
+        """The prompt tokens that `admit` would find. The context does not limit them."""
+        (_, renderer), caller = self._loaded(), ticket.standing.require()
+        most_tokens = self.limits.counted_tokens
+        bound = ContextLimit(most_tokens, f"At most {most_tokens} tokens can be counted")
+
+        def count() -> int:
+            request = translate()
+            self.names.check(request.model)
+            param = request.spelt("prompt")
+            rendered = (render(each, param, renderer, caller, bound) for each in request.prompts)
+            return sum(len(each.token_ids) for each in rendered)
+
+        try:
+            async with ticket.interruptible():
+                return await self._lanes.for_body(body_bytes).run(caller.tenant_id, count)
+        finally:
+            ticket.upload.release()
+
     async def _start(
-        self, ticket: Ticket, worker: WorkerClient, prepared: PreparedRequest, end_user: str
+        self,
+        ticket: Ticket,
+        worker: WorkerClient,
+        prepared: PreparedRequest,
+        watches: list[Watch],
+        end_user: str,
     ) -> Generation:
         caller, reservation, cached_tokens = await reserve(
             self.quotas, worker, ticket.standing, end_user, prepared
@@ -206,9 +241,12 @@ class Gateway:
             quotas=self.quotas,
             ledger=self.ledger,
             metrics=self.metrics,
+            watches=watches,
             on_settled=partial(self._settled, ticket.id),
         )
         self.records.add(caller.tenant_id, record)
+        for watch in watches:
+            watch.admitted(record)
         generation = Generation(worker, prepared, account, caches_prompts=self._caches_prompts)
         ticket.generation = self._unsettled[ticket.id] = generation
         return generation

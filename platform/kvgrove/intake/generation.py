@@ -16,13 +16,29 @@ from kvgrove.protocol import Output, TokenLogprobs
 _READER_GONE = (Cause.DISCONNECTED, Cause.STALLED)
 
 
+class CallDelta(Struct, gc=False):
+    """A piece of a tool call. Only a call's first piece has its id and name."""
+
+    index: int  # among the choice's calls
+    id: str
+    name: str
+    arguments: str
+
+
 class Delta(Struct, gc=False):
-    """What was added to one choice. A choice's last delta, and no other, has a `finish_reason`."""
+    """What was added to one choice. A choice's last delta, and no other, has a `finish_reason`.
+
+    Within one delta, `reasoning` came first, then `text`, then `calls`.
+    """
 
     index: int
     text: str
     logprobs: list[TokenLogprobs]
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    reasoning: str = ""
+    calls: tuple[CallDelta, ...] = ()  # in a whole choice, each call is one piece
+    stop_string: str | None = None  # the one that ended the choice
+    prompt_usage: Usage | None = None  # with the choice's first output; no output tokens yet
 
 
 class Generation:
@@ -46,16 +62,17 @@ class Generation:
         self._changed = asyncio.Event()
         self._ended = asyncio.Event()
         for prompt in prepared.prompts:
-            for sampling in prompt.choices:
+            for choice, sampling in enumerate(prompt.choices):
                 index = len(self._sequence_ids)
                 if prompt.echo:
                     self._pending.append(Delta(index, prompt.echo, []))
                 sequence_id = worker.submit(
                     tenant_id=account.caller.tenant_id,
-                    cache_salt=prepared.cache_salt,
+                    caching=prompt.caching,
                     prompt=prompt.token_ids,
                     sampling=sampling,
-                    continues_prompt=prompt.continued,
+                    continues_prompt=prompt.conversation is None,
+                    choice=choice,
                     sink=partial(self._receive, index),
                 )
                 self._sequence_ids.append(sequence_id)

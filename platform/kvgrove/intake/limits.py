@@ -15,12 +15,14 @@ class Limits(Struct, frozen=True, kw_only=True):
     prompts: int = 1024
     sequences: int = 1024  # prompts times `n`
     submitted_tokens: int = 2**24  # prompt tokens, stop characters and biases, times `n`
+    counted_tokens: int = 2**19  # by a route that only counts
     stop_strings: int = 64
     stop_chars: int = 1024
     stop_token_ids: int = 1024
     logit_biases: int = 1024  # the sampler walks them at every step
     top_logprobs: int = 20
     cache_salt_chars: int = 1024
+    session_id_chars: int = 256
     end_user_chars: int = 1024
 
     small_body_bytes: int = 64 * 1024

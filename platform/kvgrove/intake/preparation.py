@@ -1,16 +1,18 @@
 """Turns a checked request into what the worker takes. It is slow, so it runs in a thread."""
 
-from typing import Literal
-
 from msgspec import Struct
 
+from kvgrove.intake.caching import caching_for
+from kvgrove.intake.context_limit import ContextLimit
 from kvgrove.intake.limits import Limits
-from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
-from kvgrove.intake.request import Conversation, InferenceRequest, Prompt
+from kvgrove.intake.refusal import Cause, Refusal, TooLong, invalid, shown
+from kvgrove.intake.request import InferenceRequest, Prompt
 from kvgrove.intake.validation import check_token_ids, sampling_for
+from kvgrove.prompts.conversation import Conversation, Rendered
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
-from kvgrove.protocol import ModelInfo, Sampling
+from kvgrove.protocol import Caching, ModelInfo, Sampling
+from kvgrove_tenants.callers import Caller
 
 _PIECE_CHARS = 65_536
 # Text that fits the context is seldom longer than this for each token.
@@ -18,15 +20,19 @@ _USUAL_CHARS_PER_TOKEN = 8
 
 
 class PreparedPrompt(Struct, frozen=True):
-    token_ids: list[int]
-    continued: bool  # the output continues this text, where a chat reply starts a new one
+    rendered: Rendered
+    conversation: Conversation | None  # without one, the output continues the prompt's text
+    caching: Caching
     echo: str  # what precedes the output in each choice
     choices: list[Sampling]
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.rendered.token_ids
 
 
 class PreparedRequest(Struct, frozen=True, kw_only=True):
     model: str
-    cache_salt: str
     prompts: list[PreparedPrompt]
     prompt_param: str
     submitted_tokens: int  # the size of what the worker is sent: each choice carries its prompt
@@ -50,7 +56,8 @@ def prepare(
     renderer: Renderer,
     info: ModelInfo,
     limits: Limits,
-    on_overflow: Literal["clamp", "refuse"],
+    caller: Caller,
+    context: ContextLimit,
 ) -> PreparedRequest:
     param, options = request.spelt("prompt"), request.options
     option_tokens = (
@@ -58,11 +65,13 @@ def prepare(
     )
     prompts, clamps, submitted_tokens = [], [], 0
     for prompt in request.prompts:
-        token_ids = _fitting_token_ids(prompt, param, renderer, info)
-        room_tokens = info.context_tokens - len(token_ids)
+        rendered = render(prompt, param, renderer, caller, context)
+        token_ids = rendered.token_ids
+        check_token_ids(param, token_ids, info)
+        room_tokens = 0 if request.prompt_only else context.tokens - len(token_ids)
         if options.max_tokens is not None and options.max_tokens > room_tokens:
-            if on_overflow == "refuse":
-                raise _overflow(request, len(token_ids), info)
+            if caller.terms.on_overflow == "refuse":
+                raise _overflow(request, len(token_ids), context)
             clamps.append(room_tokens)
         submitted_tokens += request.n * (len(token_ids) + option_tokens)
         if submitted_tokens > limits.submitted_tokens:
@@ -74,13 +83,12 @@ def prepare(
         echo = ""
         if request.echo:
             echo = prompt if isinstance(prompt, str) else renderer.decode(token_ids)
-        choices = [sampling_for(options, each, len(token_ids), info) for each in range(request.n)]
-        prompts.append(
-            PreparedPrompt(token_ids, not isinstance(prompt, Conversation), echo, choices)
-        )
+        choices = [sampling_for(options, each, room_tokens, info) for each in range(request.n)]
+        conversation = prompt if isinstance(prompt, Conversation) else None
+        caching = caching_for(request, prompt, rendered, caller.terms)
+        prompts.append(PreparedPrompt(rendered, conversation, caching, echo, choices))
     return PreparedRequest(
         model=request.model,
-        cache_salt=request.cache_salt,
         prompts=prompts,
         prompt_param=param,
         submitted_tokens=submitted_tokens,
@@ -88,35 +96,38 @@ def prepare(
     )
 
 
-def _fitting_token_ids(
-    prompt: Prompt, param: str, renderer: Renderer, info: ModelInfo
-) -> list[int]:
+def render(
+    prompt: Prompt, param: str, renderer: Renderer, caller: Caller, context: ContextLimit
+) -> Rendered:
+    """A prompt that leaves room for a reply, or a `Refusal`."""
     try:
-        token_ids = _tokenise(prompt, param, renderer, info)
+        rendered = _tokenise(prompt, param, renderer, caller, context)
     except PromptError as error:
         raise Refusal(Cause.INVALID_VALUE, str(error), param) from error
-    if not token_ids:
+    if not (tokens := len(rendered.token_ids)):
         raise invalid(param, "must not be empty, and this one has no tokens")
-    if len(token_ids) >= info.context_tokens:
-        raise _too_long(f"{len(token_ids)} tokens", param, info)
-    check_token_ids(param, token_ids, info)
-    return token_ids
+    if tokens >= context.tokens:
+        raise too_long(tokens, f"{tokens} tokens", param, context)
+    return rendered
 
 
-def _tokenise(prompt: Prompt, param: str, renderer: Renderer, info: ModelInfo) -> list[int]:
+def _tokenise(
+    prompt: Prompt, param: str, renderer: Renderer, caller: Caller, context: ContextLimit
+) -> Rendered:
     if isinstance(prompt, list):
-        return prompt
+        return Rendered(prompt)
     texts = [prompt] if isinstance(prompt, str) else [each.content for each in prompt.messages]
     chars = sum(map(len, texts))
     fewest_tokens = chars // renderer.max_token_bytes
-    suspect_chars = max(_PIECE_CHARS, _USUAL_CHARS_PER_TOKEN * info.context_tokens)
-    if fewest_tokens < info.context_tokens and chars > suspect_chars:
-        fewest_tokens = _fewest_tokens("".join(texts), renderer, info.context_tokens)
-    if fewest_tokens >= info.context_tokens:
-        raise _too_long(f"at least {fewest_tokens} tokens ({chars} characters)", param, info)
+    suspect_chars = max(_PIECE_CHARS, _USUAL_CHARS_PER_TOKEN * context.tokens)
+    if fewest_tokens < context.tokens and chars > suspect_chars:
+        fewest_tokens = _fewest_tokens("".join(texts), renderer, context.tokens)
+    if fewest_tokens >= context.tokens:
+        size = f"at least {fewest_tokens} tokens ({chars} characters)"
+        raise too_long(fewest_tokens, size, param, context)
     if isinstance(prompt, str):
-        return renderer.text(prompt)
-    return renderer.chat([{"role": each.role, "content": each.content} for each in prompt.messages])
+        return Rendered(renderer.text(prompt))
+    return renderer.render(prompt, caller.prompt_hash_key, caller.terms.canonical_tools)
 
 
 def _fewest_tokens(text: str, renderer: Renderer, enough_tokens: int) -> int:
@@ -132,26 +143,19 @@ def _fewest_tokens(text: str, renderer: Renderer, enough_tokens: int) -> int:
     return tokens
 
 
-def _too_long(size: str, param: str, info: ModelInfo) -> Refusal:
+def too_long(tokens: int, size: str, param: str, context: ContextLimit) -> Refusal:
     problem = f"The prompt has {size}, and the reply needs at least 1. Shorten `{param}`."
-    return Refusal(Cause.TOO_LONG, f"{_context_limit(info)}. {problem}", param)
+    return TooLong(f"{context.statement}. {problem}", param, tokens, context.tokens - 1)
 
 
-def _overflow(request: InferenceRequest, prompt_tokens: int, info: ModelInfo) -> Refusal:
+def _overflow(request: InferenceRequest, prompt_tokens: int, context: ContextLimit) -> Refusal:
     param, limit_param = request.spelt("prompt"), request.spelt("max_tokens")
-    return Refusal(
-        Cause.TOO_LONG,
-        f"{_context_limit(info)}. The prompt has {prompt_tokens} tokens and `{limit_param}` asks "
-        f"for {shown(request.options.max_tokens)} more. Shorten `{param}`, or lower "
-        f"`{limit_param}` to {info.context_tokens - prompt_tokens}.",
+    max_tokens = request.options.max_tokens or 0
+    return TooLong(
+        f"{context.statement}. The prompt has {prompt_tokens} tokens and `{limit_param}` asks "
+        f"for {shown(max_tokens)} more. Shorten `{param}`, or lower "
+        f"`{limit_param}` to {context.tokens - prompt_tokens}.",
         param,
+        prompt_tokens,
+        max(context.tokens - max_tokens, 0),
     )
-
-
-def _context_limit(info: ModelInfo) -> str:
-    if info.capacity_tokens < info.max_model_len:
-        return (
-            f"This server's maximum context length is {info.capacity_tokens} tokens, the size of "
-            f"its KV cache pool (--kv-cache-tokens); the model allows {info.max_model_len}"
-        )
-    return f"This model's maximum context length is {info.max_model_len} tokens"

@@ -30,6 +30,7 @@ class Usage(Struct, frozen=True):
     cached_tokens: int
     cache_write_tokens: int
     output_tokens: int
+    reasoning_tokens: int = 0  # a part of `output_tokens`
 
 
 class RequestRecord(Struct, kw_only=True):

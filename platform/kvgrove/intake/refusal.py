@@ -63,6 +63,15 @@ class Refusal(Exception):
         self.counted = False  # in the metrics
 
 
+class TooLong(Refusal):
+    """With the numbers, for dialects whose clients read them from a sentence of their own."""
+
+    def __init__(self, message: str, param: str, prompt_tokens: int, most_tokens: int) -> None:
+        super().__init__(Cause.TOO_LONG, message, param)
+        self.prompt_tokens = prompt_tokens
+        self.most_tokens = most_tokens
+
+
 def invalid(param: str, problem: str) -> Refusal:
     return Refusal(Cause.INVALID_VALUE, f"`{param}` {problem}.", param)
 

@@ -1,20 +1,8 @@
 """The one request that every dialect is translated into."""
 
-from typing import Literal
-
 from msgspec import Struct
 
-Role = Literal["system", "user", "assistant"]
-
-
-class Message(Struct, frozen=True):
-    role: Role
-    content: str
-
-
-class Conversation(Struct, frozen=True):
-    messages: list[Message]
-
+from kvgrove.prompts.conversation import Conversation
 
 Prompt = Conversation | str | list[int]
 
@@ -47,7 +35,12 @@ class InferenceRequest(Struct, frozen=True, kw_only=True):
     options: SamplingOptions = SamplingOptions()
     n: int = 1
     echo: bool = False  # each choice's text begins with its prompt
+    prompt_only: bool = False  # compute and cache the prompt, and generate nothing
     cache_salt: str = ""
+    cache_store: bool = True
+    session_id: str = ""
+    lease_seconds: float | None = None  # protects the whole prompt
+    pin: str = ""  # pins the whole prompt under this name; only a warmup does
     end_user: str = ""  # the client's own name for one; only its hash is kept
     deadline_seconds: float | None = None
     system_fingerprint: str | None = None  # the only checkpoint that may answer

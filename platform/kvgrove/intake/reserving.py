@@ -65,9 +65,10 @@ async def _cached_tokens(
     worker: WorkerClient, caller: Caller, prepared: PreparedRequest
 ) -> list[int]:
     """The worker answers between two steps, so all the questions go together."""
-    return await asyncio.gather(
+    answers = await asyncio.gather(
         *(
-            worker.cached_tokens(caller.tenant_id, prepared.cache_salt, prompt.token_ids)
+            worker.look_up(prompt.caching.namespace(caller.tenant_id), prompt.token_ids)
             for prompt in prepared.prompts
         )
     )
+    return [answer.cached_tokens for answer in answers]

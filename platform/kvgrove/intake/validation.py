@@ -6,7 +6,8 @@ from collections.abc import Collection
 
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
-from kvgrove.intake.request import Conversation, InferenceRequest, SamplingOptions
+from kvgrove.intake.request import InferenceRequest, SamplingOptions
+from kvgrove.prompts.conversation import Conversation
 from kvgrove.protocol import ModelInfo, Sampling
 
 # Dividing logits by less than this can overflow, and the result is greedy in any case.
@@ -73,10 +74,9 @@ def check_token_ids(param: str, token_ids: Collection[int], info: ModelInfo) -> 
 
 
 def sampling_for(
-    options: SamplingOptions, choice: int, prompt_tokens: int, info: ModelInfo
+    options: SamplingOptions, choice: int, room_tokens: int, info: ModelInfo
 ) -> Sampling:
     """The engine's settings for one choice of a checked request whose prompt fits."""
-    room_tokens = info.context_tokens - prompt_tokens
     greedy = options.temperature < _GREEDY_BELOW or options.top_p == 0
     return Sampling(
         max_tokens=min(

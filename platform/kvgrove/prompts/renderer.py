@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from kvgrove.prompts.conversation import Conversation, Rendered
 from kvgrove.prompts.encoder import ChatEncoder, encode
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.template import ChatTemplate, find_template
@@ -32,6 +33,11 @@ class Renderer:
             self._template = ChatTemplate(source, named_tokens(config), specials)
         self._encoder = ChatEncoder(self._tokenizer, specials)
         self.max_token_bytes = self._longest_token_bytes()
+
+    def render(self, conversation: Conversation, caller_key: bytes, canonical: bool) -> Rendered:
+        """`caller_key` is the tenant's own: what is remembered under one serves no other."""
+        messages = [{"role": each.role, "content": each.content} for each in conversation.messages]
+        return Rendered(self.chat(messages))
 
     def chat(self, messages: list[dict[str, Any]]) -> list[int]:
         """The prompt for the assistant's next turn. Only the template can emit special tokens."""

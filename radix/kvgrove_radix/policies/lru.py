@@ -2,16 +2,22 @@
 
 from collections import OrderedDict
 
-from kvgrove_radix.node import Namespace, Node
+from kvgrove_radix.accounts import Accounts
+from kvgrove_radix.clock import Clock
+from kvgrove_radix.node import Node
 from kvgrove_radix.policies.base import EvictionPolicy
 
 
 class LruPolicy(EvictionPolicy):
     name = "lru"
 
-    def __init__(self) -> None:
+    def __init__(self, accounts: Accounts, clock: Clock) -> None:
+        super().__init__(accounts, clock)
         # Descendants go idle before their ancestors, so the front is always a leaf.
         self._idle: OrderedDict[Node, None] = OrderedDict()
+
+    def victim(self) -> Node | None:
+        return next(iter(self._idle), None)
 
     def on_idle(self, node: Node) -> None:
         self._idle[node] = None
@@ -19,11 +25,5 @@ class LruPolicy(EvictionPolicy):
     def on_split(self, head: Node, tail: Node) -> None:
         self._idle[head] = None
 
-    def on_hit(self, node: Node) -> None:
+    def on_wake(self, node: Node) -> None:
         del self._idle[node]
-
-    def on_remove(self, node: Node) -> None:
-        del self._idle[node]
-
-    def victim(self, requester: Namespace) -> Node:
-        return next(iter(self._idle))

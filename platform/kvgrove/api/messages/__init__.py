@@ -1,0 +1,5 @@
+"""Anthropic's Messages."""
+
+from kvgrove.api.feature import Feature
+
+FEATURE = Feature()

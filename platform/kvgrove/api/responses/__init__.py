@@ -1,0 +1,5 @@
+"""OpenAI's Responses."""
+
+from kvgrove.api.feature import Feature
+
+FEATURE = Feature()

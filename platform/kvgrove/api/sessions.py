@@ -1,0 +1,5 @@
+"""A tenant's sessions."""
+
+from kvgrove.api.feature import Feature
+
+FEATURE = Feature()

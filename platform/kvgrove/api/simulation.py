@@ -1,0 +1,5 @@
+"""What-if."""
+
+from kvgrove.api.feature import Feature
+
+FEATURE = Feature()

@@ -1,0 +1,5 @@
+"""Warmup scripts."""
+
+from kvgrove.api.feature import Feature
+
+FEATURE = Feature()

@@ -1,0 +1,57 @@
+"""Answers the gateway's questions and orders about the cache."""
+
+from collections import OrderedDict
+from heapq import nsmallest
+
+from kvgrove.protocol import (
+    Answer,
+    AnyAnswer,
+    CacheAnswer,
+    CacheQuery,
+    Configure,
+    Purge,
+    Purged,
+    SessionQuery,
+    Sessions,
+    SessionsQuery,
+    Unpin,
+)
+from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.report import SessionReport, session_report
+from kvgrove_radix.tokens import as_tokens
+
+
+def answer(
+    cache: PrefixCache, query: CacheQuery | Configure | Unpin | Purge | SessionsQuery | SessionQuery
+) -> AnyAnswer:
+    match query:
+        case CacheQuery(query_id, namespace, prompt):
+            tokens = as_tokens(prompt)
+            cached_tokens = cache.lookup(namespace, tokens)
+            return CacheAnswer(query_id, cached_tokens, cache.room_tokens(namespace, tokens))
+        case Configure(_, rules):
+            cache.configure(rules)
+        case Unpin(_, tenant_id, names):
+            for name in names:
+                cache.leases.unpin(tenant_id, name)
+        case Purge(query_id, tenant_id, forget):
+            pages = cache.forget(tenant_id) if forget and tenant_id else cache.purge(tenant_id)
+            return Purged(query_id, pages * cache.page_tokens)
+        case SessionsQuery(query_id, tenant_id, after_id, limit):
+            sessions = cache.leases.sessions.get(tenant_id, OrderedDict())
+            ids = nsmallest(limit, (each for each in sessions if each > after_id))
+            return Sessions(query_id, [session_report(cache, sessions[each]) for each in ids])
+        case SessionQuery():
+            return Sessions(query.query_id, _act_on_session(cache, query))
+    return Answer(query.query_id)
+
+
+def _act_on_session(cache: PrefixCache, query: SessionQuery) -> list[SessionReport]:
+    if (session := cache.leases.find(query.tenant_id, query.session_id)) is None:
+        return []
+    if query.action == "extend":
+        cache.leases.extend(session, query.seconds)
+    report = session_report(cache, session)
+    if query.action == "close":
+        cache.leases.close(session, "purged")
+    return [report]

@@ -1,0 +1,206 @@
+"""Protection that outlasts a request: deadlines on paths, pins, and sessions."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from kvgrove_radix.accounts import Account
+from kvgrove_radix.claims import Handle, Lease, Session
+from kvgrove_radix.clock import Deadlines
+from kvgrove_radix.node import Node, State
+from kvgrove_radix.pool import Pool
+from kvgrove_radix.removals import Cause
+from kvgrove_radix.tokens import Tokens
+
+
+class PinRefusal(NamedTuple):
+    wanted_tokens: int
+    left_tokens: int
+
+
+class Leases:
+    """A path is leased by the request that holds it, after its last `publish`."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._clock = pool.clock
+        self._deadlines = pool.lease_deadlines
+        self._session_deadlines = Deadlines[Session]()
+        self.sessions: dict[str, OrderedDict[str, Session]] = {}  # by tenant, least recent first
+        self.pins: dict[str, dict[str, Lease]] = {}  # by tenant, then name
+
+    def expire(self) -> None:
+        for lease in self._deadlines.due(self._clock.seconds):
+            session = lease.session
+            self._end(lease)
+            if session is not None:
+                self._free_branch(session, lease.node)
+        for session in self._session_deadlines.due(self._clock.seconds):
+            if not session.open_requests:  # otherwise it gets a new deadline when they end
+                idle = [node for node in session.nodes if node.state is State.IDLE]
+                self._pool.remove(idle, "expired")
+                self._unlist(session)
+
+    def protect(self, handle: Handle, tokens: Tokens, stop: int, seconds: float) -> None:
+        """Lease tokens[:stop]. At the deadline the pages only lose their protection."""
+        if handle.claim.stores:
+            self._begin(Lease(self._path_to(handle, tokens, stop)), seconds)
+
+    # Pins
+
+    def pin(self, handle: Handle, tokens: Tokens, stop: int, name: str) -> PinRefusal | None:
+        """Pin tokens[:stop] in place of what had this name. A refusal leaves the old pin."""
+        pool, account = self._pool, handle.claim.account
+        end = self._path_to(handle, tokens, stop)
+        pins = self.pins.setdefault(account.tenant_id, {})
+        if old := pins.get(name):
+            pool.add_pins(old.node, -1)
+        own = [node for node in end.path() if pool.account_of(node) is account]
+        wanted_pages = sum(len(node.pages) for node in own if not node.pins)
+        left_pages = pool.accounts.pinnable_pages(account)
+        if old:
+            pool.add_pins(old.node, 1)
+        new = Lease(end, pinned=True)
+        self._begin(new, None)
+        if wanted_pages > left_pages:
+            self._end(new)  # a node that was split must be claimed once, to rejoin its queue
+            page_tokens = pool.tree.page_tokens
+            return PinRefusal(wanted_pages * page_tokens, left_pages * page_tokens)
+        pins[name] = new
+        if old:
+            self._end(old)
+        return None
+
+    def unpin(self, tenant_id: str, name: str) -> None:
+        """The pages stay cached. An unknown name is ignored."""
+        if lease := self.pins.get(tenant_id, {}).pop(name, None):
+            self._end(lease)
+            self._pool.trim_to_limit(self._pool.accounts[tenant_id])
+            self._pool.trim_remainder()
+
+    # Sessions
+
+    def find(self, tenant_id: str, session_id: str) -> Session | None:
+        return self.sessions.get(tenant_id, OrderedDict()).get(session_id)
+
+    def join(self, account: Account, session_id: str) -> Session:
+        """Count a request in, until `leave`. Past the cap, the least recent session is dropped."""
+        now, sessions = (
+            self._clock.seconds,
+            self.sessions.setdefault(account.tenant_id, OrderedDict()),
+        )
+        session = sessions.pop(session_id, None) or Session(account.tenant_id, session_id, now, now)
+        sessions[session_id] = session
+        session.requests += 1
+        session.open_requests += 1
+        self.enforce_cap(account)
+        self._renew(session, account.share.session_ttl_seconds)
+        return session
+
+    def leave(self, session: Session) -> None:
+        session.open_requests -= 1
+        self._renew(session, self._ttl_seconds(session))
+
+    def enforce_cap(self, account: Account) -> None:
+        """A session that is dropped loses its leases, and its pages stay as any others."""
+        sessions = self.sessions.get(account.tenant_id, OrderedDict())
+        while len(sessions) > account.share.max_sessions:
+            self._unlist(next(iter(sessions.values())))
+
+    def add_branch(self, handle: Handle, tokens: Tokens, stop: int, prompt_tokens: int) -> None:
+        """Lease tokens[:stop] for the request's session, in place of the branches it extends."""
+        session = handle.claim.session
+        if session is None or not session.listed or not handle.claim.stores:
+            return
+        branch = Lease(self._path_to(handle, tokens, stop), False, session, prompt_tokens)
+        self._begin(branch, self._ttl_seconds(session))
+        reach = _tokens_up_to(branch.node)
+        for old in list(session.branches):
+            fork = next((node for node in old.node.path() if node in reach), self._pool.tree.root)
+            if fork is old.node:
+                self._end(old)
+            # A reply often comes back as other tokens, and the prompt's last few with it.
+            elif reach.get(fork, 0) + 2 * self._pool.tree.page_tokens > old.prompt_tokens:
+                old.superseded = fork is not self._pool.tree.root
+        while len(session.branches) >= self._pool.accounts.rules.session_branches:
+            self._end(max(session.branches, key=lambda old: old.superseded))
+        session.branches.append(branch)
+
+    def extend(self, session: Session, seconds: float | None) -> None:
+        """Let every branch last `seconds` from now, or the tenant's TTL."""
+        seconds = self._ttl_seconds(session) if seconds is None else seconds
+        for branch in session.branches:
+            self._deadlines.set(branch, self._clock.seconds + seconds)
+        self._session_deadlines.set(session, self._clock.seconds + seconds)
+
+    def expires_at(self, session: Session) -> float:
+        return self._session_deadlines.by_item.get(session, self._clock.seconds)
+
+    def close(self, session: Session, cause: Cause) -> int:
+        """Remove what only it has used, and return those pages. Its open requests store no more."""
+        session.closed = True
+        pages = self._pool.remove([node for node in session.nodes if not node.pins], cause)
+        self._unlist(session)
+        return pages
+
+    def _renew(self, session: Session, seconds: float) -> None:
+        session.used_at = self._clock.seconds
+        if session.listed:
+            deadline = max(self.expires_at(session), session.used_at + seconds)
+            self._session_deadlines.set(session, deadline)
+
+    def _ttl_seconds(self, session: Session) -> float:
+        return self._pool.accounts.rules.share_of(session.tenant_id).session_ttl_seconds
+
+    def _free_branch(self, session: Session, end: Node) -> None:
+        for node in end.path():
+            if node.session is not session or node.state is not State.IDLE or node.children:
+                break
+            self._pool.cut(node, len(node.pages), "expired")
+
+    def _unlist(self, session: Session) -> None:
+        session.listed = False
+        for branch in list(session.branches):
+            self._end(branch)
+        for node in list(session.nodes):
+            self._pool.mark_user(node, None)
+        self._session_deadlines.cancel(session)
+        del self.sessions[session.tenant_id][session.id]
+
+    # Paths
+
+    def _path_to(self, handle: Handle, tokens: Tokens, stop: int) -> Node:
+        """The node that ends with the page of the last cached token of tokens[:stop]."""
+        pool, page_tokens = self._pool, self._pool.tree.page_tokens
+        node, node_tokens, _ = pool.tree.match(
+            handle.claim.namespace, tokens, stop, pool.tree.root, 0
+        )
+        pages = -(-node_tokens // page_tokens)
+        if pages * page_tokens > len(node.tokens) and node.holds and node is not handle.node:
+            pages -= 1  # another request is still filling that page
+        end = pool.split(node, pages)
+        for each in end.path():
+            pool.mark_user(each, handle.claim.session)
+        return end
+
+    def _begin(self, lease: Lease, seconds: float | None) -> None:
+        (self._pool.add_pins if lease.pinned else self._pool.add_leases)(lease.node, 1)
+        if seconds is not None:
+            self._deadlines.set(lease, self._clock.seconds + seconds)
+        self._pool.end_at(lease, lease.node)
+
+    def _end(self, lease: Lease) -> None:
+        node = lease.node
+        assert node.ends is not None
+        del node.ends[lease.key]
+        self._deadlines.cancel(lease)
+        if lease.session is not None:
+            lease.session.branches.remove(lease)
+        (self._pool.add_pins if lease.pinned else self._pool.add_leases)(node, -1)
+
+
+def _tokens_up_to(end: Node) -> dict[Node, int]:
+    """For each node of a path, the tokens from the root to its end."""
+    reach, tokens = {}, 0
+    for node in reversed(list(end.path())):
+        reach[node] = tokens = tokens + len(node.tokens)
+    return reach

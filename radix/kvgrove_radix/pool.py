@@ -1,0 +1,276 @@
+"""The tree's pages and their accounts, kept in step: states, eviction, expiry and removal."""
+
+from collections.abc import Iterable
+
+from kvgrove_radix.accounts import Account, Accounts
+from kvgrove_radix.allocator import PageAllocator
+from kvgrove_radix.claims import Lease, Session
+from kvgrove_radix.clock import Clock, Deadlines
+from kvgrove_radix.node import Node, State
+from kvgrove_radix.policies.base import EvictionPolicy
+from kvgrove_radix.policies.lru import LruPolicy
+from kvgrove_radix.policies.weighted_lru import LeaseOrder
+from kvgrove_radix.removals import Cause, Removals
+from kvgrove_radix.rules import Rules
+from kvgrove_radix.tree import RadixTree
+
+_REMEMBERED_PAGES = range(2**15, 2**18)
+
+
+class Pool:
+    def __init__(self, capacity_pages: int, page_tokens: int) -> None:
+        self.tree = RadixTree(page_tokens)
+        self.allocator = PageAllocator(capacity_pages)
+        self.accounts = Accounts(capacity_pages, page_tokens)
+        self.accounts.on_change = self._tell_policies
+        self.clock = Clock()
+        self.policy: EvictionPolicy = LruPolicy(self.accounts, self.clock)
+        self.lease_deadlines = Deadlines[Lease]()
+        fewest, most = _REMEMBERED_PAGES.start, _REMEMBERED_PAGES.stop
+        self.removals = Removals(min(max(2 * capacity_pages, fewest), most))
+        self._lease_order = LeaseOrder(self.accounts, self.clock)
+        self._idle_deadlines = Deadlines[Account]()
+
+    def configure(self, rules: Rules, policy: type[EvictionPolicy]) -> None:
+        """Nothing is lost, but for cached pages beyond a new cap or partition."""
+        self.accounts.configure(rules, keeps_reserves=policy.keeps_reserves, lends=policy.lends)
+        accounts = self.accounts.by_tenant.values()
+        if type(self.policy) is not policy:
+            self.policy = policy(self.accounts, self.clock)
+            for node in self.tree.nodes():
+                node.note = None
+            idle = [node for account in accounts for node in account.idle]
+            for node in sorted(idle, key=lambda node: node.rested_tick):
+                self.policy.on_idle(node)
+        for account in accounts:
+            self._watch_idle_age(account)
+            self.trim_to_limit(account)
+        self.trim_remainder()
+
+    def account_of(self, node: Node) -> Account:
+        return self.accounts.by_tenant[node.namespace.tenant_id]
+
+    # Pages
+
+    def allocate(self, account: Account, count: int, granted_pages: int) -> list[int]:
+        """Make room and charge it. The caller has found no `shortage`."""
+        accounts = self.accounts
+        account.wanted_pages = count
+        accounts.changed[account] = None
+        limit_pages = accounts.limit_pages(account, granted_pages)
+        while (excess := account.used_pages + count - limit_pages) > 0:
+            self._evict_own(account, excess)
+        self.trim_to_limit(account)
+        if account.in_remainder:
+            self.trim_remainder(account)
+        while (missing := count - self.allocator.free_pages) > 0:
+            if not self._evict_borrowed(account, missing):
+                self._evict_own(account, missing)
+        account.wanted_pages = 0
+        account.used_pages += count
+        accounts.changed[account] = None
+        return self.allocator.allocate(count)
+
+    def free(self, account: Account, pages: list[int]) -> None:
+        self.allocator.free(pages)
+        account.used_pages -= len(pages)
+        self.accounts.changed[account] = None
+
+    def trim_to_limit(self, account: Account) -> None:
+        """Running requests may have kept it above a lowered limit."""
+        while account.evictable_pages and (
+            (excess := account.used_pages + account.wanted_pages - account.limit_pages) > 0
+        ):
+            self._evict_own(account, excess)
+
+    def trim_remainder(self, requester: Account | None = None) -> None:
+        """Partitions are trimmed first, so whatever is spare belongs to the remainder."""
+        accounts = self.accounts
+        room_pages = accounts.remainder_limit_pages - (requester.wanted_pages if requester else 0)
+        accounts.refresh()
+        while (excess := accounts.totals.remainder_pages - room_pages) > 0:
+            if not self._evict_borrowed(requester, excess):
+                break
+            accounts.refresh()
+
+    def expire_idle(self) -> None:
+        for account in self._idle_deadlines.due(self.clock.seconds):
+            while account.idle and self._idle_deadline(account) <= self.clock.seconds:
+                leaf = next(iter(account.idle))
+                self.cut(leaf, len(leaf.pages), "expired")
+            self._watch_idle_age(account)
+
+    def _evict_borrowed(self, evictor: Account | None, pages: int) -> bool:
+        self.accounts.refresh()
+        leaf = self.policy.victim() or self._lease_order.victim()
+        if leaf is None:
+            return False
+        owner = self.account_of(leaf)
+        if not owner.spare_pages:
+            raise ValueError("the policy named a page inside a reserve")
+        self._evict(leaf, min(pages, owner.spare_pages), evictor or owner)
+        return True
+
+    def _evict_own(self, account: Account, pages: int) -> None:
+        leaf = self.policy.own_victim(account) if account.idle else next(iter(account.leased))
+        self._evict(leaf, pages, account)
+
+    def _evict(self, leaf: Node, pages: int, evictor: Account) -> None:
+        if leaf.state not in (State.IDLE, State.LEASED):
+            raise ValueError("a held or pinned node cannot be evicted")
+        idle = leaf.state is State.IDLE
+        pages = min(pages, self.policy.cut_pages(leaf) if idle else len(leaf.pages))
+        self.account_of(leaf).count_eviction(evictor.tenant_id, pages)
+        self.cut(leaf, pages, "evicted")
+
+    def cut(self, leaf: Node, pages: int, cause: Cause | None) -> None:
+        """Free the last pages of a leaf that nothing holds. With no cause, nothing is reported."""
+        account, was_attached = self.account_of(leaf), not leaf.detached
+        if leaf.state is State.IDLE:
+            self.policy.on_cut(leaf, pages, cause == "evicted")
+        if cause is not None:
+            self.removals.add(leaf.hashes[-pages:], cause)
+            account.removed_pages[cause] += pages
+        self._count(account, leaf.state, -pages)
+        self.free(account, self.tree.trim(leaf, pages))
+        if not leaf.pages:
+            self._leave_state(account, leaf)
+            if was_attached:
+                self.after_detaching(leaf)
+
+    def remove(self, nodes: Iterable[Node], cause: Cause) -> int:
+        """Take out unpinned nodes, given with all their descendants. Returns their pages.
+
+        A held one matches nothing from now on, and is freed when it is released.
+        """
+        wanted, pages = dict.fromkeys(nodes), 0
+        for start in list(wanted):
+            for node in start.path():
+                if node not in wanted or node.children:
+                    break
+                del wanted[node]
+                pages += len(node.pages)
+                if node.holds:
+                    self.removals.add(node.hashes, cause)
+                    self.account_of(node).removed_pages[cause] += len(node.pages)
+                    self.tree.detach(node)
+                    self.after_detaching(node)
+                else:
+                    self.cut(node, len(node.pages), cause)
+        return pages
+
+    def after_detaching(self, node: Node) -> None:
+        parent = node.parent
+        assert parent is not None
+        self.mark_user(node, None)
+        ends, node.ends, node.leases = node.ends or {}, None, 0
+        for lease in ends.values():
+            self.end_at(lease, parent)
+        if node.namespace != parent.namespace:
+            self.add_pins(parent, -1)
+
+    # States
+
+    def settle(self, node: Node) -> None:
+        """Put a node in the state that its claims call for, at the young end of its queue."""
+        if node.holds:
+            state = State.HELD
+        elif node.pins:
+            state = State.PINNED
+        else:
+            state = State.LEASED if node.leases else State.IDLE
+        if state is node.state:
+            return
+        account = self.account_of(node)
+        self._leave_state(account, node)
+        node.state, node.rested_at, node.rested_tick = state, self.clock.seconds, self.clock.ticks
+        self._count(account, state, len(node.pages))
+        if state is State.LEASED:
+            account.leased[node] = None
+        elif state is State.IDLE:
+            account.idle[node] = None
+            self.policy.on_idle(node)
+            if account not in self._idle_deadlines.by_item:
+                self._watch_idle_age(account)
+
+    def add_pins(self, end: Node, change: int) -> None:
+        for node in end.path():
+            was_pinned = node.pins > 0
+            node.pins += change
+            if was_pinned != (node.pins > 0):
+                account = self.account_of(node)
+                account.pinned_pages += change * len(node.pages)
+                self.accounts.changed[account] = None
+                self.settle(node)
+
+    def add_leases(self, end: Node, change: int) -> None:
+        for node in end.path():
+            node.leases += change
+            if change > 0 and node.state is State.LEASED:
+                account = self.account_of(node)
+                account.leased.move_to_end(node)  # behind the descendant that has just joined
+                node.rested_tick = self.clock.ticks
+                self.accounts.changed[account] = None
+            self.settle(node)
+
+    def end_at(self, lease: Lease, node: Node) -> None:
+        """Note where a lease ends, whose path is counted. Two mere deadlines become the later."""
+        lease.node = node
+        ends = node.ends = node.ends or {}
+        if (other := ends.setdefault(lease.key, lease)) is not lease:
+            deadlines = self.lease_deadlines
+            deadlines.set(other, max(deadlines.by_item[other], deadlines.by_item[lease]))
+            deadlines.cancel(lease)
+            self.add_leases(node, -1)
+
+    def split(self, node: Node, pages: int) -> Node:
+        """The node that ends after the first `pages` of `node`. The caller then claims it."""
+        is_new = 0 < pages < len(node.pages)
+        head = self.tree.split(node, pages)
+        if is_new:
+            if head.session is not None:
+                head.session.nodes[head] = None
+            if head.state is State.LEASED:
+                self.account_of(head).leased[head] = None
+            elif head.state is State.IDLE:
+                self.account_of(head).idle[head] = None
+                self.policy.on_split(head, node)
+        return head
+
+    def mark_user(self, node: Node, session: Session | None) -> None:
+        """A node that two have used belongs to no session."""
+        if node.session is not None and node.session is not session:
+            del node.session.nodes[node]
+            node.session = None
+
+    def _leave_state(self, account: Account, node: Node) -> None:
+        self._count(account, node.state, -len(node.pages))
+        if node.state is State.LEASED:
+            del account.leased[node]
+        elif node.state is State.IDLE:
+            del account.idle[node]
+            self.policy.on_wake(node)
+
+    def _count(self, account: Account, state: State, change: int) -> None:
+        if state is State.IDLE:
+            account.idle_pages += change
+        elif state is State.LEASED:
+            account.leased_pages += change
+        elif state is State.PINNED:
+            account.resting_pinned_pages += change
+        self.accounts.changed[account] = None
+
+    def _tell_policies(self, account: Account) -> None:
+        self.policy.on_account(account)
+        self._lease_order.on_account(account)
+
+    def _idle_deadline(self, account: Account) -> float:
+        max_idle_seconds = account.share.max_idle_seconds
+        assert max_idle_seconds is not None
+        return next(iter(account.idle)).rested_at + max_idle_seconds
+
+    def _watch_idle_age(self, account: Account) -> None:
+        if account.idle and account.share.max_idle_seconds is not None:
+            self._idle_deadlines.set(account, self._idle_deadline(account))
+        else:
+            self._idle_deadlines.cancel(account)

@@ -1,0 +1,30 @@
+"""What an operator decides about the cache. Token counts are rounded down to whole pages."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """One tenant's part. `None` is no limit."""
+
+    weight: float = 1.0
+    reserved_tokens: int = 0
+    max_tokens: int | None = None
+    max_pinned_tokens: int | None = None
+    max_idle_seconds: float | None = None  # for pages that nothing leases
+    session_ttl_seconds: float = 1200.0
+    max_sessions: int = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    policy: str = "elastic"
+    # For the tenants that `shares` does not name. It reserves nothing.
+    default: Share = field(default_factory=Share)
+    shares: dict[str, Share] = field(default_factory=dict)  # by tenant id
+    # How much of the pool pins and published prefixes may take together.
+    max_pinned_fraction: float = 0.5
+    session_branches: int = 16
+
+    def share_of(self, tenant_id: str) -> Share:
+        return self.shares.get(tenant_id, self.default)
