@@ -15,6 +15,7 @@ from kvgrove_radix.policies.base import EvictionPolicy
 from kvgrove_radix.pool import Pool
 from kvgrove_radix.removals import Loss
 from kvgrove_radix.rules import Rules
+from kvgrove_radix.segments import SegmentIndex
 from kvgrove_radix.tokens import Tokens
 from kvgrove_radix.tree import Match
 
@@ -32,6 +33,7 @@ class PrefixCache:
         self.tree, self.accounts = pool.tree, pool.accounts
         self.leases = Leases(pool)
         self._hasher = PageHasher(hash_key, page_tokens)
+        self.segments = SegmentIndex(pool, self._hasher)
         self.configure(rules)
 
     def configure(self, rules: Rules, policy: type[EvictionPolicy] | None = None) -> None:
@@ -304,6 +306,8 @@ class PrefixCache:
         user = session if session is not None and session.listed else None
         pages = handle.pages[start // self.page_tokens : self._pages_for(stop)]
         hashes = list(self._hasher.chain(namespace, tokens, start, stop, _last_hash(node)))
+        for page, page_hash in zip(pages, hashes, strict=True):
+            self.pool.page_hashes[page] = page_hash
         is_alone = node.holds == 1 and not (node.children or node.leases or node.pins)
         if is_alone and (node.namespace, node.session) == (namespace, user):
             node.tokens += tokens[start:stop]

@@ -16,6 +16,12 @@ class PageHasher:
         self._keyed = blake2b(key=key, digest_size=_HASH_BYTES)
         self._page_tokens = page_tokens
 
+    def fingerprint(self, namespace: Namespace, tokens: Tokens) -> int:
+        """The identity of a run of tokens, wherever it stands."""
+        state = self._keyed.copy()
+        state.update(b"run" + ascii(tuple(namespace)).encode() + tokens.tobytes())
+        return int.from_bytes(state.digest())
+
     def chain(
         self, namespace: Namespace, tokens: Tokens, start: int, stop: int, previous: int = 0
     ) -> Iterator[int]:

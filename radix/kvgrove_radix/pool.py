@@ -21,6 +21,7 @@ class Pool:
     def __init__(self, capacity_pages: int, page_tokens: int) -> None:
         self.tree = RadixTree(page_tokens)
         self.allocator = PageAllocator(capacity_pages)
+        self.page_hashes = [0] * capacity_pages  # 0 for a page that no match can find
         self.accounts = Accounts(capacity_pages, page_tokens)
         self.accounts.on_change = self._tell_policies
         self.clock = Clock()
@@ -73,6 +74,8 @@ class Pool:
 
     def free(self, account: Account, pages: list[int]) -> None:
         self.allocator.free(pages)
+        for page in pages:
+            self.page_hashes[page] = 0
         account.used_pages -= len(pages)
         self.accounts.changed[account] = None
 
@@ -153,6 +156,8 @@ class Pool:
                 if node.holds:
                     self.removals.add(node.hashes, cause)
                     self.account_of(node).removed_pages[cause] += len(node.pages)
+                    for page in node.pages:
+                        self.page_hashes[page] = 0
                     self.tree.detach(node)
                     self.after_detaching(node)
                 else:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from kvgrove.engine.engine import Engine
-from kvgrove.protocol import EngineSettings, Finish, Sampling, Submit
+from kvgrove.protocol import Caching, EngineSettings, Finish, Sampling, Submit
 
 
 @dataclass
@@ -22,11 +22,13 @@ class Driver:
         self.replies = {}
         self._ids = count()
 
-    def submit(self, prompt, tenant="a", **sampling):
+    def submit(self, prompt, tenant="a", caching=None, **sampling):
         sequence_id = next(self._ids)
         sampling = Sampling(**{"max_tokens": 8, "temperature": 0.0, **sampling})
         self.replies[sequence_id] = Reply()
-        self.engine.submit(Submit(sequence_id, tenant, list(prompt), sampling))
+        self.engine.submit(
+            Submit(sequence_id, tenant, list(prompt), sampling, caching or Caching())
+        )
         return sequence_id
 
     def step(self):

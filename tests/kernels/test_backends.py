@@ -2,16 +2,18 @@
 
 from random import Random
 
+import numpy as np
 import pytest
 import torch
 
-from kvgrove.kernels.interface import KVShape
+from kvgrove.kernels.interface import KVShape, Rotary
 from tests.kernels.backends import BACKENDS, ON_GPU, TORCH_BACKENDS
 from tests.kernels.stepping import (
     NORM_EPS,
     Stepper,
     Twins,
     activation,
+    angles_at,
     assert_close,
     exact_backend,
     random,
@@ -54,6 +56,23 @@ def test_a_ragged_batch_on_scattered_pages(backend, heads, kv_heads, head_dim):
 
 def test_heads_are_normed_before_they_turn(backend):
     check_batch(backend, SHAPE, [(5, 20), (18, 1)], head_norm=True)
+
+
+@pytest.mark.parametrize("head_dim", [32, 80])
+def test_moved_slots_read_as_if_written_at_their_new_positions(backend, head_dim):
+    shape = KVShape(2, 2, 2, head_dim, 16)
+    moved, written = Stepper(backend, shape, 6), Stepper(backend, shape, 6)
+    front, run, last = (random_qkv(shape, tokens, seed=tokens) for tokens in (3, 20, 1))
+    moved.write([(26, 20, [0, 4, 5])], run, layer=1)
+    angles = angles_at(torch.tensor([3 - 26]), head_dim).to(backend.device)
+    moved.pool.move(np.arange(74, 94), np.arange(19, 39), Rotary(angles.cos(), angles.sin()))
+    written.write([(3, 20, [1, 2])], run, layer=1)
+
+    outputs = []
+    for each in (moved, written):
+        each.write([(0, 3, [1])], front, layer=1)
+        outputs.append(each.attend([(23, 1, [1, 2])], last, layer=1))
+    assert_close(*outputs, backend.dtype)
 
 
 def test_pages_of_32_tokens(backend):

@@ -3,6 +3,16 @@
 from msgspec import Struct
 
 from kvgrove_radix.claims import PageCopy
+from kvgrove_radix.segments import Source
+
+
+class Move(Struct, array_like=True):
+    """Fill a sequence's positions from `start` with KV from behind another prefix."""
+
+    start: int
+    tokens: int
+    source: Source
+    skipped_tokens: int  # of the source
 
 
 class Chunk(Struct, array_like=True):
@@ -13,6 +23,12 @@ class Chunk(Struct, array_like=True):
     token_ids: list[int]
     pages: list[int]  # the sequence's page table, which may reach past the chunk
     samples: bool  # the chunk ends the sequence so far, so its last logits pick a token
+    move: Move | None = None  # ends at `start`. Moves run after the copies and before any chunk
+
+    @property
+    def new_tokens(self) -> int:
+        """How many positions get their KV."""
+        return len(self.token_ids) + (self.move.tokens if self.move else 0)
 
 
 class Plan(Struct):

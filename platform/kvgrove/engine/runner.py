@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from kvgrove.engine.plan import Plan
+from kvgrove.engine.plan import Move, Plan
 from kvgrove.engine.sampler import Draw, Sampled, sample
 from kvgrove.kernels.interface import Batch, KVPool
 from kvgrove.models.decoder import Decoder
+
+# A move reads all layers of these at once, in float32.
+_MOVED_TOKENS_AT_ONCE = 32
 
 
 class Runner:
@@ -22,6 +27,9 @@ class Runner:
         for copy in plan.copies:
             self._pool.copy_page(copy.source, copy.target, copy.tokens)
         chunks = plan.chunks
+        for chunk in chunks:
+            if chunk.move is not None:
+                self._move(chunk.move, chunk.pages)
         batch = Batch.pack(
             [(chunk.start, len(chunk.token_ids), chunk.pages) for chunk in chunks],
             self._page_tokens,
@@ -31,3 +39,17 @@ class Runner:
         sample_rows = torch.from_numpy(last_rows[[chunk.samples for chunk in chunks]]).long()
         logits = self._decoder.forward(token_ids, batch, self._pool, sample_rows)
         return sample(logits, draws) if draws else []
+
+    def _move(self, move: Move, pages: list[int]) -> None:
+        source = move.source
+        turn = self._decoder.turn(move.start - move.skipped_tokens - source.position)
+        first = source.position % self._page_tokens + move.skipped_tokens
+        for done in range(0, move.tokens, _MOVED_TOKENS_AT_ONCE):
+            offsets = np.arange(done, min(done + _MOVED_TOKENS_AT_ONCE, move.tokens))
+            sources = self._slots(source.pages, first + offsets)
+            self._pool.move(sources, self._slots(pages, move.start + offsets), turn)
+
+    def _slots(self, pages: list[int], places: NDArray[np.int64]) -> NDArray[np.int64]:
+        rows, offsets = np.divmod(places, self._page_tokens)
+        slots: NDArray[np.int64] = np.array(pages, np.int64)[rows] * self._page_tokens + offsets
+        return slots

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
+from kvgrove.engine.blending import moves_ahead, offer_segments
 from kvgrove.engine.plan import Chunk, Plan
 from kvgrove.engine.sequence import Sequence
 from kvgrove_radix.accounts import Account, Shortage
@@ -105,16 +106,7 @@ class Scheduler:
         draft = _Draft(self.limits.step_tokens)
         self._plan_decodes(draft)
         self._plan_prompts(draft)
-        chunks = []
-        for sequence, tokens in draft.grants.items():
-            start = sequence.scheduled_tokens
-            sequence.scheduled_tokens += tokens
-            self._in_flight[sequence.id] = sequence
-            token_ids = sequence.tokens[start : start + tokens].tolist()
-            pages = _handle(sequence).pages
-            samples = not sequence.pending_tokens and sequence.max_output_tokens > 0
-            chunks.append(Chunk(sequence.id, start, token_ids, pages, samples))
-        return Plan(draft.copies, chunks)
+        return Plan(draft.copies, [self._chunk(*grant) for grant in draft.grants.items()])
 
     def commit(self, new_tokens: Mapping[int, list[int]]) -> None:
         """Record that the planned step has run, and what it sampled by sequence id."""
@@ -128,7 +120,27 @@ class Scheduler:
                 self._release(sequence)
             elif was_in_prompt or sequence.computed_tokens % self.cache.page_tokens == 0:
                 self.cache.publish(_handle(sequence), sequence.tokens, sequence.computed_tokens)
+                if was_in_prompt and sequence.computed_tokens >= sequence.prompt_tokens:
+                    offer_segments(self.cache.segments, sequence, _handle(sequence))
         self._in_flight.clear()
+
+    def _chunk(self, sequence: Sequence, granted_tokens: int) -> Chunk:
+        """It begins after a move that is due, and ends where the next one would begin."""
+        handle, move, stop = _handle(sequence), None, len(sequence.tokens)
+        if sequence.caching.segments and sequence.scheduled_tokens < sequence.prompt_tokens:
+            for ahead in moves_ahead(self.cache.segments, sequence, handle):
+                if move is None and ahead.start == sequence.scheduled_tokens:
+                    move = ahead
+                    sequence.skip(move.tokens)
+                elif ahead.start > sequence.scheduled_tokens:
+                    stop = ahead.start
+                    break
+        start = sequence.scheduled_tokens
+        sequence.scheduled_tokens = stop = min(start + granted_tokens, stop)
+        self._in_flight[sequence.id] = sequence
+        samples = not sequence.pending_tokens and sequence.max_output_tokens > 0
+        token_ids = sequence.tokens[start:stop].tolist()
+        return Chunk(sequence.id, start, token_ids, handle.pages, samples, move)
 
     def _plan_decodes(self, draft: _Draft) -> None:
         for sequence in list(self.running):
@@ -317,6 +329,7 @@ class Scheduler:
         """The one way out of `running`. What was computed stays cached."""
         handle = _handle(sequence)
         self.cache.publish(handle, sequence.tokens, sequence.computed_tokens)
+        offer_segments(self.cache.segments, sequence, handle)
         if sequence.ended:
             self._lease(sequence, handle)
         self.cache.release(handle)

@@ -33,7 +33,7 @@ class Sequence:
     scheduled_tokens: int = 0
     cached_tokens: int | None = None  # fixed at first admission
     reached_tokens: int = 0  # the most ever computed; preemption does not lower it
-    forward_tokens: int = 0  # put through the model, recomputation included
+    forward_tokens: int = 0  # put through the model or moved in, recomputation included
     blended_tokens: int = 0  # copied from behind another prefix, each counted once
     published_tokens: int = 0  # of `cached_tokens`, in the operator's pages
     loss: Loss | None = None  # fixed at first admission
@@ -42,6 +42,12 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.tokens)
+
+    def skip(self, moved_tokens: int) -> None:
+        """Schedule tokens whose KV is moved in. Those that a preemption lost are not new."""
+        start, self.scheduled_tokens = self.scheduled_tokens, self.scheduled_tokens + moved_tokens
+        known_tokens = max(start, self.reached_tokens, self.cached_tokens or 0)
+        self.blended_tokens += max(self.scheduled_tokens - known_tokens, 0)
 
     @property
     def pending_tokens(self) -> int:

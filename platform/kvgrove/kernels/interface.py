@@ -101,6 +101,10 @@ class KVPool(ABC):
         """Start the page `target` with the first tokens of `source`, which may be the same page."""
 
     @abstractmethod
+    def move(self, sources: NDArray[np.int64], targets: NDArray[np.int64], turn: Rotary) -> None:
+        """Copy slots in every layer, and turn the keys by one row of angles. None is in both."""
+
+    @abstractmethod
     def attention(self, batch: Batch) -> Attention: ...
 
 

@@ -4,6 +4,7 @@ from functools import cached_property, partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -89,6 +90,12 @@ class ReferencePool(KVPool):
             pages = torch.unflatten(self.storage, 2, (-1, self.shape.page_tokens))
             pages[:, :, target, :tokens] = pages[:, :, source, :tokens]
 
+    def move(self, sources: NDArray[np.int64], targets: NDArray[np.int64], turn: Rotary) -> None:
+        device = self.storage.device
+        moved = self.storage.index_select(2, torch.from_numpy(sources).to(device))
+        moved[0] = rotate(moved[0], turn)
+        self.storage.index_copy_(2, torch.from_numpy(targets).to(device), moved)
+
     def attention(self, batch: Batch) -> Attention:
         return ReferenceAttention(self, batch)
 
@@ -108,8 +115,8 @@ class ReferenceAttention(Attention):
         if norm is not None:
             queries = _rms_norm(queries, norm.query_weight, norm.eps)
             keys = _rms_norm(keys, norm.key_weight, norm.eps)
-        self._write(layer, _rotate(keys, rotary), values)
-        return _rotate(queries, rotary)
+        self._write(layer, rotate(keys, rotary), values)
+        return rotate(queries, rotary)
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         output = torch.empty_like(queries)
@@ -177,8 +184,8 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, eps)
 
 
-def _rotate(x: Tensor, rotary: Rotary) -> Tensor:
-    """Turn heads [T, heads, D] in float32 and round once."""
+def rotate(x: Tensor, rotary: Rotary) -> Tensor:
+    """Turn heads [..., T, heads, D] in float32 and round once."""
     cos, sin = rotary.cos[:, None], rotary.sin[:, None]
-    low, high = x.float().chunk(2, dim=2)
-    return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=2).to(x.dtype)
+    low, high = x.float().chunk(2, dim=-1)
+    return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1).to(x.dtype)

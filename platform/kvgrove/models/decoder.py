@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvgrove.kernels.interface import Backend, Batch, HeadNorm, KVPool, Linear, Vocabulary
+from kvgrove.kernels.interface import Backend, Batch, HeadNorm, KVPool, Linear, Rotary, Vocabulary
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.rope import frequencies, rotary_at
 
@@ -39,6 +39,10 @@ class Decoder:
         self._final_norm = final_norm
         self._output = output
         self._frequencies = frequencies(config).to(backend.device)
+
+    def turn(self, positions: int) -> Rotary:
+        """The rotation that takes a key this many positions further, or back."""
+        return rotary_at(torch.tensor([positions]), self._frequencies)
 
     def forward(self, token_ids: Tensor, batch: Batch, pool: KVPool, sample_rows: Tensor) -> Tensor:
         """Write the KV of token_ids [T] to the pool and return the logits of sample_rows [R].

@@ -2,7 +2,9 @@
 
 import ctypes
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvgrove.kernels.cpu.library import (
@@ -17,6 +19,7 @@ from kvgrove.kernels.cpu.library import (
 from kvgrove.kernels.cpu.memory import map_bytes
 from kvgrove.kernels.cpu.pieces import cut_into_pieces
 from kvgrove.kernels.interface import Attention, Batch, HeadNorm, KVPool, KVShape, Rotary
+from kvgrove.kernels.reference import rotate
 
 TILE_TOKENS = PANEL_COLUMNS
 
@@ -29,6 +32,20 @@ def page_values(shape: KVShape) -> int:
     return shape.layers * shape.kv_heads * shape.page_tokens * (shape.head_dim + value_dim(shape))
 
 
+def _places_in_tile(shape: KVShape, dtype: torch.dtype) -> Tensor:
+    """[tile's tokens, 2 D]: where each element of a key, and then of its value, is stored."""
+
+    def in_panel(row: Tensor, column: Tensor) -> Tensor:
+        if dtype == torch.bfloat16:  # two rows are interleaved
+            return row // 2 * 2 * PANEL_COLUMNS + column * 2 + row % 2
+        return row * PANEL_COLUMNS + column
+
+    token, element = torch.arange(TILE_TOKENS)[:, None], torch.arange(shape.head_dim)
+    value_panels = TILE_TOKENS * (shape.head_dim + element // PANEL_COLUMNS * PANEL_COLUMNS)
+    values = value_panels + in_panel(token, element % PANEL_COLUMNS)
+    return torch.cat((in_panel(element, token), values), dim=1)
+
+
 class CpuPool(KVPool):
     def __init__(self, library: Library, shape: KVShape, pages: int, dtype: torch.dtype) -> None:
         if shape.page_tokens % TILE_TOKENS:
@@ -38,6 +55,8 @@ class CpuPool(KVPool):
         self.pages = pages
         memory = map_bytes(pages * page_values(shape) * dtype.itemsize)
         self._data = memory.view(shape.layers * shape.kv_heads, pages, -1)
+        self._elements = memory.view(dtype).view(shape.layers * shape.kv_heads, -1)
+        self._places = _places_in_tile(shape, dtype)
         page_tiles = shape.page_tokens // TILE_TOKENS
         self.layout = Pool(
             data=memory.data_ptr(),
@@ -52,9 +71,22 @@ class CpuPool(KVPool):
 
     def copy_page(self, source: int, target: int, tokens: int) -> None:
         if source != target:
-            self._data[:, target] = self._data[
-                :, source
-            ]  # attention ignores the slots past `tokens`
+            # Attention ignores the slots past `tokens`.
+            self._data[:, target] = self._data[:, source]
+
+    def move(self, sources: NDArray[np.int64], targets: NDArray[np.int64], turn: Rotary) -> None:
+        source_places = self._places_of(sources)
+        moved = self._elements.gather(1, source_places)
+        heads = moved.view(len(moved), len(sources), 2, self.shape.head_dim)
+        heads[:, :, :1] = rotate(heads[:, :, :1], turn)
+        self._elements.scatter_(1, self._places_of(targets), moved)
+
+    def _places_of(self, slots: NDArray[np.int64]) -> Tensor:
+        """[layers * KH, slots * 2 * D]: the key and then the value of each slot."""
+        tiles, offsets = map(torch.from_numpy, np.divmod(slots, TILE_TOKENS))
+        tile_values = TILE_TOKENS * (self.shape.head_dim + value_dim(self.shape))
+        places = tiles[:, None] * tile_values + self._places[offsets]
+        return places.flatten().expand(len(self._elements), -1)
 
     def attention(self, batch: Batch) -> Attention:
         return CpuAttention(self, batch)
