@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, Protocol, TypeVar
 
+import msgspec
 from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec.structs import replace
 
@@ -26,6 +27,7 @@ from kvgrove_tenants.callers import Caller
 _DEADLINE_HEADER = "x-deadline-seconds"
 # A whole reply of more tokens and alternatives than this would keep other streams waiting.
 _INLINE_REPLY_TOKENS = 2048
+_KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 _Headers = list[tuple[bytes, bytes]]
 
 
@@ -45,17 +47,52 @@ class Reply(Protocol):
     def whole(self, choices: list[Delta], usage: Usage) -> bytes:
         """It may be called in a thread."""
 
-    def events(self, deltas: list[Delta]) -> bytes: ...
+    def events(self, deltas: list[Delta]) -> bytes:
+        """The first call comes at admission and has no deltas. Later ones may have none too."""
+
     def closing(self, usage: Usage) -> bytes: ...
     def failure(self, refusal: Refusal) -> bytes: ...
 
 
 # A dialect's reading of a body. It is called in a thread.
 Translate = Callable[[bytes, Limits, Origin], tuple[InferenceRequest, Reply]]
+# Awaited after the last token, and before the client hears of the end. It gets the choices of a
+# whole reply, or none for a stream. A `Refusal` that it raises fails the reply.
+Conclude = Callable[[list[Delta], Usage], Awaitable[None]]
+AnyReply = TypeVar("AnyReply", bound=Reply)
 
 
-def deliver(http: HttpRequest, translate: Translate) -> ASGIApp:
+def deliver(
+    http: HttpRequest, translate: Translate, *, keep_alive: bytes = _KEEP_ALIVE_COMMENT
+) -> ASGIApp:
     """The response to an inference request. Nothing is sent until the request is admitted."""
+
+    async def handle(call: Exchange) -> None:
+        generation, reply = await call.admit(
+            lambda: translate(call.take_body(), call.gateway.limits, call.origin)
+        )
+        await call.answer(generation, reply, keep_alive=keep_alive)
+
+    return exchange(http, handle)
+
+
+def deliver_count(
+    http: HttpRequest,
+    translate: Callable[[bytes, Limits, Origin], InferenceRequest],
+    reply: Callable[[int], object],
+) -> ASGIApp:
+    """The response to a request that only counts: `reply` of the prompt's tokens, as JSON."""
+
+    async def handle(call: Exchange) -> None:
+        await call.answer_count(
+            lambda: translate(call.take_body(), call.gateway.limits, call.origin), reply
+        )
+
+    return exchange(http, handle)
+
+
+def exchange(http: HttpRequest, handle: Callable[["Exchange"], Awaitable[None]]) -> ASGIApp:
+    """Read the body under a ticket, then leave the steps to `handle`."""
     gateway = gateway_of(http)
 
     async def respond(_scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,23 +105,86 @@ def deliver(http: HttpRequest, translate: Translate) -> ASGIApp:
             async with ticket.interruptible():
                 body = [await receive_body(http, gateway.limits, ticket.upload.grow_to)]
             ticket.body_read = True
-            origin = Origin(ticket.id, gateway.model_info().checkpoint, ticket.caller)
-            session_id = _session_id(http, gateway.limits)
-
-            def read() -> tuple[InferenceRequest, Reply]:
-                # Popped, the bytes are freed once decoded and not kept for the length of the reply.
-                request, reply = translate(body.pop(), gateway.limits, origin)
-                return replace(request, session_id=session_id), reply
-
+            call = Exchange(gateway, ticket, body, _session_id(http, gateway.limits), send)
             watcher = asyncio.create_task(_abort_on_disconnect(receive, ticket))
             try:
-                generation, reply = await gateway.admit(ticket, len(body[0]), read)
-                await _answer(gateway, generation, reply, send)
+                await handle(call)
             finally:
                 watcher.cancel()
                 body.clear()
 
     return respond
+
+
+class Exchange:
+    """An open request whose body has arrived. Each `read` is called in a thread."""
+
+    def __init__(
+        self, gateway: Gateway, ticket: Ticket, body: list[bytes], session_id: str, send: Send
+    ) -> None:
+        self.gateway = gateway
+        self.ticket = ticket
+        self.origin = Origin(ticket.id, gateway.model_info().checkpoint, ticket.caller)
+        self.size_bytes = len(body[0])  # of all that `read` has to decode
+        self._body = body
+        self._session_id = session_id
+        self._send = send
+
+    def take_body(self) -> bytes:
+        """Only once: the bytes are freed when decoded, and not kept for the length of the reply."""
+        return self._body.pop()
+
+    def grow_by(self, size_bytes: int) -> None:
+        """Charge what is loaded for the request as if it had come in the body. It may refuse."""
+        self.size_bytes += size_bytes
+        self.ticket.upload.grow_to(self.size_bytes)
+
+    async def admit(
+        self, read: Callable[[], tuple[InferenceRequest, AnyReply]]
+    ) -> tuple[Generation, AnyReply]:
+        def in_session() -> tuple[InferenceRequest, AnyReply]:
+            request, reply = read()
+            return replace(request, session_id=self._session_id), reply
+
+        return await self.gateway.admit(self.ticket, self.size_bytes, in_session)
+
+    async def answer(
+        self,
+        generation: Generation,
+        reply: Reply,
+        *,
+        keep_alive: bytes = _KEEP_ALIVE_COMMENT,
+        conclude: Conclude | None = None,
+    ) -> None:
+        account, conclude = generation.account, conclude or _conclude_nothing
+        told = rate_headers(account.rates)
+        if account.record.max_tokens_clamped_to is not None:
+            told["x-max-tokens-clamped-to"] = str(account.record.max_tokens_clamped_to)
+        headers = [(name.encode(), value.encode()) for name, value in told.items()]
+        if reply.streamed:
+            stream = _EventStream(generation, self._send, self.gateway.limits, keep_alive)
+            if failure := await stream.run(reply, headers, conclude):
+                count_rejection(self.gateway.metrics, failure)
+            return
+        choices = await generation.whole_choices()
+        usage = generation.usage()
+        await conclude(choices, usage)
+        alternatives = sum(len(entry.top) for choice in choices for entry in choice.logprobs)
+        if usage.output_tokens + alternatives > _INLINE_REPLY_TOKENS:
+            body = await asyncio.to_thread(reply.whole, choices, usage)
+        else:
+            body = reply.whole(choices, usage)
+        await _send_json(self._send, body, headers)
+
+    async def answer_count(
+        self, read: Callable[[], InferenceRequest], reply: Callable[[int], object]
+    ) -> None:
+        tokens = await self.gateway.count_tokens(self.ticket, self.size_bytes, read)
+        await _send_json(self._send, msgspec.json.encode(reply(tokens)), [])
+
+
+async def _conclude_nothing(_choices: list[Delta], _usage: Usage) -> None:
+    pass
 
 
 def _session_id(http: HttpRequest, limits: Limits) -> str:
@@ -107,26 +207,6 @@ def _deadline_seconds(text: str) -> float:
     return seconds
 
 
-async def _answer(gateway: Gateway, generation: Generation, reply: Reply, send: Send) -> None:
-    account = generation.account
-    told = rate_headers(account.rates)
-    if account.record.max_tokens_clamped_to is not None:
-        told["x-max-tokens-clamped-to"] = str(account.record.max_tokens_clamped_to)
-    headers = [(name.encode(), value.encode()) for name, value in told.items()]
-    if reply.streamed:
-        if failure := await _EventStream(generation, send, gateway.limits).run(reply, headers):
-            count_rejection(gateway.metrics, failure)
-    else:
-        choices = await generation.whole_choices()
-        usage = generation.usage()
-        alternatives = sum(len(entry.top) for choice in choices for entry in choice.logprobs)
-        if usage.output_tokens + alternatives > _INLINE_REPLY_TOKENS:
-            body = await asyncio.to_thread(reply.whole, choices, usage)
-        else:
-            body = reply.whole(choices, usage)
-        await _send_json(send, body, headers)
-
-
 async def _abort_on_disconnect(receive: Receive, ticket: Ticket) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
@@ -142,7 +222,10 @@ async def _send_json(send: Send, body: bytes, headers: _Headers) -> None:
 class _EventStream:
     """Server-sent events. One slow timer sees to keep-alives and stalls, so tokens need none."""
 
-    def __init__(self, generation: Generation, send: Send, limits: Limits) -> None:
+    def __init__(
+        self, generation: Generation, send: Send, limits: Limits, keep_alive: bytes
+    ) -> None:
+        self._keep_alive = keep_alive
         self._generation = generation
         self._send = send
         self._limits = limits
@@ -152,7 +235,7 @@ class _EventStream:
         self._keep_alive_due = False
         self._timer = asyncio.get_running_loop().call_later(limits.keep_alive_seconds, self._look)
 
-    async def run(self, reply: Reply, headers: _Headers) -> Refusal | None:
+    async def run(self, reply: Reply, headers: _Headers, conclude: Conclude) -> Refusal | None:
         """Returns the failure that ended the stream, if one did."""
         failure = None
         headers += [
@@ -162,11 +245,15 @@ class _EventStream:
         ]
         try:
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-            while (deltas := await self._generation.next_deltas()) is not None:
+            deltas: list[Delta] | None = []
+            while deltas is not None:
                 events = reply.events(deltas)
                 if events or self._keep_alive_due:
-                    await self._write(events or b": keep-alive\n\n")
-            last = reply.closing(self._generation.usage())
+                    await self._write(events or self._keep_alive)
+                deltas = await self._generation.next_deltas()
+            usage = self._generation.usage()
+            await conclude([], usage)
+            last = reply.closing(usage)
         except Refusal as refusal:
             failure, last = refusal, reply.failure(refusal)
         finally:
