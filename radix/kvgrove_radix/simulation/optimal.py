@@ -1,0 +1,130 @@
+"""Belady's rule: the page that is next asked for latest goes first. It needs the whole trace."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+
+from msgspec import structs
+
+from kvgrove_radix.accounts import Accounts
+from kvgrove_radix.claims import Claim, Handle
+from kvgrove_radix.clock import Clock
+from kvgrove_radix.node import Node
+from kvgrove_radix.policies.base import EvictionPolicy
+from kvgrove_radix.rules import Rules
+from kvgrove_radix.simulation.foresight import Reuse, foresee
+from kvgrove_radix.simulation.replay import Outcome, Replay
+from kvgrove_radix.simulation.trace import Request, Trace
+from kvgrove_radix.tokens import Tokens
+
+OPTIMAL = "optimal"
+
+
+def replay_optimal(trace: Trace, capacity_tokens: int, rules: Rules | None = None) -> Outcome:
+    """Shares, leases and expiry could only bind the rule, so it has none. Pins and purges hold."""
+    events = [
+        structs.replace(event, session="", leases=()) if isinstance(event, Request) else event
+        for event in trace.events
+    ]
+    unbound = Rules(max_pinned_fraction=(rules or trace.rules).max_pinned_fraction)
+    return _OptimalReplay(replace(trace, events=events), capacity_tokens, unbound).run()
+
+
+class OptimalPolicy(EvictionPolicy):
+    """A node's note is the place in the trace of the latest request that held it."""
+
+    name = OPTIMAL
+
+    def __init__(self, accounts: Accounts, clock: Clock) -> None:
+        super().__init__(accounts, clock)
+        self.reuses: dict[int, list[Reuse]] = {}
+        self._now = 0
+        self._entries: dict[Node, int] = {}  # for each idle node, its good entry in the heap
+        self._heap: list[tuple[float, int, Node]] = []  # leaves, the latest use first
+        self._order = count()
+        self._changed: dict[Node, None] = {}
+        self._awaiting: dict[float, list[Node]] = defaultdict(list)  # by their next use
+
+    def move_to(self, number: int) -> None:
+        """The request at this place in the trace has come."""
+        for passed in range(self._now, number + 1):
+            # One that only copies a part of a page does not wake its node.
+            self._changed.update(dict.fromkeys(self._awaiting.pop(passed, ())))
+        self._now = number
+
+    def victim(self) -> Node | None:
+        for node in self._changed:
+            if node in self._entries and not node.children:
+                next_use, _ = self._tail(node)
+                self._entries[node] = entry = next(self._order)
+                heappush(self._heap, (-next_use, entry, node))
+                if next_use < inf:
+                    self._awaiting[next_use].append(node)
+        self._changed.clear()
+        while self._heap:
+            _, entry, node = self._heap[0]
+            if self._entries.get(node) == entry:
+                return node
+            heappop(self._heap)
+        return None
+
+    def cut_pages(self, leaf: Node) -> int:
+        return self._tail(leaf)[1]
+
+    def on_acquire(self, handle: Handle, missed_hashes: Iterator[int]) -> None:
+        handle.note = self._now
+
+    def on_release(self, handle: Handle) -> None:
+        for node in handle.node.path():
+            node.note = handle.note if node.note is None else max(node.note, handle.note)
+
+    def on_idle(self, node: Node) -> None:
+        self._entries[node] = -1
+        self._changed[node] = None
+
+    def on_split(self, head: Node, tail: Node) -> None:
+        self.on_idle(head)
+
+    def on_wake(self, node: Node) -> None:
+        del self._entries[node]
+
+    def on_cut(self, leaf: Node, pages: int, evicted: bool) -> None:
+        self._changed[leaf if pages < len(leaf.pages) else leaf.parent or leaf] = None
+
+    def _tail(self, leaf: Node) -> tuple[float, int]:
+        """When the last page is next asked for, and how many are asked for no sooner."""
+        page_symbols = self.accounts.page_tokens
+        path_pages = sum(len(node.pages) for node in leaf.path())
+        sooner_pages = path_pages - len(leaf.pages)
+        for number, symbols in self.reuses.get(leaf.note, ()):
+            if number > self._now:
+                # A page is not worth keeping for the first few of its tokens.
+                pages = -(-(symbols - page_symbols // 8) // page_symbols)
+                if pages >= path_pages:
+                    return number, path_pages - sooner_pages
+                sooner_pages = max(sooner_pages, pages)
+        return inf, path_pages - sooner_pages
+
+
+class _OptimalReplay(Replay):
+    """On a trace of blocks the rule is the textbook's: a request is stored, and then the pool is
+    brought back to its size, so the request's own blocks may be the ones to go."""
+
+    def __init__(self, trace: Trace, capacity_tokens: int, rules: Rules) -> None:
+        lengths = (trace.symbols_for(request.prompt_tokens) for request in trace.requests)
+        self._spare_pages = max(lengths, default=0) if trace.symbol_tokens > 1 else 0
+        capacity_tokens += self._spare_pages * trace.page_tokens
+        super().__init__(trace, capacity_tokens, rules, OptimalPolicy)
+        assert isinstance(self.cache.pool.policy, OptimalPolicy)
+        self._policy = self.cache.pool.policy
+        self._policy.reuses = foresee(trace)
+
+    def _acquire(self, number: int, claim: Claim, prompt: Tokens) -> Handle | None:
+        if self._spare_pages:
+            pool = self.cache.pool
+            pool.free(claim.account, pool.allocate(claim.account, self._spare_pages, 0))
+        self._policy.move_to(number)
+        return super()._acquire(number, claim, prompt)
