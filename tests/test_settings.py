@@ -210,7 +210,7 @@ def test_the_example_file_loads():
 def test_the_manual_lists_every_setting():
     manual = (ROOT / "docs" / "configuration.md").read_text()
     rows = re.findall(r"^\| `--(?:\[no-\])?([a-z-]+)`", manual, re.MULTILINE)
-    assert sorted(rows) == sorted(flag_name(each.name)[2:] for each in fields(Settings))
+    assert sorted(rows) == sorted(flag_name(each.name)[2:] for each in SETTING_FIELDS)
 
 
 @pytest.mark.parametrize(

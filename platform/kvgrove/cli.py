@@ -2,7 +2,6 @@
 
 import importlib
 import os
-from dataclasses import fields
 from typing import Any
 
 import click
@@ -12,8 +11,8 @@ from kvgrove.settings import (
     CONFIG_VARIABLE,
     DEFAULT_MODEL,
     NAMES,
+    SETTING_FIELDS,
     SWITCH,
-    Settings,
     flag_name,
     load_settings,
     misspelt_variables,
@@ -29,14 +28,14 @@ _OTHER_COMMANDS = {
     "bench": ("kvgrove.bench.cli", "Measure any OpenAI-compatible server."),
 }
 _NAME_LISTS = frozenset(
-    flag_name(each.name) for each in fields(Settings) if each.metadata["kind"] is NAMES
+    flag_name(each.name) for each in SETTING_FIELDS if each.metadata["kind"] is NAMES
 )
 
 
 def _setting_options() -> list[click.Parameter]:
     """Options that only collect text: kvgrove.settings parses it and applies the defaults."""
     options: list[click.Parameter] = []
-    for setting in fields(Settings):
+    for setting in SETTING_FIELDS:
         kind, text = setting.metadata["kind"], setting.metadata["help"]
         flag = flag_name(setting.name)
         if kind is SWITCH:
@@ -45,9 +44,7 @@ def _setting_options() -> list[click.Parameter]:
             continue
         if setting.default not in (None, ()):
             text += f" Default: {setting.default}."
-        options.append(
-            click.Option([flag], metavar=kind.metavar, multiple=kind is NAMES, help=text)
-        )
+        options.append(click.Option([flag], metavar=kind.metavar, multiple=kind.repeats, help=text))
     return options
 
 

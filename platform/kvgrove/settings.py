@@ -7,23 +7,27 @@ Every source hands over text, so one parser per setting decides what is valid fo
 
 import difflib
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from kvgrove.errors import StartError
 from kvgrove.protocol import DType, EngineSettings, Kernels
 from kvgrove.tomlfile import read_toml
 from kvgrove_radix.policies import POLICIES
+from kvgrove_radix.rules import Rules
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONFIG_VARIABLE = "KVGROVE_CONFIG"
 ADMIN_KEY_VARIABLE = "KVGROVE_ADMIN_KEY"
 MASTER_KEY_VARIABLE = "KVGROVE_MASTER_KEY"
 URL_VARIABLE = "KVGROVE_URL"
+
+Source = Literal["default", "file", "variable", "flag"]
 
 _MAX_COUNT = 2**31 - 1
 _UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
@@ -39,6 +43,7 @@ class Kind:
     expected: str
     parse: Callable[[str], Any]
     secret: bool = False  # a value is never shown, not even a bad one
+    repeats: bool = False  # the setting is a list, and its flag may be given again
 
 
 def _within(value: Any, low: float, high: float) -> Any:
@@ -67,8 +72,10 @@ def _choice(*names: str, **aliases: str) -> Kind:
     return Kind("|".join(names), " or ".join(names), lambda text: meanings[text.strip().lower()])
 
 
-def _text(metavar: str, expected: str) -> Kind:
-    return Kind(metavar, expected, lambda text: _matching(r"[^\x00-\x1f]+", text)[0])
+def _text(metavar: str, expected: str, *, repeats: bool = False) -> Kind:
+    return Kind(
+        metavar, expected, lambda text: _matching(r"[^\x00-\x1f]+", text)[0], repeats=repeats
+    )
 
 
 def _parse_tokens(text: str) -> int | None:
@@ -86,7 +93,7 @@ def _parse_template(text: str) -> str:
     return text if "{" in text else _matching(r"[^\x00]+", text)[0]
 
 
-def _parse_folder(text: str) -> Path:
+def _parse_path(text: str) -> Path:
     try:
         return Path(_matching(r"[^\x00-\x1f]+", text)[0]).expanduser()
     except RuntimeError as error:
@@ -94,7 +101,7 @@ def _parse_folder(text: str) -> Path:
 
 
 SWITCH = Kind("", "true or false", lambda text: _TRUTHS[text.strip().lower()])
-NAMES = _text("NAME...", "one or more names")
+NAMES = _text("NAME...", "one or more names", repeats=True)
 _TOKENS = Kind(
     "TOKENS",
     f"auto, or from 1 to {_MAX_COUNT} tokens, as in 8192, 8K (8192) or 8k (8000)",
@@ -132,7 +139,7 @@ class Settings:
     port: int = _setting(8000, _integer(0, 65535), "The port to listen on; 0 picks a free one.")
     data_dir: Path = _setting(
         Path("kvgrove-data"),
-        Kind("DIR", "a folder", _parse_folder),
+        Kind("DIR", "a folder", _parse_path),
         "Holds the SQLite database and the master key.",
     )
     database_url: str | None = _setting(
@@ -186,6 +193,19 @@ class Settings:
         True, SWITCH, "Split long prompts over steps, so that other streams keep moving."
     )
     eviction_policy: str = _setting("elastic", _choice(*POLICIES), "Which cached pages go first.")
+    max_pinned_fraction: float = _setting(
+        Rules().max_pinned_fraction,
+        _number("a number from 0 to 1", 0, 1),
+        "The share of the KV pool that pinned and published prefixes may take.",
+    )
+    session_branches: int = _setting(
+        Rules().session_branches, _integer(1, 1024), "The most branches that one session leases."
+    )
+    warmup: tuple[Path, ...] = _setting(
+        (),
+        Kind("FILE", "one or more files", _parse_path, repeats=True),
+        "A warmup script to run before the server is ready. It may be given more than once.",
+    )
     max_queued_requests: int = _setting(
         1024, _integer(1, 1_000_000), "The most requests that may wait; more get 503."
     )
@@ -199,6 +219,11 @@ class Settings:
         _number("a number of seconds from 0 to 86400", 0, 86400),
         "How long open requests may go on after SIGTERM or Ctrl-C.",
     )
+
+    sources: Mapping[str, Source] = field(default_factory=dict, repr=False, compare=False)
+
+    def source(self, name: str) -> Source:
+        return self.sources.get(name, "default")
 
     @property
     def model_names(self) -> tuple[str, ...]:
@@ -219,7 +244,8 @@ class Settings:
         return EngineSettings(model_folder=str(model_folder), **values)
 
 
-_KINDS: Mapping[str, Kind] = {each.name: each.metadata["kind"] for each in fields(Settings)}
+SETTING_FIELDS = tuple(each for each in fields(Settings) if "kind" in each.metadata)
+_KINDS: Mapping[str, Kind] = {each.name: each.metadata["kind"] for each in SETTING_FIELDS}
 
 
 def flag_name(name: str) -> str:
@@ -235,16 +261,19 @@ def load_settings(
 ) -> Settings:
     """A flag beats a variable, which beats the file. A bad value is refused even if beaten."""
     values: dict[str, Any] = {}
+    sources: dict[str, Source] = {}
     if config_file := config_file or _variable(environ, CONFIG_VARIABLE):
         for name, value in _read_file(config_file).items():
             values[name] = _parse(name, value, f"{name} in {config_file}")
+            sources[name] = "file"
     for name, kind in _KINDS.items():
         if text := _variable(environ, variable_name(name)):
-            value = text.split() if kind is NAMES else text
-            values[name] = _parse(name, value, variable_name(name))
+            values[name] = _parse(name, _split(kind, text), variable_name(name))
+            sources[name] = "variable"
     for name, value in flags.items():
         values[name] = _parse(name, value, flag_name(name))
-    return Settings(**values)
+        sources[name] = "flag"
+    return Settings(**values, sources=sources)
 
 
 @dataclass(frozen=True, repr=False)
@@ -287,10 +316,17 @@ def _variable(environ: Mapping[str, str], variable: str) -> str | None:
     return text if text.strip() and not text.startswith("tcp://") else None
 
 
+def _split(kind: Kind, text: str) -> str | list[str]:
+    """A variable's names are parted by spaces, and its files as in PATH."""
+    if kind is NAMES:
+        return text.split()
+    return [part for part in text.split(os.pathsep) if part.strip()] if kind.repeats else text
+
+
 def _parse(name: str, value: object, source: str) -> Any:
     kind = _KINDS[name]
     try:
-        if kind is NAMES:
+        if kind.repeats:
             items = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
             return tuple(dict.fromkeys(_parse_scalar(kind, item) for item in items))
         return _parse_scalar(kind, value)

@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from kvgrove_tenants.callers import Admin
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.own_values import dumped, loaded
-from kvgrove_tenants.paging import Page, PageQuery, bad_cursor, page_of
+from kvgrove_tenants.paging import Page, PageQuery, page_of
 from kvgrove_tenants.tables import MAX_NAME_CHARS, AuditRow
 
 
@@ -73,10 +73,8 @@ class AuditLog:
     async def page(self, query: AuditQuery) -> Page[AuditEntry]:
         """Newest first."""
         rows = select(AuditRow).order_by(AuditRow.id.desc()).limit(query.limit + 1)
-        if after := query.after():
-            if not (after.isdecimal() and len(after) < 19):
-                raise bad_cursor()
-            rows = rows.where(AuditRow.id < int(after))
+        if (after := query.after_number()) is not None:
+            rows = rows.where(AuditRow.id < after)
         if query.target:
             rows = rows.where(AuditRow.target == _storable(query.target))
         async with self.database.reading() as session:

@@ -1,19 +1,21 @@
 """Every key and its holder in memory, kept current by following the audit log."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from kvgrove_tenants.admin_keys import scopes_of
+from kvgrove_tenants.cache_terms import cache_values, settings_of
+from kvgrove_tenants.cache_versions import last_version
 from kvgrove_tenants.callers import Admin, Caller
 from kvgrove_tenants.database import Database
-from kvgrove_tenants.own_values import loaded, quota_of, terms_of
+from kvgrove_tenants.own_values import Values, loaded, quota_of, terms_of
 from kvgrove_tenants.tables import AdminKeyRow, AuditRow, PlanRow, TenantKeyRow, TenantRow
 from kvgrove_tenants.vault import Vault
 
@@ -21,11 +23,12 @@ from kvgrove_tenants.vault import Vault
 _MAX_ENTRIES = 1000
 
 
-@dataclass
+@dataclass(eq=False)
 class _Plan:
     """Shared by its tenants, so that editing it costs the same for any number of them."""
 
     own_json: str
+    cache_values: Values
 
 
 @dataclass(slots=True)
@@ -35,7 +38,20 @@ class _Tenant:
     own_json: str
     wrapped_data_key: bytes
     plan: _Plan
+    cache_values: Values
     digests: list[str] = field(default_factory=list)
+
+
+class CacheValues(NamedTuple):
+    """The cache fields that are set for one tenant. The dictionaries never change."""
+
+    name: str
+    plan: Values
+    own: Values
+
+    @property
+    def in_effect(self) -> Values:
+        return self.plan | self.own
 
 
 @dataclass(slots=True)
@@ -58,11 +74,18 @@ class _Rows:
     keys: Sequence[Any]
     plans: Sequence[Any]
     admins: Sequence[Any]
+    cache_version: tuple[int, str]
 
 
 class Directory:
     def __init__(self, database: Database, vault: Vault) -> None:
         self.on_tenant_deleted: Callable[[str], object] = lambda tenant_id: None
+        # It gets the tenants whose cache values may have changed, and which of them are new.
+        self.on_cache_change: Callable[[Collection[str], Collection[str]], object] = (
+            lambda tenant_ids, new_ids: None
+        )
+        self.cache_version = 0
+        self.cache_settings: Values = {}  # those that were set over REST
         self._database = database
         self._vault = vault
         self._turn = asyncio.Lock()
@@ -105,6 +128,11 @@ class Directory:
         """By id."""
         return {tenant.id: tenant.name for tenant in self._tenants.values()}
 
+    def cache_values(self, tenant_id: str) -> CacheValues | None:
+        if (tenant := self._tenants.get(tenant_id)) is None:
+            return None
+        return CacheValues(tenant.name, tenant.plan.cache_values, tenant.cache_values)
+
     async def catch_up(self) -> None:
         """Take in all that was committed before the call. One query, if that is nothing new."""
         async with self._turn:
@@ -144,20 +172,40 @@ class Directory:
             self._holders.pop(digest, None)
 
         for tenant_id, name, own_json, wrapped, plan_id, plan_json in rows.tenants:
-            plan = self._plans.setdefault(plan_id, _Plan(plan_json or "{}"))
-            self._tenants[tenant_id] = _Tenant(tenant_id, name, own_json, wrapped, plan)
-        for plan_id, own_json in rows.plans:
-            if plan_id in self._plans:
-                self._plans[plan_id].own_json = own_json
+            if (plan := self._plans.get(plan_id)) is None:
+                plan_json = plan_json or "{}"
+                plan = self._plans[plan_id] = _Plan(plan_json, cache_values(plan_json))
+            self._tenants[tenant_id] = _Tenant(
+                tenant_id, name, own_json, wrapped, plan, cache_values(own_json)
+            )
+        on_edited_plans = self._edit_plans(rows.plans)
         for key in rows.keys:
             self._add_key(key)
         for admin_id, name, digest, scopes_json in rows.admins:
             self._admin_digests[admin_id] = digest
             self._holders[digest] = Admin(name, frozenset(scopes_of(scopes_json)))
 
+        self.cache_version, settings_json = rows.cache_version
+        self.cache_settings = settings_of(settings_json)
+
+        old_ids, read_ids = {each.id for each in dropped}, {each[0] for each in rows.tenants}
+        self.on_cache_change(old_ids | read_ids | on_edited_plans, read_ids - old_ids)
         for tenant in dropped:
             if tenant.id not in self._tenants:
                 self.on_tenant_deleted(tenant.id)
+
+    def _edit_plans(self, rows: Sequence[Any]) -> set[str]:
+        """Returns the tenants on the plans whose cache values have changed."""
+        edited = set()
+        for plan_id, own_json in rows:
+            if (plan := self._plans.get(plan_id)) is not None:
+                plan.own_json = own_json
+                if plan.cache_values != (values := cache_values(own_json)):
+                    plan.cache_values = values
+                    edited.add(plan)
+        if not edited:
+            return set()
+        return {tenant.id for tenant in self._tenants.values() if tenant.plan in edited}
 
     def _add_key(self, key: Any) -> None:
         if (tenant := self._tenants.get(key.tenant_id)) is None:
@@ -182,4 +230,5 @@ async def _read(session: AsyncSession, ids: set[str] | None) -> _Rows:
         await rows(select(TenantKeyRow.__table__), TenantKeyRow.tenant_id),
         await rows(select(plan.id, plan.own_json), plan.id),
         await rows(select(admin.id, admin.name, admin.digest, admin.scopes_json), admin.id),
+        await last_version(session),
     )

@@ -4,7 +4,7 @@ They are stored as JSON, as they were given. What this release cannot read there
 value from a later one, has no effect but is kept.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -17,17 +17,27 @@ from kvgrove_tenants.terms import Quota, Terms
 Values = dict[str, Any]
 
 UNLIMITED = "unlimited"
+# The fields that take that word.
+LIMITS = frozenset(
+    {
+        *Quota.__struct_fields__,
+        "cache_max_tokens",
+        "cache_max_pinned_tokens",
+        "cache_max_idle_seconds",
+    }
+)
 MAX_METADATA_BYTES = 16384
 MAX_METADATA_DEPTH = 16
 
 _TYPES: dict[str, Any] = {field.name: field.type for field in structs.fields(Terms)}
 
 
-def changes_shape(name: str, *more_fields: Any) -> type[Struct]:
+def changes_shape(name: str, *more_fields: Any, only: Collection[str] = _TYPES) -> type[Struct]:
     """The shape of a change: any field of `Terms`, where null gives up the own value."""
     fields = []
-    for field, kind in _TYPES.items():
-        if field in Quota.__struct_fields__:
+    for field in only:
+        kind = _TYPES[field]
+        if field in LIMITS:
             kind = kind | Literal["unlimited"]
         fields.append((field, kind | None | UnsetType, UNSET))
     return msgspec.defstruct(
@@ -51,11 +61,18 @@ def terms_of(*layers_json: str) -> Terms:
     """Later layers win."""
     values: Values = {}
     for layer in layers_json:
-        for field, value in loaded(layer).items():
-            if field in _TYPES:
-                with suppress(msgspec.ValidationError):
-                    values[field] = _read(field, value)
+        values |= read_values(layer, _TYPES)
     return Terms(**values)
+
+
+def read_values(own_json: str, fields: Collection[str]) -> Values:
+    """Those of `fields` that are set, as `Terms` holds them."""
+    values = {}
+    for field, value in loaded(own_json).items():
+        if field in fields:
+            with suppress(msgspec.ValidationError):
+                values[field] = _read(field, value)
+    return values
 
 
 def quota_of(stored: Values) -> Quota:
@@ -71,7 +88,7 @@ def dumped(value: object) -> str:
 
 
 def _read(field: str, value: object) -> object:
-    if field in Quota.__struct_fields__ and value == UNLIMITED:
+    if field in LIMITS and value == UNLIMITED:
         return None
     if _TYPES[field] is Quota:
         return quota_of(msgspec.convert(value, Values))

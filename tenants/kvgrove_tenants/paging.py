@@ -15,15 +15,19 @@ class PageQuery(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     cursor: Annotated[str, Meta(description="The `next_cursor` of the page before.")] = ""
 
-    def after(self) -> str:
+    def after(self, is_key: Callable[[str], bool] = is_name) -> str:
         """The sort key in the cursor, or empty for the first page."""
         try:
             key = bytes.fromhex(self.cursor).decode()
         except ValueError:
             raise bad_cursor() from None
-        if self.cursor and not is_name(key):
+        if self.cursor and not is_key(key):
             raise bad_cursor()
         return key
+
+    def after_number(self) -> int | None:
+        key = self.after(lambda key: key.isdecimal() and len(key) < 19)
+        return int(key) if key else None
 
 
 class Page(Struct, Generic[Item], kw_only=True):

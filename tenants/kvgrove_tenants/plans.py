@@ -7,11 +7,13 @@ from msgspec import structs
 from sqlalchemy import func, select
 
 from kvgrove_tenants import names
-from kvgrove_tenants.audit import AuditLog
+from kvgrove_tenants.audit import AuditLog, Change
+from kvgrove_tenants.cache_versions import CacheDifference, add_version, difference
 from kvgrove_tenants.callers import Admin
 from kvgrove_tenants.own_values import Values, changed, loaded, terms_of
 from kvgrove_tenants.paging import Page, PageQuery, page_of
 from kvgrove_tenants.refusals import Conflict
+from kvgrove_tenants.reserves import Reserves, check_plan
 from kvgrove_tenants.tables import PlanRow, TenantRow
 from kvgrove_tenants.terms import Terms
 
@@ -25,11 +27,13 @@ class Plan(Terms, frozen=True, kw_only=True, forbid_unknown_fields=False):
 
 
 class Plans:
-    def __init__(self, log: AuditLog) -> None:
+    def __init__(self, log: AuditLog, reserves: Reserves) -> None:
         self._log = log
+        self._reserves = reserves
 
     async def create(self, admin: Admin, name: str, values: Mapping[str, object]) -> Plan:
         own_json = changed("{}", values)
+        check_plan(name, "{}", own_json)
         async with self._log.change(admin) as change:
             await names.check_free(change.session, PlanRow, name)
             row = PlanRow(id=uuid.uuid4().hex, name=name, own_json=own_json, created_at=change.now)
@@ -50,9 +54,9 @@ class Plans:
     async def update(self, admin: Admin, name: str, changes: Mapping[str, object]) -> Plan:
         async with self._log.change(admin) as change:
             row = await names.require(change.session, PlanRow, name)
-            before = loaded(row.own_json)
-            row.own_json = changed(row.own_json, changes)
-            change.record("plan.update", name, row.id, before, loaded(row.own_json))
+            async with self._reserves.guarding(change.session, TenantRow.plan_id == row.id):
+                edited = edit_plan(change, row, changes)
+            await add_version(change, [edited])
             return _plan_of(row)
 
     async def delete(self, admin: Admin, name: str) -> None:
@@ -69,6 +73,14 @@ class Plans:
                 )
             await change.session.delete(row)
             change.record("plan.delete", name, row.id, loaded(row.own_json), None)
+
+
+def edit_plan(change: Change, row: PlanRow, changes: Mapping[str, object]) -> CacheDifference:
+    """The caller guards the reserves, and adds the version."""
+    before_json, row.own_json = row.own_json, changed(row.own_json, changes)
+    check_plan(row.name, before_json, row.own_json)
+    change.record("plan.update", row.name, row.id, loaded(before_json), loaded(row.own_json))
+    return difference("plan", row.id, row.name, before_json, row.own_json)
 
 
 def _plan_of(row: PlanRow) -> Plan:

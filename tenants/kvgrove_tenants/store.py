@@ -17,9 +17,11 @@ from kvgrove_tenants.admin_keys import (
     insert_admin_key,
 )
 from kvgrove_tenants.audit import AuditLog
+from kvgrove_tenants.cache_settings import CacheSettings
 from kvgrove_tenants.callers import Admin
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.plans import Plans
+from kvgrove_tenants.reserves import Reserves
 from kvgrove_tenants.tables import AdminKeyRow, TenantRow
 from kvgrove_tenants.tenant_keys import TenantKeys
 from kvgrove_tenants.tenants import Tenants
@@ -42,8 +44,10 @@ class TenantStore:
         self.vault = vault
         self.clock = clock
         self.log = AuditLog(database, clock)
-        self.plans = Plans(self.log)
-        self.tenants = Tenants(self.log, vault)
+        self.reserves = Reserves()
+        self.plans = Plans(self.log, self.reserves)
+        self.tenants = Tenants(self.log, vault, self.reserves)
+        self.cache = CacheSettings(self.log, self.reserves)
         self.keys = TenantKeys(self.log)
         self.admin_keys = AdminKeys(self.log)
 

@@ -9,11 +9,13 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 from kvgrove_tenants import keys, names
 from kvgrove_tenants.audit import AuditLog, Change
+from kvgrove_tenants.cache_versions import CacheDifference, add_version, difference
 from kvgrove_tenants.callers import Admin
 from kvgrove_tenants.idempotency import Attempt
 from kvgrove_tenants.own_values import Values, changed, loaded, terms_of
 from kvgrove_tenants.paging import Page, PageQuery, page_of
 from kvgrove_tenants.refusals import Conflict, InvalidField
+from kvgrove_tenants.reserves import Reserves
 from kvgrove_tenants.tables import PlanRow, TenantKeyRow, TenantRow
 from kvgrove_tenants.tenant_keys import NewKey, insert_key
 from kvgrove_tenants.terms import Terms
@@ -39,9 +41,10 @@ class CreatedTenant(Tenant, frozen=True, kw_only=True):
 class Tenants:
     """`values` and `changes` hold `plan` and fields of a `changes_shape`."""
 
-    def __init__(self, log: AuditLog, vault: Vault) -> None:
+    def __init__(self, log: AuditLog, vault: Vault, reserves: Reserves) -> None:
         self._log = log
         self._vault = vault
+        self._reserves = reserves
 
     async def create(
         self, admin: Admin, name: str, values: Mapping[str, object], idempotency_key: str = ""
@@ -63,9 +66,10 @@ class Tenants:
         plan = await _plan_named(change.session, values.get("plan"))
         row.plan_id = plan.id if plan else None
         row.wrapped_data_key = self._vault.new_data_key(row.id)
-        change.session.add(row)
-        await change.session.flush()
-        change.record("tenant.create", name, row.id, None, _state(row, plan))
+        async with self._reserves.guarding(change.session, TenantRow.id == row.id):
+            change.session.add(row)
+            await change.session.flush()
+        change.record("tenant.create", name, row.id, None, _state(row, _name_of(plan)))
         api_key = attempt.remember(row) if idempotency_key else keys.new_tenant_key()
         insert_key(change, row, NewKey(), api_key)
         return CreatedTenant(**structs.asdict(_tenant_of(row, plan)), api_key=api_key)
@@ -90,22 +94,33 @@ class Tenants:
     async def update(self, admin: Admin, name: str, changes: Mapping[str, object]) -> Tenant:
         async with self._log.change(admin) as change:
             row = await names.require(change.session, TenantRow, name)
-            plan = await _plan_of(change.session, row)
-            before = _state(row, plan)
+            old_plan = plan = await _plan_of(change.session, row)
             if "plan" in changes:
                 plan = await _plan_named(change.session, changes["plan"])
+            async with self._reserves.guarding(change.session, TenantRow.id == row.id):
                 row.plan_id = plan.id if plan else None
-            row.own_json = changed(row.own_json, _without_plan(changes))
-            change.record("tenant.update", name, row.id, before, _state(row, plan))
+                values = _without_plan(changes)
+                edited = edit_tenant(change, row, values, _name_of(old_plan), _name_of(plan))
+            await add_version(change, [edited])
             return _tenant_of(row, plan)
 
     async def delete(self, admin: Admin, name: str) -> None:
         """Its keys and its data key go with it."""
         async with self._log.change(admin) as change:
             row = await names.require(change.session, TenantRow, name)
-            before = _state(row, await _plan_of(change.session, row))
+            before = _state(row, _name_of(await _plan_of(change.session, row)))
             await change.session.delete(row)
             change.record("tenant.delete", name, row.id, before, None)
+
+
+def edit_tenant(
+    change: Change, row: TenantRow, values: Values, old_plan: str | None, plan: str | None
+) -> CacheDifference:
+    """The plans' names are for the log. The caller guards the reserves, and adds the version."""
+    before, before_json = _state(row, old_plan), row.own_json
+    row.own_json = changed(before_json, values)
+    change.record("tenant.update", row.name, row.id, before, _state(row, plan))
+    return difference("tenant", row.id, row.name, before_json, row.own_json)
 
 
 async def _repeated(session: AsyncSession, row: TenantRow, api_key: str) -> CreatedTenant:
@@ -135,8 +150,12 @@ def _without_plan(values: Mapping[str, object]) -> Values:
     return {field: value for field, value in values.items() if field != "plan"}
 
 
-def _state(row: TenantRow, plan: PlanRow | None) -> Values:
-    return {"id": row.id, "plan": plan.name if plan else None, **loaded(row.own_json)}
+def _name_of(plan: PlanRow | None) -> str | None:
+    return plan.name if plan else None
+
+
+def _state(row: TenantRow, plan_name: str | None) -> Values:
+    return {"id": row.id, "plan": plan_name, **loaded(row.own_json)}
 
 
 def _tenant_of(row: TenantRow, plan: PlanRow | None) -> Tenant:
@@ -144,7 +163,7 @@ def _tenant_of(row: TenantRow, plan: PlanRow | None) -> Tenant:
         id=row.id,
         name=row.name,
         created_at=row.created_at,
-        plan=plan.name if plan else None,
+        plan=_name_of(plan),
         own=loaded(row.own_json),
         **structs.asdict(terms_of(plan.own_json if plan else "{}", row.own_json)),
     )

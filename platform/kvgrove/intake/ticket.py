@@ -13,6 +13,9 @@ from kvgrove.intake.uploads import Upload
 
 Stage = Literal["reading", "preparing", "queued", "running"]
 
+_EVERY_SESSION = ""
+_REMEMBERED_PURGES = 256
+
 
 class Ticket:
     def __init__(
@@ -32,6 +35,7 @@ class Ticket:
         self.body_read = False
         self.generation: Generation | None = None
         self.deadline_seconds = float("inf")  # from `received_at`
+        self.purges: set[str] = set()  # the sessions closed since it arrived
         self._on_abort = on_abort
         self._failure: Refusal | None = None
         self._closed = False
@@ -50,6 +54,14 @@ class Ticket:
         if self.generation is not None:
             return self.generation.stopped
         return self._closed or self._failure is not None
+
+    def note_purge(self, session_id: str) -> None:
+        """Without an id, all of its tenant's cache was purged. Too many count as that too."""
+        is_full = len(self.purges) >= _REMEMBERED_PURGES
+        self.purges.add(_EVERY_SESSION if is_full else session_id)
+
+    def was_purged(self, session_id: str) -> bool:
+        return _EVERY_SESSION in self.purges or session_id in self.purges
 
     def shorten_deadline(self, seconds: float) -> None:
         if self.ended or seconds >= self.deadline_seconds:

@@ -1,0 +1,237 @@
+"""Keeps the worker's cache under the rules that settings and tenants' terms add up to."""
+
+import asyncio
+import logging
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from msgspec import structs
+
+from kvgrove.cluster.client import WorkerClient
+from kvgrove.intake.cache_bounds import CacheBounds
+from kvgrove.intake.caching import without_storing
+from kvgrove.intake.context_limit import ContextLimit
+from kvgrove.intake.preparation import PreparedRequest, too_long
+from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.intake.ticket import Ticket
+from kvgrove.intake.watching import Watcher
+from kvgrove.protocol import Stats
+from kvgrove.settings import Settings, Source
+from kvgrove_radix.node import OPERATOR
+from kvgrove_radix.report import SessionReport
+from kvgrove_radix.rules import Rules, Share
+from kvgrove_tenants.callers import Caller
+from kvgrove_tenants.directory import Directory
+from kvgrove_tenants.own_values import Values
+from kvgrove_tenants.store import TenantStore
+
+# For each field of `Terms` that the worker needs, its name in a `Share`.
+SHARE_FIELDS = {
+    "weight": "weight",
+    "cache_reserved_tokens": "reserved_tokens",
+    "cache_max_tokens": "max_tokens",
+    "cache_max_pinned_tokens": "max_pinned_tokens",
+    "cache_max_idle_seconds": "max_idle_seconds",
+    "session_ttl_seconds": "session_ttl_seconds",
+    "max_sessions": "max_sessions",
+}
+_STARTUP_NAMES = {
+    "policy": "eviction_policy",
+    "max_pinned_fraction": "max_pinned_fraction",
+    "session_branches": "session_branches",
+}
+_DEFAULT_SHARE = Share()
+# Rules travel whole, so the shares of new tenants wait for company, or until they are needed.
+_NEWCOMER_SECONDS = 0.5
+
+
+class Sourced(NamedTuple):
+    values: Values
+    sources: dict[str, Source | Literal["rest"]]
+
+
+class CacheControl:
+    """Lives on the event loop. What needs the worker is refused until `attach`."""
+
+    def __init__(
+        self,
+        store: TenantStore,
+        directory: Directory,
+        tickets: Mapping[str, Ticket],
+        watchers: Sequence[Watcher],
+        settings: Settings | None = None,
+    ) -> None:
+        """`tickets` and `watchers` are the gateway's own, and go on changing."""
+        self._directory = directory
+        self._tickets = tickets
+        self._watchers = watchers
+        self._startup = settings or Settings()
+        self._shares: dict[str, Share] = {}  # those that differ from the default
+        self._rules: Rules | None = None
+        self._attached: tuple[WorkerClient, CacheBounds] | None = None
+        self._newcomers: set[str] = set()  # the worker has yet to hear of their shares
+        self._timer: asyncio.TimerHandle | None = None
+        self._settings = self.settings().values
+        self._update_shares(directory.tenant_names())
+        directory.on_cache_change = self._follow
+        store.reserves.pool_tokens = lambda: self.worker.info.capacity_tokens
+
+    def attach(self, worker: WorkerClient) -> None:
+        """Call it before anything is submitted."""
+        self._attached = worker, CacheBounds(worker.info, self._startup.block_size)
+        self._send()
+        reserved_tokens = sum(share.reserved_tokens for share in self._shares.values())
+        if reserved_tokens > worker.info.capacity_tokens:
+            logging.getLogger(__name__).warning(
+                "Tenants reserve %d tokens, and the KV pool holds %d. Each gets %.0f%% of its "
+                "cache_reserved_tokens until reserves are lowered or the pool is larger.",
+                reserved_tokens,
+                worker.info.capacity_tokens,
+                100 * worker.info.capacity_tokens // reserved_tokens,
+            )
+
+    @property
+    def worker(self) -> WorkerClient:
+        return self._loaded()[0]
+
+    @property
+    def rules(self) -> Rules:
+        """Those in force. The object never changes, so a thread may read it."""
+        if self._rules is None:
+            self._rules = Rules(shares=dict(self._shares), **self._settings)
+        return self._rules
+
+    def settings(self) -> Sourced:
+        """A value that was set over REST beats the one that the server was started with."""
+        found = Sourced({}, {})
+        stored = self._directory.cache_settings
+        for name, startup_name in _STARTUP_NAMES.items():
+            found.values[name] = stored.get(name, getattr(self._startup, startup_name))
+            found.sources[name] = "rest" if name in stored else self._startup.source(startup_name)
+        return found
+
+    async def stats(self, tenant_id: str | None = None) -> Stats:
+        if tenant_id in self._newcomers or (tenant_id is None and self._newcomers):
+            self._send()
+        return await self.worker.stats(tenant_id)
+
+    # A request's way
+
+    def context_limit(self, caller: Caller) -> ContextLimit:
+        """The model's, or the tenant's cap or partition. Call it before submitting for one."""
+        if caller.tenant_id in self._newcomers:
+            self._send()
+        return self._loaded()[1].context_limit(caller.tenant_id)
+
+    async def check_room(self, caller: Caller, prepared: PreparedRequest) -> None:
+        """Refuse a prompt that pins and others' reserves leave no room for, even if nothing ran.
+
+        All that pins or publishes must pass here, so that other prompts are known to be in doubt.
+        """
+        worker, bounds = self._loaded()
+        tenant_id = caller.tenant_id
+        sure_tokens = bounds.sure_tokens(tenant_id)
+        doubtful = [each for each in prepared.prompts if len(each.token_ids) >= sure_tokens]
+        answers = await asyncio.gather(
+            *(
+                worker.look_up(each.caching.namespace(tenant_id), each.token_ids)
+                for each in doubtful
+            )
+        )
+        for prompt, answer in zip(doubtful, answers, strict=True):
+            if (tokens := len(prompt.token_ids)) > answer.room_tokens:
+                limit = ContextLimit(
+                    answer.room_tokens,
+                    f"The maximum context length is now {answer.room_tokens} tokens, because "
+                    "pinned prefixes and reserved shares take the rest of the KV cache",
+                )
+                raise too_long(tokens, f"{tokens} tokens", prepared.prompt_param, limit)
+        for prompt in prepared.prompts:
+            if prompt.caching.pin or tenant_id == OPERATOR.tenant_id:
+                bounds.expect_pin(len(prompt.token_ids))
+
+    def after_purges(self, ticket: Ticket, prepared: PreparedRequest) -> PreparedRequest:
+        """The request as it must be submitted. Await nothing until it has been."""
+        if not ticket.purges:
+            return prepared
+        prompts = [
+            structs.replace(each, caching=without_storing(each.caching))
+            if ticket.was_purged(each.caching.session_id)
+            else each
+            for each in prepared.prompts
+        ]
+        return structs.replace(prepared, prompts=prompts)
+
+    # Purges
+
+    async def purge(self, tenant_id: str | None) -> int:
+        """Remove all that is not pinned, of one tenant or of all. Returns the tokens."""
+        worker = self.worker
+        self._announce_purge(tenant_id, "")
+        return await worker.purge(tenant_id)
+
+    async def close_session(self, tenant_id: str, session_id: str) -> SessionReport | None:
+        """Remove what only it has used. Returns it as it was, or None if there is none."""
+        worker = self.worker
+        self._announce_purge(tenant_id, session_id)
+        return await worker.session(tenant_id, session_id, "close")
+
+    def _announce_purge(self, tenant_id: str | None, session_id: str) -> None:
+        """The worker sees to the requests that it has. These are still on their way to it."""
+        for ticket in self._tickets.values():
+            if ticket.generation is None and tenant_id in (None, ticket.caller.tenant_id):
+                ticket.note_purge(session_id)
+        for watcher in self._watchers:
+            watcher.purged(tenant_id, session_id)
+
+    # Following changes
+
+    def _follow(self, tenant_ids: Collection[str], new_ids: Collection[str]) -> None:
+        changed = self._update_shares(tenant_ids)
+        settings, self._settings = self._settings, self.settings().values
+        if not changed and settings == self._settings:
+            return
+        self._rules = None
+        if self._attached is None:
+            return
+        if settings != self._settings or not changed.issubset(new_ids):
+            self._send()
+        else:
+            self._newcomers |= changed
+            if self._timer is None:
+                self._timer = asyncio.get_running_loop().call_later(_NEWCOMER_SECONDS, self._send)
+
+    def _update_shares(self, tenant_ids: Iterable[str]) -> set[str]:
+        """Returns the tenants whose shares are not what they were."""
+        changed = set()
+        for tenant_id in tenant_ids:
+            values = self._directory.cache_values(tenant_id)
+            share = _DEFAULT_SHARE if values is None else share_of(values.in_effect)
+            if share != self._shares.pop(tenant_id, _DEFAULT_SHARE):
+                changed.add(tenant_id)
+            if share != _DEFAULT_SHARE:
+                self._shares[tenant_id] = share
+        return changed
+
+    def _send(self) -> None:
+        assert self._attached is not None
+        worker, bounds = self._attached
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._newcomers = None, set()
+        bounds.configure(self.rules)
+        if worker.alive:
+            worker.configure(self.rules)
+
+    def _loaded(self) -> tuple[WorkerClient, CacheBounds]:
+        if self._attached is None:
+            raise Refusal(Cause.LOADING, "The model is still loading. Try again shortly.")
+        if not self._attached[0].alive:
+            raise Refusal(Cause.ENGINE_FAILED, "The engine has stopped. The log has the cause.")
+        return self._attached
+
+
+def share_of(values: Mapping[str, Any]) -> Share:
+    """From fields of `Terms`. Those that are missing have their defaults."""
+    given = {name: values[field] for field, name in SHARE_FIELDS.items() if field in values}
+    return Share(**given) if given else _DEFAULT_SHARE

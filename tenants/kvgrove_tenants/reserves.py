@@ -1,0 +1,101 @@
+"""Keeps each reserve within its tenant's cap, and their sum within the pool."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, case, func, or_, select, true
+from sqlalchemy.ext.asyncio import AsyncSession
+
+from kvgrove_tenants.own_values import read_values
+from kvgrove_tenants.refusals import InvalidField
+from kvgrove_tenants.tables import PlanRow, TenantRow
+
+_RESERVE, _CAP = _FIELDS = ("cache_reserved_tokens", "cache_max_tokens")
+
+
+class _Bounds(NamedTuple):
+    reserved_tokens: int
+    max_tokens: int | None
+
+    @classmethod
+    def of(cls, *layers_json: str) -> "_Bounds":
+        values = {k: v for layer in layers_json for k, v in read_values(layer, _FIELDS).items()}
+        return cls(values.get(_RESERVE, 0), values.get(_CAP))
+
+    def check(self, whose: str) -> None:
+        if self.max_tokens is not None and self.reserved_tokens > self.max_tokens:
+            raise InvalidField(
+                _RESERVE,
+                f"of {whose} would be {self.reserved_tokens}, which is more than its `{_CAP}` of "
+                f"{self.max_tokens}. Lower the reserve, or raise the cap",
+            )
+
+
+class _Census(NamedTuple):
+    tenants: Counter[_Bounds]
+    examples: dict[_Bounds, str]  # one tenant's name
+
+    @property
+    def reserved_tokens(self) -> int:
+        return sum(bounds.reserved_tokens * count for bounds, count in self.tenants.items())
+
+
+class Reserves:
+    def __init__(self) -> None:
+        # The server sets it. It may raise, if the pool's size is not known yet.
+        self.pool_tokens: Callable[[], int] | None = None
+
+    @asynccontextmanager
+    async def guarding(
+        self, session: AsyncSession, affected: ColumnElement[bool]
+    ) -> AsyncIterator[None]:
+        """Refuse what the block does to the `affected` tenants, if it makes anything worse.
+
+        `session` is a writer's, so no other change comes between the sums and the commit.
+        """
+        before = await _census(session, affected)
+        yield
+        after = await _census(session, affected)
+        for bounds in after.tenants - before.tenants:
+            bounds.check(f"the tenant {after.examples[bounds]!r}")
+        added_tokens = after.reserved_tokens - before.reserved_tokens
+        if added_tokens <= 0 or self.pool_tokens is None:
+            return
+        pool_tokens, total_tokens = self.pool_tokens(), (await _census(session)).reserved_tokens
+        if total_tokens > pool_tokens:
+            raise InvalidField(
+                _RESERVE,
+                f"would add up to {total_tokens} over all tenants, and the KV pool holds "
+                f"{pool_tokens} tokens: {total_tokens - added_tokens} are reserved now, and this "
+                f"change adds {added_tokens}. Lower a reserve, or raise --kv-cache-tokens",
+            )
+
+
+def check_plan(name: str, before_json: str, after_json: str) -> None:
+    if (bounds := _Bounds.of(after_json)) != _Bounds.of(before_json):
+        bounds.check(f"the plan {name!r:.140}")
+
+
+async def _census(session: AsyncSession, affected: ColumnElement[bool] | None = None) -> _Census:
+    """Of tenants that may have a reserve. The database folds those with equal values into one."""
+    own, plan = TenantRow.own_json, PlanRow.own_json
+    has_bounds = or_(own.contains(_RESERVE), own.contains(_CAP))
+    rows = (
+        select(TenantRow.name, plan.label("plan"), case((has_bounds, own), else_="{}").label("own"))
+        .select_from(TenantRow)
+        .outerjoin(PlanRow)
+        .where(true() if affected is None else affected)
+        .where(or_(own.contains(_RESERVE), plan.contains(_RESERVE)))
+        .subquery()
+    )
+    groups = select(rows.c.plan, rows.c.own, func.count(), func.min(rows.c.name))
+    census = _Census(Counter(), {})
+    for plan_json, own_json, count, name in await session.execute(
+        groups.group_by(rows.c.plan, rows.c.own)
+    ):
+        bounds = _Bounds.of(plan_json or "{}", own_json)
+        census.tenants[bounds] += count
+        census.examples[bounds] = name
+    return census
