@@ -6,7 +6,8 @@ That can take minutes, and a supervisor would kill a server whose /live did not 
 from litestar.response.base import ASGIResponse
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from kvgrove.api.errors import error_body
+from kvgrove.api.context import speaks_anthropic, with_request_ids
+from kvgrove.api.errors import anthropic_error_body, error_body
 from kvgrove.intake.refusal import Cause, Refusal
 
 
@@ -15,11 +16,20 @@ class OpeningApp:
         self.app: ASGIApp | None = None  # once set, it gets every request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self.app or _answer(scope["path"]))(scope, receive, send)
+        await (self.app or _while_opening)(scope, receive, send)
 
 
-def _answer(path: str) -> ASGIApp:
-    if path == "/live":
+@with_request_ids
+async def _while_opening(scope: Scope, receive: Receive, send: Send) -> None:
+    await _answer(scope)(scope, receive, send)
+
+
+def _answer(scope: Scope) -> ASGIApp:
+    if scope["path"] == "/live":
         return ASGIResponse(body=b'{"status":"live"}')
-    body = error_body(Refusal(Cause.LOADING, "The server is opening its database."))
+    refusal = Refusal(Cause.LOADING, "The server is opening its database.")
+    if speaks_anthropic(scope):
+        body = anthropic_error_body(refusal, scope["state"]["request_id"])
+    else:
+        body = error_body(refusal)
     return ASGIResponse(body=body, status_code=503, headers={"retry-after": "1"})

@@ -13,6 +13,7 @@ from litestar.types import ASGIApp, Message, Receive, Scope, Send
 from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.standing import Standing
 from kvgrove_tenants.callers import Admin, Caller
+from kvgrove_tenants.keys import is_well_formed
 
 HttpRequest = Request[Any, Any, Any]
 Connection = ASGIConnection[Any, Any, Any, Any]
@@ -22,6 +23,19 @@ READ = {"scope": "read"}
 PROVISION = {"scope": "provision"}
 OPERATE = {"scope": "operate"}
 
+MESSAGES_PATH = "/v1/messages"
+_OPENAI_PATHS = ("/v1/chat/", "/v1/completions", "/v1/responses")
+
+
+def speaks_anthropic(scope: Scope) -> bool:
+    """On the routes that are neither vendor's alone, Anthropic's clients are known by a header."""
+    path = scope["path"]
+    if f"{path}/".startswith(f"{MESSAGES_PATH}/"):
+        return True
+    return not path.startswith(_OPENAI_PATHS) and any(
+        name == b"anthropic-version" for name, _ in scope["headers"]
+    )
+
 
 def with_request_ids(app: ASGIApp) -> ASGIApp:
     """Wrap the whole app, because Litestar's middleware never sees a request it cannot route."""
@@ -29,10 +43,13 @@ def with_request_ids(app: ASGIApp) -> ASGIApp:
     async def identified(scope: Scope, receive: Receive, send: Send) -> None:
         request_id = f"req_{secrets.token_hex(16)}"
         scope.setdefault("state", {}).update(request_id=request_id, received_at=time.monotonic())
+        id_headers = [(b"x-request-id", request_id.encode())]
+        if speaks_anthropic(scope):
+            id_headers.append((b"request-id", request_id.encode()))
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                message["headers"] = [*message["headers"], *id_headers]
             return send(message)
 
         await app(scope, receive, send_with_id)
@@ -68,7 +85,7 @@ def admin_of(connection: Connection) -> Admin:
 
 
 async def tenant_guard(connection: Connection, handler: BaseRouteHandler) -> None:
-    authenticator, key = gateway_of(connection).authenticator, _bearer_key(connection) or ""
+    authenticator, key = gateway_of(connection).authenticator, _tenant_key(connection)
     await authenticator.tenant(key)
     standing = Standing(authenticator.directory, key)
     caller = standing.require(while_suspended=bool(handler.opt.get("while_suspended")))
@@ -82,9 +99,17 @@ async def admin_guard(connection: Connection, handler: BaseRouteHandler) -> None
     connection.scope["state"]["admin"] = admin
 
 
+def _tenant_key(connection: Connection) -> str:
+    """A client may send both headers, one of them with a placeholder or another server's key."""
+    bearer, plain = _bearer_key(connection), _as_typed(connection.headers.get("x-api-key", ""))
+    return bearer if bearer and (is_well_formed(bearer) or not is_well_formed(plain)) else plain
+
+
 def _bearer_key(connection: Connection) -> str | None:
     scheme, _, key = connection.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer":
-        return None
+    return _as_typed(key) if scheme.lower() == "bearer" else None
+
+
+def _as_typed(key: str) -> str:
     # Headers are decoded as Latin-1, but a key from the environment was read as UTF-8.
     return key.encode("latin-1").strip().decode(errors="surrogateescape")

@@ -1,4 +1,4 @@
-"""Every failure becomes a status and OpenAI's error object here."""
+"""Every failure becomes a status and OpenAI's or Anthropic's error object here."""
 
 import logging
 from typing import Any
@@ -9,10 +9,11 @@ from litestar.exceptions import HTTPException, MethodNotAllowedException, NotFou
 from litestar.response.base import ASGIResponse
 from litestar.types import Receive, Send
 
-from kvgrove.api.context import HttpRequest, gateway_of, request_id_of
+from kvgrove.api.context import HttpRequest, gateway_of, request_id_of, speaks_anthropic
 from kvgrove.api.rate_headers import rate_headers, retry_headers
 from kvgrove.api.receiving import discard_body, has_unread_body
-from kvgrove.intake.refusal import Cause, Refusal, shown
+from kvgrove.api.unsupported_routes import unsupported_api
+from kvgrove.intake.refusal import Cause, Refusal, TooLong, shown
 from kvgrove.intake.rejections import count_rejection
 from kvgrove_tenants.errors import InvalidName, NameTaken, StoreError
 from kvgrove_tenants.refusals import Conflict, InvalidField, NotFound, RetryDiffers, ScopeLacking
@@ -52,8 +53,23 @@ _HEADERS = {
     409: {"x-should-retry": "false"},  # the OpenAI SDK would retry a conflict
     503: {"retry-after": "1"},
     504: {"x-should-retry": "false"},  # the caller has said how long it will wait
+    529: {"retry-after": "1"},
 }
 _KINDS = {Cause.RATE_LIMITED: "rate_limit_error", Cause.BUDGET_SPENT: "insufficient_quota"}
+_ANTHROPIC_STATUS = _STATUS | {Cause.QUEUE_FULL: 529}
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    409: "conflict_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "api_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
 
 
 class _LingeringBody(ASGIResponse):
@@ -92,14 +108,34 @@ def error_body(refusal: Refusal) -> bytes:
     return msgspec.json.encode({"error": error})
 
 
+def anthropic_error_body(refusal: Refusal, request_id: str) -> bytes:
+    """Anthropic's fields, and the `param` and `code` that the other dialects have."""
+    error = {
+        "type": _ANTHROPIC_KINDS.get(_ANTHROPIC_STATUS[refusal.cause], "invalid_request_error"),
+        "message": refusal.message,
+        "param": refusal.param,
+        "code": refusal.cause.value,
+    }
+    # Clients compact their history on this sentence. With no room at all, that would never end.
+    if isinstance(refusal, TooLong) and refusal.most_tokens > 0:
+        numbers = f"{refusal.prompt_tokens} tokens > {refusal.most_tokens} maximum"
+        error |= {"message": f"prompt is too long: {numbers}", "detail": refusal.message}
+    return msgspec.json.encode({"type": "error", "error": error, "request_id": request_id})
+
+
 def error_response(request: HttpRequest, error: Exception) -> Response[bytes]:
     refusal = _refusal_for(request, error)
-    status = _STATUS[refusal.cause]
+    if for_anthropic := speaks_anthropic(request.scope):
+        status = _ANTHROPIC_STATUS[refusal.cause]
+        body = anthropic_error_body(refusal, request_id_of(request))
+    else:
+        status, body = _STATUS[refusal.cause], error_body(refusal)
     headers = dict(_HEADERS.get(status, {}))
     if isinstance(error, HTTPException):
         headers.update(error.headers or {})
     if refusal.rates is not None:
-        headers |= rate_headers(refusal.rates) | retry_headers(refusal.retry_seconds)
+        headers |= rate_headers(refusal.rates, for_anthropic=for_anthropic)
+        headers |= retry_headers(refusal.retry_seconds)
     # Of the operator's calls and the probes, only those with a bad key are rejected requests.
     for_tenants = request.scope["path"].startswith("/v1/")
     if for_tenants or status in (401, 403):
@@ -108,7 +144,7 @@ def error_response(request: HttpRequest, error: Exception) -> Response[bytes]:
     refusal.__traceback__ = None
     lingers = refusal.cause is not Cause.STALLED and has_unread_body(request)
     return (_EarlyResponse if lingers else Response)(
-        error_body(refusal), status_code=status, headers=headers, media_type="application/json"
+        body, status_code=status, headers=headers, media_type="application/json"
     )
 
 
@@ -133,7 +169,10 @@ def _refusal_for(request: HttpRequest, error: Exception) -> Refusal:
         case ScopeLacking():
             return Refusal(Cause.SCOPE_LACKING, str(error))
         case NotFoundException():
-            return Refusal(Cause.NOT_FOUND, f"There is no route {request.method} {path}.")
+            problem = f"There is no route {request.method} {path}."
+            if api := unsupported_api(request.scope["path"]):
+                problem += f" The {api} API is not supported by this server."
+            return Refusal(Cause.NOT_FOUND, problem)
         case MethodNotAllowedException():
             return Refusal(Cause.WRONG_METHOD, f"The route {path} does not take {request.method}.")
         case HTTPException() if error.status_code < 500:

@@ -11,7 +11,8 @@ from litestar.handlers import HTTPRouteHandler
 from litestar.routes import HTTPRoute
 from msgspec import structs
 
-from kvgrove.api.context import HttpRequest, admin_guard, tenant_guard
+from kvgrove.api.context import MESSAGES_PATH, HttpRequest, admin_guard, tenant_guard
+from kvgrove.api.messages.shapes import MessagesErrorReply
 from kvgrove.api.operation import Operation
 from kvgrove.api.operations import OPERATIONS
 from kvgrove.api.reply_shapes import ErrorReply
@@ -20,6 +21,7 @@ Json = dict[str, Any]
 
 _JSON = "application/json"
 _BEARER = {"type": "http", "scheme": "bearer"}
+_KEY_HEADER = {"type": "apiKey", "in": "header", "name": "x-api-key"}
 
 
 @get("/schema")
@@ -41,7 +43,11 @@ def document(app: Litestar) -> Json:
         "paths": dict(sorted(paths.items())),
         "components": {
             "schemas": schemas.resolve(),
-            "securitySchemes": {"tenant_key": _BEARER, "admin_key": _BEARER},
+            "securitySchemes": {
+                "tenant_key": _BEARER,
+                "tenant_key_header": _KEY_HEADER,
+                "admin_key": _BEARER,
+            },
         },
     }
 
@@ -83,6 +89,7 @@ def _operations(app: Litestar) -> Iterator[tuple[HTTPRoute, str, HTTPRouteHandle
 
 def _describe(route: HTTPRoute, handler: HTTPRouteHandler, schemas: _Schemas) -> Json:
     operation = OPERATIONS.get(handler.handler_name, Operation(""))
+    error = MessagesErrorReply if route.path.startswith(MESSAGES_PATH) else ErrorReply
     described: Json = {
         "operationId": handler.handler_name,
         "summary": operation.summary,
@@ -92,7 +99,7 @@ def _describe(route: HTTPRoute, handler: HTTPRouteHandler, schemas: _Schemas) ->
             **_success(handler, operation, schemas),
             "default": {
                 "description": "A refusal or a failure",
-                "content": {_JSON: {"schema": schemas.of(ErrorReply)}},
+                "content": {_JSON: {"schema": schemas.of(error)}},
             },
         },
     }
@@ -107,7 +114,7 @@ def _security(handler: HTTPRouteHandler) -> list[Json]:
     guards = [guard for layer in handler.ownership_layers for guard in layer.guards or ()]
     if admin_guard in guards:
         return [{"admin_key": [handler.opt["scope"]]}]
-    return [{"tenant_key": []}] if tenant_guard in guards else []
+    return [{"tenant_key": []}, {"tenant_key_header": []}] if tenant_guard in guards else []
 
 
 def _parameters(route: HTTPRoute, operation: Operation, schemas: _Schemas) -> list[Json]:

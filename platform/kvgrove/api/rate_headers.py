@@ -1,14 +1,22 @@
-"""Quotas in the headers that OpenAI's clients read."""
+"""Quotas in the headers that OpenAI's and Anthropic's clients read."""
 
 import math
+import time
 
 from kvgrove_tenants.quotas.status import Rates
 
 
-def rate_headers(rates: Rates) -> dict[str, str]:
+def rate_headers(rates: Rates, *, for_anthropic: bool = False) -> dict[str, str]:
     headers = {}
     for unit, allowance in (("requests", rates.requests), ("tokens", rates.tokens)):
-        if allowance is not None:
+        if allowance is None:
+            continue
+        if for_anthropic:
+            resets_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(allowance.resets_at))
+            headers[f"anthropic-ratelimit-{unit}-limit"] = str(allowance.limit)
+            headers[f"anthropic-ratelimit-{unit}-remaining"] = str(allowance.remaining)
+            headers[f"anthropic-ratelimit-{unit}-reset"] = resets_at
+        else:
             headers[f"x-ratelimit-limit-{unit}"] = str(allowance.limit)
             headers[f"x-ratelimit-remaining-{unit}"] = str(allowance.remaining)
             headers[f"x-ratelimit-reset-{unit}"] = _duration(allowance.reset_seconds or 0)

@@ -66,8 +66,16 @@ class Refusal(Exception):
 class TooLong(Refusal):
     """With the numbers, for dialects whose clients read them from a sentence of their own."""
 
-    def __init__(self, message: str, param: str, prompt_tokens: int, most_tokens: int) -> None:
-        super().__init__(Cause.TOO_LONG, message, param)
+    def __init__(
+        self,
+        message: str,
+        param: str,
+        prompt_tokens: int,
+        most_tokens: int,
+        *,
+        rates: Rates | None = None,
+    ) -> None:
+        super().__init__(Cause.TOO_LONG, message, param, rates=rates)
         self.prompt_tokens = prompt_tokens
         self.most_tokens = most_tokens
 

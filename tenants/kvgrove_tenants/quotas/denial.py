@@ -25,10 +25,14 @@ _ABOUT_TOKENS = (
 class Denial(Exception):
     """The message is for the client. `retry_seconds` is None when a retry is pointless."""
 
-    def __init__(self, obstacle: Obstacle, message: str, retry_seconds: float | None) -> None:
+    def __init__(
+        self, obstacle: Obstacle, message: str, retry_seconds: float | None, most_tokens: int = 0
+    ) -> None:
+        """`most_tokens` is the largest prompt that could run, for PROMPT_TOO_LARGE."""
         super().__init__(message)
         self.obstacle = obstacle
         self.retry_seconds = retry_seconds
+        self.most_tokens = most_tokens
 
     @property
     def about_tokens(self) -> bool:

@@ -63,7 +63,8 @@ class Meter:
         quota, whose = self.quota, f"This {self._holder}"
         tokens = prompt_tokens + output_tokens
         if quota.tokens_per_minute is not None and prompt_tokens > quota.tokens_per_minute:
-            yield self._too_large(prompt_tokens, f"{quota.tokens_per_minute} tokens a minute")
+            limit = f"{quota.tokens_per_minute} tokens a minute"
+            yield self._too_large(prompt_tokens, quota.tokens_per_minute, limit)
         elif wait_seconds := self.tokens.seconds_until_room(tokens):
             yield Denial(
                 Obstacle.TOKEN_RATE,
@@ -111,17 +112,19 @@ class Meter:
             problem += f" Running requests have reserved {self.reserved_tokens}."
             yield Denial(Obstacle.BUDGET_RESERVED, problem, _UNKNOWN_WAIT_SECONDS)
         elif unspent and prompt_tokens >= budget:
-            yield self._too_large(prompt_tokens, f"{budget} tokens a month, replies included")
+            limit = f"{budget} tokens a month, replies included"
+            yield self._too_large(prompt_tokens, budget - 1, limit)
         else:
             problem += f" The budget resets on {_next_month(unix_now):%Y-%m-%d} at 00:00 UTC."
             yield Denial(Obstacle.BUDGET_SPENT, problem, None)
 
-    def _too_large(self, prompt_tokens: int, limit: str) -> Denial:
+    def _too_large(self, prompt_tokens: int, most_tokens: int, limit: str) -> Denial:
         return Denial(
             Obstacle.PROMPT_TOO_LARGE,
             f"The prompt counts as {prompt_tokens} tokens, and this {self._holder} may use "
             f"{limit}, so it can never run. Shorten it.",
             None,
+            most_tokens,
         )
 
     def _spent_tokens(self, unix_now: float) -> int:

@@ -1,5 +1,21 @@
 """Anthropic's Messages."""
 
 from kvgrove.api.feature import Feature
+from kvgrove.api.messages.body import CountTokensBody, MessagesBody
+from kvgrove.api.messages.routes import count_message_tokens, create_message
+from kvgrove.api.messages.shapes import MessageReply
+from kvgrove.api.operation import Operation, inference
 
-FEATURE = Feature()
+_HELLO = [{"role": "user", "content": "Hello"}]
+
+FEATURE = Feature(
+    for_tenants=[create_message, count_message_tokens],
+    operations={
+        "create_message": inference(
+            "Create a message", MessagesBody, MessageReply, max_tokens=32, messages=_HELLO
+        ),
+        "count_message_tokens": Operation(
+            "Count a prompt's tokens", CountTokensBody, {"model": "MODEL", "messages": _HELLO}
+        ),
+    },
+)

@@ -1,0 +1,173 @@
+"""Turns a system prompt and turns of content blocks into the messages that a template reads."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+import msgspec
+
+from kvgrove.api.body import not_supported
+from kvgrove.api.messages import signatures
+from kvgrove.api.messages.body import Block, Turn, lease_seconds
+from kvgrove.intake.refusal import invalid, shown
+from kvgrove.prompts.conversation import Message, ToolCall
+from kvgrove_tenants.terms import Terms
+
+# Claude Code opens its system prompt with this line, and it differs in every request.
+_BILLING_LINE = "x-anthropic-billing-header:"
+_BETWEEN_TURNS = "\n\n"
+_PLACES = {
+    "tool_result": "a user's turn",
+    "tool_use": "an assistant's turn",
+    "thinking": "an assistant's turn",
+    "redacted_thinking": "an assistant's turn",
+}
+
+
+def neutral_messages(system: str | list[Block], turns: list[Turn], terms: Terms) -> list[Message]:
+    messages = [*_system(system, "system", "system", terms)]
+    last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=-1)
+    placed = [
+        (f"messages[{at}]", turn)
+        for at, turn in enumerate(turns)
+        if turn.clear_at != "next_user_message" or turn.role != "system" or at > last_user
+    ]
+    for role, group in groupby(placed, lambda pair: pair[1].role):
+        run = list(group)
+        if role == "system":
+            for source, turn in run:
+                messages += _system(turn.content, source, f"{source}.content", terms)
+        elif role == "user":
+            messages += _user(run, terms)
+        else:
+            messages.append(_assistant(run, terms))
+    return messages
+
+
+class _Draft:
+    """One message, from the turns in a row that have its role.
+
+    Nothing goes between blocks, so where a client splits its text never changes the tokens.
+    """
+
+    def __init__(self) -> None:
+        self.source = ""
+        self.lease_seconds: float | None = None
+        self._texts: dict[str, list[str]] = {}  # by turn
+
+    def add(self, source: str, block: Block, text: str = "") -> None:
+        self.source = self.source or source
+        self.mark(block)
+        if text:
+            self._texts.setdefault(source, []).append(text)
+
+    def mark(self, block: Block) -> None:
+        if seconds := lease_seconds(block.cache_control):
+            self.lease_seconds = max(seconds, self.lease_seconds or 0)
+
+    @property
+    def text(self) -> str:
+        return _BETWEEN_TURNS.join(map("".join, self._texts.values()))
+
+
+def _system(
+    content: str | list[Block] | None, source: str, path: str, terms: Terms
+) -> Iterator[Message]:
+    draft = _Draft()
+    for at, block in _blocks(content, path):
+        text = _text(block, at, terms)
+        draft.add(
+            source, block, text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text
+        )
+    if text := draft.text:
+        yield Message("system", text, lease_seconds=draft.lease_seconds, source=source)
+
+
+def _user(run: Iterable[tuple[str, Turn]], terms: Terms) -> list[Message]:
+    """Results come first, since templates expect them straight after their calls."""
+    draft, results = _Draft(), []
+    for source, turn in run:
+        for at, block in _blocks(turn.content, f"{source}.content"):
+            if block.type == "tool_result":
+                results.append(_result(block, source, at, terms))
+            else:
+                draft.add(source, block, _text(block, at, terms))
+    if not (text := draft.text) and results:
+        return results
+    return [*results, Message("user", text, lease_seconds=draft.lease_seconds, source=draft.source)]
+
+
+def _result(block: Block, source: str, path: str, terms: Terms) -> Message:
+    if isinstance(block.content, dict):
+        raise invalid(f"{path}.content", "must be a string or a list of blocks")
+    if block.status not in (None, "completed", "failed"):
+        raise not_supported(f"{path}.status", f"A result with the status {shown(block.status)}")
+    draft = _Draft()
+    # No template has a place for the flag, and the model must know that its call failed.
+    draft.add(source, block, "Error: " if block.is_error or block.status == "failed" else "")
+    for at, part in _blocks(block.content, f"{path}.content"):
+        draft.add(source, part, _text(part, at, terms))
+    return Message(
+        "tool",
+        draft.text,
+        tool_call_id=_required(block.tool_use_id, f"{path}.tool_use_id"),
+        lease_seconds=draft.lease_seconds,
+        source=source,
+    )
+
+
+def _assistant(run: Iterable[tuple[str, Turn]], terms: Terms) -> Message:
+    draft, calls, thoughts = _Draft(), [], []
+    for source, turn in run:
+        for at, block in _blocks(turn.content, f"{source}.content"):
+            text = ""
+            if block.type == "tool_use":
+                calls.append(_call(block, at))
+            elif block.type == "thinking":
+                thoughts.append(block.thinking or signatures.carried(block.signature or ""))
+            elif block.type != "redacted_thinking":  # which only Anthropic can read
+                text = _text(block, at, terms)
+            draft.add(source, block, text)
+    return Message(
+        "assistant",
+        draft.text,
+        tool_calls=tuple(calls),
+        reasoning="".join(thoughts),
+        lease_seconds=draft.lease_seconds,
+        source=draft.source,
+    )
+
+
+def _call(block: Block, path: str) -> ToolCall:
+    """Clients write an input anew, so it is spaced as models and templates space it."""
+    given = bytes(block.input)
+    if not given.startswith(b"{"):
+        raise invalid(f"{path}.input", "must be an object")
+    try:
+        arguments = msgspec.json.format(given, indent=0).decode()
+    except UnicodeDecodeError:
+        raise invalid(f"{path}.input", "is not valid UTF-8") from None
+    return ToolCall(
+        _required(block.id, f"{path}.id"), _required(block.name, f"{path}.name"), arguments
+    )
+
+
+def _blocks(content: str | list[Block] | None, path: str) -> Iterator[tuple[str, Block]]:
+    """Each block with its place. There is always one."""
+    if isinstance(content, str) or not content:
+        yield path, Block("text", text=content or "")
+    else:
+        yield from ((f"{path}[{at}]", block) for at, block in enumerate(content))
+
+
+def _text(block: Block, path: str, terms: Terms) -> str:
+    if block.type == "text":
+        return _required(block.text, f"{path}.text")
+    if block.type in _PLACES:
+        raise invalid(path, f"is a `{block.type}` block, which belongs in {_PLACES[block.type]}")
+    raise not_supported(path, f"Content of the type {shown(block.type)}")
+
+
+def _required(value: str | None, path: str) -> str:
+    if value is None:
+        raise invalid(path, "is required")
+    return value
