@@ -5,13 +5,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kvgrove.prompts.conversation import Conversation, Rendered
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from kvgrove.prompts import json_text
+from kvgrove.prompts.canonical import canonical_messages, canonical_tools
+from kvgrove.prompts.conversation import Conversation, Message, Rendered
 from kvgrove.prompts.encoder import ChatEncoder, encode
 from kvgrove.prompts.errors import PromptError
-from kvgrove.prompts.template import ChatTemplate, find_template
+from kvgrove.prompts.layout import completed, definition, lay_out
+from kvgrove.prompts.template import ChatTemplate, find_template, find_tool_template
+from kvgrove.prompts.traits import Traits, traits_of
 from kvgrove.tokenizer import load_tokenizer, named_tokens, pipeline_steps, read_tokenizer_config
 
 _TAG = re.compile(r"<.+>|\[.+\]")
+_CUT = "\ud806"  # a lone surrogate, which no request holds
+
+
+class _Format(Struct, frozen=True):
+    template: ChatTemplate
+    traits: Traits
 
 
 class Renderer:
@@ -23,32 +36,47 @@ class Renderer:
         added = self._tokenizer.get_added_tokens_decoder().values()
         specials = {token.content for token in added if token.special}
         config = read_tokenizer_config(folder)
-        source = find_template(folder, config, chat_template)
-        self._template = None
-        if source is not None:
+        self._plain_format = self._tool_format = None
+        if (source := find_template(folder, config, chat_template)) is not None:
             # Some tokenizers do not flag their turn markers as special. The template's use tells.
             framing = "".join(ChatTemplate(source, named_tokens(config), specials).framing_text())
             tags = (token.content for token in added if _TAG.fullmatch(token.content))
             specials.update(tag for tag in tags if tag in framing)
-            self._template = ChatTemplate(source, named_tokens(config), specials)
+            template = ChatTemplate(source, named_tokens(config), specials)
+            self._plain_format = self._tool_format = _Format(template, traits_of(template))
+            if chat_template is None and (source := find_tool_template(folder, config)):
+                template = ChatTemplate(source, named_tokens(config), specials)
+                self._tool_format = _Format(template, traits_of(template))
         self._encoder = ChatEncoder(self._tokenizer, specials)
         self.max_token_bytes = self._longest_token_bytes()
 
     def render(self, conversation: Conversation, caller_key: bytes, canonical: bool) -> Rendered:
         """`caller_key` is the tenant's own: what is remembered under one serves no other."""
-        messages = [{"role": each.role, "content": each.content} for each in conversation.messages]
-        return Rendered(self.chat(messages))
+        _check_unicode(conversation)
+        form = self._format(bool(conversation.tools))
+        messages = completed(conversation.messages)
+        tools = [definition(tool) for tool in conversation.tools]
+        rewritten = False
+        if canonical:
+            given = messages, json_text.write(tools)
+            messages = canonical_messages(messages, form.traits.prints_call_ids)
+            tools = list(canonical_tools(tools, [t.name for t in conversation.tools]).values())
+            rewritten = given != (messages, json_text.write(tools))
+        parts = _parts(form, conversation, messages, tools)
+        return Rendered(self._encoder.encode(parts), canonical=rewritten)
+
+    def render_text(self, conversation: Conversation) -> str:
+        """The prompt as text, with its special tokens spelt out."""
+        _check_unicode(conversation)
+        form = self._format(bool(conversation.tools))
+        tools = [definition(tool) for tool in conversation.tools]
+        return "".join(_parts(form, conversation, completed(conversation.messages), tools))
 
     def chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        """The prompt for the assistant's next turn. Only the template can emit special tokens."""
-        if self._template is None:
-            raise PromptError(
-                "This model has no chat template. Use /v1/completions, or start the server with "
-                "--chat-template."
-            )
+        """The prompt for messages that the template gets just as they are."""
         for index, message in enumerate(messages):
             _require_unicode(message, f"messages[{index}]")
-        return self._encoder.encode(self._template.render(messages))
+        return self._encoder.encode(self._format(has_tools=False).template.render(messages))
 
     def text(self, prompt: str) -> list[int]:
         """A raw prompt: special tokens are parsed, and BOS is added if the tokenizer adds one."""
@@ -60,6 +88,15 @@ class Renderer:
         text: str = self._tokenizer.decode(list(ids), skip_special_tokens=False)
         return text
 
+    def _format(self, has_tools: bool) -> _Format:
+        form = self._tool_format if has_tools else self._plain_format
+        if form is None:
+            raise PromptError(
+                "This model has no chat template. Use /v1/completions, or start the server with "
+                "--chat-template."
+            )
+        return form
+
     def _longest_token_bytes(self) -> int:
         tokenizer = self._tokenizer
         byte_level = any(step["type"] == "ByteLevel" for step in pipeline_steps(tokenizer.decoder))
@@ -67,6 +104,34 @@ class Renderer:
         sizes = [len(piece if byte_level else piece.encode()) for piece in pieces]
         sizes += [len(t.content.encode()) for t in tokenizer.get_added_tokens_decoder().values()]
         return max(sizes, default=1)
+
+
+def _parts(
+    form: _Format, conversation: Conversation, messages: list[Message], tools: list[dict[str, Any]]
+) -> list[str]:
+    """Text and special tokens in turn."""
+    turns, given_tools = lay_out(messages, tools, form.traits)
+    if not (conversation.continues_last and turns):
+        return form.template.render(turns, given_tools, conversation.template_kwargs)
+    # The space after the cut shows whether the template trims the text.
+    turns[-1]["content"] += f"{_CUT} "
+    parts = form.template.render(turns, given_tools, conversation.template_kwargs, False)
+    for index, part in enumerate(parts):
+        kept, cut, rest = part.partition(_CUT)
+        if cut:
+            return [*parts[:index], kept if rest.startswith(" ") else kept.rstrip()]
+    raise PromptError(
+        "The model's chat template leaves out the last message's text, so the reply cannot go on "
+        "from it. End the messages with a user's turn."
+    )
+
+
+def _check_unicode(conversation: Conversation) -> None:
+    for index, message in enumerate(conversation.messages):
+        _require_unicode(message, message.source or f"messages[{index}]")
+    for index, tool in enumerate(conversation.tools):
+        _require_unicode([tool.name, definition(tool)], f"tools[{index}]")
+    _require_unicode(conversation.template_kwargs, "chat_template_kwargs")
 
 
 def _require_unicode(value: object, where: str) -> None:
@@ -78,6 +143,8 @@ def _require_unicode(value: object, where: str) -> None:
             pending += [*item, *item.values()]
         elif isinstance(item, list | tuple):
             pending += item
+        elif isinstance(item, Struct):
+            pending += astuple(item)
         elif isinstance(item, str) and not item.isascii():
             try:
                 item.encode()

@@ -1,9 +1,8 @@
 """Finds a model's chat template and runs it in a sandbox, in the dialect of transformers."""
 
-import json
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -15,6 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvgrove.errors import StartError
+from kvgrove.prompts import json_text
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.marks import Marks, unmark
 from kvgrove.tokenizer import read_object, read_text
@@ -34,12 +34,24 @@ def find_template(folder: Path, config: dict[str, Any], override: str | None) ->
         return override
     if (folder / "chat_template.jinja").is_file():
         return read_text(folder / "chat_template.jinja")
+    return _configured_template(folder, config, "default")
+
+
+def find_tool_template(folder: Path, config: dict[str, Any]) -> str | None:
+    """The source of the second template that some models keep for requests with tools."""
+    if (path := folder / "additional_chat_templates" / "tool_use.jinja").is_file():
+        return read_text(path)
+    if (folder / "chat_template.jinja").is_file():
+        return None
+    return _configured_template(folder, config, "tool_use")
+
+
+def _configured_template(folder: Path, config: dict[str, Any], name: str) -> str | None:
     entry = config.get("chat_template")
     entry = entry or read_object(folder / "chat_template.json").get("chat_template")
     if isinstance(entry, list):
         entry = {item.get("name"): item.get("template") for item in entry if isinstance(item, dict)}
-    if isinstance(entry, dict):
-        entry = entry.get("default")
+    entry = (entry if isinstance(entry, dict) else {"default": entry}).get(name)
     if not isinstance(entry, str | None):
         raise StartError(f"The chat template in {folder} is not text. Pass --chat-template.")
     return entry or None
@@ -73,16 +85,24 @@ class ChatTemplate:
         self._variables = {name: self._marks.mark(value) for name, value in variables.items()}
         self._check_every_token_is_marked()
 
-    def render(self, messages: list[dict[str, Any]]) -> list[str]:
-        """Text and special tokens in turn. `messages` must hold no lone surrogate."""
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        client_variables: Mapping[str, Any] | None = None,
+        opens_reply: bool = True,
+    ) -> list[str]:
+        """Text and special tokens in turn. A client's strings must hold no lone surrogate."""
+        chat = {"messages": messages, "tools": tools, "add_generation_prompt": opens_reply}
+        own = self._variables | chat
+        for name in client_variables or ():
+            if name in own or name in self._template.globals:
+                raise PromptError(
+                    f"`chat_template_kwargs` cannot set `{name}`, which the server gives the "
+                    "template itself. Leave it out."
+                )
         try:
-            rendered = self._template.render(
-                self._variables,
-                messages=messages,
-                tools=None,
-                documents=None,
-                add_generation_prompt=True,
-            )
+            rendered = self._template.render({"documents": None, **(client_variables or {}), **own})
         except Exception as error:  # a template is a program, and may fail in any way
             reason = unmark(str(error))[:500] or type(error).__name__
             raise PromptError(
@@ -135,24 +155,11 @@ def _raise_exception(message: object) -> NoReturn:
     raise TemplateError(str(message))
 
 
-def _to_json(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
 def _environment() -> ImmutableSandboxedEnvironment:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
-    environment.filters["tojson"] = _to_json
+    environment.filters["tojson"] = json_text.write
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
     return environment
