@@ -1,5 +1,4 @@
 import re
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -7,6 +6,7 @@ import pytest
 from kvgrove.errors import StartError
 from kvgrove.protocol import EngineSettings
 from kvgrove.settings import (
+    SETTING_FIELDS,
     Settings,
     flag_name,
     load_settings,

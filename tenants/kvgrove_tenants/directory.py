@@ -17,6 +17,7 @@ from kvgrove_tenants.callers import Admin, Caller
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.own_values import Values, loaded, quota_of, terms_of
 from kvgrove_tenants.tables import AdminKeyRow, AuditRow, PlanRow, TenantKeyRow, TenantRow
+from kvgrove_tenants.terms import Terms
 from kvgrove_tenants.vault import Vault
 
 # Further behind than this, reading everything is the cheaper way to catch up.
@@ -84,6 +85,7 @@ class Directory:
         self.on_cache_change: Callable[[Collection[str], Collection[str]], object] = (
             lambda tenant_ids, new_ids: None
         )
+        self.revision = 0  # grows whenever anything may have changed
         self.cache_version = 0
         self.cache_settings: Values = {}  # those that were set over REST
         self._database = database
@@ -127,6 +129,10 @@ class Directory:
     def tenant_names(self) -> dict[str, str]:
         """By id."""
         return {tenant.id: tenant.name for tenant in self._tenants.values()}
+
+    def tenant_terms(self, tenant_id: str) -> Terms | None:
+        tenant = self._tenants.get(tenant_id)
+        return None if tenant is None else terms_of(tenant.plan.own_json, tenant.own_json)
 
     def cache_values(self, tenant_id: str) -> CacheValues | None:
         if (tenant := self._tenants.get(tenant_id)) is None:
@@ -185,6 +191,7 @@ class Directory:
             self._admin_digests[admin_id] = digest
             self._holders[digest] = Admin(name, frozenset(scopes_of(scopes_json)))
 
+        self.revision += 1
         self.cache_version, settings_json = rows.cache_version
         self.cache_settings = settings_of(settings_json)
 

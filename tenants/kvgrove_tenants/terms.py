@@ -48,4 +48,5 @@ class Terms(Quota, frozen=True, kw_only=True, forbid_unknown_fields=True):
     blend_recompute_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.15
     on_image: Literal["refuse", "placeholder"] = "refuse"
     max_stored_responses: Annotated[int, Meta(ge=0, le=1_000_000)] = 10_000
+    max_stored_response_bytes: Count = 2**30  # all together, compressed and encrypted
     response_ttl_seconds: Seconds = 30 * 86400.0

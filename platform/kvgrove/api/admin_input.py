@@ -70,20 +70,36 @@ def _check_size(size_bytes: int) -> None:
         raise Refusal(Cause.BODY_TOO_LARGE, problem)
 
 
-def _checked(fields: dict[str, Any], shape: type[Shape], *, strict: bool = True) -> Shape:
-    _check_names(fields, shape, "")
+def _checked(
+    fields: dict[str, Any], shape: type[Shape], prefix: str = "", *, strict: bool = True
+) -> Shape:
+    _check_names(fields, shape, prefix)
+    _check_entries(fields, shape, prefix)
     try:
         return msgspec.convert(fields, shape, strict=strict)
     except msgspec.ValidationError as error:
         # As in: Expected `int`, got `str` - at `$.limit`
         problem, _, place = str(error).rpartition(" - at `$.")
         if not problem and (missing := re.search(r"required field `(\w+)`", place)):
-            raise invalid(missing[1], "is required") from error
+            raise invalid(prefix + missing[1], "is required") from error
         path = place.rstrip("`")
         words = _words(_types(shape).get(path.partition("[")[0]))
         if words and problem.startswith("Invalid enum value"):
             problem = f"the words that it takes are {words}"
-        raise invalid(path, f"is not valid: {problem[:200]}") from error
+        raise invalid(prefix + path, f"is not valid: {problem[:200]}") from error
+
+
+def _check_entries(fields: dict[str, Any], shape: type[Struct], prefix: str) -> None:
+    """msgspec would not say which entry of a `dict[str, Struct]` is at fault."""
+    for name, entries in fields.items():
+        kinds = (_types(shape)[name], *get_args(_types(shape)[name]))
+        inner = next((get_args(kind)[1] for kind in kinds if get_origin(kind) is dict), None)
+        if isinstance(entries, dict) and isinstance(inner, type) and issubclass(inner, Struct):
+            for key, entry in entries.items():
+                path = f"{prefix}{name}.{key[:_NAME_CHARS]}"
+                if not isinstance(entry, dict):
+                    raise invalid(path, "must be an object")
+                _checked(entry, inner, f"{path}.")
 
 
 def _words(kind: object) -> str:

@@ -66,6 +66,11 @@ class CacheControl:
         self._tickets = tickets
         self._watchers = watchers
         self._startup = settings or Settings()
+        self.page_tokens = self._startup.block_size
+        # What each of the pool's settings goes back to when it is reset.
+        self.startup_settings = {
+            name: getattr(self._startup, flag) for name, flag in _STARTUP_NAMES.items()
+        }
         self._shares: dict[str, Share] = {}  # those that differ from the default
         self._rules: Rules | None = None
         self._attached: tuple[WorkerClient, CacheBounds] | None = None
@@ -78,7 +83,7 @@ class CacheControl:
 
     def attach(self, worker: WorkerClient) -> None:
         """Call it before anything is submitted."""
-        self._attached = worker, CacheBounds(worker.info, self._startup.block_size)
+        self._attached = worker, CacheBounds(worker.info, self.page_tokens)
         self._send()
         reserved_tokens = sum(share.reserved_tokens for share in self._shares.values())
         if reserved_tokens > worker.info.capacity_tokens:
@@ -106,7 +111,7 @@ class CacheControl:
         found = Sourced({}, {})
         stored = self._directory.cache_settings
         for name, startup_name in _STARTUP_NAMES.items():
-            found.values[name] = stored.get(name, getattr(self._startup, startup_name))
+            found.values[name] = stored.get(name, self.startup_settings[name])
             found.sources[name] = "rest" if name in stored else self._startup.source(startup_name)
         return found
 
