@@ -131,7 +131,7 @@ def error_response(request: HttpRequest, error: Exception) -> Response[bytes]:
     else:
         status, body = _STATUS[refusal.cause], error_body(refusal)
     headers = dict(_HEADERS.get(status, {}))
-    if isinstance(error, HTTPException):
+    if isinstance(error, HTTPException) and error.status_code == status:
         headers.update(error.headers or {})
     if refusal.rates is not None:
         headers |= rate_headers(refusal.rates, for_anthropic=for_anthropic)
@@ -168,11 +168,15 @@ def _refusal_for(request: HttpRequest, error: Exception) -> Refusal:
             return Refusal(Cause.RETRY_DIFFERS, str(error), "Idempotency-Key")
         case ScopeLacking():
             return Refusal(Cause.SCOPE_LACKING, str(error))
+        case NotFoundException() | MethodNotAllowedException() if api := unsupported_api(
+            request.scope["path"]
+        ):
+            problem = f"The {api} API is not supported by this server"
+            return Refusal(
+                Cause.NOT_FOUND, f"{problem}: there is no route {request.method} {path}."
+            )
         case NotFoundException():
-            problem = f"There is no route {request.method} {path}."
-            if api := unsupported_api(request.scope["path"]):
-                problem += f" The {api} API is not supported by this server."
-            return Refusal(Cause.NOT_FOUND, problem)
+            return Refusal(Cause.NOT_FOUND, f"There is no route {request.method} {path}.")
         case MethodNotAllowedException():
             return Refusal(Cause.WRONG_METHOD, f"The route {path} does not take {request.method}.")
         case HTTPException() if error.status_code < 500:

@@ -1,12 +1,14 @@
 """The parts of OpenAI's and Anthropic's APIs that are not served, so that a 404 can name them."""
 
+from fnmatch import fnmatchcase
+
 # By the path under /v1, with all that lies below it.
 _APIS = {
     "agents": "Agents",
     "assistants": "Assistants",
     "audio": "Audio",
     "batches": "Batches",
-    "chat/completions": "Stored Completions",
+    "chat/completions/*": "Stored Completions",
     "chatkit": "ChatKit",
     "complete": "Text Completions",
     "containers": "Containers",
@@ -25,6 +27,7 @@ _APIS = {
     "organization": "Organization",
     "organizations": "Organization",
     "realtime": "Realtime",
+    "responses/*/cancel": "Background Responses",
     "responses/compact": "Compaction",
     "skills": "Skills",
     "threads": "Assistants",
@@ -37,5 +40,7 @@ _APIS = {
 
 def unsupported_api(path: str) -> str | None:
     """The name of the API that a path with no route belongs to."""
-    below = f"{path}/"
-    return next((name for stem, name in _APIS.items() if below.startswith(f"/v1/{stem}/")), None)
+    found = (
+        name for stem, name in _APIS.items() if fnmatchcase(f"{path.rstrip('/')}/", f"/v1/{stem}/*")
+    )
+    return next(found, None)

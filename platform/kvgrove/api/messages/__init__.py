@@ -3,7 +3,7 @@
 from kvgrove.api.feature import Feature
 from kvgrove.api.messages.body import CountTokensBody, MessagesBody
 from kvgrove.api.messages.routes import count_message_tokens, create_message
-from kvgrove.api.messages.shapes import MessageReply
+from kvgrove.api.messages.shapes import MessageReply, TokenCount
 from kvgrove.api.operation import Operation, inference
 
 _HELLO = [{"role": "user", "content": "Hello"}]
@@ -15,7 +15,10 @@ FEATURE = Feature(
             "Create a message", MessagesBody, MessageReply, max_tokens=32, messages=_HELLO
         ),
         "count_message_tokens": Operation(
-            "Count a prompt's tokens", CountTokensBody, {"model": "MODEL", "messages": _HELLO}
+            "Count a prompt's tokens",
+            CountTokensBody,
+            {"model": "MODEL", "messages": _HELLO},
+            reply=TokenCount,
         ),
     },
 )

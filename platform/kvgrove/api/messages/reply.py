@@ -23,6 +23,7 @@ from kvgrove.intake.generation import Delta
 from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Refusal
 
+PING = b'event: ping\ndata: {"type":"ping"}\n\n'
 _NO_INPUT = Raw(b"{}")
 _NO_USAGE = Usage(prompt_tokens=0, cached_tokens=0, cache_write_tokens=0, output_tokens=0)
 
@@ -65,8 +66,6 @@ class MessagesReply:
         return msgspec.json.encode(message)
 
     def events(self, deltas: list[Delta]) -> bytes:
-        if not deltas:
-            return _event("ping")
         return b"".join([event for delta in deltas for event in self._events(delta)])
 
     def closing(self, usage: Usage) -> bytes:
