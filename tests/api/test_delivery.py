@@ -434,7 +434,8 @@ def test_usage_and_overhead_add_up_to_what_the_engine_ran(rig, monkeypatch):
     monkeypatch.setattr(rig.ledger, "record", entries.append)
     before = rig.run(rig.worker.stats())
     with rig.serving() as http:
-        ok(complete(http, token_ids(30, seed=7), n=8, max_tokens=300, temperature=1))
+        outgrowing_the_pool = {"n": 8, "max_tokens": 300, "temperature": 1, "ignore_eos": True}
+        ok(complete(http, token_ids(30, seed=7), **outgrowing_the_pool))
         for seed in range(6):
             with rig.posted(stream=True, prompt=token_ids(40, seed)) as connection:
                 connection.getresponse().read(300 * seed)
