@@ -1,7 +1,7 @@
 """Drives the real scheduler and cache over a fake KV store that checks every read.
 
-A slot's fake KV is the namespace and the whole prefix that it was computed from. Real KV depends
-on exactly these, so a read of anything else would have changed an answer.
+A slot's fake KV is the whole prefix that it was computed from, and the sequence that wrote it. A
+read of another prefix would have changed an answer, and one of another namespace is a leak.
 """
 
 import zlib
@@ -12,8 +12,9 @@ import msgspec
 from kvgrove.engine.plan import Plan
 from kvgrove.engine.scheduler import Limits, Scheduler
 from kvgrove.engine.sequence import Sequence
+from kvgrove.protocol import Caching
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.node import Namespace
+from kvgrove_radix.node import OPERATOR, Namespace
 from kvgrove_radix.rules import Rules
 from kvgrove_radix.tokens import as_tokens
 from tests.radix.invariants import check_cache
@@ -30,10 +31,13 @@ class FakeEngine:
         self.store = [[None] * page_tokens for _ in range(pages)]
         self.live = {}  # id -> (sequence, max_tokens)
         self.forward_tokens = 0
+        self.stranded = []
+        self.on_read = lambda reader, writer: None
         self._ids = count()
 
-    def submit(self, prompt, max_tokens=1, namespace=TENANT):
-        sequence = Sequence(next(self._ids), namespace, as_tokens(prompt), max_tokens)
+    def submit(self, prompt, max_tokens=1, namespace=TENANT, **caching):
+        tokens, caching = as_tokens(prompt), Caching(**caching)
+        sequence = Sequence(next(self._ids), namespace, tokens, max_tokens, caching)
         self.live[sequence.id] = (sequence, max_tokens)
         self.scheduler.add(sequence)
         return sequence
@@ -46,13 +50,20 @@ class FakeEngine:
         """Plan, call `meanwhile`, run and commit. Returns the plan."""
         sequences = {key: sequence for key, (sequence, _) in self.live.items()}
         plan = msgspec.msgpack.decode(msgspec.msgpack.encode(self.scheduler.plan()), type=Plan)
-        assert plan.chunks or not sequences, "there is work, and none was planned"
+        stranded = list(self.scheduler.stranded)
+        assert plan.chunks or stranded or not sequences, "there is work, and none was planned"
+        for sequence in stranded:
+            self.stranded.append(sequence)
+            self.cancel(sequence)
         self._check_limits(plan)
         meanwhile()
         self.check()
         self.scheduler.commit(self._run(plan, sequences))
         for sequence, max_tokens in list(self.live.values()):
-            if sequence.output_tokens == max_tokens:
+            if (
+                sequence.output_tokens == max_tokens
+                and sequence.reached_tokens >= sequence.prompt_tokens
+            ):
                 self.cancel(sequence)
         self.check()
         return plan
@@ -75,7 +86,7 @@ class FakeEngine:
         if limits.chunked_prefill:
             assert sum(sizes) <= limits.step_tokens
         else:
-            assert all(chunk.samples for chunk in plan.chunks)
+            assert all(not self.live[chunk.sequence_id][0].pending_tokens for chunk in plan.chunks)
             assert sum(sizes) - max(sizes, default=0) <= limits.step_tokens
 
     def _run(self, plan, sequences):
@@ -85,7 +96,7 @@ class FakeEngine:
 
         def kv(chunk, position):
             sequence = sequences[chunk.sequence_id]
-            return sequence.namespace, sequence.tokens[: position + 1].tobytes()
+            return sequence, sequence.tokens[: position + 1].tobytes()
 
         # As in a real layer, all writes come before any read.
         written = set()
@@ -93,7 +104,8 @@ class FakeEngine:
             stop = chunk.start + len(chunk.token_ids)
             tokens = sequences[chunk.sequence_id].tokens
             assert chunk.token_ids == tokens[chunk.start : stop].tolist()
-            assert chunk.samples == (stop == len(tokens))
+            generates = sequences[chunk.sequence_id].max_output_tokens > 0
+            assert chunk.samples == (generates and stop == len(tokens))
             for position in range(chunk.start, stop):
                 page, offset = chunk.pages[position // size], position % size
                 assert (page, offset) not in written
@@ -104,8 +116,11 @@ class FakeEngine:
         sampled = {}
         for chunk in plan.chunks:
             for position in range(chunk.start + len(chunk.token_ids)):
-                found = self.store[chunk.pages[position // size]][position % size]
-                assert found == kv(chunk, position)
+                writer, prefix = self.store[chunk.pages[position // size]][position % size]
+                reader, expected = kv(chunk, position)
+                assert prefix == expected
+                assert writer.namespace in (reader.namespace, OPERATOR)
+                self.on_read(reader, writer)
             if chunk.samples:
-                sampled[chunk.sequence_id] = [zlib.crc32(found[1]) >> 7 & 1]
+                sampled[chunk.sequence_id] = [zlib.crc32(prefix) >> 7 & 1]
         return sampled

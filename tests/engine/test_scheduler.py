@@ -52,6 +52,7 @@ def run_random_traffic(seed, page_tokens, seen):
         seen["copy in place"] += sum(copy.source == copy.target for copy in plan.copies)
     engine.drain()
 
+    assert not engine.stranded
     assert not engine.scheduler.running
     assert not engine.scheduler.waiting
     assert held_pages(engine.cache) == 0
