@@ -9,11 +9,17 @@ import msgspec
 from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec.structs import replace
 
-from kvgrove.api.context import HttpRequest, gateway_of, received_at_of, request_id_of, standing_of
+from kvgrove.api.context import (
+    HttpRequest,
+    gateway_of,
+    received_at_of,
+    request_id_of,
+    speaks_anthropic,
+    standing_of,
+)
 from kvgrove.api.operation import SESSION_HEADERS
 from kvgrove.api.rate_headers import rate_headers
 from kvgrove.api.receiving import declared_bytes, receive_body
-from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.generation import Delta, Generation
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.records import Usage
@@ -105,7 +111,7 @@ def exchange(http: HttpRequest, handle: Callable[["Exchange"], Awaitable[None]])
             async with ticket.interruptible():
                 body = [await receive_body(http, gateway.limits, ticket.upload.grow_to)]
             ticket.body_read = True
-            call = Exchange(gateway, ticket, body, _session_id(http, gateway.limits), send)
+            call = Exchange(http, ticket, body, send)
             watcher = asyncio.create_task(_abort_on_disconnect(receive, ticket))
             try:
                 await handle(call)
@@ -119,15 +125,14 @@ def exchange(http: HttpRequest, handle: Callable[["Exchange"], Awaitable[None]])
 class Exchange:
     """An open request whose body has arrived. Each `read` is called in a thread."""
 
-    def __init__(
-        self, gateway: Gateway, ticket: Ticket, body: list[bytes], session_id: str, send: Send
-    ) -> None:
-        self.gateway = gateway
+    def __init__(self, http: HttpRequest, ticket: Ticket, body: list[bytes], send: Send) -> None:
+        self.gateway = gateway = gateway_of(http)
         self.ticket = ticket
         self.origin = Origin(ticket.id, gateway.model_info().checkpoint, ticket.caller)
         self.size_bytes = len(body[0])  # of all that `read` has to decode
         self._body = body
-        self._session_id = session_id
+        self._session_id = _session_id(http, gateway.limits)
+        self._for_anthropic = speaks_anthropic(http.scope)
         self._send = send
 
     def take_body(self) -> bytes:
@@ -157,7 +162,7 @@ class Exchange:
         conclude: Conclude | None = None,
     ) -> None:
         account, conclude = generation.account, conclude or _conclude_nothing
-        told = rate_headers(account.rates)
+        told = rate_headers(account.rates, for_anthropic=self._for_anthropic)
         if account.record.max_tokens_clamped_to is not None:
             told["x-max-tokens-clamped-to"] = str(account.record.max_tokens_clamped_to)
         headers = [(name.encode(), value.encode()) for name, value in told.items()]

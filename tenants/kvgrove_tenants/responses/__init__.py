@@ -1,0 +1,1 @@
+"""Responses that a tenant has stored: encrypted, capped and expiring."""
