@@ -215,6 +215,7 @@ class Finish(Struct, frozen=True, kw_only=True):
     output_ms: float  # first token -> last token
     error: str = ""
     stop_string: str | None = None  # the one that ended it
+    room_tokens: int = 0  # with `no_room`: how long the sequence could have been
     blended_tokens: int = 0  # the part of `computed_tokens` whose KV was copied from elsewhere
     published_tokens: int = 0  # the part of `cached_tokens` in whole pages of the operator's
     loss: Loss | None = None  # what it would have found cached too, at first admission

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct, structs
@@ -39,6 +39,14 @@ def decode(data: bytes, shape: type[Body], unsupported: Unsupported, limits: Lim
         raise _not_json(_syntax_problem(data, str(error))) from error
     except UnicodeDecodeError as error:
         raise _not_json(f"it is not valid {error.encoding.upper()} ({error.reason})") from error
+
+
+def convert(value: dict[str, Any], shape: type[Body], path: str) -> Body:
+    """Read a part of a body that is also needed as it was given."""
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        raise _invalid_field(str(error), path) from error
 
 
 def not_supported(param: str, what: str = "") -> Refusal:
@@ -84,10 +92,10 @@ def _syntax_problem(data: bytes, message: str) -> str:
     return message.removeprefix("JSON is malformed: ")
 
 
-def _invalid_field(message: str) -> Refusal:
+def _invalid_field(message: str, within: str = "") -> Refusal:
     """msgspec's messages end with the place, as in: Expected `int`, got `str` - at `$.n`."""
     problem, _, place = message[:_MESSAGE_CHARS].partition(" - at ")
-    path = place.rpartition("`$")[2].strip("`.")
+    path = (within + place.rpartition("`$")[2]).strip("`.")
     if named := re.match(r"Object (missing required|contains unknown) field `([^`]*)", problem):
         known = named[1] == "missing required"
         path = f"{path}.{named[2]}".lstrip(".")

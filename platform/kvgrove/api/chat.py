@@ -1,122 +1,144 @@
 """OpenAI's chat completions."""
 
+from typing import Any, Literal
+
 from litestar import post
 from litestar.types import ASGIApp
-from msgspec import Struct
 
-from kvgrove.api import openai_common
+from kvgrove.api import chat_input, openai_common
 from kvgrove.api.body import Unsupported, decode, not_supported
+from kvgrove.api.cache_hints import (
+    CacheControl,
+    PromptCacheOptions,
+    Retention,
+    longest,
+    prompt_lease_seconds,
+)
+from kvgrove.api.chat_input import ChatMessage, ChatToolChoice, FunctionName, ResponseFormat
 from kvgrove.api.context import HttpRequest
 from kvgrove.api.delivery import Origin, deliver
 from kvgrove.api.openai_common import CommonBody, OpenAIReply, finite_logprob, token_text
-from kvgrove.intake.generation import Delta
+from kvgrove.intake.generation import CallDelta, Delta
 from kvgrove.intake.limits import Limits
-from kvgrove.intake.refusal import invalid, shown
+from kvgrove.intake.refusal import invalid
 from kvgrove.intake.request import InferenceRequest
 from kvgrove.intake.validation import check_count
-from kvgrove.prompts.conversation import Conversation, Message, Role
+from kvgrove.prompts.conversation import Conversation, Tool, ToolChoice
 from kvgrove.protocol import Logprob
+from kvgrove_tenants.terms import Terms
 
 _UNSUPPORTED: Unsupported = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
     "modalities": (["text"], []),
     "audio": (),
     "web_search_options": (),
     # vLLM's extras
-    "add_generation_prompt": (True,),
     "add_special_tokens": (False,),
     "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "continue_final_message": (False,),
     "documents": ([],),
     "echo": (False,),
     **openai_common.UNSUPPORTED,
 }
-_ROLES: dict[str, Role] = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
+_SPELLINGS = {
+    "prompt": "messages",
+    "json_format": "response_format",
+    "template_kwargs": "chat_template_kwargs",
 }
-
-
-class Part(Struct, gc=False):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-class ChatMessage(Struct, gc=False):
-    role: str
-    content: str | list[Part] | None = None
-    refusal: str | None = None
-    tool_calls: object = None
-    function_call: object = None
-    audio: object = None
+_LEGACY_SPELLINGS = {"tools": "functions", "tool_choice": "function_call"}
 
 
 class ChatBody(CommonBody, kw_only=True):
     messages: list[ChatMessage]
     logprobs: bool = False
     top_logprobs: int = 0
+    tools: list[dict[str, Any]] = []  # noqa: RUF012
+    tool_choice: Literal["auto", "none", "required"] | ChatToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    functions: list[dict[str, Any]] = []  # noqa: RUF012
+    function_call: Literal["auto", "none"] | FunctionName = "auto"
+    response_format: ResponseFormat | None = None
+    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    prompt_cache_options: PromptCacheOptions | None = None
+    prompt_cache_retention: Retention | None = None
+    cache_control: CacheControl | None = None
+
+    @property
+    def is_legacy(self) -> bool:
+        return bool(self.functions) or isinstance(self.function_call, FunctionName)
 
 
 @post("/chat/completions")
 async def create_chat_completion(request: HttpRequest) -> ASGIApp:
-    return deliver(request, _translate)
+    return deliver(request, translate)
 
 
-def _translate(data: bytes, limits: Limits, origin: Origin) -> tuple[InferenceRequest, "ChatReply"]:
+def translate(data: bytes, limits: Limits, origin: Origin) -> tuple[InferenceRequest, "ChatReply"]:
     body = decode(data, ChatBody, _UNSUPPORTED, limits)
     check_count("messages", body.messages, limits.messages, "messages")
-    return _neutral_request(body), ChatReply(body, origin)
+    check_count("tools", body.tools, limits.tools, "tools")
+    check_count("functions", body.functions, limits.tools, "functions")
+    return _neutral_request(body, origin.caller.terms), ChatReply(body, origin)
 
 
-def _neutral_request(body: ChatBody) -> InferenceRequest:
+def _neutral_request(body: ChatBody, terms: Terms) -> InferenceRequest:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "needs `logprobs` to be true")
-    messages = [_message(each, f"messages[{index}]") for index, each in enumerate(body.messages)]
+    leases = (
+        prompt_lease_seconds(body.prompt_cache_options, body.prompt_cache_retention),
+        body.cache_control.seconds if body.cache_control else None,
+    )
     return InferenceRequest(
         model=body.model,
-        prompts=[Conversation(messages)],
+        prompts=[_conversation(body, terms)],
         options=body.options(None, body.top_logprobs if body.logprobs else None),
         n=body.n,
         cache_salt=body.cache_salt,
         cache_store=body.cache_store,
+        lease_seconds=longest(leases),
         end_user=body.safety_identifier or body.user,
         deadline_seconds=body.deadline_seconds,
         system_fingerprint=body.system_fingerprint,
-        spellings={"prompt": "messages", **body.spellings},
+        spellings=_SPELLINGS | body.spellings | (_LEGACY_SPELLINGS if body.is_legacy else {}),
     )
 
 
-def _message(message: ChatMessage, path: str) -> Message:
-    if message.role in ("tool", "function"):
-        raise not_supported(f"{path}.role", f"A message with the role `{message.role}`")
-    if message.role not in _ROLES:
-        raise invalid(
-            f"{path}.role", f"must be one of {', '.join(_ROLES)}; got {shown(message.role)}"
-        )
-    if message.tool_calls or message.function_call or message.audio:
-        name = next(n for n in ("tool_calls", "function_call", "audio") if getattr(message, n))
-        raise not_supported(f"{path}.{name}")
-    content = message.content
-    if isinstance(content, list):
-        # Nothing goes between parts, so where a client splits its text never changes the tokens.
-        content = "".join(_text(part, f"{path}.content[{at}]") for at, part in enumerate(content))
-    return Message(_ROLES[message.role], content or message.refusal or "")
+def _conversation(body: ChatBody, terms: Terms) -> Conversation:
+    messages = [
+        chat_input.read_message(each, f"messages[{index}]", terms, body.prompt_cache_options)
+        for index, each in enumerate(body.messages)
+    ]
+    if body.continue_final_message:
+        if messages and messages[-1].role != "assistant":
+            raise invalid("continue_final_message", "needs the last message to be an assistant's")
+    elif not body.add_generation_prompt:
+        what = "`add_generation_prompt: false` without `continue_final_message`"
+        raise not_supported("add_generation_prompt", what)
+    tools, choice = _legacy_tools(body) if body.is_legacy else _tools(body)
+    return Conversation(
+        messages,
+        tuple(tools),
+        choice,
+        chat_input.read_format(body.response_format),
+        body.chat_template_kwargs,
+        body.continue_final_message,
+    )
 
 
-def _text(part: Part, path: str) -> str:
-    if part.type not in ("text", "refusal"):
-        raise not_supported(path, f"Content of the type {shown(part.type)}")
-    text = part.text if part.type == "text" else part.refusal
-    if text is None:
-        raise invalid(f"{path}.{part.type}", "is missing")
-    return text
+def _tools(body: ChatBody) -> tuple[list[Tool], ToolChoice]:
+    tools = [chat_input.read_tool(each, f"tools[{at}]") for at, each in enumerate(body.tools)]
+    return tools, chat_input.read_tool_choice(body.tool_choice, body.parallel_tool_calls)
+
+
+def _legacy_tools(body: ChatBody) -> tuple[list[Tool], ToolChoice]:
+    if body.tools or body.tool_choice not in ("auto", "none"):
+        raise invalid("functions", "and `function_call` cannot go with `tools` or `tool_choice`")
+    tools = [
+        chat_input.read_function(each, f"functions[{at}]") for at, each in enumerate(body.functions)
+    ]
+    if isinstance(body.function_call, str):
+        return tools, ToolChoice(body.function_call, parallel=False)
+    return tools, ToolChoice("required", (body.function_call.name,), parallel=False)
 
 
 class ChatReply(OpenAIReply):
@@ -127,14 +149,12 @@ class ChatReply(OpenAIReply):
     def __init__(self, body: ChatBody, origin: Origin) -> None:
         super().__init__(body, origin)
         self._with_logprobs = body.logprobs
+        self._is_legacy = body.is_legacy
 
     def whole_choice(self, choice: Delta) -> object:
-        return {
-            "index": choice.index,
-            "message": {"role": "assistant", "content": choice.text, "refusal": None},
-            "logprobs": _logprobs(choice) if self._with_logprobs else None,
-            "finish_reason": choice.finish_reason,
-        }
+        content = choice.text if choice.text or not choice.calls else None
+        message = {"role": "assistant", "content": content, "refusal": None}
+        return self._choice(choice, "message", message | self._beside_content(choice))
 
     def first_chunk_choices(self, delta: Delta) -> list[object]:
         # The role has a chunk to itself: the SDK counts logprobs in a choice's first chunk twice.
@@ -143,12 +163,40 @@ class ChatReply(OpenAIReply):
         return [opening, self.chunk_choice(delta)]
 
     def chunk_choice(self, delta: Delta) -> object:
+        added = self._beside_content(delta)
+        if delta.text or not added:
+            added["content"] = delta.text
+        return self._choice(delta, "delta", added)
+
+    def _choice(self, delta: Delta, key: str, value: object) -> object:
+        legacy_call = self._is_legacy and delta.finish_reason == "tool_calls"
         return {
             "index": delta.index,
-            "delta": {"content": delta.text},
+            key: value,
             "logprobs": _logprobs(delta) if self._with_logprobs else None,
-            "finish_reason": delta.finish_reason,
+            "finish_reason": "function_call" if legacy_call else delta.finish_reason,
         }
+
+    def _beside_content(self, delta: Delta) -> dict[str, object]:
+        fields: dict[str, object] = {}
+        if delta.reasoning:
+            # Clients are divided over the name.
+            fields["reasoning"] = fields["reasoning_content"] = delta.reasoning
+        if delta.calls and self._is_legacy:
+            fields["function_call"] = _function(delta.calls[0])
+        elif delta.calls:
+            fields["tool_calls"] = [self._call(call) for call in delta.calls]
+        return fields
+
+    def _call(self, call: CallDelta) -> object:
+        fields: dict[str, object] = {"index": call.index} if self.streamed else {}
+        if call.id:
+            fields |= {"id": call.id, "type": "function"}
+        return fields | {"function": _function(call)}
+
+
+def _function(call: CallDelta) -> object:
+    return ({"name": call.name} if call.name else {}) | {"arguments": call.arguments}
 
 
 def _logprobs(delta: Delta) -> object:

@@ -21,6 +21,7 @@ from kvgrove.protocol import TokenLogprobs
 _DEFAULT_MAX_TOKENS = 16
 _UNSUPPORTED: Unsupported = {
     "suffix": ("",),
+    "response_format": ({"type": "text"}, {}),
     # vLLM's extras
     "add_special_tokens": (True,),
     "prompt_embeds": (),

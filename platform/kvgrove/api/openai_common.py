@@ -17,7 +17,6 @@ from kvgrove.intake.request import SamplingOptions
 from kvgrove.protocol import Logprob
 
 UNSUPPORTED: Unsupported = {
-    "response_format": ({"type": "text"}, {}),
     # vLLM's extras
     "allowed_token_ids": (),
     "bad_words": ([],),
@@ -144,7 +143,9 @@ class OpenAIReply(ABC):
             if delta.index not in self._begun:
                 self._begun.add(delta.index)
                 choices += self.first_chunk_choices(delta)
-            elif delta.text or delta.logprobs or delta.finish_reason:
+            elif any(
+                (delta.text, delta.reasoning, delta.calls, delta.logprobs, delta.finish_reason)
+            ):
                 choices.append(self.chunk_choice(delta))
         start, end = self._chunk_start, self._chunk_end
         return b"".join([start + msgspec.json.encode(choice) + end for choice in choices])
@@ -165,6 +166,7 @@ class OpenAIReply(ABC):
                 "cached_tokens": usage.cached_tokens,
                 "cache_write_tokens": usage.cache_write_tokens,
             },
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
         return msgspec.json.encode({**self._head, "choices": choices, "usage": counts})
 

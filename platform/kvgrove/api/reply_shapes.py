@@ -3,7 +3,7 @@
 from typing import Literal
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import UNSET, Struct, UnsetType, structs
 
 from kvgrove.protocol import Stats
 
@@ -41,11 +41,16 @@ class PromptTokensDetails(Struct):
     cache_write_tokens: int
 
 
+class CompletionTokensDetails(Struct):
+    reasoning_tokens: int
+
+
 class CompletionUsage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
 
 class _Reply(Struct):
@@ -71,10 +76,25 @@ class ChatLogprobs(Struct):
     refusal: None
 
 
+class CalledFunction(Struct):
+    name: str
+    arguments: str
+
+
+class MessageToolCall(Struct):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
 class AssistantMessage(Struct):
     role: Literal["assistant"]
-    content: str
+    content: str | None
     refusal: None
+    reasoning: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[MessageToolCall] | UnsetType = UNSET
+    function_call: CalledFunction | UnsetType = UNSET
 
 
 class ChatChoice(Struct):

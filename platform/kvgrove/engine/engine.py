@@ -118,13 +118,14 @@ class Engine:
         now = self._advance()
         plan = self._scheduler.plan()
         for sequence in list(self._scheduler.stranded):
-            self._emit(self._generations[sequence.id].strand(now))
+            room_tokens = self._scheduler.cache.room_tokens(sequence.namespace, sequence.tokens)
+            self._emit(self._generations[sequence.id].strand(now, room_tokens))
         if plan.chunks:
             sampling, warming = [], []
             for chunk in plan.chunks:
                 generation = self._generations[chunk.sequence_id]
                 generation.mark_scheduled(now)
-                self._forward_tokens += len(chunk.token_ids)
+                self._forward_tokens += chunk.new_tokens
                 if chunk.samples:
                     sampling.append(generation)
                 elif not generation.sequence.pending_tokens:

@@ -1,5 +1,7 @@
 """One sequence's reply: its text, the reason it ends, and its account."""
 
+from msgspec.structs import replace
+
 from kvgrove.engine.detokenizer import Detokenizer
 from kvgrove.engine.sampler import Draw, Sampled
 from kvgrove.engine.sequence import Sequence
@@ -59,10 +61,11 @@ class Generation:
     def abort(self, reason: FinishReason, now: float, error: str = "") -> Output:
         return Output(self.sequence.id, finish=self._account(reason, now, error))
 
-    def strand(self, now: float) -> Output:
+    def strand(self, now: float, room_tokens: int) -> Output:
         """The cache has no room for it to go on. A reply that has begun ends as at its limit."""
         if not self.sequence.output_tokens:
-            return self.abort("no_room", now)
+            finish = replace(self._account("no_room", now), room_tokens=room_tokens)
+            return Output(self.sequence.id, finish=finish)
         text = self._stops.push(self._text.flush())
         text += "" if self._stops.stopped else self._stops.flush()
         return Output(self.sequence.id, text=text, finish=self._account("length", now))
@@ -88,6 +91,7 @@ class Generation:
             prefill_ms=(first_token_at - scheduled_at) * 1000,
             output_ms=(now - first_token_at) * 1000,
             error=error,
+            stop_string=self._stops.match,
             blended_tokens=self.sequence.blended_tokens,
             published_tokens=self.sequence.published_tokens,
             loss=self.sequence.loss,

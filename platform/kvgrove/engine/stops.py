@@ -10,7 +10,11 @@ class StopMatcher:
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = tuple(stop for stop in stops if stop)
         self._held = ""
-        self.stopped = False
+        self.match: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.match is not None
 
     def push(self, text: str) -> str:
         """Return the text that can no longer become part of a stop string."""
@@ -21,9 +25,9 @@ class StopMatcher:
         text = self._held + text
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped = True
-            self._held = ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.match, self._held = text[start:end], ""
+            return text[:start]
         safe = min(_unfinished_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]

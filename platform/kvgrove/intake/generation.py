@@ -5,13 +5,14 @@ from functools import partial
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvgrove.cluster.client import WorkerClient
 from kvgrove.intake.account import Account
-from kvgrove.intake.preparation import PreparedRequest
+from kvgrove.intake.preparation import PreparedPrompt, PreparedRequest
 from kvgrove.intake.records import Usage
-from kvgrove.intake.refusal import Cause, Refusal
-from kvgrove.protocol import Output, TokenLogprobs
+from kvgrove.intake.refusal import Cause, Refusal, TooLong
+from kvgrove.protocol import Finish, Output, TokenLogprobs
 
 _READER_GONE = (Cause.DISCONNECTED, Cause.STALLED)
 
@@ -56,6 +57,9 @@ class Generation:
         self.account = account
         self._worker = worker
         self._caches_prompts = caches_prompts
+        self._prepared = prepared
+        self._stored = True
+        self._begun: set[int] = set()
         self._sequence_ids: list[int] = []  # by choice index
         self._pending: list[Delta] = []
         self._failure: Refusal | None = None
@@ -110,6 +114,10 @@ class Generation:
                 "".join(delta.text for delta in deltas),
                 [entry for delta in deltas for entry in delta.logprobs],
                 deltas[-1].finish_reason,
+                stop_string=deltas[-1].stop_string,
+                prompt_usage=next(
+                    (each.prompt_usage for each in deltas if each.prompt_usage), None
+                ),
             )
             for index, deltas in enumerate(parts)
         ]
@@ -119,12 +127,8 @@ class Generation:
         record = self.account.record
         assert record.cache is not None
         assert record.output_tokens is not None
-        return Usage(
-            prompt_tokens=record.prompt_tokens,
-            cached_tokens=record.cache.cached_tokens,
-            cache_write_tokens=record.cache.computed_tokens if self._caches_prompts else 0,
-            output_tokens=record.output_tokens,
-        )
+        usage = self._prompt_usage(record.prompt_tokens, record.cache.cached_tokens, self._stored)
+        return replace(usage, output_tokens=record.output_tokens)
 
     def backlog_tokens(self) -> int:
         """About how many tokens the reader has not taken, alternatives in logprobs included."""
@@ -156,13 +160,14 @@ class Generation:
         if self.account.settled:
             return
         within_budget = self.account.count(index, output)
+        if output.finish is not None:
+            self._stored &= output.finish.stored
         if index in self._open_choices:
             if within_budget:
                 self._deliver(index, output)
             else:
-                self._pending += [
-                    Delta(each, "", [], "length") for each in sorted(self._open_choices)
-                ]
+                for each in sorted(self._open_choices):
+                    self._add(Delta(each, "", [], "length"), output.cached_tokens or 0)
                 self._cancel_open_choices()
             self._changed.set()
         if self.account.complete:
@@ -171,13 +176,43 @@ class Generation:
     def _deliver(self, index: int, output: Output) -> None:
         finish = output.finish
         if finish is None:
-            self._pending.append(Delta(index, output.text, output.logprobs))
+            self._add(Delta(index, output.text, output.logprobs), output.cached_tokens or 0)
         elif finish.reason == "stop" or finish.reason == "length":
             self._open_choices.remove(index)
-            self._pending.append(Delta(index, output.text, output.logprobs, finish.reason))
+            delta = Delta(index, output.text, output.logprobs, finish.reason)
+            delta.stop_string = finish.stop_string
+            self._add(delta, finish.cached_tokens)
         else:
-            reason = finish.error or "it cancelled the request"
-            self.abort(Refusal(Cause.ENGINE_FAILED, f"The engine failed: {reason}"))
+            self.abort(self._refusal(index, finish))
+
+    def _add(self, delta: Delta, cached_tokens: int) -> None:
+        if delta.index not in self._begun:
+            self._begun.add(delta.index)
+            prompt = self._prompt_of(delta.index)
+            stores = prompt.caching.store and self._stored
+            delta.prompt_usage = self._prompt_usage(len(prompt.token_ids), cached_tokens, stores)
+        self._pending.append(delta)
+
+    def _prompt_of(self, index: int) -> PreparedPrompt:
+        return self._prepared.prompts[index // self._prepared.choices_per_prompt]
+
+    def _prompt_usage(self, tokens: int, cached_tokens: int, stores: bool) -> Usage:
+        written_tokens = tokens - cached_tokens if stores and self._caches_prompts else 0
+        return Usage(tokens, cached_tokens, written_tokens, output_tokens=0)
+
+    def _refusal(self, index: int, finish: Finish) -> Refusal:
+        if finish.reason == "no_room":
+            tokens, param = len(self._prompt_of(index).token_ids), self._prepared.prompt_param
+            most_tokens = max(min(finish.room_tokens, tokens) - 1, 0)
+            return TooLong(
+                f"The prompt has {tokens} tokens, and pins and other tenants' reserves leave room "
+                f"in the cache for {most_tokens}. Shorten `{param}`.",
+                param,
+                tokens,
+                most_tokens,
+            )
+        reason = finish.error or "it cancelled the request"
+        return Refusal(Cause.ENGINE_FAILED, f"The engine failed: {reason}")
 
     def _cancel_open_choices(self) -> None:
         # The worker confirms only after its step, and the client may send again before that.

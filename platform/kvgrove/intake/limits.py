@@ -11,6 +11,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     json_objects: int = 2**18  # objects, arrays and strings, keys included
     model_name_chars: int = 1024
     messages: int = 16_384  # a dialect checks this before it translates them
+    tools: int = 1024
+    tool_name_chars: int = 256
     choices: int = 128  # `n`
     prompts: int = 1024
     sequences: int = 1024  # prompts times `n`

@@ -1,5 +1,8 @@
 """Turns a checked request into what the worker takes. It is slow, so it runs in a thread."""
 
+from collections.abc import Iterator
+
+import msgspec
 from msgspec import Struct
 
 from kvgrove.intake.caching import caching_for
@@ -69,7 +72,7 @@ def prepare(
         token_ids = rendered.token_ids
         check_token_ids(param, token_ids, info)
         room_tokens = 0 if request.prompt_only else context.tokens - len(token_ids)
-        if options.max_tokens is not None and options.max_tokens > room_tokens:
+        if not request.prompt_only and (options.max_tokens or 0) > room_tokens:
             if caller.terms.on_overflow == "refuse":
                 raise _overflow(request, len(token_ids), context)
             clamps.append(room_tokens)
@@ -116,7 +119,7 @@ def _tokenise(
 ) -> Rendered:
     if isinstance(prompt, list):
         return Rendered(prompt)
-    texts = [prompt] if isinstance(prompt, str) else [each.content for each in prompt.messages]
+    texts = [prompt] if isinstance(prompt, str) else list(_texts(prompt))
     chars = sum(map(len, texts))
     fewest_tokens = chars // renderer.max_token_bytes
     suspect_chars = max(_PIECE_CHARS, _USUAL_CHARS_PER_TOKEN * context.tokens)
@@ -128,6 +131,16 @@ def _tokenise(
     if isinstance(prompt, str):
         return Rendered(renderer.text(prompt))
     return renderer.render(prompt, caller.prompt_hash_key, caller.terms.canonical_tools)
+
+
+def _texts(conversation: Conversation) -> Iterator[str]:
+    """What every template prints. Most drop the reasoning of earlier turns."""
+    for tool in conversation.tools:
+        yield tool.description or ""
+        yield msgspec.json.encode(tool.parameters).decode()
+    for message in conversation.messages:
+        yield message.content
+        yield from (call.arguments for call in message.tool_calls)
 
 
 def _fewest_tokens(text: str, renderer: Renderer, enough_tokens: int) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
 from kvgrove.intake.request import InferenceRequest, SamplingOptions
+from kvgrove.intake.tool_checks import check_tools
 from kvgrove.prompts.conversation import Conversation
 from kvgrove.protocol import ModelInfo, Sampling
 
@@ -39,7 +40,7 @@ def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) ->
     _check_range("repetition_penalty", options.repetition_penalty, 0.01, 100)
     if options.top_k < -1:
         raise invalid("top_k", f"must be positive, or 0 or -1 for off; got {shown(options.top_k)}")
-    if options.max_tokens is not None and options.max_tokens < 1:
+    if options.max_tokens is not None and options.max_tokens < 1 and not request.prompt_only:
         problem = f"must be at least 1; got {shown(options.max_tokens)}"
         raise invalid(request.spelt("max_tokens"), problem)
     if options.seed is not None:
@@ -120,6 +121,8 @@ def _check_prompts(request: InferenceRequest, limits: Limits) -> None:
     for prompt in request.prompts:
         if not (prompt.messages if isinstance(prompt, Conversation) else prompt):
             raise invalid(param, "must not be empty")
+        if isinstance(prompt, Conversation):
+            check_tools(prompt, request, limits)
 
 
 def _check_range(param: str, value: float, lowest: float, highest: float) -> None:

@@ -1,0 +1,54 @@
+"""Makes a server's tiny model say given text, whatever the dialect.
+
+Start the server with `env=SCRIPTED`, and put `say(...)` anywhere in a message.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+
+_PATHS = [Path(__file__).with_name("scripted_site"), Path(__file__).parent.parent]
+SCRIPTED = {
+    "PYTHONPATH": os.pathsep.join(filter(None, [*map(str, _PATHS), os.getenv("PYTHONPATH")]))
+}
+
+
+def say(*replies):
+    """The first assistant turn after this cue is `replies[0]`, the next `replies[1]`, and so on.
+
+    The last cue counts. A grammar still overrules it. A long reply needs `(text, times)` pairs in
+    a list, since the cue is a part of the prompt.
+    """
+    return f" SAY{json.dumps(replies).encode().hex()}. "
+
+
+def _script(prompt):
+    cues = list(re.finditer(r"SAY([0-9a-f]+)\.", prompt))
+    if not cues:
+        return None
+    replies = json.loads(bytes.fromhex(cues[-1][1]))
+    turn = prompt.count("<|im_start|>assistant", cues[-1].end()) - 1
+    reply = replies[min(max(turn, 0), len(replies) - 1)]
+    return reply if isinstance(reply, str) else "".join(text * times for text, times in reply)
+
+
+def steer_the_engine():
+    """Runs in the worker. It biases each draw toward the script's next token."""
+    from msgspec.structs import replace
+
+    from kvgrove.engine.generation import Generation
+
+    plain_draw = Generation.draw
+
+    def draw(self):
+        drawn, tokenizer = plain_draw(self), self._detokenizer._tokenizer
+        if not hasattr(self, "script"):
+            text = _script(tokenizer.decode(drawn.tokens.tolist(), skip_special_tokens=False))
+            self.script = None if text is None else tokenizer.encode(text + "<|im_end|>").ids
+        if self.script is None:
+            return drawn
+        token_id = self.script[min(self.sequence.output_tokens, len(self.script) - 1)]
+        return drawn._replace(sampling=replace(drawn.sampling, logit_bias={token_id: 1e4}))
+
+    Generation.draw = draw
