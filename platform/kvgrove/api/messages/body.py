@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Raw, Struct, field
 
 from kvgrove.api.body import Unsupported
+from kvgrove.api.cache_hints import CacheControl
 
 UNSUPPORTED: Unsupported = {
     "compaction": (),
@@ -13,16 +14,6 @@ UNSUPPORTED: Unsupported = {
     "resumption": ({"type": "disabled"},),
     "thread": (),
 }
-_TTL_SECONDS = {"5m": 300.0, "1h": 3600.0}
-
-
-class CacheControl(Struct, gc=False):
-    type: Literal["ephemeral"]
-    ttl: Literal["5m", "1h"] | None = None
-
-
-def lease_seconds(marker: CacheControl | None) -> float | None:
-    return None if marker is None else _TTL_SECONDS[marker.ttl or "5m"]
 
 
 class Block(Struct, gc=False):

@@ -3,13 +3,7 @@
 import json
 
 from kvgrove.api.body import not_supported
-from kvgrove.api.messages.body import (
-    CountTokensBody,
-    MessagesBody,
-    ToolDefinition,
-    ToolUseChoice,
-    lease_seconds,
-)
+from kvgrove.api.messages.body import CountTokensBody, MessagesBody, ToolDefinition, ToolUseChoice
 from kvgrove.api.messages.turns import neutral_messages
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import invalid, shown
@@ -18,7 +12,12 @@ from kvgrove.intake.validation import check_count
 from kvgrove.prompts.conversation import Conversation, JsonFormat, Tool, ToolChoice
 from kvgrove_tenants.terms import Terms
 
-_SPELLINGS = {"prompt": "messages", "end_user": "metadata.user_id", "stop": "stop_sequences"}
+_SPELLINGS = {
+    "prompt": "messages",
+    "end_user": "metadata.user_id",
+    "stop": "stop_sequences",
+    "json_format": "output_config.format",
+}
 
 
 def request_to_run(body: MessagesBody, limits: Limits, terms: Terms) -> InferenceRequest:
@@ -28,7 +27,7 @@ def request_to_run(body: MessagesBody, limits: Limits, terms: Terms) -> Inferenc
         model=body.model,
         prompts=[_conversation(body, limits, terms)],
         options=SamplingOptions(
-            max_tokens=body.max_tokens or None,
+            max_tokens=body.max_tokens,
             seed=body.seed,
             temperature=body.temperature,
             top_p=body.top_p,
@@ -41,7 +40,7 @@ def request_to_run(body: MessagesBody, limits: Limits, terms: Terms) -> Inferenc
         prompt_only=body.max_tokens == 0,
         cache_salt=body.cache_salt,
         cache_store=body.cache_store,
-        lease_seconds=lease_seconds(body.cache_control),
+        lease_seconds=body.cache_control.seconds if body.cache_control else None,
         end_user=(body.metadata and body.metadata.user_id) or "",
         deadline_seconds=body.deadline_seconds,
         spellings=_SPELLINGS,
@@ -55,6 +54,7 @@ def request_to_count(body: CountTokensBody, limits: Limits, terms: Terms) -> Inf
 
 def _conversation(body: CountTokensBody, limits: Limits, terms: Terms) -> Conversation:
     check_count("messages", body.messages, limits.messages, "messages")
+    check_count("tools", body.tools, limits.tools, "tools")
     _check_context_edits(body)
     messages = neutral_messages(body.system, body.messages, terms)
     check_count("messages", messages, limits.messages, "messages and tool results")
@@ -92,7 +92,7 @@ def _tool(tool: ToolDefinition, path: str) -> Tool:
     if tool.input_examples:
         examples = json.dumps(tool.input_examples, ensure_ascii=False)
         description = f"{description or ''}\nExample inputs: {examples}".lstrip()
-    seconds = lease_seconds(tool.cache_control)
+    seconds = tool.cache_control.seconds if tool.cache_control else None
     return Tool(tool.name, description, tool.input_schema, tool.strict, lease_seconds=seconds)
 
 

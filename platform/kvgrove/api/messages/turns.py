@@ -6,8 +6,10 @@ from itertools import groupby
 import msgspec
 
 from kvgrove.api.body import not_supported
+from kvgrove.api.cache_hints import longest
+from kvgrove.api.images import image_text
 from kvgrove.api.messages import signatures
-from kvgrove.api.messages.body import Block, Turn, lease_seconds
+from kvgrove.api.messages.body import Block, Turn
 from kvgrove.intake.refusal import invalid, shown
 from kvgrove.prompts.conversation import Message, ToolCall
 from kvgrove_tenants.terms import Terms
@@ -56,13 +58,10 @@ class _Draft:
 
     def add(self, source: str, block: Block, text: str = "") -> None:
         self.source = self.source or source
-        self.mark(block)
+        if block.cache_control:
+            self.lease_seconds = longest([self.lease_seconds, block.cache_control.seconds])
         if text:
             self._texts.setdefault(source, []).append(text)
-
-    def mark(self, block: Block) -> None:
-        if seconds := lease_seconds(block.cache_control):
-            self.lease_seconds = max(seconds, self.lease_seconds or 0)
 
     @property
     def text(self) -> str:
@@ -162,6 +161,8 @@ def _blocks(content: str | list[Block] | None, path: str) -> Iterator[tuple[str,
 def _text(block: Block, path: str, terms: Terms) -> str:
     if block.type == "text":
         return _required(block.text, f"{path}.text")
+    if block.type == "image":
+        return image_text(path, block.type, terms)
     if block.type in _PLACES:
         raise invalid(path, f"is a `{block.type}` block, which belongs in {_PLACES[block.type]}")
     raise not_supported(path, f"Content of the type {shown(block.type)}")
