@@ -1,0 +1,1 @@
+"""The trace of recent traffic, and the process that replays it."""
