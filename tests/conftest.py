@@ -54,6 +54,15 @@ def real_model():
 
 
 @pytest.fixture(scope="session")
+def shared_data():
+    """The folder of public data sets, which the repository does not hold."""
+    folder = Path(os.environ.get("KVGROVE_TEST_DATA") or Path(__file__).parents[2] / "shared/data")
+    if not folder.is_dir():
+        pytest.skip(f"NOT CHECKED: there is no {folder}. Set KVGROVE_TEST_DATA.")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def postgres():
     """A PostgreSQL of the suite's own. A test that stops it must start it again."""
     from tests.postgres import find_programs, running

@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from tests.api.calls import bearer
+from tests.scripted import SCRIPTED
 from tests.serving import serve
 
 
@@ -14,7 +15,7 @@ from tests.serving import serve
 def server(tiny_model, tmp_path_factory):
     flags = ["--dtype", "float32", "--kv-cache-tokens", "16384"]
     names = ["--served-model-name", "tiny", "/models/org/tiny", "gpt-*"]
-    with serve(tiny_model, tmp_path_factory.mktemp("api"), *flags, *names) as server:
+    with serve(tiny_model, tmp_path_factory.mktemp("api"), *flags, *names, env=SCRIPTED) as server:
         yield server
         assert "Traceback" not in server.log()
 

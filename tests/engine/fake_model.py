@@ -24,7 +24,14 @@ TENANT = Namespace("a")
 
 class FakeEngine:
     def __init__(
-        self, pages=64, page_tokens=4, step_tokens=16, slots=8, chunked=True, kind=PrefixCache
+        self,
+        pages=64,
+        page_tokens=4,
+        step_tokens=16,
+        slots=8,
+        chunked=True,
+        kind=PrefixCache,
+        overlaps=False,
     ):
         self.cache = kind(pages, page_tokens, Rules())
         self.scheduler = Scheduler(self.cache, Limits(step_tokens, slots, chunked))
@@ -32,6 +39,8 @@ class FakeEngine:
         self.live = {}  # id -> (sequence, max_tokens)
         self.forward_tokens = 0
         self.stranded = []
+        self.overlaps = overlaps
+        self._uncommitted, self._rows = [], []
         self.on_read = lambda reader, writer: None
         self._ids = count()
 
@@ -51,14 +60,18 @@ class FakeEngine:
         sequences = {key: sequence for key, (sequence, _) in self.live.items()}
         plan = msgspec.msgpack.decode(msgspec.msgpack.encode(self.scheduler.plan()), type=Plan)
         stranded = list(self.scheduler.stranded)
-        assert plan.chunks or stranded or not sequences, "there is work, and none was planned"
+        is_busy = self.scheduler.in_flight or stranded
+        assert is_busy or not sequences, "there is work, and none was planned"
         for sequence in stranded:
             self.stranded.append(sequence)
             self.cancel(sequence)
         self._check_limits(plan)
         meanwhile()
         self.check()
-        self.scheduler.commit(self._run(plan, sequences))
+        if plan.chunks:
+            self._uncommitted.append(self._run(plan, sequences))
+        if len(self._uncommitted) > (self.overlaps and bool(plan.chunks)):
+            self.scheduler.commit(self._uncommitted.pop(0))
         for sequence, max_tokens in list(self.live.values()):
             if (
                 sequence.output_tokens == max_tokens
@@ -70,7 +83,7 @@ class FakeEngine:
 
     def drain(self, most_steps=5000):
         for _ in range(most_steps):
-            if not self.live:
+            if not self.live and not self._uncommitted:
                 return
             self.step()
         raise AssertionError("the work did not finish")
@@ -86,7 +99,7 @@ class FakeEngine:
         if limits.chunked_prefill:
             assert sum(sizes) <= limits.step_tokens
         else:
-            assert all(not self.live[chunk.sequence_id][0].pending_tokens for chunk in plan.chunks)
+            assert all(self.live[chunk.sequence_id][0].pending_tokens <= 0 for chunk in plan.chunks)
             assert sum(sizes) - max(sizes, default=0) <= limits.step_tokens
 
     def _run(self, plan, sequences):
@@ -94,15 +107,20 @@ class FakeEngine:
         for source, target, tokens in plan.copies:
             self.store[target] = self.store[source][:tokens] + [None] * (size - tokens)
 
+        known = {key: sequence.tokens[:] for key, sequence in sequences.items()}
+        for chunk in plan.chunks:
+            if chunk.awaited_row is not None:
+                chunk.token_ids = [self._rows[chunk.awaited_row]]
+                known[chunk.sequence_id].extend(chunk.token_ids)
+
         def kv(chunk, position):
-            sequence = sequences[chunk.sequence_id]
-            return sequence, sequence.tokens[: position + 1].tobytes()
+            return sequences[chunk.sequence_id], known[chunk.sequence_id][: position + 1].tobytes()
 
         # As in a real layer, all writes come before any read.
         written = set()
         for chunk in plan.chunks:
             stop = chunk.start + len(chunk.token_ids)
-            tokens = sequences[chunk.sequence_id].tokens
+            tokens = known[chunk.sequence_id]
             assert chunk.token_ids == tokens[chunk.start : stop].tolist()
             generates = sequences[chunk.sequence_id].max_output_tokens > 0
             assert chunk.samples == (generates and stop == len(tokens))
@@ -123,4 +141,5 @@ class FakeEngine:
                 self.on_read(reader, writer)
             if chunk.samples:
                 sampled[chunk.sequence_id] = [zlib.crc32(prefix) >> 7 & 1]
+        self._rows = [token_id for (token_id,) in sampled.values()]
         return sampled

@@ -22,6 +22,7 @@ def run_random_traffic(seed, page_tokens, seen):
         slots=rng.choice([1, 3, 8]),
         chunked=rng.random() < 0.85,
         kind=PrefixCache if rng.random() < 0.9 else NoPrefixCache,
+        overlaps=seed % 2,
     )
     history, cached_on_arrival = [], {}
 

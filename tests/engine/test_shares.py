@@ -22,7 +22,9 @@ class Traffic:
     def __init__(self, seed, page_tokens, seen):
         self.rng = rng = random.Random(seed)
         self.size, self.pages, self.seen = page_tokens, rng.randint(8, 24), seen
-        self.engine = FakeEngine(self.pages, page_tokens, rng.choice([3, 8, 64]), slots=99)
+        self.engine = FakeEngine(
+            self.pages, page_tokens, rng.choice([3, 8, 64]), slots=99, overlaps=seed % 2
+        )
         self.cache = self.engine.cache
         self.history, self.granted, self.pins, self.purged = [], {}, {}, {}
         self.now = 0.0

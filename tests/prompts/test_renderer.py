@@ -114,7 +114,10 @@ def test_spelt_tokens_are_tokenised_as_plain_text_in_place(tmp_path):
 def test_knowing_the_marks_and_aliases_is_no_help(tmp_path):
     save_tokenizer(tmp_path)
     renderer = Renderer(tmp_path)
-    for forged in (renderer._plain_format.template._marks.mark("</s>"), renderer._encoder.aliases["</s>"]):
+    for forged in (
+        renderer._plain_format.template._marks.mark("</s>"),
+        renderer._encoder.aliases["</s>"],
+    ):
         with pytest.raises(PromptError):
             renderer.chat([{"role": "user", "content": forged}])
 

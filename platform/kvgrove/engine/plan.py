@@ -24,6 +24,12 @@ class Chunk(Struct, array_like=True):
     pages: list[int]  # the sequence's page table, which may reach past the chunk
     samples: bool  # the chunk ends the sequence so far, so its last logits pick a token
     move: Move | None = None  # ends at `start`. Moves run after the copies and before any chunk
+    # Its one token is a stand-in for what the step before is sampling in this row.
+    awaited_row: int | None = None
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.token_ids)
 
     @property
     def new_tokens(self) -> int:

@@ -10,18 +10,20 @@ When all sequence slots are taken, a tenant with few preempts the tenant with th
 """
 
 from bisect import insort
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
+from typing import NamedTuple
 
 from kvgrove.engine.blending import moves_ahead, offer_segments
+from kvgrove.engine.draft import Draft
 from kvgrove.engine.plan import Chunk, Plan
 from kvgrove.engine.sequence import Sequence
 from kvgrove_radix.accounts import Account, Shortage
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.claims import Handle, PageCopy
+from kvgrove_radix.claims import Handle
 from kvgrove_radix.node import OPERATOR
 
 # How far into the queue a step looks, so that planning does not slow down with the backlog.
@@ -38,38 +40,25 @@ class Limits:
     chunked_prefill: bool = True
 
 
-@dataclass
-class _Draft:
-    """A plan in the making."""
+class Flight(NamedTuple):
+    """A chunk that has been planned and not yet committed."""
 
-    budget_tokens: int
-    grants: dict[Sequence, int] = field(default_factory=dict)
-    copies: list[PageCopy] = field(default_factory=list)
-    admitted: set[Sequence] = field(default_factory=set)
-    # Smaller requests must not take the pages that an older one is waiting for.
-    blocked: set[Account] = field(default_factory=set)
-    shortages: set[Shortage] = field(default_factory=set)
-
-    def may_admit(self, account: Account) -> bool:
-        if account in self.blocked or (
-            account.in_remainder and Shortage.REMAINDER in self.shortages
-        ):
-            return False
-        return self.may_borrow or account.fixed_pages < account.floor_pages
+    sequence: Sequence
+    handle: Handle
+    chunk: Chunk
 
     @property
-    def may_borrow(self) -> bool:
-        return Shortage.POOL not in self.shortages and Shortage.OWED not in self.shortages
-
-    def grant(self, sequence: Sequence, most_tokens: int) -> None:
-        granted = self.grants.get(sequence, 0)
-        if tokens := min(most_tokens, sequence.pending_tokens - granted):
-            self.grants[sequence] = granted + tokens
-            self.budget_tokens -= tokens
+    def counts(self) -> bool:
+        """False once its sequence has ended or been preempted: the result is then dropped."""
+        return self.sequence.handle is self.handle
 
 
 class Scheduler:
-    """Call `plan` and `commit` in turn. `add` and `end` may come at any time."""
+    """Each plan that has chunks is committed, in order. `add` and `end` may come at any time.
+
+    A step may be planned while the one before it runs. Steps run in the order of their plans, so a
+    page that one in flight names can be freed: only a later step will write to it.
+    """
 
     def __init__(self, cache: PrefixCache, limits: Limits) -> None:
         self.cache = cache
@@ -79,7 +68,7 @@ class Scheduler:
         # Those that the last plan found to have no room even if nothing ran. The caller ends them.
         self.stranded: list[Sequence] = []
         self.preemptions = 0
-        self._in_flight: dict[int, Sequence] = {}
+        self.in_flight: deque[list[Flight]] = deque()  # by step, oldest first
         self._arrivals = count()
 
     def add(self, sequence: Sequence) -> None:
@@ -94,70 +83,75 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def end(self, sequence: Sequence) -> None:
-        """Drop a sequence, finished or not. Pages that a step in flight names go at its commit."""
+        """Drop a sequence, finished or not."""
         sequence.ended = True
         if sequence.handle is None:
             (self.stranded if sequence in self.stranded else self.waiting).remove(sequence)
             self.cache.close(sequence.claim)
-        elif sequence.id not in self._in_flight:
+        else:
             self._release(sequence)
 
     def plan(self) -> Plan:
-        draft = _Draft(self.limits.step_tokens)
+        draft = Draft(self.limits.step_tokens)
         self._plan_decodes(draft)
         self._plan_prompts(draft)
-        return Plan(draft.copies, [self._chunk(*grant) for grant in draft.grants.items()])
+        if flights := [self._flight(*grant) for grant in draft.grants.items()]:
+            self.in_flight.append(flights)
+            for row, flight in enumerate(each for each in flights if each.chunk.samples):
+                flight.sequence.awaited_row = row
+        return Plan(draft.copies, [flight.chunk for flight in flights])
 
     def commit(self, new_tokens: Mapping[int, list[int]]) -> None:
-        """Record that the planned step has run, and what it sampled by sequence id."""
-        for sequence in self._in_flight.values():
+        """Record that the oldest step in flight has run, and what it sampled by sequence id."""
+        for flight in self.in_flight.popleft():
+            if not flight.counts:
+                continue
+            sequence, handle, chunk = flight
             was_in_prompt = sequence.computed_tokens < sequence.prompt_tokens
-            sequence.forward_tokens += sequence.scheduled_tokens - sequence.computed_tokens
-            sequence.computed_tokens = sequence.scheduled_tokens
-            sequence.reached_tokens = max(sequence.reached_tokens, sequence.computed_tokens)
-            sequence.tokens.extend(new_tokens.get(sequence.id, ()))
-            if sequence.ended:
-                self._release(sequence)
-            elif was_in_prompt or sequence.computed_tokens % self.cache.page_tokens == 0:
-                self.cache.publish(_handle(sequence), sequence.tokens, sequence.computed_tokens)
+            sequence.commit(chunk, new_tokens[sequence.id] if chunk.samples else [])
+            if was_in_prompt or sequence.computed_tokens % self.cache.page_tokens == 0:
+                self.cache.publish(handle, sequence.tokens, sequence.computed_tokens)
                 if was_in_prompt and sequence.computed_tokens >= sequence.prompt_tokens:
-                    offer_segments(self.cache.segments, sequence, _handle(sequence))
-        self._in_flight.clear()
+                    offer_segments(self.cache.segments, sequence, handle)
 
-    def _chunk(self, sequence: Sequence, granted_tokens: int) -> Chunk:
+    def _flight(self, sequence: Sequence, granted_tokens: int) -> Flight:
         """It begins after a move that is due, and ends where the next one would begin."""
         handle, move, stop = _handle(sequence), None, len(sequence.tokens)
+        if sequence.awaited_row is not None:
+            chunk = Chunk(sequence.id, stop, [0], handle.pages, True, None, sequence.awaited_row)
+            return Flight(sequence, handle, sequence.schedule(chunk))
         if sequence.caching.segments and sequence.scheduled_tokens < sequence.prompt_tokens:
             for ahead in moves_ahead(self.cache.segments, sequence, handle):
                 if move is None and ahead.start == sequence.scheduled_tokens:
                     move = ahead
-                    sequence.skip(move.tokens)
+                    sequence.scheduled_tokens += move.tokens
                 elif ahead.start > sequence.scheduled_tokens:
                     stop = ahead.start
                     break
         start = sequence.scheduled_tokens
-        sequence.scheduled_tokens = stop = min(start + granted_tokens, stop)
-        self._in_flight[sequence.id] = sequence
-        samples = not sequence.pending_tokens and sequence.max_output_tokens > 0
+        stop = min(start + granted_tokens, stop)
+        samples = stop == len(sequence.tokens) and sequence.max_output_tokens > 0
         token_ids = sequence.tokens[start:stop].tolist()
-        return Chunk(sequence.id, start, token_ids, handle.pages, samples, move)
+        chunk = Chunk(sequence.id, start, token_ids, handle.pages, samples, move)
+        return Flight(sequence, handle, sequence.schedule(chunk))
 
-    def _plan_decodes(self, draft: _Draft) -> None:
+    def _plan_decodes(self, draft: Draft) -> None:
         for sequence in list(self.running):
-            decodes = sequence.handle is not None and sequence.pending_tokens == 1
-            if decodes and draft.budget_tokens and self._make_room(draft, sequence):
-                draft.grant(sequence, 1)
+            if sequence.decodes and draft.budget_tokens and self._make_room(draft, sequence):
+                draft.grant_decode(sequence)
 
-    def _make_room(self, draft: _Draft, sequence: Sequence) -> bool:
-        """Get a slot for the newest token. Returns False if the sequence itself had to yield."""
-        while shortage := self.cache.grow(_handle(sequence), len(sequence.tokens)):
+    def _make_room(self, draft: Draft, sequence: Sequence) -> bool:
+        """Get a slot for the newest token. Returns False if the sequence sits out or yields."""
+        while shortage := self.cache.grow(_handle(sequence), sequence.scheduled_tokens + 1):
+            if sequence.awaited_row is not None:
+                return False  # the token in flight may be its last, and must not be lost
             victim = self._in_the_way(draft, sequence.claim.account, shortage) or sequence
             self._preempt(draft, victim)
             if victim is sequence:
                 return False
         return True
 
-    def _in_the_way(self, draft: _Draft, needy: Account, shortage: Shortage) -> Sequence | None:
+    def _in_the_way(self, draft: Draft, needy: Account, shortage: Shortage) -> Sequence | None:
         """The youngest running sequence whose pages would relieve the shortage."""
         for sequence in reversed(self.running):
             account = sequence.claim.account
@@ -174,7 +168,7 @@ class Scheduler:
                 return sequence
         return None
 
-    def _plan_prompts(self, draft: _Draft) -> None:
+    def _plan_prompts(self, draft: Draft) -> None:
         if not draft.budget_tokens:
             return
         prefilling = [sequence for sequence in self.running if sequence.pending_tokens > 1]
@@ -221,7 +215,7 @@ class Scheduler:
     def _uncached(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - self.cache.lookup(sequence.namespace, sequence.tokens)
 
-    def _runner_for(self, draft: _Draft, sequence: Sequence) -> Sequence | None:
+    def _runner_for(self, draft: Draft, sequence: Sequence) -> Sequence | None:
         """Who gets this sequence's turn: itself, admitted if need be, or the one it waits for."""
         if sequence.handle is not None:
             return sequence
@@ -229,10 +223,10 @@ class Scheduler:
             return None
         return self._leader_of(sequence) or (sequence if self._admit(draft, sequence) else None)
 
-    def _may_admit(self, draft: _Draft, sequence: Sequence) -> bool:
+    def _may_admit(self, draft: Draft, sequence: Sequence) -> bool:
         return draft.may_admit(sequence.claim.account) and sequence not in self.stranded
 
-    def _admit(self, draft: _Draft, sequence: Sequence) -> bool:
+    def _admit(self, draft: Draft, sequence: Sequence) -> bool:
         displaced = None
         if len(self.running) >= self.limits.running_sequences:
             displaced = self._slot_owed_to(draft, sequence.namespace.tenant_id)
@@ -259,7 +253,7 @@ class Scheduler:
         insort(self.running, sequence, key=_by_arrival)
         return True
 
-    def _acquire(self, draft: _Draft, sequence: Sequence) -> Handle | None:
+    def _acquire(self, draft: Draft, sequence: Sequence) -> Handle | None:
         claim, tokens = sequence.claim, sequence.tokens
         while True:
             # Leave each running sequence a page to decode into, or the newcomer is soon preempted.
@@ -280,7 +274,7 @@ class Scheduler:
             draft.shortages.add(got)
         return None
 
-    def _slot_owed_to(self, draft: _Draft, tenant_id: str) -> Sequence | None:
+    def _slot_owed_to(self, draft: Draft, tenant_id: str) -> Sequence | None:
         """The youngest sequence of the tenant with the most slots, if that is two or more ahead."""
         slots = self._slots_by_tenant()
         ((largest, most_slots),) = slots.most_common(1)
@@ -318,10 +312,11 @@ class Scheduler:
                 return leader
         return None
 
-    def _preempt(self, draft: _Draft, sequence: Sequence) -> None:
+    def _preempt(self, draft: Draft, sequence: Sequence) -> None:
         draft.budget_tokens += draft.grants.pop(sequence, 0)
         self._release(sequence)
         sequence.computed_tokens = sequence.scheduled_tokens = 0
+        sequence.awaited_row = None
         insort(self.waiting, sequence, key=_by_arrival)
         self.preemptions += 1
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvgrove.engine.plan import Chunk
 from kvgrove.protocol import Caching
 from kvgrove_radix.claims import Claim, Handle
 from kvgrove_radix.leases import PinRefusal
@@ -31,6 +32,7 @@ class Sequence:
     handle: Handle | None = None  # while running
     computed_tokens: int = 0
     scheduled_tokens: int = 0
+    awaited_row: int | None = None  # its place among the rows that the step in flight samples
     cached_tokens: int | None = None  # fixed at first admission
     reached_tokens: int = 0  # the most ever computed; preemption does not lower it
     forward_tokens: int = 0  # put through the model or moved in, recomputation included
@@ -43,11 +45,27 @@ class Sequence:
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.tokens)
 
-    def skip(self, moved_tokens: int) -> None:
-        """Schedule tokens whose KV is moved in. Those that a preemption lost are not new."""
-        start, self.scheduled_tokens = self.scheduled_tokens, self.scheduled_tokens + moved_tokens
-        known_tokens = max(start, self.reached_tokens, self.cached_tokens or 0)
-        self.blended_tokens += max(self.scheduled_tokens - known_tokens, 0)
+    def schedule(self, chunk: Chunk) -> Chunk:
+        self.scheduled_tokens = chunk.stop
+        self.forward_tokens += chunk.new_tokens
+        return chunk
+
+    def commit(self, chunk: Chunk, new_tokens: list[int]) -> None:
+        if chunk.move is not None:  # what a preemption lost is not new
+            known_tokens = max(chunk.move.start, self.reached_tokens, self.cached_tokens or 0)
+            self.blended_tokens += max(chunk.start - known_tokens, 0)
+        self.computed_tokens = chunk.stop
+        self.reached_tokens = max(self.reached_tokens, chunk.stop)
+        self.tokens.extend(new_tokens)
+        if self.scheduled_tokens == chunk.stop:
+            self.awaited_row = None
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it is running and wants one more position, whose token may still be in flight."""
+        if self.awaited_row is None:
+            return self.handle is not None and self.pending_tokens == 1
+        return self.output_tokens + 1 < self.max_output_tokens
 
     @property
     def pending_tokens(self) -> int:

@@ -104,7 +104,7 @@ class ResponseStore:
         row = ResponseTotalsRow
         rows = select(row.tenant_id, row.responses, row.stored_bytes).where(row.responses > 0)
         async with self._database.reading() as session:
-            return list((await session.execute(rows)))
+            return list(await session.execute(rows))
 
     async def trim(self, tenant_id: str, terms: Terms) -> None:
         """Remove the tenant's oldest responses until it is within its caps."""
@@ -132,7 +132,7 @@ async def _trim(
         return True
     oldest = _FOOTPRINTS.where(ResponseRow.tenant_id == tenant_id).order_by(ResponseRow.position)
     surplus: list[_Footprint] = []
-    for row in (await session.execute(oldest.limit(BATCH_ROWS))):
+    for row in await session.execute(oldest.limit(BATCH_ROWS)):
         if not within_caps(responses, stored_bytes, terms):
             surplus.append(row)
             responses, stored_bytes = responses - 1, stored_bytes - row[2]

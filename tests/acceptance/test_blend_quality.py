@@ -1,0 +1,124 @@
+"""Whether the real model still reads a tool response whose KV came from another conversation."""
+
+import json
+
+import numpy as np
+import pytest
+
+from kvgrove.prompts.conversation import Conversation, Message, ToolCall
+from kvgrove.prompts.renderer import Renderer
+from kvgrove.protocol import Caching, Segment, SessionQuery
+from kvgrove_tenants.terms import Terms
+from tests.engine.driving import Driver
+
+pytestmark = pytest.mark.acceptance
+
+DEFAULT = Terms().blend_recompute_fraction
+POOL_TOKENS = 65_536
+QUESTIONS = 200
+AT_ONCE = 6  # reservations
+FIELDS = {
+    "origin": "origin airport",
+    "destination": "destination airport",
+    "cabin": "cabin",
+    "flight_type": "flight type",
+    "user_id": "user id",
+    "created_at": "creation time",
+}
+
+
+def reservations(recordings):
+    """Each distinct one that was looked up, with the conversation up to its first look-up."""
+    found = {}
+    for recording in recordings:
+        history = []
+        for message in recording["traj"]:
+            if message.get("name") == "get_reservation_details" and message["content"][0] == "{":
+                found.setdefault(message["content"], list(history))
+            if message["role"] in ("system", "user") and len(history) < 2:
+                history.append(Message(message["role"], message["content"]))
+    return list(found.items())
+
+
+def looked_up(history, response, *after):
+    arguments = json.dumps({"reservation_id": json.loads(response)["reservation_id"]})
+    call = Message("assistant", "", (ToolCall("call", "get_reservation_details", arguments),))
+    messages = [*history, call, Message("tool", response, tool_call_id="call"), *after]
+    return Conversation(messages, continues_last=bool(after))
+
+
+class Examiner:
+    def __init__(self, model):
+        self.renderer = Renderer(model)
+        self.driver = Driver(model, kv_cache_tokens=POOL_TOKENS)
+
+    def submit(self, conversation, max_tokens, **caching):
+        rendered = self.renderer.render(conversation, b"", False)
+        responses = [s for s in rendered.spans if conversation.messages[s.index].role == "tool"]
+        segments = tuple(Segment(span.start, span.stop) for span in responses)
+        caching = Caching(blends=True, segments=segments, **caching)
+        return self.driver.submit(rendered.token_ids, caching=caching, max_tokens=max_tokens)
+
+    def right_answers(self, questions, fraction):
+        """The session is closed afterwards, so that the next round finds only the sources."""
+        history = [
+            Message("system", "You answer questions about airline reservations."),
+            Message("user", "Please look up my reservation."),
+        ]
+        asked = {}
+        for response, field in questions:
+            question = Message("user", f"What is the {FIELDS[field]} of the reservation?")
+            opening = Message("assistant", f'The {FIELDS[field]} is "')
+            conversation = looked_up(history, response, question, opening)
+            length = len(self.renderer.text(expected(response, field)))
+            options = {"session_id": "round", "blend_recompute_fraction": fraction}
+            asked[response, field] = self.submit(conversation, length + 1, **options)
+        self.driver.drain()
+        self.driver.engine.answer(SessionQuery(0, "a", "round", "close"))
+        replies = {key: self.driver.replies[each] for key, each in asked.items()}
+        blended = {key[0] for key, reply in replies.items() if reply.finish.blended_tokens}
+        assert blended == ({response for response, _ in questions} if fraction < 1 else set())
+        return [
+            key
+            for key, reply in replies.items()
+            if expected(*key) in reply.text.lower().replace("_", " ")
+        ]
+
+
+def expected(response, field):
+    value = json.loads(response)[field]
+    return (value[:10] if field == "created_at" else value).lower().replace("_", " ")
+
+
+def test_blended_responses_answer_as_exact_ones_do(real_model, shared_data, monkeypatch):
+    recordings = json.loads((shared_data / "tau-bench" / "gpt-4o-airline.json").read_text())
+    examiner, pending = Examiner(real_model), reservations(recordings)
+    pool = examiner.driver.engine._runner._pool
+    move = pool.move
+
+    def move_zeros(sources, targets, turn):
+        move(np.full_like(sources, POOL_TOKENS - 1), targets, turn)  # that slot is never written
+
+    kept = dict.fromkeys([0.0, DEFAULT, 0.3, 0.5, "zeroed"], 0)
+    asked = right = 0
+    while right < QUESTIONS:
+        assert pending, f"only {right} of {asked} questions were answered rightly with exact KV"
+        group, pending = pending[:AT_ONCE], pending[AT_ONCE:]
+        for response, history in group:
+            examiner.submit(looked_up(history, response), 0)
+        examiner.driver.drain()
+        questions = [(response, field) for response, _ in group for field in FIELDS]
+        known = examiner.right_answers(questions, 1.0)
+        asked, right = asked + len(questions), right + len(known)
+        for setting in kept:
+            with monkeypatch.context() as patch:
+                if setting == "zeroed":
+                    patch.setattr(pool, "move", move_zeros)
+                fraction = DEFAULT if setting == "zeroed" else setting
+                kept[setting] += len(examiner.right_answers(known, fraction))
+        print(
+            f"exact KV: {right} right of {asked}; of those, by share recomputed: {kept}", flush=True
+        )
+
+    assert kept[DEFAULT] >= 0.95 * right
+    assert kept["zeroed"] < 0.3 * right
