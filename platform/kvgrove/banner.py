@@ -1,4 +1,4 @@
-"""What the operator reads when the server is ready."""
+"""What the operator reads as the server gets ready."""
 
 import json
 import shlex
@@ -8,7 +8,7 @@ from kvgrove.protocol import ModelInfo
 from kvgrove.settings import Settings
 
 
-def ready(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> str:
+def loaded(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> str:
     lines = [
         f"Model:    {settings.model} ({info.architecture}, {info.dtype})",
         f"Hash:     {info.checkpoint}",
@@ -26,8 +26,11 @@ def ready(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> str
             lines.append(f"  Default tenant's key:  {keys.tenant_key}")
             lines += ["", _curl_line(settings, url, keys.tenant_key)]
         lines.append("")
-    lines.append(f"Ready at {url}/v1")
     return "\n".join(lines)
+
+
+def ready(url: str) -> str:
+    return f"Ready at {url}/v1"
 
 
 def _curl_line(settings: Settings, url: str, key: str) -> str:

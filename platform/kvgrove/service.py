@@ -5,12 +5,14 @@ import contextlib
 import gc
 import socket
 from collections.abc import AsyncIterator, Coroutine, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import uvicorn
 
 from kvgrove import banner
 from kvgrove.api.app import create_app
+from kvgrove.api.warmups import read_chat
 from kvgrove.cluster.client import WorkerClient
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
@@ -19,6 +21,8 @@ from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.bootstrap import first_start
 from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.limits import Limits
+from kvgrove.intake.warmup.files import read_scripts
+from kvgrove.intake.warmup.keeper import Warmups
 from kvgrove.listener import BACKLOG, local_url
 from kvgrove.models.config import read_config
 from kvgrove.models.identity import CheckpointHash
@@ -29,6 +33,8 @@ from kvgrove_tenants.database import Database
 from kvgrove_tenants.dialects.sqlite import SQLite
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.master_key import check_form, unlock
+from kvgrove_tenants.responses.store import ResponseStore
+from kvgrove_tenants.responses.sweeping import sweeping
 from kvgrove_tenants.store import TenantStore
 from kvgrove_tenants.usage.ledger import Ledger
 
@@ -86,6 +92,7 @@ class Service:
     async def _open_gateway(self, opened: contextlib.AsyncExitStack) -> Gateway:
         """However serving ends, `opened` writes out the ledger before it closes the database."""
         settings = self._settings
+        scripts = await asyncio.to_thread(read_scripts, [str(each) for each in settings.warmup])
         check_form(self._secrets.master_key, settings.master_key_file)
         database = await Database.connect(settings.database_url or SQLite(settings.database_file))
         opened.push_async_callback(database.close)
@@ -103,7 +110,8 @@ class Service:
         authenticator = Authenticator(store, self._secrets.admin_key)
         await authenticator.start()
         opened.push_async_callback(authenticator.close)
-        return Gateway(
+        await opened.enter_async_context(sweeping(ResponseStore(database), authenticator.directory))
+        gateway = Gateway(
             store,
             authenticator,
             ledger,
@@ -113,7 +121,10 @@ class Service:
                 queued_requests=settings.max_queued_requests,
                 deadline_seconds=settings.request_deadline_seconds,
             ),
+            settings=settings,
         )
+        gateway.warmups = Warmups(gateway, partial(read_chat, gateway.limits), scripts)
+        return gateway
 
     @contextlib.asynccontextmanager
     async def _http(self) -> AsyncIterator[OpeningApp]:
@@ -147,14 +158,21 @@ class Service:
             return
         worker, renderer = loaded
         try:
-            # Keys are shown only once, so they are made when nothing else can fail, and printed
-            # before anything can interrupt.
+            # Keys are shown only once, so they are printed before anything can interrupt. They
+            # come before the warmup, which may name the first tenant.
             keys = await first_start(gateway.store, self._secrets.admin_key)
+            url = local_url(self._listener)
+            print(banner.loaded(self._settings, worker.info, url, keys))
+            gateway.warming = True
             gateway.attach(worker, renderer)
-            print(banner.ready(self._settings, worker.info, local_url(self._listener), keys))
+            await self._unless_stopped(gateway.warmups.start(print))
+            if worker.alive and not self._stop.done():
+                gateway.warming = False
+                print(banner.ready(url))
             gc.freeze()
             await self._serve_until_drained(gateway, worker)
         finally:
+            await gateway.warmups.close()
             await worker.close()
 
     async def _load(self) -> tuple[WorkerClient, Renderer]:

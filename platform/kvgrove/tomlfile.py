@@ -32,15 +32,30 @@ _MAYBE_SECRET = re.compile(
 
 
 def read_toml(name: str) -> dict[str, Any]:
+    return parse_toml(read_bytes(name), name)
+
+
+def read_bytes(name: str, most_bytes: int = MAX_FILE_BYTES) -> bytes:
     try:
         with open(os.path.expanduser(name), "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = file.read(most_bytes + 1)
     except OSError as error:
         raise StartError(f"Cannot read {name}: {error.strerror}.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise StartError(f"{name} is larger than the limit of {MAX_FILE_BYTES} bytes.")
-    text = data.decode(_encoding(data), errors="replace").lstrip("\ufeff")
-    text = _plain_spaces(re.sub(r"\r+\n?", "\n", text))
+    except ValueError:
+        raise StartError(f"{name!r} cannot be the name of a file.") from None
+    if len(data) > most_bytes:
+        raise StartError(f"{name} is larger than the limit of {most_bytes} bytes.")
+    return data
+
+
+def as_text(data: bytes, errors: str = "strict") -> str:
+    """Without a byte order mark, and with plain line ends."""
+    return re.sub(r"\r+\n?", "\n", data.decode(_encoding(data), errors).lstrip("\ufeff"))
+
+
+def parse_toml(data: bytes, name: str) -> dict[str, Any]:
+    """`name` is what errors call it."""
+    text = _plain_spaces(as_text(data, errors="replace"))
     try:
         table = tomllib.loads(text)
     except ValueError as error:

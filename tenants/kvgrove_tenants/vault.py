@@ -34,6 +34,10 @@ class Vault:
             ) from None
         return _expand(data_key, f"purpose {purpose}")
 
+    def operator_key(self, purpose: str) -> bytes:
+        """For what belongs to no tenant."""
+        return _expand(self._master_key, f"operator {purpose}")
+
     def _wrapping_key(self, tenant_id: str) -> bytes:
         return _expand(self._master_key, f"wrap {tenant_id}")
 

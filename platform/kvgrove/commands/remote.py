@@ -1,10 +1,12 @@
 """The admin routes of a running server, as the commands call them."""
 
 import functools
+import json
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
 
@@ -45,19 +47,21 @@ class Remote:
         self._client.close()
 
     def call(self, method: str, *path: str, **options: Any) -> Item:
-        for segment in path:
-            check_name(segment)
-        url = "/".join([self._base, "admin", *(quote(segment, safe="") for segment in path)])
-        try:
-            reply = self._client.request(method, url, **options)
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            raise click.ClickException(
-                f"Cannot reach {self._base}: {error}. Is the server running? "
-                f"--url or {URL_VARIABLE} names another."
-            ) from None
-        except httpx.HTTPError as error:
-            raise OutcomeUnknown(f"{self._base} did not answer: {error}") from None
+        with self._reaching():
+            reply = self._client.request(method, self._url(path), **options)
         return self._read(reply)
+
+    def events(self, method: str, *path: str, **options: Any) -> Iterator[Item]:
+        """The objects of a reply that is a stream of server-sent events."""
+        with self._reaching(), self._client.stream(method, self._url(path), **options) as reply:
+            if not reply.is_success:
+                reply.read()
+                self._read(reply)
+            # httpx's own lines would also end at characters that JSON leaves as they are.
+            rest = b""
+            for data in reply.iter_bytes():
+                *lines, rest = (rest + data).split(b"\n")
+                yield from (json.loads(line[5:]) for line in lines if line.startswith(b"data:"))
 
     def items(self, *path: str) -> list[Item]:
         found: list[Item] = []
@@ -87,6 +91,23 @@ class Remote:
             f"{unknown}\nIf the tenant {name!r} was created after all, `kvgrove key rotate` "
             "gives its key `default` a new secret."
         )
+
+    def _url(self, path: tuple[str, ...]) -> str:
+        for segment in path:
+            check_name(segment)
+        return "/".join([self._base, "admin", *(quote(segment, safe="") for segment in path)])
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise click.ClickException(
+                f"Cannot reach {self._base}: {error}. Is the server running? "
+                f"--url or {URL_VARIABLE} names another."
+            ) from None
+        except httpx.HTTPError as error:
+            raise OutcomeUnknown(f"{self._base} did not answer: {error}") from None
 
     def _read(self, reply: httpx.Response) -> Item:
         if reply.status_code == 204:

@@ -83,6 +83,11 @@ class Account:
         """Whether the worker has accounted for every choice."""
         return not self._unfinished
 
+    @property
+    def finishes(self) -> list[Finish]:
+        """By choice. They are final once the account is settled."""
+        return [choice.finish or choice.known_finish() for choice in self._choices]
+
     def count(self, index: int, output: Output) -> bool:
         """Take note of an output. False if it is past a budget: then it must not be delivered."""
         choice, tokens = self._choices[index], len(output.token_ids)
@@ -111,7 +116,7 @@ class Account:
         if self.queued:
             self.leave_queue()
         self.settled = True
-        finishes = [choice.finish or choice.known_finish() for choice in self._choices]
+        finishes = self.finishes
         entry = self._entry(finishes, _outcome(failure))
         record = self.record
         record.status = "cancelled" if entry.outcome == "deadline" else entry.outcome

@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
 from kvgrove.intake.account import Account
 from kvgrove.intake.authentication import Authenticator
-from kvgrove.intake.context_limit import ContextLimit, model_limit
+from kvgrove.intake.cache_control import CacheControl
+from kvgrove.intake.context_limit import ContextLimit
 from kvgrove.intake.generation import Generation
 from kvgrove.intake.lanes import Lanes
 from kvgrove.intake.limits import Limits
@@ -30,15 +31,21 @@ from kvgrove.intake.validation import check_request
 from kvgrove.intake.watching import Watch, Watcher
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import ModelInfo, Stats
+from kvgrove.settings import Settings
 from kvgrove_tenants.quotas.book import Quotas
 from kvgrove_tenants.quotas.claim import end_user_hash
 from kvgrove_tenants.store import TenantStore
 from kvgrove_tenants.usage.ledger import Ledger
 
+if TYPE_CHECKING:
+    from kvgrove.intake.warmup.keeper import Warmups
+
 Extra = TypeVar("Extra")
 
 
 class Gateway:
+    warmups: "Warmups"  # they go through this door themselves, so the service adds them
+
     def __init__(
         self,
         store: TenantStore,
@@ -48,6 +55,7 @@ class Gateway:
         *,
         caches_prompts: bool = True,
         limits: Limits | None = None,
+        settings: Settings | None = None,
     ) -> None:
         """`caches_prompts` is the engine's `enable_prefix_caching`; usage reports writes by it."""
         self.store = store
@@ -60,10 +68,14 @@ class Gateway:
         self.records = RecordBook(self.limits.records_per_tenant)
         self.tickets: dict[str, Ticket] = {}  # by request id, oldest first
         self.watchers: list[Watcher] = []
+        self.cache = CacheControl(
+            store, authenticator.directory, self.tickets, self.watchers, settings
+        )
+        self.warming = False  # while it is set, requests are refused as loading
         self.started_at = int(time.time())
-        self._caches_prompts = caches_prompts
+        self.caches_prompts = caches_prompts
         self._uploads = UploadBudget(self.limits)
-        self._lanes = Lanes(self.limits.small_body_bytes)
+        self.lanes = Lanes(self.limits.small_body_bytes)
         self._queue = Queue(self.limits)
         self._attached: tuple[WorkerClient, Renderer] | None = None
         self._draining = False
@@ -72,6 +84,7 @@ class Gateway:
 
     def attach(self, worker: WorkerClient, renderer: Renderer) -> None:
         """Begin to serve. Until now, all that needs the model is refused as loading."""
+        self.cache.attach(worker)
         self._attached = (worker, renderer)
 
     def begin_drain(self) -> None:
@@ -103,21 +116,28 @@ class Gateway:
         """Raise the `Refusal` that a new request would get for the server's state."""
         if self._draining:
             raise Refusal(Cause.DRAINING, "The server is shutting down and takes no new requests.")
-        if not self._loaded()[0].alive:
-            raise _engine_stopped()
+        if not self.loaded()[0].alive:
+            raise engine_stopped()
+        if self.warming:
+            raise Refusal(Cause.LOADING, "The cache is being warmed. Try again shortly.")
         if not self.ledger.accepting:
             raise Refusal(
                 Cause.STORE_FAILED, "The database is down, and no more usage can be kept for it."
             )
 
+    def loaded(self) -> tuple[WorkerClient, Renderer]:
+        if self._attached is None:
+            raise Refusal(Cause.LOADING, "The model is still loading. Try again shortly.")
+        return self._attached
+
     def model_info(self) -> ModelInfo:
-        return self._loaded()[0].info
+        return self.loaded()[0].info
 
     async def stats(self) -> Stats:
         try:
-            return await self._loaded()[0].stats()
+            return await self.loaded()[0].stats()
         except WorkerUnavailable as error:
-            raise _engine_stopped() from error
+            raise engine_stopped() from error
 
     @contextmanager
     def open(
@@ -152,9 +172,9 @@ class Gateway:
 
         `translate` decodes the body, and is called in a thread.
         """
-        worker, renderer = self._loaded()
+        worker, renderer = self.loaded()
         caller, loop = ticket.standing.require(), asyncio.get_running_loop()
-        context = model_limit(worker.info)
+        context = self.cache.context_limit(caller)
 
         def check_and_prepare() -> tuple[PreparedRequest, list[Watch], str, Extra]:
             request, extra = translate()
@@ -168,13 +188,13 @@ class Gateway:
 
         try:
             async with ticket.interruptible():
-                lane = self._lanes.for_body(body_bytes)
+                lane = self.lanes.for_body(body_bytes)
                 prepared, watches, end_user, extra = await lane.run(
                     caller.tenant_id, check_and_prepare
                 )
                 return await self._start(ticket, worker, prepared, watches, end_user), extra
         except WorkerUnavailable as error:
-            raise _engine_stopped() from error
+            raise engine_stopped() from error
         finally:
             ticket.upload.release()
 
@@ -182,7 +202,7 @@ class Gateway:
         self, ticket: Ticket, body_bytes: int, translate: Callable[[], InferenceRequest]
     ) -> int:
         """The prompt tokens that `admit` would find. The context does not limit them."""
-        (_, renderer), caller = self._loaded(), ticket.standing.require()
+        (_, renderer), caller = self.loaded(), ticket.standing.require()
         most_tokens = self.limits.counted_tokens
         bound = ContextLimit(most_tokens, f"At most {most_tokens} tokens can be counted")
 
@@ -195,7 +215,7 @@ class Gateway:
 
         try:
             async with ticket.interruptible():
-                return await self._lanes.for_body(body_bytes).run(caller.tenant_id, count)
+                return await self.lanes.for_body(body_bytes).run(caller.tenant_id, count)
         finally:
             ticket.upload.release()
 
@@ -207,18 +227,20 @@ class Gateway:
         watches: list[Watch],
         end_user: str,
     ) -> Generation:
+        await self.cache.check_room(ticket.caller, prepared)
         caller, reservation, cached_tokens = await reserve(
             self.quotas, worker, ticket.standing, end_user, prepared
         )
         try:
             ticket.raise_if_aborted()
             if not worker.alive:
-                raise _engine_stopped()
+                raise engine_stopped()
             choices = len(prepared.prompts) * prepared.choices_per_prompt
             leave_queue = self._queue.enter(caller.tenant_id, choices, prepared.submitted_tokens)
         except Refusal:
             reservation.withdraw()
             raise
+        prepared = self.cache.after_purges(ticket, prepared)
         record = RequestRecord(
             id=ticket.id,
             created=int(time.time()),
@@ -247,7 +269,7 @@ class Gateway:
         self.records.add(caller.tenant_id, record)
         for watch in watches:
             watch.admitted(record)
-        generation = Generation(worker, prepared, account, caches_prompts=self._caches_prompts)
+        generation = Generation(worker, prepared, account, caches_prompts=self.caches_prompts)
         ticket.generation = self._unsettled[ticket.id] = generation
         return generation
 
@@ -262,11 +284,6 @@ class Gateway:
                     self._request_ended.clear()
                     await self._request_ended.wait()
 
-    def _loaded(self) -> tuple[WorkerClient, Renderer]:
-        if self._attached is None:
-            raise Refusal(Cause.LOADING, "The model is still loading. Try again shortly.")
-        return self._attached
 
-
-def _engine_stopped() -> Refusal:
+def engine_stopped() -> Refusal:
     return Refusal(Cause.ENGINE_FAILED, "The engine has stopped. The server's log has the cause.")

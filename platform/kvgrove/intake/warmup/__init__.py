@@ -1,0 +1,1 @@
+"""Warmup scripts: prompts that are computed, and perhaps pinned, before anybody asks."""

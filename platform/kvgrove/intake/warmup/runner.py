@@ -1,0 +1,235 @@
+"""Takes one prompt to the worker: through the tenant's meter, or at the operator's expense."""
+
+import asyncio
+import hashlib
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from kvgrove.cluster.client import WorkerUnavailable
+from kvgrove.intake import records
+from kvgrove.intake.gateway import Gateway, engine_stopped
+from kvgrove.intake.preparation import PreparedRequest, prepare
+from kvgrove.intake.records import RequestRecord
+from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.intake.request import InferenceRequest
+from kvgrove.intake.standing import Standing
+from kvgrove.intake.validation import check_request
+from kvgrove.intake.warmup.prefix import ReadChat, common_prefix, continuations
+from kvgrove.intake.warmup.script import MAX_TENANT_BYTES, WarmupPrompt
+from kvgrove.intake.warmup.state import PromptState
+from kvgrove.protocol import Finish, Output
+from kvgrove_radix.node import OPERATOR
+from kvgrove_radix.tokens import as_tokens
+from kvgrove_tenants.callers import Caller
+from kvgrove_tenants.terms import Quota, Terms
+from kvgrove_tenants.usage.entry import UsageEntry
+from kvgrove_tenants.warmups import ScriptKey
+
+Result = TypeVar("Result")
+
+OPERATOR_NAME = "/operator"  # in usage and metrics; no tenant's name has a slash
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """A prompt that is ready for the worker."""
+
+    state: PromptState
+    caller: Caller  # whose cache gets it
+    request: InferenceRequest
+    prepared: PreparedRequest
+
+    @property
+    def pin(self) -> tuple[str, str]:
+        """The tenant's id and the pin's name."""
+        return self.caller.tenant_id, self.request.pin
+
+
+class Runner:
+    """Its methods raise `Refusal`."""
+
+    def __init__(self, gateway: Gateway, read_chat: ReadChat) -> None:
+        self._gateway = gateway
+        self._read_chat = read_chat
+        key = gateway.store.vault.operator_key
+        self._operator = Caller(
+            tenant_id=OPERATOR.tenant_id,
+            tenant_name=OPERATOR_NAME,
+            terms=Terms(),
+            key_id="",
+            key_quota=Quota(),
+            end_user_hash_key=b"",
+            prompt_hash_key=key("prompt hashes"),
+            storage_key=key("storage"),
+        )
+
+    def caller(self, tenant_id: str) -> Caller:
+        """The empty id is the operator's."""
+        directory = self._gateway.authenticator.directory
+        if (caller := directory.keyless_caller(tenant_id) if tenant_id else self._operator) is None:
+            raise Refusal(Cause.CANCELLED, "The tenant was deleted.")
+        return caller
+
+    def check(self, prompt: WarmupPrompt) -> None:
+        """What can be told without the model."""
+        next(continuations(prompt, self._operator, self._read_chat))
+
+    async def prepare(
+        self, key: ScriptKey, tenant_id: str, prompt: WarmupPrompt, state: PromptState
+    ) -> Run:
+        gateway, caller = self._gateway, self.caller(tenant_id)
+        worker, renderer = gateway.loaded()
+        context = gateway.cache.context_limit(caller)
+        if not gateway.caches_prompts:
+            raise _conflict("Nothing can be warmed, because prefix caching is turned off.")
+        if prompt.canonical_tools:
+            caller = replace(caller, terms=Terms(canonical_tools=True))
+
+        def work() -> Run:
+            requests = continuations(prompt, caller, self._read_chat)
+            if not (token_ids := common_prefix(requests, renderer, caller, context)):
+                raise _conflict("The model's template puts none of it before the next turn.")
+            request = InferenceRequest(
+                model=gateway.names.listed[0],
+                prompts=[token_ids],
+                prompt_only=True,
+                cache_salt=prompt.cache_salt,
+                pin=_pin_name(key, caller, prompt.cache_salt, token_ids) if prompt.pin else "",
+                spellings={"prompt": "messages"},
+            )
+            check_request(request, worker.info, gateway.limits)
+            prepared = prepare(request, renderer, worker.info, gateway.limits, caller, context)
+            return Run(state, caller, request, prepared)
+
+        run = await self._in_a_thread(key.owner_id, work)
+        state.tokens = run.prepared.prompt_tokens
+        return run
+
+    async def compute(self, run: Run, payer: Standing | None) -> None:
+        """`payer` is the tenant that asked for it just now, if one did."""
+        try:
+            finish = await (self._as_request(run, payer) if payer else self._as_overhead(run))
+        except WorkerUnavailable as error:
+            raise engine_stopped() from error
+        run.state.computed_tokens = finish.computed_tokens
+        if finish.reason == "no_room":
+            raise Refusal(
+                Cause.TOO_LONG,
+                f"The prompt has {run.state.tokens} tokens, and pins and other tenants' reserves "
+                f"leave room in the cache for {finish.room_tokens}.",
+            )
+        if not _completed(finish):
+            raise Refusal(Cause.ENGINE_FAILED, f"The engine failed: {finish.error}")
+        if not finish.stored:
+            raise _conflict("The cache was purged while it was computed. Run it again.")
+        if refusal := finish.pin_refusal:
+            raise _conflict(
+                f"Pinning it takes {refusal.wanted_tokens} more tokens, and {refusal.left_tokens} "
+                "may still be pinned. Pin less, or have the operator raise `max_pinned_fraction` "
+                "or the tenant's `cache_max_pinned_tokens`."
+            )
+
+    async def unpin(self, pin: tuple[str, str]) -> None:
+        try:
+            await self._gateway.loaded()[0].unpin(pin[0], [pin[1]])
+        except WorkerUnavailable as error:
+            raise engine_stopped() from error
+
+    async def _as_request(self, run: Run, payer: Standing) -> Finish:
+        gateway = self._gateway
+        with gateway.open(payer, _request_id(), time.monotonic(), 0) as ticket:
+            ticket.body_read = True
+            generation, _ = await gateway.admit(ticket, MAX_TENANT_BYTES, lambda: (run.request, 0))
+            await generation.whole_choices()
+            return generation.account.finishes[0]
+
+    async def _as_overhead(self, run: Run) -> Finish:
+        gateway, caller, (prompt,) = self._gateway, run.caller, run.prepared.prompts
+        watchers = gateway.watchers if caller.tenant_id else []
+        watches = await self._in_a_thread(
+            OPERATOR.tenant_id, lambda: [each.watch(caller, run.prepared) for each in watchers]
+        )
+        await gateway.cache.check_room(caller, run.prepared)
+        self.caller(caller.tenant_id)  # the worker must not meet a tenant again that it forgot
+        record = RequestRecord(
+            id=_request_id(),
+            created=int(time.time()),
+            model=run.request.model,
+            prompt_tokens=len(prompt.token_ids),
+        )
+        ended = asyncio.Future[Finish]()
+
+        def settle(output: Output) -> None:
+            """Also after a cancellation, since the work was done."""
+            if (finish := output.finish) is None:
+                return
+            if not ended.done():
+                ended.set_result(finish)
+            entry = _overhead_entry(record.id, finish)
+            record.status, record.output_tokens = "completed" if _completed(finish) else "failed", 0
+            record.cache, record.timings = (
+                records.cache_use([finish], 1),
+                records.timings(0, [finish]),
+            )
+            gateway.ledger.record(entry)
+            gateway.metrics.finished(entry, record.timings)
+            for watch in watches:
+                watch.settled([finish], [as_tokens()])
+
+        gateway.loaded()[0].submit(
+            tenant_id=caller.tenant_id,
+            caching=prompt.caching,
+            prompt=prompt.token_ids,
+            sampling=prompt.choices[0],
+            continues_prompt=True,
+            sink=settle,
+        )
+        for watch in watches:
+            watch.admitted(record)
+        return await ended
+
+    async def _in_a_thread(self, owner_id: str, work: Callable[[], Result]) -> Result:
+        return await self._gateway.lanes.for_body(MAX_TENANT_BYTES).run(owner_id, work)
+
+
+def _pin_name(key: ScriptKey, caller: Caller, salt: str, token_ids: list[int]) -> str:
+    """Named by its content, so that a prompt stays pinned while its script is replaced."""
+    content = repr((key, salt, caller.terms.tool_response_reuse, token_ids))
+    return hashlib.sha256(content.encode()).hexdigest()
+
+
+def _overhead_entry(request_id: str, finish: Finish) -> UsageEntry:
+    return UsageEntry(
+        request_id=request_id,
+        ended_at=time.time(),
+        tenant_id=OPERATOR.tenant_id,
+        tenant_name=OPERATOR_NAME,
+        key_id="",
+        end_user="",
+        outcome="completed" if _completed(finish) else "failed",
+        prompt_tokens=0,
+        cached_tokens=0,
+        computed_tokens=0,
+        output_tokens=0,
+        overhead_tokens=finish.forward_tokens,
+        sampled_choices=0,
+        quota_tokens=0,
+        input_price=0.0,
+        cached_input_price=0.0,
+        output_price=0.0,
+    )
+
+
+def _completed(finish: Finish) -> bool:
+    return finish.reason in ("stop", "length")
+
+
+def _request_id() -> str:
+    return f"req_{secrets.token_hex(16)}"
+
+
+def _conflict(problem: str) -> Refusal:
+    return Refusal(Cause.CONFLICT, problem)

@@ -1,0 +1,141 @@
+"""Stored warmup scripts. Each tenant's part of one is a sealed row, which goes with the tenant."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from sqlalchemy import ForeignKey, LargeBinary, String, delete, select
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Mapped, mapped_column
+
+from kvgrove_tenants.audit import AuditLog
+from kvgrove_tenants.callers import Admin
+from kvgrove_tenants.names import is_name
+from kvgrove_tenants.refusals import Conflict
+from kvgrove_tenants.sealing import seal, unseal
+from kvgrove_tenants.tables import MAX_NAME_CHARS, Identified, InstallationRow, Row, TenantRow
+
+MAX_OPERATOR_SCRIPTS = 256
+MAX_TENANT_SCRIPTS = 16
+
+# Gateways follow this and not the audit log, which a tenant must not be able to fill.
+_MARK = "warmups_mark"
+
+
+class WarmupRow(Identified, Row):
+    __tablename__ = "warmups"
+
+    owner_id: Mapped[str] = mapped_column(String(32), index=True)
+    name: Mapped[str] = mapped_column(String(MAX_NAME_CHARS))
+    version: Mapped[str] = mapped_column(String(32))  # the same in all of a script's rows
+    # Whose cache it warms. Without one, it is published.
+    tenant_id: Mapped[str | None] = mapped_column(
+        String(32), ForeignKey("tenants.id", ondelete="CASCADE"), index=True
+    )
+    sealed: Mapped[bytes] = mapped_column(LargeBinary)
+
+
+class ScriptKey(NamedTuple):
+    owner_id: str  # a tenant's id, or empty for the operator
+    name: str
+
+
+class StoredScript(NamedTuple):
+    version: str
+    created_at: int
+    parts: dict[str, bytes | None]  # by tenant id, empty for all; None is a damaged one
+
+
+class WarmupStore:
+    """`storage_key` is the owner's. A change by an `admin` is audited."""
+
+    def __init__(self, log: AuditLog) -> None:
+        self._log = log
+        self._database = log.database
+
+    async def mark(self) -> str:
+        """It differs after every `put` and `delete`, but not when a tenant takes its rows along."""
+        async with self._database.reading() as session:
+            row = await session.get(InstallationRow, _MARK)
+            return row.value if row else ""
+
+    async def versions(self) -> dict[ScriptKey, str]:
+        """Scripts that publish come first, since others may continue their prefixes."""
+        query = select(WarmupRow.owner_id, WarmupRow.name, WarmupRow.version).order_by(
+            WarmupRow.tenant_id.is_not(None), WarmupRow.created_at
+        )
+        async with self._database.reading() as session:
+            rows = await session.execute(query)
+            return {ScriptKey(owner_id, name): version for owner_id, name, version in rows}
+
+    async def get(self, key: ScriptKey, storage_key: bytes) -> StoredScript | None:
+        query = select(WarmupRow.__table__).filter_by(**key._asdict())
+        async with self._database.reading() as session:
+            rows = (await session.execute(query)).all()
+        if not rows:
+            return None
+        sealed = {row.tenant_id or "": row.sealed for row in rows}
+        parts = await asyncio.to_thread(
+            lambda: {to: unseal(storage_key, _place(key, to), data) for to, data in sealed.items()}
+        )
+        return StoredScript(rows[0].version, rows[0].created_at, parts)
+
+    async def check_room(self, key: ScriptKey) -> None:
+        async with self._database.reading() as session:
+            await _check_room(session, key)
+
+    async def put(
+        self, key: ScriptKey, storage_key: bytes, parts: Mapping[str, bytes], admin: Admin | None
+    ) -> str:
+        """Store it in place of the script with this key, and return its version."""
+        version = uuid.uuid4().hex
+        sealed = await asyncio.to_thread(
+            lambda: {to: seal(storage_key, _place(key, to), data) for to, data in parts.items()}
+        )
+        async with self._changing(key, admin, "warmup.store") as session:
+            await _check_room(session, key)
+            living = await session.scalars(select(TenantRow.id).where(TenantRow.id.in_(parts)))
+            session.add_all(
+                WarmupRow(**key._asdict(), version=version, tenant_id=to or None, sealed=sealed[to])
+                for to in sealed.keys() & {"", *living}
+            )
+        return version
+
+    async def delete(self, key: ScriptKey, admin: Admin | None) -> bool:
+        """False if there is none."""
+        # What is not a name is not sent: PostgreSQL would fail on a NUL.
+        if not is_name(key.name):
+            return False
+        async with self._database.reading() as session:
+            if not await session.scalar(select(WarmupRow.id).filter_by(**key._asdict()).limit(1)):
+                return False
+        async with self._changing(key, admin, "warmup.delete"):
+            return True
+
+    @asynccontextmanager
+    async def _changing(
+        self, key: ScriptKey, admin: Admin | None, action: str
+    ) -> AsyncIterator[AsyncSession]:
+        """A transaction in which the script's rows are gone."""
+        async with self._log.change(admin or Admin("", frozenset())) as change:
+            await change.session.execute(delete(WarmupRow).filter_by(**key._asdict()))
+            await change.session.merge(InstallationRow(name=_MARK, value=uuid.uuid4().hex))
+            yield change.session
+            if admin is not None:
+                change.note(action, key.name, {"owner_id": key.owner_id or None})
+
+
+async def _check_room(session: AsyncSession, key: ScriptKey) -> None:
+    query = select(WarmupRow.name).filter_by(owner_id=key.owner_id).distinct()
+    others = set(await session.scalars(query)) - {key.name}
+    if len(others) >= (limit := MAX_TENANT_SCRIPTS if key.owner_id else MAX_OPERATOR_SCRIPTS):
+        raise Conflict(
+            f"There are {len(others)} warmup scripts already, and the limit is {limit}. Delete "
+            "one, or replace one by giving its name."
+        )
+
+
+def _place(key: ScriptKey, tenant_id: str) -> str:
+    return f"warmup/{key.owner_id}/{tenant_id}/{key.name}"
