@@ -10,10 +10,10 @@ from kvgrove_radix.policies.adaptive.history import History, Reuse, Run
 from kvgrove_radix.policies.adaptive.ranking import Ranking
 
 # Leads are in standard deviations of what chance alone would give.
-_LEAD_TO_START = 2.0
-_LEAD_TO_STOP = 0.0
+_LEAD_TO_START = 2.5
 _GREATEST_LEAD = 4.0  # so that a long success does not excuse a long failure
 _REMEMBERED_DIFFERENCES = 400
+_LONGEST_SLUMP = 10  # in differences of typical size
 
 
 class Shadow:
@@ -76,21 +76,29 @@ class Shadow:
 
 
 class Verdict:
-    """A running sign test of the two shadows' hits, in which each request counts by its size."""
+    """Learning is trusted from when its lead is beyond chance until the lead is gone.
+
+    A lead takes long to wear away, so trust also pauses during a slump: a sharp fall from the
+    latest peak, as when the traffic changes all at once.
+    """
 
     def __init__(self) -> None:
         self.trusts_learning = False
-        self._lead = 0.0
-        self._variance = 0.0
+        self._leads = False
+        self._lead = self._slump = 0.0
+        self._squares = self._differences = 0.0
 
     def count(self, extra_hits: float) -> None:
         """What one request found in the learnt shadow, less what it found in LRU's."""
         if not extra_hits:
             return
         kept = 1 - 1 / _REMEMBERED_DIFFERENCES
-        self._variance = self._variance * kept**2 + extra_hits**2
-        deviation = sqrt(self._variance)
+        self._squares = self._squares * kept**2 + extra_hits**2
+        self._differences = self._differences * kept**2 + 1
+        deviation = sqrt(self._squares)
         bound = _GREATEST_LEAD * deviation
         self._lead = min(max(self._lead * kept + extra_hits, -bound), bound)
-        needed = _LEAD_TO_STOP if self.trusts_learning else _LEAD_TO_START
-        self.trusts_learning = self._lead > needed * deviation
+        self._leads = self._lead > (0 if self._leads else _LEAD_TO_START * deviation)
+        longest = _LONGEST_SLUMP * sqrt(self._squares / self._differences)
+        self._slump = min(max(self._slump - extra_hits, 0), 2 * longest)
+        self.trusts_learning = self._leads and self._slump < longest
