@@ -1,11 +1,27 @@
 """Tokenises a rendered chat, in which only the template's special tokens count as such."""
 
 import secrets
+from array import array
 from collections.abc import Collection
+from hashlib import blake2b
+from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
 from kvgrove.prompts.errors import PromptError
+from kvgrove.prompts.recall import Recall
+
+# A remembered token takes 8 bytes, and an entry as much again as this many.
+_ENTRY_TOKENS = 64
+_TENANT_TOKENS = 2**21
+_TOTAL_TOKENS = 2**23
+
+
+class Encoded(NamedTuple):
+    """The tokens of one part, and for each the character at which it ends."""
+
+    token_ids: "array[int]"
+    ends: "array[int]"
 
 
 def encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -18,8 +34,8 @@ def encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list
 class ChatEncoder:
     """A twin of the tokenizer that knows the special tokens only under private aliases.
 
-    The prompt is still tokenised as one text, so the library's rules on spaces at the start and
-    around special tokens hold as they do for the original. The two share one vocabulary in memory.
+    Each text is tokenised between its two special tokens, so the library's rules on spaces at the
+    start and around them hold as in the whole prompt. The two share one vocabulary in memory.
     """
 
     def __init__(self, original: Tokenizer, specials: Collection[str]) -> None:
@@ -29,12 +45,15 @@ class ChatEncoder:
         self._twin.pre_tokenizer = original.pre_tokenizer
         self._alias_stem = "\ue000" + secrets.token_hex(16)
         self.aliases: dict[str, str] = {}  # by the special token's spelling
+        self._special_ids: dict[str, int] = {}
+        self.memo: Recall[Encoded] = Recall(_TENANT_TOKENS, _TOTAL_TOKENS)
 
         added = original.get_added_tokens_decoder()
         twins: dict[int, AddedToken] = {}
         for token_id, token in added.items():
             if token.content in specials:
                 alias = self.aliases[token.content] = f"{self._alias_stem}{token_id}\ue001"
+                self._special_ids[token.content] = token_id
                 token = AddedToken(
                     alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
                 )
@@ -53,15 +72,36 @@ class ChatEncoder:
                 letters = [piece.id for letter in token.content for piece in model.tokenize(letter)]
                 self._original_ids[token_id] = letters
 
-    def encode(self, parts: list[str]) -> list[int]:
-        """`parts` holds text and special tokens in turn, beginning with text."""
-        if any(self._alias_stem in text for text in parts[::2]):
-            raise PromptError("The messages contain a string that the server reserves.")
-        joined = "".join(self.aliases[part] if i % 2 else part for i, part in enumerate(parts))
-        token_ids: list[int] = []
-        for twin_id in encode(self._twin, joined, add_special_tokens=False):
-            if twin_id in self._original_ids:
-                token_ids += self._original_ids[twin_id]
-            else:
-                token_ids.append(twin_id)
-        return token_ids
+    def encode(self, parts: list[str], tenant_id: str = "", key: bytes = b"") -> list[Encoded]:
+        """`parts` holds text and special tokens in turn, beginning and ending with text.
+
+        With a tenant, its texts are looked up and remembered by their fingerprints under `key`.
+        """
+        encoded = []
+        for index, part in enumerate(parts):
+            if index % 2:
+                token_id = self._special_ids[part]
+                encoded.append(Encoded(array("I", [token_id]), array("I", [len(part)])))
+                continue
+            before = self.aliases[parts[index - 1]] if index else ""
+            after = self.aliases[parts[index + 1]] if index + 1 < len(parts) else ""
+            if self._alias_stem in part:
+                raise PromptError("The messages contain a string that the server reserves.")
+            fingerprint = blake2b((before + part + after).encode(), key=key).digest()
+            if (tokens := self.memo.get(tenant_id, fingerprint)) is None:
+                tokens = self._tokenise(before, part, after)
+                if tenant_id:
+                    size = len(tokens.token_ids) + _ENTRY_TOKENS
+                    self.memo.put(tenant_id, [fingerprint], tokens, size)
+            encoded.append(tokens)
+        return encoded
+
+    def _tokenise(self, before: str, text: str, after: str) -> Encoded:
+        (encoding,) = self._twin.encode_batch([before + text + after], add_special_tokens=False)
+        own = slice(1 if before else 0, -1 if after else None)
+        encoded = Encoded(array("I"), array("I"))
+        for twin_id, (_, end) in zip(encoding.ids[own], encoding.offsets[own], strict=True):
+            for token_id in self._original_ids.get(twin_id) or (twin_id,):
+                encoded.token_ids.append(token_id)
+                encoded.ends.append(max(end - len(before), 0))
+        return encoded

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 _NUMBER_MARK = "\ud807"
 _MARKED_NUMBER = re.compile(rf'"(?:{_NUMBER_MARK}|\\ud807)([-+.0-9eE]+)"')
 _LONGEST_PLAIN_INTEGER = 100
+_DEPTH = 64
 
 
 class _SpeltNumber(numbers.Number):
@@ -39,7 +40,7 @@ def read_object(text: str) -> dict[str, Any] | None:
             json.dumps(value, ensure_ascii=False, default=str).encode()
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict) else None
+    return value if isinstance(value, dict) and _is_shallow(value) else None
 
 
 def write(
@@ -59,6 +60,17 @@ def write(
         default=_marked_number,
     )
     return _MARKED_NUMBER.sub(r"\1", text)
+
+
+def _is_shallow(value: object) -> bool:
+    """Templates and `write` descend by recursion."""
+    level: list[Any] = [value]
+    for _ in range(_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+        if not level:
+            return True
+    return False
 
 
 def _marked_number(value: object) -> str:

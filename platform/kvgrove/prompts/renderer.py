@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ from msgspec.structs import astuple
 
 from kvgrove.prompts import json_text
 from kvgrove.prompts.canonical import canonical_messages, canonical_tools
-from kvgrove.prompts.conversation import Conversation, Message, Rendered
-from kvgrove.prompts.encoder import ChatEncoder, encode
+from kvgrove.prompts.conversation import Conversation, Message, Rendered, Span
+from kvgrove.prompts.encoder import ChatEncoder, Encoded, encode
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.layout import completed, definition, lay_out
+from kvgrove.prompts.spans import Locator
 from kvgrove.prompts.template import ChatTemplate, find_template, find_tool_template
 from kvgrove.prompts.traits import Traits, traits_of
 from kvgrove.tokenizer import load_tokenizer, named_tokens, pipeline_steps, read_tokenizer_config
@@ -50,20 +52,37 @@ class Renderer:
         self._encoder = ChatEncoder(self._tokenizer, specials)
         self.max_token_bytes = self._longest_token_bytes()
 
-    def render(self, conversation: Conversation, caller_key: bytes, canonical: bool) -> Rendered:
-        """`caller_key` is the tenant's own: what is remembered under one serves no other."""
+    def render(
+        self, conversation: Conversation, caller_key: bytes, canonical: bool, tenant_id: str = ""
+    ) -> Rendered:
+        """The prompt for the assistant's next turn. Only the template can emit special tokens.
+
+        Tokenised text is remembered for `tenant_id`, if given, by fingerprints under `caller_key`.
+        """
         _check_unicode(conversation)
         form = self._format(bool(conversation.tools))
         messages = completed(conversation.messages)
-        tools = [definition(tool) for tool in conversation.tools]
+        tools = dict(enumerate(map(definition, conversation.tools)))
         rewritten = False
         if canonical:
-            given = messages, json_text.write(tools)
+            given_messages, given_tools = messages, list(tools.values())
             messages = canonical_messages(messages, form.traits.prints_call_ids)
-            tools = list(canonical_tools(tools, [t.name for t in conversation.tools]).values())
-            rewritten = given != (messages, json_text.write(tools))
-        parts = _parts(form, conversation, messages, tools)
-        return Rendered(self._encoder.encode(parts), canonical=rewritten)
+            tools = canonical_tools(given_tools, [tool.name for tool in conversation.tools])
+            rewritten = messages != given_messages or repr(given_tools) != repr([*tools.values()])
+        parts = _parts(form, conversation, messages, list(tools.values()))
+        encoded = self._encoder.encode(parts, tenant_id, caller_key)
+        locator = Locator(messages, tools)
+        try:
+            flagged = _parts(form, conversation, locator.messages, locator.tools)
+        except PromptError:
+            flagged = []
+        spans = locator.spans(parts, flagged, encoded)
+        _check_tools_are_printed(conversation, spans, parts)
+        return Rendered(_joined(encoded), spans, rewritten)
+
+    def forget(self, tenant_id: str | None) -> None:
+        """Drop the tokenised text of one tenant, or of all."""
+        self._encoder.memo.forget(tenant_id)
 
     def render_text(self, conversation: Conversation) -> str:
         """The prompt as text, with its special tokens spelt out."""
@@ -76,7 +95,7 @@ class Renderer:
         """The prompt for messages that the template gets just as they are."""
         for index, message in enumerate(messages):
             _require_unicode(message, f"messages[{index}]")
-        return self._encoder.encode(self._format(has_tools=False).template.render(messages))
+        return _joined(self._encoder.encode(self._format(False).template.render(messages)))
 
     def text(self, prompt: str) -> list[int]:
         """A raw prompt: special tokens are parsed, and BOS is added if the tokenizer adds one."""
@@ -124,6 +143,29 @@ def _parts(
         "The model's chat template leaves out the last message's text, so the reply cannot go on "
         "from it. End the messages with a user's turn."
     )
+
+
+def _joined(encoded: list[Encoded]) -> list[int]:
+    return list(chain.from_iterable(part.token_ids for part in encoded))
+
+
+def _check_tools_are_printed(
+    conversation: Conversation, spans: list[Span], parts: list[str]
+) -> None:
+    """A template that takes tools may still leave them out, as Mistral's do without a user."""
+    if conversation.tools and not any(span.kind == "tool" for span in spans):
+        tool = conversation.tools[0]
+        texts = _spelt_anyhow(tool.name), _spelt_anyhow(tool.description or "")
+        if not all(text in _spelt_anyhow("".join(parts)) for text in texts):
+            raise PromptError(
+                "The model's chat template leaves the tools out of this prompt. Send a user's "
+                "message with them, and no `chat_template_kwargs` that stand in for them."
+            )
+
+
+def _spelt_anyhow(text: str) -> str:
+    """Without what a template may trim or escape."""
+    return re.sub(r"\\[nrt]|\W", "", text)
 
 
 def _check_unicode(conversation: Conversation) -> None:
