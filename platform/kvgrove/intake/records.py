@@ -9,6 +9,19 @@ from msgspec import Struct
 from kvgrove.protocol import Finish
 
 Status = Literal["running", "completed", "cancelled", "failed"]
+MissReason = Literal[
+    "none",
+    "first_seen",
+    "tools_changed",
+    "system_changed",
+    "messages_changed",
+    "evicted",
+    "expired",
+    "purged",
+    "not_stored",
+    "cache_off",
+    "other_replica",
+]
 
 
 class Timings(Struct, frozen=True):
@@ -21,8 +34,16 @@ class Timings(Struct, frozen=True):
 
 
 class CacheUse(Struct, frozen=True):
+    """The first three add up to the prompt."""
+
     cached_tokens: int
     computed_tokens: int
+    blended_tokens: int = 0
+    miss_reason: MissReason | None = None  # None if the request never ran
+    diverged_at: str | None = None
+    diverged_at_token: int | None = None
+    lost_tokens: int = 0
+    remedy: str | None = None
 
 
 class Usage(Struct, frozen=True):
@@ -45,22 +66,28 @@ class RequestRecord(Struct, kw_only=True):
     output_tokens: int | None = None
     max_tokens_clamped_to: int | None = None
     cut_by_budget: bool = False
+    canonical_tools: bool = False  # that setting rewrote the prompt
     timings: Timings | None = None
     cache: CacheUse | None = None
 
 
-def cache_use(finishes: Sequence[Finish], choices_per_prompt: int) -> CacheUse:
-    """Count each prompt once, by the choice that computed it: the others only waited for it."""
-    leaders = [
+def leaders(finishes: Sequence[Finish], choices_per_prompt: int) -> list[Finish]:
+    """For each prompt, the choice that computed it: the others only waited for it."""
+    return [
         max(
             finishes[start : start + choices_per_prompt],
             key=lambda finish: (finish.computed_tokens, finish.cached_tokens),
         )
         for start in range(0, len(finishes), choices_per_prompt)
     ]
+
+
+def cache_use(finishes: Sequence[Finish], choices_per_prompt: int) -> CacheUse:
+    """Count each prompt once. Blended tokens count as computed, as they are billed."""
+    counted = leaders(finishes, choices_per_prompt)
     return CacheUse(
-        cached_tokens=sum(finish.cached_tokens for finish in leaders),
-        computed_tokens=sum(finish.computed_tokens for finish in leaders),
+        cached_tokens=sum(finish.cached_tokens for finish in counted),
+        computed_tokens=sum(finish.computed_tokens for finish in counted),
     )
 
 
