@@ -66,6 +66,7 @@ Translate = Callable[[bytes, Limits, Origin], tuple[InferenceRequest, Reply]]
 # whole reply, or none for a stream. A `Refusal` that it raises fails the reply.
 Conclude = Callable[[list[Delta], Usage], Awaitable[None]]
 AnyReply = TypeVar("AnyReply", bound=Reply)
+Result = TypeVar("Result")
 
 
 def deliver(
@@ -144,6 +145,12 @@ class Exchange:
         self.size_bytes += size_bytes
         self.ticket.upload.grow_to(self.size_bytes)
 
+    async def in_lane(self, work: Callable[[], Result]) -> Result:
+        """Run work that grows with the request in a thread, before admission or without one."""
+        async with self.ticket.interruptible():
+            lane = self.gateway.lanes.for_body(self.size_bytes)
+            return await lane.run(self.ticket.caller.tenant_id, work)
+
     async def admit(
         self, read: Callable[[], tuple[InferenceRequest, AnyReply]]
     ) -> tuple[Generation, AnyReply]:
@@ -185,7 +192,10 @@ class Exchange:
         self, read: Callable[[], InferenceRequest], reply: Callable[[int], object]
     ) -> None:
         tokens = await self.gateway.count_tokens(self.ticket, self.size_bytes, read)
-        await _send_json(self._send, msgspec.json.encode(reply(tokens)), [])
+        await self.answer_json(msgspec.json.encode(reply(tokens)))
+
+    async def answer_json(self, body: bytes) -> None:
+        await _send_json(self._send, body, [])
 
 
 async def _conclude_nothing(_choices: list[Delta], _usage: Usage) -> None:

@@ -1,0 +1,131 @@
+"""The body of a request for a response, and its first reading, which needs nothing stored."""
+
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
+
+from kvgrove.api import openai_common
+from kvgrove.api.body import Unsupported, convert, decode, not_supported
+from kvgrove.api.cache_hints import PromptCacheOptions, Retention
+from kvgrove.api.openai_common import CommonBody
+from kvgrove.api.responses.ids import response_id_in
+from kvgrove.api.responses.items import Item, MessageItem, Reference, read_item
+from kvgrove.api.responses.shapes import FunctionTool, ReasoningOptions, TextOptions
+from kvgrove.intake.limits import Limits
+from kvgrove.intake.refusal import invalid, shown
+from kvgrove.intake.validation import check_count
+from kvgrove_tenants.terms import Terms
+
+_UNSUPPORTED: Unsupported = {
+    "background": (False,),
+    "context_management": ([],),
+    "conversation": (),
+    "moderation": (),
+    "prompt": (),
+    "response_format": ({"type": "text"}, {}),  # a chat completion's name for `text.format`
+    **openai_common.UNSUPPORTED,
+}
+# OpenAI's limits.
+_METADATA_KEYS, _METADATA_KEY_CHARS, _METADATA_VALUE_CHARS = 16, 64, 512
+
+
+class NamedTool(Struct):
+    type: str
+    name: str | None = None
+
+
+class ResponseToolChoice(NamedTool):
+    mode: Literal["auto", "none", "required"] = "auto"
+    tools: list[NamedTool] = []
+
+
+class ResponseCacheOptions(PromptCacheOptions, frozen=True):
+    prewarm: bool | None = None
+
+
+class ResponseBody(CommonBody, kw_only=True):
+    input: str | list[dict[str, Any]] = []  # noqa: RUF012
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    max_output_tokens: int | None = None
+    max_tool_calls: int | None = None  # it limits only hosted tools
+    tools: list[dict[str, Any]] = []  # noqa: RUF012
+    tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    include: list[str] = []  # noqa: RUF012
+    top_logprobs: int = 0
+    metadata: dict[str, str] = {}  # noqa: RUF012
+    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    prompt_cache_key: str | None = None
+    prompt_cache_options: ResponseCacheOptions | None = None
+    prompt_cache_retention: Retention | None = None
+
+    @property
+    def limit_field(self) -> str:
+        return "max_output_tokens"
+
+    @property
+    def with_logprobs(self) -> bool:
+        return bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
+
+    @property
+    def prewarms(self) -> bool:
+        return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
+
+
+class InputTokensBody(ResponseBody, kw_only=True):
+    model: str = ""
+
+
+class Draft(NamedTuple):
+    """A request that still lacks the stored items that it names."""
+
+    body: ResponseBody
+    items: list[tuple[str, Item | Reference]]  # each with its place in the body
+    tools: list[FunctionTool]
+    referred_response_ids: set[str]
+
+
+def read_draft(data: bytes, shape: type[ResponseBody], limits: Limits, terms: Terms) -> Draft:
+    body = decode(data, shape, _UNSUPPORTED, limits)
+    if body.n != 1:
+        raise not_supported("n", "More than one choice in a response")
+    for name in ("max_tokens", "max_completion_tokens"):
+        if body.max_output_tokens is None:
+            body.max_output_tokens = getattr(body, name)
+    _check_echoed(body, limits)
+    check_count("tools", body.tools, limits.tools, "tools")
+    tools = [_read_tool(each, f"tools[{index}]") for index, each in enumerate(body.tools)]
+    if isinstance(body.input, str):
+        return Draft(body, [("input", MessageItem("user", body.input))], tools, set())
+    check_count("input", body.input, limits.messages, "items")
+    places = ((f"input[{index}]", each) for index, each in enumerate(body.input))
+    items = [(path, read_item(each, path, terms)) for path, each in places]
+    referred = {response_id_in(item.id) for _, item in items if isinstance(item, Reference)}
+    return Draft(body, items, tools, referred)
+
+
+def require_function(kind: object, path: str) -> None:
+    if kind != "function":
+        raise not_supported(f"{path}.type", f"A tool of the type {shown(kind)}")
+
+
+def _read_tool(given: dict[str, Any], path: str) -> FunctionTool:
+    require_function(given.get("type", "function"), path)
+    if "function" in given and "name" not in given:
+        problem = "is how a chat completion spells a tool; here its fields stand beside `type`"
+        raise invalid(f"{path}.function", problem)
+    return convert(given, FunctionTool, path)
+
+
+def _check_echoed(body: ResponseBody, limits: Limits) -> None:
+    check_count(
+        "prompt_cache_key", body.prompt_cache_key or "", limits.cache_salt_chars, "characters"
+    )
+    check_count("metadata", body.metadata, _METADATA_KEYS, "keys")
+    for key, value in body.metadata.items():
+        check_count("metadata", key, _METADATA_KEY_CHARS, "characters in one key")
+        check_count("metadata", value, _METADATA_VALUE_CHARS, "characters in one value")

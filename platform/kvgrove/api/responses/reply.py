@@ -1,0 +1,134 @@
+"""Writes a response, whole or as events."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from kvgrove.api.errors import error_body
+from kvgrove.api.reply_shapes import PromptTokensDetails
+from kvgrove.api.responses import ids
+from kvgrove.api.responses.body import Draft, ResponseBody
+from kvgrove.api.responses.output import Output
+from kvgrove.api.responses.shapes import (
+    IncompleteDetails,
+    OutputTokensDetails,
+    ResponseError,
+    ResponseObject,
+    ResponseUsage,
+    TextOptions,
+)
+from kvgrove.intake.generation import Delta
+from kvgrove.intake.records import Usage
+from kvgrove.intake.refusal import Refusal
+
+
+class ResponseReply:
+    """A `delivery.Reply`."""
+
+    def __init__(self, draft: Draft, request_id: str, *, store: bool) -> None:
+        body, response_id = draft.body, ids.response_id(request_id)
+        self.streamed = body.stream
+        self._prewarms = body.prewarms
+        self._cut_short = False
+        self._sequence_number = 0
+        self._unsent: list[bytes] = []
+        summarised = body.reasoning.summary not in (None, "none")
+        self._output = Output(response_id, self._emit, reasoning_as_summary=summarised)
+        self.response = ResponseObject(
+            id=response_id,
+            created_at=int(time.time()),
+            model=body.model,
+            output=self._output.items,
+            store=store,
+            previous_response_id=body.previous_response_id,
+            instructions=body.instructions,
+            tools=draft.tools,
+            tool_choice=_echoed_choice(body),
+            parallel_tool_calls=body.parallel_tool_calls,
+            text=body.text if body.text.format else TextOptions(),
+            reasoning=body.reasoning,
+            max_output_tokens=body.max_output_tokens,
+            max_tool_calls=body.max_tool_calls,
+            temperature=body.temperature,
+            top_p=body.top_p,
+            top_logprobs=body.top_logprobs,
+            presence_penalty=body.presence_penalty,
+            frequency_penalty=body.frequency_penalty,
+            metadata=body.metadata,
+            prompt_cache_key=body.prompt_cache_key,
+            safety_identifier=body.safety_identifier or None,
+        )
+        self._emit("response.created", {"response": self.response})
+        self._emit("response.in_progress", {"response": self.response})
+
+    def finish(self, choices: list[Delta], usage: Usage) -> ResponseObject:
+        """Complete the response, unless that is done. It may be called in a thread."""
+        response = self.response
+        if response.status != "in_progress":
+            return response
+        self._take(choices)
+        if self._cut_short and not self._prewarms:
+            response.status, response.incomplete_details = "incomplete", IncompleteDetails()
+        else:
+            response.status, response.completed_at = "completed", int(time.time())
+        if not self._prewarms:
+            self._output.end(response.status)
+        response.usage = ResponseUsage(
+            usage.prompt_tokens,
+            PromptTokensDetails(usage.cached_tokens, usage.cache_write_tokens),
+            usage.output_tokens,
+            OutputTokensDetails(usage.reasoning_tokens),
+            usage.prompt_tokens + usage.output_tokens,
+        )
+        return response
+
+    def whole(self, choices: list[Delta], usage: Usage) -> bytes:
+        return msgspec.json.encode(self.finish(choices, usage))
+
+    def events(self, deltas: list[Delta]) -> bytes:
+        self._take(deltas)
+        return self._drain()
+
+    def closing(self, usage: Usage) -> bytes:
+        response = self.finish([], usage)
+        self._emit(f"response.{response.status}", {"response": response})
+        return self._drain()
+
+    def failure(self, refusal: Refusal) -> bytes:
+        self._output.close("incomplete")
+        # OpenAI documents the fields beside `type`, but its SDK raises only on `error`.
+        error = msgspec.json.decode(error_body(refusal))["error"]
+        flat = {name: error[name] for name in ("code", "message", "param")}
+        self._emit("error", flat | {"error": error})
+        response = self.response
+        response.status, response.store = "failed", False
+        response.completed_at = response.incomplete_details = None
+        response.error = ResponseError("server_error", refusal.message)  # clients know few codes
+        self._emit("response.failed", {"response": response})
+        return self._drain()
+
+    def _take(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            self._output.add(delta)
+            self._cut_short = delta.finish_reason == "length"
+
+    def _emit(self, event: str, fields: dict[str, Any]) -> None:
+        if self.streamed:
+            data = {"type": event, "sequence_number": self._sequence_number, **fields}
+            self._sequence_number += 1
+            encoded = msgspec.json.encode(data)
+            self._unsent.append(b"event: %b\ndata: %b\n\n" % (event.encode(), encoded))
+
+    def _drain(self) -> bytes:
+        events, self._unsent = self._unsent, []
+        return b"".join(events)
+
+
+def _echoed_choice(body: ResponseBody) -> str | dict[str, Any]:
+    choice = body.tool_choice
+    if isinstance(choice, str):
+        return choice
+    if choice.type == "allowed_tools":
+        return {"type": choice.type, "mode": choice.mode, "tools": choice.tools}
+    return {"type": choice.type, "name": choice.name}
