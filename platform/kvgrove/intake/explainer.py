@@ -20,9 +20,9 @@ from kvgrove.intake.miss_report import (
 from kvgrove.intake.preparation import PreparedPrompt, PreparedRequest
 from kvgrove.intake.records import MissReason, RequestRecord
 from kvgrove.intake.watching import Watch
-from kvgrove.prompts.divergence import common_length
 from kvgrove.prompts.fingerprints import Fingerprints, Piece
 from kvgrove.prompts.history import Earlier, History
+from kvgrove.prompts.prefix import common_length
 from kvgrove.prompts.recall import Recall
 from kvgrove.protocol import Finish
 from kvgrove_radix.tokens import Tokens

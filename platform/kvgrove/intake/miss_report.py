@@ -39,7 +39,7 @@ ADVICE: dict[Cause, tuple[MissReason, str]] = {
     "rendered_differently": (
         "messages_changed",
         "same messages, printed differently: keep chat_template_kwargs and reasoning the same, or "
-        "ask the operator for a template that does not move tools, drop reasoning or print the date",
+        "ask the operator for a template that keeps tools and reasoning in place and has no date",
     ),
     "evicted": (
         "evicted",

@@ -6,7 +6,8 @@ be computed though the earlier prompt held them too, or if a conversation's hist
 
 from typing import Literal, NamedTuple
 
-from kvgrove.prompts.fingerprints import Fingerprints, Hashes, Outline, Piece
+from kvgrove.prompts.fingerprints import Fingerprints, Outline, Piece
+from kvgrove.prompts.prefix import common_length
 
 Change = Literal[
     "tools_reordered",
@@ -117,8 +118,3 @@ class Contrast:
                 if balance >= best:
                     best, stop = balance, sample.stop
         return stop
-
-
-def common_length(left: Hashes, right: Hashes) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
-    return next(differing, min(len(left), len(right)))

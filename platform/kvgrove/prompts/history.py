@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from kvgrove.prompts.divergence import Contrast, common_length
+from kvgrove.prompts.divergence import Contrast
 from kvgrove.prompts.fingerprints import Fingerprints, Outline
+from kvgrove.prompts.prefix import common_length
 from kvgrove.prompts.recall import Recall
 
 _TENANT_HASHES, _TOTAL_HASHES = 2**18, 2**22  # 8 bytes each

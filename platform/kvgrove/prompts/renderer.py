@@ -9,7 +9,6 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from kvgrove.prompts import json_text
 from kvgrove.prompts.canonical import canonical_messages, canonical_tools
 from kvgrove.prompts.conversation import Conversation, Message, Rendered, Span
 from kvgrove.prompts.encoder import ChatEncoder, Encoded, encode

@@ -10,7 +10,6 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import accumulate
-from os.path import commonprefix
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -18,6 +17,7 @@ from msgspec.structs import replace
 from kvgrove.prompts import json_text
 from kvgrove.prompts.conversation import Message, Span
 from kvgrove.prompts.encoder import Encoded
+from kvgrove.prompts.prefix import common_length
 
 _Json = dict[str, Any]
 _Owner = tuple[Literal["tool", "message"], int]
@@ -146,8 +146,8 @@ def _places(parts: list[str], flagged: list[str]) -> list[tuple[int, int]]:
         bare = "".join(pieces[::2])
         same_head, same_tail = len(part), 0
         if bare != part:
-            same_head = len(commonprefix([part, bare]))
-            same_tail = len(commonprefix([part[same_head:][::-1], bare[same_head:][::-1]]))
+            same_head = common_length(part, bare)
+            same_tail = common_length(part[same_head:][::-1], bare[same_head:][::-1])
         for number, place in zip(pieces[1::2], accumulate(map(len, pieces[::2])), strict=False):
             if place <= same_head:
                 places.append((int(number), offset + place))
