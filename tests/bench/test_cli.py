@@ -35,7 +35,7 @@ def test_targets_alternate_and_see_the_same_fresh_prompts(run):
         result = run(*targets, "--repeats", 2, "--json")
     report = json.loads(result.stdout)
     assert sorted(map(str, a.chats())) == sorted(map(str, b.chats()))
-    assert len(set(first_lines(a))) == 1 + 2 * (3 + 2 + 1 + 1)
+    assert len(set(first_lines(a))) == 1 + 2 * (3 + 1 + 2 + 1 + 1)
     lines = [(url, body["messages"][0]["content"]) for url, _, _, body in seen if body]
     first_to_see = {line: url for url, line in reversed(lines)}
     leaders = [first_to_see[line] for _, line in lines]
@@ -43,7 +43,14 @@ def test_targets_alternate_and_see_the_same_fresh_prompts(run):
     for _, body in a.chats():
         assert (body["model"], body["temperature"], body["ignore_eos"]) == ("listed-model", 0, True)
 
-    assert list(report["scenarios"]) == ["agents", "cold-128", "cold-1000", "fanout", "repeat"]
+    assert list(report["scenarios"]) == [
+        "agents",
+        "chat",
+        "cold-128",
+        "cold-1000",
+        "fanout",
+        "repeat",
+    ]
     fanout = report["scenarios"]["fanout"]
     counts = [fanout["figures"]["b"][f"{kind}_tokens"] for kind in ("cached", "computed", "output")]
     assert counts == [8 * 30, 8 * 70, 8 * 32]
@@ -90,6 +97,10 @@ def test_a_refused_key_is_explained(run):
         ("intake --url {url} --admin-key k", "two kvgrove servers"),
         ("intake --target a={url} --target b={url}", "--admin-key"),
         ("intake cold --target a={url} --target b={url} --admin-key k", "runs alone"),
+        ("neighbour --url {url}", "--admin-key"),
+        ("dedup --target a={url} --target b={url} --admin-key k", "one kvgrove server"),
+        ("tree chat", "runs alone"),
+        ("chat --url {url} --questions {tmp}", "is a directory"),
         ("--url nowhere", "not a URL"),
         ("--target {url}", "NAME=URL"),
         ("--target a={url} --target a={url}", "named 'a'"),
@@ -111,7 +122,7 @@ def test_the_client_does_not_import_torch():
 
 @pytest.fixture(scope="module")
 def kvgrove(tiny_model, tmp_path_factory):
-    with serve(tiny_model, tmp_path_factory.mktemp("bench")) as server:
+    with serve(tiny_model, tmp_path_factory.mktemp("bench"), "--kv-cache-tokens", 12288) as server:
         yield server
 
 
@@ -136,10 +147,11 @@ def test_intake_uses_every_key_and_gives_neither_side_a_cache_hit(run, kvgrove):
     assert summary["ratios"]["median_request_ms"] == {"ratio": ratio, "peer": "one"}
 
 
-def test_intake_never_shows_the_admin_key_to_another_kind_of_server(run):
+@pytest.mark.parametrize(("workload", "names"), [("intake", "ab"), ("neighbour", "a")])
+def test_the_admin_key_is_never_shown_to_another_kind_of_server(run, workload, names):
     with scripted_server() as server:
-        targets = ["--target", f"a={server.url}", "--target", f"b={server.url}"]
-        assert "not kvgrove" in run("intake", *targets, "--admin-key", "root").stderr
+        targets = [f"--target={name}={server.url}" for name in names]
+        assert "not kvgrove" in run(workload, *targets, "--admin-key", "root").stderr
     assert {key for _, _, key, _ in server.seen} == {""}
 
 
@@ -159,3 +171,45 @@ def test_kvgrove_serves_the_shared_prefixes_from_its_cache(run, kvgrove):
     assert repeat["computed_tokens"] >= 490
     ratio = repeat["repeated_ttft_ms"] / repeat["uncached_ttft_ms"]
     assert repeat["repeated_to_uncached_ttft"] == pytest.approx(ratio)
+
+
+def figures_of(result):
+    assert result.exit_code == 0, result.stderr
+    return {name: each["figures"] for name, each in json.loads(result.stdout)["scenarios"].items()}
+
+
+def test_neighbour_tells_the_policies_apart_and_leaves_the_server_as_it_was(run, kvgrove):
+    with httpx.Client(
+        base_url=kvgrove.url, headers=bearer(kvgrove.admin_key), timeout=120
+    ) as admin:
+        before = admin.get("/admin/cache").json()
+        flags = ["--url", kvgrove.url, "--admin-key", kvgrove.admin_key, "--weight", 8, "--json"]
+        figures = figures_of(run("neighbour", *flags))
+        after = admin.get("/admin/cache").json()
+    rates = {setting: each["hit_rate"] for setting, each in figures["neighbour"].items()}
+    assert rates.pop("lru") == 0
+    assert set(rates) == {"weighted_lru 8", "hard_partition", "adaptive", "elastic"}
+    assert min(rates.values()) > 0.99
+    assert figures["neighbour-absent"]["elastic"]["busy_share_of_pool"] > 0.99
+    for field in ("policy", "sources"):
+        assert after[field] == before[field]
+    assert after["tenants"].keys() == before["tenants"].keys()
+
+
+def test_dedup_blends_what_exact_computes(run, kvgrove):
+    flags = ["--url", kvgrove.url, "--admin-key", kvgrove.admin_key, "--json"]
+    figures = figures_of(
+        run("dedup", *flags, "--recompute-fraction=0.1", "--recompute-fraction=0.5")
+    )
+    exact, little, much = figures["dedup-repeated"].values()
+    assert exact["requests"] == 2 < figures["dedup-all"]["exact"]["requests"]
+    assert exact["blended_tokens"] == 0 < much["blended_tokens"] < little["blended_tokens"]
+
+
+def test_tree_sets_a_large_pool_against_a_small_one(run, monkeypatch):
+    monkeypatch.setattr("kvgrove.bench.cli.POLICIES", ["lru"])
+    monkeypatch.setattr("kvgrove.bench.cli._TREE_ROUNDS", 1)
+    summary = json.loads(run("tree", "--json").stdout)["scenarios"]["tree-lru"]
+    large, small = (summary["figures"][f"{size} leaves"] for size in ("10,000", "100"))
+    for step in ("match_us", "evict_us", "insert_us"):
+        assert summary["ratios"][step]["ratio"] == large[step] / small[step]

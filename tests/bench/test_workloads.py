@@ -2,9 +2,10 @@ import json
 
 import pytest
 
+from kvgrove.bench.dedup import turns_of
 from kvgrove.bench.errors import BenchError
-from kvgrove.bench.material import Ruler, generate, read_tau_bench
-from kvgrove.bench.workloads import Script, agents, cold, fanout
+from kvgrove.bench.material import Ruler, generate, read_mt_bench, read_tau_bench
+from kvgrove.bench.workloads import Script, agents, chat, cold, fanout
 from tests.vocabularies import save_tokenizer
 
 CALL = {"id": "1", "function": {"name": "find", "arguments": "{}"}}
@@ -91,3 +92,37 @@ def test_a_broken_recording_is_named(data, content):
     (data / "gpt-4o-airline.json").write_bytes(content)
     with pytest.raises(BenchError, match=r"Cannot read \S+gpt-4o-airline\.json"):
         read_tau_bench(data)
+
+
+def test_chat_is_sixteen_users_on_one_system_prompt(script):
+    (scenario,) = chat(script)
+    assert (len(scenario.conversations), scenario.concurrency) == (16, 8)
+    for turns in scenario.conversations:
+        assert [turn.messages for turn in turns] == [
+            turns[-1].messages[:n] for n in range(2, 11, 2)
+        ]
+    (system,) = {turns[0].messages[0]["content"] for turns in scenario.conversations}
+    assert script.ruler.count(system) == 500
+    asked = {turn.messages[-1]["content"] for turns in scenario.conversations for turn in turns}
+    assert len(asked) == 80
+
+
+def test_questions_are_read_as_people_save_them(tmp_path):
+    file = tmp_path / "question.jsonl"
+    file.write_bytes('{"turns": ["a", "b"]}\r\n\r\n{"turns": ["c"]}\r\n'.encode("utf-8-sig"))
+    assert read_mt_bench(file) == ["a", "b", "c"]
+    file.write_text("[]")
+    with pytest.raises(BenchError, match="MT-Bench"):
+        read_mt_bench(file)
+
+
+def test_dedup_sends_only_what_leads_to_a_repeated_response():
+    def trial(opening, *responses):
+        messages = [{"role": "user", "content": opening}, {"role": "assistant", "content": ""}]
+        for text in responses:
+            messages += [{"role": "tool", "content": text}, {"role": "assistant", "content": ""}]
+        return messages
+
+    trials = [trial("a", "x", "y"), trial("b", "z"), trial("a", "x"), trial("c", "", "x", "w")]
+    sent = [(turn.messages[-1]["content"], turn.repeats) for turn in turns_of(trials)]
+    assert sent == [("a", False), ("x", False), ("c", False), ("", False), ("x", True)]

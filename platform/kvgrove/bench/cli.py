@@ -2,28 +2,36 @@
 
 import re
 import secrets
+import time
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import click
 import msgspec
 
-from kvgrove.bench import intake
+from kvgrove.bench import dedup, intake, neighbour, tree
+from kvgrove.bench.admin import Admin
 from kvgrove.bench.client import Target
 from kvgrove.bench.driver import Run, alternate
 from kvgrove.bench.errors import BenchError
-from kvgrove.bench.material import Ruler, generate, read_tau_bench
+from kvgrove.bench.material import Ruler, generate, read_mt_bench, read_tau_bench
 from kvgrove.bench.report import Report, cpu_name, print_tables, usable_cores
 from kvgrove.bench.summary import summarise
-from kvgrove.bench.workloads import WORKLOADS, Script, warm_up
+from kvgrove.bench.workloads import WORKLOADS, Scenario, Script, warm_up
 from kvgrove.errors import StartError
 from kvgrove.settings import DEFAULT_MODEL
+from kvgrove_radix.policies import POLICIES
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
+_LONE_WORKLOADS = ("intake", "neighbour", "dedup", "tree")
+_TREE_ROUNDS = 20
+
 
 @click.command()
-@click.argument("workloads", nargs=-1, type=click.Choice([*WORKLOADS, "intake"]))
+@click.argument("workloads", nargs=-1, type=click.Choice([*WORKLOADS, *_LONE_WORKLOADS]))
 @click.option("--url", help=f"The server to measure.  [default: {DEFAULT_URL}]")
 @click.option(
     "--target",
@@ -33,7 +41,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
     help="One of several servers. The first is compared with the best of the others.",
 )
 @click.option("--api-key", "api_keys", multiple=True, help="A key; repeat it for more tenants.")
-@click.option("--admin-key", help="Creates three tenants on each kvgrove target.")
+@click.option("--admin-key", help="Creates the tenants on each kvgrove target.")
 @click.option("--model", help="The model to ask for.  [default: the first that a target lists]")
 @click.option(
     "--tokenizer",
@@ -45,6 +53,27 @@ DEFAULT_URL = "http://127.0.0.1:8000"
     "--data",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="A folder of tau-bench recordings.  [default: generated text]",
+)
+@click.option(
+    "--questions",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="For chat: MT-Bench's question.jsonl.  [default: generated text]",
+)
+@click.option(
+    "--weight",
+    "weights",
+    type=click.FloatRange(0.001, 1_000_000),
+    multiple=True,
+    default=neighbour.DEFAULT_WEIGHTS,
+    show_default=True,
+    help="For neighbour: the quiet tenant's weight under weighted_lru. Repeat it for several.",
+)
+@click.option(
+    "--recompute-fraction",
+    "fractions",
+    type=click.FloatRange(0, 1),
+    multiple=True,
+    help="For dedup: a blend_recompute_fraction. Repeat it for several.  [default: a tenant's]",
 )
 @click.option("--quick", is_flag=True, help="Use shorter prompts and replies.")
 @click.option(
@@ -80,6 +109,9 @@ def bench(
     model: str | None,
     tokenizer: str,
     data: Path | None,
+    questions: Path | None,
+    weights: tuple[float, ...],
+    fractions: tuple[float, ...],
     quick: bool,
     repeats: int,
     tenants: int,
@@ -87,27 +119,39 @@ def bench(
     timeout_seconds: int,
     as_json: bool,
 ) -> None:
-    """Measure any OpenAI-compatible server. With no workload named, all but intake run."""
+    """Measure any OpenAI-compatible server.
+
+    intake, neighbour, dedup and tree are for kvgrove only, and each runs alone. With no workload
+    named, all the others run.
+    """
     seed = secrets.randbits(32) if seed is None else seed
     keys = [_checked_key("--api-key", key) for key in api_keys]
     admin_key = None if admin_key is None else _checked_key("--admin-key", admin_key)
     try:
         targets = _targets(url, named_urls, timeout_seconds)
-        if "intake" in workloads:
-            if set(workloads) != {"intake"} or len(targets) != 2 or admin_key is None:
-                raise click.UsageError(
-                    "intake runs alone, with --admin-key and two kvgrove servers: "
-                    "--target many=URL --target one=URL."
-                )
-            source = "generated"
+        lone = _lone_workload(workloads, len(targets), admin_key)
+        source = "generated"
+        if lone == "tree":
+            targets, pending = [], _run_tree(quick, repeats, seed)
+        elif lone == "intake" and admin_key:
             intake.populate(targets, admin_key, model, tenants)
             pending = intake.measure(targets, tenants, 50 if quick else 1000, repeats, seed)
         else:
             ruler = Ruler(tokenizer)
             material = generate(ruler) if data is None else read_tau_bench(data)
             source = material.source
+            if questions is not None:
+                material = replace(material, questions=read_mt_bench(questions))
+                source += ", MT-Bench"
             scripts = [Script(material, ruler, quick, seed, repeat) for repeat in range(repeats)]
-            pending = _run_workloads(workloads, scripts, targets, keys, admin_key, model)
+            if lone and admin_key:
+                server = (targets[0], Admin(targets[0], admin_key), model, scripts)
+                if lone == "dedup":
+                    pending = dedup.measure(*server, fractions)
+                else:
+                    pending = neighbour.measure(*server, weights, partial(click.echo, err=True))
+            else:
+                pending = _run_workloads(workloads, scripts, targets, keys, admin_key, model)
         runs = []
         for run in pending:
             click.echo(f"{run.scenario.name} on {run.target}: {run.seconds:.1f} s", err=True)
@@ -123,11 +167,36 @@ def bench(
         seed=seed,
         repeats=repeats,
         targets={target.name: {"url": target.url, "model": target.model} for target in targets},
-        scenarios=summarise(runs, [target.name for target in targets]),
+        scenarios=summarise(runs, [] if lone else [target.name for target in targets]),
     )
     print_tables(report, stderr=as_json)
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(report)).decode())
+
+
+def _lone_workload(names: Sequence[str], targets: int, admin_key: str | None) -> str | None:
+    if (name := next((each for each in names if each in _LONE_WORKLOADS), None)) is None:
+        return None
+    needs, met = "with --admin-key and one kvgrove server", targets == 1 and bool(admin_key)
+    if name == "tree":
+        needs, met = "and needs no server", True
+    elif name == "intake":
+        needs = "with --admin-key and two kvgrove servers: --target many=URL --target one=URL"
+        met = targets == 2 and bool(admin_key)
+    if set(names) != {name} or not met:
+        raise click.UsageError(f"{name} runs alone, {needs}.")
+    return name
+
+
+def _run_tree(quick: bool, repeats: int, seed: int) -> Iterator[Run]:
+    leaves, tenants = (10_000, 100) if quick else (100_000, 1000)
+    for policy in [*POLICIES] * repeats:
+        started = time.perf_counter()
+        small, large = tree.measure(policy, leaves, tenants, _TREE_ROUNDS, seed)
+        seconds = time.perf_counter() - started
+        for size, costs in ((leaves, large), (leaves // 100, small)):
+            figures = {f"{step}_us": cost for step, cost in asdict(costs).items()}
+            yield Run(Scenario(f"tree-{policy}", (), []), f"{size:,} leaves", seconds, [], figures)
 
 
 def _run_workloads(

@@ -9,7 +9,7 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
@@ -32,6 +32,7 @@ class Reply:
     output_tokens: int
     token_seconds: list[float]  # one for each chunk that carried tokens
     finish_seconds: float
+    request_id: str = ""
 
 
 class _Choice(msgspec.Struct):
@@ -67,6 +68,14 @@ class _NewTenant(msgspec.Struct):
     api_key: str
 
 
+class _CacheUse(msgspec.Struct):
+    blended_tokens: int
+
+
+class _Record(msgspec.Struct):
+    cache: _CacheUse
+
+
 class _Refused(BenchError):
     """The server answered, with an error status."""
 
@@ -96,7 +105,7 @@ class Target:
         if admin_key and self._is_kvgrove():
             self._keys = self.create_tenants(admin_key, TENANTS, {})
         if model is None:
-            listed = self._call("/v1/models", self._key(0), None, _Models).data
+            listed = self.call("/v1/models", self._key(0), None, _Models).data
             if not listed:
                 raise self._failure("lists no models. Name one with --model.")
             model = listed[0].id
@@ -104,11 +113,21 @@ class Target:
 
     def create_tenants(self, admin_key: str, count: int, fields: Mapping[str, object]) -> list[str]:
         """Returns their keys. Raises `BenchError` if the target is not kvgrove."""
-        if not self._is_kvgrove():
-            raise self._failure("does not answer /live, so it is not kvgrove.")
+        self.require_kvgrove()
         stem = f"bench-{secrets.token_hex(4)}"
         bodies = [{"name": f"{stem}-{tenant}", **fields} for tenant in range(count)]
-        return [self._call("/admin/tenants", admin_key, b, _NewTenant).api_key for b in bodies]
+        return [self.create_tenant(admin_key, body) for body in bodies]
+
+    def create_tenant(self, admin_key: str, body: Mapping[str, object]) -> str:
+        return self.call("/admin/tenants", admin_key, body, _NewTenant).api_key
+
+    def require_kvgrove(self) -> None:
+        if not self._is_kvgrove():
+            raise self._failure("does not answer /live, so it is not kvgrove.")
+
+    def blended_tokens(self, tenant: int, reply: Reply) -> int:
+        path = f"/v1/requests/{quote(reply.request_id, safe='')}"
+        return self.call(path, self._key(tenant), None, _Record).cache.blended_tokens
 
     def chat(self, request: Request) -> Reply:
         body: dict[str, object] = {
@@ -122,13 +141,16 @@ class Target:
         }
         if request.cache_salt:
             body["cache_salt"] = request.cache_salt
+        if request.tools:
+            body["tools"] = request.tools
         events: list[tuple[float, bytes]] = []
         start = time.perf_counter()
-        with self._open("/v1/chat/completions", self._key(request.tenant), body) as response:
+        with self.open("/v1/chat/completions", self._key(request.tenant), body) as response:
             for line in response:
                 if line.startswith(b"data:"):
                     events.append((time.perf_counter() - start, line[5:].strip()))
-        return self._account(events, request.output_tokens)
+        reply = self._account(events, request.output_tokens)
+        return replace(reply, request_id=response.getheader("x-request-id", ""))
 
     def _account(self, events: list[tuple[float, bytes]], asked_tokens: int) -> Reply:
         token_seconds: list[float] = []
@@ -173,13 +195,13 @@ class Target:
     def _is_kvgrove(self) -> bool:
         """Asked without a key, so that the admin's key is not shown to the peers."""
         try:
-            with self._open("/live", None, None):
+            with self.open("/live", None, None):
                 return True
         except _Refused:
             return False
 
-    def _call(self, path: str, key: str | None, body: object, shape: type[_Shape]) -> _Shape:
-        with self._open(path, key, body) as response:
+    def call(self, path: str, key: str | None, body: object, shape: type[_Shape]) -> _Shape:
+        with self.open(path, key, body) as response:
             return self._decode(response.read(), shape)
 
     def _decode(self, data: bytes, shape: type[_Shape]) -> _Shape:
@@ -189,12 +211,15 @@ class Target:
             raise self._failure(f"sent an unexpected reply ({error}): {_excerpt(data)}") from error
 
     @contextmanager
-    def _open(self, path: str, key: str | None, body: object) -> Iterator[http.client.HTTPResponse]:
+    def open(
+        self, path: str, key: str | None, body: object, method: str = ""
+    ) -> Iterator[http.client.HTTPResponse]:
         headers = {"Content-Type": "application/json"}
         if key:
             headers["Authorization"] = f"Bearer {key}"
         kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
-        method, payload = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        payload = None if body is None else msgspec.json.encode(body)
+        method = method or ("GET" if body is None else "POST")
         connection = None
         try:
             connection = kind(self._host, self._port or kind.default_port, timeout=_CONNECT_SECONDS)

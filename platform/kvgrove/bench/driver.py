@@ -1,8 +1,8 @@
 """Sends the scenarios to the targets, in an order that favours none of them."""
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
 
 from kvgrove.bench.client import Reply, Target
@@ -15,6 +15,7 @@ class Run:
     target: str
     seconds: float
     replies: list[Reply]
+    figures: Mapping[str, float] = field(default_factory=dict)  # what the replies do not tell
 
 
 def alternate(repeats: Sequence[Sequence[Scenario]], targets: Sequence[Target]) -> Iterator[Run]:

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from kvgrove.bench.errors import BenchError
 from kvgrove.tokenizer import load_tokenizer
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
 _POLICY, _TOOLS, _RECORDINGS = "airline_wiki.md", "airline_tools.json", "gpt-4o-airline.json"
 _NOUNS = ("order", "parcel", "refund", "invoice", "address", "account", "voucher", "delivery")
@@ -21,10 +22,21 @@ _VERBS = ("check", "confirm", "update", "cancel", "record", "explain", "approve"
 
 
 @dataclass(frozen=True)
+class Agent:
+    """With real tools, calls and tool messages."""
+
+    policy: str
+    tools: list[object]
+    tasks: list[list[list[Message]]]  # each task's trials, without their system message
+
+
+@dataclass(frozen=True)
 class Material:
     source: str
     instructions: str  # an agent's policy and tools
     conversations: list[list[Message]]  # user and assistant in turn, the user first
+    agent: Agent
+    questions: list[str]  # for chat
 
 
 class Ruler:
@@ -59,16 +71,23 @@ def _tokenizer_folder(name: str) -> Path:
 
 class _Call(msgspec.Struct):
     function: dict[str, Any]
+    id: str = ""
 
 
 class _RecordedMessage(msgspec.Struct):
     role: str
     content: str | None = None
     tool_calls: list[_Call] | None = None
+    tool_call_id: str = ""
 
 
 class _Recording(msgspec.Struct):
     traj: list[_RecordedMessage]
+    task_id: int = 0
+
+
+class _Question(msgspec.Struct):
+    turns: list[str]
 
 
 def read_tau_bench(folder: Path) -> Material:
@@ -87,7 +106,37 @@ def read_tau_bench(folder: Path) -> Material:
             f"{_POLICY}, {_TOOLS} and {_RECORDINGS}."
         ) from error
     instructions = f"{policy}\n\n# Tools\n{json.dumps(tools)}"
-    return Material("tau-bench", instructions, [_as_text(each.traj) for each in recordings])
+    tasks: dict[int, list[list[Message]]] = {}
+    for each in recordings:
+        trial = [_as_sent(message) for message in each.traj if message.role != "system"]
+        tasks.setdefault(each.task_id, []).append(trial)
+    conversations = [_as_text(each.traj) for each in recordings]
+    agent = Agent(policy, tools, list(tasks.values()))
+    return Material("tau-bench", instructions, conversations, agent, _questions())
+
+
+def read_mt_bench(file: Path) -> list[str]:
+    """Each question, followed by its follow-up."""
+    try:
+        lines = [line for line in file.read_text("utf-8-sig").split("\n") if line.strip()]
+        return [text for line in lines for text in msgspec.json.decode(line, type=_Question).turns]
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise BenchError(
+            f"Cannot read {file}: {error}. --questions takes MT-Bench's question.jsonl."
+        ) from error
+
+
+def _as_sent(recorded: _RecordedMessage) -> Message:
+    message: Message = {"role": recorded.role, "content": recorded.content or ""}
+    if calls := recorded.tool_calls:
+        message["tool_calls"] = [_call(call.id, call.function) for call in calls]
+    if recorded.tool_call_id:
+        message["tool_call_id"] = recorded.tool_call_id
+    return message
+
+
+def _call(call_id: str, function: dict[str, Any]) -> object:
+    return {"id": call_id, "type": "function", "function": function}
 
 
 def _as_text(recorded: list[_RecordedMessage]) -> list[Message]:
@@ -125,4 +174,37 @@ def generate(ruler: Ruler) -> Material:
         ]
         for _ in range(12)
     ]
-    return Material("generated", prose(4000), conversations)
+    return Material("generated", prose(4000), conversations, _agent(prose), _questions())
+
+
+def _agent(prose: Callable[[int], str]) -> Agent:
+    """A task's trials are worded differently, and look up the same two records."""
+
+    def trial(records: dict[str, str]) -> list[Message]:
+        messages: list[Message] = []
+        for noun, record in records.items():
+            function = {"name": f"get_{noun}", "arguments": "{}"}
+            messages += [
+                {"role": "user", "content": prose(25)},
+                {"role": "assistant", "content": "", "tool_calls": [_call(noun, function)]},
+                {"role": "tool", "tool_call_id": noun, "content": record},
+                {"role": "assistant", "content": prose(50)},
+            ]
+        return messages
+
+    tools: list[object] = [
+        {"type": "function", "function": {"name": f"get_{noun}", "description": prose(40)}}
+        for noun in _NOUNS
+    ]
+    looked_up = [{noun: json.dumps({noun: prose(300)}) for noun in _NOUNS[:2]} for _ in range(3)]
+    return Agent(prose(1200), tools, [[trial(each) for _ in range(3)] for each in looked_up])
+
+
+def _questions() -> list[str]:
+    rng = random.Random(0)
+    return [
+        f"Ticket {rng.randrange(10**6)}: how should I {rng.choice(_VERBS)} "
+        f"the {rng.choice(_NOUNS)}, and what must I {rng.choice(_VERBS)} first "
+        f"if the {rng.choice(_NOUNS)} is late?"
+        for _ in range(160)
+    ]

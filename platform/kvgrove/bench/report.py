@@ -53,9 +53,9 @@ def print_tables(report: Report, *, stderr: bool) -> None:
     for name, summary in report.scenarios.items():
         console.print(_table(name, summary))
         for target, figures in summary.figures.items():
-            if (figures["output_chunks"] or 0) < 0.9 * (figures["output_tokens"] or 0):
+            if (figures.get("output_chunks") or 0) < 0.9 * (figures.get("output_tokens") or 0):
                 console.print(f"{target} merged tokens into chunks, so its itl spans several.")
-        if len({figures["prompt_tokens"] for figures in summary.figures.values()}) > 1:
+        if len({figures.get("prompt_tokens") for figures in summary.figures.values()}) > 1:
             console.print(
                 "Prompt tokens differ: the targets' templates or tokenizers are not alike."
             )

@@ -26,19 +26,23 @@ class Summary(Struct):
 
 
 def summarise(runs: Sequence[Run], targets: Sequence[str]) -> dict[str, Summary]:
+    """`targets` come first, and others in the order of their runs."""
     summaries = {}
     for name in dict.fromkeys(run.scenario.name for run in runs):
         figures, repeats = {}, {}
-        for target in targets:
-            own = [run for run in runs if (run.scenario.name, run.target) == (name, target)]
+        named = [run for run in runs if run.scenario.name == name]
+        for target in dict.fromkeys([*targets, *(run.target for run in named)]):
+            own = [run for run in named if run.target == target]
             repeats[target] = [_totals(run) for run in own]
             figures[target] = _medians(repeats[target]) | _latencies(own)
-        summaries[name] = Summary(figures, _ratios(figures), repeats)
+        ratios = _ratios(figures) if named[0].scenario.compares else {}
+        summaries[name] = Summary(figures, ratios, repeats)
     return summaries
 
 
 def _totals(run: Run) -> Figures:
-    replies = run.replies
+    if not (replies := run.replies):
+        return {**run.figures}
     prompt = sum(reply.prompt_tokens for reply in replies)
     output = sum(reply.output_tokens for reply in replies)
     # Some servers leave the count out when it is zero, so one report stands for the run.
@@ -58,6 +62,7 @@ def _totals(run: Run) -> Figures:
         "repeated_ttft_ms": 1000 * last,
         "repeated_to_uncached_ttft": last / first,
         "median_request_ms": 1000 * statistics.median(reply.finish_seconds for reply in replies),
+        "hit_rate": sum(reported) / prompt if reported else None,
     }
     return {
         **{name: headlines[name] for name in run.scenario.headlines},
@@ -66,6 +71,7 @@ def _totals(run: Run) -> Figures:
         "prompt_tokens": prompt,
         "cached_tokens": sum(reported) if reported else None,
         "computed_tokens": computed if reported else None,
+        **run.figures,
         "output_tokens": output,
         "output_chunks": sum(len(reply.token_seconds) for reply in replies),
     }
@@ -78,6 +84,8 @@ def _medians(repeats: list[Figures]) -> Figures:
 
 def _latencies(runs: Sequence[Run]) -> Figures:
     arrivals = [reply.token_seconds for run in runs for reply in run.replies]
+    if not arrivals:
+        return {}
     samples = {
         "ttft": sorted(times[0] for times in arrivals),
         "itl": sorted(b - a for times in arrivals for a, b in itertools.pairwise(times)),
@@ -100,7 +108,7 @@ def _ratios(figures: dict[str, Figures]) -> dict[str, Ratio]:
     ratios = {}
     for name, own in figures[first].items():
         peers = [(value, peer) for peer in others if (value := figures[peer][name])]
-        if own is not None and peers and name.endswith(("_per_second", "_ms")):
-            best, peer = min(peers) if name.endswith("_ms") else max(peers)
+        if own is not None and peers and name.endswith(("_per_second", "_ms", "_us")):
+            best, peer = max(peers) if name.endswith("_per_second") else min(peers)
             ratios[name] = Ratio(own / best, peer)
     return ratios

@@ -1,7 +1,7 @@
 """The traffic of each workload, as plain data that every target is sent alike."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,6 +20,7 @@ Headline = Literal[
     "repeated_ttft_ms",
     "repeated_to_uncached_ttft",
     "median_request_ms",
+    "hit_rate",
 ]
 
 
@@ -29,6 +30,7 @@ class Request:
     output_tokens: int
     tenant: int = 0
     cache_salt: str = ""
+    tools: Sequence[object] = ()
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Scenario:
     conversations: list[list[Request]]
     concurrency: int = 1
     primer: Request | None = None  # sent before the clock starts
+    compares: bool = True  # whether the first target is set against the best of the others
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,12 @@ class Script:
         return {"role": "system", "content": self.ruler.fit(text, tokens)}
 
 
-def _question(topic: str) -> Message:
+def question(topic: str) -> Message:
     return {"role": "user", "content": f"Explain every rule about {topic}, at length."}
 
 
 def warm_up(script: Script) -> Request:
-    return Request([script.system("warm-up", 32), _question("greetings")], output_tokens=8)
+    return Request([script.system("warm-up", 32), question("greetings")], output_tokens=8)
 
 
 def agents(script: Script) -> list[Scenario]:
@@ -86,36 +89,58 @@ def agents(script: Script) -> list[Scenario]:
     return [Scenario("agents", ("turns_per_second",), conversations, concurrency=6)]
 
 
+def chat(script: Script) -> list[Scenario]:
+    users, turns, output_tokens = (8, 2, 16) if script.quick else (16, 5, 64)
+    questions = script.material.questions
+    if len(questions) < users * turns:
+        raise BenchError(
+            f"chat needs {users * turns} questions, and --questions has {len(questions)}."
+        )
+    system = script.system("chat", 200 if script.quick else 500)
+    conversations = []
+    for user in range(users):
+        history, requests = [system], []
+        first = user * (len(questions) // users)
+        for text in questions[first : first + turns]:
+            history = [*history, {"role": "user", "content": text}]
+            requests.append(Request(history, output_tokens))
+            answer = script.ruler.fit(f"You asked: {text}", output_tokens)
+            history = [*history, {"role": "assistant", "content": answer}]
+        conversations.append(requests)
+    return [Scenario("chat", ("turns_per_second",), conversations, concurrency=users // 2)]
+
+
 def cold(script: Script) -> list[Scenario]:
     lengths, output_tokens = ((128, 1000), 32) if script.quick else ((512, 4000), 64)
-    question = _question("bookings")
+    asked = question("bookings")
     scenarios = []
     for tokens in lengths:
         name = f"cold-{tokens}"
-        system = script.system(name, tokens - script.ruler.count(question["content"]))
+        system = script.system(name, tokens - script.ruler.count(asked["content"]))
         rates: tuple[Headline, ...] = ("prefill_tokens_per_second", "decode_tokens_per_second")
-        scenarios.append(Scenario(name, rates, [[Request([system, question], output_tokens)]]))
+        scenarios.append(Scenario(name, rates, [[Request([system, asked], output_tokens)]]))
     return scenarios
 
 
 def fanout(script: Script) -> list[Scenario]:
     prefix_tokens, output_tokens = (1000, 32) if script.quick else (4000, 128)
     system = script.system("fanout", prefix_tokens)
-    requests = [[Request([system, _question(topic)], output_tokens)] for topic in _TOPICS]
-    primer = Request([system, _question("greetings")], output_tokens=1)
+    requests = [[Request([system, question(topic)], output_tokens)] for topic in _TOPICS]
+    primer = Request([system, question("greetings")], output_tokens=1)
     return [Scenario("fanout", ("output_tokens_per_second",), requests, len(requests), primer)]
 
 
 def repeat(script: Script) -> list[Scenario]:
-    question = _question("bookings")
-    tokens = (500 if script.quick else 2000) - script.ruler.count(question["content"])
-    request = Request([script.system("repeat", tokens), question], output_tokens=8)
+    asked = question("bookings")
+    tokens = (500 if script.quick else 2000) - script.ruler.count(asked["content"])
+    request = Request([script.system("repeat", tokens), asked], output_tokens=8)
     times: tuple[Headline, ...] = ("uncached_ttft_ms", "repeated_ttft_ms")
     return [Scenario("repeat", (*times, "repeated_to_uncached_ttft"), [[request, request]])]
 
 
 WORKLOADS: dict[str, Callable[[Script], list[Scenario]]] = {
     "agents": agents,
+    "chat": chat,
     "cold": cold,
     "fanout": fanout,
     "repeat": repeat,

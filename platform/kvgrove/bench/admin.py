@@ -1,0 +1,62 @@
+"""A kvgrove server's admin routes, for workloads that need tenants and settings of their own."""
+
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from msgspec import Struct
+
+from kvgrove.bench.client import Target
+
+
+class _Occupancy(Struct):
+    cached_tokens: int
+
+
+class Pool(Struct):
+    policy: str
+    capacity_tokens: int
+    sources: dict[str, Any]
+    tenants: dict[str, _Occupancy]
+
+
+class Admin:
+    def __init__(self, target: Target, key: str) -> None:
+        target.require_kvgrove()
+        self._target = target
+        self._key = key
+
+    @contextmanager
+    def tenants(self, terms: list[dict[str, object]], model: str | None) -> Iterator[list[str]]:
+        """The target uses their keys, in this order. They are deleted with all that they hold."""
+        stem, keys = f"bench-{secrets.token_hex(4)}", []
+        names = [f"{stem}-{index}" for index in range(len(terms))]
+        with ExitStack() as cleanup:
+            for name, fields in zip(names, terms, strict=True):
+                keys.append(self._target.create_tenant(self._key, {"name": name, **fields}))
+                cleanup.callback(self._send, "DELETE", f"/admin/tenants/{name}", None)
+            self._target.prepare(keys, None, model)
+            yield names
+
+    @contextmanager
+    def keeping_policy(self) -> Iterator[Pool]:
+        """Afterwards the policy is as it was, and comes from where it came."""
+        pool = self.pool()
+        try:
+            yield pool
+        finally:
+            self.configure(pool.policy if pool.sources.get("policy") == "rest" else None, {})
+
+    def pool(self) -> Pool:
+        return self._target.call("/admin/cache", self._key, None, Pool)
+
+    def configure(self, policy: str | None, tenants: Mapping[str, Mapping[str, object]]) -> None:
+        self._send("PATCH", "/admin/cache", {"policy": policy, "tenants": tenants})
+
+    def purge(self, tenant: str) -> None:
+        self._send("POST", "/admin/cache/purge", {"tenant": tenant})
+
+    def _send(self, method: str, path: str, body: object) -> None:
+        with self._target.open(path, self._key, body, method) as response:
+            response.read()
