@@ -12,6 +12,7 @@ from kvgrove.intake.account import Account
 from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.cache_control import CacheControl
 from kvgrove.intake.context_limit import ContextLimit
+from kvgrove.intake.explainer import Explainer
 from kvgrove.intake.generation import Generation
 from kvgrove.intake.lanes import Lanes
 from kvgrove.intake.limits import Limits
@@ -29,6 +30,8 @@ from kvgrove.intake.ticket import Ticket
 from kvgrove.intake.uploads import Upload, UploadBudget
 from kvgrove.intake.validation import check_request
 from kvgrove.intake.watching import Watch, Watcher
+from kvgrove.intake.what_if.recorder import TraceRecorder
+from kvgrove.intake.what_if.simulator import Simulator
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import ModelInfo, Stats
 from kvgrove.settings import Settings
@@ -67,7 +70,12 @@ class Gateway:
         self.names = ServedNames(served_model_names, self.limits.model_name_chars)
         self.records = RecordBook(self.limits.records_per_tenant)
         self.tickets: dict[str, Ticket] = {}  # by request id, oldest first
-        self.watchers: list[Watcher] = []
+        settings = settings or Settings()
+        self.explainer = Explainer(self.metrics.registry, caches_prompts, self._forget_tokens)
+        self.trace = TraceRecorder((32 << 20) * caches_prompts, settings.block_size)
+        self.simulator = Simulator()
+        # The explainer is first, since it completes the record that others read.
+        self.watchers: list[Watcher] = [self.explainer, self.trace]
         self.cache = CacheControl(
             store, authenticator.directory, self.tickets, self.watchers, settings
         )
@@ -272,6 +280,10 @@ class Gateway:
         generation = Generation(worker, prepared, account, caches_prompts=self.caches_prompts)
         ticket.generation = self._unsettled[ticket.id] = generation
         return generation
+
+    def _forget_tokens(self, tenant_id: str | None) -> None:
+        if self._attached is not None:
+            self._attached[1].forget(tenant_id)
 
     def _settled(self, request_id: str) -> None:
         del self._unsettled[request_id]

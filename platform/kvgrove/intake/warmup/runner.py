@@ -133,8 +133,10 @@ class Runner:
             )
 
     async def unpin(self, pin: tuple[str, str]) -> None:
+        tenant_id, name = pin
+        self._gateway.trace.unpinned(tenant_id, [name])
         try:
-            await self._gateway.loaded()[0].unpin(pin[0], [pin[1]])
+            await self._gateway.loaded()[0].unpin(tenant_id, [name])
         except WorkerUnavailable as error:
             raise engine_stopped() from error
 
@@ -148,9 +150,8 @@ class Runner:
 
     async def _as_overhead(self, run: Run) -> Finish:
         gateway, caller, (prompt,) = self._gateway, run.caller, run.prepared.prompts
-        watchers = gateway.watchers if caller.tenant_id else []
         watches = await self._in_a_thread(
-            OPERATOR.tenant_id, lambda: [each.watch(caller, run.prepared) for each in watchers]
+            OPERATOR.tenant_id, lambda: [each.watch(caller, run.prepared) for each in gateway.watchers]
         )
         await gateway.cache.check_room(caller, run.prepared)
         self.caller(caller.tenant_id)  # the worker must not meet a tenant again that it forgot
