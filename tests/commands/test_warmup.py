@@ -43,7 +43,11 @@ def test_a_new_server_runs_what_is_stored_and_follows_the_first(tiny_model, tmp_
     flags = ["--served-model-name", "tiny", "--kv-cache-tokens", "4096"]
     with serve(tiny_model, tmp_path, *flags) as first, client(first) as admin:
         key, texts = first.new_tenant("acme"), {"given": "A secret policy", "own": "Z, our own"}
-        ok(admin.post("/admin/warmup", json=script("given", texts["given"], tenants=["acme"], pin=True)))
+        ok(
+            admin.post(
+                "/admin/warmup", json=script("given", texts["given"], tenants=["acme"], pin=True)
+            )
+        )
         ok(admin.post("/v1/warmup", json=script("own", texts["own"]), headers=bearer(key)))
         for name, system in (("damaged", "Hello"), ("long", "q" * 2500)):
             ok(admin.post("/admin/warmup", json=script(name, system, tenants=["acme"])))

@@ -13,7 +13,10 @@ def test_a_script_is_sealed_to_its_place_and_its_parts_go_with_their_tenants(run
 
     async def scenario():
         a, b = [(await store.tenants.create(SUPPLIED_ADMIN, each, {})).id for each in "ab"]
-        parts, marks = {"": b"public text", a: b"text of a", b: b"text of b"}, [await scripts.mark()]
+        parts, marks = (
+            {"": b"public text", a: b"text of a", b: b"text of b"},
+            [await scripts.mark()],
+        )
         for _ in range(2):
             version = await scripts.put(name, KEY, {**parts, "gone": b""}, SUPPLIED_ADMIN)
             marks.append(await scripts.mark())
@@ -22,15 +25,23 @@ def test_a_script_is_sealed_to_its_place_and_its_parts_go_with_their_tenants(run
         assert (await scripts.get(name, KEY)).parts == parts
 
         async with store.database.writing() as session:
-            sealed = dict((await session.execute(select(WarmupRow.tenant_id, WarmupRow.sealed))).all())
+            sealed = dict(
+                (await session.execute(select(WarmupRow.tenant_id, WarmupRow.sealed))).all()
+            )
             assert not any(b"text" in data for data in sealed.values())
-            await session.execute(update(WarmupRow).filter_by(tenant_id=None).values(sealed=sealed[a]))
+            await session.execute(
+                update(WarmupRow).filter_by(tenant_id=None).values(sealed=sealed[a])
+            )
         await store.tenants.delete(SUPPLIED_ADMIN, "a")
         assert (await scripts.get(name, KEY)).parts == {"": None, b: b"text of b"}
 
         own = ScriptKey(b, "support")
         await scripts.put(own, KEY, {b: b""}, None)
-        assert [await scripts.delete(key, None) for key in (own, own, ScriptKey(b, "\0"))] == [1, 0, 0]
+        assert [await scripts.delete(key, None) for key in (own, own, ScriptKey(b, "\0"))] == [
+            1,
+            0,
+            0,
+        ]
         entries = (await store.log.page(AuditQuery(target="support"))).data
         assert [entry.action for entry in entries] == ["warmup.store"] * 2
 

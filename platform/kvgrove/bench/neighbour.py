@@ -39,9 +39,7 @@ def measure(
     }
     with admin.tenants([{}, {}], model) as (quiet, busy), admin.keeping_policy() as pool:
         pool_tokens = pool.capacity_tokens
-        say(
-            f"{len(settings)} settings, with {2 * pool_tokens:,} fresh tokens under each."
-        )
+        say(f"{len(settings)} settings, with {2 * pool_tokens:,} fresh tokens under each.")
         for script in scripts:
             system = script.system("quiet", 500 if script.quick else 2000)
             request = Request([system, question("bookings")], 1, _QUIET)

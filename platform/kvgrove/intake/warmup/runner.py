@@ -151,7 +151,8 @@ class Runner:
     async def _as_overhead(self, run: Run) -> Finish:
         gateway, caller, (prompt,) = self._gateway, run.caller, run.prepared.prompts
         watches = await self._in_a_thread(
-            OPERATOR.tenant_id, lambda: [each.watch(caller, run.prepared) for each in gateway.watchers]
+            OPERATOR.tenant_id,
+            lambda: [each.watch(caller, run.prepared) for each in gateway.watchers],
         )
         await gateway.cache.check_room(caller, run.prepared)
         self.caller(caller.tenant_id)  # the worker must not meet a tenant again that it forgot
