@@ -13,7 +13,13 @@ from kvgrove_radix.rules import Rules
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Kernels = Literal["auto", "reference", "cpu", "triton"]
 # `no_room`: the prompt cannot fit beside pins and other tenants' reserves, even if nothing ran.
-FinishReason = Literal["stop", "length", "cancelled", "no_room", "error"]
+# `too_complex`: its grammar ran into a limit of llguidance's.
+FinishReason = Literal["stop", "length", "cancelled", "no_room", "too_complex", "error"]
+# A chat reply shows these even where they are special tokens: the gateway parses them.
+REPLY_MARKERS = (
+    *("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    *("<think>", "</think>", "[THINK]", "[/THINK]"),
+)
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -34,6 +40,11 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     eviction_policy: str = "elastic"
 
 
+class Grammar(Struct, frozen=True):
+    fingerprint: bytes  # of the source, keyed for the tenant
+    source: str  # in llguidance's Lark dialect
+
+
 class Sampling(Struct, frozen=True, kw_only=True):
     """How one sequence picks its tokens and when it ends. The gateway has checked the ranges."""
 
@@ -51,6 +62,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
+    grammar: Grammar | None = None  # it decides where an end token may come, despite `ignore_eos`
 
 
 class PromptLease(Struct, frozen=True, array_like=True):

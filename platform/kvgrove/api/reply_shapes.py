@@ -91,6 +91,7 @@ class AssistantMessage(Struct):
     role: Literal["assistant"]
     content: str | None
     refusal: None
+    annotations: list[object]
     reasoning: str | UnsetType = UNSET
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[MessageToolCall] | UnsetType = UNSET

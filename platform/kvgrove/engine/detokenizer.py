@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kvgrove.errors import StartError
+from kvgrove.protocol import REPLY_MARKERS
 from kvgrove.tokenizer import load_tokenizer, pipeline_steps
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -28,6 +29,8 @@ class Detokenizer:
         self._tokenizer = load_tokenizer(folder)
         added = self._tokenizer.get_added_tokens_decoder()
         self._special_ids = {token_id for token_id, token in added.items() if token.special}
+        markers = {token_id for token_id, token in added.items() if token.content in REPLY_MARKERS}
+        self._hidden_in_replies = self._special_ids - markers
         self._alphabet: dict[str, int] | None = None
         self._replacements: list[tuple[str, str]] = []
         self._byte_fallback = False
@@ -65,6 +68,14 @@ class Detokenizer:
         """The token's own bytes: a special token's spelling, and none past the vocabulary."""
         return self._bytes(token_id, drop_spaces=False)
 
+    def reply_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a chat reply."""
+        return b"" if token_id in self._hidden_in_replies else self.token_bytes(token_id)
+
+    def encode(self, text: str) -> list[int]:
+        token_ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return token_ids
+
     def _bytes(self, token_id: int, drop_spaces: bool) -> bytes:
         token: str = self._tokenizer.id_to_token(token_id) or ""
         if token_id in self._special_ids:
@@ -84,7 +95,8 @@ class Detokenizer:
 
 
 class TextStream:
-    """One sequence's text. Special tokens give none, and bytes that form no character give U+FFFD.
+    """One sequence's text. Special tokens give none, apart from a chat reply's markers, and bytes
+    that form no character give U+FFFD.
 
     The pieces join to the tokenizer's own decoding, with one exception: a stray byte token does
     not spoil the whole characters next to it, which have been sent by then.
@@ -92,6 +104,7 @@ class TextStream:
 
     def __init__(self, source: Detokenizer, continues_prompt: bool) -> None:
         self._source = source
+        self._hidden_ids = source._special_ids if continues_prompt else source._hidden_in_replies
         self._spaces_to_drop = 0 if continues_prompt else source._opening_spaces
         self._next_loses_spaces = source._opening_token_loses_spaces and not continues_prompt
         # Byte fallback gives one U+FFFD for each stray byte, byte level one for each broken run.
@@ -100,7 +113,7 @@ class TextStream:
 
     def push(self, token_id: int) -> str:
         """Return the characters that this token completes."""
-        if token_id in self._source._special_ids:
+        if token_id in self._hidden_ids:
             return ""
         data = self._source._bytes(token_id, drop_spaces=self._next_loses_spaces)
         if self._next_loses_spaces and self._source.token_bytes(token_id):

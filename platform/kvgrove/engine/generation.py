@@ -27,11 +27,15 @@ class Generation:
         self._text = detokenizer.stream(submit.continues_prompt)
         self._stops = StopMatcher(sampling.stop)
         self._end_token_ids = frozenset(sampling.stop_token_ids).union(
-            () if sampling.ignore_eos else eos_token_ids
+            () if sampling.ignore_eos and sampling.grammar is None else eos_token_ids
         )
         self._submitted_at = now
         self._scheduled_at: float | None = None
         self._first_token_at: float | None = None
+
+    @property
+    def has_grammar(self) -> bool:
+        return self._sampling.grammar is not None
 
     def draw(self) -> Draw:
         return Draw(self._sampling, self.sequence.tokens, self.sequence.prompt_tokens)

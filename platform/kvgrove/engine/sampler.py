@@ -1,13 +1,14 @@
 """Picks each sequence's next token from its row of logits.
 
-The order is vLLM's: bias, penalties, temperature, min_p, top_k, top_p. Tokens that tie with the
-last one kept are kept too. Logprobs are those of the model's own distribution, before all of that.
+The order is bias, penalties, the grammar's mask, temperature, min_p, top_k, top_p. Tokens that tie
+with the last one kept are kept too. Logprobs are those of the model's own distribution, before all
+of that.
 """
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,8 @@ class Draw(NamedTuple):
     sampling: Sampling
     tokens: array[int]  # prompt and output so far, so its length is the new token's position
     prompt_tokens: int
+    # One bit for each allowed token. Called after the forward pass, during which it is computed.
+    allowed: Callable[[], bytes] | None = None
 
 
 class Sampled(NamedTuple):
@@ -42,7 +45,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sampled]:
     """One token for each row of float32 `logits` [rows, vocab], which are left unchanged."""
     if not draws:
         return []
-    scores = _biased_and_penalised(logits, draws)
+    scores = _masked(_biased_and_penalised(logits, draws), draws)
     random_rows = [row for row, draw in enumerate(draws) if not _is_greedy(draw.sampling)]
     if len(random_rows) == len(draws):
         chosen = _draw_tokens(scores, draws)
@@ -78,6 +81,19 @@ def _biased_and_penalised(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     values = logits[rows, token_ids].double() + bias
     values = torch.where(values > 0, values / repetition, values * repetition) - cost
     return logits.index_put((rows, token_ids), values.clamp(-_LOGIT_LIMIT, _LOGIT_LIMIT).float())
+
+
+def _masked(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+    masks = {row: bits for row, d in enumerate(draws) if d.allowed and (bits := d.allowed())}
+    if not masks:
+        return scores
+    packed = np.stack([np.frombuffer(bits, np.uint8) for bits in masks.values()])
+    allowed = np.unpackbits(packed, axis=1, count=scores.shape[1], bitorder="little").view(bool)
+    rows = torch.tensor(list(masks), device=scores.device)
+    # An allowed token must outrank the others even if its own score is NaN or infinitely low.
+    kept = _finite(scores[rows]).clamp_(min=-_LOGIT_LIMIT / 2)
+    kept.masked_fill_(torch.from_numpy(~allowed).to(scores.device), -_LOGIT_LIMIT)
+    return scores.index_copy(0, rows, kept)
 
 
 def _edit(draw: Draw) -> tuple[NDArray[np.int64], NDArray[np.float64]] | None:

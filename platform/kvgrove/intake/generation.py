@@ -2,44 +2,21 @@
 
 import asyncio
 from functools import partial
-from typing import Literal
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from kvgrove.cluster.client import WorkerClient
 from kvgrove.intake.account import Account
+from kvgrove.intake.deltas import ChoiceReader, Delta
 from kvgrove.intake.preparation import PreparedPrompt, PreparedRequest
 from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Cause, Refusal, TooLong
-from kvgrove.protocol import Finish, Output, TokenLogprobs
+from kvgrove.prompts.replies.parser import CallDelta
+from kvgrove.protocol import Finish, Output
+
+__all__ = ["CallDelta", "Delta", "Generation"]
 
 _READER_GONE = (Cause.DISCONNECTED, Cause.STALLED)
-
-
-class CallDelta(Struct, gc=False):
-    """A piece of a tool call. Only a call's first piece has its id and name."""
-
-    index: int  # among the choice's calls
-    id: str
-    name: str
-    arguments: str
-
-
-class Delta(Struct, gc=False):
-    """What was added to one choice. A choice's last delta, and no other, has a `finish_reason`.
-
-    Within one delta, `reasoning` came first, then `text`, then `calls`.
-    """
-
-    index: int
-    text: str
-    logprobs: list[TokenLogprobs]
-    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
-    reasoning: str = ""
-    calls: tuple[CallDelta, ...] = ()  # in a whole choice, each call is one piece
-    stop_string: str | None = None  # the one that ended the choice
-    prompt_usage: Usage | None = None  # with the choice's first output; no output tokens yet
 
 
 class Generation:
@@ -61,6 +38,7 @@ class Generation:
         self._stored = True
         self._begun: set[int] = set()
         self._sequence_ids: list[int] = []  # by choice index
+        self._readers: list[ChoiceReader] = []
         self._pending: list[Delta] = []
         self._failure: Refusal | None = None
         self._changed = asyncio.Event()
@@ -68,6 +46,7 @@ class Generation:
         for prompt in prepared.prompts:
             for choice, sampling in enumerate(prompt.choices):
                 index = len(self._sequence_ids)
+                self._readers.append(ChoiceReader(index, prompt.shape))
                 if prompt.echo:
                     self._pending.append(Delta(index, prompt.echo, []))
                 sequence_id = worker.submit(
@@ -108,19 +87,7 @@ class Generation:
         for delta in self._pending:
             parts[delta.index].append(delta)
         self._pending = []
-        return [
-            Delta(
-                index,
-                "".join(delta.text for delta in deltas),
-                [entry for delta in deltas for entry in delta.logprobs],
-                deltas[-1].finish_reason,
-                stop_string=deltas[-1].stop_string,
-                prompt_usage=next(
-                    (each.prompt_usage for each in deltas if each.prompt_usage), None
-                ),
-            )
-            for index, deltas in enumerate(parts)
-        ]
+        return [reader.whole(deltas) for reader, deltas in zip(self._readers, parts, strict=True)]
 
     def usage(self) -> Usage:
         """Valid once the reader has reached the end."""
@@ -128,7 +95,8 @@ class Generation:
         assert record.cache is not None
         assert record.output_tokens is not None
         usage = self._prompt_usage(record.prompt_tokens, record.cache.cached_tokens, self._stored)
-        return replace(usage, output_tokens=record.output_tokens)
+        reasoning_tokens = sum(reader.reasoning_tokens for reader in self._readers)
+        return replace(usage, output_tokens=record.output_tokens, reasoning_tokens=reasoning_tokens)
 
     def backlog_tokens(self) -> int:
         """About how many tokens the reader has not taken, alternatives in logprobs included."""
@@ -167,7 +135,8 @@ class Generation:
                 self._deliver(index, output)
             else:
                 for each in sorted(self._open_choices):
-                    self._add(Delta(each, "", [], "length"), output.cached_tokens or 0)
+                    deltas = self._readers[each].read(Output(self._sequence_ids[each]), "length")
+                    self._add(deltas, output.cached_tokens or 0)
                 self._cancel_open_choices()
             self._changed.set()
         if self.account.complete:
@@ -176,22 +145,20 @@ class Generation:
     def _deliver(self, index: int, output: Output) -> None:
         finish = output.finish
         if finish is None:
-            self._add(Delta(index, output.text, output.logprobs), output.cached_tokens or 0)
+            self._add(self._readers[index].read(output, None), output.cached_tokens or 0)
         elif finish.reason == "stop" or finish.reason == "length":
             self._open_choices.remove(index)
-            delta = Delta(index, output.text, output.logprobs, finish.reason)
-            delta.stop_string = finish.stop_string
-            self._add(delta, finish.cached_tokens)
+            self._add(self._readers[index].read(output, finish.reason), finish.cached_tokens)
         else:
             self.abort(self._refusal(index, finish))
 
-    def _add(self, delta: Delta, cached_tokens: int) -> None:
-        if delta.index not in self._begun:
+    def _add(self, deltas: list[Delta], cached_tokens: int) -> None:
+        if (delta := deltas[0]).index not in self._begun:
             self._begun.add(delta.index)
             prompt = self._prompt_of(delta.index)
             stores = prompt.caching.store and self._stored
             delta.prompt_usage = self._prompt_usage(len(prompt.token_ids), cached_tokens, stores)
-        self._pending.append(delta)
+        self._pending += deltas
 
     def _prompt_of(self, index: int) -> PreparedPrompt:
         return self._prepared.prompts[index // self._prepared.choices_per_prompt]
@@ -211,6 +178,9 @@ class Generation:
                 tokens,
                 most_tokens,
             )
+        if finish.reason == "too_complex":
+            problem = f"The schema is too complex to enforce: {finish.error}. Simplify it."
+            return Refusal(Cause.INVALID_VALUE, problem)
         reason = finish.error or "it cancelled the request"
         return Refusal(Cause.ENGINE_FAILED, f"The engine failed: {reason}")
 

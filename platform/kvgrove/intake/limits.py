@@ -13,6 +13,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     messages: int = 16_384  # a dialect checks this before it translates them
     tools: int = 1024
     tool_name_chars: int = 256
+    grammar_chars: int = 512 * 1024  # the schemas that one request has enforced
     choices: int = 128  # `n`
     prompts: int = 1024
     sequences: int = 1024  # prompts times `n`

@@ -4,16 +4,19 @@ from collections.abc import Iterator
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvgrove.intake.caching import caching_for
 from kvgrove.intake.context_limit import ContextLimit
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import Cause, Refusal, TooLong, invalid, shown
+from kvgrove.intake.replies import ReplyPlan, planner_for
 from kvgrove.intake.request import InferenceRequest, Prompt
 from kvgrove.intake.validation import check_token_ids, sampling_for
 from kvgrove.prompts.conversation import Conversation, Rendered
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
+from kvgrove.prompts.replies.formats import ReplyShape
 from kvgrove.protocol import Caching, ModelInfo, Sampling
 from kvgrove_tenants.callers import Caller
 
@@ -28,6 +31,7 @@ class PreparedPrompt(Struct, frozen=True):
     caching: Caching
     echo: str  # what precedes the output in each choice
     choices: list[Sampling]
+    shape: ReplyShape | None = None  # without one, the output is all text
 
     @property
     def token_ids(self) -> list[int]:
@@ -76,20 +80,28 @@ def prepare(
             if caller.terms.on_overflow == "refuse":
                 raise _overflow(request, len(token_ids), context)
             clamps.append(room_tokens)
-        submitted_tokens += request.n * (len(token_ids) + option_tokens)
+        conversation = prompt if isinstance(prompt, Conversation) else None
+        plan = None
+        if conversation is not None and not request.prompt_only:
+            key = caller.prompt_hash_key
+            plan = planner_for(renderer).plan(request, conversation, token_ids, key, limits)
+        grammar_chars = len(plan.grammar.source) if plan and plan.grammar else 0
+        submitted_tokens += request.n * (len(token_ids) + option_tokens + grammar_chars)
         if submitted_tokens > limits.submitted_tokens:
             raise invalid(
                 "n",
-                f"of {request.n} times the prompts' tokens, stops and biases is at least "
+                f"of {request.n} times the prompts' tokens, stops, biases and schemas is at least "
                 f"{submitted_tokens}; the limit is {limits.submitted_tokens}",
             )
         echo = ""
         if request.echo:
             echo = prompt if isinstance(prompt, str) else renderer.decode(token_ids)
         choices = [sampling_for(options, each, room_tokens, info) for each in range(request.n)]
-        conversation = prompt if isinstance(prompt, Conversation) else None
+        if conversation is not None and plan is not None:
+            choices = [_constrained(each, conversation, plan) for each in choices]
         caching = caching_for(request, prompt, rendered, caller.terms)
-        prompts.append(PreparedPrompt(rendered, conversation, caching, echo, choices))
+        shape = plan.shape if plan else None
+        prompts.append(PreparedPrompt(rendered, conversation, caching, echo, choices, shape))
     return PreparedRequest(
         model=request.model,
         prompts=prompts,
@@ -97,6 +109,13 @@ def prepare(
         submitted_tokens=submitted_tokens,
         clamped_to_tokens=min(clamps, default=None),
     )
+
+
+def _constrained(sampling: Sampling, conversation: Conversation, plan: ReplyPlan) -> Sampling:
+    if conversation.tool_choice.mode == "required":
+        # A stop could only keep the client from the call that it was promised.
+        return replace(sampling, grammar=plan.grammar, stop=(), stop_token_ids=())
+    return replace(sampling, grammar=plan.grammar)
 
 
 def render(

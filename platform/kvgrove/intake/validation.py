@@ -48,9 +48,9 @@ def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) ->
     if options.top_logprobs is not None:
         _check_range(request.spelt("top_logprobs"), options.top_logprobs, 0, limits.top_logprobs)
 
-    check_count("stop", options.stop, limits.stop_strings, "strings")
+    check_count(request.spelt("stop"), options.stop, limits.stop_strings, "strings")
     for stop in options.stop:
-        check_count("stop", stop, limits.stop_chars, "characters in one string")
+        check_count(request.spelt("stop"), stop, limits.stop_chars, "characters in one string")
     check_count("stop_token_ids", options.stop_token_ids, limits.stop_token_ids, "ids")
     check_token_ids("stop_token_ids", options.stop_token_ids, info)
     check_count("logit_bias", options.logit_bias, limits.logit_biases, "entries")

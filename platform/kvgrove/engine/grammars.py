@@ -1,0 +1,124 @@
+"""The engine's handle on its grammar process, which the first grammar starts."""
+
+import queue
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import msgspec
+
+from kvgrove.engine.grammar_messages import Advance, Close, Forget, Mask, Open, Order, Setup
+from kvgrove.protocol import Grammar
+
+# A mask takes milliseconds. A process that is silent for this long is stuck.
+_PATIENCE_SECONDS = 30
+
+
+class _Process:
+    """A thread does the sending, so a step never waits for a process that is busy."""
+
+    def __init__(self, setup: Setup) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            module = "kvgrove.engine.grammar_process"
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+            )
+        self.connection = Connection(ours.detach())
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._sender = threading.Thread(target=self._send_all, name="grammar-link", daemon=True)
+        self._sender.start()
+        self.send(setup)
+
+    def send(self, message: object) -> None:
+        self._outbox.put(msgspec.msgpack.encode(message))
+
+    def kill(self) -> None:
+        self._child.kill()
+        self._child.wait()
+        self._outbox.put(b"")
+        self._sender.join()
+        self.connection.close()
+
+    def _send_all(self) -> None:
+        with suppress(ConnectionError):
+            while data := self._outbox.get():
+                self.connection.send_bytes(data)
+
+
+class Grammars:
+    """Keeps the next mask of each open sequence. A mask outlasts a preemption, as tokens do."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._process: _Process | None = None
+        self._masks: dict[int, Mask | None] = {}  # by open sequence; None while it is computed
+        self._orders: list[Order] = []
+        self._decoder = msgspec.msgpack.Decoder(Mask)
+
+    def open(self, sequence_id: int, tenant_id: str, grammar: Grammar) -> None:
+        self._masks[sequence_id] = None
+        self._orders.append(Open(sequence_id, tenant_id, grammar))
+
+    def advance(self, sequence_id: int, token_id: int) -> None:
+        """Only after a mask without an error."""
+        self._masks[sequence_id] = None
+        self._orders.append(Advance(sequence_id, token_id))
+
+    def close(self, sequence_id: int) -> None:
+        if sequence_id in self._masks:
+            del self._masks[sequence_id]
+            self._orders.append(Close(sequence_id))
+
+    def forget(self, tenant_id: str | None) -> None:
+        """Drop the compiled grammars of a tenant, or of all."""
+        if self._process is not None:
+            self._orders.append(Forget(tenant_id))
+            self.exchange()
+
+    def exchange(self, wait_seconds: float = 0.0) -> None:
+        """Send what was ordered, and take the masks that are ready."""
+        if self._process is None and None in self._masks.values():
+            try:
+                self._process = _Process(self._setup)
+            except OSError as error:
+                self._fail_all(f"could not start ({error.strerror})")
+        orders, self._orders = self._orders, []
+        if self._process is not None and orders:
+            self._process.send(orders)
+        while self._receive(wait_seconds):
+            wait_seconds = 0.0
+
+    def peek(self, sequence_id: int) -> Mask | None:
+        return self._masks[sequence_id]
+
+    def mask(self, sequence_id: int) -> Mask:
+        """Wait for it. Only for a sequence that has had its first."""
+        while (mask := self._masks[sequence_id]) is None:
+            if not self._receive(_PATIENCE_SECONDS):
+                self._fail_all("stopped answering")
+        return mask
+
+    def _receive(self, wait_seconds: float) -> bool:
+        if self._process is None or not self._process.connection.poll(wait_seconds):
+            return False
+        try:
+            mask = self._decoder.decode(self._process.connection.recv_bytes())
+        except (EOFError, OSError):
+            self._fail_all("crashed")
+        else:
+            if mask.sequence_id in self._masks:
+                self._masks[mask.sequence_id] = mask
+        return True
+
+    def _fail_all(self, what: str) -> None:
+        if self._process is not None:
+            self._process.kill()
+        self._process, self._orders = None, []
+        error = f"The grammar process {what}."
+        for sequence_id in self._masks:
+            self._masks[sequence_id] = Mask(sequence_id, b"", error, is_lost=True)
