@@ -1,3 +1,4 @@
+import asyncio
 import os
 import random
 
@@ -9,7 +10,7 @@ from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.responses import store as store_module
 from kvgrove_tenants.responses.parts import seal_part
 from kvgrove_tenants.responses.store import ResponseStore
-from kvgrove_tenants.responses.sweeping import sweep
+from kvgrove_tenants.responses.sweeping import sweep, sweeping
 from kvgrove_tenants.responses.tables import ResponseRow, ResponseTotalsRow
 
 PARTS = ("reply", "output", "input")
@@ -123,6 +124,19 @@ def test_a_sweep_removes_what_has_expired_or_passes_a_lowered_cap(shelf, run, cl
     run(shelf.tenants.update(ROOT, "lasting", {"max_stored_responses": 1}))
     run(sweep(shelf.store, shelf.directory))
     assert shelf.ids() == ["l4"]
+
+
+def test_sweeping_begins_at_once_and_ends_with_its_block(shelf, run, clock):
+    shelf.add(shelf.tenant("brief", response_ttl_seconds=60), "a")
+    clock.now += 60
+
+    async def until_swept():
+        async with sweeping(shelf.store, shelf.directory):
+            while await shelf.store.totals():
+                await asyncio.sleep(0.01)
+
+    run(until_swept())
+    assert shelf.ids() == []
 
 
 def test_responses_go_with_their_tenant(shelf, run):

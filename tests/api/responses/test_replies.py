@@ -130,6 +130,17 @@ def test_logprobs_are_those_of_a_chat_streamed_or_not(http):
     assert [entry for event in deltas for entry in event["logprobs"]] == expected
 
 
+def test_a_miss_is_explained_in_the_clients_own_places(http):
+    def diverged_at(instructions, last):
+        items = [user("One. " * 20), {"role": "assistant", "content": "Two."}, user(last * 20)]
+        reply = ask(http, instructions=instructions * 20, input=items, max_output_tokens=1)
+        return ok(http.get(f"/v1/requests/{reply.headers['x-request-id']}"))["cache"]["diverged_at"]
+
+    diverged_at("Be brief. ", "Three. ")
+    assert "input[2]" in json.dumps(diverged_at("Be brief. ", "Four. "))
+    assert "instructions" in json.dumps(diverged_at("Say much. ", "Four. "))
+
+
 def test_prewarm_caches_the_prompt_and_generates_nothing(http):
     warmed = respond(http, prompt_cache_options={"prewarm": True})
     assert (warmed["status"], warmed["output"]) == ("completed", [])

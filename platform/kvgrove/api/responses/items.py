@@ -112,7 +112,7 @@ def listed(item: Item) -> dict[str, Any]:
     head = {"id": item.id, "type": item.__struct_config__.tag, "status": "completed"}
     match item:
         case MessageItem(role="assistant"):
-            more = {"annotations": [], "logprobs": []}
+            more: dict[str, Any] = {"annotations": [], "logprobs": []}
             content = [part | more for part in _listed_parts("output_text", item.content)]
             return head | {"role": item.role, "content": content}
         case MessageItem():

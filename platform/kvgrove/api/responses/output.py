@@ -1,12 +1,12 @@
 """Builds a response's output items from deltas, and tells each step as an event."""
 
-from collections.abc import Callable
 from typing import Any, cast
 
 import msgspec
 
 from kvgrove.api.openai_common import finite_logprob, token_text
 from kvgrove.api.reply_shapes import TokenLogprob, TopLogprob
+from kvgrove.api.responses.events import Events
 from kvgrove.api.responses.ids import output_item_id
 from kvgrove.api.responses.shapes import (
     ItemStatus,
@@ -21,8 +21,6 @@ from kvgrove.api.responses.shapes import (
 from kvgrove.intake.generation import Delta
 from kvgrove.protocol import Logprob, TokenLogprobs
 
-# Hears an event's type and fields. It must encode them at once, since the items go on changing.
-Emit = Callable[[str, dict[str, Any]], None]
 _Part = OutputText | ReasoningText | SummaryText
 
 # For each kind of part: the stem of its own events, that of its text's, and its index's name.
@@ -36,10 +34,10 @@ _EVENTS: dict[type[_Part], tuple[str, str, str]] = {
 class Output:
     """One item is open at a time. A message or reasoning has one part."""
 
-    def __init__(self, response_id: str, emit: Emit, *, reasoning_as_summary: bool) -> None:
+    def __init__(self, response_id: str, events: Events, *, reasoning_as_summary: bool) -> None:
         self.items: list[OutputItem] = []
         self._response_id = response_id
-        self._emit = emit
+        self._events = events
         self._reasoning_part = SummaryText if reasoning_as_summary else ReasoningText
         self._item: OutputItem | None = None
         self._part: _Part | None = None  # of `_item`, unless that is a call
@@ -81,7 +79,7 @@ class Output:
             self._tell(f"{text_stem}.done", text=text, **more)
             self._tell(f"{part_stem}.done", part=part)
         item.status = status
-        self._emit("response.output_item.done", {"output_index": len(self.items) - 1, "item": item})
+        self._events.add("response.output_item.done", output_index=len(self.items) - 1, item=item)
         self._item, self._part, self._pieces = None, None, []
 
     def _add_text(self, kind: type[_Part], text: str) -> None:
@@ -112,14 +110,14 @@ class Output:
     def _open(self, item: OutputItem) -> None:
         self.close("completed")
         self._item, self._place = item, {"item_id": item.id, "output_index": len(self.items)}
-        self._emit("response.output_item.added", {"output_index": len(self.items), "item": item})
+        self._events.add("response.output_item.added", output_index=len(self.items), item=item)
         self.items.append(item)
 
     def _next_id(self, kind: str) -> str:
         return output_item_id(kind, self._response_id, len(self.items))
 
     def _tell(self, event: str, **fields: object) -> None:
-        self._emit(f"response.{event}", self._place | fields)
+        self._events.add(f"response.{event}", **self._place, **fields)
 
 
 def _encoded(entry: TokenLogprobs) -> TokenLogprob:

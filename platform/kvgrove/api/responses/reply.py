@@ -9,6 +9,7 @@ from kvgrove.api.errors import error_body
 from kvgrove.api.reply_shapes import PromptTokensDetails
 from kvgrove.api.responses import ids
 from kvgrove.api.responses.body import Draft, ResponseBody
+from kvgrove.api.responses.events import Events
 from kvgrove.api.responses.output import Output
 from kvgrove.api.responses.shapes import (
     IncompleteDetails,
@@ -31,10 +32,9 @@ class ResponseReply:
         self.streamed = body.stream
         self._prewarms = body.prewarms
         self._cut_short = False
-        self._sequence_number = 0
-        self._unsent: list[bytes] = []
+        self._events = Events(wanted=body.stream)
         summarised = body.reasoning.summary not in (None, "none")
-        self._output = Output(response_id, self._emit, reasoning_as_summary=summarised)
+        self._output = Output(response_id, self._events, reasoning_as_summary=summarised)
         self.response = ResponseObject(
             id=response_id,
             created_at=int(time.time()),
@@ -59,8 +59,8 @@ class ResponseReply:
             prompt_cache_key=body.prompt_cache_key,
             safety_identifier=body.safety_identifier or None,
         )
-        self._emit("response.created", {"response": self.response})
-        self._emit("response.in_progress", {"response": self.response})
+        self._events.add("response.created", response=self.response)
+        self._events.add("response.in_progress", response=self.response)
 
     def finish(self, choices: list[Delta], usage: Usage) -> ResponseObject:
         """Complete the response, unless that is done. It may be called in a thread."""
@@ -88,41 +88,30 @@ class ResponseReply:
 
     def events(self, deltas: list[Delta]) -> bytes:
         self._take(deltas)
-        return self._drain()
+        return self._events.take()
 
     def closing(self, usage: Usage) -> bytes:
         response = self.finish([], usage)
-        self._emit(f"response.{response.status}", {"response": response})
-        return self._drain()
+        self._events.add(f"response.{response.status}", response=response)
+        return self._events.take()
 
     def failure(self, refusal: Refusal) -> bytes:
         self._output.close("incomplete")
         # OpenAI documents the fields beside `type`, but its SDK raises only on `error`.
         error = msgspec.json.decode(error_body(refusal))["error"]
         flat = {name: error[name] for name in ("code", "message", "param")}
-        self._emit("error", flat | {"error": error})
+        self._events.add("error", **flat, error=error)
         response = self.response
         response.status, response.store = "failed", False
         response.completed_at = response.incomplete_details = None
         response.error = ResponseError("server_error", refusal.message)  # clients know few codes
-        self._emit("response.failed", {"response": response})
-        return self._drain()
+        self._events.add("response.failed", response=response)
+        return self._events.take()
 
     def _take(self, deltas: list[Delta]) -> None:
         for delta in deltas:
             self._output.add(delta)
             self._cut_short = delta.finish_reason == "length"
-
-    def _emit(self, event: str, fields: dict[str, Any]) -> None:
-        if self.streamed:
-            data = {"type": event, "sequence_number": self._sequence_number, **fields}
-            self._sequence_number += 1
-            encoded = msgspec.json.encode(data)
-            self._unsent.append(b"event: %b\ndata: %b\n\n" % (event.encode(), encoded))
-
-    def _drain(self) -> bytes:
-        events, self._unsent = self._unsent, []
-        return b"".join(events)
 
 
 def _echoed_choice(body: ResponseBody) -> str | dict[str, Any]:
