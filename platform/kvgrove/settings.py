@@ -201,6 +201,11 @@ class Settings:
     session_branches: int = _setting(
         Rules().session_branches, _integer(1, 1024), "The most branches that one session leases."
     )
+    trace_mb: int = _setting(
+        32,
+        _integer(0, 4096),
+        "Memory for the trace of recent traffic that what-if replays. 0 keeps none.",
+    )
     warmup: tuple[Path, ...] = _setting(
         (),
         Kind("FILE", "one or more files", _parse_path, repeats=True),

@@ -135,9 +135,12 @@ class Directory:
         return None if tenant is None else terms_of(tenant.plan.own_json, tenant.own_json)
 
     def cache_values(self, tenant_id: str) -> CacheValues | None:
-        if (tenant := self._tenants.get(tenant_id)) is None:
-            return None
-        return CacheValues(tenant.name, tenant.plan.cache_values, tenant.cache_values)
+        tenant = self._tenants.get(tenant_id)
+        return None if tenant is None else _cache_values_of(tenant)
+
+    def all_cache_values(self) -> dict[str, CacheValues]:
+        """By tenant id."""
+        return {tenant.id: _cache_values_of(tenant) for tenant in self._tenants.values()}
 
     async def catch_up(self) -> None:
         """Take in all that was committed before the call. One query, if that is nothing new."""
@@ -221,6 +224,10 @@ class Directory:
         for digest, expires_at in {**ends, key.digest: key.expires_at}.items():
             tenant.digests.append(digest)
             self._holders[digest] = TenantSecret(tenant, key.id, key.quota_json, expires_at)
+
+
+def _cache_values_of(tenant: _Tenant) -> CacheValues:
+    return CacheValues(tenant.name, tenant.plan.cache_values, tenant.cache_values)
 
 
 async def _read(session: AsyncSession, ids: set[str] | None) -> _Rows:

@@ -30,7 +30,9 @@ def call(client, method, path, headers, value="nobody"):
 
 
 def scope_for(method, path):
-    if method == "GET":
+    if path == "/admin/cache/trace" or (method == "DELETE" and "/sessions/" in path):
+        return "operate"
+    if method == "GET" or path == "/admin/cache/simulate":
         return "read"
     return "provision" if re.match("/admin/(tenants|plans|keys)", path) else "operate"
 
@@ -62,6 +64,13 @@ def test_a_scope_opens_its_routes_and_no_others(admin, anyone, routes, scope):
                 assert reply.status_code in (200, 400, 404), (method, path)
             else:
                 assert error_of(reply, 403)["code"] == "insufficient_scope", (method, path)
+
+
+def test_no_admin_route_ignores_a_query_parameter(admin, routes):
+    for method, path in routes:
+        if path.startswith("/admin/"):
+            reply = call(admin, method, f"{path}?stray=1", {})
+            assert error_of(reply, 400)["param"] == "stray", (method, path)
 
 
 def test_a_suspended_tenant_reads_its_usage_and_nothing_else(server, anyone, routes):

@@ -208,11 +208,13 @@ def test_the_cache_report_adds_up_and_names_tenants(server, admin, http):
     ok(complete(http, token_ids(160), max_tokens=1))
     cache = ok(admin.get("/admin/cache"))
 
-    assert (cache["policy"], cache["capacity_tokens"], cache["held_tokens"]) == ("lru", 16384, 0)
+    assert (cache["policy"], cache["capacity_tokens"], cache["held_tokens"]) == ("elastic", 16384, 0)
     assert cache["free_tokens"] + cache["cached_tokens"] == 16384
-    assert cache["tenants"]["busy"] == {"cached_tokens": 160, "held_tokens": 0}
-    assert cache["tenants"]["idle"] == {"cached_tokens": 0, "held_tokens": 0}
-    assert sum(t["cached_tokens"] for t in cache["tenants"].values()) == cache["cached_tokens"]
+    busy, idle = cache["tenants"]["busy"], cache["tenants"]["idle"]
+    assert (busy["cached_tokens"], busy["held_tokens"], busy["prompt_tokens"]) == (160, 0, 160)
+    assert (idle["cached_tokens"], idle["held_tokens"], idle["hit_rate"]) == (0, 0, 0)
+    owners = [*cache["tenants"].values(), cache["published"]]
+    assert sum(each["cached_tokens"] for each in owners) == cache["cached_tokens"]
 
 
 def test_models_are_listed_by_plain_name_and_found_by_any(sdk, http):

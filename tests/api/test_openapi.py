@@ -57,7 +57,7 @@ def test_the_document_describes_every_field_of_real_replies(document, http, admi
         ("/v1/chat/completions", chat(http, logprobs=True, top_logprobs=2)),
         ("/v1/completions", last := complete(http, logprobs=2)),
         ("/v1/requests/{request_id}", http.get(f"/v1/requests/{last.headers['x-request-id']}")),
-        *((path, http.get(path)) for path in ("/v1/models", "/v1/usage", "/health")),
+        *((path, http.get(path)) for path in ("/v1/models", "/v1/usage", "/v1/cache", "/health")),
         *((path, admin.get(path)) for path in ("/admin/cache", "/admin/tenants", "/admin/usage")),
     ]:
         success = document["paths"][path][reply.request.method.lower()]["responses"]["200"]

@@ -164,3 +164,17 @@ def test_a_new_key_survives_a_closed_pipe(admin, api, status_with):
     assert result.returncode != 0
     assert [status_with(key) for key in keys_in(result.stderr)] == [200]
     assert set(own_values(api)) == {"a"}
+
+
+def test_reserves_move_in_any_order_and_are_checked_before_any_change(api, apply):
+    def reserves(**tokens):
+        return "".join(f"[tenants.{k}]\ncache_reserved_tokens = {v}\n" for k, v in tokens.items())
+
+    apply(reserves(a=100, b=900))
+    apply(reserves(a=900, b=100))
+    refused = apply("[plans.p]\n" + reserves(c=25), status=1).stderr
+    assert "add up to 1025 over all tenants, from 1000 now, and the KV pool holds 1024" in refused
+    assert "more than its" in apply(reserves(a=9) + "cache_max_tokens = 8", status=1).stderr
+    assert (set(own_values(api)), own_values(api, "plans")) == ({"a", "b"}, {})
+    apply(reserves(c=1024), "--prune")
+    assert own_values(api) == {"c": {"cache_reserved_tokens": 1024}}

@@ -47,6 +47,17 @@ def refuse_query(request: HttpRequest) -> None:
         raise invalid(name[:_NAME_CHARS], "is in the URL, and this route takes no query parameters")
 
 
+def refuse_body(request: HttpRequest) -> None:
+    """For a route that would do more than was meant if it ignored one."""
+    if (
+        declared_bytes(request, gateway_of(request).limits)
+        or "transfer-encoding" in request.headers
+    ):
+        raise Refusal(
+            Cause.INVALID_VALUE, "This route takes no body. Give its parameters in the URL."
+        )
+
+
 async def _read_object(request: HttpRequest) -> dict[str, Any]:
     refuse_query(request)
     limits = gateway_of(request).limits

@@ -122,6 +122,8 @@ def _described(schema: dict[str, Any]) -> str:
         case {"type": "integer" | "number" as kind}:
             noun = "a whole number" if kind == "integer" else "a number"
             bounds = [f"from {schema['minimum']}"] if "minimum" in schema else []
+            if "exclusiveMinimum" in schema:
+                bounds += [f"above {schema['exclusiveMinimum']} and up"]
             bounds += [f"to {schema['maximum']}"] if "maximum" in schema else []
             return " ".join([noun, *bounds, "(without quotes)"])
         case {"type": "boolean"}:

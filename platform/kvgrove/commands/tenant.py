@@ -1,6 +1,6 @@
 """`kvgrove tenant`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 import click
@@ -8,8 +8,8 @@ import click
 from kvgrove.commands.display import literal, moment, new_key_line, show, table
 from kvgrove.commands.fields import TenantValues, parse_assignments
 from kvgrove.commands.remote import Item, Remote, on_server
-from kvgrove.commands.tenant_file import Change, changes_for, read_declaration
-from kvgrove_tenants.terms import Quota
+from kvgrove.commands.tenant_file import Change, changes_for, check_reserves, read_declaration
+from kvgrove_tenants.own_values import LIMITS
 
 
 @click.group()
@@ -114,16 +114,17 @@ def apply(remote: Remote, file: str, dry_run: bool, prune: bool, as_json: bool) 
     an object on a line of its own.
     """
     declared = read_declaration(file)
-    changes = changes_for(declared, remote.items("plans"), remote.items("tenants"), prune=prune)
-    for done, change in enumerate(changes):
-        try:
-            api_key = None if dry_run else _make(remote, change)
-        except click.ClickException as error:
-            raise click.ClickException(
-                f"Cannot {change.action} the {change.kind} {change.name!r}: {error.message}\n"
-                f"{done} of {len(changes)} changes were made. Save any keys printed so far, then "
-                "apply the file again for the rest."
-            ) from None
+    plans, tenants = remote.items("plans"), remote.items("tenants")
+    changes = changes_for(declared, plans, tenants, prune=prune)
+    check_reserves(
+        declared,
+        plans,
+        tenants,
+        lambda: remote.call("GET", "cache")["capacity_tokens"],
+        prune=prune,
+    )
+    made = ((change, None) for change in changes) if dry_run else _make_all(remote, changes)
+    for change, api_key in made:
         show(as_json, {**asdict(change), "api_key": api_key}, _described(change, api_key))
     count = f"{len(changes) or 'No'} change{'s' * (len(changes) != 1)}"
     click.echo(f"{count} would be made." if dry_run else f"{count} made.", err=as_json)
@@ -134,6 +135,34 @@ def _assigned(remote: Remote, assignments: Sequence[str], own: Item) -> Item:
         return remote.call("GET", "plans", values["plan"])["own"] if values.get("plan") else {}
 
     return parse_assignments(assignments, TenantValues, own, inherited)
+
+
+def _make_all(remote: Remote, changes: list[Change]) -> Iterator[tuple[Change, str | None]]:
+    """A change that is refused for its reserve waits for the others, which may make room."""
+    done, waiting = 0, changes
+    while waiting:
+        deferred: list[Change] = []
+        for change in waiting:
+            if deferred and (change.action, change.kind) == ("delete", "plan"):
+                deferred.append(change)  # a tenant may have yet to leave it
+                continue
+            try:
+                api_key = _make(remote, change)
+            except click.ClickException as error:
+                failure = click.ClickException(
+                    f"Cannot {change.action} the {change.kind} {change.name!r}: {error.message}\n"
+                    f"{done} of {len(changes)} changes were made. Save any keys printed so far, "
+                    "then apply the file again for the rest."
+                )
+                if not error.message.startswith("`cache_reserved_tokens`"):
+                    raise failure from None
+                deferred.append(change)
+            else:
+                done += 1
+                yield change, api_key
+        if len(deferred) == len(waiting):
+            raise failure
+        waiting = deferred
 
 
 def _make(remote: Remote, change: Change) -> str | None:
@@ -168,7 +197,7 @@ def _show_tenant(as_json: bool, found: Item) -> None:
         if field not in listed:
             if field == "end_user_quota":
                 value = {name: limit for name, limit in value.items() if limit is not None}
-            unlimited = value is None and field in Quota.__struct_fields__
+            unlimited = value is None and field in LIMITS
             text = "unlimited" if unlimited else literal(value)
             rows.append((field, text, "(own)" if field in found["own"] else ""))
     show(as_json, found, table((field, f"{text}  {source}") for field, text, source in rows))

@@ -1,7 +1,7 @@
 """A file that declares plans and tenants, and the changes that make a server match it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,7 +13,7 @@ from kvgrove.commands.remote import Item
 from kvgrove.tomlfile import read_toml
 from kvgrove_tenants.errors import InvalidName
 from kvgrove_tenants.names import check_name
-from kvgrove_tenants.own_values import Values
+from kvgrove_tenants.own_values import Values, dumped, terms_of
 
 Kind = Literal["plan", "tenant"]
 Named = dict[str, Values]
@@ -97,6 +97,37 @@ def changes_for(
         changes += [Change("delete", "tenant", n) for n in tenants_now if n not in declared.tenants]
         changes += [Change("delete", "plan", n) for n in plans_now if n not in declared.plans]
     return changes
+
+
+def check_reserves(
+    declared: Declaration,
+    plans: list[Item],
+    tenants: list[Item],
+    pool_tokens: Callable[[], int],
+    *,
+    prune: bool,
+) -> None:
+    """The server checks each change, and would find these faults only halfway through."""
+    plans_after = {plan["name"]: plan["own"] for plan in plans} | declared.plans
+    kept = {} if prune else {each["name"]: {**each["own"], "plan": each["plan"]} for each in tenants}
+    found, reserved_tokens = [], 0
+    for kind, named in (("plan", declared.plans), ("tenant", kept | declared.tenants)):
+        for name, values in named.items():
+            terms = terms_of(dumped(plans_after.get(values.get("plan"), {})), dumped(values))
+            reserve, cap = terms.cache_reserved_tokens, terms.cache_max_tokens
+            reserved_tokens += reserve if kind == "tenant" else 0
+            if cap is not None and reserve > cap:
+                found.append(
+                    f"The {kind} {name!r} would have cache_reserved_tokens of {reserve}, which is "
+                    f"more than its cache_max_tokens of {cap}."
+                )
+    now_tokens = sum(each["cache_reserved_tokens"] for each in tenants)
+    if reserved_tokens > now_tokens and reserved_tokens > (capacity_tokens := pool_tokens()):
+        found.append(
+            f"cache_reserved_tokens would add up to {reserved_tokens} over all tenants, from "
+            f"{now_tokens} now, and the KV pool holds {capacity_tokens} tokens."
+        )
+    _refuse(declared.file, found)
 
 
 def _differences(kind: Kind, declared: Named, present: Named) -> Iterator[Change]:

@@ -2,17 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from msgspec import structs
 
-from kvgrove.cluster.client import WorkerClient
+from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
 from kvgrove.intake.cache_bounds import CacheBounds
 from kvgrove.intake.caching import without_storing
 from kvgrove.intake.context_limit import ContextLimit
 from kvgrove.intake.preparation import PreparedRequest, too_long
-from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.intake.refusal import Cause, Refusal, shown
 from kvgrove.intake.ticket import Ticket
 from kvgrove.intake.watching import Watcher
 from kvgrove.protocol import Stats
@@ -24,6 +24,9 @@ from kvgrove_tenants.callers import Caller
 from kvgrove_tenants.directory import Directory
 from kvgrove_tenants.own_values import Values
 from kvgrove_tenants.store import TenantStore
+
+Answer = TypeVar("Answer")
+SettingSource = Literal[Source, "rest"]
 
 # For each field of `Terms` that the worker needs, its name in a `Share`.
 SHARE_FIELDS = {
@@ -47,7 +50,7 @@ _NEWCOMER_SECONDS = 0.5
 
 class Sourced(NamedTuple):
     values: Values
-    sources: dict[str, Source | Literal["rest"]]
+    sources: dict[str, SettingSource]
 
 
 class CacheControl:
@@ -99,6 +102,10 @@ class CacheControl:
     def worker(self) -> WorkerClient:
         return self._loaded()[0]
 
+    def require_worker(self) -> None:
+        """For a change that should not be stored if its reply would be a refusal."""
+        self._loaded()
+
     @property
     def rules(self) -> Rules:
         """Those in force. The object never changes, so a thread may read it."""
@@ -118,7 +125,7 @@ class CacheControl:
     async def stats(self, tenant_id: str | None = None) -> Stats:
         if tenant_id in self._newcomers or (tenant_id is None and self._newcomers):
             self._send()
-        return await self.worker.stats(tenant_id)
+        return await _answer(self.worker.stats(tenant_id))
 
     # A request's way
 
@@ -167,19 +174,31 @@ class CacheControl:
         ]
         return structs.replace(prepared, prompts=prompts)
 
-    # Purges
+    # Sessions and purges
 
-    async def purge(self, tenant_id: str | None) -> int:
-        """Remove all that is not pinned, of one tenant or of all. Returns the tokens."""
-        worker = self.worker
-        self._announce_purge(tenant_id, "")
-        return await worker.purge(tenant_id)
+    async def sessions(self, tenant_id: str, after_id: str, limit: int) -> list[SessionReport]:
+        return await _answer(self.worker.sessions(tenant_id, after_id, limit))
 
-    async def close_session(self, tenant_id: str, session_id: str) -> SessionReport | None:
-        """Remove what only it has used. Returns it as it was, or None if there is none."""
+    async def session(self, tenant_id: str, session_id: str) -> SessionReport:
+        return _found(session_id, await _answer(self.worker.session(tenant_id, session_id, "get")))
+
+    async def extend_session(
+        self, tenant_id: str, session_id: str, seconds: float | None
+    ) -> SessionReport:
+        extending = self.worker.session(tenant_id, session_id, "extend", seconds)
+        return _found(session_id, await _answer(extending))
+
+    async def purge(self, tenant_id: str | None, session_id: str = "") -> int:
+        """Remove what only a session has used, or all that is not pinned, of one tenant or of all.
+
+        Returns the tokens.
+        """
         worker = self.worker
         self._announce_purge(tenant_id, session_id)
-        return await worker.session(tenant_id, session_id, "close")
+        if tenant_id is None or not session_id:
+            return await _answer(worker.purge(tenant_id))
+        closed = await _answer(worker.session(tenant_id, session_id, "close"))
+        return closed.own_tokens if closed else 0
 
     def _announce_purge(self, tenant_id: str | None, session_id: str) -> None:
         """The worker sees to the requests that it has. These are still on their way to it."""
@@ -232,7 +251,7 @@ class CacheControl:
         if self._attached is None:
             raise Refusal(Cause.LOADING, "The model is still loading. Try again shortly.")
         if not self._attached[0].alive:
-            raise Refusal(Cause.ENGINE_FAILED, "The engine has stopped. The log has the cause.")
+            raise _engine_stopped()
         return self._attached
 
 
@@ -240,3 +259,24 @@ def share_of(values: Mapping[str, Any]) -> Share:
     """From fields of `Terms`. Those that are missing have their defaults."""
     given = {name: values[field] for field, name in SHARE_FIELDS.items() if field in values}
     return Share(**given) if given else _DEFAULT_SHARE
+
+
+async def _answer(asking: Awaitable[Answer]) -> Answer:
+    try:
+        return await asking
+    except WorkerUnavailable as error:
+        raise _engine_stopped() from error
+
+
+def _found(session_id: str, session: SessionReport | None) -> SessionReport:
+    if session is None:
+        raise Refusal(
+            Cause.NOT_FOUND,
+            f"There is no session {shown(session_id)}. It may have expired or been closed. A "
+            "request with an `x-session-id` header begins one.",
+        )
+    return session
+
+
+def _engine_stopped() -> Refusal:
+    return Refusal(Cause.ENGINE_FAILED, "The engine has stopped. The server's log has the cause.")

@@ -7,6 +7,7 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
+from kvgrove.intake.cache_metrics import CacheMetrics
 from kvgrove.intake.records import Timings
 from kvgrove.intake.refusal import Refusal
 from kvgrove.protocol import Stats
@@ -38,6 +39,7 @@ class Metrics:
         self._labelled_tenants: set[str] = set()
         self._engine_query: asyncio.Task[None] | None = None
 
+        self._cache = CacheMetrics(self.registry, OTHER_TENANTS)
         self._rejections = self._counter("request_rejections", "Requests not served.", "cause")
         self._requests = self._counter("requests", "Admitted requests that ended.", "outcome")
         for cause in REJECTION_CAUSES:
@@ -76,6 +78,7 @@ class Metrics:
 
     def finished(self, entry: UsageEntry, timings: Timings) -> None:
         tenant = self._tenant_label(entry.tenant_name)
+        self._cache.label(entry.tenant_id, tenant)
         self._requests.labels(entry.outcome).inc()
         self._successes.labels(tenant).inc(entry.outcome == "completed")
         self._prompt.labels(tenant).inc(entry.prompt_tokens)
@@ -106,6 +109,7 @@ class Metrics:
     async def _read_engine(self, ask: Callable[[], Awaitable[Stats]]) -> None:
         with suppress(Refusal):  # the model is loading, or the engine has stopped
             stats = await ask()
+            self._cache.update(stats.tenants)
             self._running.set(stats.running_sequences)
             self._waiting.set(stats.waiting_sequences)
             self._kv_held.set(stats.held_tokens / stats.capacity_tokens)

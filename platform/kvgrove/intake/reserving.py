@@ -4,20 +4,17 @@ import asyncio
 
 from kvgrove.cluster.client import WorkerClient
 from kvgrove.intake.preparation import PreparedRequest
-from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.intake.refusal import Cause, Refusal, TooLong
 from kvgrove.intake.standing import Standing
 from kvgrove_tenants.callers import Caller
 from kvgrove_tenants.quotas.book import Quotas
 from kvgrove_tenants.quotas.claim import discounted
 from kvgrove_tenants.quotas.denial import Denial, Obstacle
 from kvgrove_tenants.quotas.reservation import Reservation
+from kvgrove_tenants.quotas.status import Rates
 
 # A client that hangs up and sends again at once may be heard in the other order.
 _HANG_UP_SECONDS = 0.02
-_CAUSES = {
-    Obstacle.BUDGET_SPENT: Cause.BUDGET_SPENT,
-    Obstacle.PROMPT_TOO_LARGE: Cause.TOO_LONG,
-}
 
 
 async def reserve(
@@ -51,14 +48,15 @@ async def reserve(
                 may_wait = False
                 await asyncio.sleep(_HANG_UP_SECONDS)
             else:
-                cause = _CAUSES.get(denial.obstacle, Cause.RATE_LIMITED)
-                raise Refusal(
-                    cause,
-                    str(denial),
-                    prepared.prompt_param if cause is Cause.TOO_LONG else None,
-                    retry_seconds=denial.retry_seconds,
-                    rates=quotas.rates(caller, end_user),
-                ) from None
+                rates = quotas.rates(caller, end_user)
+                raise _refusal(denial, prepared.prompt_param, prompt_tokens, rates) from None
+
+
+def _refusal(denial: Denial, prompt_param: str, prompt_tokens: int, rates: Rates) -> Refusal:
+    if denial.obstacle is Obstacle.PROMPT_TOO_LARGE:
+        return TooLong(str(denial), prompt_param, prompt_tokens, denial.most_tokens, rates=rates)
+    cause = Cause.BUDGET_SPENT if denial.obstacle is Obstacle.BUDGET_SPENT else Cause.RATE_LIMITED
+    return Refusal(cause, str(denial), retry_seconds=denial.retry_seconds, rates=rates)
 
 
 async def _cached_tokens(

@@ -1,0 +1,29 @@
+"""Purges, which the routes of both the cache and sessions ask for."""
+
+from msgspec import Struct
+
+from kvgrove.api.context import HttpRequest, admin_of, caller_of, gateway_of
+
+
+class Purged(Struct):
+    purged_tokens: int
+
+
+async def purge_own(request: HttpRequest, session_id: str) -> Purged:
+    cache, tenant_id = gateway_of(request).cache, caller_of(request).tenant_id
+    if session_id:
+        await cache.session(tenant_id, session_id)
+    return Purged(await cache.purge(tenant_id, session_id))
+
+
+async def purge_as_admin(request: HttpRequest, tenant_name: str, session_id: str) -> Purged:
+    """Without a name, it is of all tenants."""
+    gateway = gateway_of(request)
+    gateway.cache.require_worker()
+    tenant_id = await gateway.store.tenant_id(tenant_name) if tenant_name else None
+    if tenant_id and session_id:
+        await gateway.cache.session(tenant_id, session_id)
+    # The log comes first: while the database is down, no admin change goes unrecorded.
+    details = {"tenant": tenant_name or None, "session_id": session_id or None}
+    await gateway.store.audit(admin_of(request), "cache.purge", tenant_name or "cache", details)
+    return Purged(await gateway.cache.purge(tenant_id, session_id))

@@ -1,0 +1,148 @@
+"""The cache as an admin sees it, and as one tenant does. Tokens are counted in whole pages."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from kvgrove.intake.cache_control import SettingSource, Sourced
+from kvgrove.intake.cache_metrics import PUBLISHED
+from kvgrove.protocol import Stats
+from kvgrove_radix.node import OPERATOR
+from kvgrove_radix.report import TenantReport
+from kvgrove_tenants.cache_terms import CACHE_FIELDS
+from kvgrove_tenants.directory import CacheValues
+from kvgrove_tenants.own_values import Values
+from kvgrove_tenants.terms import Terms
+
+DELETED = "/deleted"  # no tenant's name has a slash
+
+_DEFAULTS = {field: getattr(Terms(), field) for field in CACHE_FIELDS}
+_UNMET = TenantReport()
+
+
+class _Occupancy(Struct, kw_only=True):
+    cached_tokens: int
+    held_tokens: int
+    pinned_tokens: int
+    evicted_tokens: int
+    purged_tokens: int
+
+
+class PublishedCache(_Occupancy, kw_only=True):
+    """The operator's prefixes, which every tenant hits."""
+
+    evicted_by: dict[str, int]
+
+
+class TenantCache(_Occupancy, kw_only=True):
+    leased_tokens: int
+    reserved_tokens: int
+    limit_tokens: int | None
+    sessions: int
+    prompt_tokens: int
+    hit_tokens: int
+    hit_rate: float
+    expired_tokens: int
+
+    weight: float
+    cache_reserved_tokens: int
+    cache_max_tokens: int | None
+    cache_max_pinned_tokens: int | None
+    cache_max_idle_seconds: float | None
+    session_ttl_seconds: float
+    max_sessions: int
+    max_lease_seconds: float
+
+
+class NamedTenantCache(TenantCache, kw_only=True):
+    evicted_by: dict[str, int]
+    sources: dict[str, Literal["tenant", "plan", "default"]]
+
+
+class OwnCache(TenantCache, kw_only=True):
+    """It holds nothing about other tenants, nor about the pool that they share."""
+
+    policy: str
+    context_tokens: int
+
+
+class CacheReport(Struct, kw_only=True):
+    version: int
+    policy: str
+    max_pinned_fraction: float
+    session_branches: int
+    sources: dict[str, SettingSource]
+    capacity_tokens: int
+    free_tokens: int
+    cached_tokens: int
+    held_tokens: int
+    reserved_tokens: int
+    running_sequences: int
+    waiting_sequences: int
+    steps: int
+    forward_tokens: int
+    preemptions: int
+    published: PublishedCache
+    tenants: dict[str, NamedTenantCache]
+
+
+def cache_report(
+    stats: Stats,
+    version: int,
+    settings: Sourced,
+    tenants: Mapping[str, CacheValues],
+    only_name: str = "",
+) -> CacheReport:
+    """`tenants` is by id. The work grows with their number, so it belongs in a thread."""
+
+    def evictors(report: TenantReport) -> dict[str, int]:
+        tokens: Counter[str] = Counter()
+        for tenant_id, lost_tokens in report.evicted_by.items():
+            other = PUBLISHED if tenant_id == OPERATOR.tenant_id else DELETED
+            tokens[tenants[tenant_id].name if tenant_id in tenants else other] += lost_tokens
+        return dict(tokens.most_common())
+
+    named = {}
+    for tenant_id, values in sorted(tenants.items(), key=lambda item: item[1].name):
+        if only_name in ("", values.name):
+            report = stats.tenants.get(tenant_id, _UNMET)
+            named[values.name] = NamedTenantCache(
+                **_tenant_fields(report, values.in_effect),
+                evicted_by=evictors(report),
+                sources={field: _source(field, values) for field in CACHE_FIELDS},
+            )
+    operator = stats.tenants.get(OPERATOR.tenant_id, _UNMET)
+    occupancy = {field: getattr(operator, field) for field in _Occupancy.__struct_fields__}
+    pool = {k: v for k, v in structs.asdict(stats).items() if k in CacheReport.__struct_fields__}
+    return CacheReport(
+        **(pool | settings.values | {"tenants": named}),
+        version=version,
+        sources=settings.sources,
+        reserved_tokens=sum(
+            each.in_effect.get("cache_reserved_tokens", 0) for each in tenants.values()
+        ),
+        published=PublishedCache(**occupancy, evicted_by=evictors(operator)),
+    )
+
+
+def own_cache(stats: Stats, tenant_id: str, terms: Terms, context_tokens: int) -> OwnCache:
+    values = {field: getattr(terms, field) for field in CACHE_FIELDS}
+    fields = _tenant_fields(stats.tenants.get(tenant_id, _UNMET), values)
+    return OwnCache(**fields, policy=stats.policy, context_tokens=context_tokens)
+
+
+_COUNTS = [field for field in TenantCache.__struct_fields__ if hasattr(_UNMET, field)]
+
+
+def _tenant_fields(report: TenantReport, values: Values) -> Values:
+    counts = {field: getattr(report, field) for field in _COUNTS}
+    hit_rate = report.hit_tokens / report.prompt_tokens if report.prompt_tokens else 0.0
+    return {**counts, "hit_rate": hit_rate, **_DEFAULTS, **values}
+
+
+def _source(field: str, values: CacheValues) -> Literal["tenant", "plan", "default"]:
+    if field in values.own:
+        return "tenant"
+    return "plan" if field in values.plan else "default"
