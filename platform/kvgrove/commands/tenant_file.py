@@ -109,7 +109,9 @@ def check_reserves(
 ) -> None:
     """The server checks each change, and would find these faults only halfway through."""
     plans_after = {plan["name"]: plan["own"] for plan in plans} | declared.plans
-    kept = {} if prune else {each["name"]: {**each["own"], "plan": each["plan"]} for each in tenants}
+    kept = (
+        {} if prune else {each["name"]: {**each["own"], "plan": each["plan"]} for each in tenants}
+    )
     found, reserved_tokens = [], 0
     for kind, named in (("plan", declared.plans), ("tenant", kept | declared.tenants)):
         for name, values in named.items():
