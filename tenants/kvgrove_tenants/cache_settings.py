@@ -91,7 +91,7 @@ class CacheSettings:
         _, before_json = await last_version(session)
         after_json = changed(before_json, settings)
         differences = [difference("settings", "", "", before_json, after_json)]
-        plan_names = dict((await session.execute(select(PlanRow.id, PlanRow.name))).tuples().all())
+        plan_names = {row.id: row.name for row in await session.scalars(select(PlanRow))}
         async with self._reserves.guarding(session, true()):
             differences += [edit_plan(change, row, values) for row, values in plans.items()]
             for row, values in tenants.items():
