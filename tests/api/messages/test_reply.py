@@ -32,7 +32,7 @@ PIECES = [
 
 def writer(display=None):
     body = MessagesBody(model="m", messages=[], max_tokens=9, thinking=Thinking("enabled", display))
-    return MessagesReply(body, "req_1", lambda: None)
+    return MessagesReply(body, "req_1")
 
 
 def streamed(reply, pieces):

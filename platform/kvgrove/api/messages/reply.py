@@ -1,6 +1,6 @@
 """Writes a generation as one message, or as the events that build it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import msgspec
 from msgspec import Raw
@@ -28,25 +28,18 @@ _NO_INPUT = Raw(b"{}")
 _NO_USAGE = Usage(prompt_tokens=0, cached_tokens=0, cache_write_tokens=0, output_tokens=0)
 
 
-def message_id_of(request_id: str) -> str:
-    return "msg_" + request_id.removeprefix("req_")
-
-
-def request_id_of(message_id: str) -> str:
-    return "req_" + message_id.removeprefix("msg_")
-
-
 class MessagesReply:
-    """A `delivery.Reply`. `diagnose` is called once, when the prompt has been computed."""
+    """A `delivery.Reply`."""
 
-    def __init__(
-        self, body: MessagesBody, request_id: str, diagnose: Callable[[], Diagnostics | None]
-    ) -> None:
+    def __init__(self, body: MessagesBody, request_id: str) -> None:
         self.streamed = body.stream
+        previous_id = body.diagnostics and body.diagnostics.previous_message_id
+        # The request to compare this one with, and what the route found by that.
+        self.previous_request_id = previous_id and "req_" + previous_id.removeprefix("msg_")
+        self.diagnostics: Diagnostics | None = None
         self._model = body.model
         self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._request_id = request_id
-        self._diagnose = diagnose
         self._last: Delta | None = None
         self._block: ReplyBlock | None = None  # the open one, as it was announced
         self._block_index = -1
@@ -81,11 +74,11 @@ class MessagesReply:
 
     def _message(self, usage: Usage) -> MessageReply:
         return MessageReply(
-            id=message_id_of(self._request_id),
+            id="msg_" + self._request_id.removeprefix("req_"),
             model=self._model,
             content=[],
             usage=_usage(usage),
-            diagnostics=self._diagnose(),
+            diagnostics=self.diagnostics,
         )
 
     def _signature(self, reasoning: str) -> str:

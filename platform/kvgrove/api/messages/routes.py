@@ -5,25 +5,35 @@ from litestar.types import ASGIApp
 
 from kvgrove.api.body import decode
 from kvgrove.api.context import HttpRequest
-from kvgrove.api.delivery import Origin, deliver, deliver_count
+from kvgrove.api.delivery import Exchange, Origin, deliver_count, exchange
 from kvgrove.api.messages.body import UNSUPPORTED, CountTokensBody, MessagesBody
 from kvgrove.api.messages.reply import PING, MessagesReply
-from kvgrove.api.messages.shapes import TokenCount
+from kvgrove.api.messages.shapes import CacheMissReason, Diagnostics, TokenCount
 from kvgrove.api.messages.translation import request_to_count, request_to_run
+from kvgrove.intake.explainer import Comparison
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.request import InferenceRequest
 
 
 @post("/messages")
 async def create_message(request: HttpRequest) -> ASGIApp:
-    def translate(
-        data: bytes, limits: Limits, origin: Origin
-    ) -> tuple[InferenceRequest, MessagesReply]:
-        body = decode(data, MessagesBody, UNSUPPORTED, limits)
-        reply = MessagesReply(body, origin.request_id, lambda: None)
-        return request_to_run(body, limits, origin.caller.terms), reply
+    async def handle(call: Exchange) -> None:
+        gateway, origin = call.gateway, call.origin
 
-    return deliver(request, translate, keep_alive=PING)
+        def read() -> tuple[InferenceRequest, MessagesReply]:
+            body = decode(call.take_body(), MessagesBody, UNSUPPORTED, gateway.limits)
+            neutral = request_to_run(body, gateway.limits, origin.caller.terms)
+            return neutral, MessagesReply(body, origin.request_id)
+
+        generation, reply = await call.admit(read)
+        if previous_id := reply.previous_request_id:
+            found = gateway.explainer.compare(
+                origin.caller.tenant_id, origin.request_id, previous_id
+            )
+            reply.diagnostics = _diagnostics(found)
+        await call.answer(generation, reply, keep_alive=PING)
+
+    return exchange(request, handle)
 
 
 @post("/messages/count_tokens")
@@ -33,3 +43,11 @@ async def count_message_tokens(request: HttpRequest) -> ASGIApp:
         return request_to_count(body, limits, origin.caller.terms)
 
     return deliver_count(request, translate, TokenCount)
+
+
+def _diagnostics(found: Comparison | None) -> Diagnostics | None:
+    if found is None:
+        return Diagnostics(CacheMissReason("previous_message_not_found"))
+    if found.reason == "none":
+        return None
+    return Diagnostics(CacheMissReason(found.reason, found.lost_tokens))
