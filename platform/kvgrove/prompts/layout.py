@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -26,21 +27,32 @@ def definition(tool: Tool) -> _Json:
     return {"type": "function", "function": given}
 
 
+def answered_calls(messages: list[Message]) -> dict[int, tuple[int, int]]:
+    """For each response's index, its call's message and place in it. Ids may repeat anywhere."""
+    unanswered: dict[str, deque[tuple[int, int]]] = {}
+    answered = {}
+    for index, message in enumerate(messages):
+        if message.role == "tool" and (calls := unanswered.get(message.tool_call_id)):
+            answered[index] = calls.popleft()
+        unanswered |= {call.id: deque() for call in message.tool_calls}
+        for place, call in enumerate(message.tool_calls):
+            unanswered[call.id].append((index, place))
+    return answered
+
+
 def completed(messages: list[Message]) -> list[Message]:
     """Give each response its call's name, and each call without arguments an empty object."""
-    names: dict[str, str] = {}
-    result = []
-    for message in messages:
+    result = list(messages)
+    for index, message in enumerate(messages):
         if message.tool_calls:
-            names.update((call.id, call.name) for call in message.tool_calls)
             calls = (
                 call if call.arguments.strip() else replace(call, arguments="{}")
                 for call in message.tool_calls
             )
-            message = replace(message, tool_calls=tuple(calls))
-        elif message.role == "tool" and not message.name:
-            message = replace(message, name=names.get(message.tool_call_id, ""))
-        result.append(message)
+            result[index] = replace(message, tool_calls=tuple(calls))
+    for index, (turn, place) in answered_calls(messages).items():
+        name = messages[index].name or messages[turn].tool_calls[place].name
+        result[index] = replace(messages[index], name=name)
     return result
 
 
@@ -58,18 +70,18 @@ def lay_out(
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Each later call of a turn moves to just before its response."""
-    turns: list[Message] = []
-    waiting: dict[str, list[Message]] = {}  # by call id
-    for message in messages:
-        if message.role == "tool":
-            turns += waiting.pop(message.tool_call_id, [])
-        else:
-            turns += (turn for unanswered in waiting.values() for turn in unanswered)
-            waiting.clear()
-        for call in message.tool_calls[1:]:
-            waiting.setdefault(call.id, []).append(Message("assistant", "", (call,)))
+    answered = answered_calls(messages)
+    has_response = set(answered.values())
+    turns = []
+    for index, message in enumerate(messages):
+        turn, place = answered.get(index, (0, 0))
+        if place:
+            turns.append(Message("assistant", "", (messages[turn].tool_calls[place],)))
         turns.append(replace(message, tool_calls=message.tool_calls[:1]))
-    return turns + [turn for unanswered in waiting.values() for turn in unanswered]
+        for place, call in enumerate(message.tool_calls):
+            if place and (index, place) not in has_response:
+                turns.append(Message("assistant", "", (call,)))
+    return turns
 
 
 def _folded(messages: list[Message], traits: Traits) -> list[Message]:
