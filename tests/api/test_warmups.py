@@ -36,16 +36,25 @@ def ask(http, prompt, *turns):
     return chat(http, messages=messages, max_tokens=1, **fields)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _nothing_stays_published(admin):
+    yield
+    ok(admin.delete("/admin/cache"))
+
+
 @pytest.fixture
-def tenant(server, http):
-    """Makes one, and has `http` use its key."""
+def tenant(server, admin, http):
+    """Makes one, and has `http` use its key. Its pins must not outlast the test."""
+    names = []
 
     def make(**fields):
-        name = f"warm-{uuid.uuid4()}"
-        http.headers.update(bearer(server.new_tenant(name, **fields)))
-        return name
+        names.append(f"warm-{uuid.uuid4()}")
+        http.headers.update(bearer(server.new_tenant(names[-1], **fields)))
+        return names[-1]
 
-    return make
+    yield make
+    for name in names:
+        admin.delete(f"/admin/tenants/{name}")
 
 
 @pytest.fixture
@@ -84,6 +93,8 @@ def test_the_first_request_finds_the_whole_warmed_prefix(tenant, http, fields, t
     assert (state["state"], state["computed_tokens"]) == ("warm", state["tokens"])
     reply = ask(http, prompt, *turns)
     assert cached_tokens(reply) == state["tokens"] > ok(reply)["usage"]["prompt_tokens"] - 35
+    record = ok(http.get(f"/v1/requests/{reply.headers['x-request-id']}"))
+    assert record["cache"]["miss_reason"] == "none"
 
 
 @pytest.mark.parametrize("terms", [{"canonical_tools": True}, {"tool_response_reuse": "blend"}])
@@ -159,10 +170,15 @@ def test_a_prompt_past_the_tenants_share_is_refused_with_the_numbers(tenant, htt
 def test_a_tenant_pays_for_its_own_warmup_and_the_operator_for_the_rest(
     admin, tenant, http, operator
 ):
+    def idle_engine():
+        stats = ok(admin.get("/admin/cache"))
+        return None if stats["running_sequences"] or stats["waiting_sequences"] else stats
+
     def books():
+        forward_tokens = wait_until(idle_engine, "earlier tests' requests")["forward_tokens"]
         total = ok(admin.get("/admin/usage", params={"start": "2000-01-01"}))["total"]
         used = sum(total[f"{kind}_tokens"] for kind in ("computed", "output", "overhead"))
-        return used - total["sampled_choices"], ok(admin.get("/admin/cache"))["forward_tokens"]
+        return used - total["sampled_choices"], forward_tokens
 
     name, before = tenant(monthly_token_budget=200), books()
     (own,) = ok(warm(http, {"system": policy()}))["prompts"]

@@ -101,7 +101,7 @@ def test_a_new_server_runs_what_is_stored_and_follows_the_first(tiny_model, tmp_
     [
         ('messages = [{role = "robot", content = "x"}]', "`messages[0].role`", False),
         pytest.param(
-            f'pin = true\nsystem = "{"q" * 700}"', "Pinning it", True, marks=pytest.mark.acceptance
+            f'pin = true\nsystem = "{"q" * 700}"', "room for 512", True, marks=pytest.mark.acceptance
         ),
     ],
     ids=["role", "pin"],
@@ -111,5 +111,5 @@ def test_a_faulty_file_stops_the_start(tiny_model, tmp_path, line, reason, loads
     with launch(tiny_model, tmp_path, "--warmup", "bad.toml", "--kv-cache-tokens", "1K") as server:
         assert server.process.wait(240) == 1
         log = server.log()
-    assert f"Error: Warmup 'bad' prompts[0]: {reason}" in log
+    assert reason in log.partition("Error: Warmup 'bad' prompts[0]: ")[2]
     assert ("Loading" in log, "Ready at" in log) == (loads, False)

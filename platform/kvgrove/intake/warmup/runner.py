@@ -116,11 +116,11 @@ class Runner:
             raise engine_stopped() from error
         run.state.computed_tokens = finish.computed_tokens
         if finish.reason == "no_room":
-            raise Refusal(
-                Cause.TOO_LONG,
-                f"The prompt has {run.state.tokens} tokens, and pins and other tenants' reserves "
-                f"leave room in the cache for {finish.room_tokens}.",
-            )
+            bound = "pins and other tenants' reserves leave"
+            if run.caller.tenant_id == OPERATOR.tenant_id:
+                bound = "`max_pinned_fraction`, pins and reserves leave published prompts"
+            sizes = f"{run.state.tokens} tokens, and {bound} room for {finish.room_tokens}"
+            raise Refusal(Cause.TOO_LONG, f"The prompt has {sizes}.")
         if not _completed(finish):
             raise Refusal(Cause.ENGINE_FAILED, f"The engine failed: {finish.error}")
         if not finish.stored:
