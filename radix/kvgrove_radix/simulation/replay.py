@@ -100,7 +100,8 @@ class Replay:
     ) -> None:
         self._trace = trace
         kind = PrefixCache if trace.symbol_tokens == 1 else _BlockCache
-        self.cache = cache = kind(0, trace.page_symbols, Rules("lru"))
+        # Every page is page 0, so what is kept by page number needs room for only one.
+        self.cache = cache = kind(1, trace.page_symbols, Rules("lru"))
         cache.accounts.capacity_pages = capacity_tokens // trace.page_tokens
         cache.pool.allocator = _CountingAllocator(cache.accounts.capacity_pages)
         cache.configure(_in_symbols(rules, trace.symbol_tokens), policy)
