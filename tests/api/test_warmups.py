@@ -97,6 +97,14 @@ def test_the_first_request_finds_the_whole_warmed_prefix(tenant, http, fields, t
     assert record["cache"]["miss_reason"] == "none"
 
 
+def test_a_request_that_differs_from_the_warmup_is_told_where(tenant, http):
+    tenant()
+    ok(warm(http, prompt := {"system": policy(), "tools": TOOLS}))
+    reply = ask(http, {**prompt, "tools": TOOLS[::-1]}, user("Hi"))
+    record = ok(http.get(f"/v1/requests/{reply.headers['x-request-id']}"))
+    assert record["cache"]["miss_reason"] == "tools_changed"
+
+
 @pytest.mark.parametrize("terms", [{"canonical_tools": True}, {"tool_response_reuse": "blend"}])
 def test_a_warmup_follows_its_tenants_settings(admin, tenant, http, operator, pool, terms):
     name, prompt = tenant(), {"system": policy(), "tools": TOOLS}

@@ -32,7 +32,6 @@ from kvgrove.api.receiving import declared_bytes, receive_body
 from kvgrove.errors import StartError
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import Cause, Refusal
-from kvgrove.intake.request import Prompt
 from kvgrove.intake.standing import Standing
 from kvgrove.intake.warmup.script import (
     MAX_OPERATOR_BYTES,
@@ -41,6 +40,7 @@ from kvgrove.intake.warmup.script import (
     checked_script,
 )
 from kvgrove.intake.warmup.state import ScriptState
+from kvgrove.prompts.conversation import Conversation
 from kvgrove.tomlfile import as_text, parse_toml
 from kvgrove_tenants.callers import Admin, Caller
 from kvgrove_tenants.warmups import ScriptKey
@@ -59,8 +59,10 @@ class OwnerQuery(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     tenant: Annotated[str, Meta(description="This tenant's own scripts, not the operator's.")] = ""
 
 
-def read_chat(limits: Limits, body: bytes, caller: Caller) -> Prompt:
-    return chat.translate(body, limits, Origin("", "", caller))[0].prompts[0]
+def read_chat(limits: Limits, body: bytes, caller: Caller) -> Conversation:
+    (conversation,) = chat.translate(body, limits, Origin("", "", caller))[0].prompts
+    assert isinstance(conversation, Conversation)
+    return conversation
 
 
 @post("/warmup", opt=OPERATE)

@@ -72,7 +72,7 @@ class Gateway:
         self.tickets: dict[str, Ticket] = {}  # by request id, oldest first
         settings = settings or Settings()
         self.explainer = Explainer(self.metrics.registry, caches_prompts, self._forget_tokens)
-        self.trace = TraceRecorder((32 << 20) * caches_prompts, settings.block_size)
+        self.trace = TraceRecorder(settings.trace_mb * 2**20 * caches_prompts, settings.block_size)
         self.simulator = Simulator()
         # The explainer is first, since it completes the record that others read.
         self.watchers: list[Watcher] = [self.explainer, self.trace]
@@ -200,7 +200,7 @@ class Gateway:
                 prepared, watches, end_user, extra = await lane.run(
                     caller.tenant_id, check_and_prepare
                 )
-                return await self._start(ticket, worker, prepared, watches, end_user), extra
+                return await self.start(ticket, prepared, watches, end_user), extra
         except WorkerUnavailable as error:
             raise engine_stopped() from error
         finally:
@@ -227,14 +227,15 @@ class Gateway:
         finally:
             ticket.upload.release()
 
-    async def _start(
+    async def start(
         self,
         ticket: Ticket,
-        worker: WorkerClient,
         prepared: PreparedRequest,
         watches: list[Watch],
         end_user: str,
     ) -> Generation:
+        """The rest of `admit`, once a request is prepared. It may raise `WorkerUnavailable`."""
+        worker, _ = self.loaded()
         await self.cache.check_room(ticket.caller, prepared)
         caller, reservation, cached_tokens = await reserve(
             self.quotas, worker, ticket.standing, end_user, prepared

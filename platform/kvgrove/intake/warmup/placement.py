@@ -94,7 +94,7 @@ class Placement:
                 if seconds is None or time.monotonic() + seconds >= give_up_at:
                     raise
                 await asyncio.sleep(max(seconds, 0.1))
-        if run.request.pin:
+        if run.state.pin:
             self.pinned[run.pin] = run
         run.state.state = "warm"
         progress(run.state)

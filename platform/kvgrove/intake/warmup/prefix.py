@@ -4,22 +4,26 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from kvgrove.intake.context_limit import ContextLimit
 from kvgrove.intake.preparation import render
-from kvgrove.intake.request import Prompt
 from kvgrove.intake.warmup.script import WarmupPrompt
+from kvgrove.prompts.conversation import Conversation, Rendered
 from kvgrove.prompts.renderer import Renderer
 from kvgrove_radix.tokens import as_tokens, common_tokens
 from kvgrove_tenants.callers import Caller
 
 # The chat dialect's reading of a body, so that a warmup cannot differ from a request.
-ReadChat = Callable[[bytes, Caller], Prompt]
+ReadChat = Callable[[bytes, Caller], Conversation]
 
 # A turn's first characters may merge with the template's last ones into one token.
 _NEXT_TEXTS = ("Hello", " 1", "\n\n{}", "\n?", "\t-")
 
 
-def continuations(prompt: WarmupPrompt, caller: Caller, read_chat: ReadChat) -> Iterator[Prompt]:
+def continuations(
+    prompt: WarmupPrompt, caller: Caller, read_chat: ReadChat
+) -> Iterator[Conversation]:
     """Requests that begin with `prompt`, and then differ as early as they can."""
     system = [] if prompt.system is None else [{"role": "system", "content": prompt.system}]
     messages = [*system, *prompt.messages]
@@ -34,15 +38,28 @@ def continuations(prompt: WarmupPrompt, caller: Caller, read_chat: ReadChat) -> 
 
 
 def common_prefix(
-    requests: Iterator[Prompt], renderer: Renderer, caller: Caller, context: ContextLimit
-) -> list[int]:
+    prompt: WarmupPrompt,
+    caller: Caller,
+    read_chat: ReadChat,
+    renderer: Renderer,
+    context: ContextLimit,
+) -> tuple[Conversation, Rendered]:
     """Templates put tools and system text where they like, so only rendering can tell."""
+    first, *others = continuations(prompt, caller, read_chat)
+    rendered = render(first, "messages", renderer, caller, context)
     # A request's last token is computed even if it is cached.
-    first, *others = (
-        as_tokens(render(each, "messages", renderer, caller, context).token_ids[:-1])
-        for each in requests
-    )
-    return first[: min(common_tokens(first.tobytes(), each.tobytes()) for each in others)].tolist()
+    common = as_tokens(rendered.token_ids[:-1])
+    for other in others:
+        tokens = as_tokens(render(other, "messages", renderer, caller, context).token_ids)
+        del common[common_tokens(common.tobytes(), tokens.tobytes()) :]
+    messages = first.messages[: len(prompt.messages) + (prompt.system is not None)]
+    spans = [
+        span
+        for span in rendered.spans
+        if span.stop <= len(common) and (span.kind == "tool" or span.index < len(messages))
+    ]
+    prefix = replace(rendered, token_ids=common.tolist(), spans=spans)
+    return replace(first, messages=messages), prefix
 
 
 def _next_turns(last: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:

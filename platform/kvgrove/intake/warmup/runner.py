@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from msgspec import structs
+
 from kvgrove.cluster.client import WorkerUnavailable
 from kvgrove.intake import records
 from kvgrove.intake.gateway import Gateway, engine_stopped
@@ -20,6 +22,7 @@ from kvgrove.intake.validation import check_request
 from kvgrove.intake.warmup.prefix import ReadChat, common_prefix, continuations
 from kvgrove.intake.warmup.script import MAX_TENANT_BYTES, WarmupPrompt
 from kvgrove.intake.warmup.state import PromptState
+from kvgrove.intake.watching import Watch
 from kvgrove.protocol import Finish, Output
 from kvgrove_radix.node import OPERATOR
 from kvgrove_radix.tokens import as_tokens
@@ -39,13 +42,12 @@ class Run:
 
     state: PromptState
     caller: Caller  # whose cache gets it
-    request: InferenceRequest
     prepared: PreparedRequest
 
     @property
     def pin(self) -> tuple[str, str]:
         """The tenant's id and the pin's name."""
-        return self.caller.tenant_id, self.request.pin
+        return self.caller.tenant_id, self.prepared.prompts[0].caching.pin
 
 
 class Runner:
@@ -89,8 +91,8 @@ class Runner:
             caller = replace(caller, terms=Terms(canonical_tools=True))
 
         def work() -> Run:
-            requests = continuations(prompt, caller, self._read_chat)
-            if not (token_ids := common_prefix(requests, renderer, caller, context)):
+            chat, prefix = common_prefix(prompt, caller, self._read_chat, renderer, context)
+            if not (token_ids := prefix.token_ids):
                 raise _conflict("The model's template puts none of it before the next turn.")
             request = InferenceRequest(
                 model=gateway.names.listed[0],
@@ -102,7 +104,9 @@ class Runner:
             )
             check_request(request, worker.info, gateway.limits)
             prepared = prepare(request, renderer, worker.info, gateway.limits, caller, context)
-            return Run(state, caller, request, prepared)
+            # With its messages, a later miss can be traced to the one that differs.
+            described = structs.replace(prepared.prompts[0], rendered=prefix, conversation=chat)
+            return Run(state, caller, structs.replace(prepared, prompts=[described]))
 
         run = await self._in_a_thread(key.owner_id, work)
         state.tokens = run.prepared.prompt_tokens
@@ -144,22 +148,20 @@ class Runner:
         gateway = self._gateway
         with gateway.open(payer, _request_id(), time.monotonic(), 0) as ticket:
             ticket.body_read = True
-            generation, _ = await gateway.admit(ticket, MAX_TENANT_BYTES, lambda: (run.request, 0))
+            async with ticket.interruptible():
+                generation = await gateway.start(ticket, run.prepared, await self._watches(run), "")
             await generation.whole_choices()
             return generation.account.finishes[0]
 
     async def _as_overhead(self, run: Run) -> Finish:
         gateway, caller, (prompt,) = self._gateway, run.caller, run.prepared.prompts
-        watches = await self._in_a_thread(
-            OPERATOR.tenant_id,
-            lambda: [each.watch(caller, run.prepared) for each in gateway.watchers],
-        )
+        watches = await self._watches(run)
         await gateway.cache.check_room(caller, run.prepared)
         self.caller(caller.tenant_id)  # the worker must not meet a tenant again that it forgot
         record = RequestRecord(
             id=_request_id(),
             created=int(time.time()),
-            model=run.request.model,
+            model=run.prepared.model,
             prompt_tokens=len(prompt.token_ids),
         )
         ended = asyncio.Future[Finish]()
@@ -186,12 +188,18 @@ class Runner:
             caching=prompt.caching,
             prompt=prompt.token_ids,
             sampling=prompt.choices[0],
-            continues_prompt=True,
+            continues_prompt=False,
             sink=settle,
         )
         for watch in watches:
             watch.admitted(record)
         return await ended
+
+    async def _watches(self, run: Run) -> list[Watch]:
+        watchers, caller = self._gateway.watchers, run.caller
+        return await self._in_a_thread(
+            caller.tenant_id, lambda: [watcher.watch(caller, run.prepared) for watcher in watchers]
+        )
 
     async def _in_a_thread(self, owner_id: str, work: Callable[[], Result]) -> Result:
         return await self._gateway.lanes.for_body(MAX_TENANT_BYTES).run(owner_id, work)
