@@ -81,7 +81,8 @@ def for_transformers(messages):
     for message in messages:
         message["content"] = message["content"] or ""
         for call in message.get("tool_calls") or ():
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            call["function"] = {"name": name, "arguments": json.loads(arguments)}
     return messages
 
 

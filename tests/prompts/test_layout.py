@@ -93,6 +93,12 @@ def test_a_second_template_for_tools_is_used_with_tools(tmp_path):
     assert renderer.render_text(Conversation([USER])).startswith("<s>")
 
 
+def test_a_template_that_always_walks_the_tools_serves_with_and_without(tmp_path):
+    renderer = renderer_for(tmp_path, ESCAPING.replace("tools or []", "tools"))
+    assert "<tools>" not in renderer.render_text(tool_loop())
+    assert "Rain?" in renderer.render_text(Conversation([USER]))
+
+
 def test_tools_that_a_template_would_drop_are_refused(renderers):
     with pytest.raises(PromptError, match="leaves the tools out"):
         renderers["strict"].render(Conversation([Message("system", "Hi")], TOOLS), b"", False)

@@ -65,7 +65,8 @@ def lay_out(
     elif not traits.parallel_calls:
         messages = _one_call_a_turn(messages)
     call_id = str if traits.long_call_ids else _short_id
-    return [_spelt(each, traits, call_id) for each in _folded(messages, traits)], tools or None
+    turns = [_spelt(each, traits, call_id) for each in _folded(messages, traits)]
+    return turns, None if not tools and traits.tools_may_be_none else tools
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:

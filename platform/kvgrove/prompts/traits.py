@@ -27,6 +27,7 @@ class Traits(Struct, frozen=True, kw_only=True):
     first_system: bool = True  # prints a system message that opens the chat
     later_system: bool = True  # prints any other where it stands
     repeated_roles: bool = True  # takes two turns of one role in a row
+    tools_may_be_none: bool = True  # otherwise a chat without tools needs an empty list
     tools: bool = False  # prints tools, calls and responses, all three
     object_arguments: bool = True
     text_arguments: bool = True
@@ -36,10 +37,14 @@ class Traits(Struct, frozen=True, kw_only=True):
 
 
 def traits_of(template: ChatTemplate) -> Traits:
+    return _probe(template, None) or _probe(template, []) or Traits()
+
+
+def _probe(template: ChatTemplate, no_tools: list[_Json] | None) -> Traits | None:
     def prints(messages: list[_Json], *texts: str, tools: list[_Json] | None = None) -> bool:
         """Whether the template takes the messages, and prints the texts in this order."""
         try:
-            rest = "".join(template.render(messages, tools))
+            rest = "".join(template.render(messages, tools or no_tools))
         except PromptError:
             return False
         for text in texts:
@@ -55,7 +60,7 @@ def traits_of(template: ChatTemplate) -> Traits:
     ask, answer = _turn("user", "AskText"), _turn("assistant", "AnswerText")
     again = _turn("user", "AgainText")
     if not prints([ask], "AskText"):
-        return Traits()
+        return None
     objects = prints_calls([_SHORT_ID], "Value0", "Result0")
     texts = prints_calls([_SHORT_ID], "Value0", "Result0", as_text=True)
     tools = (objects or texts) and prints([ask], "ToolText", tools=[_TOOL])
@@ -64,6 +69,7 @@ def traits_of(template: ChatTemplate) -> Traits:
         first_system=prints([system, ask], "SystemText"),
         later_system=prints([system, ask, answer, note, again], "AnswerText", "NoteText"),
         repeated_roles=prints([ask, again], "AskText", "AgainText"),
+        tools_may_be_none=no_tools is None,
         tools=tools,
         object_arguments=objects,
         text_arguments=texts,
