@@ -66,10 +66,11 @@ def test_a_scope_opens_its_routes_and_no_others(admin, anyone, routes, scope):
                 assert error_of(reply, 403)["code"] == "insufficient_scope", (method, path)
 
 
-def test_no_admin_route_ignores_a_query_parameter(admin, routes):
+def test_no_admin_route_ignores_a_query_parameter(server, admin, routes):
+    server.new_tenant("asked")
     for method, path in routes:
         if path.startswith("/admin/"):
-            reply = call(admin, method, f"{path}?stray=1", {})
+            reply = call(admin, method, f"{path}?stray=1", {}, "asked")
             assert error_of(reply, 400)["param"] == "stray", (method, path)
 
 

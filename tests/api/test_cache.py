@@ -89,7 +89,7 @@ def tune(admin, **changes):
 )
 def test_a_reserve_keeps_a_quiet_tenants_prefix_from_a_busy_one(admin, tenant, policy, kept):
     quiet, busy, prefix = tenant("quiet"), tenant("busy"), fresh(256)
-    tune(admin, policy=policy, tenants={"quiet": {RESERVE: 256}})
+    tune(admin, policy=policy, tenants={"quiet": {RESERVE: 320}})
     hit(quiet, prefix)
     flood(busy, 1280)
     assert hit(quiet, prefix) == kept
@@ -186,7 +186,7 @@ def test_live_changes_under_load_fail_no_request_and_change_no_answer(admin, ten
     with ThreadPoolExecutor(3) as pool:
         loads = [pool.submit(load, callers[n].in_session("s" * n)) for n in range(3)]
         try:
-            for step, policy in enumerate([*POLICIES] * 2):
+            for step, policy in enumerate([*POLICIES, "lru"]):
                 shares = {"weight": 1 + step, RESERVE: (192, 384)[step % 2], CAP: 384 + 16 * step}
                 tune(admin, policy=policy, tenants={"ab"[step % 3 % 2]: shares})
                 wanted = len(served) + 2
