@@ -100,6 +100,7 @@ def test_a_reserve_keeps_a_quiet_tenants_prefix_from_a_busy_one(admin, tenant, p
     assert report["quiet"]["hit_rate"] == kept / 512
     own = quiet.get("/v1/cache")
     assert (ok(own)["evicted_tokens"], ok(own)["hit_tokens"]) == (0 if kept else 256, kept)
+    assert [each["cause"] for each in ok(own)["misses"]] == ([] if kept else ["evicted"])
     assert "busy" not in own.text
 
 
@@ -121,7 +122,8 @@ def test_only_elastic_lends_an_unused_reserve(admin, tenant, policy, busy_tokens
     tenant("absent", cache_reserved_tokens=512)
     tune(admin, policy=policy)
     flood(tenant("busy"), 1280)
-    assert ok(admin.get("/admin/cache"))["tenants"]["busy"]["cached_tokens"] == busy_tokens
+    absent, busy = ok(admin.get("/admin/cache"))["tenants"].values()
+    assert (absent["reserved_tokens"], busy["cached_tokens"]) == (512, busy_tokens)
 
 
 def test_a_change_flushes_nothing_and_shows_its_source_and_version(admin, tenant):
@@ -229,6 +231,17 @@ def test_a_prompt_that_used_reserves_leave_no_room_for_is_refused_before_its_str
     )
     assert "owner" not in json.dumps(error)
     assert hit(borrower, fresh(10)) == 0
+
+
+def test_pins_outlast_a_purge_and_narrow_the_context_of_others(admin, tenant):
+    owner, other = tenant("owner"), tenant("other")
+    script = {"name": "pinned", "prompts": [{"system": "Be brief and kind. " * 8, "pin": True}]}
+    owner.post("/v1/warmup", json=script).raise_for_status()
+    ok(admin.delete("/admin/cache"))
+    room_tokens = POOL_TOKENS - ok(owner.get("/v1/cache"))["pinned_tokens"]
+    error = error_of(complete(other, fresh(room_tokens + 1), stream=True), 400)
+    assert f"now {room_tokens} tokens" in error["message"]
+    assert hit(other, fresh(room_tokens - 1)) == 0
 
 
 def test_a_parent_that_idles_through_eight_forks_hits_until_its_time_is_up(admin, tenant):

@@ -45,7 +45,8 @@ def test_a_record_splits_the_time_and_holds_no_text(server, http):
     record, prompt_tokens = ok(http.get(path)), ok(reply)["usage"]["prompt_tokens"]
 
     assert (record["status"], record["output_tokens"]) == ("completed", 16)
-    assert record["cache"] == {"cached_tokens": prompt_tokens - 1, "computed_tokens": 1}
+    cache = record["cache"]
+    assert (cache["cached_tokens"], cache["computed_tokens"]) == (prompt_tokens - 1, 1)
     assert list(record["timings"]) == ["prepare_ms", "queue_ms", "prefill_ms", "output_ms"]
     assert all(milliseconds > 0 for milliseconds in record["timings"].values())
     assert "secret" not in str(record)

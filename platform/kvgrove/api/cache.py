@@ -1,6 +1,5 @@
 """The cache's state, settings and purges."""
 
-import asyncio
 from typing import Annotated
 
 from litestar import delete, get, patch, post
@@ -88,10 +87,11 @@ async def purge_cache(request: HttpRequest) -> Purged:
 @get("/cache")
 async def retrieve_own_cache(request: HttpRequest) -> OwnCache:
     refuse_query(request)
-    cache, caller = gateway_of(request).cache, caller_of(request)
-    context = cache.context_limit(caller)
-    stats = await cache.stats(caller.tenant_id)
-    return own_cache(stats, caller.tenant_id, caller.terms, context.tokens)
+    gateway, caller = gateway_of(request), caller_of(request)
+    context = gateway.cache.context_limit(caller)
+    stats = await gateway.cache.stats(caller.tenant_id)
+    explained = gateway.explainer.report(caller.tenant_id)
+    return own_cache(stats, caller.tenant_id, caller.terms, context.tokens, explained)
 
 
 @delete("/cache", status_code=200)
@@ -106,10 +106,7 @@ async def purge_own_cache(request: HttpRequest) -> Purged:
 
 
 async def _report(gateway: Gateway, only_name: str = "") -> CacheReport:
-    """The values are read as the question is sent, so the worker answers under the same ones."""
-    directory = gateway.authenticator.directory
-    values = directory.cache_version, gateway.cache.settings(), directory.all_cache_values()
-    return await asyncio.to_thread(cache_report, await gateway.cache.stats(), *values, only_name)
+    return await cache_report(gateway.cache, gateway.authenticator.directory, only_name)
 
 
 async def _purge(request: HttpRequest, wanted: AdminPurge) -> Purged:

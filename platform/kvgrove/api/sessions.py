@@ -47,8 +47,10 @@ async def extend_session(request: HttpRequest) -> SessionReport:
             f"is {seconds:.10g}, and this tenant's `max_lease_seconds` and `session_ttl_seconds` "
             f"allow at most {most_seconds:.10g}",
         )
-    cache = gateway_of(request).cache
-    return await cache.extend_session(caller.tenant_id, _session_id(request, 2), seconds)
+    gateway, session_id = gateway_of(request), _session_id(request, 2)
+    session = await gateway.cache.extend_session(caller.tenant_id, session_id, seconds)
+    gateway.trace.extended(caller.tenant_id, session_id, seconds)
+    return session
 
 
 @delete(_OWN, status_code=200)

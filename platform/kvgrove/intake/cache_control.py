@@ -86,7 +86,7 @@ class CacheControl:
 
     def attach(self, worker: WorkerClient) -> None:
         """Call it before anything is submitted."""
-        self._attached = worker, CacheBounds(worker.info, self.page_tokens)
+        self._attached = worker, CacheBounds(worker.info, self.page_tokens, self.rules)
         self._send()
         reserved_tokens = sum(share.reserved_tokens for share in self._shares.values())
         if reserved_tokens > worker.info.capacity_tokens:
@@ -142,8 +142,9 @@ class CacheControl:
         """
         worker, bounds = self._loaded()
         tenant_id = caller.tenant_id
-        sure_tokens = bounds.sure_tokens(tenant_id)
-        doubtful = [each for each in prepared.prompts if len(each.token_ids) >= sure_tokens]
+        # One that is past the limit came before the limit was lowered, and the worker lets it run.
+        in_doubt = range(bounds.sure_tokens(tenant_id), bounds.context_limit(tenant_id).tokens)
+        doubtful = [each for each in prepared.prompts if len(each.token_ids) in in_doubt]
         answers = await asyncio.gather(
             *(
                 worker.look_up(each.caching.namespace(tenant_id), each.token_ids)

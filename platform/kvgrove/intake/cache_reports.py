@@ -1,18 +1,21 @@
 """The cache as an admin sees it, and as one tenant does. Tokens are counted in whole pages."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct, structs
 
-from kvgrove.intake.cache_control import SettingSource, Sourced
+from kvgrove.intake.cache_bounds import CacheBounds
+from kvgrove.intake.cache_control import CacheControl, SettingSource, Sourced
 from kvgrove.intake.cache_metrics import PUBLISHED
+from kvgrove.intake.miss_report import MissCause, MissReport, Repeats
 from kvgrove.protocol import Stats
 from kvgrove_radix.node import OPERATOR
 from kvgrove_radix.report import TenantReport
 from kvgrove_tenants.cache_terms import CACHE_FIELDS
-from kvgrove_tenants.directory import CacheValues
+from kvgrove_tenants.directory import CacheValues, Directory
 from kvgrove_tenants.own_values import Values
 from kvgrove_tenants.terms import Terms
 
@@ -66,6 +69,8 @@ class OwnCache(TenantCache, kw_only=True):
 
     policy: str
     context_tokens: int
+    misses: list[MissCause]
+    repeats: Repeats
 
 
 class CacheReport(Struct, kw_only=True):
@@ -88,15 +93,23 @@ class CacheReport(Struct, kw_only=True):
     tenants: dict[str, NamedTenantCache]
 
 
-def cache_report(
+async def cache_report(
+    cache: CacheControl, directory: Directory, only_name: str = ""
+) -> CacheReport:
+    """The values are read as the question is sent, so the worker answers under the same ones."""
+    values = directory.cache_version, cache.settings(), directory.all_cache_values()
+    bounds = CacheBounds(cache.worker.info, cache.page_tokens, cache.rules)
+    return await asyncio.to_thread(_report, await cache.stats(), bounds, *values, only_name)
+
+
+def _report(
     stats: Stats,
+    bounds: CacheBounds,
     version: int,
     settings: Sourced,
     tenants: Mapping[str, CacheValues],
-    only_name: str = "",
+    only_name: str,
 ) -> CacheReport:
-    """`tenants` is by id. The work grows with their number, so it belongs in a thread."""
-
     def evictors(report: TenantReport) -> dict[str, int]:
         tokens: Counter[str] = Counter()
         for tenant_id, lost_tokens in report.evicted_by.items():
@@ -107,7 +120,7 @@ def cache_report(
     named = {}
     for tenant_id, values in sorted(tenants.items(), key=lambda item: item[1].name):
         if only_name in ("", values.name):
-            report = stats.tenants.get(tenant_id, _UNMET)
+            report = stats.tenants.get(tenant_id) or bounds.empty_report(tenant_id)
             named[values.name] = NamedTenantCache(
                 **_tenant_fields(report, values.in_effect),
                 evicted_by=evictors(report),
@@ -127,10 +140,18 @@ def cache_report(
     )
 
 
-def own_cache(stats: Stats, tenant_id: str, terms: Terms, context_tokens: int) -> OwnCache:
+def own_cache(
+    stats: Stats, tenant_id: str, terms: Terms, context_tokens: int, explained: MissReport
+) -> OwnCache:
     values = {field: getattr(terms, field) for field in CACHE_FIELDS}
-    fields = _tenant_fields(stats.tenants.get(tenant_id, _UNMET), values)
-    return OwnCache(**fields, policy=stats.policy, context_tokens=context_tokens)
+    fields = _tenant_fields(stats.tenants[tenant_id], values)
+    return OwnCache(
+        **fields,
+        policy=stats.policy,
+        context_tokens=context_tokens,
+        misses=explained.misses,
+        repeats=explained.repeats,
+    )
 
 
 _COUNTS = [field for field in TenantCache.__struct_fields__ if hasattr(_UNMET, field)]
