@@ -37,6 +37,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_num_seqs: int | None = None
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    tensor_parallel_size: int = 1
+    async_scheduling: bool | None = None
+    enforce_eager: bool = False
     eviction_policy: str = "elastic"
 
 

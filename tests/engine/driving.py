@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import count
 
-from kvgrove.engine.engine import Engine
+from kvgrove.engine.loading import load_engine
 from kvgrove.protocol import Caching, EngineSettings, Finish, Sampling, Submit
 
 
@@ -18,7 +18,7 @@ class Reply:
 class Driver:
     def __init__(self, folder, **settings):
         settings.setdefault("kv_cache_tokens", 8192)
-        self.engine = Engine.load(EngineSettings(model_folder=str(folder), **settings))
+        self.engine = load_engine(EngineSettings(model_folder=str(folder), **settings))
         self.replies = {}
         self._ids = count()
 

@@ -44,6 +44,8 @@ def baseline(request, tiny_model):
         {"enable_chunked_prefill": False, "max_num_batched_tokens": 16},
         {"enable_prefix_caching": False},
         {"kv_cache_tokens": 208},
+        {"async_scheduling": True, "max_num_batched_tokens": 24},
+        {"async_scheduling": True, "kv_cache_tokens": 208},
     ],
     ids=str,
 )

@@ -12,7 +12,7 @@ from random import Random
 import pytest
 import torch
 
-from kvgrove.engine.engine import Engine
+from kvgrove.engine.loading import load_engine
 from kvgrove.protocol import EngineSettings, Sampling, Submit
 from tests.kernels.backends import DEVICE, ON_GPU, TRITON_DTYPES, dtype_name, needs_triton
 from tests.tiny import VOCAB_SIZE, make_model
@@ -71,7 +71,7 @@ class Trial:
             "device": str(DEVICE),
             "block_size": PAGE_TOKENS,
         }
-        self._reference = Engine.load(
+        self._reference = load_engine(
             EngineSettings(
                 **self._settings,
                 kernels="reference",
@@ -82,7 +82,7 @@ class Trial:
         )
 
     def start(self, kv_cache_tokens):
-        engine = Engine.load(
+        engine = load_engine(
             EngineSettings(
                 **self._settings,
                 kernels="triton",

@@ -79,9 +79,9 @@ class GatewayLink:
 
 def _load(link: GatewayLink) -> "Engine":
     # Importing torch takes seconds, during which the link must already be watching the gateway.
-    from kvgrove.engine.engine import Engine
+    from kvgrove.engine.loading import load_engine
 
-    engine = Engine.load(link.settings())
+    engine = load_engine(link.settings())
     # What exists now lives for ever. Unfrozen, each full collection would walk it between steps.
     gc.collect()
     gc.freeze()

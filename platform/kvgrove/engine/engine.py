@@ -1,29 +1,30 @@
-"""The engine: a step is plan, run, commit."""
+"""The engine: a step is plan, run, commit.
 
-import os
+With overlap, the device runs a step's forward pass while the host commits the step before:
+
+    host:    plan 2, launch 2 | wait for 1, commit 1 | launch sampling 2 | plan 3, launch 3 | ...
+    device:  ... forward 1, sampling 1 | forward 2 ................ sampling 2 | forward 3 ...
+
+So penalties and grammars always know the last token. A sequence that turns out to have ended has
+one row too many in the next step, which is overhead.
+"""
+
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from kvgrove.engine import cache_queries, sizing
+from kvgrove.engine import cache_queries
 from kvgrove.engine.detokenizer import Detokenizer
 from kvgrove.engine.generation import Generation
-from kvgrove.engine.grammar_messages import Mask, Setup
+from kvgrove.engine.grammar_messages import Mask
 from kvgrove.engine.grammars import Grammars
 from kvgrove.engine.runner import Runner
-from kvgrove.engine.sampler import Draw, Sampled
-from kvgrove.engine.scheduler import Scheduler
-from kvgrove.kernels.interface import KVShape
-from kvgrove.kernels.selection import select_backend
-from kvgrove.models.checkpoint import load_decoder
-from kvgrove.models.config import read_config
-from kvgrove.models.identity import CheckpointHash
+from kvgrove.engine.sampler import IGNORED, Draw, Sampled, Samples
+from kvgrove.engine.scheduler import Flight, Scheduler
 from kvgrove.protocol import (
     AnyAnswer,
     AnyQuery,
-    EngineSettings,
     ModelInfo,
     Output,
     Purge,
@@ -31,9 +32,7 @@ from kvgrove.protocol import (
     StatsQuery,
     Submit,
 )
-from kvgrove_radix.cache import NoPrefixCache, PrefixCache
 from kvgrove_radix.report import tenant_report
-from kvgrove_radix.rules import Rules
 
 # How long a step that has nothing else to do waits for a grammar. Commands wait meanwhile.
 _IDLE_SECONDS = 0.005
@@ -51,7 +50,10 @@ class Engine:
         eos_token_ids: frozenset[int],
         grammars: Grammars,
         clock: Callable[[], float] = time.monotonic,
+        *,
+        overlaps: bool = False,
     ) -> None:
+        """With `overlaps`, a step is planned and begun before the one before it is committed."""
         self.info = info
         self._scheduler = scheduler
         self._runner = runner
@@ -62,56 +64,14 @@ class Engine:
         self._generations: dict[int, Generation] = {}
         self._compiling: dict[int, Generation] = {}  # the scheduler does not have these yet
         self._outputs: list[Output] = []
+        self._overlaps = overlaps
+        self._samples: Samples | None = None  # of the step that is yet to be committed
         self._steps = 0
         self._forward_tokens = 0
 
-    @classmethod
-    @sizing.refusing_what_does_not_fit()
-    def load(cls, settings: EngineSettings) -> "Engine":
-        """Raises StartError for whatever the operator can fix."""
-        folder = Path(settings.model_folder)
-        checkpoint = CheckpointHash(folder)
-        config = read_config(folder)
-        max_model_len = sizing.max_model_len(settings, config)
-        backend, notes = select_backend(settings, config.dtype)
-        detokenizer = Detokenizer(folder)
-        decoder = load_decoder(folder, config, backend)
-
-        page_tokens = settings.block_size
-        shape = KVShape(config.layers, config.heads, config.kv_heads, config.head_dim, page_tokens)
-        pages = sizing.pool_pages(settings, config, backend, decoder, shape)
-        runner = Runner(decoder, backend.kv_pool(shape, pages), page_tokens)
-        cache_type = PrefixCache if settings.enable_prefix_caching else NoPrefixCache
-        cache = cache_type(pages, page_tokens, Rules(settings.eviction_policy), os.urandom(32))
-        limits = sizing.step_limits(settings, backend.device)
-
-        if config.context_note:
-            notes.append(config.context_note)
-        if pages * page_tokens < max_model_len:
-            notes.append(
-                f"The KV pool limits a request to {pages * page_tokens:,} of the model's "
-                f"{max_model_len:,} tokens."
-            )
-        info = ModelInfo(
-            architecture=config.architecture,
-            checkpoint=checkpoint.result(),
-            device=str(backend.device),
-            dtype=str(backend.dtype).removeprefix("torch."),
-            kernels=backend.name,
-            vocab_size=config.vocab_size,
-            max_model_len=max_model_len,
-            capacity_tokens=pages * page_tokens,
-            max_num_batched_tokens=limits.step_tokens,
-            max_num_seqs=limits.running_sequences,
-            notes=tuple(notes),
-        )
-        eos_token_ids = config.eos_token_ids
-        grammars = Grammars(Setup(str(folder), config.vocab_size, tuple(sorted(eos_token_ids))))
-        return cls(info, Scheduler(cache, limits), runner, detokenizer, eos_token_ids, grammars)
-
     @property
     def has_work(self) -> bool:
-        return bool(self._generations or self._outputs)
+        return bool(self._generations or self._outputs or self._scheduler.in_flight)
 
     def submit(self, submit: Submit) -> None:
         now = self._advance()
@@ -138,26 +98,19 @@ class Engine:
             room_tokens = self._scheduler.cache.room_tokens(sequence.namespace, sequence.tokens)
             self._emit(self._generations[sequence.id].strand(now, room_tokens))
         if plan.chunks:
-            sampling, warming = [], []
-            for chunk in plan.chunks:
-                generation = self._generations[chunk.sequence_id]
-                generation.mark_scheduled(now)
-                self._forward_tokens += chunk.new_tokens
-                if chunk.samples:
-                    sampling.append(generation)
-                elif not generation.sequence.pending_tokens:
-                    warming.append(generation)
             self._steps += 1
-
-            samples = self._runner.run(plan, [self._draw(generation) for generation in sampling])
-
-            drawn = list(zip(sampling, samples, strict=True))
-            self._scheduler.commit({each.sequence.id: [new.token_id] for each, new in drawn})
-            now = self._advance()
-            for generation, sampled in drawn:
-                self._accept(generation, sampled, now)
-            for generation in warming:
-                self._emit(generation.abort("length", now))
+            for chunk in plan.chunks:
+                self._generations[chunk.sequence_id].mark_scheduled(now)
+                self._forward_tokens += chunk.new_tokens
+            self._runner.forward(plan)
+        self._commit()
+        if plan.chunks:
+            self._grammars.exchange()
+            (flights,) = self._scheduler.in_flight
+            draws = [self._draw(flight) for flight in flights if flight.chunk.samples]
+            self._samples = self._runner.sample(draws)
+            if not self._overlaps:
+                self._commit()
         self._grammars.exchange()
         outputs, self._outputs = self._outputs, []
         return outputs
@@ -213,8 +166,30 @@ class Engine:
                 del self._compiling[sequence_id]
                 self._scheduler.add(generation.sequence)
 
-    def _draw(self, generation: Generation) -> Draw:
-        draw, sequence_id = generation.draw(), generation.sequence.id
+    def _commit(self) -> None:
+        """Wait for the step whose sampling has been launched, if there is one."""
+        if self._samples is None:
+            return
+        rows, self._samples = iter(self._samples.result()), None
+        drawn, warmed = {}, []
+        for flight in self._scheduler.in_flight[0]:
+            sequence, sampled = flight.sequence, next(rows) if flight.chunk.samples else None
+            if flight.counts and sampled is not None:
+                drawn[sequence.id] = sampled
+            elif flight.counts and flight.chunk.stop == len(sequence.tokens):
+                warmed.append(sequence.id)
+        self._scheduler.commit({key: [sampled.token_id] for key, sampled in drawn.items()})
+        now = self._advance()
+        for key, sampled in drawn.items():
+            self._accept(self._generations[key], sampled, now)
+        for key in warmed:
+            self._emit(self._generations[key].abort("length", now))
+
+    def _draw(self, flight: Flight) -> Draw:
+        if not flight.counts:
+            return IGNORED
+        generation = self._generations[sequence_id := flight.sequence.id]
+        draw = generation.draw()
         if not generation.has_grammar:
             return draw
         return draw._replace(allowed=lambda: self._grammars.mask(sequence_id).bits)

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvgrove.engine.plan import Move, Plan
-from kvgrove.engine.sampler import Draw, Sampled, sample
+from kvgrove.engine.sampler import Draw, Samples
 from kvgrove.kernels.interface import Batch, KVPool
 from kvgrove.models.decoder import Decoder
 
@@ -20,10 +20,11 @@ class Runner:
         self._decoder = decoder
         self._pool = pool
         self._page_tokens = page_tokens
+        self._logits = self._sampled_ids = torch.empty(0)
 
     @torch.inference_mode()
-    def run(self, plan: Plan, draws: Sequence[Draw]) -> list[Sampled]:
-        """Compute the plan's chunks. `draws` has one entry for each chunk that samples."""
+    def forward(self, plan: Plan) -> None:
+        """Launch the plan's work. Every rank calls it with the same plan."""
         for copy in plan.copies:
             self._pool.copy_page(copy.source, copy.target, copy.tokens)
         chunks = plan.chunks
@@ -37,8 +38,25 @@ class Runner:
         token_ids = torch.tensor([token for chunk in chunks for token in chunk.token_ids])
         last_rows = batch.query_starts[1:] - 1
         sample_rows = torch.from_numpy(last_rows[[chunk.samples for chunk in chunks]]).long()
-        logits = self._decoder.forward(token_ids, batch, self._pool, sample_rows)
-        return sample(logits, draws) if draws else []
+        awaited = {
+            int(row): chunk.awaited_row
+            for row, chunk in zip(last_rows, chunks, strict=True)
+            if chunk.awaited_row is not None
+        }
+        if awaited:
+            group, device = self._decoder.group, self._decoder.backend.device
+            token_ids = token_ids.to(device)
+            if group.rank == 0:
+                token_ids[list(awaited)] = self._sampled_ids[list(awaited.values())]
+            token_ids = group.share(token_ids)
+        self._logits = self._decoder.forward(token_ids, batch, self._pool, sample_rows)
+
+    @torch.inference_mode()
+    def sample(self, draws: Sequence[Draw]) -> Samples:
+        """On the leader, once after each `forward`, with a draw for each chunk that samples."""
+        samples = Samples(self._logits, draws)
+        self._logits, self._sampled_ids = torch.empty(0), samples.token_ids
+        return samples
 
     def _move(self, move: Move, pages: list[int]) -> None:
         source = move.source

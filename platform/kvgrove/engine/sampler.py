@@ -41,6 +41,23 @@ class Sampled(NamedTuple):
     top: list[tuple[int, float]]
 
 
+# For a row whose sequence has ended meanwhile.
+IGNORED = Draw(Sampling(max_tokens=1, temperature=0), array("I"), 0)
+
+
+class Samples:
+    """One step's draws, which the device may still be making."""
+
+    def __init__(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+        self._sampled = sample(logits, draws)
+        token_ids = [each.token_id for each in self._sampled]
+        self.token_ids = torch.tensor(token_ids, dtype=torch.int64, device=logits.device)
+
+    def result(self) -> list[Sampled]:
+        """Waits for the device."""
+        return self._sampled
+
+
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sampled]:
     """One token for each row of float32 `logits` [rows, vocab], which are left unchanged."""
     if not draws:

@@ -139,4 +139,5 @@ def run_trial_step(
     runner = Runner(decoder, backend.kv_pool(shape, 1), shape.page_tokens)
     # One greedy row makes the sampler copy the logits of all the others.
     samplings = [*[sampling] * (sequences - 1), Sampling(max_tokens=1, temperature=0)]
-    runner.run(Plan([], chunks), [Draw(each, as_tokens([0]), 1) for each in samplings])
+    runner.forward(Plan([], chunks))
+    runner.sample([Draw(each, as_tokens([0]), 1) for each in samplings]).result()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvgrove.kernels.interface import Backend, Batch, HeadNorm, KVPool, Linear, Rotary, Vocabulary
 from kvgrove.models.config import ModelConfig
+from kvgrove.models.group import Group
 from kvgrove.models.rope import frequencies, rotary_at
 
 
@@ -34,6 +35,7 @@ class Decoder:
     ) -> None:
         self.config = config
         self.backend = backend
+        self.group = Group()
         self._embedding = embedding
         self._layers = layers
         self._final_norm = final_norm
