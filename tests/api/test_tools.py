@@ -207,6 +207,7 @@ def test_oversized_tools_and_arguments_are_refused_before_they_are_tokenised(htt
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": words}}
     for fields in (
         {"tools": [tool("f", description=words)]},
+        {"tools": [tool("f", remark=words)]},
         {"messages": [*HELLO, {"role": "assistant", "tool_calls": [call]}]},
     ):
         error = error_of(chat(http, **fields), 400)

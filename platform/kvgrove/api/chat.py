@@ -57,6 +57,7 @@ class ChatBody(CommonBody, kw_only=True):
     function_call: Literal["auto", "none"] | FunctionName = "auto"
     response_format: ResponseFormat | None = None
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    reasoning_effort: str | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     prompt_cache_options: PromptCacheOptions | None = None
@@ -115,12 +116,14 @@ def _conversation(body: ChatBody, terms: Terms) -> Conversation:
         what = "`add_generation_prompt: false` without `continue_final_message`"
         raise not_supported("add_generation_prompt", what)
     tools, choice = _legacy_tools(body) if body.is_legacy else _tools(body)
+    effort = body.reasoning_effort
+    thinking = {} if effort is None else {"enable_thinking": effort != "none"}
     return Conversation(
         messages,
         tuple(tools),
         choice,
         chat_input.read_format(body.response_format),
-        body.chat_template_kwargs,
+        thinking | body.chat_template_kwargs,
         body.continue_final_message,
     )
 

@@ -1,7 +1,5 @@
 """Turns a checked request into what the worker takes. It is slow, so it runs in a thread."""
 
-from collections.abc import Iterator
-
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
@@ -72,7 +70,7 @@ def prepare(
     )
     prompts, clamps, submitted_tokens = [], [], 0
     for prompt in request.prompts:
-        rendered = render(prompt, param, renderer, caller, context)
+        rendered = render(prompt, param, renderer, caller, context, stores=request.cache_store)
         token_ids = rendered.token_ids
         check_token_ids(param, token_ids, info)
         room_tokens = 0 if request.prompt_only else context.tokens - len(token_ids)
@@ -119,11 +117,17 @@ def _constrained(sampling: Sampling, conversation: Conversation, plan: ReplyPlan
 
 
 def render(
-    prompt: Prompt, param: str, renderer: Renderer, caller: Caller, context: ContextLimit
+    prompt: Prompt,
+    param: str,
+    renderer: Renderer,
+    caller: Caller,
+    context: ContextLimit,
+    *,
+    stores: bool = True,
 ) -> Rendered:
     """A prompt that leaves room for a reply, or a `Refusal`."""
     try:
-        rendered = _tokenise(prompt, param, renderer, caller, context)
+        rendered = _tokenise(prompt, param, renderer, caller, context, stores)
     except PromptError as error:
         raise Refusal(Cause.INVALID_VALUE, str(error), param) from error
     if not (tokens := len(rendered.token_ids)):
@@ -134,11 +138,16 @@ def render(
 
 
 def _tokenise(
-    prompt: Prompt, param: str, renderer: Renderer, caller: Caller, context: ContextLimit
+    prompt: Prompt,
+    param: str,
+    renderer: Renderer,
+    caller: Caller,
+    context: ContextLimit,
+    stores: bool,
 ) -> Rendered:
     if isinstance(prompt, list):
         return Rendered(prompt)
-    texts = [prompt] if isinstance(prompt, str) else list(_texts(prompt))
+    texts = [prompt] if isinstance(prompt, str) else _texts(prompt, renderer)
     chars = sum(map(len, texts))
     fewest_tokens = chars // renderer.max_token_bytes
     suspect_chars = max(_PIECE_CHARS, _USUAL_CHARS_PER_TOKEN * context.tokens)
@@ -149,17 +158,23 @@ def _tokenise(
         raise too_long(fewest_tokens, size, param, context)
     if isinstance(prompt, str):
         return Rendered(renderer.text(prompt))
-    return renderer.render(prompt, caller.prompt_hash_key, caller.terms.canonical_tools)
+    tenant_id = caller.tenant_id if stores else ""
+    return renderer.render(prompt, caller.prompt_hash_key, caller.terms.canonical_tools, tenant_id)
 
 
-def _texts(conversation: Conversation) -> Iterator[str]:
-    """What every template prints. Most drop the reasoning of earlier turns."""
-    for tool in conversation.tools:
-        yield tool.description or ""
-        yield msgspec.json.encode(tool.parameters).decode()
-    for message in conversation.messages:
-        yield message.content
-        yield from (call.arguments for call in message.tool_calls)
+def _texts(conversation: Conversation, renderer: Renderer) -> list[str]:
+    """Text that the prompt will hold, which is nearly all of it if it is long."""
+    messages, tools = conversation.messages, conversation.tools
+    optional = (
+        [(each.reasoning, each.name, each.tool_call_id, each.tool_calls) for each in messages],
+        [each.original or each for each in tools],
+        conversation.template_kwargs,
+    )
+    contents = [each.content for each in messages]
+    # Only the template can tell how much of these it prints.
+    if len(msgspec.json.encode(optional)) > max(_PIECE_CHARS, sum(map(len, contents))):
+        return [renderer.render_text(conversation)]
+    return contents
 
 
 def _fewest_tokens(text: str, renderer: Renderer, enough_tokens: int) -> int:
