@@ -46,10 +46,10 @@ class Contrast:
         if same == len(pieces):
             return None
         piece, agreed_tokens = pieces[same], pieces[same - 1].stop if same else 0
-        stop = self._repeated_samples_stop(found_tokens)
         # A first question that was also put to another system prompt is no change of this one.
-        if found_tokens <= piece.stop or self._same_messages != 1:
-            stop = max(stop, self._dialogue_stop)
+        if found_tokens > piece.stop and self._same_messages == 1:
+            return None
+        stop = max(self._repeated_samples_stop(found_tokens), self._dialogue_stop)
         offset = found_tokens if agreed_tokens <= found_tokens <= piece.stop else piece.start
         lost_tokens = stop - max(found_tokens, offset)
         return Divergence(*self._change(piece), offset, lost_tokens) if lost_tokens > 0 else None
