@@ -122,7 +122,7 @@ def test_the_client_does_not_import_torch():
 
 @pytest.fixture(scope="module")
 def kvgrove(tiny_model, tmp_path_factory):
-    with serve(tiny_model, tmp_path_factory.mktemp("bench"), "--kv-cache-tokens", 12288) as server:
+    with serve(tiny_model, tmp_path_factory.mktemp("bench"), "--kv-cache-tokens", 6144) as server:
         yield server
 
 
