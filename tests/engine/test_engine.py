@@ -5,6 +5,7 @@ import torch
 
 from kvgrove.errors import StartError
 from kvgrove.kernels import selection
+from kvgrove_radix.node import OPERATOR
 from tests.engine.driving import Driver
 from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE, make_model
 
@@ -131,7 +132,7 @@ def test_stats_charge_each_tenant_for_its_pages(tiny_model):
     stats = driver.engine.stats(0)
     assert (stats.cached_tokens, stats.held_tokens, stats.free_tokens) == (48, 32, 944)
     by_tenant = {name: (use.cached_tokens, use.held_tokens) for name, use in stats.tenants.items()}
-    assert by_tenant == {"idle": (48, 0), "busy": (0, 32)}
+    assert by_tenant == {OPERATOR.tenant_id: (0, 0), "idle": (48, 0), "busy": (0, 32)}
     assert stats.forward_tokens == 60
 
 
