@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from sqlalchemy import select, true
@@ -92,16 +93,17 @@ class CacheSettings:
         after_json = changed(before_json, settings)
         differences = [difference("settings", "", "", before_json, after_json)]
         plan_names = {row.id: row.name for row in await session.scalars(select(PlanRow))}
-        async with self._reserves.guarding(session, true()):
+        fields = chain(*tenants.values(), *plans.values())
+        async with self._reserves.guarding(session, true(), fields):
             differences += [edit_plan(change, row, values) for row, values in plans.items()]
             for row, values in tenants.items():
                 plan = plan_names.get(row.plan_id or "")
                 differences.append(edit_tenant(change, row, values, plan, plan))
         if made := await add_version(change, differences, after_json, reverts_to):
             details = {"before": differences[0].before, "after": differences[0].after}
-            details_of_version = {**details, "version": made.version, "reverts_to": reverts_to}
+            numbers = {"version": made.version, "reverts_to": reverts_to}
             action = "cache.update" if reverts_to is None else "cache.revert"
-            change.note(action, _SUBJECT, details_of_version, _SUBJECT)
+            change.note(action, _SUBJECT, {**details, **numbers}, _SUBJECT)
 
 
 async def _check_version(session: AsyncSession, expected: int | None) -> int:

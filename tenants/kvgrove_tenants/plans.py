@@ -54,7 +54,9 @@ class Plans:
     async def update(self, admin: Admin, name: str, changes: Mapping[str, object]) -> Plan:
         async with self._log.change(admin) as change:
             row = await names.require(change.session, PlanRow, name)
-            async with self._reserves.guarding(change.session, TenantRow.plan_id == row.id):
+            async with self._reserves.guarding(
+                change.session, TenantRow.plan_id == row.id, changes
+            ):
                 edited = edit_plan(change, row, changes)
             await add_version(change, [edited])
             return _plan_of(row)

@@ -1,7 +1,7 @@
 """Keeps each reserve within its tenant's cap, and their sum within the pool."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
@@ -49,12 +49,15 @@ class Reserves:
 
     @asynccontextmanager
     async def guarding(
-        self, session: AsyncSession, affected: ColumnElement[bool]
+        self, session: AsyncSession, affected: ColumnElement[bool], fields: Iterable[str]
     ) -> AsyncIterator[None]:
-        """Refuse what the block does to the `affected` tenants, if it makes anything worse.
+        """Refuse what the block does to `fields` of the `affected` tenants, if it adds a fault.
 
         `session` is a writer's, so no other change comes between the sums and the commit.
         """
+        if {"plan", *_FIELDS}.isdisjoint(fields):
+            yield
+            return
         before = await _census(session, affected)
         yield
         after = await _census(session, affected)

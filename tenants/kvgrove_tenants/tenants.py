@@ -66,7 +66,7 @@ class Tenants:
         plan = await _plan_named(change.session, values.get("plan"))
         row.plan_id = plan.id if plan else None
         row.wrapped_data_key = self._vault.new_data_key(row.id)
-        async with self._reserves.guarding(change.session, TenantRow.id == row.id):
+        async with self._reserves.guarding(change.session, TenantRow.id == row.id, values):
             change.session.add(row)
             await change.session.flush()
         change.record("tenant.create", name, row.id, None, _state(row, _name_of(plan)))
@@ -97,7 +97,7 @@ class Tenants:
             old_plan = plan = await _plan_of(change.session, row)
             if "plan" in changes:
                 plan = await _plan_named(change.session, changes["plan"])
-            async with self._reserves.guarding(change.session, TenantRow.id == row.id):
+            async with self._reserves.guarding(change.session, TenantRow.id == row.id, changes):
                 row.plan_id = plan.id if plan else None
                 values = _without_plan(changes)
                 edited = edit_tenant(change, row, values, _name_of(old_plan), _name_of(plan))

@@ -229,9 +229,12 @@ class CacheControl:
     def _update_shares(self, tenant_ids: Iterable[str]) -> set[str]:
         """Returns the tenants whose shares are not what they were."""
         changed = set()
+        made: dict[object, Share] = {}  # the tenants of a plan mostly have equal values
         for tenant_id in tenant_ids:
             values = self._directory.cache_values(tenant_id)
-            share = _DEFAULT_SHARE if values is None else share_of(values.in_effect)
+            in_effect = {} if values is None else values.in_effect
+            if (share := made.get(key := tuple(in_effect.items()))) is None:
+                share = made[key] = share_of(in_effect)
             if share != self._shares.pop(tenant_id, _DEFAULT_SHARE):
                 changed.add(tenant_id)
             if share != _DEFAULT_SHARE:

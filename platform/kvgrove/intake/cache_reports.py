@@ -129,8 +129,9 @@ def _report(
     operator = stats.tenants.get(OPERATOR.tenant_id, _UNMET)
     occupancy = {field: getattr(operator, field) for field in _Occupancy.__struct_fields__}
     pool = {k: v for k, v in structs.asdict(stats).items() if k in CacheReport.__struct_fields__}
+    pool |= {**settings.values, "tenants": named}
     return CacheReport(
-        **(pool | settings.values | {"tenants": named}),
+        **pool,
         version=version,
         sources=settings.sources,
         reserved_tokens=sum(
