@@ -244,7 +244,8 @@ class Settings:
         return self.data_dir.absolute() / "master.key"
 
     def for_engine(self, model_folder: Path) -> EngineSettings:
-        shared = {name for name in EngineSettings.__struct_fields__ if name != "model_folder"}
+        """What has no setting here keeps the engine's default."""
+        shared = _KINDS.keys() & EngineSettings.__struct_fields__
         values = {name: getattr(self, name) for name in shared}
         return EngineSettings(model_folder=str(model_folder), **values)
 
