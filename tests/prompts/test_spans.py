@@ -46,6 +46,15 @@ def test_spans_follow_what_the_template_trims_and_escapes(tmp_path):
     assert (changed["message", 1], changed["message", 3]) == ("Rain?", '\\n\\"a\\"\\n')
 
 
+def test_spans_survive_a_template_that_escapes_all_but_ascii(tmp_path):
+    renderer = renderer_for(tmp_path, ESCAPING.replace("tojson(", "tojson(ensure_ascii=true, "))
+    chat = tool_loop()
+    chat.messages[1] = Message("user", "\\ud8040\\ud805 \\ud804999\\ud805")
+    texts = texts_of(renderer, chat)
+    assert [json.loads(texts["tool", index]) for index in (0, 1)] == list(map(definition, TOOLS))
+    assert texts["message", 0] == "Be brief."
+
+
 def test_equal_messages_and_moved_tools_are_told_apart(tmp_path):
     yes = Message("user", "yes")
     chat = Conversation([Message("user", "no"), Message("assistant", "yes"), yes], TOOLS[:1])

@@ -164,7 +164,7 @@ def _check_tools_are_printed(
 
 def _spelt_anyhow(text: str) -> str:
     """Without what a template may trim or escape."""
-    return re.sub(r"\\[nrt]|\W", "", text)
+    return re.sub(r"\\(?:[nrt]|u[0-9a-f]{4})|[^A-Za-z0-9]", "", text)
 
 
 def _check_unicode(conversation: Conversation) -> None:

@@ -9,7 +9,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -21,7 +21,8 @@ from kvgrove.prompts.prefix import common_length
 
 _Json = dict[str, Any]
 _Owner = tuple[Literal["tool", "message"], int]
-_FLAG = re.compile("\ud804([0-9]+)\ud805")
+# A template may escape a flag, as it does all that is not ASCII.
+_FLAG = re.compile(r"(?:\ud804|\\ud804)([0-9]{1,9})(?:\ud805|\\ud805)")
 _INDENTS = (None, 4, 2)
 
 
@@ -72,6 +73,8 @@ class Locator:
         met: defaultdict[int, int] = defaultdict(int)
         previous: _Owner | None = None
         for number, place in places:
+            if number >= len(self._flags):  # a client's text spells an escaped flag
+                continue
             flag = self._flags[number]
             if met[number] < len(flag.indexes):
                 owner = flag.kind, flag.indexes[met[number]]
@@ -166,9 +169,9 @@ def _spellings(text: str) -> tuple[str, ...]:
 
 def _tool_reach(tool: _Json, function: _Json) -> Callable[[str, int], tuple[int, int]]:
     def reach(prompt: str, place: int) -> tuple[int, int]:
-        for indent in _INDENTS:
+        for ensure_ascii, indent in product((False, True), _INDENTS):
             for value in (tool, function):
-                printed = json_text.write(value, indent=indent)
+                printed = json_text.write(value, ensure_ascii, indent)
                 start = prompt.find(printed, max(place - len(printed), 0), place + len(printed))
                 if 0 <= start <= place:
                     return start, start + len(printed)
