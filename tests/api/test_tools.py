@@ -158,10 +158,10 @@ def test_a_format_is_enforced(http):
     assert ok(reply)["choices"][0]["message"]["content"] == '{"a": [1, null]}'
 
 
-def test_a_schema_without_end_runs_to_the_limit_or_is_refused(http):
+def test_a_schema_without_end_runs_to_the_limit(http):
     endless = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
     reply = chat(http, tools=[tool("f", endless)], tool_choice="required", max_tokens=60)
-    assert reply.status_code == 400 or ok(reply)["choices"][0]["finish_reason"] == "length"
+    assert ok(reply)["choices"][0]["finish_reason"] == "length"
 
 
 @pytest.mark.parametrize(

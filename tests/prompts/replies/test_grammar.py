@@ -172,6 +172,16 @@ def test_a_chain_of_references_too_long_for_an_ordinary_stack_compiles(folder):
     assert plan(folder, json_format=JsonFormat(chain(2000))).grammar
 
 
+def test_text_without_end_is_forced_a_token_at_a_time():
+    schema = {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}
+    conversation = Conversation(HELLO, json_format=JsonFormat(schema))
+    shape = reply_shape(ModelFormat(HERMES), conversation, "")
+    matcher = compile_grammar(TRIE, write_grammar(conversation, shape, False, lambda _: None))
+    for token_id in b'"aaa':
+        assert matcher.compute_logit_bias()[token_id]
+        matcher.consume_token(token_id)
+
+
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(folder):
     schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
     assert plan(folder, tools=(Tool("f", parameters=schema),), tool_choice=REQUIRED).grammar

@@ -11,6 +11,8 @@ from kvgrove.prompts.replies.schemas import Schema, SchemaError
 # Arguments are spaced as templates print them, so that a call is found cached in the next turn.
 _AS_TEMPLATES_PRINT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+_LOOKAHEAD_CHARS = 8192
+_MULTIPLYING = ('"pattern', '"minItems"', '"minProperties"', '"$ref"')
 _TERMINALS = r"""
 ANY: /(?s:.*)/
 GAP: /\n{1,2}/
@@ -71,7 +73,17 @@ def write_grammar(
         ]
     else:
         rules.append("start: answer")
-    return "\n".join(rules) + _TERMINALS
+    return _with_options("\n".join(rules) + _TERMINALS)
+
+
+def _with_options(source: str) -> str:
+    """llguidance looks ahead through text that is forced, to spell it as the tokenizer would.
+
+    That is turned off where a schema could force so much that looking would hold up a step.
+    """
+    if len(source) > _LOOKAHEAD_CHARS or any(word in source for word in _MULTIPLYING):
+        return f'%llguidance {{"no_forcing": true}}\n{source}'
+    return source
 
 
 def _arguments(tool: Tool, required: bool, check: Callable[[str], None]) -> Schema:
@@ -85,7 +97,7 @@ def _arguments(tool: Tool, required: bool, check: Callable[[str], None]) -> Sche
 def _checked(schema: Schema, options: object, check: Callable[[str], None]) -> Schema:
     schemas.check_bounds(schema)
     schema = schema | {"x-guidance": options}
-    check(f"start: {_json(schema)}")
+    check(_with_options(f"start: {_json(schema)}"))
     return schema
 
 
