@@ -131,6 +131,12 @@ def test_the_choice_limits_the_calls_and_never_changes_the_prompt(http):
     assert set(names(tool_choice=allowed("auto"))) == {"now"}
 
 
+def test_text_without_calls_runs_to_its_limit_under_ignore_eos(http):
+    fields = {"tool_choice": "none", "ignore_eos": True, "max_tokens": 20}
+    reply = ok(chat(http, **ASK | fields, messages=saying("Hi")))
+    assert reply["usage"]["completion_tokens"] == 20
+
+
 def test_a_strict_tool_overrules_the_model(http):
     messages = saying(written("f", '{"city": "Paris"}'))
     fields = {"tools": [tool("f", WEATHER, strict=True)], "parallel_tool_calls": False}

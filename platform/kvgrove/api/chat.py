@@ -156,7 +156,12 @@ class ChatReply(OpenAIReply):
 
     def whole_choice(self, choice: Delta) -> object:
         content = choice.text if choice.text or not choice.calls else None
-        message = {"role": "assistant", "content": content, "refusal": None, "annotations": []}
+        message: dict[str, object] = {
+            "role": "assistant",
+            "content": content,
+            "refusal": None,
+            "annotations": [],
+        }
         return self._choice(choice, "message", message | self._beside_content(choice))
 
     def first_chunk_choices(self, delta: Delta) -> list[object]:

@@ -108,26 +108,24 @@ def read_message(
         raise not_supported(f"{path}.audio")
     if message.role == "tool" and message.tool_call_id is None:
         raise invalid(f"{path}.tool_call_id", "is required in a message with the role `tool`")
-    content, reasoning = message.content, message.reasoning or message.reasoning_content
+    content = message.content
+    parts = [Part("text", content)] if isinstance(content, str) else content or []
+    # Nothing goes between parts, so where a client splits its text never changes the tokens.
+    text = "".join(_text(part, f"{path}.content[{at}]", terms) for at, part in enumerate(parts))
+    thinking = "".join(part.thinking or "" for part in parts)
     leases = [message.cache_control.seconds] if message.cache_control else []
-    if isinstance(parts := content, list):
-        # Nothing goes between parts, so where a client splits its text never changes the tokens.
-        content = "".join(
-            _text(part, f"{path}.content[{at}]", terms) for at, part in enumerate(parts)
-        )
-        reasoning = reasoning or "".join(part.thinking or "" for part in parts)
-        for part in parts:
-            if part.cache_control:
-                leases.append(part.cache_control.seconds)
-            if part.prompt_cache_breakpoint:
-                leases.append(part.prompt_cache_breakpoint.seconds(cache_options))
+    for part in parts:
+        if part.cache_control:
+            leases.append(part.cache_control.seconds)
+        if part.prompt_cache_breakpoint:
+            leases.append(part.prompt_cache_breakpoint.seconds(cache_options))
     return Message(
         _ROLES[message.role],
-        content or message.refusal or "",
+        text or message.refusal or "",
         tool_calls=_calls(message, path),
         tool_call_id=_LEGACY_CALL_ID if message.role == "function" else message.tool_call_id or "",
         name=message.name or "",
-        reasoning=reasoning or "",
+        reasoning=message.reasoning or message.reasoning_content or thinking,
         lease_seconds=longest(leases),
     )
 

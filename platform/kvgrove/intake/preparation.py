@@ -113,6 +113,8 @@ def _constrained(sampling: Sampling, conversation: Conversation, plan: ReplyPlan
     if conversation.tool_choice.mode == "required":
         # A stop could only keep the client from the call that it was promised.
         return replace(sampling, grammar=plan.grammar, stop=(), stop_token_ids=())
+    if sampling.ignore_eos and not plan.shape.names and conversation.json_format is None:
+        return sampling  # a benchmark's fixed length counts for more than keeping calls out of text
     return replace(sampling, grammar=plan.grammar)
 
 
