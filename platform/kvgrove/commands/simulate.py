@@ -130,7 +130,8 @@ def _with_assignments(setting: Setting, assignments: tuple[str, ...], trace: Tra
         name, _, field = target.rpartition(".")
         if not name or field not in _FIELDS:
             raise click.BadParameter(
-                f"{literal(assignment)} is not TENANT.FIELD=VALUE with one of {', '.join(_FIELDS)}.",
+                f"{literal(assignment)} is not TENANT.FIELD=VALUE. The fields are "
+                f"{', '.join(_FIELDS)}.",
                 param_hint="--set",
             )
         try:
@@ -171,7 +172,8 @@ def _sections(result: Simulation) -> Iterator[str]:
         if advice.setting == Setting():
             yield "No better setting was found."
         else:
-            yield f"Recommended, for PATCH /admin/cache: {literal(msgspec.to_builtins(advice.setting))}"
+            body = literal(msgspec.to_builtins(advice.setting))
+            yield f"Recommended, for PATCH /admin/cache: {body}"
             rates = [*advice.tenants.items(), ("(all)", advice.hit_rate)]
             yield table(
                 [["TENANT", "HIT RATE"], *([_printable(n), f"{rate:.2%}"] for n, rate in rates)]

@@ -111,7 +111,8 @@ class Replay:
     def run(self) -> Outcome:
         cache, leases = self.cache, self.cache.leases
         for number, event in enumerate(self._trace.events):
-            self._finish_until(event.at_seconds)
+            # The order of the trace holds even where its times go back.
+            self._finish_until(max(event.at_seconds, cache.pool.clock.seconds))
             self._advance(event.at_seconds)
             if isinstance(event, Request):
                 self._start(number, event)

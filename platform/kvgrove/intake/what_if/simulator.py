@@ -14,7 +14,6 @@ from kvgrove_radix.simulation.files import trace_lines
 from kvgrove_radix.simulation.report import Question, Simulation
 from kvgrove_radix.simulation.trace import Trace
 
-
 # What Python needs to start. The rest may hold secrets.
 _PASSED_ON = ("PYTHON", "LD_", "DYLD_", "HOME", "PATH")
 
@@ -58,6 +57,6 @@ def _converse(child: subprocess.Popen[bytes], trace: Trace, question: Question) 
         raise Refusal(
             Cause.INTERNAL,
             f"The simulation ended without an answer (status {child.returncode}). It may use "
-            f"{job.CPU_SECONDS} CPU seconds; `kvgrove simulate` on the exported trace has no limit.",
+            f"{job.CPU_SECONDS} CPU seconds; `kvgrove simulate` on the export has no limit.",
         )
     return msgspec.json.decode(report, type=Simulation)
