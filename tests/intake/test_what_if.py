@@ -114,6 +114,21 @@ def test_a_request_is_recorded_with_its_times_claims_and_stored_output(recorder)
     assert second.uncomputed_tokens == 14
 
 
+def test_the_choice_that_counts_comes_first_so_that_it_does_not_hit_its_siblings(recorder):
+    first = Finish(
+        reason="length",
+        cached_tokens=0,
+        computed_tokens=9,
+        output_tokens=0,
+        queue_ms=2.0,
+        prefill_ms=1.0,
+        output_ms=0.0,
+    )
+    finishes = [first, msgspec.structs.replace(first, queue_ms=1.0)]
+    admitted(recorder, "id-a", span(0, 9)).settled(finishes, [as_tokens()] * 2)
+    assert [event.counted for event in recorded(recorder)] == [True, False]
+
+
 def test_tenants_hashes_agree_only_on_what_is_published(recorder):
     for tenant_id, tokens in (("", 21), ("id-a", 40), ("id-b", 40)):
         settle(admitted(recorder, tenant_id, span(0, tokens)), tokens)

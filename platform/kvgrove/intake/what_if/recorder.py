@@ -140,7 +140,9 @@ class TraceRecorder:
             namespace = caching.namespace(tenant_id)
             # The last token that was sampled has no KV.
             symbols = self._published.symbols(namespace, prompt + output[:-1])
-            started_at = min(watch.admitted_at + finish.queue_ms / 1000, ended_at)
+            # Choices reach the worker a moment apart, and none starts before its prompt's first.
+            queue_ms = max(finish.queue_ms, finishes[index - choice].queue_ms)
+            started_at = min(watch.admitted_at + queue_ms / 1000, ended_at)
             running_seconds = (finish.prefill_ms + finish.output_ms) / 1000
             # Rounding must not make it overlap a request that was sent after its end.
             running_seconds = max(min(running_seconds, ended_at - started_at - 2e-6), 0.0)
