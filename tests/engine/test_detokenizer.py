@@ -61,11 +61,11 @@ def test_only_a_continuation_keeps_its_leading_space(tmp_path, style):
 
 
 def test_special_and_padding_tokens_give_no_text(tmp_path):
-    tokenizer = save_tokenizer(tmp_path, eos_token="<think>")
+    tokenizer = save_tokenizer(tmp_path, eos_token="<日 本>")
     detokenizer = Detokenizer(tmp_path)
-    token_ids = [*plain_ids(tokenizer, "</s><think>"), 100_000]
+    token_ids = [*plain_ids(tokenizer, "</s><日 本>"), 100_000]
     assert pieces(detokenizer, token_ids) == [""] * 4
-    assert list(map(detokenizer.token_bytes, token_ids)) == [b"</s>", b"<think>", b""]
+    assert list(map(detokenizer.token_bytes, token_ids)) == [b"</s>", "<日 本>".encode(), b""]
 
 
 def test_an_unknown_decoder_is_refused_by_name(tmp_path):

@@ -204,6 +204,7 @@ def test_a_call_format_that_cannot_be_read_is_refused_unless_the_call_is_forced(
     [
         ("Qwen-Qwen2.5-7B-Instruct", HERMES, None),
         ("Qwen-Qwen3-0.6B", HERMES, "<think>"),
+        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", HERMES, None),
         ("microsoft-Phi-3.5-mini-instruct", HERMES, None),
         ("meta-llama-Llama-3.1-8B-Instruct", LLAMA, None),
         ("meta-llama-Llama-3.2-3B-Instruct", LLAMA, None),
