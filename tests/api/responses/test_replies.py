@@ -7,6 +7,12 @@ import openai
 import pydantic
 import pytest
 
+from kvgrove.api.responses.body import ResponseBody, read_draft
+from kvgrove.api.responses.reply import ResponseReply
+from kvgrove.intake.generation import Delta
+from kvgrove.intake.limits import Limits
+from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove_tenants.terms import Terms
 from tests.api.calls import chat, error_of, ok
 from tests.api.responses.asking import (
     CLOCK,
@@ -15,6 +21,7 @@ from tests.api.responses.asking import (
     ask,
     cached,
     call_text,
+    read_events,
     respond,
     stream,
     text_of,
@@ -115,6 +122,20 @@ def test_a_call_that_is_cut_short_is_incomplete(http):
     assert respond(http, previous_response_id=last["response"]["id"], input="Go on.")["usage"]
 
 
+def test_a_failure_closes_the_open_item_and_ends_the_stream():
+    draft = read_draft(
+        json.dumps(DEFAULTS | {"stream": True}).encode(), ResponseBody, Limits(), Terms()
+    )
+    reply = ResponseReply(draft, "req_" + "0" * 32, store=True)
+    sent = reply.events([]) + reply.events([Delta(0, "Half a", [])])
+    events = read_events((sent + reply.failure(Refusal(Cause.DEADLINE, "Too late."))).decode())
+    assert outline(events)[-3:] == ["output_item.done", "error", "failed"]
+    assert events[-2]["code"] == "deadline_exceeded"
+    failed = events[-1]["response"]
+    assert (text_of(failed), failed["output"][0]["status"]) == ("Half a", "incomplete")
+    assert (failed["error"]["message"], failed["store"]) == ("Too late.", False)
+
+
 def test_an_empty_reply_is_still_a_message(http):
     response = respond(http, input=say(""))
     assert response["status"] == "completed"
@@ -137,8 +158,8 @@ def test_a_miss_is_explained_in_the_clients_own_places(http):
         return ok(http.get(f"/v1/requests/{reply.headers['x-request-id']}"))["cache"]["diverged_at"]
 
     diverged_at("Be brief. ", "Three. ")
-    assert "input[2]" in json.dumps(diverged_at("Be brief. ", "Four. "))
-    assert "instructions" in json.dumps(diverged_at("Say much. ", "Four. "))
+    assert diverged_at("Be brief. ", "Four. ") == "input[2]"
+    assert diverged_at("Say much. ", "Four. ") == "instructions"
 
 
 def test_prewarm_caches_the_prompt_and_generates_nothing(http):
