@@ -2,10 +2,7 @@
 
 from typing import Literal
 
-import msgspec
-from msgspec import UNSET, Struct, UnsetType, structs
-
-from kvgrove.protocol import Stats
+from msgspec import UNSET, Struct, UnsetType
 
 
 class Error(Struct):
@@ -127,9 +124,3 @@ class CompletionChoice(Struct):
 class Completion(_Reply):
     object: Literal["text_completion"]
     choices: list[CompletionChoice]
-
-
-CacheReport = msgspec.defstruct(
-    "CacheReport",
-    [(each.name, each.type) for each in structs.fields(Stats) if each.name != "query_id"],
-)
