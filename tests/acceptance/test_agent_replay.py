@@ -16,7 +16,7 @@ from tests.prompts.chats import for_transformers
 from tests.serving import serve
 from tests.tiny import make_model
 
-pytestmark = pytest.mark.acceptance
+pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(3600)]
 
 TEMPLATE = """
 {%- for m in messages %}<|im_start|>{{ m.role }}
