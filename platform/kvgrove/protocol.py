@@ -11,6 +11,7 @@ from kvgrove_radix.report import SessionReport, TenantReport
 from kvgrove_radix.rules import Rules
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
+KVType = Literal["auto", "fp8"]
 Kernels = Literal["auto", "reference", "cpu", "triton"]
 # `no_room`: the prompt cannot fit beside pins and other tenants' reserves, even if nothing ran.
 # `too_complex`: its grammar ran into a limit of llguidance's.
@@ -37,7 +38,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_num_seqs: int | None = None
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
-    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    kv_cache_dtype: KVType = "auto"
     tensor_parallel_size: int = 1
     async_scheduling: bool | None = None
     enforce_eager: bool = False

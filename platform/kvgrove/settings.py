@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from kvgrove.errors import StartError
-from kvgrove.protocol import DType, EngineSettings, Kernels
+from kvgrove.protocol import DType, EngineSettings, Kernels, KVType
 from kvgrove.tomlfile import read_toml
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules
@@ -157,10 +157,18 @@ class Settings:
     dtype: DType = _setting(
         "auto",
         _choice(*get_args(DType), half="float16", float="float32"),
-        "The type of weights and KV; auto is the checkpoint's.",
+        "The type of the weights; auto is the checkpoint's.",
     )
     kernels: Kernels = _setting(
         "auto", _choice(*get_args(Kernels)), "The kernel back end; auto is the fastest that works."
+    )
+    tensor_parallel_size: int = _setting(
+        1, _integer(1, 64), "The number of GPUs, or CPU processes, that the model is split over."
+    )
+    kv_cache_dtype: KVType = _setting(
+        "auto",
+        _choice(*get_args(KVType), fp8_e4m3="fp8"),
+        "The type of the KV pool; auto is --dtype, and fp8 (e4m3) takes one byte a value.",
     )
     kv_cache_tokens: int | None = _setting(
         None,
@@ -192,6 +200,10 @@ class Settings:
     enable_chunked_prefill: bool = _setting(
         True, SWITCH, "Split long prompts over steps, so that other streams keep moving."
     )
+    async_scheduling: bool | None = _setting(
+        None, SWITCH, "Plan each step while the one before runs. Default: on for a GPU."
+    )
+    enforce_eager: bool = _setting(False, SWITCH, "Use no CUDA graphs.")
     eviction_policy: str = _setting("elastic", _choice(*POLICIES), "Which cached pages go first.")
     max_pinned_fraction: float = _setting(
         Rules().max_pinned_fraction,
