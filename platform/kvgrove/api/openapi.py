@@ -21,6 +21,7 @@ Json = dict[str, Any]
 
 _JSON = "application/json"
 _BEARER = {"type": "http", "scheme": "bearer"}
+_EVENT = {"type": "object", "properties": {"event": {"type": "string"}, "data": {"type": "string"}}}
 _KEY_HEADER = {"type": "apiKey", "in": "header", "name": "x-api-key"}
 
 
@@ -139,7 +140,8 @@ def _success(handler: HTTPRouteHandler, operation: Operation, schemas: _Schemas)
     if reply not in (type(None), str):
         content[_JSON] = {"schema": schemas.of(reply)}
     if operation.text_type:
-        content[operation.text_type] = {"schema": {"type": "string"}}
+        streams = operation.text_type == "text/event-stream"
+        content[operation.text_type] = {"schema": _EVENT if streams else {"type": "string"}}
     # An inference handler returns an ASGI app, which sets its own status.
     status = 200 if operation.reply else handler.status_code
     return {str(status): {"description": "Success", **({"content": content} if content else {})}}
