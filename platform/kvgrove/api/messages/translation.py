@@ -103,5 +103,5 @@ def _tool_choice(choice: ToolUseChoice | None) -> ToolChoice:
         if choice.name is None:
             raise invalid("tool_choice.name", "is required")
         return ToolChoice("required", (choice.name,), parallel=False)
-    mode = "required" if choice.type == "any" else choice.type
-    return ToolChoice(mode, parallel=not choice.disable_parallel_tool_use)
+    parallel = not choice.disable_parallel_tool_use
+    return ToolChoice("required" if choice.type == "any" else choice.type, parallel=parallel)
