@@ -16,6 +16,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # Threads that spin while they wait for a core would slow every worker many times over.
+        os.environ["OMP_NUM_THREADS"] = "1"
     # Triton picks compiling or interpreting when it is imported, and torch may import it early.
     if not config.getoption("--gpu"):
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")

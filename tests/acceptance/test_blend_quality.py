@@ -17,13 +17,14 @@ DEFAULT = Terms().blend_recompute_fraction
 POOL_TOKENS = 65_536
 QUESTIONS = 200
 AT_ONCE = 6  # reservations
+# Hard to guess, and behind the part that is recomputed by default.
 FIELDS = {
-    "origin": "origin airport",
-    "destination": "destination airport",
-    "cabin": "cabin",
-    "flight_type": "flight type",
-    "user_id": "user id",
-    "created_at": "creation time",
+    "first flight number": lambda found: found["flights"][0]["flight_number"],
+    "date of the first flight": lambda found: found["flights"][0]["date"],
+    "first name of the first passenger": lambda found: found["passengers"][0]["first_name"],
+    "date of birth of the first passenger": lambda found: found["passengers"][0]["dob"],
+    "payment id": lambda found: found["payment_history"][0]["payment_id"],
+    "creation time": lambda found: found["created_at"][:10],
 }
 
 
@@ -67,8 +68,8 @@ class Examiner:
         ]
         asked = {}
         for response, field in questions:
-            question = Message("user", f"What is the {FIELDS[field]} of the reservation?")
-            opening = Message("assistant", f'The {FIELDS[field]} is "')
+            question = Message("user", f"What is the {field} of the reservation?")
+            opening = Message("assistant", f'The {field} is "')
             conversation = looked_up(history, response, question, opening)
             length = len(self.renderer.text(expected(response, field)))
             options = {"session_id": "round", "blend_recompute_fraction": fraction}
@@ -78,16 +79,11 @@ class Examiner:
         replies = {key: self.driver.replies[each] for key, each in asked.items()}
         blended = {key[0] for key, reply in replies.items() if reply.finish.blended_tokens}
         assert blended == ({response for response, _ in questions} if fraction < 1 else set())
-        return [
-            key
-            for key, reply in replies.items()
-            if expected(*key) in reply.text.lower().replace("_", " ")
-        ]
+        return [key for key, reply in replies.items() if expected(*key) in reply.text]
 
 
 def expected(response, field):
-    value = json.loads(response)[field]
-    return (value[:10] if field == "created_at" else value).lower().replace("_", " ")
+    return FIELDS[field](json.loads(response))
 
 
 def test_blended_responses_answer_as_exact_ones_do(real_model, shared_data, monkeypatch):
