@@ -9,11 +9,15 @@ from kvgrove.settings import Settings
 
 
 def loaded(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> str:
+    ranks = info.tensor_parallel_size
+    split = f", the first of {ranks} tensor-parallel ranks" if ranks > 1 else ""
+    kv_type = "" if info.kv_cache_dtype == "auto" else f" in {info.kv_cache_dtype}"
     lines = [
         f"Model:    {settings.model} ({info.architecture}, {info.dtype})",
         f"Hash:     {info.checkpoint}",
-        f"Kernels:  {info.kernels} on {info.device}",
-        f"KV pool:  {info.capacity_tokens:,} tokens, up to {info.context_tokens:,} a request",
+        f"Kernels:  {info.kernels} on {info.device}{split}",
+        f"KV pool:  {info.capacity_tokens:,} tokens{kv_type}, "
+        f"up to {info.context_tokens:,} a request",
     ]
     if settings.served_model_name:
         lines.append(f"Names:    {', '.join(settings.served_model_name)}")

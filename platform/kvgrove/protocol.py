@@ -193,6 +193,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     capacity_tokens: int
     max_num_batched_tokens: int
     max_num_seqs: int
+    kv_cache_dtype: KVType = "auto"
+    tensor_parallel_size: int = 1  # `device` and `kernels` are those of rank 0
     notes: tuple[str, ...] = ()  # what the operator should know, such as a fallback that was taken
 
     @property
@@ -205,7 +207,9 @@ class Ready(Struct, frozen=True, tag=True):
     info: ModelInfo
 
 
-class StartFailed(Struct, frozen=True, tag=True):
+class Failed(Struct, frozen=True, tag=True):
+    """A worker's last event, for the operator: why it cannot start, or cannot go on."""
+
     message: str
 
 
@@ -274,4 +278,4 @@ class Stats(Answer, frozen=True, kw_only=True):
 AnyQuery = StatsQuery | CacheQuery | Configure | Unpin | Purge | SessionsQuery | SessionQuery
 AnyAnswer = Answer | Stats | CacheAnswer | Sessions | Purged
 Command = Submit | Cancel | AnyQuery
-Event = Ready | StartFailed | Output | AnyAnswer
+Event = Ready | Failed | Output | AnyAnswer

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from kvgrove.errors import StartError
+from kvgrove.models.sharding import MAX_RANKS
 from kvgrove.protocol import DType, EngineSettings, Kernels, KVType
 from kvgrove.tomlfile import read_toml
 from kvgrove_radix.policies import POLICIES
@@ -163,7 +164,9 @@ class Settings:
         "auto", _choice(*get_args(Kernels)), "The kernel back end; auto is the fastest that works."
     )
     tensor_parallel_size: int = _setting(
-        1, _integer(1, 64), "The number of GPUs, or CPU processes, that the model is split over."
+        1,
+        _integer(1, MAX_RANKS),
+        "The number of GPUs, or CPU processes, that the model is split over.",
     )
     kv_cache_dtype: KVType = _setting(
         "auto",

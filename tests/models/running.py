@@ -17,8 +17,8 @@ def load(folder, dtype=torch.float32):
 
 
 def new_pool(decoder, pages):
-    config = decoder.config
-    shape = KVShape(config.layers, config.heads, config.kv_heads, config.head_dim, PAGE_TOKENS)
+    config, shard = decoder.config, decoder.shard
+    shape = KVShape(config.layers, shard.heads, shard.kv_heads, config.head_dim, PAGE_TOKENS)
     return decoder.backend.kv_pool(shape, pages)
 
 

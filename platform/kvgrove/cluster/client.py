@@ -23,6 +23,7 @@ from kvgrove.protocol import (
     Configure,
     EngineSettings,
     Event,
+    Failed,
     Finish,
     ModelInfo,
     Output,
@@ -33,7 +34,6 @@ from kvgrove.protocol import (
     SessionQuery,
     Sessions,
     SessionsQuery,
-    StartFailed,
     Stats,
     StatsQuery,
     Submit,
@@ -110,6 +110,7 @@ class WorkerClient:
         self.alive = True
         self._process = process
         self._channel = channel
+        self._failure = ""
         self._ids = itertools.count(1)
         self._sequences: dict[int, _OpenSequence] = {}
         self._queries: dict[int, asyncio.Future[Answer]] = {}
@@ -138,7 +139,7 @@ class WorkerClient:
                             "replaced, start again."
                         )
                     return cls(process, channel, info)
-                case [StartFailed(message)]:
+                case [*_, Failed(message)]:
                     raise StartError(message)
             cause = await asyncio.to_thread(process.cause_of_death)
             raise StartError(f"While loading the model, the worker {cause}.")
@@ -214,7 +215,8 @@ class WorkerClient:
     async def died(self) -> str:
         """Wait for the worker's end, and say for the operator what happened to it."""
         await asyncio.shield(self._listener)
-        return f"The worker {await asyncio.to_thread(self._process.cause_of_death)}."
+        cause = await asyncio.to_thread(self._process.cause_of_death)
+        return self._failure or f"The worker {cause}."
 
     async def close(self) -> None:
         """End the worker. Sequences that are still open finish with an error."""
@@ -245,6 +247,8 @@ class WorkerClient:
                         answer = self._queries.get(event.query_id)
                         if answer is not None and not answer.done():
                             answer.set_result(event)
+                    elif isinstance(event, Failed):
+                        self._failure = event.message
         finally:
             self.alive = False
             self._channel.close()

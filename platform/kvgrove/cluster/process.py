@@ -1,10 +1,11 @@
-"""The worker as a child process: how it starts, and what to tell the operator when it ends."""
+"""A worker or a rank as a child process: how it starts, and what to say when it ends."""
 
 import os
 import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 
 # A process closes its socket a moment before its exit status can be read.
 _EXIT_WAIT_SECONDS = 5
@@ -18,13 +19,14 @@ class WorkerProcess:
     It imports the engine straight away and then waits for its settings, so start it early.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, module: str = "kvgrove.cluster.worker", files: Sequence[int] = ()) -> None:
+        """`files` are descriptors that it gets too, under the same numbers."""
         self.socket, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(
                 # -P keeps the current folder off the module path.
-                [sys.executable, "-P", "-m", "kvgrove.cluster.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                pass_fds=[theirs.fileno(), *files],
                 stdin=subprocess.DEVNULL,
                 env={name: text for name, text in os.environ.items() if name not in _SECRETS},
                 # Outside the terminal's foreground group, Ctrl-C never reaches it.

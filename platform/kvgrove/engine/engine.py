@@ -19,6 +19,7 @@ from kvgrove.engine.detokenizer import Detokenizer
 from kvgrove.engine.generation import Generation
 from kvgrove.engine.grammar_messages import Mask
 from kvgrove.engine.grammars import Grammars
+from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.sampler import IGNORED, Draw, Sampled, Samples
 from kvgrove.engine.scheduler import Flight, Scheduler
@@ -52,6 +53,7 @@ class Engine:
         clock: Callable[[], float] = time.monotonic,
         *,
         overlaps: bool = False,
+        announce: Callable[[Plan], None] = lambda plan: None,
     ) -> None:
         """With `overlaps`, a step is planned and begun before the one before it is committed."""
         self.info = info
@@ -65,6 +67,7 @@ class Engine:
         self._compiling: dict[int, Generation] = {}  # the scheduler does not have these yet
         self._outputs: list[Output] = []
         self._overlaps = overlaps
+        self._announce = announce  # to the other ranks
         self._samples: Samples | None = None  # of the step that is yet to be committed
         self._steps = 0
         self._forward_tokens = 0
@@ -102,6 +105,7 @@ class Engine:
             for chunk in plan.chunks:
                 self._generations[chunk.sequence_id].mark_scheduled(now)
                 self._forward_tokens += chunk.new_tokens
+            self._announce(plan)
             self._runner.forward(plan)
         self._commit()
         if plan.chunks:

@@ -1,43 +1,77 @@
-"""Builds an engine from its settings."""
+"""Builds an engine, or the runner of a rank that follows one, from its settings."""
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from kvgrove.engine import sizing
+from kvgrove.engine import ranks, sizing
 from kvgrove.engine.detokenizer import Detokenizer
 from kvgrove.engine.engine import Engine
 from kvgrove.engine.grammar_messages import Setup
 from kvgrove.engine.grammars import Grammars
+from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.scheduler import Scheduler
-from kvgrove.kernels.interface import KVShape
+from kvgrove.kernels.interface import Backend, KVShape
 from kvgrove.kernels.selection import select_backend
 from kvgrove.models.checkpoint import load_decoder
-from kvgrove.models.config import read_config
+from kvgrove.models.config import ModelConfig, read_config
 from kvgrove.models.identity import CheckpointHash
-from kvgrove.protocol import (
-    EngineSettings,
-    ModelInfo,
-)
+from kvgrove.protocol import EngineSettings, ModelInfo
 from kvgrove_radix.cache import NoPrefixCache, PrefixCache
 from kvgrove_radix.rules import Rules
 
 
+@dataclass(frozen=True)
+class _Rank:
+    runner: Runner
+    backend: Backend
+    pages: int
+    notes: list[str]
+
+
 @sizing.refusing_what_does_not_fit()
-def load_engine(settings: EngineSettings) -> Engine:
-    """Raises StartError for whatever the operator can fix."""
+def _load_rank(
+    settings: EngineSettings, config: ModelConfig, rank: int, meeting_file: str
+) -> _Rank:
+    """Every rank runs this, and all that has a collective before the first plan belongs here."""
+    settings = ranks.take_place(settings, rank)
+    backend, notes = select_backend(settings, config.dtype)
+    group = ranks.join(rank, settings.tensor_parallel_size, meeting_file, backend.device)
+    decoder = load_decoder(Path(settings.model_folder), config, backend, group)
+    group.least(0)  # free memory is measured once every rank has its weights
+
+    shard, page_tokens = decoder.shard, settings.block_size
+    shape = KVShape(config.layers, shard.heads, shard.kv_heads, config.head_dim, page_tokens)
+    pages = sizing.pool_pages(settings, config, backend, decoder, shape)
+    runner = Runner(decoder, backend.kv_pool(shape, pages), page_tokens)
+    return _Rank(runner, backend, pages, notes)
+
+
+def load_follower(settings: EngineSettings, rank: int, meeting_file: str) -> Runner:
+    config = read_config(Path(settings.model_folder))
+    return _load_rank(settings, config, rank, meeting_file).runner
+
+
+def load_engine(
+    settings: EngineSettings,
+    meeting_file: str = "",
+    announce: Callable[[Plan], None] = lambda plan: None,
+) -> Engine:
+    """Raises StartError for whatever the operator can fix.
+
+    With several ranks, the others must be loading too, and `announce` sends them each plan.
+    """
     folder = Path(settings.model_folder)
     checkpoint = CheckpointHash(folder)
     config = read_config(folder)
     max_model_len = sizing.max_model_len(settings, config)
-    backend, notes = select_backend(settings, config.dtype)
     detokenizer = Detokenizer(folder)
-    decoder = load_decoder(folder, config, backend)
+    leader = _load_rank(settings, config, 0, meeting_file)
+    backend, pages, notes = leader.backend, leader.pages, leader.notes
 
     page_tokens = settings.block_size
-    shape = KVShape(config.layers, config.heads, config.kv_heads, config.head_dim, page_tokens)
-    pages = sizing.pool_pages(settings, config, backend, decoder, shape)
-    runner = Runner(decoder, backend.kv_pool(shape, pages), page_tokens)
     cache_type = PrefixCache if settings.enable_prefix_caching else NoPrefixCache
     cache = cache_type(pages, page_tokens, Rules(settings.eviction_policy), os.urandom(32))
     limits = sizing.step_limits(settings, backend.device)
@@ -60,6 +94,8 @@ def load_engine(settings: EngineSettings) -> Engine:
         capacity_tokens=pages * page_tokens,
         max_num_batched_tokens=limits.step_tokens,
         max_num_seqs=limits.running_sequences,
+        kv_cache_dtype=settings.kv_cache_dtype,
+        tensor_parallel_size=settings.tensor_parallel_size,
         notes=tuple(notes),
     )
     eos_token_ids = config.eos_token_ids
@@ -68,4 +104,13 @@ def load_engine(settings: EngineSettings) -> Engine:
     if overlaps is None:
         overlaps = backend.device.type == "cuda"
     scheduler = Scheduler(cache, limits)
-    return Engine(info, scheduler, runner, detokenizer, eos_token_ids, grammars, overlaps=overlaps)
+    return Engine(
+        info,
+        scheduler,
+        leader.runner,
+        detokenizer,
+        eos_token_ids,
+        grammars,
+        overlaps=overlaps,
+        announce=announce,
+    )

@@ -13,9 +13,14 @@ class Group:
         """The sum over the ranks, on each. It may overwrite `partial`."""
         return partial
 
+    def gather(self, part: Tensor) -> Tensor:
+        """Every rank's part, stacked in their order, on each."""
+        return part[None]
+
     def share(self, values: Tensor) -> Tensor:
         """The leader's tensor on each rank. The others pass one of its shape to be filled."""
         return values
 
     def least(self, value: int) -> int:
+        """The smallest of the ranks' values. It waits for them all."""
         return value

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvgrove.errors import StartError
 from kvgrove.models.files import convert, read_object
+from kvgrove.models.sharding import Part
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -29,14 +31,20 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it: "BF16"
 
-    def read(self) -> Tensor:
+    def read(self, part: Part) -> Tensor:
         """The tensor may map its file until it is dropped.
 
         Each read opens the file anew: one mapping for all would keep every page read resident.
         """
         with _open(self.path) as file:
-            tensor: Tensor = file.get_tensor(self.name)
-        return tensor
+            if part.shape == self.shape:
+                tensor: Tensor = file.get_tensor(self.name)
+            elif part.kept:
+                index = [slice(None)] * part.dim + [slice(part.kept.start, part.kept.stop)]
+                tensor = file.get_slice(self.name)[tuple(index)]
+            else:
+                tensor = torch.empty(part.shape)
+        return tensor.contiguous()
 
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:

@@ -1,0 +1,54 @@
+"""Gives each rank its device or its share of the CPU, and joins it to the others."""
+
+import sys
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from kvgrove.errors import StartError
+from kvgrove.models.config import read_config
+from kvgrove.models.group import Group
+from kvgrove.models.sharding import Shard
+from kvgrove.protocol import EngineSettings
+
+
+def check_ranks(settings: EngineSettings) -> None:
+    """Raises StartError for a size that the model or the machine cannot have. Loads nothing."""
+    size = settings.tensor_parallel_size
+    Shard(read_config(Path(settings.model_folder)), 0, size)
+    if sys.platform != "linux":
+        raise StartError("A --tensor-parallel-size above 1 needs Linux.")
+    first = _first_gpu(settings)
+    if first is not None and first + size > torch.cuda.device_count():
+        raise StartError(
+            f"--tensor-parallel-size is {size}, which needs cuda:{first} to "
+            f"cuda:{first + size - 1}, but torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()} CUDA devices."
+        )
+
+
+def take_place(settings: EngineSettings, rank: int) -> EngineSettings:
+    """The settings with this rank's device. Call it once, before choosing a back end."""
+    size = settings.tensor_parallel_size
+    if size == 1:
+        return settings
+    torch.set_num_threads(max(torch.get_num_threads() // size, 1))
+    first = _first_gpu(settings)
+    return replace(settings, device="cpu" if first is None else f"cuda:{first + rank}")
+
+
+def join(rank: int, size: int, meeting_file: str, device: torch.device) -> Group:
+    if size == 1:
+        return Group()
+    if not meeting_file:
+        raise ValueError("Only a worker process can start several ranks.")
+    from kvgrove.models.distributed import DistributedGroup
+
+    return DistributedGroup(rank, size, meeting_file, device)
+
+
+def _first_gpu(settings: EngineSettings) -> int | None:
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return None
+    return int(settings.device.partition(":")[2] or 0)
