@@ -138,6 +138,12 @@ def read_config(folder: Path) -> ModelConfig:
         raise StartError(f"The model folder {folder} {problem}.")
     if not path.exists():
         raise StartError(f"{folder} has no config.json, so it is not a transformers model folder.")
+    return read_config_file(path)
+
+
+def read_config_file(path: Path) -> ModelConfig:
+    """End tokens may also come from the files beside it."""
+    folder = path.parent
     raw = read_object(path)
     family = _family(raw, path)
     for key, neutral in _NEUTRAL_VALUES.items():
