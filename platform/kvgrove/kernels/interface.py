@@ -15,6 +15,17 @@ from torch import Tensor
 
 Linear = Callable[[Tensor], Tensor]  # [T, in] -> [T, out]; T may be 0
 
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+
+
+@dataclass(frozen=True, eq=False)
+class KVScales:
+    """An fp8 pool stores x as the e4m3 nearest to x / scale, saturating at FP8_MAX."""
+
+    keys: Tensor  # [layers, KH], float32, positive, on the host
+    values: Tensor
+
 
 @dataclass(frozen=True)
 class KVShape:
@@ -23,6 +34,7 @@ class KVShape:
     kv_heads: int
     head_dim: int
     page_tokens: int
+    fp8_scales: KVScales | None = None  # without them, KV has the type of the weights
 
 
 @dataclass(frozen=True)
@@ -93,6 +105,18 @@ class Attention(ABC):
         """
 
 
+class FixedAttention(Attention):
+    """For steps of a fixed number of sequences with one token each.
+
+    What `rotate_and_write` and `attend` launch can be captured in a CUDA graph: it depends on the
+    batch only through device buffers that never move.
+    """
+
+    @abstractmethod
+    def load(self, batch: Batch) -> None:
+        """Refill the buffers, outside the graph and before the step. Rows may share a slot."""
+
+
 class KVPool(ABC):
     """Pages of keys and values, in a layout that only the back end knows."""
 
@@ -106,6 +130,10 @@ class KVPool(ABC):
 
     @abstractmethod
     def attention(self, batch: Batch) -> Attention: ...
+
+    def fixed_attention(self, rows: int, table_pages: int) -> FixedAttention | None:
+        """For batches of `rows` sequences of at most `table_pages` pages; None if it is no gain."""
+        return None
 
 
 class Vocabulary(ABC):
@@ -125,16 +153,19 @@ class Backend(ABC):
 
     name: str
     device: torch.device
-    dtype: torch.dtype  # of matrices and of KV
+    dtype: torch.dtype  # of matrices, and of KV that is not fp8
     activation_dtype: torch.dtype
 
     def vector(self, weight: Tensor) -> Tensor:
         """A norm's weight, as the other operations take it."""
         return weight.to(self.dtype).to(self.device, self.activation_dtype, copy=True)
 
+    def kv_dtype(self, shape: KVShape) -> torch.dtype:
+        return self.dtype if shape.fp8_scales is None else FP8
+
     def page_bytes(self, shape: KVShape) -> int:
         values = 2 * shape.layers * shape.kv_heads * shape.head_dim * shape.page_tokens
-        return values * self.dtype.itemsize
+        return values * self.kv_dtype(shape).itemsize
 
     @abstractmethod
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:

@@ -1,5 +1,6 @@
 """The back end that defines what each operation means, in plain torch on any device."""
 
+import copy
 from functools import cached_property, partial
 
 import numpy as np
@@ -9,9 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvgrove.kernels.interface import (
+    FP8,
+    FP8_MAX,
     Attention,
     Backend,
     Batch,
+    FixedAttention,
     HeadNorm,
     KVPool,
     KVShape,
@@ -77,27 +81,50 @@ class ReferencePool(KVPool):
     def __init__(
         self, shape: KVShape, pages: int, device: torch.device, dtype: torch.dtype
     ) -> None:
+        """`dtype` is that of the activations, and of the storage unless the shape asks for fp8."""
         self.shape = shape
-        slots = pages * shape.page_tokens
+        self.dtype = dtype
+        self.scales: Tensor | None = None  # [2, layers, KH], float32: of keys, then of values
+        if shape.fp8_scales is not None:
+            self.scales = torch.stack((shape.fp8_scales.keys, shape.fp8_scales.values)).to(device)
         self.storage = torch.empty(
-            (2, shape.layers, slots, shape.kv_heads, shape.head_dim), device=device, dtype=dtype
+            (2, shape.layers, pages * shape.page_tokens, shape.kv_heads, shape.head_dim),
+            device=device,
+            dtype=dtype if self.scales is None else FP8,
         )
         self.keys = self.storage[0].unbind()  # by layer: [slots, KH, D]
         self.values = self.storage[1].unbind()
 
     def copy_page(self, source: int, target: int, tokens: int) -> None:
         if source != target:
-            pages = torch.unflatten(self.storage, 2, (-1, self.shape.page_tokens))
+            pages = torch.unflatten(indexable(self.storage), 2, (-1, self.shape.page_tokens))
             pages[:, :, target, :tokens] = pages[:, :, source, :tokens]
 
     def move(self, sources: NDArray[np.int64], targets: NDArray[np.int64], turn: Rotary) -> None:
-        device = self.storage.device
-        moved = self.storage.index_select(2, torch.from_numpy(sources).to(device))
-        moved[0] = rotate(moved[0], turn)
-        self.storage.index_copy_(2, torch.from_numpy(targets).to(device), moved)
+        storage = indexable(self.storage)
+        moved = storage.index_select(2, torch.from_numpy(sources).to(storage.device))
+        turn_stored_keys(moved[0].view(self.storage.dtype), turn)
+        storage.index_copy_(2, torch.from_numpy(targets).to(storage.device), moved)
 
     def attention(self, batch: Batch) -> Attention:
         return ReferenceAttention(self, batch)
+
+    def fixed_attention(self, rows: int, table_pages: int) -> FixedAttention | None:
+        # Its launches depend on the contexts' lengths, so a GPU could not replay them.
+        on_host = self.storage.device.type == "cpu"
+        return ReferenceFixedAttention(self, rows, table_pages) if on_host else None
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        for part, heads in enumerate((keys, values)):
+            if self.scales is not None:
+                heads = to_fp8(heads.float() / self.scales[part, layer, :, None])
+            indexable(self.storage[part, layer]).index_copy_(0, slots, indexable(heads))
+
+    def read(self, part: int, layer: int, slots: Tensor) -> Tensor:
+        """Keys (part 0) or values (part 1): [slots, KH, D], float32."""
+        stored = indexable(self.storage[part, layer]).index_select(0, slots)
+        heads = stored.view(self.storage.dtype).float()
+        return heads if self.scales is None else heads.mul_(self.scales[part, layer, :, None])
 
 
 class ReferenceAttention(Attention):
@@ -129,8 +156,7 @@ class ReferenceAttention(Attention):
         return output.flatten(1)
 
     def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        self._pool.keys[layer].index_copy_(0, self._slots, keys)
-        self._pool.values[layer].index_copy_(0, self._slots, values)
+        self._pool.write(layer, self._slots, keys, values)
 
     @cached_property
     def _context_slots(self) -> list[Tensor]:
@@ -160,7 +186,7 @@ class ReferenceAttention(Attention):
         output = torch.zeros_like(grouped)
         for start in range(0, context, step):
             block = slots[start : start + step]
-            keys = self._pool.keys[layer].index_select(0, block).float()
+            keys = self._pool.read(0, layer, block)
             scores = torch.bmm(grouped, keys.permute(1, 2, 0))  # [KH, rows * group, keys]
             if start + len(block) - 1 > first_position:
                 future = torch.ones((rows, len(block)), dtype=torch.bool, device=block.device)
@@ -172,11 +198,39 @@ class ReferenceAttention(Attention):
             decay = peak.sub_(new_peak).exp_()
             scores.sub_(new_peak).exp_()
             total.mul_(decay).add_(scores.sum(2, keepdim=True))
-            values = self._pool.values[layer].index_select(0, block).float()
+            values = self._pool.read(1, layer, block)
             output.mul_(decay).baddbmm_(scores, values.transpose(0, 1))
             peak = new_peak
             del keys, scores, values  # or two blocks would be alive at once
         return output.div_(total).view(kv_heads, rows, -1, head_dim).transpose(0, 1).flatten(1, 2)
+
+
+class ReferenceFixedAttention(FixedAttention):
+    """Holds its callers to the contract, so that the logic around graphs can run on a CPU."""
+
+    _step: Attention
+
+    def __init__(self, pool: ReferencePool, rows: int, table_pages: int) -> None:
+        self._pool = pool
+        self._rows = rows
+        self._table_pages = table_pages
+
+    def load(self, batch: Batch) -> None:
+        sequences, pages = batch.page_tables.shape
+        if not sequences == len(batch.positions) == self._rows or pages > self._table_pages:
+            raise ValueError(
+                f"expected {self._rows} sequences of one token and up to {self._table_pages} "
+                f"pages, got {sequences} with {len(batch.positions)} tokens and {pages} pages"
+            )
+        self._step = ReferenceAttention(self._pool, copy.deepcopy(batch))
+
+    def rotate_and_write(
+        self, layer: int, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
+    ) -> Tensor:
+        return self._step.rotate_and_write(layer, qkv, rotary, norm)
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        return self._step.attend(layer, queries)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -189,3 +243,19 @@ def rotate(x: Tensor, rotary: Rotary) -> Tensor:
     cos, sin = rotary.cos[:, None], rotary.sin[:, None]
     low, high = x.float().chunk(2, dim=-1)
     return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1).to(x.dtype)
+
+
+def turn_stored_keys(keys: Tensor, rotary: Rotary) -> None:
+    """Rotate in place. A head's fp8 scale is the same before and after, so it plays no part."""
+    turned = rotate(keys.float(), rotary)
+    keys.copy_(to_fp8(turned) if keys.dtype == FP8 else turned)
+
+
+def to_fp8(x: Tensor) -> Tensor:
+    """Saturates, where the cast alone may give NaN."""
+    return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def indexable(stored: Tensor) -> Tensor:
+    """The same memory in a type that all of torch's indexing operations take."""
+    return stored.view(torch.uint8) if stored.dtype == FP8 else stored
