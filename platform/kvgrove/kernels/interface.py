@@ -56,12 +56,22 @@ class Batch:
         """Lay out chunks given as (first position, token count, page table)."""
         starts = np.array([start for start, _, _ in chunks], np.int32)
         counts = np.array([count for _, count, _ in chunks], np.int32)
-        query_starts = np.zeros(len(chunks) + 1, np.int32)
-        np.cumsum(counts, out=query_starts[1:])
         page_tables = np.zeros((len(chunks), max(len(pages) for _, _, pages in chunks)), np.int32)
         for row, (_, _, pages) in zip(page_tables, chunks, strict=True):
             row[: len(pages)] = pages
-        owners = np.repeat(np.arange(len(chunks)), counts)
+        return cls.from_tables(starts, counts, page_tables, page_tokens)
+
+    @classmethod
+    def from_tables(
+        cls,
+        starts: NDArray[np.int32],
+        counts: NDArray[np.int32],
+        page_tables: NDArray[np.int32],
+        page_tokens: int,
+    ) -> "Batch":
+        query_starts = np.zeros(len(counts) + 1, np.int32)
+        np.cumsum(counts, out=query_starts[1:])
+        owners = np.repeat(np.arange(len(counts)), counts)
         positions = np.arange(len(owners), dtype=np.int32) + (starts - query_starts[:-1])[owners]
         pages_of_rows = page_tables[owners, positions // page_tokens].astype(np.int64)
         slots = pages_of_rows * page_tokens + positions % page_tokens

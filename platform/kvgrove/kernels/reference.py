@@ -23,6 +23,7 @@ from kvgrove.kernels.interface import (
     Rotary,
     Vocabulary,
 )
+from kvgrove.kernels.transfers import upload
 
 # Attention holds the scores of this many queries against this many keys at a time.
 BLOCK_TOKENS = 512
@@ -102,9 +103,9 @@ class ReferencePool(KVPool):
 
     def move(self, sources: NDArray[np.int64], targets: NDArray[np.int64], turn: Rotary) -> None:
         storage = indexable(self.storage)
-        moved = storage.index_select(2, torch.from_numpy(sources).to(storage.device))
+        moved = storage.index_select(2, upload(sources, storage.device))
         turn_stored_keys(moved[0].view(self.storage.dtype), turn)
-        storage.index_copy_(2, torch.from_numpy(targets).to(storage.device), moved)
+        storage.index_copy_(2, upload(targets, storage.device), moved)
 
     def attention(self, batch: Batch) -> Attention:
         return ReferenceAttention(self, batch)
@@ -131,7 +132,7 @@ class ReferenceAttention(Attention):
     def __init__(self, pool: ReferencePool, batch: Batch) -> None:
         self._pool = pool
         self._batch = batch
-        self._slots = torch.from_numpy(batch.slots).to(pool.storage.device)
+        self._slots = upload(batch.slots, pool.storage.device)
 
     def rotate_and_write(
         self, layer: int, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
@@ -167,7 +168,7 @@ class ReferenceAttention(Attention):
         for table, tokens in zip(self._batch.page_tables, self._batch.context_tokens, strict=True):
             pages = table[: -(-tokens // page_tokens), None].astype(np.int64)
             slots = (pages * page_tokens + offsets).ravel()[:tokens]
-            result.append(torch.from_numpy(slots).to(self._slots.device))
+            result.append(upload(slots, self._slots.device))
         return result
 
     def _attend_block(self, layer: int, queries: Tensor, slots: Tensor) -> Tensor:
