@@ -254,7 +254,7 @@ class Accounts:
             for tenant_id, share in self.rules.shares.items()
             if share.reserved_tokens >= self.page_tokens
         }
-        wanted_pages = max(sum(pages.values()), self.capacity_pages)
+        wanted_pages = max(sum(pages.values()), self.capacity_pages, 1)
         return {key: each * self.capacity_pages // wanted_pages for key, each in pages.items()}
 
     def _cap_pages(self, share: Share) -> int:

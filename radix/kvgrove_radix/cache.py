@@ -44,7 +44,12 @@ class PrefixCache:
 
     def advance(self, now_seconds: float) -> None:
         """Let time pass, and end what has expired."""
-        self.pool.clock.seconds = now_seconds
+        clock = self.pool.clock
+        # An idle age counts from the end of a lease, however much later this call comes.
+        while (deadline := self.pool.lease_deadlines.earliest) < now_seconds:
+            clock.seconds = max(clock.seconds, deadline)
+            self.leases.expire()
+        clock.seconds = now_seconds
         self.leases.expire()
         self.pool.expire_idle()
 
@@ -53,16 +58,15 @@ class PrefixCache:
 
         Sessions end, and requests that are open store nothing more.
         """
-        if tenant_id is None:
-            # A published prefix can go only after the entries that continue it.
-            return sum(map(self.purge, sorted(self.accounts.by_tenant, reverse=True)))
-        if (account := self.accounts.by_tenant.get(tenant_id)) is None:
-            return 0
-        account.purges += 1
-        unpinned = [node for node in self.tree.nodes(tenant_id) if not node.pins]
-        pages = self.pool.remove(unpinned, "purged")
-        for session in list(self.leases.sessions.get(tenant_id, {}).values()):
-            self.leases.close(session, "purged")
+        pages = 0
+        # A published prefix can go only after the entries that continue it.
+        for each in (None, OPERATOR.tenant_id) if tenant_id is None else (tenant_id,):
+            pages += self.pool.remove([n for n in self.tree.nodes(each) if not n.pins], "purged")
+        for each in self.accounts.by_tenant if tenant_id is None else (tenant_id,):
+            if account := self.accounts.by_tenant.get(each):
+                account.purges += 1
+            for session in list(self.leases.sessions.get(each, {}).values()):
+                self.leases.close(session, "purged")
         return pages
 
     def forget(self, tenant_id: str) -> int:

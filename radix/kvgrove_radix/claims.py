@@ -36,6 +36,7 @@ class Session:
     nodes: dict[Node, None] = field(default_factory=dict)  # those that only it has used
     requests: int = 0
     open_requests: int = 0
+    extended_until: float = 0.0  # later branches last this long too
     closed: bool = False  # its open requests store nothing more
     listed: bool = True
 

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 from itertools import count
+from math import inf
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
@@ -33,6 +34,11 @@ class Deadlines(Generic[Item]):
         if len(self._heap) > 2 * len(self.by_item) + 64:
             self._heap[:] = [(at, next(self._order), each) for each, at in self.by_item.items()]
             heapify(self._heap)
+
+    @property
+    def earliest(self) -> float:
+        """Nothing is due before it."""
+        return self._heap[0][0] if self._heap else inf
 
     def cancel(self, item: Item) -> None:
         self.by_item.pop(item, None)

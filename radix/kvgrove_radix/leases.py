@@ -43,7 +43,7 @@ class Leases:
     def protect(self, handle: Handle, tokens: Tokens, stop: int, seconds: float) -> None:
         """Lease tokens[:stop]. At the deadline the pages only lose their protection."""
         if handle.claim.stores:
-            self._begin(Lease(self._path_to(handle, tokens, stop)), seconds)
+            self._begin(Lease(self._path_to(handle, tokens, stop)), self._clock.seconds + seconds)
 
     # Pins
 
@@ -112,7 +112,8 @@ class Leases:
         if session is None or not session.listed or not handle.claim.stores:
             return
         branch = Lease(self._path_to(handle, tokens, stop), False, session, prompt_tokens)
-        self._begin(branch, self._ttl_seconds(session))
+        deadline = self._clock.seconds + self._ttl_seconds(session)
+        self._begin(branch, max(deadline, session.extended_until))
         reach = _tokens_up_to(branch.node)
         for old in list(session.branches):
             fork = next((node for node in old.node.path() if node in reach), self._pool.tree.root)
@@ -128,9 +129,10 @@ class Leases:
     def extend(self, session: Session, seconds: float | None) -> None:
         """Let every branch last `seconds` from now, or the tenant's TTL."""
         seconds = self._ttl_seconds(session) if seconds is None else seconds
+        session.extended_until = deadline = self._clock.seconds + seconds
         for branch in session.branches:
-            self._deadlines.set(branch, self._clock.seconds + seconds)
-        self._session_deadlines.set(session, self._clock.seconds + seconds)
+            self._deadlines.set(branch, deadline)
+        self._session_deadlines.set(session, deadline)
 
     def expires_at(self, session: Session) -> float:
         return self._session_deadlines.by_item.get(session, self._clock.seconds)
@@ -182,10 +184,10 @@ class Leases:
             pool.mark_user(each, handle.claim.session)
         return end
 
-    def _begin(self, lease: Lease, seconds: float | None) -> None:
+    def _begin(self, lease: Lease, deadline: float | None) -> None:
         (self._pool.add_pins if lease.pinned else self._pool.add_leases)(lease.node, 1)
-        if seconds is not None:
-            self._deadlines.set(lease, self._clock.seconds + seconds)
+        if deadline is not None:
+            self._deadlines.set(lease, deadline)
         self._pool.end_at(lease, lease.node)
 
     def _end(self, lease: Lease) -> None:

@@ -69,6 +69,17 @@ def test_each_branch_has_its_own_deadline_which_use_renews():
     assert cached_pages(cache) == 0
 
 
+def test_an_extension_holds_for_the_turns_that_follow_it():
+    cache = new_cache(a=Share(session_ttl_seconds=10))
+    insert(cache, SYSTEM, session="s")
+    cache.leases.extend(cache.leases.find("a", "s"), 100)
+    insert(cache, turn := [*SYSTEM, *[50] * 8], session="s")
+    cache.advance(99)
+    assert cached(cache, turn) == 24
+    cache.advance(100)
+    assert cached_pages(cache) == 0
+
+
 def test_closing_a_session_frees_what_only_it_used():
     cache = new_cache()
     insert(cache, [*SYSTEM, *[50] * 9], session="s")
@@ -108,6 +119,25 @@ def test_the_idle_age_frees_only_what_nothing_leases():
     insert(cache, [3] * 8)
     cache.advance(10)
     assert [cached(cache, [each] * 8) for each in (1, 2, 3)] == [0, 8, 8]
+
+
+@pytest.mark.parametrize(("seconds", "kept_tokens"), [(14, 8), (15, 0)])
+def test_the_idle_age_counts_from_a_leases_end_though_nothing_ran_then(seconds, kept_tokens):
+    cache = new_cache(a=Share(max_idle_seconds=10))
+    insert(cache, [1] * 8, lease_seconds=5)
+    cache.advance(seconds)
+    assert cached(cache, [1] * 8) == kept_tokens
+
+
+def test_a_purge_of_all_does_not_walk_the_tree_for_each_tenant(monkeypatch):
+    cache, walks = new_cache(), []
+    insert(cache, SYSTEM, OPERATOR)
+    for index in range(20):
+        insert(cache, [*SYSTEM, 50], Namespace(str(index)), session="s")
+    nodes = cache.tree.nodes
+    monkeypatch.setattr(cache.tree, "nodes", lambda *whose: walks.append(whose) or nodes(*whose))
+    assert (cache.purge(None), len(walks)) == (24, 2)
+    assert not any(cache.leases.sessions.values())
 
 
 def test_a_pin_outlasts_pressure_and_purges_and_is_replaced_by_name():

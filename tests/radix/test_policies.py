@@ -92,6 +92,11 @@ def test_reserves_beyond_the_pool_shrink_in_proportion():
     assert [cache.accounts[name].floor_pages for name in "ab"] == [48, 16]
 
 
+def test_a_replays_pool_of_no_pages_takes_a_reserve_that_its_cap_cancels():
+    cache = new_cache(pages=0, policy="elastic", a=Share(reserved_tokens=8, max_tokens=0))
+    assert cache.accounts["a"].floor_pages == 0
+
+
 def test_the_race_is_won_by_the_greatest_age_over_weight():
     rng, race, entries, now = random.Random(0), AgeRace(), {}, 0
     for _ in range(5000):
