@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from tests.api.calls import bearer, cached_tokens, chat, error_of, ok
-from tests.serving import launch, serve, wait_until
+from tests.serving import PATIENCE_SECONDS, launch, serve, wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "configs" / "warmup.toml"
 QUESTION = {"role": "user", "content": "Hi"}
@@ -51,7 +51,8 @@ def test_a_new_server_runs_what_is_stored_and_follows_the_first(tiny_model, tmp_
         ok(admin.post("/v1/warmup", json=script("own", texts["own"]), headers=bearer(key)))
         for name, system in (("damaged", "Hello"), ("long", "q" * 2500)):
             ok(admin.post("/admin/warmup", json=script(name, system, tenants=["acme"])))
-        with closing(sqlite3.connect(tmp_path / "data" / "kvgrove.db")) as database, database:
+        path = tmp_path / "data" / "kvgrove.db"
+        with closing(sqlite3.connect(path, timeout=PATIENCE_SECONDS)) as database, database:
             database.execute("UPDATE warmups SET sealed = x'0102' WHERE name = 'damaged'")
             assert "secret" not in repr(database.execute("SELECT * FROM warmups").fetchall())
 
@@ -101,7 +102,10 @@ def test_a_new_server_runs_what_is_stored_and_follows_the_first(tiny_model, tmp_
     [
         ('messages = [{role = "robot", content = "x"}]', "`messages[0].role`", False),
         pytest.param(
-            f'pin = true\nsystem = "{"q" * 700}"', "room for 512", True, marks=pytest.mark.acceptance
+            f'pin = true\nsystem = "{"q" * 700}"',
+            "room for 512",
+            True,
+            marks=pytest.mark.acceptance,
         ),
     ],
     ids=["role", "pin"],
