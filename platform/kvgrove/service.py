@@ -26,6 +26,7 @@ from kvgrove.intake.warmup.keeper import Warmups
 from kvgrove.listener import BACKLOG, local_url
 from kvgrove.models.config import read_config
 from kvgrove.models.identity import CheckpointHash
+from kvgrove.models.sharding import check_size
 from kvgrove.opening import OpeningApp
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.settings import Secrets, Settings
@@ -176,9 +177,10 @@ class Service:
             await worker.close()
 
     async def _load(self) -> tuple[WorkerClient, Renderer]:
+        ranks = self._settings.tensor_parallel_size
         folder = await asyncio.to_thread(locate_model, self._settings.model)
         # The worker would find the same faults, but only once it has imported torch.
-        read_config(folder)
+        check_size(read_config(folder), ranks)
         expected = CheckpointHash(folder)
         starting = asyncio.create_task(
             WorkerClient.start(self._process, self._settings.for_engine(folder), expected.result)

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from kvgrove.errors import StartError
 from kvgrove.models.config import read_config
 from kvgrove.models.group import Group
-from kvgrove.models.sharding import Shard
+from kvgrove.models.sharding import check_size
 from kvgrove.protocol import EngineSettings
 
 
 def check_ranks(settings: EngineSettings) -> None:
     """Raises StartError for a size that the model or the machine cannot have. Loads nothing."""
     size = settings.tensor_parallel_size
-    Shard(read_config(Path(settings.model_folder)), 0, size)
+    check_size(read_config(Path(settings.model_folder)), size)
     if sys.platform != "linux":
         raise StartError("A --tensor-parallel-size above 1 needs Linux.")
     first = _first_gpu(settings)

@@ -39,12 +39,7 @@ class Shard:
     size: int = 1
 
     def __post_init__(self) -> None:
-        if obstacle := _obstacle(self.config, self.size):
-            sizes = [str(n) for n in range(1, MAX_RANKS + 1) if not _obstacle(self.config, n)]
-            raise StartError(
-                f"--tensor-parallel-size is {self.size}, which {obstacle}. "
-                f"Sizes that fit this model: {', '.join(sizes)}."
-            )
+        check_size(self.config, self.size)
 
     @property
     def heads(self) -> int:
@@ -113,6 +108,15 @@ class Shard:
 
     def _run_of(self, length: int) -> range:
         return range(self.rank * length, (self.rank + 1) * length)
+
+
+def check_size(config: ModelConfig, size: int) -> None:
+    if obstacle := _obstacle(config, size):
+        sizes = [str(each) for each in range(1, MAX_RANKS + 1) if not _obstacle(config, each)]
+        raise StartError(
+            f"--tensor-parallel-size is {size}, which {obstacle}. "
+            f"Sizes that fit this model: {', '.join(sizes)}."
+        )
 
 
 def _obstacle(config: ModelConfig, size: int) -> str:
