@@ -5,6 +5,7 @@ read of another prefix would have changed an answer, and one of another namespac
 """
 
 import zlib
+from array import array
 from itertools import count
 
 import msgspec
@@ -89,6 +90,8 @@ class FakeEngine:
         raise AssertionError("the work did not finish")
 
     def check(self):
+        for sequence in self.scheduler.running:
+            assert array("i", sequence.page_table).tolist() == sequence.handle.pages
         check_cache(self.cache, [sequence.handle for sequence in self.scheduler.running])
 
     def _check_limits(self, plan):
@@ -118,6 +121,7 @@ class FakeEngine:
 
         # As in a real layer, all writes come before any read.
         written = set()
+        tables = {chunk.sequence_id: array("i", chunk.page_table) for chunk in plan.chunks}
         for chunk in plan.chunks:
             stop = chunk.start + len(chunk.token_ids)
             tokens = known[chunk.sequence_id]
@@ -125,7 +129,7 @@ class FakeEngine:
             generates = sequences[chunk.sequence_id].max_output_tokens > 0
             assert chunk.samples == (generates and stop == len(tokens))
             for position in range(chunk.start, stop):
-                page, offset = chunk.pages[position // size], position % size
+                page, offset = tables[chunk.sequence_id][position // size], position % size
                 assert (page, offset) not in written
                 written.add((page, offset))
                 self.store[page][offset] = kv(chunk, position)
@@ -134,7 +138,8 @@ class FakeEngine:
         sampled = {}
         for chunk in plan.chunks:
             for position in range(chunk.start + len(chunk.token_ids)):
-                writer, prefix = self.store[chunk.pages[position // size]][position % size]
+                page = tables[chunk.sequence_id][position // size]
+                writer, prefix = self.store[page][position % size]
                 reader, expected = kv(chunk, position)
                 assert prefix == expected
                 assert writer.namespace in (reader.namespace, OPERATOR)

@@ -2,16 +2,13 @@ import math
 import random
 from array import array
 
+import numpy as np
 import pytest
 import torch
 
-from kvgrove.engine.sampler import (
-    Draw,
-    _draw_tokens,
-    cutoff_by_selection,
-    cutoffs_by_sorting,
-    sample,
-)
+from kvgrove.engine.draws import Draw
+from kvgrove.engine.noise import exponential_noise, stream_keys
+from kvgrove.engine.sampler import Samples, cutoff_by_selection, cutoffs_by_sorting, unpack_bits
 from kvgrove.protocol import Sampling
 
 VOCAB = 700
@@ -30,6 +27,10 @@ def draw(prompt=(0,), output=(), **options):
 
 def random_logits(rows, device="cpu", vocab=VOCAB):
     return (3 * torch.randn(rows, vocab, generator=torch.Generator().manual_seed(0))).to(device)
+
+
+def sample(logits, draws):
+    return Samples(logits, draws).result()
 
 
 def picks(logits, draws):
@@ -178,7 +179,7 @@ def test_logprobs_are_the_models_own(device):
     biased = draw(temperature=0.3, logit_bias={7: 100.0}, top_logprobs=2)
     plain, forced, chosen_only = sample(logits, [draw(), biased, draw(top_logprobs=0)])
     expected = logits.log_softmax(dim=1)
-    assert (plain.logprob, plain.top) == (None, [])
+    assert (plain.logprob, plain.top) == (None, ())
     assert (forced.token_id, forced.logprob) == (7, pytest.approx(expected[1, 7].item()))
     best = expected[1].argsort(descending=True)[:2].tolist()
     assert forced.top == [(i, pytest.approx(expected[1, i].item())) for i in best]
@@ -187,16 +188,36 @@ def test_logprobs_are_the_models_own(device):
 
 
 def test_drawing_on_another_device_reads_nothing_back():
-    draws = [draw(), draw(top_p=0.5), draw(top_k=3, min_p=0.1)]
-    chosen = _draw_tokens(torch.empty(3, VOCAB, device="meta"), draws)  # meta tensors hold no data
-    assert (chosen.shape, chosen.device.type) == ((3,), "meta")
+    draws = [*mixed_draws(20), draw()._replace(allowed=b"\5")]
+    samples = Samples(torch.empty(21, VOCAB, device="meta"), draws)  # meta tensors hold no data
+    assert (samples.token_ids.shape, samples.token_ids.device.type) == ((21,), "meta")
 
 
-def test_noise_never_lets_a_hopeless_token_win():
-    # In float32, this seed's noise at position 1 holds an exact zero.
-    logits = torch.full((1, 151_936), -40.0)
-    logits[0, 5] = 0
-    assert picks(logits, [draw(seed=154346416771427710)]) == [5]
+def test_a_mask_leaves_only_its_tokens_and_unpacks_alike_on_any_device(device):
+    draws = [draw(seed=seed, temperature=1e9)._replace(allowed=b"\0\x82") for seed in range(40)]
+    assert set(picks(random_logits(40, device), draws)) == {9, 15}
+    bits = np.arange(256, dtype=np.uint8).reshape(4, -1)
+    expected = np.unpackbits(bits, axis=1, bitorder="little")
+    assert unpack_bits(torch.from_numpy(bits).to(device)).tolist() == expected.tolist()
+
+
+def test_noise_is_splitmix64(device):
+    words = [6457827717110365317, 3203168211198807973, 9817491932198370423]  # for this seed
+    noise = exponential_noise(torch.tensor([1234567], device=device), 3)
+    expected = [-math.log((word / 2**64 + 0.5) % 1) for word in words]
+    assert noise[0].tolist() == pytest.approx(expected, rel=1e-6)
+
+
+def test_neighbouring_seeds_and_positions_get_unrelated_noise():
+    seeds, positions = np.divmod(np.arange(400), 20)
+    noise = exponential_noise(torch.from_numpy(stream_keys(seeds, positions)), 2000)
+    assert (noise.mean().item(), noise.std().item()) == pytest.approx((1, 1), abs=0.01)
+    assert (torch.corrcoef(noise) - torch.eye(400)).abs().max() < 0.15
+
+
+def test_noise_is_never_so_small_that_a_hopeless_token_wins():
+    noise = exponential_noise(torch.arange(2**10), 2**10)
+    assert 1e-9 < noise.min() < 1e-5
 
 
 def test_no_rows_give_no_tokens():

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from kvgrove.bench import dedup, intake, neighbour, tree
+from kvgrove.bench import dedup, intake, neighbour, step, tree
 from kvgrove.bench.admin import Admin
 from kvgrove.bench.client import Target
 from kvgrove.bench.driver import Run, alternate
@@ -26,7 +26,7 @@ from kvgrove_radix.policies import POLICIES
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
-_LONE_WORKLOADS = ("intake", "neighbour", "dedup", "tree")
+_LONE_WORKLOADS = ("intake", "neighbour", "dedup", "tree", "step")
 _TREE_ROUNDS = 20
 
 
@@ -121,8 +121,8 @@ def bench(
 ) -> None:
     """Measure any OpenAI-compatible server.
 
-    intake, neighbour, dedup and tree are for kvgrove only, and each runs alone. With no workload
-    named, all the others run.
+    intake, neighbour, dedup, tree and step are for kvgrove only, and each runs alone. With no
+    workload named, all the others run.
     """
     seed = secrets.randbits(32) if seed is None else seed
     keys = [_checked_key("--api-key", key) for key in api_keys]
@@ -133,6 +133,8 @@ def bench(
         source = "generated"
         if lone == "tree":
             targets, pending = [], _run_tree(quick, repeats, seed)
+        elif lone == "step":
+            targets, pending = [], step.measure(quick, repeats, seed)
         elif lone == "intake" and admin_key:
             intake.populate(targets, admin_key, model, tenants)
             pending = intake.measure(targets, tenants, 50 if quick else 1000, repeats, seed)
@@ -178,7 +180,7 @@ def _lone_workload(names: Sequence[str], targets: int, admin_key: str | None) ->
     if (name := next((each for each in names if each in _LONE_WORKLOADS), None)) is None:
         return None
     needs, met = "with --admin-key and one kvgrove server", targets == 1 and bool(admin_key)
-    if name == "tree":
+    if name in ("tree", "step"):
         needs, met = "and needs no server", True
     elif name == "intake":
         needs = "with --admin-key and two kvgrove servers: --target many=URL --target one=URL"

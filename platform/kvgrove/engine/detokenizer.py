@@ -13,13 +13,11 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
 
 
-def _byte_level_alphabet() -> dict[str, int]:
+def _byte_level_alphabet() -> dict[int, int]:
     """Printable bytes stand for themselves; the others take the code points from 256 on."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)).difference(printable))
-    return {chr(byte): byte for byte in printable} | {
-        chr(256 + index): byte for index, byte in enumerate(others)
-    }
+    return {byte: byte for byte in printable} | dict(enumerate(others, 256))
 
 
 class Detokenizer:
@@ -31,7 +29,7 @@ class Detokenizer:
         self._special_ids = {token_id for token_id, token in added.items() if token.special}
         markers = {token_id for token_id, token in added.items() if token.content in REPLY_MARKERS}
         self._hidden_in_replies = self._special_ids - markers
-        self._alphabet: dict[str, int] | None = None
+        self._alphabet: dict[int, int] | None = None  # bytes by code point
         self._replacements: list[tuple[str, str]] = []
         self._byte_fallback = False
         self._opening_spaces = 0  # how many spaces a new text loses at its start
@@ -84,9 +82,11 @@ class Detokenizer:
             return bytes.fromhex(byte[1])
         for old, new in self._replacements:
             token = token.replace(old, "" if drop_spaces else new)
-        # An added token may be spelt outside the alphabet, and then stands for itself.
-        if self._alphabet is not None and all(letter in self._alphabet for letter in token):
-            return bytes(self._alphabet[letter] for letter in token)
+        if self._alphabet is not None:
+            try:
+                return codecs.charmap_encode(token, "strict", self._alphabet)[0]
+            except UnicodeEncodeError:
+                pass  # an added token may be spelt outside the alphabet, and stands for itself
         return token.encode()
 
     def stream(self, continues_prompt: bool) -> "TextStream":
@@ -124,7 +124,8 @@ class TextStream:
                 self._spaces_to_drop -= 1
             else:
                 self._spaces_to_drop = 0
-        return self._utf8.decode(data).translate(_ESCAPED_BYTES)
+        text = self._utf8.decode(data)
+        return text if text.isascii() else text.translate(_ESCAPED_BYTES)
 
     def flush(self) -> str:
         """Return U+FFFD if the sequence ended inside a character."""

@@ -16,12 +16,13 @@ from msgspec.structs import replace
 
 from kvgrove.engine import cache_queries
 from kvgrove.engine.detokenizer import Detokenizer
+from kvgrove.engine.draws import IGNORED, Draw, Sampled
 from kvgrove.engine.generation import Generation
 from kvgrove.engine.grammar_messages import Mask
 from kvgrove.engine.grammars import Grammars
 from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
-from kvgrove.engine.sampler import IGNORED, Draw, Sampled, Samples
+from kvgrove.engine.sampler import Samples
 from kvgrove.engine.scheduler import Flight, Scheduler
 from kvgrove.protocol import (
     AnyAnswer,
@@ -55,7 +56,10 @@ class Engine:
         overlaps: bool = False,
         announce: Callable[[Plan], None] = lambda plan: None,
     ) -> None:
-        """With `overlaps`, a step is planned and begun before the one before it is committed."""
+        """With `overlaps`, a step is planned and begun before the one before it is committed.
+
+        `announce` gives each plan to the other ranks.
+        """
         self.info = info
         self._scheduler = scheduler
         self._runner = runner
@@ -193,10 +197,9 @@ class Engine:
         if not flight.counts:
             return IGNORED
         generation = self._generations[sequence_id := flight.sequence.id]
-        draw = generation.draw()
         if not generation.has_grammar:
-            return draw
-        return draw._replace(allowed=lambda: self._grammars.mask(sequence_id).bits)
+            return generation.draw
+        return generation.draw._replace(allowed=self._grammars.mask(sequence_id).bits)
 
     def _accept(self, generation: Generation, sampled: Sampled, now: float) -> None:
         sequence_id = generation.sequence.id

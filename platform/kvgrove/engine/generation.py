@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from kvgrove.engine.detokenizer import Detokenizer
-from kvgrove.engine.sampler import Draw, Sampled
+from kvgrove.engine.draws import Draw, Sampled
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.stops import StopMatcher
 from kvgrove.protocol import Finish, FinishReason, Logprob, Output, Submit, TokenLogprobs
@@ -23,6 +23,8 @@ class Generation:
             counts_hits=submit.choice == 0,
         )
         self._sampling = sampling = submit.sampling
+        self.has_grammar = sampling.grammar is not None
+        self.draw = Draw(sampling, self.sequence.tokens, self.sequence.prompt_tokens)
         self._detokenizer = detokenizer
         self._text = detokenizer.stream(submit.continues_prompt)
         self._stops = StopMatcher(sampling.stop)
@@ -32,13 +34,6 @@ class Generation:
         self._submitted_at = now
         self._scheduled_at: float | None = None
         self._first_token_at: float | None = None
-
-    @property
-    def has_grammar(self) -> bool:
-        return self._sampling.grammar is not None
-
-    def draw(self) -> Draw:
-        return Draw(self._sampling, self.sequence.tokens, self.sequence.prompt_tokens)
 
     def mark_scheduled(self, now: float) -> None:
         if self._scheduled_at is None:

@@ -1,9 +1,19 @@
 """One step's work, as integers. The scheduler writes it and the runner reads it."""
 
+from array import array
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 from kvgrove_radix.claims import PageCopy
 from kvgrove_radix.segments import Source
+
+PAGE_NUMBER_BYTES = 4
+
+
+def page_table(pages: Iterable[int]) -> bytes:
+    """As int32. Converting a list at each step would cost more than all the rest of planning."""
+    return array("i", pages).tobytes()
 
 
 class Move(Struct, array_like=True):
@@ -15,13 +25,13 @@ class Move(Struct, array_like=True):
     skipped_tokens: int  # of the source
 
 
-class Chunk(Struct, array_like=True):
+class Chunk(Struct, array_like=True, gc=False):
     """Consecutive tokens of one sequence."""
 
     sequence_id: int
     start: int  # the position of the first token
     token_ids: list[int]
-    pages: list[int]  # the sequence's page table, which may reach past the chunk
+    page_table: bytes  # the sequence's, which may reach past the chunk
     samples: bool  # the chunk ends the sequence so far, so its last logits pick a token
     move: Move | None = None  # ends at `start`. Moves run after the copies and before any chunk
     # Its one token is a stand-in for what the step before is sampling in this row.

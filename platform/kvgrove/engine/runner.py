@@ -5,10 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from kvgrove.engine.draws import Draw
+from kvgrove.engine.graphs import DecodeGraphs
+from kvgrove.engine.packing import Packed, pack
 from kvgrove.engine.plan import Move, Plan
-from kvgrove.engine.sampler import Draw, Samples
-from kvgrove.kernels.interface import Batch, KVPool
+from kvgrove.engine.sampler import Samples
+from kvgrove.kernels.interface import KVPool
+from kvgrove.kernels.transfers import upload
 from kvgrove.models.decoder import Decoder
 
 # A move reads all layers of these at once, in float32.
@@ -16,10 +21,15 @@ _MOVED_TOKENS_AT_ONCE = 32
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, pool: KVPool, page_tokens: int) -> None:
+    """It only launches work. Nothing waits for the device before `Samples.result`."""
+
+    def __init__(
+        self, decoder: Decoder, pool: KVPool, page_tokens: int, graphs: DecodeGraphs | None = None
+    ) -> None:
         self._decoder = decoder
         self._pool = pool
         self._page_tokens = page_tokens
+        self.graphs = graphs
         self._logits = self._sampled_ids = torch.empty(0)
 
     @torch.inference_mode()
@@ -30,26 +40,18 @@ class Runner:
         chunks = plan.chunks
         for chunk in chunks:
             if chunk.move is not None:
-                self._move(chunk.move, chunk.pages)
-        batch = Batch.pack(
-            [(chunk.start, len(chunk.token_ids), chunk.pages) for chunk in chunks],
-            self._page_tokens,
-        )
-        token_ids = torch.tensor([token for chunk in chunks for token in chunk.token_ids])
-        last_rows = batch.query_starts[1:] - 1
-        sample_rows = torch.from_numpy(last_rows[[chunk.samples for chunk in chunks]]).long()
-        awaited = {
-            int(row): chunk.awaited_row
-            for row, chunk in zip(last_rows, chunks, strict=True)
-            if chunk.awaited_row is not None
-        }
-        if awaited:
-            group, device = self._decoder.group, self._decoder.backend.device
-            token_ids = token_ids.to(device)
-            if group.rank == 0:
-                token_ids[list(awaited)] = self._sampled_ids[list(awaited.values())]
-            token_ids = group.share(token_ids)
-        self._logits = self._decoder.forward(token_ids, batch, self._pool, sample_rows)
+                self._move(chunk.move, np.frombuffer(chunk.page_table, np.int32))
+        if self.graphs is not None and (padded := self.graphs.padded(chunks)):
+            step = pack(padded, self._page_tokens)
+            self._logits = self.graphs.replay(self._token_ids(step), step.batch)[: len(chunks)]
+        else:
+            step, device = pack(chunks, self._page_tokens), self._decoder.backend.device
+            self._logits = self._decoder.run(
+                self._token_ids(step),
+                upload(step.batch.positions, device),
+                self._pool.attention(step.batch),
+                upload(step.sample_rows, device),
+            )
 
     @torch.inference_mode()
     def sample(self, draws: Sequence[Draw]) -> Samples:
@@ -58,7 +60,18 @@ class Runner:
         self._logits, self._sampled_ids = torch.empty(0), samples.token_ids
         return samples
 
-    def _move(self, move: Move, pages: list[int]) -> None:
+    def _token_ids(self, step: Packed) -> Tensor:
+        """On the device, where the tokens that the host has yet to see are filled in."""
+        group, device = self._decoder.group, self._decoder.backend.device
+        token_ids = upload(step.token_ids, device)
+        if not step.awaited.size:
+            return token_ids
+        if group.rank == 0:
+            rows, sources = upload(step.awaited, device)
+            token_ids.index_copy_(0, rows, self._sampled_ids.index_select(0, sources))
+        return group.share(token_ids)
+
+    def _move(self, move: Move, pages: NDArray[np.int32]) -> None:
         source = move.source
         turn = self._decoder.turn(move.start - move.skipped_tokens - source.position)
         first = source.position % self._page_tokens + move.skipped_tokens
@@ -67,7 +80,7 @@ class Runner:
             sources = self._slots(source.pages, first + offsets)
             self._pool.move(sources, self._slots(pages, move.start + offsets), turn)
 
-    def _slots(self, pages: list[int], places: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _slots(self, pages: list[int] | NDArray[np.int32], places: NDArray[np.int64]) -> NDArray[np.int64]:
         rows, offsets = np.divmod(places, self._page_tokens)
         slots: NDArray[np.int64] = np.array(pages, np.int64)[rows] * self._page_tokens + offsets
         return slots

@@ -15,7 +15,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvgrove.engine.blending import moves_ahead, offer_segments
 from kvgrove.engine.draft import Draft
@@ -40,7 +41,7 @@ class Limits:
     chunked_prefill: bool = True
 
 
-class Flight(NamedTuple):
+class Flight(Struct, gc=False):
     """A chunk that has been planned and not yet committed."""
 
     sequence: Sequence
@@ -97,28 +98,31 @@ class Scheduler:
         self._plan_prompts(draft)
         if flights := [self._flight(*grant) for grant in draft.grants.items()]:
             self.in_flight.append(flights)
-            for row, flight in enumerate(each for each in flights if each.chunk.samples):
+            for row, flight in enumerate([each for each in flights if each.chunk.samples]):
                 flight.sequence.awaited_row = row
         return Plan(draft.copies, [flight.chunk for flight in flights])
 
     def commit(self, new_tokens: Mapping[int, list[int]]) -> None:
         """Record that the oldest step in flight has run, and what it sampled by sequence id."""
+        page_tokens = self.cache.page_tokens
         for flight in self.in_flight.popleft():
             if not flight.counts:
                 continue
-            sequence, handle, chunk = flight
+            sequence, handle, chunk = flight.sequence, flight.handle, flight.chunk
             was_in_prompt = sequence.computed_tokens < sequence.prompt_tokens
             sequence.commit(chunk, new_tokens[sequence.id] if chunk.samples else [])
-            if was_in_prompt or sequence.computed_tokens % self.cache.page_tokens == 0:
+            if was_in_prompt or sequence.computed_tokens % page_tokens == 0:
+                settled_pages = handle.tree_tokens // page_tokens
                 self.cache.publish(handle, sequence.tokens, sequence.computed_tokens)
+                sequence.note_pages(handle.pages, settled_pages)
                 if was_in_prompt and sequence.computed_tokens >= sequence.prompt_tokens:
                     offer_segments(self.cache.segments, sequence, handle)
 
     def _flight(self, sequence: Sequence, granted_tokens: int) -> Flight:
         """It begins after a move that is due, and ends where the next one would begin."""
         handle, move, stop = _handle(sequence), None, len(sequence.tokens)
-        if sequence.awaited_row is not None:
-            chunk = Chunk(sequence.id, stop, [0], handle.pages, True, None, sequence.awaited_row)
+        if (row := sequence.awaited_row) is not None:
+            chunk = Chunk(sequence.id, stop, [0], sequence.page_table, True, None, row)
             return Flight(sequence, handle, sequence.schedule(chunk))
         if sequence.caching.segments and sequence.scheduled_tokens < sequence.prompt_tokens:
             for ahead in moves_ahead(self.cache.segments, sequence, handle):
@@ -132,7 +136,7 @@ class Scheduler:
         stop = min(start + granted_tokens, stop)
         samples = stop == len(sequence.tokens) and sequence.max_output_tokens > 0
         token_ids = sequence.tokens[start:stop].tolist()
-        chunk = Chunk(sequence.id, start, token_ids, handle.pages, samples, move)
+        chunk = Chunk(sequence.id, start, token_ids, sequence.page_table, samples, move)
         return Flight(sequence, handle, sequence.schedule(chunk))
 
     def _plan_decodes(self, draft: Draft) -> None:
@@ -142,13 +146,17 @@ class Scheduler:
 
     def _make_room(self, draft: Draft, sequence: Sequence) -> bool:
         """Get a slot for the newest token. Returns False if the sequence sits out or yields."""
-        while shortage := self.cache.grow(_handle(sequence), sequence.scheduled_tokens + 1):
+        handle = _handle(sequence)
+        if sequence.scheduled_tokens < (held_pages := len(handle.pages)) * self.cache.page_tokens:
+            return True
+        while shortage := self.cache.grow(handle, sequence.scheduled_tokens + 1):
             if sequence.awaited_row is not None:
                 return False  # the token in flight may be its last, and must not be lost
             victim = self._in_the_way(draft, sequence.claim.account, shortage) or sequence
             self._preempt(draft, victim)
             if victim is sequence:
                 return False
+        sequence.note_pages(handle.pages, held_pages)
         return True
 
     def _in_the_way(self, draft: Draft, needy: Account, shortage: Shortage) -> Sequence | None:
@@ -194,6 +202,8 @@ class Scheduler:
 
     def _candidates(self) -> list[Sequence]:
         """The waiting sequences that this step considers: the oldest few of each tenant."""
+        if not self.waiting:
+            return []
         slots = self._slots_by_tenant()
         is_full = len(self.running) >= self.limits.running_sequences
         most_slots = max(slots.values(), default=0)
@@ -240,6 +250,7 @@ class Scheduler:
             draft.copies.append(handle.copy)
         draft.admitted.add(sequence)
         sequence.handle = handle
+        sequence.note_pages(handle.pages, 0)
         sequence.computed_tokens = sequence.scheduled_tokens = handle.matched_tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens = handle.matched_tokens

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvgrove.engine.plan import Chunk
+from kvgrove.engine.plan import PAGE_NUMBER_BYTES, Chunk, page_table
 from kvgrove.protocol import Caching
 from kvgrove_radix.claims import Claim, Handle
 from kvgrove_radix.leases import PinRefusal
@@ -30,6 +30,7 @@ class Sequence:
     claim: Claim = field(init=False)  # once the scheduler has it
     arrival: int | None = None  # rank among the scheduler's sequences; lower is older
     handle: Handle | None = None  # while running
+    page_table: bytes = b""  # the handle's pages
     computed_tokens: int = 0
     scheduled_tokens: int = 0
     awaited_row: int | None = None  # its place among the rows that the step in flight samples
@@ -45,6 +46,10 @@ class Sequence:
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.tokens)
 
+    def note_pages(self, pages: list[int], first: int) -> None:
+        """The cache may have changed the handle's pages from `first` on."""
+        self.page_table = self.page_table[: first * PAGE_NUMBER_BYTES] + page_table(pages[first:])
+
     def schedule(self, chunk: Chunk) -> Chunk:
         self.scheduled_tokens = chunk.stop
         self.forward_tokens += chunk.new_tokens
@@ -54,10 +59,11 @@ class Sequence:
         if chunk.move is not None:  # what a preemption lost is not new
             known_tokens = max(chunk.move.start, self.reached_tokens, self.cached_tokens or 0)
             self.blended_tokens += max(chunk.start - known_tokens, 0)
-        self.computed_tokens = chunk.stop
-        self.reached_tokens = max(self.reached_tokens, chunk.stop)
+        self.computed_tokens = stop = chunk.stop
+        if stop > self.reached_tokens:
+            self.reached_tokens = stop
         self.tokens.extend(new_tokens)
-        if self.scheduled_tokens == chunk.stop:
+        if self.scheduled_tokens == stop:
             self.awaited_row = None
 
     @property

@@ -1,5 +1,6 @@
 """The limits that the operator left open, chosen from the model, the device and its memory."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,9 +8,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from kvgrove.engine.plan import Chunk, Plan
+from kvgrove.engine import graphs
+from kvgrove.engine.draws import Draw
+from kvgrove.engine.plan import Chunk, Plan, page_table
 from kvgrove.engine.runner import Runner
-from kvgrove.engine.sampler import Draw
 from kvgrove.engine.scheduler import Limits
 from kvgrove.errors import StartError
 from kvgrove.kernels.interface import Backend, KVShape
@@ -21,7 +23,7 @@ from kvgrove_radix.tokens import as_tokens
 GIB = 2**30
 CPU_POOL_BYTES = 4 * GIB
 # Small models would otherwise get millions of pages, whose bookkeeping outweighs their KV.
-MAX_DEFAULT_POOL_TOKENS = 2**22
+MAX_DEFAULT_POOL_TOKENS = {"cpu": 2**22, "cuda": 2**24}
 
 
 @contextmanager
@@ -62,22 +64,22 @@ def pool_pages(
     decoder: Decoder,
     shape: KVShape,
 ) -> int:
-    """The pool's size. Call it once the weights are loaded."""
+    """The pool's size, which all ranks agree on. Call it once the weights are loaded."""
+    group, page_bytes = decoder.group, backend.page_bytes(shape)
     if backend.device.type == "cpu":
-        room_bytes = _available_host_bytes()
-        default_bytes = min(CPU_POOL_BYTES, room_bytes // 2)
+        room_bytes = group.least(_available_host_bytes()) // group.size  # the ranks share it
+        default_bytes = min(CPU_POOL_BYTES // group.size, room_bytes // 2)
         remedy = "Lower --kv-cache-tokens or free some memory."
     else:
-        room_bytes = default_bytes = _available_gpu_bytes(settings, config, backend, decoder, shape)
+        own_bytes = _available_gpu_bytes(settings, config, backend, decoder, shape)
+        room_bytes = default_bytes = group.least(own_bytes)
         remedy = (
             "Raise --gpu-memory-utilization, or lower --kv-cache-tokens or "
             "--max-num-batched-tokens."
         )
-    page_bytes = backend.page_bytes(shape)
     if settings.kv_cache_tokens is None:
-        pages = max(
-            min(default_bytes // page_bytes, MAX_DEFAULT_POOL_TOKENS // shape.page_tokens), 1
-        )
+        most_pages = MAX_DEFAULT_POOL_TOKENS[backend.device.type] // shape.page_tokens
+        pages = max(min(default_bytes // page_bytes, most_pages), 1)
     else:
         pages = settings.kv_cache_tokens // shape.page_tokens
     if pages < 1:
@@ -92,6 +94,26 @@ def pool_pages(
             f"left beside the weights. {remedy}"
         )
     return pages
+
+
+def make_runner(
+    settings: EngineSettings, config: ModelConfig, decoder: Decoder, shape: KVShape, pages: int
+) -> Runner:
+    """With a new pool of which the cache may own `pages`, and with graphs if they can be had."""
+    backend, page_tokens = decoder.backend, shape.page_tokens
+    if settings.enforce_eager or (record := graphs.recorder_for(backend)) is None:
+        return Runner(decoder, backend.kv_pool(shape, pages), page_tokens)
+    pool, limits = backend.kv_pool(shape, pages + 1), step_limits(settings, backend.device)
+    recorded = graphs.DecodeGraphs(
+        decoder,
+        pool,
+        record,
+        graphs.bucket_sizes(min(limits.running_sequences, limits.step_tokens)),
+        page_tokens=page_tokens,
+        table_pages=-(-max_model_len(settings, config) // page_tokens),
+        scratch_page=pages,
+    )
+    return Runner(decoder, pool, page_tokens, recorded)
 
 
 def _available_host_bytes() -> int:
@@ -110,7 +132,7 @@ def _available_gpu_bytes(
     decoder: Decoder,
     shape: KVShape,
 ) -> int:
-    """What the allowed share of the GPU leaves after the weights and the largest step."""
+    """What the allowed share of the GPU leaves after the weights, graphs and largest step."""
     device = backend.device
     limits = step_limits(settings, device)
     context_tokens = max_model_len(settings, config)
@@ -119,13 +141,19 @@ def _available_gpu_bytes(
     )
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
+    # A graph names its pool's memory, so these only show what the real ones will take.
+    with_graphs = make_runner(settings, config, decoder, shape, 1)
     run_trial_step(decoder, backend, shape, tokens, min(limits.running_sequences, tokens))
     peak_bytes = torch.cuda.max_memory_reserved(device)
-    torch.cuda.empty_cache()
+    # Read while they exist, since the driver and NCCL hold memory that torch does not count.
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    usable_bytes = free_bytes + torch.cuda.memory_reserved(device)
+    del with_graphs
+    gc.collect()
+    torch.cuda.empty_cache()
     # What other processes use comes out of our share, so that the margin stays free.
     margin_bytes = int(total_bytes * (1 - settings.gpu_memory_utilization))
-    return free_bytes + torch.cuda.memory_reserved(device) - margin_bytes - peak_bytes
+    return usable_bytes - margin_bytes - peak_bytes
 
 
 def run_trial_step(
@@ -133,11 +161,12 @@ def run_trial_step(
 ) -> None:
     """Run a step of this size with the costliest sampling, on a scratch pool of one page."""
     length = -(-tokens // sequences)
-    pages = [0] * -(-length // shape.page_tokens)
-    chunks = [Chunk(index, 0, [0] * length, pages, True) for index in range(sequences)]
+    table = page_table([0] * -(-length // shape.page_tokens))
+    chunks = [Chunk(index, 0, [0] * length, table, True) for index in range(sequences)]
     sampling = Sampling(max_tokens=1, top_p=0.99, repetition_penalty=1.1, top_logprobs=1)
     runner = Runner(decoder, backend.kv_pool(shape, 1), shape.page_tokens)
+    runner.forward(Plan([], chunks))
     # One greedy row makes the sampler copy the logits of all the others.
     samplings = [*[sampling] * (sequences - 1), Sampling(max_tokens=1, temperature=0)]
-    runner.forward(Plan([], chunks))
-    runner.sample([Draw(each, as_tokens([0]), 1) for each in samplings]).result()
+    if decoder.group.rank == 0:
+        runner.sample([Draw(each, as_tokens([0]), 1, b"\1") for each in samplings]).result()

@@ -1,0 +1,118 @@
+"""The real engine over a model that costs nothing, so that only the host's work is left.
+
+`python -m kvgrove.bench.free_model SEED STEPS SEQUENCES...` prints a step's CPU seconds for each.
+"""
+
+import gc
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from itertools import islice, product
+from pathlib import Path
+from string import ascii_lowercase
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models
+
+from kvgrove.engine.detokenizer import Detokenizer
+from kvgrove.engine.draws import Draw, DrawTable, Sampled
+from kvgrove.engine.engine import Engine
+from kvgrove.engine.grammar_messages import Setup
+from kvgrove.engine.grammars import Grammars
+from kvgrove.engine.packing import pack
+from kvgrove.engine.plan import Plan
+from kvgrove.engine.runner import Runner
+from kvgrove.engine.sampler import Samples
+from kvgrove.engine.scheduler import Limits, Scheduler
+from kvgrove.protocol import Caching, ModelInfo, Sampling, Submit
+from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.rules import Rules
+
+_VOCAB = 128_256
+_PAGE_TOKENS = 16
+_STEP_TOKENS = 8192
+_PROMPT_TOKENS = range(2048, 4096)
+_CONTEXT_TOKENS = 8192
+_TENANTS = 16
+
+
+class _FreeSamples(Samples):
+    def __init__(self, draws: Sequence[Draw], rng: np.random.Generator) -> None:
+        self._table = DrawTable(draws, _VOCAB)
+        self._values = rng.integers(_VOCAB, size=len(draws))
+
+    def result(self) -> list[Sampled]:
+        return self._table.read(self._values)
+
+
+class _FreeRunner(Runner):
+    """Prepares every array that a device would be sent, and sends none."""
+
+    def __init__(self, seed: int) -> None:
+        self._rng = np.random.default_rng(seed % 2**64)
+
+    def forward(self, plan: Plan) -> None:
+        pack(plan.chunks, _PAGE_TOKENS)
+
+    def sample(self, draws: Sequence[Draw]) -> Samples:
+        return _FreeSamples(draws, self._rng)
+
+
+def made_up_detokenizer() -> Detokenizer:
+    words = ("Ġ" + "".join(letters) for letters in product(ascii_lowercase, repeat=4))
+    vocabulary = {word: token_id for token_id, word in enumerate(islice(words, _VOCAB))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save(str(Path(folder, "tokenizer.json")))
+        return Detokenizer(Path(folder))
+
+
+def decoding_engine(sequences: int, detokenizer: Detokenizer, seed: int) -> Engine:
+    """One whose sequences have all passed their prompts, and will go on for thousands of steps."""
+    capacity_tokens = sequences * _CONTEXT_TOKENS
+    info = ModelInfo(
+        architecture="none",
+        checkpoint="",
+        device="cpu",
+        dtype="none",
+        kernels="none",
+        vocab_size=_VOCAB,
+        max_model_len=_CONTEXT_TOKENS,
+        capacity_tokens=capacity_tokens,
+        max_num_batched_tokens=_STEP_TOKENS,
+        max_num_seqs=sequences,
+    )
+    cache = PrefixCache(capacity_tokens // _PAGE_TOKENS, _PAGE_TOKENS, Rules())
+    scheduler = Scheduler(cache, Limits(_STEP_TOKENS, sequences))
+    grammars = Grammars(Setup("", _VOCAB, ()))
+    engine = Engine(
+        info, scheduler, _FreeRunner(seed), detokenizer, frozenset(), grammars, overlaps=True
+    )
+    rng = random.Random(seed)
+    for index in range(sequences):
+        prompt = list(memoryview(rng.randbytes(2 * rng.choice(_PROMPT_TOKENS))).cast("H"))
+        sampling = Sampling(max_tokens=_CONTEXT_TOKENS - len(prompt), seed=rng.getrandbits(64))
+        engine.submit(Submit(index, str(index % _TENANTS), prompt, sampling, Caching()))
+    while len(engine.step()) < sequences:
+        pass
+    return engine
+
+
+def main(seed: int, steps: int, *sizes: int) -> None:
+    detokenizer = made_up_detokenizer()
+    gc.collect()
+    gc.freeze()  # as the worker does
+    for sequences in sizes:
+        engine = decoding_engine(sequences, detokenizer, seed)
+        started = time.process_time()
+        tokens = sum(len(engine.step()) for _ in range(steps))
+        seconds = time.process_time() - started
+        assert tokens == steps * sequences
+        print(seconds / steps, flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

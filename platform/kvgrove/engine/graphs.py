@@ -1,0 +1,113 @@
+"""Steps that only decode, replayed from CUDA graphs: one launch in place of hundreds.
+
+A graph has a fixed number of rows and reads fixed buffers. A step takes the smallest that holds it,
+and the rows left over compute a token of their own on a scratch page.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kvgrove.engine.packing import pack
+from kvgrove.engine.plan import Chunk, page_table
+from kvgrove.kernels.interface import Backend, Batch, FixedAttention, KVPool
+from kvgrove.kernels.transfers import upload_into
+from kvgrove.models.decoder import Decoder
+
+Work = Callable[[], None]
+# Returns what launches the same kernels again, on the same memory. It may run the work first.
+Recorder = Callable[[Work], Work]
+
+# Past this, launches are a small part of a step.
+MAX_GRAPH_ROWS = 512
+_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, MAX_GRAPH_ROWS, 32))
+
+
+def bucket_sizes(most_sequences: int) -> list[int]:
+    largest = min(most_sequences, MAX_GRAPH_ROWS)
+    return [*(size for size in _SIZES if size < largest), largest]
+
+
+def recorder_for(backend: Backend) -> Recorder | None:
+    """Only the triton kernels leave all of a batch's shape to device memory."""
+    is_capturable = backend.device.type == "cuda" and backend.name == "triton"
+    return _CudaRecorder() if is_capturable else None
+
+
+class _CudaRecorder:
+    """Its graphs share one memory pool, so they must run one at a time and leave nothing in it."""
+
+    def __init__(self) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+
+    def __call__(self, work: Work) -> Work:
+        # What a first run sets up (kernels, cuBLAS's workspace, NCCL's links) cannot be captured.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            work()
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
+        with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+
+class DecodeGraphs:
+    """Every rank must build it at the same point, since the graphs hold collectives."""
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        decoder: Decoder,
+        pool: KVPool,
+        record: Recorder,
+        sizes: Sequence[int],
+        *,
+        page_tokens: int,
+        table_pages: int,
+        scratch_page: int,
+    ) -> None:
+        device, rows = decoder.backend.device, max(sizes)
+        self.replays = 0
+        self._decoder = decoder
+        self._padding = Chunk(0, 0, [0], page_table([scratch_page]), samples=False)
+        self._token_ids = torch.zeros(rows, dtype=torch.int64, device=device)
+        self._positions = torch.zeros(rows, dtype=torch.int32, device=device)
+        self._logits = torch.empty(
+            (rows, decoder.config.vocab_size), dtype=torch.float32, device=device
+        )
+        self._graphs: dict[int, tuple[FixedAttention, Work]] = {}
+        # The smaller graphs then fit in the memory that the largest has taken.
+        for size in sorted(sizes, reverse=True):
+            if (attention := pool.fixed_attention(size, table_pages)) is not None:
+                attention.load(pack([self._padding] * size, page_tokens).batch)
+                self._graphs[size] = attention, record(partial(self._decode, size, attention))
+        self._sizes = sorted(self._graphs)
+
+    def padded(self, chunks: list[Chunk]) -> list[Chunk] | None:
+        """The step filled up to a graph's size, or None if no graph can run it."""
+        bucket = bisect_left(self._sizes, len(chunks))
+        if bucket == len(self._sizes) or not all(
+            [chunk.samples and len(chunk.token_ids) == 1 for chunk in chunks]
+        ):
+            return None
+        return chunks + [self._padding] * (self._sizes[bucket] - len(chunks))
+
+    def replay(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        """Run a padded step. The logits last until the next replay, in the device's order."""
+        rows = len(token_ids)
+        attention, launch = self._graphs[rows]
+        self._token_ids[:rows].copy_(token_ids)
+        upload_into(self._positions[:rows], batch.positions)
+        attention.load(batch)
+        launch()
+        self.replays += 1
+        return self._logits[:rows]
+
+    def _decode(self, rows: int, attention: FixedAttention) -> None:
+        logits = self._decoder.run(self._token_ids[:rows], self._positions[:rows], attention, None)
+        self._logits[:rows].copy_(logits)

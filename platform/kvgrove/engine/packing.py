@@ -1,0 +1,41 @@
+"""A step's chunks as the arrays that the model takes. All of it happens on the host."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvgrove.engine.plan import Chunk
+from kvgrove.kernels.interface import Batch
+
+
+class Packed(NamedTuple):
+    batch: Batch
+    token_ids: NDArray[np.int64]  # [T]
+    sample_rows: NDArray[np.int64]  # the rows whose logits pick a token
+    # [2, n]: the rows whose token is a stand-in, and where the step before samples the real one.
+    awaited: NDArray[np.int64]
+
+
+def pack(chunks: Sequence[Chunk], page_tokens: int) -> Packed:
+    tables = [chunk.page_table for chunk in chunks]
+    width = max(map(len, tables))
+    padded = bytearray().join([table.ljust(width, b"\0") for table in tables])
+    token_ids = [chunk.token_ids for chunk in chunks]
+    batch = Batch.from_tables(
+        np.array([chunk.start for chunk in chunks], np.int32),
+        np.fromiter(map(len, token_ids), np.int32),
+        np.frombuffer(padded, np.int32).reshape(len(chunks), -1),
+        page_tokens,
+    )
+    last_rows = batch.query_starts[1:].astype(np.int64) - 1
+    sources = [chunk.awaited_row for chunk in chunks]
+    awaiting = last_rows[[source is not None for source in sources]]
+    return Packed(
+        batch,
+        np.fromiter(chain.from_iterable(token_ids), np.int64),
+        last_rows[[chunk.samples for chunk in chunks]],
+        np.array([awaiting, [source for source in sources if source is not None]], np.int64),
+    )
