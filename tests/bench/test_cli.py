@@ -206,6 +206,15 @@ def test_dedup_blends_what_exact_computes(run, kvgrove):
     assert exact["blended_tokens"] == 0 < much["blended_tokens"] < little["blended_tokens"]
 
 
+def test_step_reports_the_hosts_time_for_each_size(run, monkeypatch):
+    monkeypatch.setattr("kvgrove.bench.step._QUICK_SEQUENCES", (2, 8))
+    figures = json.loads(run("step", "--json").stdout)["scenarios"]["step"]["figures"]
+    assert list(figures) == ["2 sequences", "8 sequences"]
+    assert figures["8 sequences"]["sequence_us"] == pytest.approx(
+        figures["8 sequences"]["step_ms"] * 1000 / 8
+    )
+
+
 def test_tree_sets_a_large_pool_against_a_small_one(run, monkeypatch):
     monkeypatch.setattr("kvgrove.bench.cli.POLICIES", ["lru"])
     monkeypatch.setattr("kvgrove.bench.cli._TREE_ROUNDS", 1)

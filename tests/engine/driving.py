@@ -46,6 +46,7 @@ class Driver:
         stats = self.engine.stats(0)
         assert stats.free_tokens + stats.cached_tokens == stats.capacity_tokens
         assert all(reply.finish for reply in self.replies.values())
+        assert stats.forward_tokens == sum(r.finish.forward_tokens for r in self.replies.values())
 
     def batch(self, prompts, **options):
         ids = [self.submit(prompt, **options) for prompt in prompts]

@@ -1,3 +1,4 @@
+import os
 import re
 import signal
 
@@ -49,6 +50,42 @@ def test_others_run_while_a_grammar_is_not_ready_and_it_can_be_cancelled(driver)
         child.send_signal(signal.SIGCONT)
     driver.drain()
     assert driver.replies[late].finish.reason == "stop"
+
+
+@pytest.mark.parametrize("fate", ["resumes", "cancelled", "preempted", "stuck"])
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_late_mask_holds_up_only_its_own_sequence(driver, monkeypatch, overlaps, fate):
+    engine = driver.engine
+    monkeypatch.setattr(engine, "_overlaps", overlaps)
+    monkeypatch.setattr(engine, "_clock", lambda: 0.0)
+    expected, preemptions = driver.one([5], **DIGITS).text, engine.stats(0).preemptions
+    plain = driver.submit([6] * 100, max_tokens=59 if fate == "preempted" else 20, ignore_eos=True)
+    late = driver.submit([5], **DIGITS)
+    while engine._compiling:
+        engine._queue_compiled()
+    child = engine._grammars._process._child
+    child.send_signal(signal.SIGSTOP)
+    os.waitpid(child.pid, os.WUNTRACED)
+    try:
+        while driver.replies[plain].finish is None:
+            driver.step()
+        assert len(driver.replies[late].token_ids) == 1
+        assert (engine.stats(0).preemptions > preemptions) == (fate == "preempted")
+        if fate == "cancelled":
+            engine.cancel(late)
+        if fate == "stuck":
+            monkeypatch.setattr(engine, "_clock", lambda: 31.0)
+            driver.drain()
+    finally:
+        child.send_signal(signal.SIGCONT)
+    driver.drain()
+    reply = driver.replies[late]
+    if fate == "stuck":
+        assert "stopped answering" in reply.finish.error
+    elif fate == "cancelled":
+        assert reply.finish.reason == "cancelled"
+    else:
+        assert reply.text == expected
 
 
 def test_a_grammar_that_fails_ends_only_its_own_sequence(driver):

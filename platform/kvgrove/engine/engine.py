@@ -6,17 +6,20 @@ With overlap, the device runs a step's forward pass while the host commits the s
     device:  ... forward 1, sampling 1 | forward 2 ................ sampling 2 | forward 3 ...
 
 So penalties and grammars always know the last token. A sequence that turns out to have ended has
-one row too many in the next step, which is overhead.
+one row too many in the next step, which is overhead. One whose grammar is late with a mask has its
+logits set aside, and sits out until the mask has come.
 """
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
+from torch import Tensor
 
 from kvgrove.engine import cache_queries
 from kvgrove.engine.detokenizer import Detokenizer
-from kvgrove.engine.draws import IGNORED, Draw, Sampled
+from kvgrove.engine.draws import IGNORED, Sampled
 from kvgrove.engine.generation import Generation
 from kvgrove.engine.grammar_messages import Mask
 from kvgrove.engine.grammars import Grammars
@@ -38,6 +41,16 @@ from kvgrove_radix.report import tenant_report
 
 # How long a step that has nothing else to do waits for a grammar. Commands wait meanwhile.
 _IDLE_SECONDS = 0.005
+# How long all the sequences of a step wait for the masks of some.
+_MASK_SECONDS = 0.02
+# A mask takes milliseconds. A grammar process that owes one for this long is stuck.
+_PATIENCE_SECONDS = 30
+
+
+class _Late(NamedTuple):
+    flight: Flight
+    logits: Tensor
+    since: float
 
 
 class Engine:
@@ -69,6 +82,7 @@ class Engine:
         self._clock = clock
         self._generations: dict[int, Generation] = {}
         self._compiling: dict[int, Generation] = {}  # the scheduler does not have these yet
+        self._late: dict[int, _Late] = {}
         self._outputs: list[Output] = []
         self._overlaps = overlaps
         self._announce = announce  # to the other ranks
@@ -99,6 +113,7 @@ class Engine:
 
     def step(self) -> list[Output]:
         self._queue_compiled()
+        self._sample_late()
         now = self._advance()
         plan = self._scheduler.plan()
         for sequence in list(self._scheduler.stranded):
@@ -113,10 +128,7 @@ class Engine:
             self._runner.forward(plan)
         self._commit()
         if plan.chunks:
-            self._grammars.exchange()
-            (flights,) = self._scheduler.in_flight
-            draws = [self._draw(flight) for flight in flights if flight.chunk.samples]
-            self._samples = self._runner.sample(draws)
+            self._sample()
             if not self._overlaps:
                 self._commit()
         self._grammars.exchange()
@@ -163,8 +175,7 @@ class Engine:
     def _queue_compiled(self) -> None:
         if not self._compiling:
             return
-        is_idle = len(self._compiling) == len(self._generations) and not self._outputs
-        self._grammars.exchange(_IDLE_SECONDS if is_idle else 0.0)
+        self._hear_grammars()
         for sequence_id, generation in list(self._compiling.items()):
             if (mask := self._grammars.peek(sequence_id)) is None:
                 continue
@@ -174,17 +185,59 @@ class Engine:
                 del self._compiling[sequence_id]
                 self._scheduler.add(generation.sequence)
 
+    def _hear_grammars(self) -> None:
+        is_idle = len(self._compiling) + len(self._late) >= len(self._generations)
+        self._grammars.exchange(_IDLE_SECONDS if is_idle and not self._outputs else 0.0)
+
+    def _sample(self) -> None:
+        """Launch the draws of the step in flight."""
+        (flights,) = self._scheduler.in_flight
+        flights = [flight for flight in flights if flight.chunk.samples]
+        draws = [self._generations[f.sequence.id].draw if f.counts else IGNORED for f in flights]
+        guided = {row: flights[row] for row, draw in enumerate(draws) if draw.sampling.grammar}
+        self._grammars.wait_for([flight.sequence.id for flight in guided.values()], _MASK_SECONDS)
+        for row, flight in guided.items():
+            if (mask := self._grammars.peek(flight.sequence.id)) is not None:
+                draws[row] = draws[row]._replace(allowed=mask.bits)
+            else:
+                draws[row], logits = IGNORED, self._runner.set_aside(row)
+                self._late[flight.sequence.id] = _Late(flight, logits, self._clock())
+                self._scheduler.postpone(flight.sequence)
+        self._samples = self._runner.sample(draws)
+
+    def _sample_late(self) -> None:
+        if not self._late:
+            return
+        self._late = {key: late for key, late in self._late.items() if late.flight.counts}
+        self._hear_grammars()
+        now, ready = self._advance(), {}
+        for key, late in self._late.items():
+            sequence = late.flight.sequence
+            if (mask := self._grammars.peek(key)) is None:
+                if now - late.since > _PATIENCE_SECONDS:
+                    self._grammars.give_up()
+            elif sequence.computed_tokens == len(sequence.tokens):  # its step has been committed
+                ready[key] = self._generations[key].draw._replace(allowed=mask.bits)
+        if ready:
+            logits = [self._late.pop(key).logits for key in ready]
+            samples = self._runner.sample_set_aside(logits, list(ready.values()))
+            for key, sampled in zip(ready, samples.result(), strict=True):
+                self._generations[key].sequence.tokens.append(sampled.token_id)
+                self._accept(self._generations[key], sampled, now)
+
     def _commit(self) -> None:
         """Wait for the step whose sampling has been launched, if there is one."""
         if self._samples is None:
             return
         rows, self._samples = iter(self._samples.result()), None
-        drawn, warmed = {}, []
+        drawn, warmed, late = {}, [], self._late
         for flight in self._scheduler.in_flight[0]:
             sequence, sampled = flight.sequence, next(rows) if flight.chunk.samples else None
-            if flight.counts and sampled is not None:
+            if not flight.counts or (sequence.id in late and late[sequence.id].flight is flight):
+                continue
+            if sampled is not None:
                 drawn[sequence.id] = sampled
-            elif flight.counts and flight.chunk.stop == len(sequence.tokens):
+            elif flight.chunk.stop == len(sequence.tokens):
                 warmed.append(sequence.id)
         self._scheduler.commit({key: [sampled.token_id] for key, sampled in drawn.items()})
         now = self._advance()
@@ -193,17 +246,9 @@ class Engine:
         for key in warmed:
             self._emit(self._generations[key].abort("length", now))
 
-    def _draw(self, flight: Flight) -> Draw:
-        if not flight.counts:
-            return IGNORED
-        generation = self._generations[sequence_id := flight.sequence.id]
-        if not generation.has_grammar:
-            return generation.draw
-        return generation.draw._replace(allowed=self._grammars.mask(sequence_id).bits)
-
     def _accept(self, generation: Generation, sampled: Sampled, now: float) -> None:
         sequence_id = generation.sequence.id
-        if generation.has_grammar and (mask := self._grammars.mask(sequence_id)).error:
+        if generation.has_grammar and (mask := self._grammars.peek(sequence_id)) and mask.error:
             self._fail(generation, mask, now)
             return
         self._emit(output := generation.accept(sampled, now))

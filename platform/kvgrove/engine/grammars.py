@@ -5,6 +5,8 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -13,8 +15,6 @@ import msgspec
 from kvgrove.engine.grammar_messages import Advance, Close, Forget, Mask, Open, Order, Setup
 from kvgrove.protocol import Grammar
 
-# A mask takes milliseconds. A process that is silent for this long is stuck.
-_PATIENCE_SECONDS = 30
 
 
 class _Process:
@@ -96,12 +96,18 @@ class Grammars:
     def peek(self, sequence_id: int) -> Mask | None:
         return self._masks[sequence_id]
 
-    def mask(self, sequence_id: int) -> Mask:
-        """Wait for it. Only for a sequence that has had its first."""
-        while (mask := self._masks[sequence_id]) is None:
-            if not self._receive(_PATIENCE_SECONDS):
-                self._fail_all("stopped answering")
-        return mask
+    def wait_for(self, sequence_ids: Iterable[int], seconds: float) -> None:
+        """Until all these have their masks, or the time is up."""
+        self.exchange()
+        deadline = time.monotonic() + seconds
+        for sequence_id in sequence_ids:
+            while self._masks[sequence_id] is None:
+                if not self._receive(max(deadline - time.monotonic(), 0.0)):
+                    return
+
+    def give_up(self) -> None:
+        """Kill a process that is stuck. Every open sequence gets a mask with an error."""
+        self._fail_all("stopped answering")
 
     def _receive(self, wait_seconds: float) -> bool:
         if self._process is None or not self._process.connection.poll(wait_seconds):

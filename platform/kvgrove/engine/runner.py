@@ -60,6 +60,15 @@ class Runner:
         self._logits, self._sampled_ids = torch.empty(0), samples.token_ids
         return samples
 
+    @torch.inference_mode()
+    def set_aside(self, row: int) -> Tensor:
+        """Before `sample`: the logits of a row that cannot be drawn yet."""
+        return self._logits[row].clone()
+
+    @torch.inference_mode()
+    def sample_set_aside(self, logits: list[Tensor], draws: Sequence[Draw]) -> Samples:
+        return Samples(torch.stack(logits), draws)
+
     def _token_ids(self, step: Packed) -> Tensor:
         """On the device, where the tokens that the host has yet to see are filled in."""
         group, device = self._decoder.group, self._decoder.backend.device

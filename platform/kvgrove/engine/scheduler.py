@@ -103,20 +103,27 @@ class Scheduler:
         return Plan(draft.copies, [flight.chunk for flight in flights])
 
     def commit(self, new_tokens: Mapping[int, list[int]]) -> None:
-        """Record that the oldest step in flight has run, and what it sampled by sequence id."""
+        """Record that the oldest step in flight has run, and what it sampled by sequence id.
+
+        A sequence that has been postponed gets none.
+        """
         page_tokens = self.cache.page_tokens
         for flight in self.in_flight.popleft():
             if not flight.counts:
                 continue
             sequence, handle, chunk = flight.sequence, flight.handle, flight.chunk
             was_in_prompt = sequence.computed_tokens < sequence.prompt_tokens
-            sequence.commit(chunk, new_tokens[sequence.id] if chunk.samples else [])
+            sequence.commit(chunk, new_tokens.get(sequence.id, []))
             if was_in_prompt or sequence.computed_tokens % page_tokens == 0:
                 settled_pages = handle.tree_tokens // page_tokens
                 self.cache.publish(handle, sequence.tokens, sequence.computed_tokens)
                 sequence.note_pages(handle.pages, settled_pages)
                 if was_in_prompt and sequence.computed_tokens >= sequence.prompt_tokens:
                     offer_segments(self.cache.segments, sequence, handle)
+
+    def postpone(self, sequence: Sequence) -> None:
+        """The step in flight gives it no token. It sits out until one is added to its tokens."""
+        sequence.awaited_row = None
 
     def _flight(self, sequence: Sequence, granted_tokens: int) -> Flight:
         """It begins after a move that is due, and ends where the next one would begin."""
