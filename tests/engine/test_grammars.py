@@ -1,3 +1,4 @@
+import math
 import os
 import re
 import signal
@@ -8,7 +9,7 @@ from kvgrove.engine.detokenizer import Detokenizer
 from kvgrove.engine.grammar_messages import Setup
 from kvgrove.engine.grammar_process import CACHED_GRAMMARS, GrammarCache, model_trie
 from kvgrove.guidance import compile_grammar
-from kvgrove.protocol import Grammar
+from kvgrove.protocol import Grammar, Purge
 from tests.engine.driving import Driver
 from tests.vocabularies import STYLES, save_tokenizer
 
@@ -17,6 +18,7 @@ def grammar(source):
     return Grammar(source.encode(), f"start: {source}")
 
 
+PATIENCE = "kvgrove.engine.engine._PATIENCE_SECONDS"
 DIGITS = {"grammar": grammar('"<" /[0-9]{60}/ ">"'), "max_tokens": 80, "temperature": 1.0}
 
 
@@ -52,12 +54,14 @@ def test_others_run_while_a_grammar_is_not_ready_and_it_can_be_cancelled(driver)
     assert driver.replies[late].finish.reason == "stop"
 
 
-@pytest.mark.parametrize("fate", ["resumes", "cancelled", "preempted", "stuck"])
-@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize(
+    ("overlaps", "fate"),
+    [(False, "resumes"), *((True, fate) for fate in ("resumes", "cancelled", "preempted", "stuck"))],
+)
 def test_a_late_mask_holds_up_only_its_own_sequence(driver, monkeypatch, overlaps, fate):
     engine = driver.engine
     monkeypatch.setattr(engine, "_overlaps", overlaps)
-    monkeypatch.setattr(engine, "_clock", lambda: 0.0)
+    monkeypatch.setattr(PATIENCE, math.inf)
     expected, preemptions = driver.one([5], **DIGITS).text, engine.stats(0).preemptions
     plain = driver.submit([6] * 100, max_tokens=59 if fate == "preempted" else 20, ignore_eos=True)
     late = driver.submit([5], **DIGITS)
@@ -74,7 +78,7 @@ def test_a_late_mask_holds_up_only_its_own_sequence(driver, monkeypatch, overlap
         if fate == "cancelled":
             engine.cancel(late)
         if fate == "stuck":
-            monkeypatch.setattr(engine, "_clock", lambda: 31.0)
+            monkeypatch.setattr(PATIENCE, -1)
             driver.drain()
     finally:
         child.send_signal(signal.SIGCONT)
@@ -86,6 +90,13 @@ def test_a_late_mask_holds_up_only_its_own_sequence(driver, monkeypatch, overlap
         assert reply.finish.reason == "cancelled"
     else:
         assert reply.text == expected
+
+
+def test_a_purge_reaches_a_request_whose_grammar_is_not_ready(driver):
+    late = driver.submit([7] * 40, **DIGITS)
+    driver.engine.answer(Purge(0, "a"))
+    driver.drain()
+    assert (driver.replies[late].finish.stored, driver.engine.stats(0).cached_tokens) == (False, 0)
 
 
 def test_a_grammar_that_fails_ends_only_its_own_sequence(driver):

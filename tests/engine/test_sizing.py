@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvgrove.engine import engine, sizing
+from kvgrove.engine import loading, sizing
 from kvgrove.errors import StartError
 from kvgrove.kernels.interface import KVShape
 from kvgrove.kernels.reference import ReferenceBackend
@@ -37,6 +37,6 @@ def test_running_out_of_gpu_memory_at_start_names_the_remedy(tiny_model, monkeyp
     def overflow(*_):
         raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
 
-    monkeypatch.setattr(engine, "load_decoder", overflow)
+    monkeypatch.setattr(loading, "load_decoder", overflow)
     with pytest.raises(StartError, match=r"smaller model.*allocate 2 GiB"):
         Driver(tiny_model)

@@ -81,11 +81,11 @@ class Engine:
         self._grammars = grammars
         self._clock = clock
         self._generations: dict[int, Generation] = {}
-        self._compiling: dict[int, Generation] = {}  # the scheduler does not have these yet
+        self._compiling: dict[int, Generation] = {}  # not yet in the scheduler's queue
         self._late: dict[int, _Late] = {}
         self._outputs: list[Output] = []
         self._overlaps = overlaps
-        self._announce = announce  # to the other ranks
+        self._announce = announce
         self._samples: Samples | None = None  # of the step that is yet to be committed
         self._steps = 0
         self._forward_tokens = 0
@@ -104,6 +104,7 @@ class Engine:
         if (grammar := submit.sampling.grammar) is None:
             self._scheduler.add(generation.sequence)
         else:
+            self._scheduler.open(generation.sequence)
             self._grammars.open(submit.sequence_id, submit.tenant_id, grammar)
             self._compiling[submit.sequence_id] = generation
 
@@ -262,8 +263,8 @@ class Engine:
         if output.finish is not None:
             sequence = self._generations.pop(output.sequence_id).sequence
             self._grammars.close(sequence.id)
-            if self._compiling.pop(sequence.id, None) is None:
-                self._scheduler.end(sequence)
+            self._compiling.pop(sequence.id, None)
+            self._scheduler.end(sequence)
             if sequence.pin_refusal is not None:
                 finish = replace(output.finish, pin_refusal=sequence.pin_refusal)
                 output = replace(output, finish=finish)

@@ -45,7 +45,7 @@ def _load_rank(
     shard, page_tokens = decoder.shard, settings.block_size
     shape = KVShape(config.layers, shard.heads, shard.kv_heads, config.head_dim, page_tokens)
     pages = sizing.pool_pages(settings, config, backend, decoder, shape)
-    runner = Runner(decoder, backend.kv_pool(shape, pages), page_tokens)
+    runner = sizing.make_runner(settings, config, decoder, shape, pages)
     return _Rank(runner, backend, pages, notes)
 
 

@@ -72,8 +72,8 @@ class Scheduler:
         self.in_flight: deque[list[Flight]] = deque()  # by step, oldest first
         self._arrivals = count()
 
-    def add(self, sequence: Sequence) -> None:
-        """Queue a sequence that, at its longest, is within its tenant's limit."""
+    def open(self, sequence: Sequence) -> None:
+        """One has arrived that, at its longest, is within its tenant's limit. Purges reach it."""
         sequence.arrival = next(self._arrivals)
         sequence.claim = self.cache.open(
             sequence.namespace,
@@ -81,13 +81,20 @@ class Scheduler:
             sequence.caching.session_id,
             stores=sequence.caching.store,
         )
-        self.waiting.append(sequence)
+
+    def add(self, sequence: Sequence) -> None:
+        """Queue a sequence, and open it unless that has been done."""
+        if sequence.arrival is None:
+            self.open(sequence)
+        insort(self.waiting, sequence, key=_by_arrival)
 
     def end(self, sequence: Sequence) -> None:
         """Drop a sequence, finished or not."""
         sequence.ended = True
         if sequence.handle is None:
-            (self.stranded if sequence in self.stranded else self.waiting).remove(sequence)
+            for queue in (self.stranded, self.waiting):
+                if sequence in queue:
+                    queue.remove(sequence)
             self.cache.close(sequence.claim)
         else:
             self._release(sequence)
