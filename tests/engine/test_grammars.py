@@ -56,7 +56,10 @@ def test_others_run_while_a_grammar_is_not_ready_and_it_can_be_cancelled(driver)
 
 @pytest.mark.parametrize(
     ("overlaps", "fate"),
-    [(False, "resumes"), *((True, fate) for fate in ("resumes", "cancelled", "preempted", "stuck"))],
+    [
+        (False, "resumes"),
+        *((True, fate) for fate in ("resumes", "cancelled", "preempted", "stuck")),
+    ],
 )
 def test_a_late_mask_holds_up_only_its_own_sequence(driver, monkeypatch, overlaps, fate):
     engine = driver.engine

@@ -16,7 +16,6 @@ from kvgrove.engine.grammar_messages import Advance, Close, Forget, Mask, Open, 
 from kvgrove.protocol import Grammar
 
 
-
 class _Process:
     """A thread does the sending, so a step never waits for a process that is busy."""
 

@@ -89,7 +89,9 @@ class Runner:
             sources = self._slots(source.pages, first + offsets)
             self._pool.move(sources, self._slots(pages, move.start + offsets), turn)
 
-    def _slots(self, pages: list[int] | NDArray[np.int32], places: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _slots(
+        self, pages: list[int] | NDArray[np.int32], places: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
         rows, offsets = np.divmod(places, self._page_tokens)
         slots: NDArray[np.int64] = np.array(pages, np.int64)[rows] * self._page_tokens + offsets
         return slots
