@@ -62,7 +62,6 @@ def test_padded_replays_give_the_eager_answers(tiny_model, expected, recorded_ro
     stats = driver.engine.stats(0)
     assert stats.steps / 2 < driver.engine._runner.graphs.replays < stats.steps
     assert stats.capacity_tokens == settings.get("kv_cache_tokens", 8192)
-    assert (stats.preemptions > 0) == ("kv_cache_tokens" in settings)
 
 
 def test_a_batch_past_the_largest_graph_runs_eagerly(

@@ -20,9 +20,14 @@ class Packed(NamedTuple):
 
 
 def pack(chunks: Sequence[Chunk], page_tokens: int) -> Packed:
+    tables = [chunk.page_table for chunk in chunks]
+    width = max(map(len, tables))
+    padded = bytearray().join([table.ljust(width, b"\0") for table in tables])
     token_ids = [chunk.token_ids for chunk in chunks]
-    batch = Batch.pack(
-        [(c.start, len(c.token_ids), memoryview(c.page_table).cast("i")) for c in chunks],
+    batch = Batch.from_tables(
+        np.array([chunk.start for chunk in chunks], np.int32),
+        np.fromiter(map(len, token_ids), np.int32),
+        np.frombuffer(padded, np.int32).reshape(len(chunks), -1),
         page_tokens,
     )
     last_rows = batch.query_starts[1:].astype(np.int64) - 1
