@@ -18,6 +18,7 @@ from kvgrove.models.weights import StoredTensor, list_tensors
 _FLOAT_TYPES = ("F32", "BF16", "F16")
 # Old versions of transformers saved the rotary frequencies, which follow from the config.
 _DERIVED = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
+_KV_SCALES = (".k_scale", ".v_scale")  # only an fp8 pool reads them
 
 
 def load_decoder(
@@ -93,7 +94,7 @@ def _load_layer(
 
 
 def _check(folder: Path, shard: Shard, tensors: dict[str, StoredTensor]) -> None:
-    unexpected = {name for name in tensors if not name.endswith(_DERIVED)}
+    unexpected = {name for name in tensors if not name.endswith(_DERIVED + _KV_SCALES)}
     for name, part in shard.parts():
         stored = tensors.get(name)
         if stored is None:
