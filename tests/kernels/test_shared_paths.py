@@ -1,7 +1,7 @@
 from random import Random
 
 from kvgrove.kernels.interface import Batch
-from kvgrove.kernels.shared_paths import Path, cover_with_paths
+from kvgrove.kernels.shared_paths import Path, cover_with_paths, find_sharing
 
 
 def test_nested_prefixes_become_nested_paths():
@@ -41,3 +41,23 @@ def test_paths_cover_every_context_once_and_share_only_equal_past_pages():
                 assert path.stop <= start
                 assert table[: path.stop // 2] == chunks[path.sequences[0]][2][: path.stop // 2]
     assert shared > 100
+
+
+def test_every_common_past_page_is_shared_wherever_its_sequences_stand_in_the_batch():
+    rng = Random(1)
+    for _ in range(100):
+        chunks = [
+            (rng.randint(0, 5), 1, rng.choices([1, 256], [3, 1], k=6))
+            for _ in range(rng.randint(2, 8))
+        ]
+        paths = cover_with_paths(Batch.pack(chunks, 1), 1, 1, 1)
+        prefixes = {tuple(table[: n + 1]) for start, _, table in chunks for n in range(start)}
+        assert sum(path.stop - path.start for path in paths) == len(prefixes) + len(chunks)
+
+
+def test_paths_past_the_greatest_depth_are_left_to_each_sequence():
+    chunks = [(pages, 1, [*range(pages), 9]) for pages in (1, 2, 3, 4)]
+    sharing = find_sharing(Batch.pack(chunks, 1), 1, 1, 1, max_depth=2)
+    paths = [(sorted(sharing.order[first:end]), *span) for first, end, *span in sharing.paths]
+    assert paths == [([0, 1, 2, 3], 0, 1), ([1, 2, 3], 1, 2)]
+    assert dict(zip(sharing.order, sharing.shared_tokens, strict=True)) == {0: 1, 1: 2, 2: 2, 3: 2}

@@ -14,21 +14,28 @@ from tests.kernels.backends import ON_GPU, needs_triton, triton_backend
 
 pytestmark = needs_triton
 
-# A block's limit on sm_86 and sm_89, which is below those of sm_80 and sm_90.
-SHARED_LIMIT_BYTES = 99 * 1024
-QUICK = ["float32:128", "bfloat16:128", "float16:64"]
-REST = [
-    case
-    for dtype in ("float32", "bfloat16", "float16")
-    for head_dim in (8, 64, 80, 128, 256)
-    if (case := f"{dtype}:{head_dim}") not in QUICK
-]
+# A block's limit. Code for sm_80 is held to that of sm_86, which is lower.
+SHARED_LIMIT_KIB = {80: 99, 89: 99, 90: 227}
+QUICK = {80: ["float16:64"], 90: ["bfloat16:128:fp8"]}
+DTYPES = ("float32", "bfloat16", "float16")
+PLAIN = [f"{dtype}:{head_dim}" for dtype in DTYPES for head_dim in (64, 128)]
+PLAIN += ["float32:256", "bfloat16:8", "bfloat16:80", "bfloat16:256"]
+# sm_80 has no e4m3.
+FP8 = ["float32:128:fp8", "float16:64:fp8", "bfloat16:64:fp8", "bfloat16:128:fp8"]
+ALL = {80: PLAIN, 89: ["bfloat16:128:fp8"], 90: PLAIN + FP8}
+KERNELS = {"_add_norm", "_gate", "_rotate_and_write", "_attend", "_merge", "_copy_page"}
 
 
-@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
-    "cases",
-    [pytest.param(QUICK, id="quick"), pytest.param(REST, id="rest", marks=pytest.mark.acceptance)],
+    ("capability", "cases"),
+    [
+        pytest.param(capability, cases, id=f"quick-{capability}")
+        for capability, cases in QUICK.items()
+    ]
+    + [
+        pytest.param(capability, cases, id=f"all-{capability}", marks=pytest.mark.acceptance)
+        for capability, cases in ALL.items()
+    ],
 )
 def test_kernels_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability, cases):
     result = subprocess.run(
@@ -43,11 +50,13 @@ def test_kernels_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability,
     for case in cases:
         kernels = report[case]["kernels"]
         assert report[case]["compiled_later"] == 0, case
-        assert [kernel["name"] for kernel in kernels] == ["_write", "_attend", "_attend"], case
+        assert {kernel["name"] for kernel in kernels} == KERNELS, case
         for kernel in kernels:
             assert kernel["target"] == f"sm_{capability}"
-            assert kernel["shared_bytes"] <= SHARED_LIMIT_BYTES, case
-        for kernel in kernels[1:]:
+            assert kernel["shared_bytes"] <= SHARED_LIMIT_KIB[capability] * 1024, case
+        attention = [kernel for kernel in kernels if kernel["name"] == "_attend"]
+        assert len(attention) == 2, case
+        for kernel in attention:
             instructions = kernel["tensor_core_instructions"]
             if case.startswith("float32"):
                 assert not instructions, "tensor cores would round float32 to TF32"
@@ -55,6 +64,7 @@ def test_kernels_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability,
                 operand = ".bf16" if case.startswith("bfloat16") else ".f16"
                 assert instructions, case
                 assert all(f".f32{operand}" in name for name in instructions), case
+                assert kernel["copies_ahead"], case
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs the interpreter")

@@ -1,8 +1,8 @@
 """Compiles the Triton back end for a GPU that need not be there, and prints a report as JSON.
 
-Run as `python -m tests.kernels.triton_compiler CAPABILITY DTYPE:HEAD_DIM ...`, in a process of its
-own because the suite's process interprets. The back end's own launches go through Triton's own
-specialisation and cache, and stop short of the device.
+Run as `python -m tests.kernels.triton_compiler CAPABILITY DTYPE:HEAD_DIM[:fp8] ...`, in a process
+of its own because the suite's process interprets. The back end's own launches go through Triton's
+own specialisation and cache, and stop short of the device.
 """
 
 import json
@@ -13,9 +13,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvgrove.kernels.interface import KVShape
+from kvgrove.kernels.interface import Batch, KVScales, KVShape
 from kvgrove.kernels.triton.backend import TritonBackend
-from tests.kernels.stepping import Stepper, random_qkv
+from tests.kernels.stepping import Stepper, activation, random_qkv
 
 # Token counts, tile counts and table widths of 1, of multiples of 16 and of neither.
 BATCHES = [
@@ -23,7 +23,9 @@ BATCHES = [
     [(255, 1, range(16))] * 16,
     [(0, 16, [3]), (40, 1, range(3))],
     [(7, 250, range(17))],
+    [(600, 1, range(38)), (300, 2, range(19))],
 ]
+PAGES, HIDDEN, INTERMEDIATE = 38, 4096, 14336
 
 
 class AbsentDriver:
@@ -52,20 +54,41 @@ def compile_kernels(capability, cases):
     triton.JITFunction.run = compile_only
     report = {}
     for case in cases:
-        dtype, head_dim = case.split(":")
-        shape = KVShape(layers=2, heads=32, kv_heads=8, head_dim=int(head_dim), page_tokens=16)
+        dtype, head_dim, *fp8 = case.split(":")
+        # With 2 KV heads, the second layer's scales are not aligned as the first's are.
+        scales = KVScales(torch.ones(2, 2), torch.ones(2, 2)) if fp8 else None
+        shape = KVShape(2, 8, 2, int(head_dim), 16, scales)
         backend = TritonBackend(torch.device("cpu"), getattr(torch, dtype))
         kernels.clear()
-        backend.kv_pool(shape, 17)
+        weight = backend.vector(torch.ones(HIDDEN))
+        gated = backend.gated_linear(torch.ones(2 * INTERMEDIATE, 1), None)
+        backend.vector(torch.ones(shape.head_dim))
+        backend.kv_pool(shape, PAGES)
         at_start = list(kernels.values())
-        stepper = Stepper(backend, shape, 17)
-        for index, chunks in enumerate(BATCHES):
-            stepper.attend(chunks, random_qkv(shape, sum(n for _, n, _ in chunks)), index % 2)
+        for head_norm in (False, True):
+            serve(Stepper(backend, shape, PAGES, head_norm=head_norm), weight, gated)
         report[case] = {
             "compiled_later": len(kernels) - len(at_start),
             "kernels": [describe(kernel) for kernel in at_start],
         }
     return report
+
+
+def serve(stepper, weight, gated):
+    backend, shape, pool = stepper.backend, stepper.shape, stepper.pool
+    for index, chunks in enumerate(BATCHES):
+        tokens = sum(count for _, count, _ in chunks)
+        attention, queries = stepper.write(chunks, random_qkv(shape, tokens), index % 2)
+        attention.attend(index % 2, queries)
+        if tokens == len(chunks):
+            fixed = pool.fixed_attention(tokens, PAGES)
+            fixed.load(Batch.pack(chunks, shape.page_tokens))
+            fixed.attend(index % 2, queries)
+        residual = activation(backend, torch.zeros(tokens, HIDDEN))
+        backend.add_norm(residual, residual.clone() if index % 2 else None, weight, 1e-5)
+        gated(activation(backend, torch.zeros(tokens, 1)))
+    for source, target, tokens in [(0, 1, 1), (1, 16, 16), (16, 3, 7)]:
+        pool.copy_page(source, target, tokens)
 
 
 def describe(kernel):
@@ -74,6 +97,7 @@ def describe(kernel):
         "name": kernel.name,
         "target": re.search(r"\.target (sm_\d+)", ptx)[1],
         "shared_bytes": kernel.metadata.shared,
+        "copies_ahead": bool(re.search(r"cp\.async\.cg\.shared\.global", ptx)),
         "tensor_core_instructions": sorted(
             set(re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S*", ptx))
         ),

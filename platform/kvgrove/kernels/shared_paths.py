@@ -1,7 +1,8 @@
 """Finds the runs of pages that several of a step's sequences attend to, so as to read them once."""
 
-from collections import defaultdict
 from typing import NamedTuple
+
+import numpy as np
 
 from kvgrove.kernels.interface import Batch
 
@@ -14,38 +15,76 @@ class Path(NamedTuple):
     stop: int
 
 
-def cover_with_paths(
-    batch: Batch, page_tokens: int, min_shared_tokens: int, max_query_tokens: int
-) -> list[Path]:
-    """Paths that cover each sequence's context exactly once. Its last path is its own.
+class Sharing(NamedTuple):
+    """The sequences in an order that makes those on a shared path neighbours."""
+
+    order: list[int]
+    # (first, end, start, stop): order[first:end] share the positions start:stop. A path comes
+    # before those that continue it.
+    paths: list[tuple[int, int, int, int]]
+    shared_tokens: list[int]  # for each place in the order, where its own path starts
+
+
+def find_sharing(
+    batch: Batch,
+    page_tokens: int,
+    min_shared_tokens: int,
+    max_query_tokens: int,
+    max_depth: int | None = None,
+) -> Sharing:
+    """No sequence lies on more than `max_depth` shared paths.
 
     A shared path lies wholly before its sequences' queries. One below `min_shared_tokens` is not
     worth merging, and more than `max_query_tokens` queries amortise their reads by themselves.
     """
-    contexts: list[int] = batch.context_tokens.tolist()
-    queries: list[int] = (batch.query_starts[1:] - batch.query_starts[:-1]).tolist()
-    past_pages = [(end - new) // page_tokens for end, new in zip(contexts, queries, strict=True)]
-    covered = [0] * len(contexts)
-    paths = []
+    count = len(batch.context_tokens)
+    covered, depths = [0] * count, [0] * count
+    if max_depth == 0 or len(set(batch.page_tables[:, 0].tolist())) == count:
+        return Sharing(list(range(count)), [], covered)
+    queries = batch.query_starts[1:] - batch.query_starts[:-1]
+    past_pages = (batch.context_tokens - queries) // page_tokens * (queries <= max_query_tokens)
 
-    # Each entry holds sequences whose first `depth` pages are equal.
-    stack = [([s for s, new in enumerate(queries) if new <= max_query_tokens], 0)]
-    while stack:
-        sequences, depth = stack.pop()
-        branches = defaultdict(list)
-        for s in sequences:
-            if past_pages[s] > depth:
-                branches[batch.page_tables.item(s, depth)].append(s)
-        for branch in branches.values():
-            if len(branch) < 2:
-                continue
-            tables = batch.page_tables[branch, depth : min(past_pages[s] for s in branch)]
-            differs = (tables != tables[0]).any(axis=0)
-            end = depth + (int(differs.argmax()) if differs.any() else len(differs))
-            start, stop = covered[branch[0]], end * page_tokens
-            if stop - start >= min_shared_tokens:
-                paths.append(Path(branch, start, stop))
-                for s in branch:
-                    covered[s] = stop
-            stack.append((branch, end))
-    return paths + [Path([s], covered[s], context) for s, context in enumerate(contexts)]
+    # Each table's past is followed by a number that is no page and that no other table has.
+    width = int(past_pages.max()) + 1
+    tables = batch.page_tables[:, :width].copy()
+    places = np.arange(count)
+    tables[places, past_pages] = ~places
+    order = tables.view(f"V{tables.itemsize * width}")[:, 0].argsort()
+    tables = tables[order]
+    common_pages = (tables[:-1] != tables[1:]).argmax(axis=1)  # of each sequence and the next
+
+    paths = []
+    for first, end, pages in reversed(_branches(common_pages.tolist())):
+        start, stop, depth = covered[first], pages * page_tokens, depths[first]
+        if stop - start >= min_shared_tokens and depth != max_depth:
+            paths.append((first, end, start, stop))
+            covered[first:end] = [stop] * (end - first)
+            depths[first:end] = [depth + 1] * (end - first)
+    return Sharing(order.tolist(), paths, covered)
+
+
+def cover_with_paths(
+    batch: Batch, page_tokens: int, min_shared_tokens: int, max_query_tokens: int
+) -> list[Path]:
+    """Paths that cover each sequence's context exactly once. Its last path is its own."""
+    order, shared, covered = find_sharing(batch, page_tokens, min_shared_tokens, max_query_tokens)
+    contexts: list[int] = batch.context_tokens.tolist()
+    paths = [Path(sorted(order[first:end]), start, stop) for first, end, start, stop in shared]
+    own = sorted(zip(order, covered, strict=True))
+    return paths + [Path([sequence], start, contexts[sequence]) for sequence, start in own]
+
+
+def _branches(common_pages: list[int]) -> list[tuple[int, int, int]]:
+    """Each longest run first:end of neighbours with some pages in common, inner runs first."""
+    branches = []
+    growing = [(0, 0)]  # (first, pages), with more pages towards the top
+    for place, pages in enumerate([*common_pages, 0]):
+        if pages == growing[-1][1]:
+            continue
+        first = place
+        while growing[-1][1] > pages:
+            first, ended_pages = growing.pop()
+            branches.append((first, place + 1, ended_pages))
+        if growing[-1][1] < pages:
+            growing.append((first, pages))
+    return branches

@@ -1,176 +1,243 @@
-"""Causal attention over pages, for prompt chunks and decodes in one batch.
-
-A program takes one KV head and one tile of a sequence's rows. Rows are (token, query head of the
-group) pairs, so a decode's heads share one read of the KV and still make a matrix product:
-
-    group of 3:  row  0    1    2    3    4    5    6   ...
-                      t0h0 t0h1 t0h2 t1h0 t1h1 t1h2 t2h0
-"""
+"""Causal attention over pages: one kernel for the tiles of tiles.py, and one to merge parts."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvgrove.kernels.interface import Batch, KVShape
+from kvgrove.kernels.interface import KVShape
+from kvgrove.kernels.triton.layer import LayerKV, padded
+from kvgrove.kernels.triton.tiles import TILE_FIELDS, Tiling
+from kvgrove.kernels.triton.work_list import WorkList
 
 MAX_HEAD_DIM = 256  # wider tiles do not fit in shared memory
 _MIN_DOT = 16  # the shortest side that tl.dot takes
+_MAX_GRID_Y = 65535
+_PARTS_AT_ONCE = 16
 
 
-@dataclass(frozen=True)
-class Tiling:
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-
-
-def tilings(shape: KVShape, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
-    """For sequences that fit one small tile, and for the rest. Each is compiled once."""
-    wide = shape.head_dim > 128
+def tilings(shape: KVShape, dtype: torch.dtype, processors: int) -> tuple[Tiling, Tiling]:
+    """The small and the large one, for a GPU with this many multiprocessors."""
+    many, few = (-(-programs * processors // shape.kv_heads) for programs in (3, 2))
     if dtype == torch.float32:  # no tensor cores, so the operands live in registers
-        return Tiling(16, 16, 8, 2), Tiling(32, 16, 8, 2)
-    keys = 32 if wide else 64
-    return Tiling(16, keys, 4, 2), Tiling(64, keys, 8 if wide else 4, 2)
+        return Tiling(16, 16, 8, 1, 128, many), Tiling(32, 16, 8, 1, 256, few)
+    # A key's address is itself loaded, so Triton shares the stages out: five fetch the page
+    # numbers two blocks ahead of the KV, and the KV two ahead of the products.
+    if shape.head_dim > 128:
+        return Tiling(16, 32, 4, 3, 128, many), Tiling(64, 32, 8, 3, 256, few)
+    return Tiling(16, 64, 4, 5, 128, many), Tiling(128, 64, 8, 5, 256, few)
 
 
-class PagedAttention:
-    """A step's tiles and page tables, uploaded once for all layers."""
+class Launches(NamedTuple):
+    """All that the host must know of a step to launch its attention."""
 
-    def __init__(
-        self, batch: Batch, shape: KVShape, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self._shape = shape
-        self._page_tables = torch.from_numpy(batch.page_tables).to(device).contiguous()
-        self._launches: list[tuple[Tiling, Tensor]] = []
-        tokens = np.diff(batch.query_starts)
-        rows = tokens * (shape.heads // shape.kv_heads)
-        small, large = tilings(shape, dtype)
-        for tiling, chosen in ((small, rows <= small.rows), (large, rows > small.rows)):
-            counts = np.where(chosen, -(-rows // tiling.rows), 0)
-            sequence = np.repeat(np.arange(len(rows)), counts)
-            if not len(sequence):
-                continue
-            ordinal = np.arange(len(sequence)) - (counts.cumsum() - counts)[sequence]
-            fields = (
-                sequence,
-                batch.query_starts[sequence],
-                tokens[sequence],
-                batch.context_tokens[sequence],
-                ordinal * tiling.rows,
-            )
-            tiles = np.stack(fields, axis=1).astype(np.int32)
-            self._launches.append((tiling, torch.from_numpy(tiles).to(device)))
-
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """queries [T, H, D] over one layer's keys and values [slots, KH, D] -> [T, H, D]."""
-        shape = self._shape
-        queries = queries.contiguous()
-        output = torch.empty_like(queries)
-        for tiling, tiles in self._launches:
-            _attend[len(tiles), shape.kv_heads](
-                queries,
-                keys,
-                values,
-                output,
-                tiles,
-                self._page_tables,
-                self._page_tables.shape[1],
-                math.log2(math.e) / math.sqrt(shape.head_dim),
-                KV_HEADS=shape.kv_heads,
-                GROUP=shape.heads // shape.kv_heads,
-                HEAD_DIM=shape.head_dim,
-                PAGE_TOKENS=shape.page_tokens,
-                ROWS=tiling.rows,
-                KEYS=tiling.keys,
-                DIMS=max(_MIN_DOT, 1 << (shape.head_dim - 1).bit_length()),
-                num_warps=tiling.warps,
-                num_stages=tiling.stages,
-                enable_fp_fusion=True,
-            )
-        return output
+    tiles: list[tuple[Tiling, int]]  # programs take several tiles each if there are more
+    merged_tokens: int  # at most
+    parts: int  # at most
 
 
-def _count(start: int, end: tl.tensor, step: int) -> Iterator[int]:
+def attend(
+    queries: Tensor, kv: LayerKV, shape: KVShape, work: WorkList, launches: Launches
+) -> Tensor:
+    """[T, H, D] -> [T, H, D]."""
+    queries = queries.contiguous()
+    output = torch.empty_like(queries)
+    heads = max(launches.parts, 1) * shape.heads
+    parts = queries.new_empty((heads, shape.head_dim), dtype=torch.float32)
+    log_totals = parts.new_empty(heads)
+    dims = max(_MIN_DOT, padded(shape.head_dim))
+    for (tiling, count), tiles in zip(launches.tiles, work.tiles, strict=True):
+        if not count:
+            continue
+        _attend[shape.kv_heads, min(count, _MAX_GRID_Y)](
+            queries,
+            *kv,
+            output,
+            parts,
+            log_totals,
+            tiles,
+            work.members,
+            work.positions,
+            work.part_starts,
+            work.page_tables,
+            math.log2(math.e) / math.sqrt(shape.head_dim),
+            KV_HEADS=shape.kv_heads,
+            GROUP=shape.heads // shape.kv_heads,
+            HEAD_DIM=shape.head_dim,
+            PAGE_TOKENS=shape.page_tokens,
+            FIELDS=TILE_FIELDS,
+            ROWS=tiling.rows,
+            KEYS=tiling.keys,
+            DIMS=dims,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            enable_fp_fusion=True,
+        )
+    if launches.merged_tokens:
+        _merge[launches.merged_tokens, shape.heads](
+            parts,
+            log_totals,
+            output,
+            work.merges,
+            work.part_starts,
+            HEADS=shape.heads,
+            HEAD_DIM=shape.head_dim,
+            PARTS=_PARTS_AT_ONCE,
+            DIMS=dims,
+            num_warps=2,
+            enable_fp_fusion=True,
+        )
+    return output
+
+
+def _count(start: tl.tensor, end: tl.tensor, step: tl.tensor) -> Iterator[tl.tensor]:
     while end > start:
         yield start
-        start += step
+        start = start + step
 
 
 # With NumPy 2.4, the interpreter of Triton 3.6 cannot make a loop bound of a loaded value.
 _range = _count if triton.knobs.runtime.interpret else tl.range
 
 
-# Triton would compile again whenever one of these became 1 or a multiple of 16.
-@triton.jit(do_not_specialize=["tiles", "page_tables", "table_width"])  # type: ignore[untyped-decorator]
+@triton.jit(  # type: ignore[untyped-decorator]
+    # Triton would compile again whenever the alignment of one of these changed.
+    do_not_specialize=[
+        "key_scales",
+        "value_scales",
+        "tiles",
+        "members",
+        "positions",
+        "part_starts",
+        "page_tables",
+    ]
+)
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     output: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
     tiles: tl.tensor,
+    members: tl.tensor,
+    positions: tl.tensor,
+    part_starts: tl.tensor,
     page_tables: tl.tensor,
-    table_width: tl.tensor,
     scale_log2: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
+    FIELDS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    tile = tiles + tl.program_id(0) * 5
-    kv_head = tl.program_id(1)
-    page_table = page_tables + tl.load(tile).to(tl.int64) * table_width
-    first_token = tl.load(tile + 1).to(tl.int64)
-    tokens = tl.load(tile + 2)
-    context = tl.load(tile + 3)
-    first_row = tl.load(tile + 4)
+    kv_head = tl.program_id(0)
+    for index in _range(tl.program_id(1), tl.load(tiles), tl.num_programs(1)):
+        tile = tiles + 1 + index * FIELDS
+        page_table = page_tables + tl.load(tile)
+        rows = tl.load(tile + 1) + tl.arange(0, ROWS)
+        end_row = tl.load(tile + 2)
+        start = tl.load(tile + 3)
+        clear = tl.load(tile + 4)
+        stop = tl.load(tile + 5)
+        score_scale = scale_log2 * tl.load(key_scales + kv_head)
 
-    rows = first_row + tl.arange(0, ROWS)
-    token = rows // GROUP
-    position = context - tokens + token
-    dims = tl.arange(0, DIMS)
-    in_head = dims[None, :] < HEAD_DIM
-    head = ((first_token + token) * KV_HEADS + kv_head) * GROUP + rows % GROUP
-    row_offsets = head[:, None] * HEAD_DIM + dims[None, :]
-    row_mask = (token < tokens)[:, None] & in_head
-    query = tl.load(queries + row_offsets, mask=row_mask, other=0.0)
+        # Spare rows repeat the last member, and are not stored.
+        token = tl.load(members + tl.minimum(rows, end_row - 1) // GROUP)
+        seen = tl.minimum(tl.load(positions + token) + 1, stop)
+        head = kv_head * GROUP + rows % GROUP
+        dims = tl.arange(0, DIMS)[None, :]
+        in_head = dims < HEAD_DIM
+        row_starts = (token.to(tl.int64) * (KV_HEADS * GROUP) + head) * HEAD_DIM
+        query = tl.load(queries + row_starts[:, None] + dims, mask=in_head, other=0.0)
 
-    # Every row sees key 0, so its peak is finite from the first block on.
-    peak = tl.full([ROWS], float("-inf"), tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    weighted = tl.zeros([ROWS, DIMS], tl.float32)
-    end = context - tokens + tl.minimum(tokens, (first_row + ROWS - 1) // GROUP + 1)
-    for start in _range(0, end, KEYS):
-        key_position = start + tl.arange(0, KEYS)
-        # Leftovers are never loaded: a weight of zero would not cancel a NaN.
-        present = key_position < end
-        page = tl.load(page_table + key_position // PAGE_TOKENS, mask=present, other=0)
-        slot = page.to(tl.int64) * PAGE_TOKENS + key_position % PAGE_TOKENS
-        kv_offsets = (slot * KV_HEADS + kv_head)[:, None] * HEAD_DIM + dims[None, :]
-        kv_mask = present[:, None] & in_head
-        key = tl.load(keys + kv_offsets, mask=kv_mask, other=0.0)
-        value = tl.load(values + kv_offsets, mask=kv_mask, other=0.0)
+        # Every row sees the first key, so its peak is finite from the first block on.
+        peak = tl.full([ROWS], float("-inf"), tl.float32)
+        total = tl.full([ROWS], 0.0, tl.float32)
+        weighted = tl.full([ROWS, DIMS], 0.0, tl.float32)
+        for block in _range(start, stop, KEYS):
+            key_position = block + tl.arange(0, KEYS)
+            # Leftovers are never loaded: a weight of zero would not cancel a NaN.
+            present = key_position < stop
+            page = tl.load(page_table + key_position // PAGE_TOKENS, mask=present, other=0)
+            slot = page.to(tl.int64) * PAGE_TOKENS + key_position % PAGE_TOKENS
+            kv_offsets = (slot * KV_HEADS + kv_head)[:, None] * HEAD_DIM + dims
+            kv_mask = present[:, None] & in_head
+            # Every e4m3 is exact in the queries' type.
+            key = tl.load(keys + kv_offsets, mask=kv_mask, other=0.0).to(query.dtype)
+            value = tl.load(values + kv_offsets, mask=kv_mask, other=0.0).to(query.dtype)
 
-        # "ieee" keeps float32 from being rounded to TF32, and has no effect on 16-bit operands.
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_log2
-        scores = tl.where(key_position[None, :] <= position[:, None], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        decay = tl.exp2(peak - new_peak)
-        weights = tl.exp2(scores - new_peak[:, None])
-        total = total * decay + tl.sum(weights, 1)
-        weighted = tl.dot(
-            weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee"
-        )
-        peak = new_peak
+            # "ieee" keeps float32 from being rounded to TF32, and has no effect on 16-bit operands.
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+            if block + KEYS > clear:
+                scores = tl.where(key_position[None, :] < seen[:, None], scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * score_scale)
+            decay = tl.exp2(peak - new_peak)
+            weights = tl.exp2(scores * score_scale - new_peak[:, None])
+            total = total * decay + tl.sum(weights, 1)
+            weighted = tl.dot(
+                weights.to(query.dtype), value, weighted * decay[:, None], input_precision="ieee"
+            )
+            peak = new_peak
 
-    result = weighted / total[:, None]
-    tl.store(output + row_offsets, result.to(output.dtype.element_ty), mask=row_mask)
+        result = weighted * (tl.load(value_scales + kv_head) / total)[:, None]
+        stored = (rows < end_row)[:, None] & in_head
+        if tl.load(tile + 7) != 0:
+            part = tl.load(part_starts + token) + tl.load(tile + 6)
+            part_head = part.to(tl.int64) * (KV_HEADS * GROUP) + head
+            tl.store(parts + part_head[:, None] * HEAD_DIM + dims, result, mask=stored)
+            tl.store(log_totals + part_head, peak + tl.log2(total), mask=rows < end_row)
+        else:
+            tl.store(output + row_starts[:, None] + dims, result.to(query.dtype), mask=stored)
+
+
+@triton.jit(do_not_specialize=["merges", "part_starts"])  # type: ignore[untyped-decorator]
+def _merge(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    output: tl.tensor,
+    merges: tl.tensor,
+    part_starts: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PARTS: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    if tl.program_id(0) < tl.load(merges):
+        token = tl.load(merges + 1 + tl.program_id(0))
+        head = tl.program_id(1)
+        end = tl.load(part_starts + token + 1)
+        dims = tl.arange(0, DIMS)
+        in_head = dims < HEAD_DIM
+
+        peak = tl.full([], float("-inf"), tl.float32)
+        totals = tl.full([PARTS], 0.0, tl.float32)
+        weighted = tl.full([PARTS, DIMS], 0.0, tl.float32)
+        for first in _range(tl.load(part_starts + token), end, PARTS):
+            part = first + tl.arange(0, PARTS)
+            part_head = part.to(tl.int64) * HEADS + head
+            log_total = tl.load(log_totals + part_head, mask=part < end, other=float("-inf"))
+            results = tl.load(
+                parts + part_head[:, None] * HEAD_DIM + dims[None, :],
+                mask=(part < end)[:, None] & in_head[None, :],
+                other=0.0,
+            )
+            new_peak = tl.maximum(peak, tl.max(log_total, 0))
+            decay = tl.exp2(peak - new_peak)
+            weights = tl.exp2(log_total - new_peak)
+            totals = totals * decay + weights
+            weighted = weighted * decay + results * weights[:, None]
+            peak = new_peak
+
+        result = tl.sum(weighted, 0) / tl.sum(totals, 0)
+        target = output + (token.to(tl.int64) * HEADS + head) * HEAD_DIM + dims
+        tl.store(target, result.to(output.dtype.element_ty), mask=in_head)

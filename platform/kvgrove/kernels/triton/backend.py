@@ -1,18 +1,24 @@
-"""Attention and the KV write in Triton. Products, norms and page layout are the reference's."""
+"""Everything but the matrix products in Triton. Those are torch's, as in the reference."""
+
+from collections.abc import Callable, Hashable
 
 import torch
 import triton
 from torch import Tensor
 
 from kvgrove.errors import StartError
-from kvgrove.kernels.interface import Attention, Batch, KVPool, KVShape, Rotary
-from kvgrove.kernels.reference import ReferenceAttention, ReferenceBackend, ReferencePool
-from kvgrove.kernels.triton.attention import MAX_HEAD_DIM, PagedAttention, tilings
-from kvgrove.kernels.triton.write import write_kv
+from kvgrove.kernels.interface import KVPool, KVShape, Linear
+from kvgrove.kernels.reference import ReferenceBackend
+from kvgrove.kernels.triton import activations
+from kvgrove.kernels.triton.attention import MAX_HEAD_DIM
+from kvgrove.kernels.triton.pool import TritonPool
 
 
 class TritonBackend(ReferenceBackend):
-    """Launches on torch's current CUDA device, which the caller sets to `device`."""
+    """Launches on torch's current CUDA device, which the caller sets to `device`.
+
+    A kernel is compiled as soon as the weight or the pool that sets its sizes arrives.
+    """
 
     name = "triton"
 
@@ -23,6 +29,23 @@ class TritonBackend(ReferenceBackend):
                 "Unset TRITON_INTERPRET, or use --dtype float16 or float32."
             )
         super().__init__(device, dtype)
+        self._compiled: set[Hashable] = set()
+
+    def vector(self, weight: Tensor) -> Tensor:
+        vector = super().vector(weight)
+        width = len(vector)
+        self._compile(("norm", width), lambda: self.add_norm(self._row(width), None, vector, 1.0))
+        return vector
+
+    def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        project, width = self.linear(weight, bias), len(weight)
+        self._compile(("gate", width), lambda: activations.gate(self._row(width)))
+        return lambda x: activations.gate(project(x))
+
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
+        return activations.add_norm(residual, update, weight, eps)
 
     def kv_pool(self, shape: KVShape, pages: int) -> KVPool:
         if shape.head_dim > MAX_HEAD_DIM:
@@ -31,39 +54,22 @@ class TritonBackend(ReferenceBackend):
                 f"{MAX_HEAD_DIM}. Use --kernels reference."
             )
         pool = TritonPool(shape, pages, self.device, self.dtype)
+        self._compile((shape, pages), pool.warm_up)
+        return pool
+
+    def _row(self, width: int) -> Tensor:
+        return torch.zeros((1, width), dtype=self.dtype, device=self.device)
+
+    def _compile(self, sizes: Hashable, launch: Callable[[], object]) -> None:
+        if sizes in self._compiled or triton.knobs.runtime.interpret:
+            return
         try:
-            pool.warm_up()
+            launch()
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # from Triton, the C compiler that it calls, or the driver
             raise StartError(
                 f"The triton kernels failed to build or launch: {error}\n"
                 "--kernels reference runs without them."
             ) from error
-        return pool
-
-
-class TritonPool(ReferencePool):
-    def attention(self, batch: Batch) -> Attention:
-        return TritonAttention(self, batch)
-
-    def warm_up(self) -> None:
-        """Compile every kernel that a batch can need, so that no request waits. Uses page 0."""
-        shape, storage = self.shape, self.storage
-        small, _ = tilings(shape, storage.dtype)
-        for tokens in (1, small.rows + 1):
-            attention = self.attention(Batch.pack([(0, tokens, [0] * tokens)], shape.page_tokens))
-            qkv = storage.new_zeros((tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim))
-            angles = storage.new_zeros((tokens, shape.head_dim // 2), dtype=torch.float32)
-            attention.attend(0, attention.rotate_and_write(0, qkv, Rotary(angles, angles), None))
-
-
-class TritonAttention(ReferenceAttention):
-    def __init__(self, pool: TritonPool, batch: Batch) -> None:
-        super().__init__(pool, batch)
-        self._paged = PagedAttention(batch, pool.shape, pool.storage.dtype, pool.storage.device)
-
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
-        return self._paged(queries, self._pool.keys[layer], self._pool.values[layer]).flatten(1)
-
-    def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        pool = self._pool
-        write_kv(keys, values, self._slots, pool.keys[layer], pool.values[layer], pool.shape)
+        self._compiled.add(sizes)

@@ -1,0 +1,97 @@
+"""The pool and a step's view of it. The page layout and `move` are the reference's."""
+
+import torch
+from torch import Tensor
+
+from kvgrove.kernels.interface import Attention, Batch, FixedAttention, HeadNorm, KVShape, Rotary
+from kvgrove.kernels.reference import ReferencePool
+from kvgrove.kernels.triton import attention, write
+from kvgrove.kernels.triton.attention import Launches
+from kvgrove.kernels.triton.layer import LayerKV
+from kvgrove.kernels.triton.tiles import Cutter
+from kvgrove.kernels.triton.work_list import WorkList
+
+_INTERPRETED_PROCESSORS = 4  # enough that long contexts are split, as they are on a GPU
+
+
+class TritonPool(ReferencePool):
+    def __init__(
+        self, shape: KVShape, pages: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(shape, pages, device, dtype)
+        processors = _INTERPRETED_PROCESSORS
+        if device.type == "cuda":
+            processors = torch.cuda.get_device_properties(device).multi_processor_count
+        self.cutter = Cutter(shape, *attention.tilings(shape, dtype, processors))
+        scales = self.scales
+        if scales is None:
+            scales = torch.ones((2, shape.layers, shape.kv_heads), device=device)
+        self.layers = list(map(LayerKV, self.keys, self.values, *scales.float().contiguous()))
+
+    def copy_page(self, source: int, target: int, tokens: int) -> None:
+        if source != target and tokens:
+            write.copy_page(self.storage, self.shape, source, target, tokens)
+
+    def attention(self, batch: Batch) -> Attention:
+        work = self.cutter.cut(batch)
+        counts = [len(tiles) for tiles in work.tiles]
+        listed = WorkList(self.storage.device, len(batch.slots), counts, work.page_tables.size)
+        listed.fill(batch, work)
+        tiles = list(zip(self.cutter.tilings, counts, strict=True))
+        launches = Launches(tiles, len(work.merged_tokens), int(work.part_starts[-1]))
+        return TritonAttention(self, listed, launches)
+
+    def fixed_attention(self, rows: int, table_pages: int) -> FixedAttention:
+        return TritonFixedAttention(self, rows, table_pages)
+
+    def warm_up(self) -> None:
+        """Compile every kernel that a batch can need, so that no request waits. Uses slot 0."""
+        shape, device = self.shape, self.storage.device
+        launches = Launches([(tiling, 1) for tiling in self.cutter.tilings], 1, 1)
+        idle = TritonAttention(self, WorkList(device, 1, [0, 0], 1), launches)
+        width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+        qkv = torch.zeros((1, width), dtype=self.dtype, device=device)
+        angles = torch.zeros((1, shape.head_dim // 2), device=device)
+        # Where pages are of an odd size, layers differ in alignment and compile apart.
+        for layer in range(shape.layers):
+            idle.attend(layer, idle.rotate_and_write(layer, qkv, Rotary(angles, angles), None))
+        write.copy_page(self.storage, shape, 0, 0, 1)
+
+
+class TritonAttention(Attention):
+    def __init__(self, pool: TritonPool, work: WorkList, launches: Launches) -> None:
+        self._pool = pool
+        self._work = work
+        self._launches = launches
+
+    def rotate_and_write(
+        self, layer: int, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
+    ) -> Tensor:
+        kv, shape = self._pool.layers[layer], self._pool.shape
+        return write.rotate_and_write(qkv, rotary, norm, self._work.slots, kv, shape)
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        kv, shape = self._pool.layers[layer], self._pool.shape
+        return attention.attend(queries, kv, shape, self._work, self._launches).flatten(1)
+
+
+class TritonFixedAttention(TritonAttention, FixedAttention):
+    """Has room for the worst batch, and launches a grid for the usual one."""
+
+    def __init__(self, pool: TritonPool, rows: int, table_pages: int) -> None:
+        cutter = pool.cutter
+        room = [cutter.most_tiles(tiling, rows) for tiling in cutter.tilings]
+        tiles = list(zip(cutter.tilings, cutter.usual_tiles(rows), strict=True))
+        work = WorkList(pool.storage.device, rows, room, rows * table_pages)
+        super().__init__(pool, work, Launches(tiles, rows, cutter.most_parts(rows)))
+        self._rows = rows
+        self._table_pages = table_pages
+
+    def load(self, batch: Batch) -> None:
+        sequences, pages = batch.page_tables.shape
+        if not sequences == len(batch.positions) == self._rows or pages > self._table_pages:
+            raise ValueError(
+                f"expected {self._rows} sequences of one token and up to {self._table_pages} "
+                f"pages, got {sequences} with {len(batch.positions)} tokens and {pages} pages"
+            )
+        self._work.fill(batch, self._pool.cutter.cut(batch))

@@ -1,0 +1,180 @@
+"""Cuts a step's attention into tiles that keep a GPU busy. Integers only.
+
+A sequence's context is covered by paths: those that it shares with others, then its own. A path too
+long for one program is split. Each split is a *part* of its tokens' results, and a token with
+several parts has them merged by log-sum-exp.
+
+A tile is some rows against one split. Rows are (member, query head of the group) pairs, so that the
+heads and the sequences on a path share one read of its KV and make a matrix product:
+
+    group of 3:  row  0    1    2    3    4    5    6   ...
+                      m0h0 m0h1 m0h2 m1h0 m1h1 m1h2 m2h0
+
+The members are the step's tokens, in an order that makes those of every path neighbours.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvgrove.kernels.interface import Batch, KVShape
+from kvgrove.kernels.shared_paths import find_sharing
+
+MIN_SHARED_TOKENS = 128
+MAX_SHARED_DEPTH = 4  # bounds the memory for parts; deeper paths are read by each sequence
+TILE_FIELDS = 8
+
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """One compiled form of the attention kernel."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    min_split_tokens: int  # no fewer than `keys`
+    busy_tiles: int  # that fill the GPU, with a program for each KV head
+
+
+@dataclass(frozen=True)
+class Work:
+    """A tile's fields are: where its page table starts among the step's; its first row and its end
+    row; the positions start, clear and stop, where all rows see the keys start:clear and none sees
+    past stop; which of its tokens' parts it computes; and whether they have others.
+    """
+
+    members: Integers  # [T]
+    tiles: list[Integers]  # for each tiling [tiles, TILE_FIELDS], longest first
+    merged_tokens: Integers  # those with several parts
+    part_starts: Integers  # [T + 1], where each such token's parts are kept
+    page_tables: NDArray[np.int32]  # without the columns that no context reaches
+
+
+class Cutter:
+    """Paths whose rows fit one small tile take the small tiling, and the rest the large one."""
+
+    def __init__(self, shape: KVShape, small: Tiling, large: Tiling) -> None:
+        self.tilings = small, large
+        self.max_shared_depth = MAX_SHARED_DEPTH
+        self._group = shape.heads // shape.kv_heads
+        self._page_tokens = shape.page_tokens
+
+    def cut(self, batch: Batch) -> Work:
+        group, (small, large) = self._group, self.tilings
+        sharing = find_sharing(
+            batch,
+            self._page_tokens,
+            MIN_SHARED_TOKENS,
+            max(small.rows // group, 1),
+            self.max_shared_depth,
+        )
+        order = np.array(sharing.order)
+        tokens = (batch.query_starts[1:] - batch.query_starts[:-1])[order]
+        owner, ordinal = _spread(tokens)
+        members = batch.query_starts[order][owner] + ordinal
+        seen = batch.positions[members] + 1  # keys, by member
+        member_starts = np.concatenate(([0], tokens.cumsum()))
+
+        # By path: the shared ones, then each sequence's own.
+        places = np.arange(len(order))
+        own = np.array((places, places + 1, sharing.shared_tokens, batch.context_tokens[order]))
+        shared = np.array(sharing.paths, np.int64).reshape(-1, 4).T
+        first, end, start, stop = np.concatenate((shared, own), axis=1)
+        first_row, end_row = member_starts[first] * group, member_starts[end] * group
+        is_large = end_row - first_row > small.rows
+        tile_rows = np.where(is_large, large.rows, small.rows)
+        row_tiles = -((first_row - end_row) // tile_rows)
+
+        # Only keys that all rows see are split, so that no row finds a split empty.
+        past = np.minimum(stop, seen[member_starts[first]]) - start
+        cost = row_tiles * (stop - start)
+        fair_tokens = np.where(
+            is_large, _fair_tokens(large, cost[is_large]), _fair_tokens(small, cost[~is_large])
+        )
+        splits = np.maximum(past // fair_tokens, 1)
+        first_part, parts = _number_parts(sharing.paths, splits.tolist())
+
+        # By tile.
+        path, ordinal = _spread(row_tiles * splits)
+        split, row_tile = np.divmod(ordinal, row_tiles[path])
+        tile_first = first_row[path] + row_tile * tile_rows[path]
+        tile_end = np.minimum(tile_first + tile_rows[path], end_row[path])
+        keys = np.where(is_large, large.keys, small.keys)[path]
+        edges = past[path] * np.array((split, split + 1)) // splits[path]
+        tile_start, tile_stop = start[path] + edges // keys * keys
+        tile_stop = np.where(split + 1 == splits[path], stop[path], tile_stop)
+        tile_stop = np.minimum(tile_stop, seen[(tile_end - 1) // group])
+        table_pages = -(-int(batch.context_tokens.max()) // self._page_tokens)
+        fields = (
+            (order[first] * table_pages)[path],
+            tile_first,
+            tile_end,
+            tile_start,
+            np.minimum(tile_stop, seen[tile_first // group]),
+            tile_stop,
+            first_part[path] + split,
+            (parts[first] > 1)[path],
+        )
+        # A stable order keeps the tiles of one split together, for the GPU's cache.
+        longest_first = np.argsort(tile_start - tile_stop, kind="stable")
+        tiles, large_tiles = np.array(fields).T[longest_first], is_large[path[longest_first]]
+
+        kept_parts = np.zeros(len(members) + 1, np.int64)
+        kept_parts[members + 1] = np.where(parts > 1, parts, 0)[owner]
+        return Work(
+            members,
+            [tiles[~large_tiles], tiles[large_tiles]],
+            np.flatnonzero(kept_parts[1:]),
+            kept_parts.cumsum(),
+            batch.page_tables[:, :table_pages],
+        )
+
+    # Limits for any batch of so many sequences with one token each. They rest on two facts: a
+    # sequence lies on few paths, and the paths that are split make at most `busy_tiles` tiles.
+
+    def most_tiles(self, tiling: Tiling, sequences: int) -> int:
+        unsplit = sequences * (MAX_SHARED_DEPTH + 1) * -(-self._group // tiling.rows)
+        return unsplit + tiling.busy_tiles
+
+    def most_parts(self, sequences: int) -> int:
+        return sequences * (MAX_SHARED_DEPTH + 1) + sum(
+            tiling.busy_tiles * min(sequences, -(-tiling.rows // self._group))
+            for tiling in self.tilings
+        )
+
+    def usual_tiles(self, sequences: int) -> list[int]:
+        """For each tiling, a grid for such batches; 0 where none of them can have a tile."""
+        small, large = self.tilings
+        if self._group > small.rows:
+            return [0, sequences + large.busy_tiles]
+        shares_widely = sequences * self._group > small.rows
+        return [sequences + small.busy_tiles, large.busy_tiles if shares_widely else 0]
+
+
+def _spread(counts: Integers | NDArray[np.int32]) -> tuple[Integers, Integers]:
+    """For counts [2, 3]: the owners [0, 0, 1, 1, 1] and the ordinals [0, 1, 0, 1, 2]."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+
+
+def _fair_tokens(tiling: Tiling, costs: Integers) -> int:
+    return max(-(-int(costs.sum()) // tiling.busy_tiles), tiling.min_split_tokens)
+
+
+def _number_parts(
+    shared: list[tuple[int, int, int, int]], splits: list[int]
+) -> tuple[Integers, Integers]:
+    """Each path's first part, and each sequence's number of parts.
+
+    The sequences on a path have come along the same paths, so they number its parts alike.
+    """
+    own_splits = splits[len(shared) :]
+    first_parts, counted = [], [0] * len(own_splits)
+    for (first, end, _, _), count in zip(shared, splits, strict=False):
+        first_parts.append(counted[first])
+        counted[first:end] = [counted[first] + count] * (end - first)
+    return np.array(first_parts + counted), np.add(counted, own_splits)
