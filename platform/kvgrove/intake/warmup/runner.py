@@ -120,11 +120,15 @@ class Runner:
             raise engine_stopped() from error
         run.state.computed_tokens = finish.computed_tokens
         if finish.reason == "no_room":
-            bound = "pins and other tenants' reserves leave"
+            bound, advice = "pins and other tenants' reserves leave", ""
             if run.caller.tenant_id == OPERATOR.tenant_id:
                 bound = "`max_pinned_fraction`, pins and reserves leave published prompts"
+                advice = (
+                    " A prompt that was published earlier keeps its room while tenants' entries "
+                    "continue it; DELETE /admin/cache frees those."
+                )
             sizes = f"{run.state.tokens} tokens, and {bound} room for {finish.room_tokens}"
-            raise Refusal(Cause.TOO_LONG, f"The prompt has {sizes}.")
+            raise Refusal(Cause.TOO_LONG, f"The prompt has {sizes}.{advice}")
         if not _completed(finish):
             raise Refusal(Cause.ENGINE_FAILED, f"The engine failed: {finish.error}")
         if not finish.stored:
