@@ -15,6 +15,10 @@ class Share:
     session_ttl_seconds: float = 1200.0
     max_sessions: int = 1000
 
+    @property
+    def reserves_above_cap(self) -> bool:
+        return self.max_tokens is not None and self.reserved_tokens > self.max_tokens
+
 
 @dataclass(frozen=True, slots=True)
 class Rules:

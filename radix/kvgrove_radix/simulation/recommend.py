@@ -69,6 +69,8 @@ def _keeps_reserves(rules: Rules, candidate: Rules, capacity_tokens: int) -> boo
     before, after = _reserves(rules), _reserves(candidate)
     if before != after and sum(after.values()) > capacity_tokens:
         return False
+    if any(each.reserves_above_cap for each in candidate.shares.values()):
+        return False  # PATCH would refuse it
     if before and POLICIES[rules.policy].keeps_reserves > POLICIES[candidate.policy].keeps_reserves:
         return False
     return all(after.get(tenant, 0) >= tokens for tenant, tokens in before.items())

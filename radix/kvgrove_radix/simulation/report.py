@@ -151,6 +151,6 @@ def _notes(then: Outcome, rules: Rules, capacity_tokens: int) -> list[str]:
             "replay scales them down, as a server does at its start; PATCH would refuse them."
         )
     for tenant, share in rules.shares.items():
-        if share.max_tokens is not None and share.reserved_tokens > share.max_tokens:
+        if share.reserves_above_cap:
             notes.append(f"The reserve of {tenant!r} is above its cap; PATCH would refuse that.")
     return notes

@@ -56,6 +56,13 @@ def test_a_recommendation_gives_up_no_reserve_however_much_that_would_gain():
     assert result.recommendation.setting == Setting(policy="elastic")
 
 
+def test_a_setting_that_patch_would_refuse_is_not_recommended_however_well_it_does():
+    quiet = TenantSetting(cache_reserved_tokens=48, cache_max_tokens=40)
+    result = ask(neighbours(), Rules(), setting=Setting(tenants={"quiet": quiet}))
+    assert result.hit_rate > result.hit_rate_now
+    assert result.recommendation.setting.tenants["quiet"] != quiet
+
+
 def test_a_longer_ttl_is_recommended_for_sessions_that_come_back_late():
     turns = [request(span(0, 20 + turn), session="s", at=100 * turn) for turn in range(4)]
     advice = ask(turns, Rules(shares={"a": Share(session_ttl_seconds=60)})).recommendation
