@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from msgspec import structs
 
@@ -79,6 +80,7 @@ class CacheControl:
         self._attached: tuple[WorkerClient, CacheBounds] | None = None
         self._newcomers: set[str] = set()  # the worker has yet to hear of their shares
         self._timer: asyncio.TimerHandle | None = None
+        self._listings: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._settings = self.settings().values
         self._update_shares(directory.tenant_names())
         directory.on_cache_change = self._follow
@@ -178,7 +180,9 @@ class CacheControl:
     # Sessions and purges
 
     async def sessions(self, tenant_id: str, after_id: str, limit: int) -> list[SessionReport]:
-        return await _answer(self.worker.sessions(tenant_id, after_id, limit))
+        """One at a time for a tenant: the worker answers all that it is asked before a step."""
+        async with self._listings.setdefault(tenant_id, asyncio.Lock()):
+            return await _answer(self.worker.sessions(tenant_id, after_id, limit))
 
     async def session(self, tenant_id: str, session_id: str) -> SessionReport:
         return _found(session_id, await _answer(self.worker.session(tenant_id, session_id, "get")))
