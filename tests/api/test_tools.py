@@ -67,6 +67,24 @@ def test_the_sdk_completes_a_tool_loop_and_the_second_call_is_cached(sdk):
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
 
 
+@pytest.mark.parametrize(
+    ("fields", "after"),
+    [
+        ({}, "\n<tool_response>\nIt is noon.\n</tool_response>"),
+        ({"tool_choice": "required"}, "\n<tool_response>\nIt is noon.\n</tool_response>"),
+        ({"tool_choice": "required"}, "\nThat should tell us what time it is."),
+        ({"tools": [tool("now", strict=True)]}, "\nThat should tell us what time it is."),
+    ],
+)
+def test_a_model_that_runs_on_after_its_call_is_stopped(http, fields, after):
+    call = written("now", "{}")
+    reply = ok(chat(http, **ASK | fields, messages=saying([(call, 1), (after, 50)])))
+    (choice,) = reply["choices"]
+    assert (calls_of(choice), choice["finish_reason"]) == ([("now", "{}")], "tool_calls")
+    assert choice["message"]["content"] is None
+    assert reply["usage"]["completion_tokens"] <= len(call) + 25
+
+
 def test_a_call_that_does_not_parse_comes_back_as_text(http):
     text = written("now", "{oops}")
     (choice,) = ok(chat(http, **ASK, messages=saying(text)))["choices"]

@@ -34,7 +34,8 @@ class ChoiceReader:
         """Without a shape, all is text."""
         self.reasoning_tokens = 0
         self._index = index
-        self._parser = ReplyParser(shape or _PLAIN_TEXT)
+        self._shape = shape or _PLAIN_TEXT
+        self._parser = ReplyParser(self._shape)
         self._tokens = 0
 
     def read(self, output: Output, end: Literal["stop", "length"] | None) -> list[Delta]:
@@ -54,7 +55,8 @@ class ChoiceReader:
             deltas[-1].finish_reason = "tool_calls"
         elif end is not None:
             deltas[-1].finish_reason = end
-            deltas[-1].stop_string = output.finish.stop_string if output.finish else None
+            if output.finish and output.finish.stop_string not in self._shape.stops:
+                deltas[-1].stop_string = output.finish.stop_string
         return deltas
 
     def whole(self, deltas: list[Delta]) -> Delta:

@@ -115,7 +115,8 @@ def _constrained(sampling: Sampling, conversation: Conversation, plan: ReplyPlan
         return replace(sampling, grammar=plan.grammar, stop=(), stop_token_ids=())
     if sampling.ignore_eos and not plan.shape.names and conversation.json_format is None:
         return sampling  # a benchmark's fixed length counts for more than keeping calls out of text
-    return replace(sampling, grammar=plan.grammar)
+    stops = () if sampling.ignore_eos else plan.shape.stops
+    return replace(sampling, grammar=plan.grammar, stop=(*sampling.stop, *stops))
 
 
 def render(

@@ -46,6 +46,7 @@ def read(parts, end="stop", **shape):
         (HERMES, '<tool_call>{"arguments":{"a":1},"name":"f"}', "", [("f", '{"a":1}')]),
         (HERMES, '<tool_call>{"name": "f"}</tool_call>', "", [("f", "{}")]),
         (HERMES, call("f", json.dumps('{"a": 1}')), "", [("f", '{"a": 1}')]),
+        (HERMES, call().removesuffix("</tool_call>") * 2, "", [("f", "{}")] * 2),
         (HERMES, call("nope") + call(), call("nope"), [("f", "{}")]),
         (LLAMA, f'{{"name": "f", "parameters": {TRICKY}}}', "", [("f", TRICKY)]),
         (

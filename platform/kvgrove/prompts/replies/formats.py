@@ -48,6 +48,13 @@ class ReplyShape(Struct, frozen=True, kw_only=True):
     calls_follow_text: bool = True
     enforced: bool = False  # a grammar sees to it that every call parses
 
+    @property
+    def stops(self) -> tuple[str, ...]:
+        """These end the turn of a model that goes on to make up its call's response."""
+        if not self.names or self.calls is not CallFormat.HERMES or self.enforced:
+            return ()
+        return tuple(f"</tool_call>{gap}<tool_response>" for gap in ("", "\n", "\n\n"))
+
 
 _CALL_PATTERNS = {
     CallFormat.HERMES: r'<tool_call>\s*\{\s*"(name|arguments)"',

@@ -16,6 +16,8 @@ _MULTIPLYING = ('"pattern', '"minItems"', '"minProperties"', '"$ref"')
 _TERMINALS = r"""
 ANY: /(?s:.*)/
 GAP: /\n{1,2}/
+NEXT_CALL: /\n{0,2}<tool_call>\n/
+STRAY: /(?s:.{1,24})/ & ~(ANY "<tool_call>" ANY)
 BARE_CALL: /\s*\{\s*"(name|type|id|arguments|parameters)"/ ANY
 """
 
@@ -119,8 +121,10 @@ def _call_rules(shape: ReplyShape, tools: dict[str, Schema], beside_text: bool) 
     first, later, end = {
         CallFormat.HERMES: (
             r'"\n" call "}\n</tool_call>"',
-            r'"\n<tool_call>\n" call "}\n</tool_call>"',
-            "",
+            r'NEXT_CALL call "}\n</tool_call>"',
+            # A model that begins a new line of text would otherwise be forced into one more call,
+            # again and again. It may write a few tokens, which end the reply and are dropped.
+            "STRAY?" if shape.parallel else "",
         ),
         CallFormat.LLAMA: ('call "}"', "", ""),  # its templates take one call a turn
         CallFormat.MISTRAL_ARRAY: ('" "? "[" call "}"', '", " call "}"', '"]"'),

@@ -158,7 +158,7 @@ class ReplyParser:
         while (yield from self._read_object()):
             yield from cursor.spaces()
             goes_on = bool(separator) and (yield from cursor.take(separator))
-            if not goes_on:
+            if not goes_on and not (yield from cursor.sees(self._shape.calls.opener)):
                 # A reply may end inside the closer.
                 for character in closer:
                     if not (yield from cursor.take(character)):
@@ -266,6 +266,8 @@ class ReplyParser:
         self._pieces.append(Piece(call=first))
 
     def _say(self, text: str) -> None:
+        if self._shape.enforced and self.parsed_calls:
+            return  # a grammar allows only a stump of text here
         if text := self._text.push(text) if self._shape.names else text:
             self._pieces.append(Piece(text=text))
 
