@@ -182,11 +182,32 @@ def test_text_without_end_is_forced_a_token_at_a_time():
         matcher.consume_token(token_id)
 
 
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(folder):
-    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+@pytest.mark.parametrize(
+    ("field", "cause"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"anyOf": [{"type": "string", "pattern": r"^(?!\.)\w+@\w+$"}]}, "regex"),
+        ({"type": "array", "items": {"type": "string", "pattern": r"\bword\b"}}, "regex"),
+        ({"type": "number", "maximum": 1.7976931348623157e308}, "range"),
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(folder, field, cause):
+    schema = {"properties": {"a": field}}
     assert plan(folder, tools=(Tool("f", parameters=schema),), tool_choice=REQUIRED).grammar
-    with pytest.raises(Refusal, match=r"tools\[1\].*uniqueItems"):
+    with pytest.raises(Refusal, match=rf"tools\[1\].*{cause}"):
         plan(folder, tools=(Tool("f"), Tool("g", parameters=schema, strict=True)))
+
+
+def test_what_schema_libraries_add_and_rules_out_nothing_is_accepted():
+    fields = {
+        "format": {"type": "string", "format": "path"},
+        "propertyNames": {"type": "string"},
+        "record": {"type": "object", "propertyNames": {"type": "string"}},
+        "day": {"type": "string", "format": "date"},
+    }
+    allows = language(json_format=JsonFormat({"type": "object", "properties": fields}))
+    assert allows('{"format": "a", "propertyNames": "b", "record": {"c": 1}, "day": "2020-01-31"}')
+    assert not allows('{"day": "soon"}')
 
 
 def test_a_call_format_that_cannot_be_read_is_refused_unless_the_call_is_forced(folder):

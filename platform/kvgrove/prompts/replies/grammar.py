@@ -93,7 +93,7 @@ def _arguments(tool: Tool, required: bool, check: Callable[[str], None]) -> Sche
     if not (tool.strict or required):
         return {"type": "object", "x-guidance": _AS_TEMPLATES_PRINT}
     options = _AS_TEMPLATES_PRINT | {"lenient": not tool.strict}
-    return _checked(schemas.arguments_schema(tool.parameters), options, check)
+    return _checked(schemas.arguments_schema(tool.parameters, bool(tool.strict)), options, check)
 
 
 def _checked(schema: Schema, options: object, check: Callable[[str], None]) -> Schema:

@@ -12,6 +12,15 @@ PATTERN_CHARS = 2048
 
 _COMBINING = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties")
 _LARGEST_EXACT = 2**63 - 1
+_FORMATS = (
+    *("date", "time", "date-time", "duration"),
+    *("email", "hostname", "ipv4", "ipv6", "uri", "uuid"),
+)
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+# Look-arounds, word boundaries and back references.
+_BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 
 
 class SchemaError(Exception):
@@ -23,15 +32,46 @@ class SchemaError(Exception):
 
 
 def answer_schema(schema: Schema | None) -> Schema:
-    return {"type": "object"} if schema is None else _closed(schema)
+    return {"type": "object"} if schema is None else _closed(_pruned(schema, strict=True))
 
 
-def arguments_schema(parameters: Schema | None) -> Schema:
+def arguments_schema(parameters: Schema | None, strict: bool) -> Schema:
     """Arguments are an object, and an empty one unless the schema says more."""
     schema = {"type": "object", **(parameters or {"properties": {}})}
     if "object" not in (kinds if isinstance(kinds := schema["type"], list) else [kinds]):
         raise SchemaError(f"its type is {str(kinds)[:80]}, and a tool's arguments are an object")
-    return _closed(schema | {"type": "object"}, even_if_empty=True)
+    return _closed(_pruned(schema, strict) | {"type": "object"}, even_if_empty=True)
+
+
+def _pruned(schema: Any, strict: bool) -> Any:
+    """Without the keywords that llguidance would refuse and that need not be enforced."""
+    if isinstance(schema, list):
+        return [_pruned(each, strict) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for keyword, value in schema.items():
+        if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            kept[keyword] = {name: _pruned(each, strict) for name, each in value.items()}
+        elif keyword in _SCHEMAS:
+            kept[keyword] = _pruned(value, strict)
+        elif not _rules_out_nothing(keyword, value) and (strict or _enforceable(keyword, value)):
+            kept[keyword] = value
+    return kept
+
+
+def _rules_out_nothing(keyword: str, value: object) -> bool:
+    """Pydantic names formats of its own, and Zod says that a record's keys are strings."""
+    if keyword == "format":
+        return isinstance(value, str) and value not in _FORMATS
+    return keyword == "propertyNames" and value == {"type": "string"}
+
+
+def _enforceable(keyword: str, value: object) -> bool:
+    """llguidance's lenient mode passes over keywords that it does not know, but not over these."""
+    if keyword == "pattern" and isinstance(value, str):
+        return len(value) <= PATTERN_CHARS and not _BEYOND_REGULAR.search(value)
+    return not (keyword in _BOUNDS and isinstance(value, int | float) and abs(value) > 2**63)
 
 
 def _closed(schema: Schema, even_if_empty: bool = False) -> Schema:
