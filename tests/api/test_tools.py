@@ -232,6 +232,7 @@ def test_oversized_tools_and_arguments_are_refused_before_they_are_tokenised(htt
     for fields in (
         {"tools": [tool("f", description=words)]},
         {"tools": [tool("f", remark=words)]},
+        {"messages": [{"role": "tool", "tool_call_id": "1", "content": ""}] * 16_000},
         {"messages": [*HELLO, {"role": "assistant", "tool_calls": [call]}]},
     ):
         error = error_of(chat(http, **fields), 400)

@@ -202,3 +202,10 @@ def test_template_kwargs_cannot_replace_what_the_server_gives(renderers, name):
 def test_a_lone_surrogate_is_refused_by_its_place(tmp_path, chat, where):
     with pytest.raises(PromptError, match=where):
         renderer_for(tmp_path, STRICT).render(chat, b"", False)
+
+
+def test_a_template_cannot_multiply_a_request_without_bound(tmp_path):
+    template = "{% for m in messages %}{{ messages[0].content }}{{ m.content }}{% endfor %}"
+    chat = Conversation([Message("user", "a" * 2**20), *[USER] * 10_000])
+    with pytest.raises(PromptError, match="more than 33554432 characters"):
+        renderer_for(tmp_path, template).render(chat, b"", False)

@@ -1,6 +1,7 @@
 """Turns a checked request into what the worker takes. It is slow, so it runs in a thread."""
 
-import msgspec
+from functools import partial
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -150,34 +151,23 @@ def _tokenise(
 ) -> Rendered:
     if isinstance(prompt, list):
         return Rendered(prompt)
-    texts = [prompt] if isinstance(prompt, str) else _texts(prompt, renderer)
-    chars = sum(map(len, texts))
-    fewest_tokens = chars // renderer.max_token_bytes
-    suspect_chars = max(_PIECE_CHARS, _USUAL_CHARS_PER_TOKEN * context.tokens)
-    if fewest_tokens < context.tokens and chars > suspect_chars:
-        fewest_tokens = _fewest_tokens("".join(texts), renderer, context.tokens)
-    if fewest_tokens >= context.tokens:
-        size = f"at least {fewest_tokens} tokens ({chars} characters)"
-        raise too_long(fewest_tokens, size, param, context)
+    check_length = partial(_check_length, param=param, renderer=renderer, context=context)
     if isinstance(prompt, str):
+        check_length(prompt)
         return Rendered(renderer.text(prompt))
-    tenant_id = caller.tenant_id if stores else ""
-    return renderer.render(prompt, caller.prompt_hash_key, caller.terms.canonical_tools, tenant_id)
+    key, canonical = caller.prompt_hash_key, caller.terms.canonical_tools
+    return renderer.render(prompt, key, canonical, caller.tenant_id if stores else "", check_length)
 
 
-def _texts(conversation: Conversation, renderer: Renderer) -> list[str]:
-    """Text that the prompt will hold, which is nearly all of it if it is long."""
-    messages, tools = conversation.messages, conversation.tools
-    optional = (
-        [(each.reasoning, each.name, each.tool_call_id, each.tool_calls) for each in messages],
-        [each.original or each for each in tools],
-        conversation.template_kwargs,
-    )
-    contents = [each.content for each in messages]
-    # Only the template can tell how much of these it prints.
-    if len(msgspec.json.encode(optional)) > max(_PIECE_CHARS, sum(map(len, contents))):
-        return [renderer.render_text(conversation)]
-    return contents
+def _check_length(text: str, param: str, renderer: Renderer, context: ContextLimit) -> None:
+    """Refuse text that is far too long, without tokenising all of it."""
+    fewest_tokens = len(text) // renderer.max_token_bytes
+    suspect_chars = max(_PIECE_CHARS, _USUAL_CHARS_PER_TOKEN * context.tokens)
+    if fewest_tokens < context.tokens and len(text) > suspect_chars:
+        fewest_tokens = _fewest_tokens(text, renderer, context.tokens)
+    if fewest_tokens >= context.tokens:
+        size = f"at least {fewest_tokens} tokens ({len(text)} characters)"
+        raise too_long(fewest_tokens, size, param, context)
 
 
 def _fewest_tokens(text: str, renderer: Renderer, enough_tokens: int) -> int:

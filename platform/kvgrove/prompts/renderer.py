@@ -1,7 +1,7 @@
 """Turns messages or raw text into the token ids that the model was trained on."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -52,11 +52,17 @@ class Renderer:
         self.max_token_bytes = self._longest_token_bytes()
 
     def render(
-        self, conversation: Conversation, caller_key: bytes, canonical: bool, tenant_id: str = ""
+        self,
+        conversation: Conversation,
+        caller_key: bytes,
+        canonical: bool,
+        tenant_id: str = "",
+        check_length: Callable[[str], None] = lambda _: None,
     ) -> Rendered:
         """The prompt for the assistant's next turn. Only the template can emit special tokens.
 
         Tokenised text is remembered for `tenant_id`, if given, by fingerprints under `caller_key`.
+        `check_length` sees the prompt's text before it is tokenised, and may raise.
         """
         _check_unicode(conversation)
         form = self._format(bool(conversation.tools))
@@ -69,6 +75,7 @@ class Renderer:
             tools = canonical_tools(given_tools, [tool.name for tool in conversation.tools])
             rewritten = messages != given_messages or repr(given_tools) != repr([*tools.values()])
         parts = _parts(form, conversation, messages, list(tools.values()))
+        check_length("".join(parts))
         encoded = self._encoder.encode(parts, tenant_id, caller_key)
         locator = Locator(messages, tools)
         try:

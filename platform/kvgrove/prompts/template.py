@@ -19,6 +19,9 @@ from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.marks import Marks, unmark
 from kvgrove.tokenizer import read_object, read_text
 
+# Mistral's templates print the tools before every message that equals the last, so a small request
+# can render as gigabytes.
+RENDERED_CHARS = 2**25
 _SEARCHING_METHODS = frozenset(
     ("split", "rsplit", "partition", "rpartition", "startswith", "endswith", "find", "replace")
 )
@@ -101,14 +104,19 @@ class ChatTemplate:
                     f"`chat_template_kwargs` cannot set `{name}`, which the server gives the "
                     "template itself. Leave it out."
                 )
+        pieces, chars = [], 0
+        variables = {"documents": None, **(client_variables or {}), **own}
         try:
-            rendered = self._template.render({"documents": None, **(client_variables or {}), **own})
+            for piece in self._template.generate(variables):
+                pieces.append(piece)
+                if (chars := chars + len(piece)) > RENDERED_CHARS:
+                    raise TemplateError(f"they make more than {RENDERED_CHARS} characters")
         except Exception as error:  # a template is a program, and may fail in any way
             reason = unmark(str(error))[:500] or type(error).__name__
             raise PromptError(
                 f"The model's chat template refused the messages: {reason}"
             ) from error
-        return list(self._marks.split(rendered))
+        return list(self._marks.split("".join(pieces)))
 
     def framing_text(self) -> Iterator[str]:
         """The text between the special tokens of some plain conversations."""

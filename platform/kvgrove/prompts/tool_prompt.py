@@ -1,5 +1,6 @@
 """Tools, calls and responses as plain turns, for a template that does not print them itself."""
 
+from itertools import groupby
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,25 +23,25 @@ The result comes back inside <tool_response></tool_response>. Use it to answer t
 
 def as_plain_turns(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     turns: list[Message] = []
-    previous_role = ""
-    for message in messages:
-        if message.role == "tool":
-            text = f"<tool_response>\n{message.content}\n</tool_response>"
-            if previous_role == "tool":
-                text = f"{turns.pop().content}\n{text}"
-            turns.append(Message("user", text))
-        elif message.tool_calls:
-            texts = filter(None, [message.content, *map(_call_text, message.tool_calls)])
-            turns.append(replace(message, content="\n".join(texts), tool_calls=()))
+    for are_responses, run in groupby(messages, lambda message: message.role == "tool"):
+        if are_responses:
+            texts = (f"<tool_response>\n{message.content}\n</tool_response>" for message in run)
+            turns.append(Message("user", "\n".join(texts)))
         else:
-            turns.append(message)
-        previous_role = message.role
+            turns += map(_with_calls_as_text, run)
     if not tools:
         return turns
     prompt = _BEFORE_TOOLS + "\n".join(map(json_text.write, tools)) + _AFTER_TOOLS
     if turns and turns[0].role == "system":
         return [replace(turns[0], content=f"{turns[0].content}\n\n{prompt}"), *turns[1:]]
     return [Message("system", prompt), *turns]
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    if not message.tool_calls:
+        return message
+    texts = filter(None, [message.content, *map(_call_text, message.tool_calls)])
+    return replace(message, content="\n".join(texts), tool_calls=())
 
 
 def _call_text(call: ToolCall) -> str:
