@@ -18,6 +18,7 @@ from kvgrove.api.chat_input import ChatMessage, ChatToolChoice, FunctionName, Re
 from kvgrove.api.context import HttpRequest
 from kvgrove.api.delivery import Origin, deliver
 from kvgrove.api.openai_common import CommonBody, OpenAIReply, finite_logprob, token_text
+from kvgrove.api.openai_tools import template_kwargs
 from kvgrove.intake.generation import CallDelta, Delta
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import invalid
@@ -116,14 +117,12 @@ def _conversation(body: ChatBody, terms: Terms) -> Conversation:
         what = "`add_generation_prompt: false` without `continue_final_message`"
         raise not_supported("add_generation_prompt", what)
     tools, choice = _legacy_tools(body) if body.is_legacy else _tools(body)
-    effort = body.reasoning_effort
-    thinking = {} if effort is None else {"enable_thinking": effort != "none"}
     return Conversation(
         messages,
         tuple(tools),
         choice,
         chat_input.read_format(body.response_format),
-        thinking | body.chat_template_kwargs,
+        template_kwargs(body.reasoning_effort, body.chat_template_kwargs),
         body.continue_final_message,
     )
 

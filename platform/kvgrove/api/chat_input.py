@@ -7,6 +7,7 @@ from msgspec import Struct
 from kvgrove.api.body import convert, not_supported
 from kvgrove.api.cache_hints import Breakpoint, CacheControl, PromptCacheOptions, longest
 from kvgrove.api.images import image_text
+from kvgrove.api.openai_tools import allowed_choice, asks_for_json, require_function
 from kvgrove.intake.refusal import invalid, shown
 from kvgrove.prompts.conversation import JsonFormat, Message, Role, Tool, ToolCall, ToolChoice
 from kvgrove_tenants.terms import Terms
@@ -151,7 +152,7 @@ def _calls(message: ChatMessage, path: str) -> tuple[ToolCall, ...]:
         raise invalid(f"{path}.role", "must be `assistant` in a message that calls a tool")
     calls = []
     for index, call in enumerate(given):
-        _require_function(call.type, f"{path}.tool_calls[{index}]")
+        require_function(call.type, f"{path}.tool_calls[{index}]")
         if call.function is None:
             raise invalid(f"{path}.tool_calls[{index}].function", "is required")
         calls.append(ToolCall(call.id or "", call.function.name, call.function.arguments or "{}"))
@@ -159,7 +160,7 @@ def _calls(message: ChatMessage, path: str) -> tuple[ToolCall, ...]:
 
 
 def read_tool(given: dict[str, Any], path: str) -> Tool:
-    _require_function(given.get("type"), path)
+    require_function(given.get("type"), path)
     tool = convert(given, _Tool, path)
     function = tool.function
     controls = (tool.cache_control, function.cache_control)
@@ -194,31 +195,22 @@ def read_tool_choice(
     if (allowed := choice.allowed_tools) is None:
         raise invalid("tool_choice.allowed_tools", "is required")
     path = "tool_choice.allowed_tools.tools"
-    names = tuple(_name(tool, f"{path}[{index}]") for index, tool in enumerate(allowed.tools))
-    if not names and allowed.mode == "required":
-        raise invalid(path, "must not be empty when a call is required")
-    return ToolChoice(allowed.mode if names else "none", names, parallel)
+    names = [_name(tool, f"{path}[{index}]") for index, tool in enumerate(allowed.tools)]
+    return allowed_choice(allowed.mode, names, parallel, path)
 
 
 def _name(tool: ToolName, path: str) -> str:
-    _require_function(tool.type, path)
+    require_function(tool.type, path)
     if tool.function is None:
         raise invalid(f"{path}.function", "is required")
     return tool.function.name
 
 
-def _require_function(kind: object, path: str) -> None:
-    if kind not in (None, "function"):
-        raise not_supported(f"{path}.type", f"A tool of the type {shown(kind)}")
-
-
 def read_format(given: ResponseFormat | None) -> JsonFormat | None:
-    if given is None or given.type == "text":
+    if given is None or not asks_for_json(given.type, "response_format"):
         return None
     if given.type == "json_object":
         return JsonFormat()
-    if given.type != "json_schema":
-        raise not_supported("response_format.type", f"A format of the type {shown(given.type)}")
     if given.json_schema is None:
         raise invalid("response_format.json_schema", "is required")
     return JsonFormat(given.json_schema.schema)

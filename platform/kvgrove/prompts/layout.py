@@ -22,7 +22,12 @@ def definition(tool: Tool) -> _Json:
     """The tool as a chat completion spells it, which is what templates are written for."""
     if tool.original is not None:
         return tool.original
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    function = {
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.parameters,
+        "strict": tool.strict or None,  # a chat completion's clients leave it out when it is off
+    }
     given = {key: value for key, value in function.items() if value is not None}
     return {"type": "function", "function": given}
 

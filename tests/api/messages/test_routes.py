@@ -55,7 +55,7 @@ def test_a_reply_is_that_of_chat_completions_streamed_or_not(claude, http):
 
 def test_a_conversation_has_the_tokens_that_it_has_in_chat_completions(claude, http):
     function = {"name": "weather", "description": WEATHER["description"]}
-    function["parameters"] = WEATHER["input_schema"]
+    function |= {"parameters": WEATHER["input_schema"], "strict": True}
     call = {"name": "weather", "arguments": '{"city": "Zürich"}'}
     as_chat = [
         {"role": "system", "content": "Be brief."},
@@ -73,7 +73,7 @@ def test_a_conversation_has_the_tokens_that_it_has_in_chat_completions(claude, h
     prompt = {
         "model": "tiny",
         "system": [text("Be "), text("brief.", **MARKER)],
-        "tools": [{**WEATHER, **MARKER}],
+        "tools": [{**WEATHER, "strict": True, **MARKER}],
         "messages": [
             *HELLO,
             assistant(text("Looking."), use(input={"city": "Zürich"})),

@@ -13,6 +13,7 @@ from kvgrove.api.responses.translation import neutral_request
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import Refusal
 from kvgrove.prompts.conversation import JsonFormat, ToolChoice
+from kvgrove.prompts.layout import definition
 from kvgrove_tenants.callers import Caller
 from kvgrove_tenants.terms import Quota, Terms
 from tests.api.responses.asking import CITY, CLOCK, WEATHER, user
@@ -93,7 +94,7 @@ def test_items_fold_into_the_messages_of_a_chat():
     theirs = chat.translate(json.dumps(body).encode(), Limits(), origin)[0].prompts[0]
 
     assert [replace(message, source="") for message in ours.messages] == theirs.messages
-    assert json.dumps([tool.original for tool in ours.tools]) == json.dumps(body["tools"])
+    assert json.dumps([*map(definition, ours.tools)]) == json.dumps(body["tools"])
     places = ["instructions", *(f"input[{index}]" for index in (0, 1, 2, 7, 8, 9, 11, 13))]
     assert [message.source for message in ours.messages] == places
 

@@ -8,11 +8,12 @@ from kvgrove.api import openai_common
 from kvgrove.api.body import Unsupported, convert, decode, not_supported
 from kvgrove.api.cache_hints import PromptCacheOptions, Retention
 from kvgrove.api.openai_common import CommonBody
+from kvgrove.api.openai_tools import require_function
 from kvgrove.api.responses.ids import response_id_in
 from kvgrove.api.responses.items import Item, MessageItem, Reference, read_item
 from kvgrove.api.responses.shapes import FunctionTool, ReasoningOptions, TextOptions
 from kvgrove.intake.limits import Limits
-from kvgrove.intake.refusal import invalid, shown
+from kvgrove.intake.refusal import invalid
 from kvgrove.intake.validation import check_count
 from kvgrove_tenants.terms import Terms
 
@@ -108,13 +109,8 @@ def read_draft(data: bytes, shape: type[ResponseBody], limits: Limits, terms: Te
     return Draft(body, items, tools, referred)
 
 
-def require_function(kind: object, path: str) -> None:
-    if kind != "function":
-        raise not_supported(f"{path}.type", f"A tool of the type {shown(kind)}")
-
-
 def _read_tool(given: dict[str, Any], path: str) -> FunctionTool:
-    require_function(given.get("type", "function"), path)
+    require_function(given.get("type"), path)
     if "function" in given and "name" not in given:
         problem = "is how a chat completion spells a tool; here its fields stand beside `type`"
         raise invalid(f"{path}.function", problem)

@@ -1,14 +1,17 @@
 """A request for a response, with the items that it stands on, as the neutral request."""
 
-from typing import Any
-
-from kvgrove.api.body import not_supported
 from kvgrove.api.cache_hints import prompt_lease_seconds
-from kvgrove.api.responses.body import Draft, NamedTool, ResponseBody, require_function
+from kvgrove.api.openai_tools import (
+    allowed_choice,
+    asks_for_json,
+    require_function,
+    template_kwargs,
+)
+from kvgrove.api.responses.body import Draft, NamedTool, ResponseBody
 from kvgrove.api.responses.items import Item
-from kvgrove.api.responses.shapes import FunctionTool, TextFormat
+from kvgrove.api.responses.shapes import TextFormat
 from kvgrove.api.responses.turns import messages_of
-from kvgrove.intake.refusal import invalid, shown
+from kvgrove.intake.refusal import invalid
 from kvgrove.intake.request import InferenceRequest
 from kvgrove.prompts.conversation import Conversation, JsonFormat, Message, Tool, ToolChoice
 
@@ -24,14 +27,12 @@ def neutral_request(draft: Draft, items: list[tuple[str, Item]]) -> InferenceReq
     messages = messages_of(items, body.prompt_cache_options)
     if body.instructions:
         messages.insert(0, Message("system", body.instructions, source="instructions"))
-    effort = body.reasoning.effort
-    thinking = {} if effort is None else {"enable_thinking": effort != "none"}
     conversation = Conversation(
         messages,
-        tuple(map(_tool, draft.tools)),
+        tuple(Tool(t.name, t.description, t.parameters, t.strict) for t in draft.tools),
         _tool_choice(body),
         _json_format(body.text.format),
-        thinking | body.chat_template_kwargs,
+        template_kwargs(body.reasoning.effort, body.chat_template_kwargs),
     )
     return InferenceRequest(
         model=body.model,
@@ -48,29 +49,15 @@ def neutral_request(draft: Draft, items: list[tuple[str, Item]]) -> InferenceReq
     )
 
 
-def _tool(tool: FunctionTool) -> Tool:
-    """It is printed as in a chat completion, whose clients leave out a `strict` that is off."""
-    fields: dict[str, Any] = {
-        "name": tool.name,
-        "description": tool.description,
-        "parameters": tool.parameters,
-        "strict": tool.strict or None,
-    }
-    function = {name: value for name, value in fields.items() if value is not None}
-    original = {"type": "function", "function": function}
-    return Tool(tool.name, tool.description, tool.parameters, tool.strict, original)
-
-
 def _tool_choice(body: ResponseBody) -> ToolChoice:
     choice, parallel = body.tool_choice, body.parallel_tool_calls
     if isinstance(choice, str):
         return ToolChoice(choice, (), parallel)
     if choice.type != "allowed_tools":
         return ToolChoice("required", (_name(choice, "tool_choice"),), parallel)
-    names = tuple(_name(tool, f"tool_choice.tools[{at}]") for at, tool in enumerate(choice.tools))
-    if not names and choice.mode == "required":
-        raise invalid("tool_choice.tools", "must not be empty when a call is required")
-    return ToolChoice(choice.mode if names else "none", names, parallel)
+    path = "tool_choice.tools"
+    names = [_name(tool, f"{path}[{index}]") for index, tool in enumerate(choice.tools)]
+    return allowed_choice(choice.mode, names, parallel, path)
 
 
 def _name(tool: NamedTool, path: str) -> str:
@@ -81,12 +68,10 @@ def _name(tool: NamedTool, path: str) -> str:
 
 
 def _json_format(given: TextFormat | None) -> JsonFormat | None:
-    if given is None or given.type == "text":
+    if given is None or not asks_for_json(given.type, "text.format"):
         return None
     if given.type == "json_object":
         return JsonFormat()
-    if given.type != "json_schema":
-        raise not_supported("text.format.type", f"A format of the type {shown(given.type)}")
     if given.schema is None:
         raise invalid("text.format.schema", "is required")
     return JsonFormat(given.schema)
