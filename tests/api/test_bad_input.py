@@ -1,6 +1,7 @@
 import codecs
 import json
 import random
+import re
 import socket
 from http.client import HTTPResponse
 
@@ -141,7 +142,7 @@ def test_a_prompt_that_cannot_fit_gets_the_numbers(http):
 
     error = error_of(chat(http, **message(content="word " * 1_000_000)), 400)
     assert (error["code"], error["param"]) == ("context_length_exceeded", "messages")
-    assert "5000000 characters" in error["message"]
+    assert re.search(r"at least \d+ tokens \(50000\d\d characters\)", error["message"])
 
 
 def test_an_oversized_body_is_refused_before_it_is_sent(server, key):

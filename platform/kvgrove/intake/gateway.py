@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from kvgrove.intake.warmup.keeper import Warmups
 
 Extra = TypeVar("Extra")
+_HELD_BYTES_PER_TOKEN = 8
 
 
 class Gateway:
@@ -200,7 +201,7 @@ class Gateway:
                 prepared, watches, end_user, extra = await lane.run(
                     caller.tenant_id, check_and_prepare
                 )
-                return await self.start(ticket, prepared, watches, end_user), extra
+                return await self.start(ticket, prepared, watches, end_user, body_bytes), extra
         except WorkerUnavailable as error:
             raise engine_stopped() from error
         finally:
@@ -233,6 +234,7 @@ class Gateway:
         prepared: PreparedRequest,
         watches: list[Watch],
         end_user: str,
+        body_bytes: int = 0,
     ) -> Generation:
         """The rest of `admit`, once a request is prepared. It may raise `WorkerUnavailable`."""
         worker, _ = self.loaded()
@@ -245,7 +247,9 @@ class Gateway:
             if not worker.alive:
                 raise engine_stopped()
             choices = len(prepared.prompts) * prepared.choices_per_prompt
-            leave_queue = self._queue.enter(caller.tenant_id, choices, prepared.submitted_tokens)
+            # Text that the template does not print, such as old reasoning, is held too.
+            tokens = max(prepared.submitted_tokens, body_bytes // _HELD_BYTES_PER_TOKEN)
+            leave_queue = self._queue.enter(caller.tenant_id, choices, tokens)
         except Refusal:
             reservation.withdraw()
             raise
