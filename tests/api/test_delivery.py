@@ -341,9 +341,18 @@ def test_the_queue_counts_choices_too(rig):
     many = {"prompt": [[5]] * 8, "n": 128}
     with rig.serving(queued_requests=16) as http, rig.paused(), rig.posted(**many):
         rig.records(1, "running")
-        assert error_of(complete(http, **many, deadline_seconds=2), 503)["code"] == "queue_full"
+        assert error_of(complete(http, **many, deadline_seconds=100), 503)["code"] == "queue_full"
         http.headers.update(bearer(rig.other_key))
         error_of(complete(http, deadline_seconds=0.1), 504)
+    rig.run(rig.gateway.drained(200))
+    rig.assert_idle()
+
+
+def test_the_queue_counts_text_that_is_held_and_never_tokenised(rig):
+    large = {"n": 1, "max_tokens": 1, "ignored": "x" * 40_000}
+    with rig.serving(queued_tokens=10_000) as http, rig.paused(), rig.posted(**large):
+        rig.records(1, "running")
+        assert error_of(complete(http, **large), 503)["code"] == "queue_full"
     rig.run(rig.gateway.drained(200))
     rig.assert_idle()
 

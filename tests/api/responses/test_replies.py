@@ -143,8 +143,11 @@ def test_an_empty_reply_is_still_a_message(http):
 
 
 def test_logprobs_are_those_of_a_chat_streamed_or_not(http):
-    respond(http)  # so that all three find the same prefix, and round alike
     expected = ok(chat(http, logprobs=True, top_logprobs=2))["choices"][0]["logprobs"]["content"]
+    for entry in expected:
+        for token in (entry, *entry["top_logprobs"]):
+            # The last digits depend on what else is in the batch.
+            token["logprob"] = pytest.approx(token["logprob"], abs=1e-3)
     fields = {"include": ["message.output_text.logprobs"], "top_logprobs": 2}
     assert respond(http, **fields)["output"][0]["content"][0]["logprobs"] == expected
     deltas = (event for event in stream(http, **fields) if "delta" in event)
