@@ -18,6 +18,8 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 def select_backend(settings: EngineSettings, checkpoint_dtype: str) -> tuple[Backend, list[str]]:
     """The back end, and notes for the operator on any fallback that `auto` took."""
     device = _device(settings.device)
+    if settings.kv_cache_dtype == "fp8" and device.type == "cuda":
+        _require_fp8(device)
     kernels, notes = settings.kernels, []
     if kernels == "auto":
         kernels = "cpu" if device.type == "cpu" else "triton"
@@ -66,6 +68,15 @@ def _device(name: str) -> torch.device:
 
 def _lacks_bfloat16(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) < (8, 0)
+
+
+def _require_fp8(device: torch.device) -> None:
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < (8, 9):
+        raise StartError(
+            "--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or later (such as an L4, "
+            f"H100 or H200), and {device} has {major}.{minor}. Use --kv-cache-dtype auto."
+        )
 
 
 def _obstacle(kernels: str, device: torch.device, page_tokens: int) -> str:

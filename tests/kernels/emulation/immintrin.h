@@ -8,6 +8,7 @@
 typedef float __m512 __attribute__((vector_size(64)));
 typedef uint16_t __m512bh __attribute__((vector_size(64)));
 typedef uint16_t __m256i __attribute__((vector_size(32)));
+typedef int8_t __m128i __attribute__((vector_size(16)));
 #define _MM_FROUND_TO_NEAREST_INT 0
 
 template <class To, class From>
@@ -18,6 +19,10 @@ To same_bits(From from) {
 }
 
 inline uint16_t _cvtss_sh(float value, int) { return same_bits<uint16_t>(_Float16(value)); }
+
+inline __m256i _mm256_cvtepi8_epi16(__m128i bytes) {
+  return __builtin_convertvector(bytes, __m256i);
+}
 
 inline __m512 _mm512_cvtph_ps(__m256i halves) {
   __m512 out;

@@ -19,9 +19,10 @@ from kvgrove.kernels.cpu.library import (
 from kvgrove.kernels.cpu.memory import map_bytes
 from kvgrove.kernels.cpu.pieces import cut_into_pieces
 from kvgrove.kernels.interface import Attention, Batch, HeadNorm, KVPool, KVShape, Rotary
-from kvgrove.kernels.reference import rotate
+from kvgrove.kernels.reference import turn_stored_keys
 
 TILE_TOKENS = PANEL_COLUMNS
+_INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def value_dim(shape: KVShape) -> int:
@@ -55,7 +56,9 @@ class CpuPool(KVPool):
         self.pages = pages
         memory = map_bytes(pages * page_values(shape) * dtype.itemsize)
         self._data = memory.view(shape.layers * shape.kv_heads, pages, -1)
-        self._elements = memory.view(dtype).view(shape.layers * shape.kv_heads, -1)
+        self._dtype = dtype
+        # As 16-bit floats, torch would gather from and scatter to a float32 copy of the whole pool.
+        self._elements = memory.view(_INTEGERS_BY_SIZE[dtype.itemsize]).view(len(self._data), -1)
         self._places = _places_in_tile(shape, dtype)
         page_tiles = shape.page_tokens // TILE_TOKENS
         self.layout = Pool(
@@ -68,6 +71,11 @@ class CpuPool(KVPool):
             value_dim=value_dim(shape),
             page_tiles=page_tiles,
         )
+        if scales := shape.fp8_scales:
+            self._scales = torch.stack((scales.keys, scales.values))  # keeps the memory alive
+            self.layout.key_scales, self.layout.value_scales = (
+                address(part, shape.layers * shape.kv_heads) for part in self._scales
+            )
 
     def copy_page(self, source: int, target: int, tokens: int) -> None:
         if source != target:
@@ -77,8 +85,8 @@ class CpuPool(KVPool):
     def move(self, sources: NDArray[np.int64], targets: NDArray[np.int64], turn: Rotary) -> None:
         source_places = self._places_of(sources)
         moved = self._elements.gather(1, source_places)
-        heads = moved.view(len(moved), len(sources), 2, self.shape.head_dim)
-        heads[:, :, :1] = rotate(heads[:, :, :1], turn)
+        heads = moved.view(self._dtype).view(len(moved), len(sources), 2, self.shape.head_dim)
+        turn_stored_keys(heads[:, :, :1], turn)
         self._elements.scatter_(1, self._places_of(targets), moved)
 
     def _places_of(self, slots: NDArray[np.int64]) -> Tensor:

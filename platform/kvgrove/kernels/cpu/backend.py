@@ -24,7 +24,7 @@ class CpuBackend(Backend):
         self.activation_dtype = torch.float32
 
     def page_bytes(self, shape: KVShape) -> int:
-        return page_values(shape) * self.dtype.itemsize
+        return page_values(shape) * self.kv_dtype(shape).itemsize
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return PackedMatrix(self._library, self._arena, self.dtype, weight, bias).multiply
@@ -54,4 +54,4 @@ class CpuBackend(Backend):
         return out
 
     def kv_pool(self, shape: KVShape, pages: int) -> KVPool:
-        return CpuPool(self._library, shape, pages, self.dtype)
+        return CpuPool(self._library, shape, pages, self.kv_dtype(shape))

@@ -10,9 +10,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from kvgrove.kernels.interface import FP8
+
 # Each needs all that the ones before it need.
 ISAS = ("portable", "avx2", "avx512", "avx512_bf16")
-FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, FP8: 3}
 PANEL_COLUMNS = 16
 STRIP_COLUMNS = 32
 
@@ -30,6 +32,7 @@ class Pool(ctypes.Structure):
         ("tiles", c_int64),
         *((name, c_int32) for name in ("format", "heads", "kv_heads", "head_dim")),
         *((name, c_int32) for name in ("value_dim", "page_tiles")),
+        *((name, c_void_p) for name in ("key_scales", "value_scales")),
     )
 
 

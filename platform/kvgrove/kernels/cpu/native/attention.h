@@ -123,7 +123,8 @@ class AttentionKernel {
     Pair* const queries = scratch<Pair, Piece>(bands.count * band_pairs);
     Row* const rows = scratch<Row, Row>(bands.rows);
 
-    const float scale = kLog2E / std::sqrt(float(pool_.head_dim));
+    const float scale = kLog2E / std::sqrt(float(pool_.head_dim)) *
+                        pool_.read_scale<Format>(pool_.key_scales, layer_, task % pool_.kv_heads);
     for (int band = 0; band < bands.count; ++band) {
       for (int i = 0; i < bands.size(band); ++i) {
         const int row = bands.start(band) + i;
@@ -249,7 +250,8 @@ class AttentionKernel {
         total += weight * part[stats + 1];
         for (int i = 0; i < dim; ++i) to[i] += weight * part[i];
       }
-      const float scale = 1.0f / total;
+      const float scale =
+          pool_.read_scale<Format>(pool_.value_scales, layer_, head / group_) / total;
       for (int i = 0; i < dim; ++i) to[i] *= scale;
     }
   }

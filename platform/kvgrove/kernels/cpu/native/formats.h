@@ -25,6 +25,7 @@ constexpr int kPanelVectors = kPanelColumns / kLanes;
 //   narrow      float -> Stored
 //   widen       one vector of a block's first or second row
 //   store_pairs two vectors of activations -> kLanes Pairs
+// Float8 alone is for KV only, and has scales.
 
 struct FloatPair {
   float values[2];
@@ -68,7 +69,10 @@ struct Float16 : RowMajor {
   }
 
   static KVGROVE_INLINE Vec widen(const Stored* block, int row, int vector) {
-    const HalfBits halves = load<HalfBits>(block + index(row, vector * kLanes));
+    return widen(load<HalfBits>(block + index(row, vector * kLanes)));
+  }
+
+  static KVGROVE_INLINE Vec widen(HalfBits halves) {
 #if defined(KVGROVE_AVX512)
     return (Vec)_mm512_cvtph_ps((__m256i)halves);
 #elif defined(KVGROVE_AVX2)
@@ -79,6 +83,35 @@ struct Float16 : RowMajor {
     const Bits finite = (Bits)((Vec)shifted * 0x1p112f);  // moves the exponent's bias
     return (Vec)((shifted >= 0x0f800000 ? shifted | 0x7f800000 : finite) | (bits >> 15) << 31);
 #endif
+  }
+};
+
+// e4m3. Its bits, moved into a float16, read as its value / kShrink, subnormal numbers included.
+// The caller's scale makes up for that. NaN reads as 480, so leftovers are always finite.
+struct Float8 : RowMajor {
+  using Stored = uint8_t;
+  static constexpr float kShrink = 256;
+
+  static KVGROVE_INLINE Stored narrow(float value) {
+    const uint32_t sign = bit_cast<uint32_t>(value) >> 24 & 0x80;
+    const float size = std::fabs(value);
+    if (!(size < 448.0f)) return sign | (size == size ? 0x7e : 0x7f);
+    if (size < 0x1p-6f) return sign | uint32_t(std::nearbyint(size * 0x1p9f));
+    const uint32_t bits = bit_cast<uint32_t>(size) - (120u << 23);
+    return sign | (bits + 0x7ffff + (bits >> 20 & 1)) >> 20;
+  }
+
+  static KVGROVE_INLINE Vec widen(const Stored* block, int row, int vector) {
+    const Stored* bytes = block + index(row, vector * kLanes);
+#if defined(KVGROVE_AVX512)
+    const HalfBits extended = (HalfBits)_mm256_cvtepi8_epi16(load<__m128i>(bytes));
+#elif defined(KVGROVE_AVX2)
+    const HalfBits extended = (HalfBits)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)bytes));
+#else
+    typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+    const HalfBits extended = __builtin_convertvector(load<Bytes>(bytes), HalfBits);
+#endif
+    return Float16::widen(extended << 7 & 0xbfff);  // the sign came twice: clear the lower one
   }
 };
 
@@ -123,6 +156,12 @@ KVGROVE_INLINE void with_format(int format, Visit visit) {
   if (format == 0) visit(Float32{});
   if (format == 1) visit(Float16{});
   if (format == 2) visit(BFloat16{});
+}
+
+template <class Visit>
+KVGROVE_INLINE void with_kv_format(int format, Visit visit) {
+  if (format == 3) visit(Float8{});
+  with_format(format, visit);
 }
 
 }  // namespace kvgrove

@@ -47,7 +47,7 @@ KVGROVE_EXPORT void kvgrove_rotate_and_write(const Pool* pool, int layer, float*
                                              const float* query_weight, const float* key_weight,
                                              float eps, const int64_t* slots, int tokens,
                                              float* queries) {
-  with_format(pool->format, [&](auto format) {
+  with_kv_format(pool->format, [&](auto format) {
     rotate_and_write<decltype(format)>(*pool, layer, qkv, cos, sin, {query_weight, key_weight, eps},
                                        slots, tokens, queries);
   });
@@ -55,7 +55,7 @@ KVGROVE_EXPORT void kvgrove_rotate_and_write(const Pool* pool, int layer, float*
 
 KVGROVE_EXPORT void kvgrove_attend(const Pool* pool, const Step* step, int layer,
                                    const float* queries, float* out) {
-  with_format(pool->format, [&](auto format) {
+  with_kv_format(pool->format, [&](auto format) {
     AttentionKernel<decltype(format)>(*pool, *step, layer, queries).run(out);
   });
 }

@@ -5,6 +5,8 @@
 // token.
 #pragma once
 
+#include <type_traits>
+
 #include "formats.h"
 #include "norm.h"
 
@@ -20,6 +22,7 @@ struct Pool {
   int32_t format, heads, kv_heads, head_dim;
   int32_t value_dim;  // head_dim, rounded up to whole strips
   int32_t page_tiles;
+  const float *key_scales, *value_scales;  // [layer][KV head], for Float8
 
   int key_values() const { return head_dim * kTileTokens; }
   int value_values() const { return value_dim * kTileTokens; }
@@ -28,6 +31,19 @@ struct Pool {
   Stored* tile(int64_t layer, int kv_head, int64_t tile) const {
     const int64_t index = (layer * kv_heads + kv_head) * tiles + tile;
     return static_cast<Stored*>(data) + index * (key_values() + value_values());
+  }
+
+  // What a number is divided by before Format::narrow.
+  template <class Format>
+  float write_scale(const float* scales, int layer, int kv_head) const {
+    return std::is_same_v<Format, Float8> ? scales[layer * kv_heads + kv_head] : 1.0f;
+  }
+
+  // What it is multiplied by after Format::widen.
+  template <class Format>
+  float read_scale(const float* scales, int layer, int kv_head) const {
+    if constexpr (!std::is_same_v<Format, Float8>) return 1.0f;
+    return write_scale<Format>(scales, layer, kv_head) * Float8::kShrink;
   }
 };
 
@@ -73,9 +89,11 @@ void rotate_and_write(const Pool& pool, int layer, float* qkv, const float* cos,
       const float* value = head + pool.kv_heads * dim;
       auto* keys = pool.tile<typename Format::Stored>(layer, h, slots[token] / kTileTokens);
       auto* values = keys + pool.key_values();
+      const float key_scale = pool.write_scale<Format>(pool.key_scales, layer, h);
+      const float value_scale = pool.write_scale<Format>(pool.value_scales, layer, h);
       for (int i = 0; i < dim; ++i) {
-        keys[Format::index(i, offset)] = Format::narrow(head[i]);
-        values[value_index<Format>(offset, i)] = Format::narrow(value[i]);
+        keys[Format::index(i, offset)] = Format::narrow(head[i] / key_scale);
+        values[value_index<Format>(offset, i)] = Format::narrow(value[i] / value_scale);
       }
     }
   }

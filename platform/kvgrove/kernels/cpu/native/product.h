@@ -56,7 +56,9 @@ struct Product {
   // Row r's activations for block b are left[r * kRowStride + b * kBlockStride].
   template <int kRowStride, int kBlockStride>
   KVGROVE_INLINE void add(const Pair* left, Panels right, int blocks, Panels next, Share share) {
-    constexpr int kBlockLines = kBlockValues * sizeof(Stored) / kLineBytes;
+    constexpr int kBlockBytes = kBlockValues * sizeof(Stored);
+    constexpr int kBlockLines = std::max(kBlockBytes / kLineBytes, 1);
+    if constexpr (kBlockBytes < kLineBytes) share.line_step = (share.line_step + 1) / 2;
     int64_t fetched = share.offset_bytes;
     for (int block = 0; block < blocks; ++block) {
       KVGROVE_UNROLL
