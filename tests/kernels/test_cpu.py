@@ -4,6 +4,8 @@ import importlib.util
 import platform
 import shutil
 
+import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -113,3 +115,10 @@ def test_tensors_that_a_kernel_would_misread_are_refused():
     assert linear(activation(backend, random(2, 8))).shape == (2, 4)
     with pytest.raises(ValueError, match="outside the pool"):
         backend.kv_pool(SHAPE, 2).attention(Batch.pack([(0, 1, [2])], 16))
+
+
+def test_a_move_leaves_the_rest_of_the_pool_untouched():
+    pool = cpu_backend("portable", torch.bfloat16).kv_pool(SHAPE, 2**16)  # 256 MiB
+    before = psutil.Process().memory_info().rss
+    pool.move(np.arange(16), np.arange(16, 32), Rotary(torch.ones(1, 16), torch.zeros(1, 16)))
+    assert psutil.Process().memory_info().rss - before < 2**27

@@ -10,6 +10,7 @@ from kvgrove.engine.detokenizer import Detokenizer
 from kvgrove.engine.engine import Engine
 from kvgrove.engine.grammar_messages import Setup
 from kvgrove.engine.grammars import Grammars
+from kvgrove.engine.kv_scales import find_scales
 from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.scheduler import Scheduler
@@ -39,11 +40,13 @@ def _load_rank(
     settings = ranks.take_place(settings, rank)
     backend, notes = select_backend(settings, config.dtype)
     group = ranks.join(rank, settings.tensor_parallel_size, meeting_file, backend.device)
-    decoder = load_decoder(Path(settings.model_folder), config, backend, group)
+    folder = Path(settings.model_folder)
+    decoder = load_decoder(folder, config, backend, group)
+    scales = find_scales(folder, decoder) if settings.kv_cache_dtype == "fp8" else None
     group.least(0)  # free memory is measured once every rank has its weights
 
     shard, page_tokens = decoder.shard, settings.block_size
-    shape = KVShape(config.layers, shard.heads, shard.kv_heads, config.head_dim, page_tokens)
+    shape = KVShape(config.layers, shard.heads, shard.kv_heads, config.head_dim, page_tokens, scales)
     pages = sizing.pool_pages(settings, config, backend, decoder, shape)
     runner = sizing.make_runner(settings, config, decoder, shape, pages)
     return _Rank(runner, backend, pages, notes)
