@@ -46,7 +46,9 @@ def _load_rank(
     group.least(0)  # free memory is measured once every rank has its weights
 
     shard, page_tokens = decoder.shard, settings.block_size
-    shape = KVShape(config.layers, shard.heads, shard.kv_heads, config.head_dim, page_tokens, scales)
+    shape = KVShape(
+        config.layers, shard.heads, shard.kv_heads, config.head_dim, page_tokens, scales
+    )
     pages = sizing.pool_pages(settings, config, backend, decoder, shape)
     runner = sizing.make_runner(settings, config, decoder, shape, pages)
     return _Rank(runner, backend, pages, notes)
