@@ -73,6 +73,9 @@ class Rig:
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(240)
 
+    async def _attach(self):
+        self.gateway.attach(self.worker, self.renderer)
+
     def close(self):
         self.run(self.worker.close())
         self.run(self.authenticator.close())
@@ -92,7 +95,7 @@ class Rig:
             limits=Limits(**limits),
         )
         if loaded:
-            self.gateway.attach(self.worker, self.renderer)
+            self.run(self._attach())
         listener = socket.create_server(("127.0.0.1", 0), backlog=512)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         self.address = listener.getsockname()
