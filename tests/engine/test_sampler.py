@@ -21,8 +21,9 @@ def device(request):
     return request.param
 
 
-def draw(prompt=(0,), output=(), **options):
-    return Draw(Sampling(max_tokens=1, **options), array("I", [*prompt, *output]), len(prompt))
+def draw(prompt=(0,), output=(), allowed=b"", **options):
+    tokens = array("I", [*prompt, *output])
+    return Draw(Sampling(max_tokens=1, **options), tokens, len(prompt), allowed)
 
 
 def random_logits(rows, device="cpu", vocab=VOCAB):
@@ -188,13 +189,13 @@ def test_logprobs_are_the_models_own(device):
 
 
 def test_drawing_on_another_device_reads_nothing_back():
-    draws = [*mixed_draws(20), draw()._replace(allowed=b"\5")]
+    draws = [*mixed_draws(20), draw(allowed=b"\5")]
     samples = Samples(torch.empty(21, VOCAB, device="meta"), draws)  # meta tensors hold no data
     assert (samples.token_ids.shape, samples.token_ids.device.type) == ((21,), "meta")
 
 
 def test_a_mask_leaves_only_its_tokens_and_unpacks_alike_on_any_device(device):
-    draws = [draw(seed=seed, temperature=1e9)._replace(allowed=b"\0\x82") for seed in range(40)]
+    draws = [draw(seed=seed, temperature=1e9, allowed=b"\0\x82") for seed in range(40)]
     assert set(picks(random_logits(40, device), draws)) == {9, 15}
     bits = np.arange(256, dtype=np.uint8).reshape(4, -1)
     expected = np.unpackbits(bits, axis=1, bitorder="little")

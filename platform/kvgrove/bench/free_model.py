@@ -67,7 +67,12 @@ def made_up_detokenizer() -> Detokenizer:
     tokenizer.decoder = decoders.ByteLevel()
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save(str(Path(folder, "tokenizer.json")))
-        return Detokenizer(Path(folder))
+        detokenizer = Detokenizer(Path(folder))
+    # A server that has been up for a while has met the tokens that it samples.
+    text = detokenizer.stream(continues_prompt=True)
+    for token_id in range(_VOCAB):
+        text.push(token_id)
+    return detokenizer
 
 
 def decoding_engine(sequences: int, detokenizer: Detokenizer, seed: int) -> Engine:

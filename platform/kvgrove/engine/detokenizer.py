@@ -32,6 +32,7 @@ class Detokenizer:
         self._alphabet: dict[int, int] | None = None  # bytes by code point
         self._replacements: list[tuple[str, str]] = []
         self._byte_fallback = False
+        self._texts: dict[int, str] = {}  # of tokens met so far that end with a whole character
         self._opening_spaces = 0  # how many spaces a new text loses at its start
         self._opening_token_loses_spaces = False
         steps = pipeline_steps(self._tokenizer.decoder)
@@ -110,11 +111,14 @@ class TextStream:
         # Byte fallback gives one U+FFFD for each stray byte, byte level one for each broken run.
         errors = "surrogateescape" if source._byte_fallback else "replace"
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors)
+        self._is_plain = False  # past the text's opening, and not inside a character
 
     def push(self, token_id: int) -> str:
         """Return the characters that this token completes."""
         if token_id in self._hidden_ids:
             return ""
+        if self._is_plain and (known := self._source._texts.get(token_id)) is not None:
+            return known
         data = self._source._bytes(token_id, drop_spaces=self._next_loses_spaces)
         if self._next_loses_spaces and self._source.token_bytes(token_id):
             self._next_loses_spaces = False
@@ -124,8 +128,12 @@ class TextStream:
                 self._spaces_to_drop -= 1
             else:
                 self._spaces_to_drop = 0
-        text = self._utf8.decode(data)
-        return text if text.isascii() else text.translate(_ESCAPED_BYTES)
+        text, was_plain = self._utf8.decode(data).translate(_ESCAPED_BYTES), self._is_plain
+        is_opening = self._spaces_to_drop or self._next_loses_spaces
+        self._is_plain = not (is_opening or self._utf8.getstate()[0])
+        if was_plain and self._is_plain:
+            self._source._texts[token_id] = text
+        return text
 
     def flush(self) -> str:
         """Return U+FFFD if the sequence ended inside a character."""

@@ -28,10 +28,6 @@ class Draft:
     def may_borrow(self) -> bool:
         return Shortage.POOL not in self.shortages and Shortage.OWED not in self.shortages
 
-    def grant_decode(self, sequence: Sequence) -> None:
-        self.grants[sequence] = 1
-        self.budget_tokens -= 1
-
     def grant(self, sequence: Sequence, most_tokens: int) -> None:
         granted = self.grants.get(sequence, 0)
         if (tokens := min(most_tokens, sequence.pending_tokens - granted)) > 0:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +19,27 @@ GREEDY_TEMPERATURE = 1e-5  # anything colder is greedy
 Rows = NDArray[np.int64]
 
 
-class Draw(NamedTuple):
+@dataclass(slots=True)
+class Draw:
+    """It serves for all of a sequence's steps, so what it derives is derived once."""
+
     sampling: Sampling
     tokens: array[int]  # prompt and output so far, so its length is the new token's position
     prompt_tokens: int
     allowed: bytes = b""  # one bit for each token that a grammar allows
+    sharpness: float = field(init=False)  # 1 / temperature, or 0 if it is greedy
+    cuts: bool = field(init=False)
+    edits: bool = field(init=False)
+    is_plain: bool = field(init=False)  # it asks for nothing but a temperature
+
+    def __post_init__(self) -> None:
+        s = self.sampling
+        is_greedy = s.temperature < GREEDY_TEMPERATURE or s.top_k == 1 or s.top_p == 0
+        self.sharpness = 0.0 if is_greedy else max(1 / s.temperature, 1e-20)
+        self.cuts = not is_greedy and (s.min_p > 0 or s.top_p < 1 or s.top_k > 0)
+        counts_output = s.presence_penalty or s.frequency_penalty
+        self.edits = bool(s.logit_bias or counts_output or s.repetition_penalty != 1)
+        self.is_plain = not (self.cuts or self.edits or self.allowed) and s.top_logprobs is None
 
 
 class Sampled(Struct, gc=False):
@@ -49,7 +66,7 @@ class Chance(NamedTuple):
     """The rows that are not greedy."""
 
     rows: Rows
-    sharpness: NDArray[np.float32]  # 1 / temperature
+    sharpness: NDArray[np.float32]
     keys: NDArray[np.int64]  # of their noise
     cuts: dict[int, Sampling]  # those with top_k, top_p or min_p, by their place in `rows`
 
@@ -59,12 +76,13 @@ class DrawTable:
 
     def __init__(self, draws: Sequence[Draw], vocab: int) -> None:
         self.rows = len(draws)
-        self.edits = _edits(draws)
-        self.masks = _masks(draws, vocab)
-        self.chance = _chance(draws, vocab)
+        others = {row: draw for row, draw in enumerate(draws) if not draw.is_plain}
+        self.edits = _edits({row: draw for row, draw in others.items() if draw.edits})
+        self.masks = _masks({row: d.allowed for row, d in others.items() if d.allowed}, vocab)
+        self.chance = _chance(draws)
         self.top_logprobs = {
             row: count
-            for row, draw in enumerate(draws)
+            for row, draw in others.items()
             if (count := draw.sampling.top_logprobs) is not None
         }
 
@@ -89,47 +107,28 @@ class DrawTable:
         return results
 
 
-def _chance(draws: Sequence[Draw], vocab: int) -> Chance | None:
-    rows = [
-        row
-        for row, draw in enumerate(draws)
-        if (s := draw.sampling).temperature >= GREEDY_TEMPERATURE and s.top_k != 1 and s.top_p != 0
-    ]
-    if not rows:
+def _chance(draws: Sequence[Draw]) -> Chance | None:
+    sharpness = np.array([draw.sharpness for draw in draws], np.float32)
+    if not len(rows := sharpness.nonzero()[0]):
         return None
-    samplings = [draws[row].sampling for row in rows]
-    temperatures = np.array([s.temperature for s in samplings], np.float64)
-    return Chance(
-        np.array(rows, np.int64),
-        np.maximum(1 / temperatures, 1e-20).astype(np.float32),
-        stream_keys([s.seed for s in samplings], [len(draws[row].tokens) for row in rows]),
-        {
-            place: s
-            for place, s in enumerate(samplings)
-            if s.min_p > 0 or s.top_p < 1 or 0 < s.top_k < vocab
-        },
-    )
+    draws = [draw for draw in draws if draw.sharpness]
+    keys = stream_keys([d.sampling.seed for d in draws], [len(d.tokens) for d in draws])
+    cuts = {place: draw.sampling for place, draw in enumerate(draws) if draw.cuts}
+    return Chance(rows, sharpness[rows], keys, cuts)
 
 
-def _masks(draws: Sequence[Draw], vocab: int) -> Masks | None:
-    if not (rows := [row for row, draw in enumerate(draws) if draw.allowed]):
+def _masks(allowed: dict[int, bytes], vocab: int) -> Masks | None:
+    if not allowed:
         return None
     width = -(-vocab // 8)
-    bits = bytearray().join(draws[row].allowed[:width].ljust(width, b"\0") for row in rows)
-    return Masks(np.array(rows, np.int64), np.frombuffer(bits, np.uint8).reshape(-1, width))
+    bits = bytearray().join(each[:width].ljust(width, b"\0") for each in allowed.values())
+    return Masks(np.fromiter(allowed, np.int64), np.frombuffer(bits, np.uint8).reshape(-1, width))
 
 
-def _edits(draws: Sequence[Draw]) -> Edits | None:
-    edits = [
-        (row, *_edit(draw))
-        for row, draw in enumerate(draws)
-        if (s := draw.sampling).logit_bias
-        or s.presence_penalty
-        or s.frequency_penalty
-        or s.repetition_penalty != 1
-    ]
-    if not edits:
+def _edits(draws: dict[int, Draw]) -> Edits | None:
+    if not draws:
         return None
+    edits = [(row, *_edit(draw)) for row, draw in draws.items()]
     places = np.concatenate([[np.full_like(ids, row), ids] for row, ids, _ in edits], axis=1)
     return Edits(places, np.concatenate([terms for _, _, terms in edits], axis=1))
 

@@ -123,8 +123,11 @@ class Engine:
         if plan.chunks:
             self._steps += 1
             for chunk in plan.chunks:
-                self._generations[chunk.sequence_id].mark_scheduled(now)
-                self._forward_tokens += chunk.new_tokens
+                if chunk.awaited_row is not None:
+                    self._forward_tokens += 1
+                else:
+                    self._generations[chunk.sequence_id].mark_scheduled(now)
+                    self._forward_tokens += chunk.new_tokens
             self._announce(plan)
             self._runner.forward(plan)
         self._commit()
@@ -199,7 +202,7 @@ class Engine:
         self._grammars.wait_for([flight.sequence.id for flight in guided.values()], _MASK_SECONDS)
         for row, flight in guided.items():
             if (mask := self._grammars.peek(flight.sequence.id)) is not None:
-                draws[row] = draws[row]._replace(allowed=mask.bits)
+                draws[row] = self._generations[flight.sequence.id].draw_under(mask.bits)
             else:
                 draws[row], logits = IGNORED, self._runner.set_aside(row)
                 self._late[flight.sequence.id] = _Late(flight, logits, self._clock())
@@ -218,42 +221,46 @@ class Engine:
                 if now - late.since > _PATIENCE_SECONDS:
                     self._grammars.give_up()
             elif sequence.computed_tokens == len(sequence.tokens):  # its step has been committed
-                ready[key] = self._generations[key].draw._replace(allowed=mask.bits)
+                ready[key] = self._generations[key].draw_under(mask.bits)
         if ready:
             logits = [self._late.pop(key).logits for key in ready]
             samples = self._runner.sample_set_aside(logits, list(ready.values()))
             for key, sampled in zip(ready, samples.result(), strict=True):
                 self._generations[key].sequence.tokens.append(sampled.token_id)
-                self._accept(self._generations[key], sampled, now)
+                self._accept_guided(self._generations[key], sampled, now)
 
     def _commit(self) -> None:
         """Wait for the step whose sampling has been launched, if there is one."""
         if self._samples is None:
             return
         rows, self._samples = iter(self._samples.result()), None
-        drawn, warmed, late = {}, [], self._late
+        drawn, new_tokens, warmed, late = [], {}, [], self._late
         for flight in self._scheduler.in_flight[0]:
-            sequence, sampled = flight.sequence, next(rows) if flight.chunk.samples else None
-            if not flight.counts or (sequence.id in late and late[sequence.id].flight is flight):
+            key, sampled = flight.sequence.id, next(rows) if flight.chunk.samples else None
+            if not flight.counts or (key in late and late[key].flight is flight):
                 continue
             if sampled is not None:
-                drawn[sequence.id] = sampled
-            elif flight.chunk.stop == len(sequence.tokens):
-                warmed.append(sequence.id)
-        self._scheduler.commit({key: [sampled.token_id] for key, sampled in drawn.items()})
+                drawn.append(sampled)
+                new_tokens[key] = [sampled.token_id]
+            elif flight.chunk.stop == len(flight.sequence.tokens):
+                warmed.append(key)
+        self._scheduler.commit(new_tokens)
         now = self._advance()
-        for key, sampled in drawn.items():
-            self._accept(self._generations[key], sampled, now)
+        for key, sampled in zip(new_tokens, drawn, strict=True):
+            if (generation := self._generations[key]).has_grammar:
+                self._accept_guided(generation, sampled, now)
+            else:
+                self._emit(generation.accept(sampled, now))
         for key in warmed:
             self._emit(self._generations[key].abort("length", now))
 
-    def _accept(self, generation: Generation, sampled: Sampled, now: float) -> None:
+    def _accept_guided(self, generation: Generation, sampled: Sampled, now: float) -> None:
         sequence_id = generation.sequence.id
-        if generation.has_grammar and (mask := self._grammars.peek(sequence_id)) and mask.error:
+        if (mask := self._grammars.peek(sequence_id)) and mask.error:
             self._fail(generation, mask, now)
             return
         self._emit(output := generation.accept(sampled, now))
-        if generation.has_grammar and output.finish is None:
+        if output.finish is None:
             self._grammars.advance(sequence_id, sampled.token_id)
 
     def _fail(self, generation: Generation, mask: Mask, now: float) -> None:

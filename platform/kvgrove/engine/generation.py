@@ -22,7 +22,8 @@ class Generation:
             submit.caching,
             counts_hits=submit.choice == 0,
         )
-        self._sampling = sampling = submit.sampling
+        sampling = submit.sampling
+        self._most_tokens = len(submit.prompt) + sampling.max_tokens
         self.has_grammar = sampling.grammar is not None
         self.draw = Draw(sampling, self.sequence.tokens, self.sequence.prompt_tokens)
         self._detokenizer = detokenizer
@@ -35,27 +36,30 @@ class Generation:
         self._scheduled_at: float | None = None
         self._first_token_at: float | None = None
 
+    def draw_under(self, mask: bytes) -> Draw:
+        return Draw(self.draw.sampling, self.draw.tokens, self.draw.prompt_tokens, mask)
+
     def mark_scheduled(self, now: float) -> None:
         if self._scheduled_at is None:
             self._scheduled_at = now
 
     def accept(self, sampled: Sampled, now: float) -> Output:
         """Report a token that the scheduler has committed, and whether it was the last."""
-        cached_tokens = None
+        sequence, token_id, cached_tokens = self.sequence, sampled.token_id, None
         if self._first_token_at is None:
-            self._first_token_at, cached_tokens = now, self.sequence.cached_tokens
-        is_end_token = sampled.token_id in self._end_token_ids
-        is_last = is_end_token or self.sequence.output_tokens >= self._sampling.max_tokens
-        text = "" if is_end_token else self._text.push(sampled.token_id)
+            self._first_token_at, cached_tokens = now, sequence.cached_tokens
+        is_end_token = token_id in self._end_token_ids
+        is_last = is_end_token or len(sequence.tokens) >= self._most_tokens
+        text = "" if is_end_token else self._text.push(token_id)
         text = self._stops.push(text + self._text.flush() if is_last else text)
         finish = None
-        if self._stops.stopped:
+        if self._stops.match is not None:
             finish = self._account("stop", now)
         elif is_last:
             text += self._stops.flush()
             finish = self._account("stop" if is_end_token else "length", now)
-        logprobs = self._logprobs(sampled)
-        return Output(self.sequence.id, [sampled.token_id], text, logprobs, finish, cached_tokens)
+        logprobs = [] if sampled.logprob is None else [self._logprobs(sampled, sampled.logprob)]
+        return Output(sequence.id, [token_id], text, logprobs, finish, cached_tokens)
 
     def abort(self, reason: FinishReason, now: float, error: str = "") -> Output:
         return Output(self.sequence.id, finish=self._account(reason, now, error))
@@ -69,14 +73,12 @@ class Generation:
         text += "" if self._stops.stopped else self._stops.flush()
         return Output(self.sequence.id, text=text, finish=self._account("length", now))
 
-    def _logprobs(self, sampled: Sampled) -> list[TokenLogprobs]:
-        if sampled.logprob is None:
-            return []
+    def _logprobs(self, sampled: Sampled, own: float) -> TokenLogprobs:
         chosen, *top = (
             Logprob(token_id, logprob, self._detokenizer.token_bytes(token_id))
-            for token_id, logprob in [(sampled.token_id, sampled.logprob), *sampled.top]
+            for token_id, logprob in [(sampled.token_id, own), *sampled.top]
         )
-        return [TokenLogprobs(chosen, top)]
+        return TokenLogprobs(chosen, top)
 
     def _account(self, reason: FinishReason, now: float, error: str = "") -> Finish:
         scheduled_at = now if self._scheduled_at is None else self._scheduled_at

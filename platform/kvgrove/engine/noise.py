@@ -4,6 +4,7 @@ They come from SplitMix64 (Steele, Lea and Flood, 2014), whose nth value needs n
 the host makes one key for a row, and the device makes the row.
 """
 
+from array import array
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -20,7 +21,7 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 def stream_keys(seeds: Sequence[int], positions: Sequence[int]) -> NDArray[np.int64]:
-    words = np.array(seeds, np.uint64).view(np.int64)
+    words = np.frombuffer(array("Q", seeds), np.int64)
     return _mixed(_mixed(words) + np.array(positions, np.int64) * _STRIDE)
 
 

@@ -21,21 +21,24 @@ class Packed(NamedTuple):
 
 def pack(chunks: Sequence[Chunk], page_tokens: int) -> Packed:
     tables = [chunk.page_table for chunk in chunks]
-    width = max(map(len, tables))
-    padded = bytearray().join([table.ljust(width, b"\0") for table in tables])
+    padded = np.array(tables, f"S{max(map(len, tables))}")  # numpy fills up bytes with zeros
     token_ids = [chunk.token_ids for chunk in chunks]
     batch = Batch.from_tables(
         np.array([chunk.start for chunk in chunks], np.int32),
         np.fromiter(map(len, token_ids), np.int32),
-        np.frombuffer(padded, np.int32).reshape(len(chunks), -1),
+        padded.view(np.int32).reshape(len(chunks), -1),
         page_tokens,
     )
     last_rows = batch.query_starts[1:].astype(np.int64) - 1
     sources = [chunk.awaited_row for chunk in chunks]
-    awaiting = last_rows[[source is not None for source in sources]]
+    awaiting = last_rows[_flags([source is not None for source in sources])]
     return Packed(
         batch,
         np.fromiter(chain.from_iterable(token_ids), np.int64),
-        last_rows[[chunk.samples for chunk in chunks]],
+        last_rows[_flags([chunk.samples for chunk in chunks])],
         np.array([awaiting, [source for source in sources if source is not None]], np.int64),
     )
+
+
+def _flags(values: list[bool]) -> NDArray[np.bool_]:
+    return np.frombuffer(bytes(values), np.bool_)

@@ -103,7 +103,8 @@ class Scheduler:
         draft = Draft(self.limits.step_tokens)
         self._plan_decodes(draft)
         self._plan_prompts(draft)
-        if flights := [self._flight(*grant) for grant in draft.grants.items()]:
+        flights = [self._flight(sequence, tokens) for sequence, tokens in draft.grants.items()]
+        if flights:
             self.in_flight.append(flights)
             for row, flight in enumerate([each for each in flights if each.chunk.samples]):
                 flight.sequence.awaited_row = row
@@ -116,11 +117,11 @@ class Scheduler:
         """
         page_tokens = self.cache.page_tokens
         for flight in self.in_flight.popleft():
-            if not flight.counts:
+            sequence, handle = flight.sequence, flight.handle
+            if sequence.handle is not handle:
                 continue
-            sequence, handle, chunk = flight.sequence, flight.handle, flight.chunk
             was_in_prompt = sequence.computed_tokens < sequence.prompt_tokens
-            sequence.commit(chunk, new_tokens.get(sequence.id, []))
+            sequence.commit(flight.chunk, new_tokens.get(sequence.id))
             if was_in_prompt or sequence.computed_tokens % page_tokens == 0:
                 settled_pages = handle.tree_tokens // page_tokens
                 self.cache.publish(handle, sequence.tokens, sequence.computed_tokens)
@@ -134,10 +135,10 @@ class Scheduler:
 
     def _flight(self, sequence: Sequence, granted_tokens: int) -> Flight:
         """It begins after a move that is due, and ends where the next one would begin."""
-        handle, move, stop = _handle(sequence), None, len(sequence.tokens)
-        if (row := sequence.awaited_row) is not None:
-            chunk = Chunk(sequence.id, stop, [0], sequence.page_table, True, None, row)
-            return Flight(sequence, handle, sequence.schedule(chunk))
+        handle = _handle(sequence)
+        if sequence.awaited_row is not None:
+            return Flight(sequence, handle, sequence.schedule_awaited())
+        move, stop = None, len(sequence.tokens)
         if sequence.caching.segments and sequence.scheduled_tokens < sequence.prompt_tokens:
             for ahead in moves_ahead(self.cache.segments, sequence, handle):
                 if move is None and ahead.start == sequence.scheduled_tokens:
@@ -151,18 +152,23 @@ class Scheduler:
         samples = stop == len(sequence.tokens) and sequence.max_output_tokens > 0
         token_ids = sequence.tokens[start:stop].tolist()
         chunk = Chunk(sequence.id, start, token_ids, sequence.page_table, samples, move)
-        return Flight(sequence, handle, sequence.schedule(chunk))
+        sequence.schedule(chunk)
+        return Flight(sequence, handle, chunk)
 
     def _plan_decodes(self, draft: Draft) -> None:
+        page_tokens = self.cache.page_tokens
         for sequence in list(self.running):
-            if sequence.decodes and draft.budget_tokens and self._make_room(draft, sequence):
-                draft.grant_decode(sequence)
+            if not draft.budget_tokens:
+                break
+            has_slot = sequence.scheduled_tokens % page_tokens
+            if sequence.decodes and (has_slot or self._make_room(draft, sequence)):
+                draft.grants[sequence] = 1
+                draft.budget_tokens -= 1
 
     def _make_room(self, draft: Draft, sequence: Sequence) -> bool:
         """Get a slot for the newest token. Returns False if the sequence sits out or yields."""
         handle = _handle(sequence)
-        if sequence.scheduled_tokens < (held_pages := len(handle.pages)) * self.cache.page_tokens:
-            return True
+        held_pages = len(handle.pages)
         while shortage := self.cache.grow(handle, sequence.scheduled_tokens + 1):
             if sequence.awaited_row is not None:
                 return False  # the token in flight may be its last, and must not be lost
@@ -193,7 +199,7 @@ class Scheduler:
     def _plan_prompts(self, draft: Draft) -> None:
         if not draft.budget_tokens:
             return
-        prefilling = [sequence for sequence in self.running if sequence.pending_tokens > 1]
+        prefilling = [each for each in self.running if len(each.tokens) > each.scheduled_tokens + 1]
         prompts = sorted(prefilling + self._candidates(), key=_by_arrival)
 
         for sequence in prompts:

@@ -10,6 +10,8 @@ from kvgrove_radix.node import Namespace
 from kvgrove_radix.removals import Loss
 from kvgrove_radix.tokens import Tokens
 
+_STAND_IN = [0]
+
 
 @dataclass(slots=True, eq=False)
 class Sequence:
@@ -50,19 +52,26 @@ class Sequence:
         """The cache may have changed the handle's pages from `first` on."""
         self.page_table = self.page_table[: first * PAGE_NUMBER_BYTES] + page_table(pages[first:])
 
-    def schedule(self, chunk: Chunk) -> Chunk:
+    def schedule(self, chunk: Chunk) -> None:
         self.scheduled_tokens = chunk.stop
         self.forward_tokens += chunk.new_tokens
-        return chunk
 
-    def commit(self, chunk: Chunk, new_tokens: list[int]) -> None:
+    def schedule_awaited(self) -> Chunk:
+        """The position of the token that the step in flight is sampling."""
+        start = self.scheduled_tokens
+        self.scheduled_tokens += 1
+        self.forward_tokens += 1
+        return Chunk(self.id, start, _STAND_IN, self.page_table, True, None, self.awaited_row)
+
+    def commit(self, chunk: Chunk, new_tokens: list[int] | None) -> None:
         if chunk.move is not None:  # what a preemption lost is not new
             known_tokens = max(chunk.move.start, self.reached_tokens, self.cached_tokens or 0)
             self.blended_tokens += max(chunk.start - known_tokens, 0)
-        self.computed_tokens = stop = chunk.stop
+        self.computed_tokens = stop = chunk.start + len(chunk.token_ids)
         if stop > self.reached_tokens:
             self.reached_tokens = stop
-        self.tokens.extend(new_tokens)
+        if new_tokens:
+            self.tokens.fromlist(new_tokens)
         if self.scheduled_tokens == stop:
             self.awaited_row = None
 
@@ -71,7 +80,7 @@ class Sequence:
         """Whether it is running and wants one more position, whose token may still be in flight."""
         if self.awaited_row is None:
             return self.handle is not None and self.pending_tokens == 1
-        return self.output_tokens + 1 < self.max_output_tokens
+        return len(self.tokens) + 1 < self.prompt_tokens + self.max_output_tokens
 
     @property
     def pending_tokens(self) -> int:

@@ -18,10 +18,10 @@ class StopMatcher:
 
     def push(self, text: str) -> str:
         """Return the text that can no longer become part of a stop string."""
-        if self.stopped:
-            return ""
         if not self._stops:
             return text
+        if self.stopped:
+            return ""
         text = self._held + text
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
