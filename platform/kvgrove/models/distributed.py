@@ -43,6 +43,8 @@ class DistributedGroup(Group):
         )
         os.environ.update(_LOOPBACK_ONLY)
         os.environ.pop("NCCL_COMM_ID", None)  # an address to listen on
+        # NCCL would map a graph's buffers into the other ranks, but sizing frees its trial graphs.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         _together(
             distributed.init_process_group,
             library,
