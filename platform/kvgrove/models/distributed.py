@@ -48,7 +48,7 @@ class DistributedGroup(Group):
         _together(
             distributed.init_process_group,
             library,
-            store=distributed.FileStore(meeting_file, size),
+            store=distributed.FileStore(meeting_file, size),  # type: ignore[attr-defined]
             rank=rank,
             world_size=size,
             timeout=_TIMEOUT,
