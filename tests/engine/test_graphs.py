@@ -3,6 +3,7 @@
 import pytest
 
 from kvgrove.engine import graphs
+from kvgrove.errors import StartError
 from tests.engine.driving import Driver
 from tests.engine.test_engine import random_prompt
 
@@ -76,3 +77,12 @@ def test_a_batch_past_the_largest_graph_runs_eagerly(
 def test_nothing_is_recorded(tiny_model, expected, recorded_rows, settings):
     assert replies(Driver(tiny_model, **{"kernels": "reference", **settings}))[0] == expected[0]
     assert not recorded_rows
+
+
+def test_a_capture_that_fails_names_the_remedy(tiny_model, monkeypatch):
+    def record(work):
+        raise RuntimeError("operation not permitted")
+
+    monkeypatch.setattr(graphs, "recorder_for", lambda backend: record)
+    with pytest.raises(StartError, match=r"not permitted\n--enforce-eager"):
+        Driver(tiny_model, kernels="reference")

@@ -1,9 +1,11 @@
 """The GPU's sizing, with its real trial step on the CPU and made-up memory readings."""
 
+import weakref
+
 import pytest
 import torch
 
-from kvgrove.engine import loading, sizing
+from kvgrove.engine import graphs, loading, sizing
 from kvgrove.errors import StartError
 from kvgrove.kernels.interface import KVShape
 from kvgrove.kernels.reference import ReferenceBackend
@@ -15,22 +17,28 @@ from tests.engine.driving import Driver
 GIB = 2**30
 
 
-@pytest.mark.parametrize(("free_gib", "pool_gib"), [(64, 42), (44, 22)], ids=["alone", "shared"])
+@pytest.mark.parametrize(("free_gib", "pool_gib"), [(64, 41), (44, 21)], ids=["alone", "shared"])
 def test_the_margin_stays_free(tiny_model, monkeypatch, free_gib, pool_gib):
     readings = {
         "empty_cache": None,
         "reset_peak_memory_stats": None,
         "memory_reserved": 16 * GIB,
         "max_memory_reserved": 18 * GIB,
-        "mem_get_info": (free_gib * GIB, 80 * GIB),
     }
     for name, reading in readings.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, reading=reading: reading)
+    recorded = weakref.WeakSet()
+    monkeypatch.setattr(graphs, "recorder_for", lambda _: lambda work: recorded.add(work) or work)
+    # The driver's memory for graphs shows only in what is free while they exist.
+    monkeypatch.setattr(
+        torch.cuda, "mem_get_info", lambda _: ((free_gib - bool(recorded)) * GIB, 80 * GIB)
+    )
     config, backend = read_config(tiny_model), ReferenceBackend(torch.device("cpu"), torch.float32)
     decoder = load_decoder(tiny_model, config, backend)
     settings = EngineSettings(model_folder="", gpu_memory_utilization=0.75)
     shape = KVShape(config.layers, config.heads, config.kv_heads, config.head_dim, 16)
     assert sizing._available_gpu_bytes(settings, config, backend, decoder, shape) == pool_gib * GIB
+    assert not recorded
 
 
 def test_running_out_of_gpu_memory_at_start_names_the_remedy(tiny_model, monkeypatch):

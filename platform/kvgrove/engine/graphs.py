@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kvgrove.engine.packing import pack
 from kvgrove.engine.plan import Chunk, page_table
+from kvgrove.errors import StartError
 from kvgrove.kernels.interface import Backend, Batch, FixedAttention, KVPool
 from kvgrove.kernels.transfers import upload_into
 from kvgrove.models.decoder import Decoder
@@ -42,7 +43,7 @@ class _CudaRecorder:
 
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def __call__(self, work: Work) -> Work:
         # What a first run sets up (kernels, cuBLAS's workspace, NCCL's links) cannot be captured.
@@ -59,7 +60,6 @@ class _CudaRecorder:
 class DecodeGraphs:
     """Every rank must build it at the same point, since the graphs hold collectives."""
 
-    @torch.inference_mode()
     def __init__(
         self,
         decoder: Decoder,
@@ -85,7 +85,13 @@ class DecodeGraphs:
         for size in sorted(sizes, reverse=True):
             if (attention := pool.fixed_attention(size, table_pages)) is not None:
                 attention.load(pack([self._padding] * size, page_tokens).batch)
-                self._graphs[size] = attention, record(partial(self._decode, size, attention))
+                try:
+                    self._graphs[size] = attention, record(partial(self._decode, size, attention))
+                except RuntimeError as error:
+                    raise StartError(
+                        f"Capturing a CUDA graph for {size} sequences failed: {error}\n"
+                        "--enforce-eager runs without graphs."
+                    ) from error
         self._sizes = sorted(self._graphs)
 
     def padded(self, chunks: list[Chunk]) -> list[Chunk] | None:
@@ -108,6 +114,7 @@ class DecodeGraphs:
         self.replays += 1
         return self._logits[:rows]
 
+    @torch.inference_mode()
     def _decode(self, rows: int, attention: FixedAttention) -> None:
         logits = self._decoder.run(self._token_ids[:rows], self._positions[:rows], attention, None)
         self._logits[:rows].copy_(logits)
