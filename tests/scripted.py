@@ -3,6 +3,7 @@
 Start the server with `env=SCRIPTED`, and put `say(...)` anywhere in a message.
 """
 
+import dataclasses
 import json
 import os
 import re
@@ -41,14 +42,15 @@ def steer_the_engine():
 
     plain_draw = Generation.draw
 
-    def draw(self):
-        drawn, tokenizer = plain_draw(self), self._detokenizer._tokenizer
+    def draw(self, mask=b""):
+        drawn, tokenizer = plain_draw(self, mask), self._detokenizer._tokenizer
         if not hasattr(self, "script"):
             text = _script(tokenizer.decode(drawn.tokens.tolist(), skip_special_tokens=False))
             self.script = None if text is None else tokenizer.encode(text + "<|im_end|>").ids
         if self.script is None:
             return drawn
         token_id = self.script[min(self.sequence.output_tokens, len(self.script) - 1)]
-        return drawn._replace(sampling=replace(drawn.sampling, logit_bias={token_id: 1e4}))
+        sampling = replace(drawn.sampling, logit_bias={token_id: 1e4})
+        return dataclasses.replace(drawn, sampling=sampling)
 
     Generation.draw = draw

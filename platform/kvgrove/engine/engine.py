@@ -197,12 +197,12 @@ class Engine:
         """Launch the draws of the step in flight."""
         (flights,) = self._scheduler.in_flight
         flights = [flight for flight in flights if flight.chunk.samples]
-        draws = [self._generations[f.sequence.id].draw if f.counts else IGNORED for f in flights]
+        draws = [self._generations[f.sequence.id].draw() if f.counts else IGNORED for f in flights]
         guided = {row: flights[row] for row, draw in enumerate(draws) if draw.sampling.grammar}
         self._grammars.wait_for([flight.sequence.id for flight in guided.values()], _MASK_SECONDS)
         for row, flight in guided.items():
             if (mask := self._grammars.peek(flight.sequence.id)) is not None:
-                draws[row] = self._generations[flight.sequence.id].draw_under(mask.bits)
+                draws[row] = self._generations[flight.sequence.id].draw(mask.bits)
             else:
                 draws[row], logits = IGNORED, self._runner.set_aside(row)
                 self._late[flight.sequence.id] = _Late(flight, logits, self._clock())
@@ -221,7 +221,7 @@ class Engine:
                 if now - late.since > _PATIENCE_SECONDS:
                     self._grammars.give_up()
             elif sequence.computed_tokens == len(sequence.tokens):  # its step has been committed
-                ready[key] = self._generations[key].draw_under(mask.bits)
+                ready[key] = self._generations[key].draw(mask.bits)
         if ready:
             logits = [self._late.pop(key).logits for key in ready]
             samples = self._runner.sample_set_aside(logits, list(ready.values()))

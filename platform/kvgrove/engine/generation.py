@@ -1,5 +1,7 @@
 """One sequence's reply: its text, the reason it ends, and its account."""
 
+import dataclasses
+
 from msgspec.structs import replace
 
 from kvgrove.engine.detokenizer import Detokenizer
@@ -25,7 +27,7 @@ class Generation:
         sampling = submit.sampling
         self._most_tokens = len(submit.prompt) + sampling.max_tokens
         self.has_grammar = sampling.grammar is not None
-        self.draw = Draw(sampling, self.sequence.tokens, self.sequence.prompt_tokens)
+        self._draw = Draw(sampling, self.sequence.tokens, self.sequence.prompt_tokens)
         self._detokenizer = detokenizer
         self._text = detokenizer.stream(submit.continues_prompt)
         self._stops = StopMatcher(sampling.stop)
@@ -36,8 +38,8 @@ class Generation:
         self._scheduled_at: float | None = None
         self._first_token_at: float | None = None
 
-    def draw_under(self, mask: bytes) -> Draw:
-        return Draw(self.draw.sampling, self.draw.tokens, self.draw.prompt_tokens, mask)
+    def draw(self, mask: bytes = b"") -> Draw:
+        return dataclasses.replace(self._draw, allowed=mask) if mask else self._draw
 
     def mark_scheduled(self, now: float) -> None:
         if self._scheduled_at is None:
