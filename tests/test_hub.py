@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import constants
 
 from kvgrove.errors import StartError
-from kvgrove.hub import locate_model
+from kvgrove.hub import fetch_config, locate_model
 from tests.mock_hub import REPO, mock_hub
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -164,3 +164,13 @@ def test_a_file_is_not_a_model(hub, tmp_path):
     (tmp_path / "model.gguf").touch()
     with pytest.raises(StartError, match="is a file"):
         locate_model("model.gguf")
+
+
+def test_a_config_is_fetched_alone_and_once_and_serving_then_fetches_the_rest(hub):
+    assert fetch_config(REPO).read_bytes() == NEEDED["config.json"]
+    requests = hub.requests
+    assert fetch_config(REPO).is_file()
+    assert (hub.downloads, hub.requests) == (["config.json"], requests)
+    assert contents(locate_model(REPO)) == NEEDED
+    with pytest.raises(StartError, match="neither a folder here nor a model"):
+        fetch_config("org/absent")

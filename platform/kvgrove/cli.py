@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
+from kvgrove.commands.options import setting_options
 from kvgrove.errors import StartError
 from kvgrove.settings import (
     CONFIG_VARIABLE,
     DEFAULT_MODEL,
     NAMES,
     SETTING_FIELDS,
-    SWITCH,
     flag_name,
     load_settings,
     misspelt_variables,
@@ -24,28 +24,13 @@ _OTHER_COMMANDS = {
     "key": ("kvgrove.commands.key", "Manage tenants' keys and admin keys."),
     "warmup": ("kvgrove.commands.warmup", "Compute a file's prompts on a running server."),
     "simulate": ("kvgrove.commands.simulate", "Replay a trace under other cache settings."),
+    "plan": ("kvgrove.commands.plan", "Estimate memory and limits for a model on GPUs."),
     "db": ("kvgrove.commands.db", "Migrate, back up and restore the database."),
     "bench": ("kvgrove.bench.cli", "Measure any OpenAI-compatible server."),
 }
 _NAME_LISTS = frozenset(
     flag_name(each.name) for each in SETTING_FIELDS if each.metadata["kind"] is NAMES
 )
-
-
-def _setting_options() -> list[click.Parameter]:
-    """Options that only collect text: kvgrove.settings parses it and applies the defaults."""
-    options: list[click.Parameter] = []
-    for setting in SETTING_FIELDS:
-        kind, text = setting.metadata["kind"], setting.metadata["help"]
-        flag = flag_name(setting.name)
-        if kind is SWITCH:
-            text += f" Default: {'on' if setting.default else 'off'}."
-            options.append(click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=text))
-            continue
-        if setting.default not in (None, ()):
-            text += f" Default: {setting.default}."
-        options.append(click.Option([flag], metavar=kind.metavar, multiple=kind.repeats, help=text))
-    return options
 
 
 class _ServeCommand(click.Command):
@@ -64,7 +49,7 @@ class _ServeCommand(click.Command):
         return super().parse_args(ctx, repeated)
 
 
-@click.command(cls=_ServeCommand, params=_setting_options())
+@click.command(cls=_ServeCommand, params=setting_options())
 @click.argument("model_argument", metavar="[MODEL]", required=False)
 @click.option(
     "--config", metavar="FILE", help=f"A TOML file of settings. Default: ${CONFIG_VARIABLE}."

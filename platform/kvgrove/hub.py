@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +36,28 @@ def locate_model(model: str) -> Path:
         raise StartError(
             f"{model} is a file. Give the folder that holds {CONFIG} and the safetensors weights."
         )
+    with _asking_the_hub(model):
+        return _complete_copy(model) or _download(model)
+
+
+def fetch_config(model: str) -> Path:
+    """A hub model's config file, from the cache if it is there. Nothing else is downloaded."""
+    with _asking_the_hub(model):
+        if isinstance(cached := try_to_load_from_cache(model, CONFIG), str):
+            return Path(cached)
+        api = HfApi(library_name="kvgrove")
+        _require(model, _offered_files(api, model), CONFIG)
+        return Path(api.hf_hub_download(model, CONFIG, tqdm_class=_Progress))
+
+
+@contextmanager
+def _asking_the_hub(model: str) -> Iterator[None]:
     try:
         validate_repo_id(model)
     except errors.HFValidationError:
         raise StartError(f"The model folder {model} does not exist.") from None
     try:
-        return _complete_copy(model) or _download(model)
+        yield
     except StartError:
         raise
     except Exception as error:
@@ -58,11 +75,15 @@ def _complete_copy(model: str) -> Path | None:
     return folder if present >= {TOKENIZER, *weight_files(folder, present)} else None
 
 
-def _download(model: str) -> Path:
-    api = HfApi(library_name="kvgrove")
+def _offered_files(api: HfApi, model: str) -> set[str]:
     # Unlike a download, this call is not retried, so a wrong name or no network fails at once.
     listing = api.model_info(model, timeout=_ANSWER_SECONDS)
-    offered = {file.rfilename for file in listing.siblings or ()}
+    return {file.rfilename for file in listing.siblings or ()}
+
+
+def _download(model: str) -> Path:
+    api = HfApi(library_name="kvgrove")
+    offered = _offered_files(api, model)
     _require(model, offered, CONFIG)
     folder = Path(api.hf_hub_download(model, CONFIG, tqdm_class=_Progress)).parent
     read_config(folder)
