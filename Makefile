@@ -9,6 +9,9 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard platform/kvgrove/kernels/cpu/native/*)
 # The GPU check also runs on an interpreter that already has torch: GPU_PYTHON=python3
 GPU_PYTHON ?= $(BIN)/python
+GPU_JOBS ?= 12
+GPU_PYTEST = HF_HUB_OFFLINE=1 PYTHONPATH="platform:radix$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m pytest --gpu -q
+GPU_TESTS := tests/gpu --ignore tests/gpu/exclusive tests/kernels/test_backends.py
 
 .PHONY: serve test lint acceptance gpu-check
 
@@ -27,8 +30,11 @@ lint: $(VENV)/.tools
 acceptance: $(VENV)/.tools
 	$(BIN)/pytest -m acceptance --timeout 3600 -s $(ARGS)
 
+# Compiling takes most of the first part's time, so its tests share the GPU. The second part needs
+# the GPU alone, and runs even if the first has failed.
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.tools)
-	HF_HUB_OFFLINE=1 PYTHONPATH=platform:radix $(GPU_PYTHON) -m pytest --gpu tests/gpu tests/kernels/test_backends.py $(ARGS)
+	OMP_NUM_THREADS=2 $(GPU_PYTEST) -n logical --maxprocesses $(GPU_JOBS) $(GPU_TESTS) $(ARGS); \
+	first=$$?; $(GPU_PYTEST) tests/gpu/exclusive $(ARGS) && exit $$first
 
 $(VENV)/.installed: $(BUILD_INPUTS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvgrove needs Python 3.11 or later. Name one: make PYTHON=python3.12")'

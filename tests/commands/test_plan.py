@@ -99,9 +99,17 @@ def test_memory_is_what_an_engine_allocates(tmp_path, monkeypatch, family, dtype
 
     monkeypatch.setattr(ReferenceBackend, "kv_pool", recording)
     engine = load_engine(
-        EngineSettings(model_folder=str(model), kernels="reference", dtype=dtype, kv_cache_dtype=kv_type, kv_cache_tokens=4100)
+        EngineSettings(
+            model_folder=str(model),
+            kernels="reference",
+            dtype=dtype,
+            kv_cache_dtype=kv_type,
+            kv_cache_tokens=4100,
+        )
     )
-    planned = figures(f"tiny --gpu l4 --dtype {dtype} --kv-cache-dtype {kv_type} --kv-cache-tokens 4100")
+    planned = figures(
+        f"tiny --gpu l4 --dtype {dtype} --kv-cache-dtype {kv_type} --kv-cache-tokens 4100"
+    )
     weights = load_file(model / "model.safetensors").values()
     assert planned["weight_bytes"] == sum(w.to(getattr(torch, dtype)).nbytes for w in weights)
     assert planned["capacity_tokens"] == engine.info.capacity_tokens == 4096
@@ -112,6 +120,7 @@ def test_memory_is_what_an_engine_allocates(tmp_path, monkeypatch, family, dtype
 def test_the_defaults_are_the_engines():
     limits = sizing.step_limits(EngineSettings(model_folder=""), torch.device("cuda"))
     assert limits.step_tokens == estimate.MAX_STEP_TOKENS
+    assert sizing.MAX_DEFAULT_POOL_TOKENS["cuda"] == estimate.MAX_DEFAULT_POOL_TOKENS
     assert limits.running_sequences == figures(EIGHT)["max_num_seqs"]
 
 
@@ -179,7 +188,11 @@ def test_serve_takes_the_printed_line(monkeypatch, line):
     report = plan(line)
     invoke(shlex.split(report["serve_command"])[1:])
     (settings,) = started
-    assert (settings.model, settings.tensor_parallel_size, settings.kv_cache_dtype) == ("70b", 8, "fp8")
+    assert (settings.model, settings.tensor_parallel_size, settings.kv_cache_dtype) == (
+        "70b",
+        8,
+        "fp8",
+    )
     assert settings.enable_chunked_prefill == ("--no-enable" not in line)
     for limit in ("max_num_seqs", "max_num_batched_tokens"):
         assert getattr(settings, limit) == report["estimates"][limit]
@@ -215,6 +228,20 @@ def test_a_mistake_is_explained(line, message):
     result = invoke(f"plan {line}")
     assert result.exit_code != 0
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "not valid JSON"),
+        (" " * 2**21, "too large for a config"),
+        (json.dumps(LLAMA_3_70B | {"num_hidden_layers": 2**30}), "the limit is 1,024"),
+    ],
+    ids=["cut", "huge", "deep"],
+)
+def test_a_broken_config_is_explained(text, message):
+    Path("70b/config.json").write_text(text)
+    assert message in invoke("plan 70b/config.json --gpu l4").stderr
 
 
 def test_it_imports_no_torch():

@@ -1,18 +1,22 @@
 """The GPU check itself: it must not pass without a GPU, nor need what a GPU machine may lack."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.kernels.backends import needs_triton
+from tests.kernels.backends import ON_GPU, needs_triton
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="checks the check, where there is no GPU")
 
 # An entry of None makes the import fail.
 RUN_PYTEST = """
 import os, sys
 os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
 absent = "transformers huggingface_hub litestar sqlalchemy alembic uvicorn httpx jinja2 click rich"
+absent += " llguidance cryptography prometheus_client"
 sys.modules.update(dict.fromkeys(absent.split()))
 import pytest
 sys.exit(pytest.main(sys.argv[1:]))
@@ -40,7 +44,9 @@ def test_the_full_check_fails_without_a_gpu(run_without_gpu):
 
 
 @needs_triton
-def test_the_check_needs_neither_transformers_nor_the_gateways_packages(run_without_gpu):
-    files = ("tests/gpu/test_engine.py", "tests/kernels/test_backends.py")
-    result = run_without_gpu(*files, "-k", "preemption and float16")
+def test_the_check_needs_neither_transformers_nor_the_gateways_packages(pytestconfig, run_without_gpu):
+    """All its files are imported, and one test runs."""
+    makefile = (pytestconfig.rootpath / "Makefile").read_text()
+    files = ["tests/gpu", *re.findall(r"tests/kernels/\S+", makefile)]
+    result = run_without_gpu(*files, "-k", "test_preemption_in_a_full_pool and float16")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -67,14 +67,18 @@ class _Tokens(click.ParamType):
         return tokens or self.fail(f"{value!r} is not a count like 8192 or 8K.", param, ctx)
 
 
-def _option(flag: str, text: str, default: float | None = None, kind: click.ParamType | None = None) -> Callable[[Any], Any]:
+def _option(
+    flag: str, text: str, default: float | None = None, kind: click.ParamType | None = None
+) -> Callable[[Any], Any]:
     text += "" if default is None else f" Default: {default}."
     return click.option(flag, type=kind or _Number(0.001, 10**6), default=default, help=text)
 
 
 @click.command(params=setting_options({"model", *_MEMORY_SETTINGS, *_LIMITS}))
 @click.argument("model_argument", metavar="[MODEL]", required=False)
-@click.option("--config", metavar="FILE", help=f"A file of settings for `serve`. Default: ${CONFIG_VARIABLE}.")
+@click.option(
+    "--config", metavar="FILE", help=f"A file of settings for `serve`. Default: ${CONFIG_VARIABLE}."
+)
 @click.option(
     "--gpu",
     "--device",
@@ -85,7 +89,10 @@ def _option(flag: str, text: str, default: float | None = None, kind: click.Para
 @_option("--gpu-memory-gib", "A GPU's memory.")
 @_option("--gpu-gb-per-second", "Its memory's bandwidth.")
 @_option("--gpu-tflops", "Its rate for dense 16-bit products.")
-@_option("--gpu-link-gb-per-second", f"Its link to the others, one way. Without --gpu, {PCIE_4_GB_PER_SECOND}.")
+@_option(
+    "--gpu-link-gb-per-second",
+    f"Its link to the others, one way. Without --gpu, {PCIE_4_GB_PER_SECOND}.",
+)
 @_option("--peak-qps", "Requests a second at the peak.")
 @_option("--prompt-tokens", "The mean prompt, cached part included.", 2048, _Tokens())
 @_option("--p99-output-tokens", "The length that 99% of replies stay under.", 512, _Tokens())
@@ -95,7 +102,13 @@ def _option(flag: str, text: str, default: float | None = None, kind: click.Para
 @_option("--target-itl-ms", "The longest wait between two tokens, which sets the chunk size.", 100)
 @_option("--target-ttft-ms", "Warn if the first token would take longer.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def plan(model_argument: str | None, config: str | None, gpu_name: str | None, as_json: bool, **given: Any) -> None:
+def plan(
+    model_argument: str | None,
+    config: str | None,
+    gpu_name: str | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
     """Estimate what fits on GPUs, and the limits to serve with.
 
     MODEL is a folder, a config.json or a name on the hub, of which only the config is fetched.
@@ -195,28 +208,50 @@ def _sections(report: Report, settings: Settings) -> Iterator[str]:
         ["", "ESTIMATE", ""],
         gib("Weights", estimates.weight_bytes, "on each GPU"),
         gib("Working memory", estimates.working_bytes, "on each GPU"),
-        gib("KV pool", estimates.kv_bytes, f"on each GPU, at {estimates.kv_bytes_per_token:,} bytes a token"),
+        gib(
+            "KV pool",
+            estimates.kv_bytes,
+            f"on each GPU, at {estimates.kv_bytes_per_token:,} bytes a token",
+        ),
         ["Tokens that fit", f"{estimates.capacity_tokens:,}", ""],
-        ["Sessions that fit", f"{estimates.sessions:,}", f"of {traffic.session_tokens:,} tokens, sharing none"],
+        [
+            "Sessions that fit",
+            f"{estimates.sessions:,}",
+            f"of {traffic.session_tokens:,} tokens, sharing none",
+        ],
     ]
     yield table([*rows, *(_limit_rows(report, settings) if report.serve_command else ())])
     yield from (f"Warning: {warning}" for warning in report.warnings)
     if report.serve_command:
-        yield report.serve_command if report.serve_command.isprintable() else literal(report.serve_command)
+        yield (
+            report.serve_command
+            if report.serve_command.isprintable()
+            else literal(report.serve_command)
+        )
 
 
 def _limit_rows(report: Report, settings: Settings) -> Iterator[list[str]]:
     traffic, estimates = report.traffic, report.estimates
     rate = f"{estimates.decode_rate:,.1f}"
     origin = "as given" if traffic.decode_rate else "at the peak" if traffic.peak_qps else "alone"
+    if not traffic.decode_rate and (estimates.load or 0) > 1:
+        origin = "assumed: the replica cannot keep up"
     yield ["Decode rate", rate, f"tokens/s for one sequence, {origin}"]
     if traffic.peak_qps is not None:
         formula = f"{traffic.peak_qps:g} QPS x {traffic.p99_output_tokens:,} tokens / {rate}"
         yield ["Sequences at the peak", f"{estimates.needed_sequences:,}", formula]
     reason = "" if traffic.peak_qps else "the default; --peak-qps sizes it"
-    yield ["max_num_seqs", f"{estimates.max_num_seqs:,}", "as given" if settings.max_num_seqs else reason]
+    yield [
+        "max_num_seqs",
+        f"{estimates.max_num_seqs:,}",
+        "as given" if settings.max_num_seqs else reason,
+    ]
     reason = "as given" if settings.max_num_batched_tokens else f"for {traffic.target_itl_ms:g} ms"
-    yield ["max_num_batched_tokens", f"{estimates.max_num_batched_tokens:,}", f"the chunk size, {reason}"]
+    yield [
+        "max_num_batched_tokens",
+        f"{estimates.max_num_batched_tokens:,}",
+        f"the chunk size, {reason}",
+    ]
     yield ["Full step", f"{estimates.full_step_ms:,.0f} ms", ""]
     prompt = f"{traffic.prompt_tokens:,} prompt tokens, {traffic.cache_hit_rate:.0%} cached"
     yield ["First token", f"{estimates.ttft_ms:,.0f} ms", f"{prompt}, no queue"]

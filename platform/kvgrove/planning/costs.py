@@ -1,11 +1,13 @@
 """What one GPU of a replica holds, and how long it needs for a step."""
 
+from kvgrove.errors import StartError
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.sharding import Shard
 from kvgrove.planning.gpus import GPU
 from kvgrove.settings import Settings
 
 GIB = 2**30
+_MAX_LAYERS = 1024  # their weights are counted one by one
 
 # Assumptions, not measurements. docs/planning.md lists them.
 BANDWIDTH_SHARE = 0.75
@@ -20,6 +22,10 @@ class Costs:
     """Raises StartError for a tensor parallel size that does not divide the model."""
 
     def __init__(self, config: ModelConfig, settings: Settings, gpu: GPU) -> None:
+        if config.layers > _MAX_LAYERS:
+            raise StartError(
+                f"num_hidden_layers is {config.layers:,}; the limit is {_MAX_LAYERS:,}."
+            )
         self.dtype = config.dtype if settings.dtype == "auto" else settings.dtype
         self._config = config
         self._ranks = settings.tensor_parallel_size

@@ -67,7 +67,9 @@ class Estimates(Struct, frozen=True, kw_only=True):
     load: float | None  # the GPU time that a second of peak traffic takes
 
 
-def estimate(config: ModelConfig, settings: Settings, costs: Costs, gpu: GPU, traffic: Traffic) -> Estimates:
+def estimate(
+    config: ModelConfig, settings: Settings, costs: Costs, gpu: GPU, traffic: Traffic
+) -> Estimates:
     """Limits that the settings fix are kept. Raises StartError where `serve` would."""
     context_tokens = settings.max_model_len or config.max_context_tokens
     if context_tokens > config.max_context_tokens:
@@ -83,9 +85,13 @@ def estimate(config: ModelConfig, settings: Settings, costs: Costs, gpu: GPU, tr
         needed = max(math.ceil(exact), 1)
     sequences = settings.max_num_seqs or min(needed or DEFAULT_SEQUENCES, MAX_SEQUENCES)
     decodes = min(needed or 1, sequences)
-    step_tokens = settings.max_num_batched_tokens or _step_tokens(costs, traffic, decodes, sequences)
+    step_tokens = settings.max_num_batched_tokens or _step_tokens(
+        costs, traffic, decodes, sequences
+    )
 
-    largest_step = step_tokens if settings.enable_chunked_prefill else max(step_tokens, context_tokens)
+    largest_step = (
+        step_tokens if settings.enable_chunked_prefill else max(step_tokens, context_tokens)
+    )
     working_bytes = costs.working_bytes(largest_step, sequences)
     allowed_bytes = int(gpu.memory_gib * GIB * settings.gpu_memory_utilization)
     room_tokens = max(allowed_bytes - costs.weight_bytes - working_bytes, 0) // costs.kv_token_bytes

@@ -1,0 +1,205 @@
+"""Benchmarks. What they compute is checked; how fast is only printed, beside its target."""
+
+import time
+from random import Random
+from statistics import median
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from kvgrove.engine.loading import load_engine
+from kvgrove.kernels.interface import Batch, KVScales, KVShape, Rotary
+from kvgrove.kernels.reference import ReferenceBackend
+from kvgrove.models.config import read_config
+from kvgrove.models.sharding import Shard
+from kvgrove.protocol import EngineSettings, Sampling, Submit
+from tests.gpu.trial import LONG, PAGE_TOKENS, SERVING_DTYPE, needs_fp8, random_prompt
+from tests.kernels.backends import DEVICE, ON_GPU, triton_backend
+
+pytestmark = LONG
+
+DTYPE = getattr(torch, SERVING_DTYPE)
+if ON_GPU:
+    HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
+    SEQUENCES, CONTEXT_TOKENS, COPIED_BYTES, STEPS = 64, 4096, 2**31, 100
+else:
+    HEADS, KV_HEADS, HEAD_DIM = 2, 1, 16
+    SEQUENCES, CONTEXT_TOKENS, COPIED_BYTES, STEPS = 2, 128, 2**20, 2
+
+
+def seconds(work):
+    """The median time of the device's part. A graph leaves out Python's, as it does in service."""
+    if not ON_GPU:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(31)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    return median(marks[n].elapsed_time(marks[n + 1]) for n in range(10, 30)) / 1000
+
+
+@pytest.fixture(scope="module")
+def bandwidth():
+    """Bytes read and written a second by a large copy."""
+    source = torch.randn(COPIED_BYTES // 4, device=DEVICE)
+    target = torch.empty_like(source)
+    return 2 * COPIED_BYTES / seconds(lambda: target.copy_(source))
+
+
+@pytest.fixture
+def report(request):
+    def report(name, figures, ratio=None, target=None):
+        line = f"{name}: {figures}"
+        if ratio is not None:
+            line += f", ratio {ratio:.2f}"
+        if target is not None:
+            line += f" (target {target:g}: {'met' if ratio >= target else 'MISSED'})"
+        place = torch.cuda.get_device_name(DEVICE) if ON_GPU else "interpreter, meaningless"
+        request.node.user_properties.append(("speed", f"[{place}] {line}"))
+
+    return report
+
+
+class Pools:
+    """Random KV on shuffled pages, for triton and, in the last layer, for the reference.
+
+    A timing goes through all layers, which together outgrow the GPU's cache.
+    """
+
+    def __init__(self, tokens, layers, *, fp8=False):
+        self.layers = layers if ON_GPU else 1
+        pages, self._backend = tokens // PAGE_TOKENS, triton_backend(DTYPE)
+        self._free = Random(0).sample(range(pages), pages)
+
+        def shape(layers):
+            scales = KVScales(*torch.full((2, layers, KV_HEADS), 1 / 32)) if fp8 else None
+            return KVShape(layers, HEADS, KV_HEADS, HEAD_DIM, PAGE_TOKENS, scales)
+
+        self.layer_token_bytes = self._backend.page_bytes(shape(1)) // PAGE_TOKENS
+        self.pool = self._backend.kv_pool(shape(self.layers), pages)
+        self._reference = ReferenceBackend(DEVICE, DTYPE).kv_pool(shape(1), pages)
+
+    def fill(self, tokens, behind=()):
+        """The page table of a sequence that goes on from the pages `behind`."""
+        table = [*behind, *(self._free.pop() for _ in range(tokens // PAGE_TOKENS))]
+        batch = Batch.pack([(len(behind) * PAGE_TOKENS, tokens, table)], PAGE_TOKENS)
+        self.qkv = torch.randn(tokens, HEADS + 2 * KV_HEADS, HEAD_DIM, device=DEVICE, dtype=DTYPE)
+        angles = torch.zeros(tokens, HEAD_DIM // 2, device=DEVICE)
+        for pool, layers in ((self.pool, self.layers), (self._reference, 1)):
+            attention, unturned = pool.attention(batch), Rotary(angles.cos(), angles.sin())
+            for layer in range(layers):
+                attention.rotate_and_write(layer, self.qkv.flatten(1).clone(), unturned, None)
+        return table
+
+    def decode_seconds(self, tables):
+        chunks = [(len(table) * PAGE_TOKENS - 1, 1, table) for table in tables]
+        batch = Batch.pack(chunks, PAGE_TOKENS)
+        attention = self.pool.fixed_attention(len(tables), max(map(len, tables)))
+        attention.load(batch)
+        queries = torch.randn(len(tables), HEADS, HEAD_DIM, device=DEVICE, dtype=DTYPE)
+        return self.layer_seconds(attention, batch, queries)
+
+    def layer_seconds(self, attention, batch, queries):
+        actual = attention.attend(self.layers - 1, queries)
+        assert_near(actual, self._reference.attention(batch).attend(0, queries))
+        layers = range(self.layers)
+        return seconds(lambda: [attention.attend(layer, queries) for layer in layers]) / self.layers
+
+
+def assert_near(actual, expected):
+    assert (actual.float() - expected.float()).norm() < 0.03 * expected.float().norm()
+
+
+@pytest.mark.parametrize(
+    ("sequences", "tokens", "fp8", "target"),
+    [
+        (SEQUENCES, CONTEXT_TOKENS, False, 0.8),
+        (1, 8 * CONTEXT_TOKENS, False, None),
+        pytest.param(SEQUENCES, CONTEXT_TOKENS, True, None, marks=needs_fp8),
+    ],
+)
+def test_decode_attention(report, bandwidth, sequences, tokens, fp8, target):
+    pools = Pools(sequences * tokens, layers=4, fp8=fp8)
+    taken = pools.decode_seconds([pools.fill(tokens) for _ in range(sequences)])
+    reached = sequences * tokens * pools.layer_token_bytes / taken
+    name = f"Decode attention, {sequences} x {tokens:,} tokens{', fp8' if fp8 else ''}"
+    figures = f"{reached / 1e9:,.0f} GB/s against a copy's {bandwidth / 1e9:,.0f}"
+    report(name, figures, reached / bandwidth, target)
+
+
+@pytest.mark.parametrize("tokens", [CONTEXT_TOKENS // 2, 2 * CONTEXT_TOKENS])
+def test_prefill_attention(report, tokens):
+    pools = Pools(tokens, layers=4)
+    batch = Batch.pack([(0, tokens, pools.fill(tokens))], PAGE_TOKENS)
+    parts = [part.contiguous() for part in pools.qkv.split([HEADS, KV_HEADS, KV_HEADS], dim=1)]
+    attention = pools.pool.attention(batch)
+    taken = pools.layer_seconds(attention, batch, parts[0])
+    by_head = [part.transpose(0, 1)[None] for part in parts]
+
+    def flash():
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
+
+    assert_near(attention.attend(0, parts[0]), flash()[0].transpose(0, 1).flatten(1))
+    flash_taken = seconds(lambda: [flash() for _ in range(pools.layers)]) / pools.layers
+    figures = f"{taken * 1e6:,.0f} us against flash attention's {flash_taken * 1e6:,.0f}"
+    report(f"Prefill attention, {tokens:,} tokens", figures, flash_taken / taken, 0.8)
+
+
+def test_shared_prefix_decode(report):
+    """Both read the same pages, so the unshared kernel has the GPU's cache on its side."""
+    own_tokens = 2 * PAGE_TOKENS
+    pools = Pools(CONTEXT_TOKENS + SEQUENCES * own_tokens, layers=16)
+    prefix = pools.fill(CONTEXT_TOKENS)
+    tables = [pools.fill(own_tokens, behind=prefix) for _ in range(SEQUENCES)]
+    shared = pools.decode_seconds(tables)
+    assert pools.pool.cutter.max_shared_depth > 0
+    pools.pool.cutter.max_shared_depth = 0
+    unshared = pools.decode_seconds(tables)
+    name = f"Shared-prefix decode, {SEQUENCES} sequences on {CONTEXT_TOKENS:,} tokens"
+    figures = f"{shared * 1e6:,.0f} us against {unshared * 1e6:,.0f} unshared"
+    report(name, figures, unshared / shared, 4)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "eager", "target"),
+    [(1, False, 0.75), (1, True, None), (4 * SEQUENCES, False, None)],
+)
+def test_decode_step(report, bandwidth, large_model, sequences, eager, target):
+    """By the host's clock, from plan to commit."""
+    prompt_tokens, most_tokens = PAGE_TOKENS, STEPS + 2 * PAGE_TOKENS
+    engine = load_engine(
+        EngineSettings(
+            model_folder=str(large_model),
+            device=str(DEVICE),
+            kernels="triton",
+            dtype=SERVING_DTYPE,
+            enforce_eager=eager,
+            kv_cache_tokens=sequences * (2 * prompt_tokens + most_tokens),
+        )
+    )
+    sampling = Sampling(max_tokens=most_tokens, temperature=0, ignore_eos=True)
+    for index in range(sequences):
+        engine.submit(Submit(index, "tenant", random_prompt(3 + index, prompt_tokens), sampling))
+    for _ in range(10 if ON_GPU else 2):  # past the prompts
+        engine.step()
+    start = time.perf_counter()
+    tokens = sum(len(output.token_ids) for _ in range(STEPS) for output in engine.step())
+    taken = (time.perf_counter() - start) / STEPS
+    assert tokens == sequences * STEPS
+
+    config = read_config(large_model)
+    streamed_values = Shard(config).values - config.vocab_size * config.hidden_size  # no embedding
+    limit = streamed_values * DTYPE.itemsize / bandwidth
+    name = f"Decode step, batch of {sequences}{', no graphs' if eager else ''}"
+    figures = f"{taken * 1e3:.2f} ms against {limit * 1e3:.2f} to stream the weights"
+    report(name, figures, limit / taken, target)
