@@ -116,6 +116,12 @@ def test_a_model_that_cannot_run_is_refused_before_any_weights(hub, changes, mes
     assert not set(hub.downloads) & set(SHARDS)
 
 
+def test_a_model_that_the_ranks_cannot_share_is_refused_before_any_weights(hub):
+    with pytest.raises(StartError, match="--tensor-parallel-size is 3"):
+        locate_model(REPO, 3)
+    assert hub.downloads == ["config.json"]
+
+
 def test_an_unknown_model_is_named(hub):
     with pytest.raises(StartError, match="org/typo is neither a folder here nor a model on"):
         locate_model("org/typo")

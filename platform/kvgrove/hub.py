@@ -21,13 +21,14 @@ from kvgrove.models.identity import (
     WEIGHTS,
     weight_files,
 )
+from kvgrove.models.sharding import check_size
 
 _ANSWER_SECONDS = 10
 _LOG_LINE_SECONDS = 5
 _QUIET_SECONDS = 0.5  # a file that arrives sooner shows no progress
 
 
-def locate_model(model: str) -> Path:
+def locate_model(model: str, tensor_parallel_size: int = 1) -> Path:
     """An existing folder wins over a hub name. Blocks while it downloads; raises StartError."""
     path = os.path.expanduser(model)
     if os.path.isdir(path):
@@ -37,7 +38,7 @@ def locate_model(model: str) -> Path:
             f"{model} is a file. Give the folder that holds {CONFIG} and the safetensors weights."
         )
     with _asking_the_hub(model):
-        return _complete_copy(model) or _download(model)
+        return _complete_copy(model) or _download(model, tensor_parallel_size)
 
 
 def fetch_config(model: str) -> Path:
@@ -81,12 +82,12 @@ def _offered_files(api: HfApi, model: str) -> set[str]:
     return {file.rfilename for file in listing.siblings or ()}
 
 
-def _download(model: str) -> Path:
+def _download(model: str, tensor_parallel_size: int) -> Path:
     api = HfApi(library_name="kvgrove")
     offered = _offered_files(api, model)
     _require(model, offered, CONFIG)
     folder = Path(api.hf_hub_download(model, CONFIG, tqdm_class=_Progress)).parent
-    read_config(folder)
+    check_size(read_config(folder), tensor_parallel_size)
     _require(model, offered, TOKENIZER)
     _require(model, offered, WEIGHTS, WEIGHT_INDEX)
     print(f"Downloading {model} to {folder.parent.parent}", file=sys.stderr, flush=True)

@@ -178,7 +178,7 @@ class Service:
 
     async def _load(self) -> tuple[WorkerClient, Renderer]:
         ranks = self._settings.tensor_parallel_size
-        folder = await asyncio.to_thread(locate_model, self._settings.model)
+        folder = await asyncio.to_thread(locate_model, self._settings.model, ranks)
         # The worker would find the same faults, but only once it has imported torch.
         check_size(read_config(folder), ranks)
         expected = CheckpointHash(folder)
