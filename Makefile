@@ -11,7 +11,8 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard platform/kvgrove/kernels/cpu/
 GPU_PYTHON ?= $(BIN)/python
 GPU_JOBS ?= 12
 GPU_PYTEST = HF_HUB_OFFLINE=1 PYTHONPATH="platform:radix$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m pytest --gpu -q
-GPU_TESTS := tests/gpu --ignore tests/gpu/exclusive tests/kernels/test_backends.py
+GPU_TESTS := tests/gpu --ignore tests/gpu/exclusive tests/engine/test_sampler.py \
+	tests/kernels/test_backends.py tests/kernels/test_triton_attention.py tests/kernels/test_fp8.py
 
 .PHONY: serve test lint acceptance gpu-check
 

@@ -2,6 +2,8 @@ from functools import cache
 
 import pytest
 
+from tests.kernels.conftest import quicker_interpreter  # noqa: F401 (a fixture)
+
 
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):

@@ -117,7 +117,7 @@ def test_blend_moves_a_segment_behind_another_prefix(trial, tmp_path, kv_type):
         assert moved < 3 * computed
 
 
-def test_a_seed_draws_the_same_tokens_in_an_overlapped_batch_as_alone_on_the_reference(folder_of):
+def test_a_seed_draws_the_same_in_an_overlapped_batch_as_alone_on_the_reference(folder_of):
     trial, prompts = Trial(folder_of(MODEL), "float32"), ragged_prompts()[:4]
     options = {"seed": 2**63 + 5, "temperature": 1.3, "top_p": 0.95, "top_k": 50, "min_p": 0.01}
     options |= {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "logit_bias": {20: 2.0}}

@@ -134,6 +134,7 @@ class Trial:
             "max_num_batched_tokens": STEP_TOKENS,
             "max_num_seqs": 24,
             "max_model_len": 2048,
+            "gpu_memory_utilization": 1.0,  # other tests share the GPU
         }
         return EngineSettings(model_folder=str(self._folder), **usual | changes)
 
