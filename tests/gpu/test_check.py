@@ -44,9 +44,11 @@ def test_the_full_check_fails_without_a_gpu(run_without_gpu):
 
 
 @needs_triton
-def test_the_check_needs_neither_transformers_nor_the_gateways_packages(pytestconfig, run_without_gpu):
+def test_the_check_needs_neither_transformers_nor_the_gateways_packages(
+    pytestconfig, run_without_gpu
+):
     """All its files are imported, and one test runs."""
     makefile = (pytestconfig.rootpath / "Makefile").read_text()
     files = ["tests/gpu", *re.findall(r"tests/\S+\.py", makefile)]
-    result = run_without_gpu(*files, "-k", "test_preemption_in_a_full_pool and float16")
+    result = run_without_gpu(*files, "-m", "", "-k", "test_preemption_in_a_full_pool and float16")
     assert result.returncode == 0, result.stdout + result.stderr

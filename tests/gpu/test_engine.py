@@ -2,7 +2,15 @@
 
 import pytest
 
-from tests.gpu.trial import MODELS, OUTPUT_TOKENS, PAGE_TOKENS, PROMPT_TOKENS, Trial, random_prompt
+from tests.gpu.trial import (
+    LONG,
+    MODELS,
+    OUTPUT_TOKENS,
+    PAGE_TOKENS,
+    PROMPT_TOKENS,
+    Trial,
+    random_prompt,
+)
 from tests.kernels.backends import TRITON_DTYPES, dtype_name, needs_triton
 
 pytestmark = needs_triton
@@ -10,7 +18,11 @@ pytestmark = needs_triton
 
 @pytest.fixture(
     scope="module",
-    params=[(name, dtype_name(dtype)) for name in MODELS for dtype in TRITON_DTYPES],
+    params=[
+        pytest.param((name, dtype), marks=[] if dtype == "float32" else LONG)
+        for name in MODELS
+        for dtype in map(dtype_name, TRITON_DTYPES)
+    ],
     ids="-".join,
 )
 def trial(request, folder_of):

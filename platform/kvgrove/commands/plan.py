@@ -4,6 +4,7 @@ import math
 import os
 import shlex
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,25 +54,22 @@ class _Number(click.FloatRange):
         return number
 
 
-class _Tokens(click.ParamType):
+def _tokens(value: object) -> int:
     """As the server's settings spell them."""
-
-    name = "tokens"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        (setting,) = (each for each in SETTING_FIELDS if each.name == "max_model_len")
-        try:
-            tokens = setting.metadata["kind"].parse(str(value))
-        except ValueError:
-            tokens = None
-        return tokens or self.fail(f"{value!r} is not a count like 8192 or 8K.", param, ctx)
+    (setting,) = (each for each in SETTING_FIELDS if each.name == "max_model_len")
+    with suppress(ValueError):
+        if tokens := setting.metadata["kind"].parse(str(value)):
+            return int(tokens)
+    raise click.BadParameter(f"{value!r} is not a count like 8192 or 8K.")
 
 
 def _option(
-    flag: str, text: str, default: float | None = None, kind: click.ParamType | None = None
+    flag: str, text: str, default: float | None = None, kind: Callable[..., Any] | None = None
 ) -> Callable[[Any], Any]:
     text += "" if default is None else f" Default: {default}."
-    return click.option(flag, type=kind or _Number(0.001, 10**6), default=default, help=text)
+    metavar = "TOKENS" if kind is _tokens else "X"
+    kind = kind or _Number(0.001, 10**6)
+    return click.option(flag, type=kind, default=default, metavar=metavar, help=text)
 
 
 @click.command(params=setting_options({"model", *_MEMORY_SETTINGS, *_LIMITS}))
@@ -94,9 +92,9 @@ def _option(
     f"Its link to the others, one way. Without --gpu, {PCIE_4_GB_PER_SECOND}.",
 )
 @_option("--peak-qps", "Requests a second at the peak.")
-@_option("--prompt-tokens", "The mean prompt, cached part included.", 2048, _Tokens())
-@_option("--p99-output-tokens", "The length that 99% of replies stay under.", 512, _Tokens())
-@_option("--session-tokens", "A session's context. Default: prompt and output.", None, _Tokens())
+@_option("--prompt-tokens", "The mean prompt, cached part included.", 2048, _tokens)
+@_option("--p99-output-tokens", "The length that 99% of replies stay under.", 512, _tokens)
+@_option("--session-tokens", "A session's context. Default: prompt and output.", None, _tokens)
 @_option("--cache-hit-rate", "The share of prompt tokens found cached.", 0, _Number(0, 1))
 @_option("--decode-rate", "Tokens a second for one sequence. Default: an estimate.")
 @_option("--target-itl-ms", "The longest wait between two tokens, which sets the chunk size.", 100)
