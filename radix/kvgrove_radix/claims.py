@@ -1,7 +1,7 @@
 """Who has a claim on pages: requests, sessions and leases. Only the cache changes these."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvgrove_radix.node import Namespace, Node
 
@@ -92,4 +92,4 @@ class Handle:
     asked_tokens: int  # the length that it was acquired for
     matched_tokens: int  # reusable at acquisition, once `copy` has run
     copy: PageCopy | None = None
-    note: object = None  # the policy's own
+    note: Any = None  # the policy's own

@@ -208,7 +208,11 @@ def test_the_cache_report_adds_up_and_names_tenants(server, admin, http):
     ok(complete(http, token_ids(160), max_tokens=1))
     cache = ok(admin.get("/admin/cache"))
 
-    assert (cache["policy"], cache["capacity_tokens"], cache["held_tokens"]) == ("elastic", 16384, 0)
+    assert (cache["policy"], cache["capacity_tokens"], cache["held_tokens"]) == (
+        "elastic",
+        16384,
+        0,
+    )
     assert cache["free_tokens"] + cache["cached_tokens"] == 16384
     busy, idle = cache["tenants"]["busy"], cache["tenants"]["idle"]
     assert (busy["cached_tokens"], busy["held_tokens"], busy["prompt_tokens"]) == (160, 0, 160)

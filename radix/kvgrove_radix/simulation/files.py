@@ -66,8 +66,9 @@ def trace_lines(trace: Trace) -> Iterator[bytes]:
             if block not in ids:
                 ids[block] = len(ids)
                 yield _line(_Block(ids[block], block))
-        blocks = [ids[block] for block in event.blocks]
-        yield _line(_Request(**structs.asdict(event) | {"blocks": blocks}))
+        fields = structs.asdict(event)
+        fields["blocks"] = [ids[block] for block in event.blocks]
+        yield _line(_Request(**fields))
 
 
 def read_trace(lines: Iterable[Line], block_tokens: int = BLOCK_TOKENS) -> Trace:
@@ -115,7 +116,9 @@ def _request(row: _Request, known: dict[int, bytes], line_number: int) -> Reques
             f"({row.prompt_tokens:,}) and the tokens in `blocks` ({tokens:,}) must each be at "
             f"most the next, and the last at most {MAX_REQUEST_TOKENS:,}"
         )
-    return Request(**structs.asdict(row) | {"blocks": blocks})
+    fields = structs.asdict(row)
+    fields["blocks"] = blocks
+    return Request(**fields)
 
 
 def _line(row: Struct) -> bytes:

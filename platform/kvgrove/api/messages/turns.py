@@ -153,7 +153,7 @@ def _call(block: Block, path: str) -> ToolCall:
 def _blocks(content: str | list[Block] | None, path: str) -> Iterator[tuple[str, Block]]:
     """Each block with its place. There is always one."""
     if isinstance(content, str) or not content:
-        yield path, Block("text", text=content or "")
+        yield path, Block("text", text=content if isinstance(content, str) else "")
     else:
         yield from ((f"{path}[{at}]", block) for at, block in enumerate(content))
 
