@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?=
 ARGS ?=
+TEST_PROCESSES ?= 2
 TORCH := torch==2.13.0
 
 BIN := $(VENV)/bin
@@ -20,7 +21,7 @@ serve: $(VENV)/.installed
 	@exec $(BIN)/kvgrove serve $(if $(MODEL),"$(MODEL)") $(ARGS)
 
 test: $(VENV)/.tools
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
