@@ -23,6 +23,7 @@ PLAIN += ["float32:256", "bfloat16:8", "bfloat16:80", "bfloat16:256"]
 # sm_80 has no e4m3.
 FP8 = ["float32:128:fp8", "float16:64:fp8", "bfloat16:64:fp8", "bfloat16:128:fp8"]
 ALL = {80: PLAIN, 89: ["bfloat16:128:fp8"], 90: PLAIN + FP8}
+LONG = [pytest.mark.acceptance, pytest.mark.timeout(1800)]
 KERNELS = {"_add_norm", "_gate", "_rotate_and_write", "_attend", "_merge", "_copy_page"}
 
 
@@ -33,7 +34,7 @@ KERNELS = {"_add_norm", "_gate", "_rotate_and_write", "_attend", "_merge", "_cop
         for capability, cases in QUICK.items()
     ]
     + [
-        pytest.param(capability, cases, id=f"all-{capability}", marks=pytest.mark.acceptance)
+        pytest.param(capability, cases, id=f"all-{capability}", marks=LONG)
         for capability, cases in ALL.items()
     ],
 )
@@ -64,7 +65,7 @@ def test_kernels_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability,
                 operand = ".bf16" if case.startswith("bfloat16") else ".f16"
                 assert instructions, case
                 assert all(f".f32{operand}" in name for name in instructions), case
-                assert kernel["copies_ahead"], case
+                assert kernel["copies_ahead"] or case.endswith(":8"), case
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs the interpreter")

@@ -29,7 +29,15 @@ def tilings(shape: KVShape, dtype: torch.dtype, processors: int) -> tuple[Tiling
     # numbers two blocks ahead of the KV, and the KV two ahead of the products.
     if shape.head_dim > 128:
         return Tiling(16, 32, 4, 3, 128, many), Tiling(64, 32, 8, 3, 256, few)
-    return Tiling(16, 64, 4, 5, 128, many), Tiling(128, 64, 8, 5, 256, few)
+    large_stages = 5 if _has_ample_shared_memory() else 3
+    return Tiling(16, 64, 4, 5, 128, many), Tiling(128, 64, 8, large_stages, 256, few)
+
+
+def _has_ample_shared_memory() -> bool:
+    """sm_90 and sm_100 give a block 227 KiB. Others may give as little as 99."""
+    if triton.knobs.runtime.interpret:
+        return False
+    return triton.runtime.driver.active.get_current_target().arch in (90, 100)
 
 
 class Launches(NamedTuple):

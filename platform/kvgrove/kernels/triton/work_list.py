@@ -36,7 +36,7 @@ class WorkList:
     @torch.inference_mode()
     def fill(self, batch: Batch, work: Work) -> None:
         """Queues the copy behind the steps that still read the buffer, and does not wait."""
-        sections = [
+        sections: list[NDArray[Any]] = [
             batch.slots.view(np.int32),
             batch.positions,
             work.members,
