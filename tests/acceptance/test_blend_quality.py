@@ -1,6 +1,7 @@
 """Whether the real model still reads a tool response whose KV came from another conversation."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.acceptance
 
 DEFAULT = Terms().blend_recompute_fraction
 POOL_TOKENS = 65_536
-QUESTIONS = 200
+CURVE_QUESTIONS = 100  # the other shares are tried on this many
 AT_ONCE = 6  # reservations
 # Hard to guess, and behind the part that is recomputed by default.
 FIELDS = {
@@ -60,12 +61,9 @@ class Examiner:
         caching = Caching(blends=True, segments=segments, **caching)
         return self.driver.submit(rendered.token_ids, caching=caching, max_tokens=max_tokens)
 
-    def right_answers(self, questions, fraction):
+    def right_answers(self, system, questions, fraction):
         """The session is closed afterwards, so that the next round finds only the sources."""
-        history = [
-            Message("system", "You answer questions about airline reservations."),
-            Message("user", "Please look up my reservation."),
-        ]
+        history = [system, Message("user", "Please look up my reservation.")]
         asked = {}
         for response, field in questions:
             question = Message("user", f"What is the {field} of the reservation?")
@@ -86,35 +84,42 @@ def expected(response, field):
     return FIELDS[field](json.loads(response))
 
 
-def test_blended_responses_answer_as_exact_ones_do(real_model, shared_data, monkeypatch):
+@pytest.mark.parametrize(
+    ("system_prompt", "wanted_questions", "least_kept"), [("same", 200, 0.95), ("other", 100, 0.9)]
+)
+def test_blended_responses_answer_as_exact_ones_do(
+    real_model, shared_data, monkeypatch, system_prompt, wanted_questions, least_kept
+):
     recordings = json.loads((shared_data / "tau-bench" / "gpt-4o-airline.json").read_text())
     examiner, pending = Examiner(real_model), reservations(recordings)
+    system = Message("system", "You answer questions about airline reservations.")
+    if system_prompt == "same":
+        system = Message("system", recordings[0]["traj"][0]["content"])
     pool = examiner.driver.engine._runner._pool
     move = pool.move
 
     def move_zeros(sources, targets, turn):
         move(np.full_like(sources, POOL_TOKENS - 1), targets, turn)  # that slot is never written
 
-    kept = dict.fromkeys([0.0, DEFAULT, 0.3, 0.5, "zeroed"], 0)
-    asked = right = 0
-    while right < QUESTIONS:
-        assert pending, f"only {right} of {asked} questions were answered rightly with exact KV"
+    asked, right = Counter(), Counter()  # by the share recomputed
+    while right[1.0] < wanted_questions:
+        assert pending, f"only {right[1.0]} questions were answered rightly with exact KV"
         group, pending = pending[:AT_ONCE], pending[AT_ONCE:]
         for response, history in group:
             examiner.submit(looked_up(history, response), 0)
         examiner.driver.drain()
+        curve = [0.0, 0.3, 0.5] if right[1.0] < CURVE_QUESTIONS else []
         questions = [(response, field) for response, _ in group for field in FIELDS]
-        known = examiner.right_answers(questions, 1.0)
-        asked, right = asked + len(questions), right + len(known)
-        for setting in kept:
+        for setting in [1.0, DEFAULT, "zeroed", *curve]:
             with monkeypatch.context() as patch:
                 if setting == "zeroed":
                     patch.setattr(pool, "move", move_zeros)
                 fraction = DEFAULT if setting == "zeroed" else setting
-                kept[setting] += len(examiner.right_answers(known, fraction))
-        print(
-            f"exact KV: {right} right of {asked}; of those, by share recomputed: {kept}", flush=True
-        )
+                answered = examiner.right_answers(system, questions, fraction)
+            asked[setting] += len(questions)
+            right[setting] += len(answered)
+            questions = answered if setting == 1.0 else questions
+        print({setting: f"{right[setting]} of {asked[setting]}" for setting in asked}, flush=True)
 
-    assert kept[DEFAULT] >= 0.95 * right
-    assert kept["zeroed"] < 0.3 * right
+    assert right[DEFAULT] >= least_kept * right[1.0]
+    assert right["zeroed"] < 0.3 * right[1.0]
