@@ -56,7 +56,11 @@ def test_a_ragged_batch_among_nan_leftovers(backend, layer):
     long = list(range(25, 6, -1))
     twins.write([(0, 290, long), (0, 15, [3])], layer)
     chunks = [(290, 1, long), (15, 18, [3, 1, 5]), (0, 1, [2]), (80, 2, [*long[:5], 4])]
-    twins.assert_same_attention(chunks, layer)
+    qkv = random_qkv(SHAPE, 22, seed=2)
+    actual = twins.subject.attend(chunks, qkv, layer).cpu()
+    expected = twins.reference.attend(chunks, qkv, layer)
+    # A few turned keys lie on a tie, and the last bit of a norm or a sine decides where they go.
+    assert (actual - expected).norm() < 2e-3 * expected.norm()
 
 
 def test_attention_stays_near_that_over_exact_kv(backend):
