@@ -139,6 +139,7 @@ def _available_gpu_bytes(
     tokens = (
         limits.step_tokens if limits.chunked_prefill else max(limits.step_tokens, context_tokens)
     )
+    gc.collect()  # a dead graph that is collected during a capture would break the capture
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     # A graph names its pool's memory, so these only show what the real ones will take.
