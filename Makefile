@@ -11,7 +11,9 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard platform/kvgrove/kernels/cpu/
 # The GPU check also runs on an interpreter that already has torch: GPU_PYTHON=python3
 GPU_PYTHON ?= $(BIN)/python
 GPU_JOBS ?= 12
-GPU_PYTEST = HF_HUB_OFFLINE=1 PYTHONPATH="platform:radix$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m pytest --gpu -q
+# NVIDIA's containers let torch round float32 products to TF32, which the bounds do not allow for.
+GPU_PYTEST = HF_HUB_OFFLINE=1 NVIDIA_TF32_OVERRIDE=0 \
+	PYTHONPATH="platform:radix$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m pytest --gpu -q
 GPU_TESTS := tests/gpu --ignore tests/gpu/exclusive tests/engine/test_sampler.py \
 	tests/kernels/test_backends.py tests/kernels/test_triton_attention.py tests/kernels/test_fp8.py
 
