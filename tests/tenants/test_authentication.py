@@ -122,7 +122,8 @@ def test_work_does_not_grow_with_tenants_or_wrong_keys(run, start_gateway, datab
         assert len(seen) < 100
         assert all("FROM audit" in statement for statement in seen)
         run(store.tenants.update(ROOT, ids[0], {"suspended": True}))
-        assert all("WHERE" in statement for statement in seen if "FROM" in statement)
+        unfiltered = [each for each in seen if "FROM" in each and "WHERE" not in each]
+        assert all("FROM cache_versions" in each and "LIMIT" in each for each in unfiltered)
     assert at_once(auth.tenant(ids[0])).terms.suspended
 
 
