@@ -77,6 +77,15 @@ class Batch:
         slots = pages_of_rows * page_tokens + positions % page_tokens
         return cls(query_starts, starts + counts, page_tables, positions, slots)
 
+    def check_decodes(self, rows: int, table_pages: int) -> None:
+        """Raise unless it fits a `FixedAttention` of this size."""
+        sequences, pages = self.page_tables.shape
+        if not sequences == len(self.positions) == rows or pages > table_pages:
+            raise ValueError(
+                f"expected {rows} sequences of one token and up to {table_pages} pages, got "
+                f"{sequences} with {len(self.positions)} tokens and {pages} pages"
+            )
+
 
 @dataclass(frozen=True)
 class Rotary:

@@ -217,12 +217,7 @@ class ReferenceFixedAttention(FixedAttention):
         self._table_pages = table_pages
 
     def load(self, batch: Batch) -> None:
-        sequences, pages = batch.page_tables.shape
-        if not sequences == len(batch.positions) == self._rows or pages > self._table_pages:
-            raise ValueError(
-                f"expected {self._rows} sequences of one token and up to {self._table_pages} "
-                f"pages, got {sequences} with {len(batch.positions)} tokens and {pages} pages"
-            )
+        batch.check_decodes(self._rows, self._table_pages)
         self._step = ReferenceAttention(self._pool, copy.deepcopy(batch))
 
     def rotate_and_write(
