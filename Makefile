@@ -23,7 +23,7 @@ serve: $(VENV)/.installed
 	@exec $(BIN)/kvgrove serve $(if $(MODEL),"$(MODEL)") $(ARGS)
 
 test: $(VENV)/.tools
-	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -32,6 +32,14 @@ def pytest_configure(config):
         raise pytest.UsageError("--gpu needs Triton, which is not installed.")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A folder's tests share servers and builds, so one process runs them, always in one order."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.split("::")[0].split("/")[1]))
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a tiny random Llama. Tests must not change it."""

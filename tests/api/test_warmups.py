@@ -1,4 +1,5 @@
 import json
+import random
 import uuid
 
 import pytest
@@ -18,8 +19,11 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+_OPENINGS = random.Random(0)
+
+
 def policy(sentences=8):
-    return f"{uuid.uuid4()}" + " The old green tree rests." * sentences
+    return f"{uuid.UUID(int=_OPENINGS.getrandbits(128))}" + " The old green tree rests." * sentences
 
 
 def warm(client, *prompts, name="script", route="/v1/warmup", **options):
