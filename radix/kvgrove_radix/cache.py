@@ -189,11 +189,13 @@ class PrefixCache:
         if (new_pages := self._pages_for(total_tokens) - len(handle.pages)) <= 0:
             return None
         claim, pool = handle.claim, self.pool
-        free_pages = pool.allocator.free_pages
-        shortage = self.accounts.shortage(claim.account, claim.limit_pages, new_pages, free_pages)
-        if shortage is None:
-            handle.pages += pool.allocate(claim.account, new_pages, claim.limit_pages)
-        return shortage
+        account, granted_pages = claim.account, claim.limit_pages
+        if not pool.has_room(account, new_pages):
+            free_pages = pool.allocator.free_pages
+            if shortage := self.accounts.shortage(account, granted_pages, new_pages, free_pages):
+                return shortage
+        handle.pages += pool.allocate(account, new_pages, granted_pages)
+        return None
 
     def publish(self, handle: Handle, tokens: Tokens, computed_tokens: int) -> None:
         """Offer the KV of tokens[:computed_tokens] for reuse, if the request stores any.
@@ -205,6 +207,9 @@ class PrefixCache:
         if computed_tokens <= handle.tree_tokens or not claim.stores or handle.node.detached:
             return
         self._take_back_open_page(handle)
+        if not handle.node.children:
+            self._append(handle, tokens, computed_tokens)
+            return
         first = handle.tree_tokens // self.page_tokens
         match = self.tree.match(
             claim.namespace, tokens, computed_tokens, handle.node, handle.tree_tokens

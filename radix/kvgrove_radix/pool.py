@@ -53,8 +53,23 @@ class Pool:
 
     # Pages
 
+    def has_room(self, account: Account, count: int) -> bool:
+        """Whether it plainly may take free pages. If not, it takes the totals to tell."""
+        return (
+            count <= self.allocator.free_pages
+            and account.used_pages + count <= account.limit_pages
+            and not (account.in_remainder or account is self.accounts.operator)
+        )
+
     def allocate(self, account: Account, count: int, granted_pages: int) -> list[int]:
         """Make room and charge it. The caller has found no `shortage`."""
+        if not self.has_room(account, count):
+            self._make_room(account, count, granted_pages)
+        account.used_pages += count
+        self.accounts.changed[account] = None
+        return self.allocator.allocate(count)
+
+    def _make_room(self, account: Account, count: int, granted_pages: int) -> None:
         accounts = self.accounts
         account.wanted_pages = count
         accounts.changed[account] = None
@@ -68,9 +83,6 @@ class Pool:
             if not self._evict_borrowed(account, missing):
                 self._evict_own(account, missing)
         account.wanted_pages = 0
-        account.used_pages += count
-        accounts.changed[account] = None
-        return self.allocator.allocate(count)
 
     def free(self, account: Account, pages: list[int]) -> None:
         self.allocator.free(pages)
