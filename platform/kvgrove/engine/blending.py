@@ -3,7 +3,7 @@
 segment: |-- recomputed --|------ moved, with its keys turned to the new position ------|
 
 A segment's first tokens draw far more attention than the rest, and so depend most on what precedes
-them. This is the idea of EPIC (Hu et al., 2025). The result is approximate.
+them. This is the idea of EPIC. The result is approximate.
 """
 
 from collections.abc import Iterator
