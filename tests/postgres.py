@@ -100,6 +100,9 @@ class Postgres:
         """An outage in which connections stay open and nothing answers."""
         server = psutil.Process(self._process.pid)
         server.suspend()
+        # Until the signal takes effect, it can start a back end that would go on answering.
+        while server.status() != psutil.STATUS_STOPPED:
+            time.sleep(0.005)
         processes = [*server.children(), server]
         try:
             _signal(processes, signal.SIGSTOP)
