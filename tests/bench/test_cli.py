@@ -35,7 +35,7 @@ def test_targets_alternate_and_see_the_same_fresh_prompts(run):
         result = run(*targets, "--repeats", 2, "--json")
     report = json.loads(result.stdout)
     assert sorted(map(str, a.chats())) == sorted(map(str, b.chats()))
-    assert len(set(first_lines(a))) == 1 + 2 * (3 + 1 + 2 + 1 + 1)
+    assert len(set(first_lines(a))) == 1 + 2 * (3 + 1 + 2 + 1 + 1 + 7)
     lines = [(url, body["messages"][0]["content"]) for url, _, _, body in seen if body]
     first_to_see = {line: url for url, line in reversed(lines)}
     leaders = [first_to_see[line] for _, line in lines]
@@ -50,6 +50,7 @@ def test_targets_alternate_and_see_the_same_fresh_prompts(run):
         "cold-1000",
         "fanout",
         "repeat",
+        "stall",
     ]
     fanout = report["scenarios"]["fanout"]
     counts = [fanout["figures"]["b"][f"{kind}_tokens"] for kind in ("cached", "computed", "output")]
@@ -99,6 +100,8 @@ def test_a_refused_key_is_explained(run):
         ("intake cold --target a={url} --target b={url} --admin-key k", "runs alone"),
         ("neighbour --url {url}", "--admin-key"),
         ("dedup --target a={url} --target b={url} --admin-key k", "one kvgrove server"),
+        ("mixed --url {url}", "--admin-key"),
+        ("fair --target a={url} --target b={url} --admin-key k", "one kvgrove server"),
         ("tree chat", "runs alone"),
         ("chat --url {url} --questions {tmp}", "is a directory"),
         ("--url nowhere", "not a URL"),

@@ -21,6 +21,10 @@ class Pool(Struct):
     tenants: dict[str, _Occupancy]
 
 
+class _Pacing(Struct):
+    target_itl_ms: float
+
+
 class Admin:
     def __init__(self, target: Target, key: str) -> None:
         target.require_kvgrove()
@@ -50,6 +54,9 @@ class Admin:
 
     def pool(self) -> Pool:
         return self._target.call("/admin/cache", self._key, None, Pool)
+
+    def target_itl_seconds(self) -> float:
+        return self._target.call("/admin/cache", self._key, None, _Pacing).target_itl_ms / 1000
 
     def configure(self, policy: str | None, tenants: Mapping[str, Mapping[str, object]]) -> None:
         self._send("PATCH", "/admin/cache", {"policy": policy, "tenants": tenants})

@@ -4,19 +4,19 @@ import re
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 import click
 import msgspec
 
-from kvgrove.bench import dedup, intake, neighbour, step, tree
+from kvgrove.bench import dedup, fair, intake, mixed, neighbour, step, tree
 from kvgrove.bench.admin import Admin
 from kvgrove.bench.client import Target
 from kvgrove.bench.driver import Run, alternate
 from kvgrove.bench.errors import BenchError
-from kvgrove.bench.material import Ruler, generate, read_mt_bench, read_tau_bench
+from kvgrove.bench.material import Ruler, gather
 from kvgrove.bench.report import Report, cpu_name, print_tables, usable_cores
 from kvgrove.bench.summary import summarise
 from kvgrove.bench.workloads import WORKLOADS, Scenario, Script, warm_up
@@ -26,7 +26,7 @@ from kvgrove_radix.policies import POLICIES
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
-_LONE_WORKLOADS = ("intake", "neighbour", "dedup", "tree", "step")
+_LONE_WORKLOADS = ("mixed", "fair", "intake", "neighbour", "dedup", "tree", "step")
 _TREE_ROUNDS = 20
 
 
@@ -121,8 +121,8 @@ def bench(
 ) -> None:
     """Measure any OpenAI-compatible server.
 
-    intake, neighbour, dedup, tree and step are for kvgrove only, and each runs alone. With no
-    workload named, all the others run.
+    mixed, fair, intake, neighbour, dedup, tree and step need kvgrove, and each runs alone. With
+    no workload named, all the others run.
     """
     seed = secrets.randbits(32) if seed is None else seed
     keys = [_checked_key("--api-key", key) for key in api_keys]
@@ -140,16 +140,19 @@ def bench(
             pending = intake.measure(targets, tenants, 50 if quick else 1000, repeats, seed)
         else:
             ruler = Ruler(tokenizer)
-            material = generate(ruler) if data is None else read_tau_bench(data)
+            material = gather(ruler, data, questions)
             source = material.source
-            if questions is not None:
-                material = replace(material, questions=read_mt_bench(questions))
-                source += ", MT-Bench"
             scripts = [Script(material, ruler, quick, seed, repeat) for repeat in range(repeats)]
-            if lone and admin_key:
+            if lone == "mixed" and admin_key:
+                itl_seconds = Admin(targets[0], admin_key).target_itl_seconds()
+                _prepare(targets, scripts[0], keys, admin_key, model)
+                pending = mixed.measure(targets, scripts, itl_seconds)
+            elif lone and admin_key:
                 server = (targets[0], Admin(targets[0], admin_key), model, scripts)
                 if lone == "dedup":
                     pending = dedup.measure(*server, fractions)
+                elif lone == "fair":
+                    pending = fair.measure(*server)
                 else:
                     pending = neighbour.measure(*server, weights, partial(click.echo, err=True))
             else:
@@ -182,6 +185,8 @@ def _lone_workload(names: Sequence[str], targets: int, admin_key: str | None) ->
     needs, met = "with --admin-key and one kvgrove server", targets == 1 and bool(admin_key)
     if name in ("tree", "step"):
         needs, met = "and needs no server", True
+    elif name == "mixed":
+        needs, met = "with --admin-key and a kvgrove server as the first target", bool(admin_key)
     elif name == "intake":
         needs = "with --admin-key and two kvgrove servers: --target many=URL --target one=URL"
         met = targets == 2 and bool(admin_key)
@@ -211,10 +216,20 @@ def _run_workloads(
 ) -> Iterator[Run]:
     chosen = [WORKLOADS[name] for name in dict.fromkeys(names or WORKLOADS)]
     plan = [[each for workload in chosen for each in workload(script)] for script in scripts]
+    _prepare(targets, scripts[0], keys, admin_key, model)
+    return alternate(plan, targets)
+
+
+def _prepare(
+    targets: Sequence[Target],
+    script: Script,
+    keys: Sequence[str],
+    admin_key: str | None,
+    model: str | None,
+) -> None:
     for target in targets:
         target.prepare(keys, admin_key, model)
-        target.chat(warm_up(scripts[0]))
-    return alternate(plan, targets)
+        target.chat(warm_up(script))
 
 
 def _checked_key(flag: str, key: str) -> str:

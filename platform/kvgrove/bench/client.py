@@ -7,7 +7,7 @@ CPU time for each chunk. That matters when the client shares its cores with the 
 import http.client
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -129,13 +129,14 @@ class Target:
         path = f"/v1/requests/{quote(reply.request_id, safe='')}"
         return self.call(path, self._key(tenant), None, _Record).cache.blended_tokens
 
-    def chat(self, request: Request) -> Reply:
+    def chat(self, request: Request, on_decoding: Callable[[], object] = lambda: None) -> Reply:
+        """`on_decoding` is called at the second chunk, since the first may only name the role."""
         body: dict[str, object] = {
             "model": self.model,
             "messages": request.messages,
             "max_tokens": request.output_tokens,
             "temperature": 0,
-            "ignore_eos": True,
+            "ignore_eos": request.ignore_eos,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
@@ -149,10 +150,12 @@ class Target:
             for line in response:
                 if line.startswith(b"data:"):
                     events.append((time.perf_counter() - start, line[5:].strip()))
-        reply = self._account(events, request.output_tokens)
+                    if len(events) == 2:
+                        on_decoding()
+        reply = self._account(events, request)
         return replace(reply, request_id=response.getheader("x-request-id", ""))
 
-    def _account(self, events: list[tuple[float, bytes]], asked_tokens: int) -> Reply:
+    def _account(self, events: list[tuple[float, bytes]], request: Request) -> Reply:
         token_seconds: list[float] = []
         usage, finish_seconds, opened = None, None, False
         for seconds, data in events:
@@ -174,7 +177,8 @@ class Target:
             raise self._failure("ended a stream without a finish_reason.")
         if usage is None:
             raise self._failure("sent no usage; it must support stream_options.include_usage.")
-        if usage.completion_tokens != asked_tokens:
+        asked_tokens = request.output_tokens
+        if request.ignore_eos and usage.completion_tokens != asked_tokens:
             raise self._failure(
                 f"returned {usage.completion_tokens} output tokens of {asked_tokens} after a "
                 f"prompt of {usage.prompt_tokens}. It must honour ignore_eos and max_tokens, and "

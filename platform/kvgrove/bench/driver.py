@@ -1,5 +1,6 @@
 """Sends the scenarios to the targets, in an order that favours none of them."""
 
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,11 +32,22 @@ def _run(scenario: Scenario, target: Target) -> Run:
     def converse(requests: list[Request]) -> list[Reply]:
         return [target.chat(request) for request in requests]
 
+    def stream(request: Request, decoding: threading.Event) -> Reply:
+        try:
+            return target.chat(request, decoding.set)
+        finally:
+            decoding.set()
+
     if scenario.primer is not None:
         target.chat(scenario.primer)
     # Unlike an executor, this pool does not wait for open streams after a failure or Ctrl-C.
-    with ThreadPool(scenario.concurrency) as pool:
+    with ThreadPool(scenario.concurrency + len(scenario.streams)) as pool:
         start = time.perf_counter()
+        latches = [threading.Event() for _ in scenario.streams]
+        streams = pool.starmap_async(stream, zip(scenario.streams, latches, strict=True), 1)
+        for decoding in latches:
+            decoding.wait()
         finished = pool.imap_unordered(converse, scenario.conversations)
         replies = [reply for conversation in finished for reply in conversation]
+        replies += streams.get()
         return Run(scenario, target.name, time.perf_counter() - start, replies)

@@ -4,7 +4,7 @@ import json
 import os
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +88,15 @@ class _Recording(msgspec.Struct):
 
 class _Question(msgspec.Struct):
     turns: list[str]
+
+
+def gather(ruler: Ruler, data: Path | None, questions: Path | None) -> Material:
+    """What is not given is generated."""
+    material = generate(ruler) if data is None else read_tau_bench(data)
+    if questions is None:
+        return material
+    source = f"{material.source}, MT-Bench"
+    return replace(material, source=source, questions=read_mt_bench(questions))
 
 
 def read_tau_bench(folder: Path) -> Material:

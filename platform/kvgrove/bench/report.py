@@ -68,14 +68,14 @@ def _table(name: str, summary: Summary) -> Table:
     if summary.ratios:
         table.add_column(f"{first} / best other", overflow="fold")
     for figure in summary.figures[first]:
-        cells = [_number(figures[figure]) for figures in summary.figures.values()]
+        cells = [number(figures[figure]) for figures in summary.figures.values()]
         if ratio := summary.ratios.get(figure):
             cells.append(f"{ratio.ratio:.2f} ({ratio.peer})")
         table.add_row(figure.replace("_", " "), *cells)
     return table
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

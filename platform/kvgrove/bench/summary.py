@@ -54,6 +54,7 @@ def _totals(run: Run) -> Figures:
     headlines: dict[Headline, float | None] = {
         "turns_per_second": len(replies) / run.seconds,
         "output_tokens_per_second": output / run.seconds,
+        "total_tokens_per_second": (computed + output) / run.seconds,
         "prefill_tokens_per_second": computed / prefill_seconds,
         "decode_tokens_per_second": (
             (output - len(replies)) / decode_seconds if decode_seconds > 0 else None
@@ -87,20 +88,20 @@ def _latencies(runs: Sequence[Run]) -> Figures:
     if not arrivals:
         return {}
     samples = {
-        "ttft": sorted(times[0] for times in arrivals),
-        "itl": sorted(b - a for times in arrivals for a, b in itertools.pairwise(times)),
+        "ttft": [times[0] for times in arrivals],
+        "itl": [b - a for times in arrivals for a, b in itertools.pairwise(times)],
     }
     return {
-        f"{name}_p{percent}_ms": 1000 * _percentile(seconds, percent) if seconds else None
+        f"{name}_p{percent}_ms": 1000 * percentile(seconds, percent) if seconds else None
         for name, seconds in samples.items()
         for percent in (50, 95, 99)
     }
 
 
-def _percentile(ascending: list[float], percent: int) -> float:
-    if len(ascending) == 1:
-        return ascending[0]
-    return statistics.quantiles(ascending, n=100, method="inclusive")[percent - 1]
+def percentile(samples: list[float], percent: int) -> float:
+    if len(samples) == 1:
+        return samples[0]
+    return statistics.quantiles(samples, n=100, method="inclusive")[percent - 1]
 
 
 def _ratios(figures: dict[str, Figures]) -> dict[str, Ratio]:

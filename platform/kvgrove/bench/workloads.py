@@ -14,6 +14,7 @@ _TOPICS = ("changes", "refunds", "payments", "limits", "fees", "records", "mista
 Headline = Literal[
     "turns_per_second",
     "output_tokens_per_second",
+    "total_tokens_per_second",
     "prefill_tokens_per_second",
     "decode_tokens_per_second",
     "uncached_ttft_ms",
@@ -31,6 +32,7 @@ class Request:
     tenant: int = 0
     cache_salt: str = ""
     tools: Sequence[object] = ()
+    ignore_eos: bool = True  # if not, `output_tokens` is only a limit
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Scenario:
     concurrency: int = 1
     primer: Request | None = None  # sent before the clock starts
     compares: bool = True  # whether the first target is set against the best of the others
+    streams: Sequence[Request] = ()  # they are all decoding before the conversations begin
 
 
 @dataclass(frozen=True)
@@ -138,10 +141,25 @@ def repeat(script: Script) -> list[Scenario]:
     return [Scenario("repeat", (*times, "repeated_to_uncached_ttft"), [[request, request]])]
 
 
+def stall(script: Script) -> list[Scenario]:
+    """Each long prompt can stall a stream once, which is over 1% of the stream's gaps."""
+    prompt_tokens, output_tokens = (1000, 60) if script.quick else (6000, 200)
+    streams = [
+        Request([script.system(f"stream {topic}", 64), question(topic)], output_tokens)
+        for topic in _TOPICS[:4]
+    ]
+    prompts = [
+        Request([script.system(f"stall {topic}", prompt_tokens), question(topic)], 1, tenant=1)
+        for topic in _TOPICS[:3]
+    ]
+    return [Scenario("stall", ("total_tokens_per_second",), [prompts], streams=streams)]
+
+
 WORKLOADS: dict[str, Callable[[Script], list[Scenario]]] = {
     "agents": agents,
     "chat": chat,
     "cold": cold,
     "fanout": fanout,
     "repeat": repeat,
+    "stall": stall,
 }
