@@ -19,11 +19,11 @@ EMULATED = {
 }
 
 
-def cpu_backend(isa, dtype):
+def cpu_backend(isa, dtype, kind=CpuBackend):
     if isa in supported_builds():
-        return CpuBackend(dtype, isa, supported_builds()[isa])
+        return kind(dtype, isa, supported_builds()[isa])
     if isa in EMULATED and (build := emulated_build(isa)):
-        return CpuBackend(dtype, isa, build)
+        return kind(dtype, isa, build)
     return pytest.skip(f"the {isa} kernels can be neither run nor emulated here")
 
 

@@ -51,7 +51,9 @@ class Library:
         self._library = ctypes.CDLL(str(path))
         self.cpu_level = self._library.kvgrove_cpu_level
         self.threads = self._library.kvgrove_threads
+        self.has_vnni = self._library.kvgrove_has_vnni
         self.linear = self._declare("linear", "ppip")
+        self.fill_int8 = self._declare("fill_int8", "pppii")
         self.add_norm = self._declare("add_norm", "pppfiip")
         self.rotate_and_write = self._declare("rotate_and_write", "pipppppfpip")
         self.attend = self._declare("attend", "ppipp")

@@ -1,6 +1,7 @@
 // The C interface, which library.py loads. This file is compiled once for each instruction set.
 
 #include "attention.h"
+#include "int8.h"
 #include "linear.h"
 #include "norm.h"
 #include "pool.h"
@@ -35,6 +36,15 @@ KVGROVE_EXPORT void kvgrove_linear(const Matrix* matrix, const float* x, int row
   if (rows == 0) return;
   with_format(matrix->format,
               [&](auto format) { LinearKernel<decltype(format)>(*matrix, out).run(x, rows); });
+  int8::with_dot(matrix->format,
+                 [&](auto dot) { int8::Product<decltype(dot)>(*matrix, rows).run(x, out); });
+}
+
+KVGROVE_EXPORT int kvgrove_has_vnni() { return int8::has_vnni(); }
+
+KVGROVE_EXPORT void kvgrove_fill_int8(const Matrix* matrix, const float* rows, const float* bias,
+                                      int first, int count) {
+  int8::fill(*matrix, rows, bias, first, count);
 }
 
 KVGROVE_EXPORT void kvgrove_add_norm(float* residual, const float* update, const float* weight,
