@@ -22,10 +22,17 @@ class Open(Struct, frozen=True, tag=True):
 
 
 class Advance(Struct, frozen=True, tag=True):
-    """Answered with the mask for the token after this one."""
+    """Answered with the mask for the token after these."""
 
     sequence_id: int
-    token_id: int
+    token_ids: list[int]
+
+
+class Explore(Struct, frozen=True, tag=True):
+    """Answered with DraftMasks. The sequence stays where it is."""
+
+    sequence_id: int
+    draft: tuple[int, ...]
 
 
 class Close(Struct, frozen=True, tag=True):
@@ -36,11 +43,17 @@ class Forget(Struct, frozen=True, tag=True):
     tenant_id: str | None  # None is all
 
 
-class Mask(Struct, frozen=True):
+class Mask(Struct, frozen=True, tag=True):
     sequence_id: int
     bits: bytes  # one for each token that is allowed, lowest first
     error: str = ""  # the grammar cannot go on
     is_lost: bool = False  # the error is the process's, and not the grammar's
 
 
-Order = Open | Advance | Close | Forget
+class DraftMasks(Struct, frozen=True, tag=True):
+    sequence_id: int
+    draft: tuple[int, ...]
+    bits: list[bytes]  # the mask after each of its first tokens, as far as the grammar follows it
+
+
+Order = Open | Advance | Explore | Close | Forget

@@ -9,6 +9,7 @@ Masks are then also computed while the model runs, and a crash in here spares al
 import os
 import sys
 import threading
+import time
 import traceback
 from collections import OrderedDict, deque
 from collections.abc import Iterator
@@ -20,7 +21,17 @@ import msgspec
 from llguidance import LLMatcher, LLTokenizer
 
 from kvgrove.engine.detokenizer import Detokenizer
-from kvgrove.engine.grammar_messages import Advance, Close, Forget, Mask, Open, Order, Setup
+from kvgrove.engine.grammar_messages import (
+    Advance,
+    Close,
+    DraftMasks,
+    Explore,
+    Forget,
+    Mask,
+    Open,
+    Order,
+    Setup,
+)
 from kvgrove.guidance import compile_grammar, token_trie
 from kvgrove.protocol import Grammar
 
@@ -28,6 +39,8 @@ CACHED_GRAMMARS = 512
 CACHED_SOURCE_CHARS = 8 * 1024 * 1024
 # Of text that a grammar forces, only the first token is needed.
 _FORCED_BYTES = 128
+# Of processor time, after which a draft gets no more masks. Other sequences wait for theirs.
+_EXPLORING_SECONDS = 0.01
 
 
 class GrammarCache:
@@ -79,8 +92,13 @@ class _Follower:
         if isinstance(order, Advance):
             matcher = self._matchers[order.sequence_id]
             assert matcher is not None
-            matcher.consume_token(order.token_id)
+            matcher.consume_tokens(order.token_ids)
             return self._send_mask(order.sequence_id, matcher)
+        if isinstance(order, Explore):
+            # One that was lost with an earlier process is unknown here.
+            matcher = self._matchers.get(order.sequence_id)
+            bits = [] if matcher is None else _masks_along(matcher, order.draft)
+            return self._send(DraftMasks(order.sequence_id, order.draft, bits))
         with self._state:
             match order:
                 case Open():
@@ -128,9 +146,27 @@ class _Follower:
     def _send_mask(self, sequence_id: int, matcher: LLMatcher) -> None:
         bits = matcher.compute_bitmask()
         error = matcher.get_error().partition("\n")[0][:300]
-        mask = Mask(sequence_id, b"" if error else bits, error)
+        self._send(Mask(sequence_id, b"" if error else bits, error))
+
+    def _send(self, answer: Mask | DraftMasks) -> None:
         with self._sending:
-            self._connection.send_bytes(msgspec.msgpack.encode(mask))
+            self._connection.send_bytes(msgspec.msgpack.encode(answer))
+
+
+def _masks_along(matcher: LLMatcher, draft: tuple[int, ...]) -> list[bytes]:
+    """They come from a copy, since a matcher never recovers from an error."""
+    deadline = time.thread_time() + _EXPLORING_SECONDS
+    matcher = matcher.deep_copy()
+    masks = []
+    for token_id in draft:
+        matcher.consume_token(token_id)
+        bits = matcher.compute_bitmask()
+        if matcher.is_error():
+            break
+        masks.append(bits)
+        if time.thread_time() > deadline:
+            break
+    return masks
 
 
 def model_trie(setup: Setup) -> LLTokenizer:

@@ -98,7 +98,7 @@ class DecodeGraphs:
         """The step filled up to a graph's size, or None if no graph can run it."""
         bucket = bisect_left(self._sizes, len(chunks))
         if bucket == len(self._sizes) or not all(
-            chunk.samples and len(chunk.token_ids) == 1 for chunk in chunks
+            chunk.samples and len(chunk.token_ids) == 1 and not chunk.draft for chunk in chunks
         ):
             return None
         return chunks + [self._padding] * (self._sizes[bucket] - len(chunks))

@@ -36,6 +36,8 @@ class Chunk(Struct, array_like=True, gc=False):
     move: Move | None = None  # ends at `start`. Moves run after the copies and before any chunk
     # Its one token is a stand-in for what the step before is sampling in this row.
     awaited_row: int | None = None
+    # Guesses at the tokens from `stop` on. Each is computed and samples, and none is scheduled.
+    draft: tuple[int, ...] = ()
 
     @property
     def stop(self) -> int:
@@ -44,7 +46,7 @@ class Chunk(Struct, array_like=True, gc=False):
     @property
     def new_tokens(self) -> int:
         """How many positions get their KV."""
-        return len(self.token_ids) + (self.move.tokens if self.move else 0)
+        return len(self.token_ids) + len(self.draft) + (self.move.tokens if self.move else 0)
 
 
 class Plan(Struct):

@@ -55,7 +55,7 @@ class Runner:
 
     @torch.inference_mode()
     def sample(self, draws: Sequence[Draw]) -> Samples:
-        """On the leader, once after each `forward`, with a draw for each chunk that samples."""
+        """On the leader, once after each `forward`, with a draw for each row that samples."""
         samples = Samples(self._logits, draws)
         self._logits, self._sampled_ids = torch.empty(0), samples.token_ids
         return samples
