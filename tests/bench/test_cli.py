@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from kvgrove.bench.cli import bench
+from kvgrove.bench.workloads import WORKLOADS
 from tests.api.calls import bearer
 from tests.bench.scripted_server import scripted_server
 from tests.serving import serve
@@ -32,7 +33,8 @@ def test_targets_alternate_and_see_the_same_fresh_prompts(run):
     seen = []
     with scripted_server(seen=seen) as a, scripted_server(seen=seen) as b:
         targets = ["--target", f"[/a]={a.url}", "--target", f"b={b.url}/v1/"]
-        result = run(*targets, "--repeats", 2, "--json")
+        workloads = [name for name in WORKLOADS if name not in ("copy", "prose")]
+        result = run(*workloads, *targets, "--repeats", 2, "--json")
     report = json.loads(result.stdout)
     assert sorted(map(str, a.chats())) == sorted(map(str, b.chats()))
     assert len(set(first_lines(a))) == 1 + 2 * (3 + 1 + 2 + 1 + 1 + 7)

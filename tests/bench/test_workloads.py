@@ -5,7 +5,7 @@ import pytest
 from kvgrove.bench.dedup import turns_of
 from kvgrove.bench.errors import BenchError
 from kvgrove.bench.material import Ruler, generate, read_mt_bench, read_tau_bench
-from kvgrove.bench.workloads import Script, agents, chat, cold, fanout
+from kvgrove.bench.workloads import Script, agents, chat, cold, copy, fanout, prose
 from tests.vocabularies import save_tokenizer
 
 CALL = {"id": "1", "function": {"name": "find", "arguments": "{}"}}
@@ -67,6 +67,15 @@ def test_fanout_primes_the_prefix_that_eight_questions_share(script):
     assert len({request.messages[0]["content"] for request in requests}) == 1
     assert len({request.messages[1]["content"] for request in requests}) == 9
     assert scenario.concurrency == 8
+
+
+@pytest.mark.parametrize("workload", [copy, prose])
+def test_speculation_is_measured_on_distinct_replies_that_end_by_themselves(script, workload):
+    alone, together = workload(script)
+    assert (alone.concurrency, together.concurrency, len(together.conversations)) == (1, 8, 8)
+    requests = [request for (request,) in alone.conversations + together.conversations]
+    assert len({request.messages[0]["content"] for request in requests}) == 12
+    assert not any(request.ignore_eos for request in requests)
 
 
 def test_recorded_tools_travel_as_text(data, ruler):

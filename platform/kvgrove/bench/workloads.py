@@ -1,12 +1,14 @@
 """The traffic of each workload, as plain data that every target is sent alike."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, cycle, islice
 from typing import Literal
 
 from kvgrove.bench.errors import BenchError
 from kvgrove.bench.material import Material, Message, Ruler
+from kvgrove.bench.records import editing_task
 
 TENANTS = 3
 _TOPICS = ("changes", "refunds", "payments", "limits", "fees", "records", "mistakes", "delays")
@@ -155,11 +157,43 @@ def stall(script: Script) -> list[Scenario]:
     return [Scenario("stall", ("total_tokens_per_second",), [prompts], streams=streams)]
 
 
+def copy(script: Script) -> list[Scenario]:
+    rng = random.Random(f"{script.seed} {script.repeat}")
+    tasks = (editing_task(number, rng) for number in count(script.repeat))
+    return _alone_and_together("copy", script, tasks, most_tokens=256)
+
+
+def prose(script: Script) -> list[Scenario]:
+    openers = script.material.questions[::2]  # the others are follow-ups
+    shuffled = random.Random(f"{script.seed} {script.repeat}").sample(openers, len(openers))
+    if not shuffled:
+        raise BenchError("prose needs a question, and --questions has none.")
+    return _alone_and_together("prose", script, cycle(shuffled), most_tokens=128)
+
+
+def _alone_and_together(
+    name: str, script: Script, prompts: Iterator[str], most_tokens: int
+) -> list[Scenario]:
+    """Replies end by themselves. Past its end a model soon loops, which flatters speculation."""
+    alone, together = (1, 4) if script.quick else (4, 8)
+    requests = [
+        [Request([{"role": "user", "content": prompt}], most_tokens, ignore_eos=False)]
+        for prompt in islice(prompts, alone + together)
+    ]
+    rates: tuple[Headline, ...] = ("output_tokens_per_second", "decode_tokens_per_second")
+    return [
+        Scenario(name, rates, requests[:alone]),
+        Scenario(f"{name}-{together}", rates, requests[alone:], together),
+    ]
+
+
 WORKLOADS: dict[str, Callable[[Script], list[Scenario]]] = {
     "agents": agents,
     "chat": chat,
     "cold": cold,
+    "copy": copy,
     "fanout": fanout,
+    "prose": prose,
     "repeat": repeat,
     "stall": stall,
 }
