@@ -1,5 +1,6 @@
 """The messages between the gateway and a worker. They travel in batches, as msgpack lists."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
@@ -13,9 +14,11 @@ from kvgrove_radix.rules import Rules
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 KVType = Literal["auto", "fp8"]
 Kernels = Literal["auto", "reference", "cpu", "triton"]
+SchedulingPolicy = Literal["fair", "fcfs"]
 # `no_room`: the prompt cannot fit beside pins and other tenants' reserves, even if nothing ran.
 # `too_complex`: its grammar ran into a limit of llguidance's.
-FinishReason = Literal["stop", "length", "cancelled", "no_room", "too_complex", "error"]
+# `too_late`: not even its first token could have come before its deadline, so nothing ran.
+FinishReason = Literal["stop", "length", "cancelled", "no_room", "too_complex", "too_late", "error"]
 # A chat reply shows these even where they are special tokens: the gateway parses them.
 REPLY_MARKERS = (
     *("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
@@ -36,6 +39,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_model_len: int | None = None
     max_num_batched_tokens: int | None = None
     max_num_seqs: int | None = None
+    target_itl_ms: float | None = None
+    scheduling_policy: SchedulingPolicy = "fair"
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     kv_cache_dtype: KVType = "auto"
@@ -98,6 +103,14 @@ class Caching(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return Namespace(tenant_id, self.salt, self.blends)
 
 
+class Urgency(Struct, frozen=True, array_like=True):
+    """A higher priority goes first."""
+
+    tenant_priority: int = 0
+    priority: int = 0  # among its tenant's own
+    deadline_seconds: float = math.inf  # from now
+
+
 class Submit(Struct, frozen=True, tag=True):
     """Start one sequence. A request with `n` choices is `n` sequences, which share their prompt."""
 
@@ -109,6 +122,7 @@ class Submit(Struct, frozen=True, tag=True):
     # A chat reply starts a new text; a completion continues its prompt, leading space included.
     continues_prompt: bool = False
     choice: int = 0  # only a prompt's first counts toward the hit rate
+    urgency: Urgency = Urgency()
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -193,6 +207,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     capacity_tokens: int
     max_num_batched_tokens: int
     max_num_seqs: int
+    target_itl_ms: float | None = None  # None with chunking off
     kv_cache_dtype: KVType = "auto"
     tensor_parallel_size: int = 1  # `device` and `kernels` are those of rank 0
     notes: tuple[str, ...] = ()  # what the operator should know, such as a fallback that was taken

@@ -17,7 +17,7 @@ from typing import Any, Literal, get_args
 
 from kvgrove.errors import StartError
 from kvgrove.models.sharding import MAX_RANKS
-from kvgrove.protocol import DType, EngineSettings, Kernels, KVType
+from kvgrove.protocol import DType, EngineSettings, Kernels, KVType, SchedulingPolicy
 from kvgrove.tomlfile import read_toml
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules
@@ -195,6 +195,17 @@ class Settings:
         None,
         _integer(1, 65536),
         "The most sequences that run at once. Default: 64 on a CPU, 256 on a GPU.",
+    )
+    target_itl_ms: float | None = _setting(
+        None,
+        _number("a number of milliseconds from 1 to 3600000", 1, 3_600_000),
+        "The time between a stream's tokens that prompt chunks are sized to keep. "
+        "Default: 250 on a CPU, 100 on a GPU.",
+    )
+    scheduling_policy: SchedulingPolicy = _setting(
+        "fair",
+        _choice(*get_args(SchedulingPolicy)),
+        "The order of prompts: by share, lane and priority, or first come first served.",
     )
     preemption_mode: str = _setting(
         "recompute", _choice("recompute"), "How a sequence that lost its pages gets them back."

@@ -18,6 +18,7 @@ class Reply:
 class Driver:
     def __init__(self, folder, **settings):
         settings.setdefault("kv_cache_tokens", 8192)
+        settings.setdefault("target_itl_ms", 3_600_000)  # steps must not depend on the machine
         self.engine = load_engine(EngineSettings(model_folder=str(folder), **settings))
         self.replies = {}
         self._ids = count()

@@ -13,7 +13,7 @@ import msgspec
 from kvgrove.engine.plan import Plan
 from kvgrove.engine.scheduler import Limits, Scheduler
 from kvgrove.engine.sequence import Sequence
-from kvgrove.protocol import Caching
+from kvgrove.protocol import Caching, Urgency
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.node import OPERATOR, Namespace
 from kvgrove_radix.rules import Rules
@@ -33,9 +33,10 @@ class FakeEngine:
         chunked=True,
         kind=PrefixCache,
         overlaps=False,
+        **limits,
     ):
         self.cache = kind(pages, page_tokens, Rules())
-        self.scheduler = Scheduler(self.cache, Limits(step_tokens, slots, chunked))
+        self.scheduler = Scheduler(self.cache, Limits(step_tokens, slots, chunked, **limits))
         self.store = [[None] * page_tokens for _ in range(pages)]
         self.live = {}  # id -> (sequence, max_tokens)
         self.forward_tokens = 0
@@ -45,9 +46,10 @@ class FakeEngine:
         self.on_read = lambda reader, writer: None
         self._ids = count()
 
-    def submit(self, prompt, max_tokens=1, namespace=TENANT, **caching):
+    def submit(self, prompt, max_tokens=1, namespace=TENANT, urgency=None, **caching):
         tokens, caching = as_tokens(prompt), Caching(**caching)
         sequence = Sequence(next(self._ids), namespace, tokens, max_tokens, caching)
+        sequence.urgency = urgency or Urgency()
         self.live[sequence.id] = (sequence, max_tokens)
         self.scheduler.add(sequence)
         return sequence

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+from kvgrove.protocol import Urgency
 from kvgrove_radix.cache import NoPrefixCache, PrefixCache
 from kvgrove_radix.node import Namespace
 from tests.engine.fake_model import FakeEngine
@@ -23,6 +24,7 @@ def run_random_traffic(seed, page_tokens, seen):
         chunked=rng.random() < 0.85,
         kind=PrefixCache if rng.random() < 0.9 else NoPrefixCache,
         overlaps=seed % 2,
+        policy="fair" if seed % 5 else "fcfs",
     )
     history, cached_on_arrival = [], {}
 
@@ -35,7 +37,9 @@ def run_random_traffic(seed, page_tokens, seen):
         del prompt[total - 1 :]
         namespace = rng.choice(NAMESPACES)
         for _ in range(rng.choice([1, 1, 2])):
-            history.append(engine.submit(prompt, rng.randint(1, total - len(prompt)), namespace))
+            max_tokens = rng.randint(1, total - len(prompt))
+            urgency = Urgency(namespace.tenant_id == "b" and seed % 3, rng.choice([0, 0, 1]))
+            history.append(engine.submit(prompt, max_tokens, namespace, urgency))
             cached_on_arrival[history[-1]] = engine.cache.lookup(namespace, history[-1].tokens)
 
     def maybe_cancel(when):
@@ -164,7 +168,7 @@ def test_an_uncached_request_is_not_starved_by_cached_ones(pages, slots):
     for _ in range(3):
         flood()
     uncached = engine.submit(range(1000, 1160))
-    for _ in range(45):
+    for _ in range(90):
         flood()
     assert uncached.output_tokens == 1
 
@@ -219,5 +223,5 @@ def test_with_chunking_off_a_prompt_runs_whole():
     engine = FakeEngine(step_tokens=8, chunked=False)
     engine.submit(range(40))
     engine.submit(range(100, 106))
-    assert [len(chunk.token_ids) for chunk in engine.step().chunks] == [40]
     assert [len(chunk.token_ids) for chunk in engine.step().chunks] == [6]
+    assert [len(chunk.token_ids) for chunk in engine.step().chunks] == [40]

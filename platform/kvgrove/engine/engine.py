@@ -45,6 +45,8 @@ _IDLE_SECONDS = 0.005
 _MASK_SECONDS = 0.02
 # A mask takes milliseconds. A grammar process that owes one for this long is stuck.
 _PATIENCE_SECONDS = 30
+# A deadline that is further off than this is not worth a forecast.
+_FORESEEN_SECONDS = 600
 
 
 class _Late(NamedTuple):
@@ -102,7 +104,7 @@ class Engine:
             return
         self._generations[submit.sequence_id] = generation
         if (grammar := submit.sampling.grammar) is None:
-            self._scheduler.add(generation.sequence)
+            self._queue(generation, now)
         else:
             self._scheduler.open(generation.sequence)
             self._grammars.open(submit.sequence_id, submit.tenant_id, grammar)
@@ -128,6 +130,7 @@ class Engine:
                 else:
                     self._generations[chunk.sequence_id].mark_scheduled(now)
                     self._forward_tokens += chunk.new_tokens
+            self._scheduler.pacer.began(plan.chunks, now)
             self._announce(plan)
             self._runner.forward(plan)
         self._commit()
@@ -176,6 +179,13 @@ class Engine:
         self._scheduler.cache.advance(now)
         return now
 
+    def _queue(self, generation: Generation, now: float) -> None:
+        self._scheduler.add(generation.sequence)
+        if (left_seconds := generation.deadline_at - now) < _FORESEEN_SECONDS:
+            seconds = self._scheduler.least_wait_seconds(generation.sequence)
+            if seconds > max(left_seconds, 0):
+                self._emit(generation.abort("too_late", now, f"{seconds:.3g} seconds or more"))
+
     def _queue_compiled(self) -> None:
         if not self._compiling:
             return
@@ -187,7 +197,7 @@ class Engine:
                 self._fail(generation, mask, self._advance())
             else:
                 del self._compiling[sequence_id]
-                self._scheduler.add(generation.sequence)
+                self._queue(generation, self._advance())
 
     def _hear_grammars(self) -> None:
         is_idle = len(self._compiling) + len(self._late) >= len(self._generations)
@@ -245,7 +255,7 @@ class Engine:
             elif flight.chunk.stop == len(flight.sequence.tokens):
                 warmed.append(key)
         self._scheduler.commit(new_tokens)
-        now = self._advance()
+        self._scheduler.pacer.ended(now := self._advance())
         for key, sampled in zip(new_tokens, drawn, strict=True):
             if (generation := self._generations[key]).has_grammar:
                 self._accept_guided(generation, sampled, now)

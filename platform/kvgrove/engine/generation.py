@@ -23,6 +23,8 @@ class Generation:
             submit.sampling.max_tokens,
             submit.caching,
             counts_hits=submit.choice == 0,
+            urgency=submit.urgency,
+            runs_to_limit=submit.sampling.ignore_eos,
         )
         sampling = submit.sampling
         self._most_tokens = len(submit.prompt) + sampling.max_tokens
@@ -35,6 +37,7 @@ class Generation:
             () if sampling.ignore_eos and sampling.grammar is None else eos_token_ids
         )
         self._submitted_at = now
+        self.deadline_at = now + submit.urgency.deadline_seconds
         self._scheduled_at: float | None = None
         self._first_token_at: float | None = None
 

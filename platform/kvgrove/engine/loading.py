@@ -99,6 +99,9 @@ def load_engine(
         capacity_tokens=pages * page_tokens,
         max_num_batched_tokens=limits.step_tokens,
         max_num_seqs=limits.running_sequences,
+        target_itl_ms=round(limits.target_itl_seconds * 1000, 3)
+        if limits.chunked_prefill
+        else None,
         kv_cache_dtype=settings.kv_cache_dtype,
         tensor_parallel_size=settings.tensor_parallel_size,
         notes=tuple(notes),

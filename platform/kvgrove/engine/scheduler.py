@@ -1,37 +1,39 @@
-"""Which tokens run in the next step. Integers only: no tensors, text or clocks.
+"""Which tokens run in the next step. No tensors, text or clock of its own.
 
-One token budget covers the step. Decodes go first. Of what is left, the oldest prompt gets half,
-which bounds every wait, and the rest goes to the prompts with the least to compute.
+One token budget covers the step. Decodes go first. Prompts get what is left of the tokens, and of
+the time that `pacing` allows, in the turns that `order` gives them.
 
 A sequence is admitted with pages for all the tokens it has, so only a decode can run out of
-memory. It then preempts the youngest sequence that stands in its way, whose KV stays cached for
-as long as it can. A tenant inside its reserve preempts borrowers, at admission too.
-When all sequence slots are taken, a tenant with few preempts the tenant with the most.
+memory. It then preempts a sequence that stands in its way, whose KV stays cached for as long as it
+can. A tenant inside its reserve preempts borrowers, at admission too. `slots` says who yields.
 """
 
+import math
 from bisect import insort
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
-from operator import attrgetter
 
 from msgspec import Struct
 
 from kvgrove.engine.blending import moves_ahead, offer_segments
-from kvgrove.engine.draft import Draft
+from kvgrove.engine.order import FairOrder, FirstCome, Order, by_arrival
+from kvgrove.engine.pacing import Pacer
 from kvgrove.engine.plan import Chunk, Plan
 from kvgrove.engine.sequence import Sequence
+from kvgrove.engine.slots import FullSlots, first_to_yield
+from kvgrove.engine.worksheet import Worksheet
+from kvgrove.protocol import SchedulingPolicy
 from kvgrove_radix.accounts import Account, Shortage
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.claims import Handle
 from kvgrove_radix.node import OPERATOR
 
-# How far into the queue a step looks, so that planning does not slow down with the backlog.
-LOOKAHEAD_SEQUENCES = 128
-LOOKAHEAD_PER_TENANT = 64
-
-_by_arrival = attrgetter("arrival")
+# How much of the queue a forecast looks at, and how much of what it finds it believes.
+_FORECAST_SEQUENCES = 256
+_FORECAST_TRUST = 0.75
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Limits:
     step_tokens: int
     running_sequences: int
     chunked_prefill: bool = True
+    target_itl_seconds: float = math.inf
+    policy: SchedulingPolicy = "fair"
 
 
 class Flight(Struct, gc=False):
@@ -70,6 +74,11 @@ class Scheduler:
         self.stranded: list[Sequence] = []
         self.preemptions = 0
         self.in_flight: deque[list[Flight]] = deque()  # by step, oldest first
+        self.pacer = Pacer(limits.target_itl_seconds, limits.step_tokens)
+        self._order: Order = (
+            FairOrder(cache, limits.step_tokens) if limits.policy == "fair" else FirstCome()
+        )
+        self._lacks_pages = False  # for a prompt, in the last plan
         self._arrivals = count()
 
     def open(self, sequence: Sequence) -> None:
@@ -86,7 +95,25 @@ class Scheduler:
         """Queue a sequence, and open it unless that has been done."""
         if sequence.arrival is None:
             self.open(sequence)
-        insort(self.waiting, sequence, key=_by_arrival)
+        insort(self.waiting, sequence, key=by_arrival)
+        sequence.measure(self.cache)
+        self._order.queued(sequence)
+        self.pacer.arrived(sequence.namespace.tenant_id, self.cache.pool.clock.seconds)
+
+    def least_wait_seconds(self, newcomer: Sequence) -> float:
+        """A low estimate of the time to the first token of one that has just been added."""
+        start = len(newcomer.tokens) - newcomer.uncached_tokens
+        own = slice(start, start + self.cache.page_tokens)
+        prompts = self._prefilling()
+        for each in prompts:
+            each.measure(self.cache)
+        others = (
+            each
+            for each in prompts + self.waiting[:_FORECAST_SEQUENCES]
+            if each.namespace != newcomer.namespace or each.tokens[own] != newcomer.tokens[own]
+        )
+        tokens = _FORECAST_TRUST * self._order.tokens_ahead(newcomer, others)
+        return (tokens + newcomer.uncached_tokens) * self.pacer.least_token_seconds
 
     def end(self, sequence: Sequence) -> None:
         """Drop a sequence, finished or not."""
@@ -95,20 +122,23 @@ class Scheduler:
             for queue in (self.stranded, self.waiting):
                 if sequence in queue:
                     queue.remove(sequence)
+                    self._order.ended(sequence)
             self.cache.close(sequence.claim)
         else:
             self._release(sequence)
+            self._order.ended(sequence)
 
     def plan(self) -> Plan:
-        draft = Draft(self.limits.step_tokens)
-        self._plan_decodes(draft)
-        self._plan_prompts(draft)
-        flights = [self._flight(sequence, tokens) for sequence, tokens in draft.grants.items()]
+        sheet = Worksheet(self.limits.step_tokens)
+        self._plan_decodes(sheet)
+        self._order.decoded(sheet.grants)
+        self._plan_prompts(sheet)
+        flights = [self._flight(sequence, tokens) for sequence, tokens in sheet.grants.items()]
         if flights:
             self.in_flight.append(flights)
             for row, flight in enumerate([each for each in flights if each.chunk.samples]):
                 flight.sequence.awaited_row = row
-        return Plan(draft.copies, [flight.chunk for flight in flights])
+        return Plan(sheet.copies, [flight.chunk for flight in flights])
 
     def commit(self, new_tokens: Mapping[int, list[int]]) -> None:
         """Record that the oldest step in flight has run, and what it sampled by sequence id.
@@ -155,120 +185,110 @@ class Scheduler:
         sequence.schedule(chunk)
         return Flight(sequence, handle, chunk)
 
-    def _plan_decodes(self, draft: Draft) -> None:
+    def _plan_decodes(self, sheet: Worksheet) -> None:
         page_tokens = self.cache.page_tokens
         for sequence in list(self.running):
-            if not draft.budget_tokens:
+            if not sheet.budget_tokens:
                 break
             has_slot = sequence.scheduled_tokens % page_tokens
-            if sequence.decodes and (has_slot or self._make_room(draft, sequence)):
-                draft.grants[sequence] = 1
-                draft.budget_tokens -= 1
+            if sequence.decodes and (has_slot or self._make_room(sheet, sequence)):
+                sheet.grants[sequence] = 1
+                sheet.budget_tokens -= 1
 
-    def _make_room(self, draft: Draft, sequence: Sequence) -> bool:
+    def _make_room(self, sheet: Worksheet, sequence: Sequence) -> bool:
         """Get a slot for the newest token. Returns False if the sequence sits out or yields."""
         handle = _handle(sequence)
         held_pages = len(handle.pages)
         while shortage := self.cache.grow(handle, sequence.scheduled_tokens + 1):
             if sequence.awaited_row is not None:
                 return False  # the token in flight may be its last, and must not be lost
-            victim = self._in_the_way(draft, sequence.claim.account, shortage) or sequence
-            self._preempt(draft, victim)
+            victim = self._in_the_way(sheet, sequence.claim.account, shortage) or sequence
+            self._preempt(sheet, victim)
             if victim is sequence:
                 return False
         sequence.note_pages(handle.pages, held_pages)
         return True
 
-    def _in_the_way(self, draft: Draft, needy: Account, shortage: Shortage) -> Sequence | None:
-        """The youngest running sequence whose pages would relieve the shortage."""
-        for sequence in reversed(self.running):
-            account = sequence.claim.account
+    def _in_the_way(self, sheet: Worksheet, needy: Account, shortage: Shortage) -> Sequence | None:
+        """The first to yield of the running sequences whose pages would relieve the shortage."""
+
+        def helps(account: Account) -> bool:
             match shortage:
                 case Shortage.OWN:
-                    helps = account is needy
+                    return account is needy
                 case Shortage.REMAINDER:
-                    helps = account.in_remainder
+                    return account.in_remainder
                 case Shortage.OWED:
-                    helps = account.is_debtor
+                    return account.is_debtor
                 case Shortage.POOL:
-                    helps = account.is_debtor or account is needy
-            if helps and sequence not in draft.admitted:
-                return sequence
-        return None
+                    return account.is_debtor or account is needy
 
-    def _plan_prompts(self, draft: Draft) -> None:
-        if not draft.budget_tokens:
+        return first_to_yield(
+            [s for s in self.running if helps(s.claim.account) and s not in sheet.admitted]
+        )
+
+    def _prefilling(self) -> list[Sequence]:
+        return [each for each in self.running if len(each.tokens) > each.scheduled_tokens + 1]
+
+    def _plan_prompts(self, sheet: Worksheet) -> None:
+        prefilling, chunked = self._prefilling(), self.limits.chunked_prefill
+        if sheet.is_full or not (prefilling or self.waiting):
             return
-        prefilling = [each for each in self.running if len(each.tokens) > each.scheduled_tokens + 1]
-        prompts = sorted(prefilling + self._candidates(), key=_by_arrival)
-
-        for sequence in prompts:
-            if runner := self._runner_for(draft, sequence):
-                half = -(-draft.budget_tokens // 2)
-                draft.grant(runner, half if self.limits.chunked_prefill else runner.pending_tokens)
-                break
-
-        uncached_tokens = {
-            sequence: sequence.pending_tokens if sequence.handle else self._uncached(sequence)
-            for sequence in prompts
-            if sequence.handle or self._may_admit(draft, sequence)
-        }
-        for sequence in sorted(uncached_tokens, key=uncached_tokens.__getitem__):
-            if draft.budget_tokens <= 0:
-                break
-            fits = self.limits.chunked_prefill or uncached_tokens[sequence] <= draft.budget_tokens
-            if fits and (runner := self._runner_for(draft, sequence)):
-                draft.grant(runner, draft.budget_tokens)
-
-    def _candidates(self) -> list[Sequence]:
-        """The waiting sequences that this step considers: the oldest few of each tenant."""
-        if not self.waiting:
-            return []
-        slots = self._slots_by_tenant()
-        is_full = len(self.running) >= self.limits.running_sequences
-        most_slots = max(slots.values(), default=0)
-        tenants = len({sequence.namespace.tenant_id for sequence in self.waiting}) or 1
-        # Tenants that wait at their caps must not hide the others.
-        most_taken = min(max(LOOKAHEAD_SEQUENCES // tenants, 1), LOOKAHEAD_PER_TENANT)
-        taken: Counter[str] = Counter()
-        candidates = []
-        for sequence in self.waiting:
-            tenant_id = sequence.namespace.tenant_id
-            has_claim = not is_full or slots[tenant_id] + 1 < most_slots
-            if has_claim and taken[tenant_id] < most_taken:
-                taken[tenant_id] += 1
-                candidates.append(sequence)
-                if len(candidates) == LOOKAHEAD_SEQUENCES:
+        if chunked:
+            now = self.cache.pool.clock.seconds
+            sheet.prompt_seconds = self.pacer.prompt_seconds(sheet.grants, now)
+        lacks_slots = len(self.running) + len(self.waiting) > self.limits.running_sequences
+        is_crowded, may_admit = lacks_slots or self._lacks_pages, partial(self._may_admit, sheet)
+        for sequence in self._order.turns(prefilling, self.waiting, is_crowded, may_admit):
+            if not chunked and sheet.has_prompt:
+                sequence.measure(self.cache)
+                if sequence.uncached_tokens > sheet.budget_tokens:
                     break
-        return candidates
+            runner = self._runner_for(sheet, sequence)
+            if runner is None or runner in sheet.grants or runner.pending_tokens <= 0:
+                continue
+            if chunked:
+                self._order.granted(runner, sheet.grant_chunk(runner, self.pacer))
+            else:
+                self._order.granted(runner, sheet.grant(runner, runner.pending_tokens))
+            if sheet.is_full:
+                break
+        self._lacks_pages = not sheet.may_borrow
 
-    def _uncached(self, sequence: Sequence) -> int:
-        return len(sequence.tokens) - self.cache.lookup(sequence.namespace, sequence.tokens)
-
-    def _runner_for(self, draft: Draft, sequence: Sequence) -> Sequence | None:
+    def _runner_for(self, sheet: Worksheet, sequence: Sequence) -> Sequence | None:
         """Who gets this sequence's turn: itself, admitted if need be, or the one it waits for."""
         if sequence.handle is not None:
             return sequence
-        if not self._may_admit(draft, sequence):
+        if not self._may_admit(sheet, sequence):
             return None
-        return self._leader_of(sequence) or (sequence if self._admit(draft, sequence) else None)
+        return self._leader_of(sequence) or (sequence if self._admit(sheet, sequence) else None)
 
-    def _may_admit(self, draft: Draft, sequence: Sequence) -> bool:
-        return draft.may_admit(sequence.claim.account) and sequence not in self.stranded
+    def _may_admit(self, sheet: Worksheet, sequence: Sequence) -> bool:
+        return (
+            sheet.may_admit(sequence.claim.account)
+            and sequence not in self.stranded
+            and (self._has_free_slot or self._displaced_by(sheet, sequence) is not None)
+        )
 
-    def _admit(self, draft: Draft, sequence: Sequence) -> bool:
-        displaced = None
-        if len(self.running) >= self.limits.running_sequences:
-            displaced = self._slot_owed_to(draft, sequence.namespace.tenant_id)
-            if displaced is None:
-                return False
-        if (handle := self._acquire(draft, sequence)) is None:
+    @property
+    def _has_free_slot(self) -> bool:
+        return len(self.running) < self.limits.running_sequences
+
+    def _displaced_by(self, sheet: Worksheet, sequence: Sequence) -> Sequence | None:
+        if sheet.full_slots is None:
+            sheet.full_slots = FullSlots(self.running, sheet.admitted)
+        return self._order.displaced_by(sequence, sheet.full_slots)
+
+    def _admit(self, sheet: Worksheet, sequence: Sequence) -> bool:
+        displaced = None if self._has_free_slot else self._displaced_by(sheet, sequence)
+        if (handle := self._acquire(sheet, sequence)) is None:
             return False
-        if displaced is not None and len(self.running) >= self.limits.running_sequences:
-            self._preempt(draft, displaced)
+        if displaced is not None and not self._has_free_slot:
+            self._preempt(sheet, displaced)
         if handle.copy is not None:
-            draft.copies.append(handle.copy)
-        draft.admitted.add(sequence)
+            sheet.copies.append(handle.copy)
+        sheet.admitted.add(sequence)
+        sheet.full_slots = None
         sequence.handle = handle
         sequence.note_pages(handle.pages, 0)
         sequence.computed_tokens = sequence.scheduled_tokens = handle.matched_tokens
@@ -281,42 +301,29 @@ class Scheduler:
                 sequence.claim.account.prompt_tokens += sequence.prompt_tokens
                 sequence.claim.account.hit_tokens += handle.matched_tokens
         self.waiting.remove(sequence)
-        insort(self.running, sequence, key=_by_arrival)
+        insort(self.running, sequence, key=by_arrival)
         return True
 
-    def _acquire(self, draft: Draft, sequence: Sequence) -> Handle | None:
+    def _acquire(self, sheet: Worksheet, sequence: Sequence) -> Handle | None:
         claim, tokens = sequence.claim, sequence.tokens
         while True:
             # Leave each running sequence a page to decode into, or the newcomer is soon preempted.
-            got = self.cache.acquire(claim, tokens, leaves_room=True, borrows=draft.may_borrow)
+            got = self.cache.acquire(claim, tokens, leaves_room=True, borrows=sheet.may_borrow)
             if isinstance(got, Handle):
                 return got
             if got is not Shortage.OWED or not (
-                borrower := self._in_the_way(draft, claim.account, got)
+                borrower := self._in_the_way(sheet, claim.account, got)
             ):
                 break
-            self._preempt(draft, borrower)
+            self._preempt(sheet, borrower)
         room_tokens = self.cache.room_tokens(sequence.namespace, tokens, claim.limit_pages)
         if room_tokens < len(tokens) or not self.running:
             self.waiting.remove(sequence)
             self.stranded.append(sequence)
         else:
-            draft.blocked.add(claim.account)
-            draft.shortages.add(got)
+            sheet.blocked.add(claim.account)
+            sheet.shortages.add(got)
         return None
-
-    def _slot_owed_to(self, draft: Draft, tenant_id: str) -> Sequence | None:
-        """The youngest sequence of the tenant with the most slots, if that is two or more ahead."""
-        slots = self._slots_by_tenant()
-        ((largest, most_slots),) = slots.most_common(1)
-        if slots[tenant_id] + 1 < most_slots:
-            for sequence in reversed(self.running):
-                if sequence.namespace.tenant_id == largest and sequence not in draft.admitted:
-                    return sequence
-        return None
-
-    def _slots_by_tenant(self) -> Counter[str]:
-        return Counter(sequence.namespace.tenant_id for sequence in self.running)
 
     def _leader_of(self, sequence: Sequence) -> Sequence | None:
         """A running prompt that is computing this one's next tokens, and is worth waiting for.
@@ -343,12 +350,14 @@ class Scheduler:
                 return leader
         return None
 
-    def _preempt(self, draft: Draft, sequence: Sequence) -> None:
-        draft.budget_tokens += draft.grants.pop(sequence, 0)
+    def _preempt(self, sheet: Worksheet, sequence: Sequence) -> None:
+        sheet.budget_tokens += sheet.grants.pop(sequence, 0)
+        sheet.full_slots = None
         self._release(sequence)
+        sequence.measure(self.cache)
         sequence.computed_tokens = sequence.scheduled_tokens = 0
         sequence.awaited_row = None
-        insort(self.waiting, sequence, key=_by_arrival)
+        insort(self.waiting, sequence, key=by_arrival)
         self.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:

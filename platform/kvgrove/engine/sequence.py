@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field
 
 from kvgrove.engine.plan import PAGE_NUMBER_BYTES, Chunk, page_table
-from kvgrove.protocol import Caching
+from kvgrove.protocol import Caching, Urgency
+from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.claims import Claim, Handle
 from kvgrove_radix.leases import PinRefusal
 from kvgrove_radix.node import Namespace
 from kvgrove_radix.removals import Loss
 from kvgrove_radix.tokens import Tokens
 
+SHORT_OUTPUT_TOKENS = 64
 _STAND_IN = [0]
 
 
@@ -28,9 +30,14 @@ class Sequence:
     max_output_tokens: int
     caching: Caching = field(default_factory=Caching)
     counts_hits: bool = True
+    urgency: Urgency = field(default_factory=Urgency)
+    runs_to_limit: bool = False  # no end token stops it
     prompt_tokens: int = field(init=False)
     claim: Claim = field(init=False)  # once the scheduler has it
     arrival: int | None = None  # rank among the scheduler's sequences; lower is older
+    queued_at_tokens: int = 0  # all that the engine had computed by then
+    uncached_tokens: int = 0  # as of the last `measure`
+    began_long: bool = False
     handle: Handle | None = None  # while running
     page_table: bytes = b""  # the handle's pages
     computed_tokens: int = 0
@@ -47,6 +54,13 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.tokens)
+
+    def measure(self, cache: PrefixCache) -> None:
+        """Work out what it has yet to compute before its next token."""
+        if self.handle is None:
+            self.uncached_tokens = len(self.tokens) - cache.lookup(self.namespace, self.tokens)
+        else:
+            self.uncached_tokens = self.pending_tokens
 
     def note_pages(self, pages: list[int], first: int) -> None:
         """The cache may have changed the handle's pages from `first` on."""
@@ -81,6 +95,11 @@ class Sequence:
         if self.awaited_row is None:
             return self.handle is not None and self.pending_tokens == 1
         return len(self.tokens) + 1 < self.prompt_tokens + self.max_output_tokens
+
+    @property
+    def is_long(self) -> bool:
+        """Its lane. One that was taken for short moves over once it has run on."""
+        return self.began_long or self.output_tokens > SHORT_OUTPUT_TOKENS
 
     @property
     def pending_tokens(self) -> int:

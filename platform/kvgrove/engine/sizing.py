@@ -39,11 +39,13 @@ def refusing_what_does_not_fit() -> Iterator[None]:
 
 
 def step_limits(settings: EngineSettings, device: torch.device) -> Limits:
-    step_tokens, sequences = (512, 64) if device.type == "cpu" else (8192, 256)
+    step_tokens, sequences, itl_ms = (512, 64, 250) if device.type == "cpu" else (8192, 256, 100)
     return Limits(
         settings.max_num_batched_tokens or step_tokens,
         settings.max_num_seqs or sequences,
         settings.enable_chunked_prefill,
+        (settings.target_itl_ms or itl_ms) / 1000,
+        settings.scheduling_policy,
     )
 
 
