@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+MAX_PRIORITY = 1000
+
 # The largest whole number that every JSON reader keeps exact.
 Count = Annotated[int, Meta(ge=0, le=2**53 - 1)]
 Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
@@ -34,6 +36,7 @@ class Terms(Quota, frozen=True, kw_only=True, forbid_unknown_fields=True):
     output_price: Price = 0.0
 
     weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] = 1.0
+    priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0  # higher goes first
     cache_reserved_tokens: Count = 0
     cache_max_tokens: Count | None = None
     cache_max_pinned_tokens: Count | None = None

@@ -100,6 +100,7 @@ def _neutral_request(body: ChatBody, terms: Terms) -> InferenceRequest:
         lease_seconds=longest(leases),
         end_user=body.safety_identifier or body.user,
         deadline_seconds=body.deadline_seconds,
+        priority=body.priority,
         system_fingerprint=body.system_fingerprint,
         spellings=_SPELLINGS | body.spellings | (_LEGACY_SPELLINGS if body.is_legacy else {}),
     )

@@ -60,6 +60,7 @@ def _neutral_request(body: CompletionBody) -> InferenceRequest:
         cache_store=body.cache_store,
         end_user=body.safety_identifier or body.user,
         deadline_seconds=body.deadline_seconds,
+        priority=body.priority,
         system_fingerprint=body.system_fingerprint,
         spellings={"top_logprobs": "logprobs", **body.spellings},
     )

@@ -66,6 +66,7 @@ class CommonBody(Struct, kw_only=True):
     user: str = ""
     safety_identifier: str = ""
     deadline_seconds: float | None = None
+    priority: int = 0
     system_fingerprint: str | None = None
 
     @property

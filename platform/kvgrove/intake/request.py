@@ -43,6 +43,7 @@ class InferenceRequest(Struct, frozen=True, kw_only=True):
     pin: str = ""  # pins the whole prompt under this name; only a warmup does
     end_user: str = ""  # the client's own name for one; only its hash is kept
     deadline_seconds: float | None = None
+    priority: int = 0  # among its tenant's own requests; higher goes first
     system_fingerprint: str | None = None  # the only checkpoint that may answer
     # The dialect's own names for fields, where they differ, so that errors use the client's words.
     spellings: dict[str, str] = {}

@@ -10,6 +10,7 @@ from kvgrove.intake.request import InferenceRequest, SamplingOptions
 from kvgrove.intake.tool_checks import check_tools
 from kvgrove.prompts.conversation import Conversation
 from kvgrove.protocol import ModelInfo, Sampling
+from kvgrove_tenants.terms import MAX_PRIORITY
 
 # Dividing logits by less than this can overflow, and the result is greedy in any case.
 _GREEDY_BELOW = 1e-5
@@ -22,6 +23,7 @@ def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) ->
     check_count(request.spelt("end_user"), request.end_user, limits.end_user_chars, "characters")
     if request.deadline_seconds is not None:
         check_deadline("deadline_seconds", request.deadline_seconds)
+    _check_range("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
     if request.system_fingerprint not in (None, info.checkpoint):
         raise Refusal(
             Cause.WRONG_CHECKPOINT,

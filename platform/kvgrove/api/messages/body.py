@@ -118,3 +118,4 @@ class MessagesBody(CountTokensBody, kw_only=True):
     cache_salt: str = ""
     cache_store: bool = True
     deadline_seconds: float | None = None
+    priority: int = 0

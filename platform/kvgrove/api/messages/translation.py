@@ -43,6 +43,7 @@ def request_to_run(body: MessagesBody, limits: Limits, terms: Terms) -> Inferenc
         lease_seconds=body.cache_control.seconds if body.cache_control else None,
         end_user=(body.metadata and body.metadata.user_id) or "",
         deadline_seconds=body.deadline_seconds,
+        priority=body.priority,
         spellings=_SPELLINGS,
     )
 

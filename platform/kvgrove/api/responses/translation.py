@@ -44,6 +44,7 @@ def neutral_request(draft: Draft, items: list[tuple[str, Item]]) -> InferenceReq
         lease_seconds=prompt_lease_seconds(body.prompt_cache_options, body.prompt_cache_retention),
         end_user=body.safety_identifier or body.user,
         deadline_seconds=body.deadline_seconds,
+        priority=body.priority,
         system_fingerprint=body.system_fingerprint,
         spellings=_SPELLINGS | body.spellings,
     )
