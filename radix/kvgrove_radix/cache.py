@@ -5,6 +5,9 @@ then `close`. Every page is free, cached (in the tree, and not held) or held by 
 tree or still private to it.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from kvgrove_radix.accounts import Account, Shortage
 from kvgrove_radix.claims import Claim, Handle, PageCopy
 from kvgrove_radix.identity import PageHasher
@@ -85,6 +88,11 @@ class PrefixCache:
         """How many tokens `acquire` would reuse."""
         return self._match(namespace, tokens).end_tokens
 
+    def shortage(self, claim: Claim, tokens: Tokens) -> Shortage | None:
+        """What would keep `acquire` from them, if it had to leave room."""
+        match = self._match(claim.namespace, tokens)
+        return self._shortage(claim, match, len(tokens), leaves_room=True, borrows=True)
+
     def room_tokens(self, namespace: Namespace, tokens: Tokens, granted_pages: int = 0) -> int:
         """How long a request that begins with `tokens` could get, if no other were running."""
         account = self.accounts[namespace.tenant_id]
@@ -144,45 +152,47 @@ class PrefixCache:
         A shortage changes nothing. With `leaves_room`, running requests keep a page each to grow.
         Without `borrows`, the tenant's running requests must stay inside its reserve.
         """
-        pool, account = self.pool, claim.account
         match = self._match(claim.namespace, tokens)
-        shared_pages, copied_tokens = divmod(match.end_tokens, self.page_tokens)
-        new_pages = self._pages_for(len(tokens)) - shared_pages
-        own_path_pages = published_path_pages = 0
-        for node, pages in self._whole_pages(match):
-            if node.holds or node.pins:
-                break
-            if node.namespace.tenant_id == account.tenant_id:
-                own_path_pages += pages
-            else:
-                published_path_pages += pages
-        if not borrows and account.fixed_pages + own_path_pages + new_pages > account.floor_pages:
-            return Shortage.POOL
-        if shortage := self.accounts.shortage(
-            account,
-            claim.limit_pages,
-            new_pages,
-            pool.allocator.free_pages,
-            own_path_pages=own_path_pages,
-            published_path_pages=published_path_pages,
-            leaves_room=leaves_room,
-        ):
+        if shortage := self._shortage(claim, match, len(tokens), leaves_room, borrows):
             return shortage
-
+        pool, all_pages = self.pool, self._pages_for(len(tokens))
+        shared_pages, copied_tokens = divmod(match.end_tokens, self.page_tokens)
         source = match.node.pages[match.node_tokens // self.page_tokens] if copied_tokens else None
-        pool.clock.ticks += shared_pages + new_pages
-        handle = Handle(claim, self.tree.root, 0, [], len(tokens), match.end_tokens)
-        account.handles += 1
-        self.accounts.handles += 1
-        handle.pages = self._descend(handle, match)
+        pool.clock.ticks += all_pages
+        handle = self._hold(claim, match, len(tokens))
         missed_hashes = self._hasher.chain(
             claim.namespace, tokens, handle.tree_tokens, len(tokens), _last_hash(handle.node)
         )
         pool.policy.on_acquire(handle, missed_hashes)
-        handle.pages += pool.allocate(account, new_pages, claim.limit_pages)
+        handle.pages += pool.allocate(claim.account, all_pages - shared_pages, claim.limit_pages)
         if source is not None:
             handle.copy = PageCopy(source, handle.pages[shared_pages], copied_tokens)
         return handle
+
+    def restore(
+        self, claim: Claim, tokens: Tokens, first_page: int, fill: Callable[[int, list[int]], None]
+    ) -> bool:
+        """Cache `tokens`, whole pages, whose KV is to be had elsewhere from `first_page` on.
+
+        `fill` gets the place of the first page that the tree lacks, and the pages to write. They
+        are taken as the request's own would be, and end up idle. False if they do not fit, if a
+        page before `first_page` is missing, or if a purge has overtaken the request.
+        """
+        claim = replace(claim, wants_storing=True)  # nothing is stored that was not before
+        match = self.tree.match(claim.namespace, tokens, len(tokens), self.tree.root, 0)
+        shared_pages = match.end_tokens // self.page_tokens
+        if not (new_pages := len(tokens) // self.page_tokens - shared_pages):
+            return True
+        if shared_pages < first_page or not claim.stores:
+            return False
+        if self._shortage(claim, match, len(tokens), leaves_room=True, borrows=True):
+            return False
+        handle = self._hold(claim, match, len(tokens))
+        handle.pages += self.pool.allocate(claim.account, new_pages, claim.limit_pages)
+        fill(shared_pages, handle.pages[shared_pages:])
+        self.publish(handle, tokens, len(tokens))
+        self._let_go(handle)
+        return True
 
     def grow(self, handle: Handle, total_tokens: int) -> Shortage | None:
         """Give the handle room for `total_tokens`."""
@@ -236,8 +246,11 @@ class PrefixCache:
 
     def release(self, handle: Handle) -> None:
         """Let go of the path and free the private pages. The handle is empty afterwards."""
+        self.pool.policy.on_release(handle)
+        self._let_go(handle)
+
+    def _let_go(self, handle: Handle) -> None:
         pool, account = self.pool, handle.claim.account
-        pool.policy.on_release(handle)
         pool.free(account, handle.pages[self._pages_for(handle.tree_tokens) :])
         for node in handle.node.path():
             # Otherwise a path that grows turn by turn would get slower to match with each.
@@ -274,6 +287,38 @@ class PrefixCache:
     def _match(self, namespace: Namespace, tokens: Tokens) -> Match:
         stop = len(tokens) - self.recomputed_tokens
         return self.tree.match(namespace, tokens, stop, self.tree.root, 0)
+
+    def _shortage(
+        self, claim: Claim, match: Match, tokens: int, leaves_room: bool, borrows: bool
+    ) -> Shortage | None:
+        account = claim.account
+        new_pages = self._pages_for(tokens) - match.end_tokens // self.page_tokens
+        own_path_pages = published_path_pages = 0
+        for node, pages in self._whole_pages(match):
+            if node.holds or node.pins:
+                break
+            if node.namespace.tenant_id == account.tenant_id:
+                own_path_pages += pages
+            else:
+                published_path_pages += pages
+        if not borrows and account.fixed_pages + own_path_pages + new_pages > account.floor_pages:
+            return Shortage.POOL
+        return self.accounts.shortage(
+            account,
+            claim.limit_pages,
+            new_pages,
+            self.pool.allocator.free_pages,
+            own_path_pages=own_path_pages,
+            published_path_pages=published_path_pages,
+            leaves_room=leaves_room,
+        )
+
+    def _hold(self, claim: Claim, match: Match, tokens: int) -> Handle:
+        handle = Handle(claim, self.tree.root, 0, [], tokens, match.end_tokens)
+        claim.account.handles += 1
+        self.accounts.handles += 1
+        handle.pages = self._descend(handle, match)
+        return handle
 
     def _whole_pages(self, match: Match) -> list[tuple[Node, int]]:
         """The nodes of a match from its end up, each with how many of its pages are shared."""

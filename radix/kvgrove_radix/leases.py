@@ -100,6 +100,13 @@ class Leases:
         session.open_requests -= 1
         self._renew(session, self._ttl_seconds(session))
 
+    def revive(self, account: Account, session_id: str, seconds: float) -> None:
+        """List a session of an earlier run, which has no pages here, for `seconds` from now."""
+        session = self.join(account, session_id)
+        session.requests = session.open_requests = 0
+        if session.listed:
+            self._session_deadlines.set(session, self._clock.seconds + seconds)
+
     def enforce_cap(self, account: Account) -> None:
         """A session that is dropped loses its leases, and its pages stay as any others."""
         sessions = self.sessions.get(account.tenant_id, OrderedDict())

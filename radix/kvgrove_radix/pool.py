@@ -1,6 +1,6 @@
 """The tree's pages and their accounts, kept in step: states, eviction, expiry and removal."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kvgrove_radix.accounts import Account, Accounts
 from kvgrove_radix.allocator import PageAllocator
@@ -29,6 +29,8 @@ class Pool:
         self.lease_deadlines = Deadlines[Lease]()
         fewest, most = _REMEMBERED_PAGES.start, _REMEMBERED_PAGES.stop
         self.removals = Removals(min(max(2 * capacity_pages, fewest), most))
+        # It gets a leaf whose last pages are about to be evicted, and how many. It changes nothing.
+        self.on_evict: Callable[[Node, int], None] = lambda leaf, pages: None
         self._lease_order = LeaseOrder(self.accounts, self.clock)
         self._idle_deadlines = Deadlines[Account]()
 
@@ -136,6 +138,7 @@ class Pool:
         idle = leaf.state is State.IDLE
         pages = min(pages, self.policy.cut_pages(leaf) if idle else len(leaf.pages))
         self.account_of(leaf).count_eviction(evictor.tenant_id, pages)
+        self.on_evict(leaf, pages)
         self.cut(leaf, pages, "evicted")
 
     def cut(self, leaf: Node, pages: int, cause: Cause | None) -> None:

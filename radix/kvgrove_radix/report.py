@@ -16,9 +16,12 @@ class TenantReport:
     reserved_tokens: int = 0  # in force: none under a policy that keeps no reserves
     limit_tokens: int | None = None  # its cap or partition
     sessions: int = 0
+    host_tokens: int = 0  # in the tiers below the pool, which may hold the same pages as it does
+    disk_tokens: int = 0
     # Since the worker started:
     prompt_tokens: int = 0
     hit_tokens: int = 0
+    restored_tokens: int = 0  # from those tiers
     evicted_tokens: int = 0
     expired_tokens: int = 0
     purged_tokens: int = 0

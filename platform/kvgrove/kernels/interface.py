@@ -7,11 +7,14 @@ D head size. Activations are contiguous tensors of `Backend.activation_dtype`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from hashlib import blake2b
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from kvgrove.kernels.transfers import Download, upload
 
 Linear = Callable[[Tensor], Tensor]  # [T, in] -> [T, out]; T may be 0
 
@@ -25,6 +28,9 @@ class KVScales:
 
     keys: Tensor  # [layers, KH], float32, positive, on the host
     values: Tensor
+
+    def __repr__(self) -> str:
+        return f"KVScales({self.keys.tolist()}, {self.values.tolist()})"
 
 
 @dataclass(frozen=True)
@@ -138,6 +144,45 @@ class FixedAttention(Attention):
 
 class KVPool(ABC):
     """Pages of keys and values, in a layout that only the back end knows."""
+
+    shape: KVShape
+
+    @abstractmethod
+    def _paged(self) -> Tensor:
+        """All its memory as uint8: [parts, pages, bytes of one part of a page]."""
+
+    @abstractmethod
+    def _arrangement(self) -> str:
+        """Text that differs whenever a value has another type or place within a page."""
+
+    @property
+    def page_format(self) -> str:
+        """Pools can take each other's pages only if this is equal."""
+        described = repr((self.shape, self._arrangement()))
+        return blake2b(described.encode(), digest_size=16).hexdigest()
+
+    @property
+    def page_bytes(self) -> int:
+        return self._paged()[:, 0].numel()
+
+    @torch.inference_mode()
+    def export_pages(self, pages: list[int]) -> Callable[[], memoryview]:
+        """Launch a copy of whole pages, which work that is launched later cannot change.
+
+        What it returns waits for the copy, in any thread, and gives the pages one after another.
+        """
+        paged = self._paged()
+        download = Download(torch.stack([paged[:, page] for page in pages]).flatten())
+        # Pinned memory is scarce, and comes in powers of two.
+        return lambda: (download.result().copy() if paged.is_cuda else download.result()).data
+
+    @torch.inference_mode()
+    def import_pages(self, pages: list[int], data: memoryview) -> None:
+        """Launch the filling of pages with what `export_pages` gave for as many."""
+        paged = self._paged()
+        values = upload(np.frombuffer(data, np.uint8), paged.device)
+        for page, value in zip(pages, values.view(len(pages), len(paged), -1), strict=True):
+            paged[:, page] = value
 
     @abstractmethod
     def copy_page(self, source: int, target: int, tokens: int) -> None:

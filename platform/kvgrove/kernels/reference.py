@@ -96,6 +96,13 @@ class ReferencePool(KVPool):
         self.keys = self.storage[0].unbind()  # by layer: [slots, KH, D]
         self.values = self.storage[1].unbind()
 
+    def _paged(self) -> Tensor:
+        pages = self.storage.shape[2] // self.shape.page_tokens
+        return self.storage.view(torch.uint8).view(2 * self.shape.layers, pages, -1)
+
+    def _arrangement(self) -> str:
+        return f"{self.storage.dtype}: keys then values, by layer, slot, head and element"
+
     def copy_page(self, source: int, target: int, tokens: int) -> None:
         if source != target:
             pages = torch.unflatten(indexable(self.storage), 2, (-1, self.shape.page_tokens))

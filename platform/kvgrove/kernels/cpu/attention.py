@@ -77,6 +77,12 @@ class CpuPool(KVPool):
                 address(part, shape.layers * shape.kv_heads) for part in self._scales
             )
 
+    def _paged(self) -> Tensor:
+        return self._data
+
+    def _arrangement(self) -> str:
+        return f"{self._dtype}: by layer, head and tile, at {self._places.tolist()}"
+
     def copy_page(self, source: int, target: int, tokens: int) -> None:
         if source != target:
             # Attention ignores the slots past `tokens`.
