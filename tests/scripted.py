@@ -42,14 +42,14 @@ def steer_the_engine():
 
     plain_draw = Generation.draw
 
-    def draw(self, mask=b""):
-        drawn, tokenizer = plain_draw(self, mask), self._detokenizer._tokenizer
+    def draw(self, *args):
+        drawn, tokenizer = plain_draw(self, *args), self._detokenizer._tokenizer
         if not hasattr(self, "script"):
             text = _script(tokenizer.decode(drawn.tokens.tolist(), skip_special_tokens=False))
             self.script = None if text is None else tokenizer.encode(text + "<|im_end|>").ids
         if self.script is None:
             return drawn
-        token_id = self.script[min(self.sequence.output_tokens, len(self.script) - 1)]
+        token_id = self.script[min(len(drawn.tokens) - drawn.prompt_tokens, len(self.script) - 1)]
         sampling = replace(drawn.sampling, logit_bias={token_id: 1e4})
         return dataclasses.replace(drawn, sampling=sampling)
 

@@ -46,6 +46,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     kv_cache_dtype: KVType = "auto"
     tensor_parallel_size: int = 1
     async_scheduling: bool | None = None
+    enable_speculation: bool | None = None
     enforce_eager: bool = False
     eviction_policy: str = "elastic"
 
@@ -288,6 +289,8 @@ class Stats(Answer, frozen=True, kw_only=True):
     steps: int
     forward_tokens: int  # every token that went through the model
     preemptions: int
+    drafted_tokens: int = 0  # of `forward_tokens`, those that were guesses
+    accepted_tokens: int = 0  # the guesses that each saved their sequence a step
 
 
 AnyQuery = StatsQuery | CacheQuery | Configure | Unpin | Purge | SessionsQuery | SessionQuery

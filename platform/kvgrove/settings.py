@@ -217,6 +217,12 @@ class Settings:
     async_scheduling: bool | None = _setting(
         None, SWITCH, "Plan each step while the one before runs. Default: on for a GPU."
     )
+    enable_speculation: bool | None = _setting(
+        None,
+        SWITCH,
+        "Guess a reply's next tokens from its own context, and check them in one step. "
+        "Default: on for a CPU without --async-scheduling.",
+    )
     enforce_eager: bool = _setting(False, SWITCH, "Use no CUDA graphs.")
     eviction_policy: str = _setting("elastic", _choice(*POLICIES), "Which cached pages go first.")
     max_pinned_fraction: float = _setting(

@@ -19,6 +19,7 @@ class Driver:
     def __init__(self, folder, **settings):
         settings.setdefault("kv_cache_tokens", 8192)
         settings.setdefault("target_itl_ms", 3_600_000)  # steps must not depend on the machine
+        settings.setdefault("enable_speculation", False)  # drafts depend on step times too
         self.engine = load_engine(EngineSettings(model_folder=str(folder), **settings))
         self.replies = {}
         self._ids = count()

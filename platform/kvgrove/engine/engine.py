@@ -27,6 +27,7 @@ from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.sampler import Samples
 from kvgrove.engine.scheduler import Flight, Scheduler
+from kvgrove.engine.verifier import Verifier
 from kvgrove.protocol import (
     AnyAnswer,
     AnyQuery,
@@ -81,6 +82,7 @@ class Engine:
         self._detokenizer = detokenizer
         self._eos_token_ids = eos_token_ids
         self._grammars = grammars
+        self._verifier = Verifier(grammars)
         self._clock = clock
         self._generations: dict[int, Generation] = {}
         self._compiling: dict[int, Generation] = {}  # not yet in the scheduler's queue
@@ -130,6 +132,8 @@ class Engine:
                 else:
                     self._generations[chunk.sequence_id].mark_scheduled(now)
                     self._forward_tokens += chunk.new_tokens
+                    if chunk.draft:
+                        self._verifier.add(self._generations[chunk.sequence_id], chunk.draft)
             self._scheduler.pacer.began(plan.chunks, now)
             self._announce(plan)
             self._runner.forward(plan)
@@ -170,6 +174,8 @@ class Engine:
             waiting_sequences=len(scheduler.waiting) + len(self._compiling),
             steps=self._steps,
             forward_tokens=self._forward_tokens,
+            drafted_tokens=self._verifier.drafted_tokens,
+            accepted_tokens=self._verifier.accepted_tokens,
             preemptions=scheduler.preemptions,
         )
 
@@ -217,7 +223,7 @@ class Engine:
                 draws[row], logits = IGNORED, self._runner.set_aside(row)
                 self._late[flight.sequence.id] = _Late(flight, logits, self._clock())
                 self._scheduler.postpone(flight.sequence)
-        self._samples = self._runner.sample(draws)
+        self._samples = self._runner.sample(draws + self._verifier.draws())
 
     def _sample_late(self) -> None:
         if not self._late:
@@ -258,6 +264,12 @@ class Engine:
         self._scheduler.pacer.ended(now := self._advance())
         for key, sampled in zip(new_tokens, drawn, strict=True):
             if (generation := self._generations[key]).has_grammar:
+                self._accept_guided(generation, sampled, now)
+            else:
+                self._emit(generation.accept(sampled, now))
+        for generation, sampled in self._verifier.accepted(rows):
+            self._scheduler.confirm(generation.sequence, sampled.token_id)
+            if generation.has_grammar:
                 self._accept_guided(generation, sampled, now)
             else:
                 self._emit(generation.accept(sampled, now))

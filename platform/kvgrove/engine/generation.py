@@ -41,7 +41,11 @@ class Generation:
         self._scheduled_at: float | None = None
         self._first_token_at: float | None = None
 
-    def draw(self, mask: bytes = b"") -> Draw:
+    def draw(self, mask: bytes = b"", draft: tuple[int, ...] = ()) -> Draw:
+        """The next one, or the one that would be next if the sequence went on with `draft`."""
+        if draft:
+            tokens = self.sequence.tokens + as_tokens(draft)
+            return dataclasses.replace(self._draw, tokens=tokens, allowed=mask)
         return dataclasses.replace(self._draw, allowed=mask) if mask else self._draw
 
     def mark_scheduled(self, now: float) -> None:

@@ -110,7 +110,7 @@ def load_engine(
     grammars = Grammars(Setup(str(folder), config.vocab_size, tuple(sorted(eos_token_ids))))
     overlaps = settings.async_scheduling
     if overlaps is None:
-        overlaps = backend.device.type == "cuda"
+        overlaps = backend.device.type == "cuda" and not limits.speculates
     scheduler = Scheduler(cache, limits)
     return Engine(
         info,

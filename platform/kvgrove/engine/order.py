@@ -57,6 +57,9 @@ class Order(ABC):
     def decoded(self, sequences: Collection[Sequence]) -> None: ...
 
     @abstractmethod
+    def drafted(self, sequence: Sequence, tokens: int) -> None: ...
+
+    @abstractmethod
     def granted(self, sequence: Sequence, tokens: int) -> None: ...
 
     @abstractmethod
@@ -86,6 +89,9 @@ class FirstCome(Order):
         pass
 
     def decoded(self, sequences: Collection[Sequence]) -> None:
+        pass
+
+    def drafted(self, sequence: Sequence, tokens: int) -> None:
         pass
 
     def granted(self, sequence: Sequence, tokens: int) -> None:
@@ -134,6 +140,9 @@ class FairOrder(Order):
         self._computed_tokens += max(len(sequences), self._step_tokens // _SMALL_STEPS_PER_STEP)
         for account, tokens in Counter([each.claim.account for each in sequences]).items():
             self._shares.charge(account, tokens)
+
+    def drafted(self, sequence: Sequence, tokens: int) -> None:
+        self._shares.charge(sequence.claim.account, tokens)
 
     def granted(self, sequence: Sequence, tokens: int) -> None:
         self._computed_tokens += tokens

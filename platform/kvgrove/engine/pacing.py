@@ -48,6 +48,7 @@ class Pacer:
         tokens, pairs, context_tokens = len(chunks), 0.0, 0
         for chunk in chunks:
             if (count := len(chunk.token_ids)) == 1:
+                tokens += len(chunk.draft)
                 context_tokens += chunk.start
             else:
                 tokens += count - 1

@@ -24,6 +24,7 @@ from kvgrove.engine.pacing import Pacer
 from kvgrove.engine.plan import Chunk, Plan
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.slots import FullSlots, first_to_yield
+from kvgrove.engine.speculation import LONGEST_DRAFT_TOKENS, choose_drafts
 from kvgrove.engine.worksheet import Worksheet
 from kvgrove.protocol import SchedulingPolicy
 from kvgrove_radix.accounts import Account, Shortage
@@ -43,6 +44,7 @@ class Limits:
     chunked_prefill: bool = True
     target_itl_seconds: float = math.inf
     policy: SchedulingPolicy = "fair"
+    speculates: bool = False  # each step must then be committed before the next is planned
 
 
 class Flight(Struct, gc=False):
@@ -134,6 +136,8 @@ class Scheduler:
         self._order.decoded(sheet.grants)
         self._plan_prompts(sheet)
         flights = [self._flight(sequence, tokens) for sequence, tokens in sheet.grants.items()]
+        if self.limits.speculates and not sheet.has_prompt:
+            self._add_drafts(flights, sheet.budget_tokens)
         if flights:
             self.in_flight.append(flights)
             for row, flight in enumerate([each for each in flights if each.chunk.samples]):
@@ -153,15 +157,35 @@ class Scheduler:
             was_in_prompt = sequence.computed_tokens < sequence.prompt_tokens
             sequence.commit(flight.chunk, new_tokens.get(sequence.id))
             if was_in_prompt or sequence.computed_tokens % page_tokens == 0:
-                settled_pages = handle.tree_tokens // page_tokens
-                self.cache.publish(handle, sequence.tokens, sequence.computed_tokens)
-                sequence.note_pages(handle.pages, settled_pages)
+                self._publish(sequence, handle)
                 if was_in_prompt and sequence.computed_tokens >= sequence.prompt_tokens:
                     offer_segments(self.cache.segments, sequence, handle)
+
+    def confirm(self, sequence: Sequence, token_id: int) -> None:
+        """After `commit`, for each token of its draft that was right: add the one drawn there."""
+        sequence.confirm(token_id)
+        if sequence.computed_tokens % self.cache.page_tokens == 0:
+            self._publish(sequence, _handle(sequence))
 
     def postpone(self, sequence: Sequence) -> None:
         """The step in flight gives it no token. It sits out until one is added to its tokens."""
         sequence.awaited_row = None
+
+    def _publish(self, sequence: Sequence, handle: Handle) -> None:
+        settled_pages = handle.tree_tokens // self.cache.page_tokens
+        self.cache.publish(handle, sequence.tokens, sequence.computed_tokens)
+        sequence.note_pages(handle.pages, settled_pages)
+
+    def _add_drafts(self, flights: list[Flight], budget_tokens: int) -> None:
+        """A step samples no more rows than full slots would, or one longest draft."""
+        most_rows = max(self.limits.running_sequences, LONGEST_DRAFT_TOKENS + 1)
+        most_tokens = min(budget_tokens, most_rows - len(flights))
+        chunks = {flight.sequence: flight.chunk for flight in flights}
+        drafts = choose_drafts(chunks, most_tokens, self.cache.page_tokens, self.pacer)
+        for sequence, draft in drafts.items():
+            chunks[sequence].draft = draft
+            sequence.forward_tokens += len(draft)
+            self._order.drafted(sequence, len(draft))
 
     def _flight(self, sequence: Sequence, granted_tokens: int) -> Flight:
         """It begins after a move that is due, and ends where the next one would begin."""

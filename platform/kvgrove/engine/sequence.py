@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvgrove.engine.ngrams import NgramMatch
 from kvgrove.engine.plan import PAGE_NUMBER_BYTES, Chunk, page_table
 from kvgrove.protocol import Caching, Urgency
 from kvgrove_radix.cache import PrefixCache
@@ -45,11 +46,12 @@ class Sequence:
     awaited_row: int | None = None  # its place among the rows that the step in flight samples
     cached_tokens: int | None = None  # fixed at first admission
     reached_tokens: int = 0  # the most ever computed; preemption does not lower it
-    forward_tokens: int = 0  # put through the model or moved in, recomputation included
+    forward_tokens: int = 0  # put through the model or moved in, recomputation and drafts included
     blended_tokens: int = 0  # copied from behind another prefix, each counted once
     published_tokens: int = 0  # of `cached_tokens`, in the operator's pages
     loss: Loss | None = None  # fixed at first admission
     pin_refusal: PinRefusal | None = None
+    ngrams: NgramMatch = field(default_factory=NgramMatch)
     ended: bool = False
 
     def __post_init__(self) -> None:
@@ -88,6 +90,12 @@ class Sequence:
             self.tokens.fromlist(new_tokens)
         if self.scheduled_tokens == stop:
             self.awaited_row = None
+
+    def confirm(self, token_id: int) -> None:
+        """Its pending token was in the draft, and so has KV. `token_id` was drawn behind it."""
+        self.computed_tokens = self.scheduled_tokens = len(self.tokens)
+        self.reached_tokens = max(self.reached_tokens, self.computed_tokens)
+        self.tokens.append(token_id)
 
     @property
     def decodes(self) -> bool:

@@ -46,7 +46,19 @@ def step_limits(settings: EngineSettings, device: torch.device) -> Limits:
         settings.enable_chunked_prefill,
         (settings.target_itl_ms or itl_ms) / 1000,
         settings.scheduling_policy,
+        speculates(settings, device),
     )
+
+
+def speculates(settings: EngineSettings, device: torch.device) -> bool:
+    """A draft continues the last token, which a step that is planned ahead does not know."""
+    if settings.enable_speculation is None:
+        return device.type == "cpu" and not settings.async_scheduling
+    if settings.enable_speculation and settings.async_scheduling:
+        raise StartError(
+            "--enable-speculation and --async-scheduling do not work together. Turn one off."
+        )
+    return settings.enable_speculation
 
 
 def max_model_len(settings: EngineSettings, config: ModelConfig) -> int:

@@ -27,6 +27,13 @@ OTHER_TENANTS = "/other"  # no tenant's name has a slash
 
 _SECONDS = (*(step * 10**power / 1000 for power in range(6) for step in (1, 2.5, 5)), 1000, 3600)
 _ENGINE_PATIENCE_SECONDS = 0.5
+# The counter for each field of Stats that only grows.
+_ENGINE_TOTALS = {
+    "forward_tokens": ("forward_tokens", "Tokens that went through the model."),
+    "preemptions": ("num_preemptions", "Sequences that lost their pages."),
+    "drafted_tokens": ("spec_decode_num_draft_tokens", "Tokens that speculation guessed."),
+    "accepted_tokens": ("spec_decode_num_accepted_tokens", "Guesses that were right."),
+}
 
 
 class Metrics:
@@ -53,10 +60,9 @@ class Metrics:
             "prefix_cache_queries", "Prompt tokens that were found cached or computed.", "tenant"
         )
         self._hits = self._counter("prefix_cache_hits", "Prompt tokens found cached.", "tenant")
-        self._overhead = self._counter("overhead_tokens", "Tokens computed again, never billed.")
-        self._forward = self._counter("forward_tokens", "Tokens that went through the model.")
-        self._preemptions = self._counter("num_preemptions", "Sequences that lost their pages.")
-        self._counted_forward_tokens = self._counted_preemptions = 0
+        self._overhead = self._counter("overhead_tokens", "Tokens computed and never billed.")
+        self._totals = {field: self._counter(*named) for field, named in _ENGINE_TOTALS.items()}
+        self._counted = dict.fromkeys(_ENGINE_TOTALS, 0)
 
         self._prepare = self._seconds("request_prepare_time", "From arrival to the queue.")
         self._queue = self._seconds("request_queue_time", "From the queue to the first step.")
@@ -114,10 +120,10 @@ class Metrics:
             self._waiting.set(stats.waiting_sequences)
             self._kv_held.set(stats.held_tokens / stats.capacity_tokens)
             self._kv_cached.set(stats.cached_tokens / stats.capacity_tokens)
-            self._forward.inc(stats.forward_tokens - self._counted_forward_tokens)
-            self._preemptions.inc(stats.preemptions - self._counted_preemptions)
-            self._counted_forward_tokens = stats.forward_tokens
-            self._counted_preemptions = stats.preemptions
+            for field, counter in self._totals.items():
+                total = getattr(stats, field)
+                counter.inc(total - self._counted[field])
+                self._counted[field] = total
 
     def _tenant_label(self, name: str) -> str:
         if len(self._labelled_tenants) < self._most_tenant_labels:
