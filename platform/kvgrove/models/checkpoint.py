@@ -1,5 +1,6 @@
 """Checks a checkpoint against its config and hands a rank's parts of it to a back end."""
 
+import ctypes
 from collections.abc import Callable
 from pathlib import Path
 
@@ -48,7 +49,14 @@ def load_decoder(
         for index in range(config.layers)
     ]
     final_norm = backend.vector(read(FINAL_NORM))
+    _give_back_freed_memory()
     return Decoder(shard, group, backend, embedding, layers, final_norm, output)
+
+
+def _give_back_freed_memory() -> None:
+    """glibc keeps the loader's copies resident if something small was allocated behind them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _same(first: StoredTensor, second: StoredTensor, part: Part) -> bool:
