@@ -17,7 +17,7 @@ GPU_PYTEST = HF_HUB_OFFLINE=1 NVIDIA_TF32_OVERRIDE=0 \
 GPU_TESTS := tests/gpu --ignore tests/gpu/exclusive tests/engine/test_sampler.py \
 	tests/kernels/test_backends.py tests/kernels/test_triton_attention.py tests/kernels/test_fp8.py
 
-.PHONY: serve test lint acceptance gpu-check
+.PHONY: serve test lint acceptance bench gpu-check
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/kvgrove serve $(if $(MODEL),"$(MODEL)") $(ARGS)
@@ -33,6 +33,9 @@ lint: $(VENV)/.tools
 
 acceptance: $(VENV)/.tools
 	$(BIN)/pytest -m acceptance --timeout 3600 -s $(ARGS)
+
+bench: $(VENV)/.tools
+	$(BIN)/python -m kvgrove.bench.suite $(if $(MODEL),--model "$(MODEL)") $(ARGS)
 
 # Compiling takes most of the first part's time, so its tests share the GPU. The second part needs
 # the GPU alone, and runs even if the first has failed.

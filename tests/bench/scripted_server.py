@@ -1,9 +1,14 @@
 """A small OpenAI-compatible server on loopback, which records what it is sent."""
 
 import json
+import shlex
+import sys
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+# Runs it as a process, once the port is filled in.
+COMMAND = shlex.join([sys.executable, __file__]) + " {port}"
 
 
 def delta(finish_reason=None, **fields):
@@ -66,9 +71,9 @@ class Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def scripted_server(script=ordinary, key=None, seen=None):
+def scripted_server(script=ordinary, key=None, seen=None, port=0):
     """`script` gives a request's chunks. Servers that share `seen` record their order in it."""
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", port), Handler) as server:
         server.script, server.key, server.seen = script, key, [] if seen is None else seen
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -76,3 +81,8 @@ def scripted_server(script=ordinary, key=None, seen=None):
             yield server
         finally:
             server.shutdown()
+
+
+if __name__ == "__main__":
+    with scripted_server(port=int(sys.argv[1])):
+        threading.Event().wait()
