@@ -197,14 +197,20 @@ def test_a_second_signal_exits_at_once_and_the_worker_follows(tiny_model, tmp_pa
         wait_until(lambda: has_ended(worker), "the worker to exit")
 
 
-def test_a_workers_death_ends_streams_and_the_server(tiny_model, tmp_path):
+def test_a_request_waits_for_a_killed_worker_and_a_stopped_one_ends_with_its_gateway(
+    tiny_model, tmp_path
+):
     with serve(tiny_model, tmp_path, *SMALL) as server:
         with held_stream(server, server.new_tenant()) as events:
             worker_of(server).kill()
-            assert "error" in list(events)[-1]
-        assert exit_status(server) == 1
-        assert "Error: The worker was killed (SIGKILL)" in server.log()
-    assert billed_output_tokens(tmp_path / "data") == [0]
+            assert list(events)[-1]["usage"]["completion_tokens"] == 8
+        assert "Replica shared-0: The worker was killed (SIGKILL)" in server.log()
+        assert status(server, "/health") == 200
+        wait_until(lambda: billed_output_tokens(tmp_path / "data") == [8], "the one usage row")
+        worker = worker_of(server)
+        worker.suspend()
+        server.process.kill()
+        wait_until(lambda: has_ended(worker), "the worker to exit")
 
 
 def test_probes_answer_during_a_download_and_a_signal_ends_it(tiny_model, tmp_path):

@@ -19,6 +19,8 @@ def loaded(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> st
         f"KV pool:  {info.capacity_tokens:,} tokens{kv_type}, "
         f"up to {info.context_tokens:,} a request",
     ]
+    if settings.replicas > 1:
+        lines.append(f"Replicas: {settings.replicas}, each with such a pool")
     if settings.served_model_name:
         lines.append(f"Names:    {', '.join(settings.served_model_name)}")
     lines += [f"Note:     {note}" for note in info.notes]

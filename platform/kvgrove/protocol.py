@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from kvgrove_radix.leases import PinRefusal
 from kvgrove_radix.node import Namespace
@@ -49,6 +49,11 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     enable_speculation: bool | None = None
     enforce_eager: bool = False
     eviction_policy: str = "elastic"
+    replica: str = "shared-0"  # its name, which a restart keeps; safe in a path
+    replica_index: int = 0  # which of the machine's GPUs it takes
+    replicas: int = 1  # how many share the machine's cores and memory
+    hash_key: bytes = b""  # for pages' hashes, which the router works out too
+    hang_seconds: float = 30.0
 
 
 class Grammar(Struct, frozen=True):
@@ -102,6 +107,10 @@ class Caching(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def namespace(self, tenant_id: str) -> Namespace:
         return Namespace(tenant_id, self.salt, self.blends)
+
+    def without_storing(self) -> "Caching":
+        """For a request that a purge has overtaken. Purges spare pins."""
+        return self if self.pin else structs.replace(self, store=False, session_id="")
 
 
 class Urgency(Struct, frozen=True, array_like=True):
@@ -195,6 +204,26 @@ class Purged(Answer, frozen=True):
     tokens: int
 
 
+class PagesQuery(Query, frozen=True):
+    """Ask for the hashes of all cached pages, and for Reports from then on."""
+
+
+class Pages(Answer, frozen=True):
+    hashes: list[int]
+
+
+class Report(Struct, frozen=True, tag=True):
+    """What has changed since the last, for every router that follows this worker."""
+
+    sequences: int  # that are open now
+    stored: list[int]  # pages, by hash
+    removed: list[int]
+
+
+class Pulse(Struct, frozen=True, tag=True):
+    """Answers an empty list of commands at once, whatever the engine is doing."""
+
+
 class ModelInfo(Struct, frozen=True, kw_only=True):
     """What the engine settled on at start."""
 
@@ -211,6 +240,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     target_itl_ms: float | None = None  # None with chunking off
     kv_cache_dtype: KVType = "auto"
     tensor_parallel_size: int = 1  # `device` and `kernels` are those of rank 0
+    host_bytes: int = 0  # the memory of all its ranks, once the pool is full
+    spare_gpu_workers: int = 0  # how many more like it fit on its GPU
     notes: tuple[str, ...] = ()  # what the operator should know, such as a fallback that was taken
 
     @property
@@ -295,5 +326,5 @@ class Stats(Answer, frozen=True, kw_only=True):
 
 AnyQuery = StatsQuery | CacheQuery | Configure | Unpin | Purge | SessionsQuery | SessionQuery
 AnyAnswer = Answer | Stats | CacheAnswer | Sessions | Purged
-Command = Submit | Cancel | AnyQuery
-Event = Ready | Failed | Output | AnyAnswer
+Command = Submit | Cancel | PagesQuery | AnyQuery
+Event = Ready | Failed | Pulse | Output | Report | Pages | AnyAnswer

@@ -1,4 +1,4 @@
-"""The server as a process: its socket, data folder, worker, signals and exit."""
+"""The server as a process: its socket, data folder, workers, signals and exit."""
 
 import io
 import logging
@@ -52,26 +52,44 @@ def run(settings: Settings, secrets: Secrets) -> NoReturn:
 
 
 def _serve(settings: Settings, secrets: Secrets, signals: StopSignals) -> None:
+    gpus = _dedicated_places(settings)
     listener = listen(settings.host, settings.port)
     if not settings.database_url:
         _prepare_data_dir(settings.data_dir)
     allow_many_connections()
     print(f"Listening on {local_url(listener)}")
-    process = WorkerProcess()
+    processes = [WorkerProcess() for _ in range(settings.replicas)]
     try:
-        # These imports take as long as the worker's own, so they come after its start.
+        # These imports take as long as the workers' own, so they come after their start.
         import uvloop
 
+        from kvgrove.cluster.local import LocalLauncher
         from kvgrove.service import Service
 
         async def serve() -> None:
-            service = Service(settings, secrets, listener, process)
+            launcher = LocalLauncher(processes, gpus)
+            service = Service(settings, secrets, listener, launcher)
             signals.on_first = service.request_stop
             await service.run()
 
         uvloop.new_event_loop().run_until_complete(serve())
     finally:
-        process.kill()
+        for process in processes:
+            process.kill()
+
+
+def _dedicated_places(settings: Settings) -> tuple[int, ...]:
+    """The first GPU of each dedicated worker."""
+    if not (gpus := settings.dedicated_gpus):
+        return ()
+    size, first = settings.tensor_parallel_size, int(settings.device.partition(":")[2] or 0)
+    places = gpus[::size]
+    if gpus != tuple(place + rank for place in places for rank in range(size)):
+        raise StartError(f"--dedicated-gpus must be runs of {size}, the --tensor-parallel-size.")
+    shared = range(first, first + settings.replicas * size)
+    if settings.device != "cpu" and (both := [gpu for gpu in gpus if gpu in shared]):
+        raise StartError(f"--dedicated-gpus has cuda:{both[0]}, which a shared replica takes.")
+    return places
 
 
 def _prepare_data_dir(folder: Path) -> None:

@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 import uvicorn
+from msgspec.structs import replace
 
 from kvgrove import banner
 from kvgrove.api.app import create_app
 from kvgrove.api.warmups import read_chat
-from kvgrove.cluster.client import WorkerClient
-from kvgrove.cluster.process import WorkerProcess
+from kvgrove.cluster.fleet import Fleet
+from kvgrove.cluster.link import Launcher
 from kvgrove.errors import StartError
 from kvgrove.hub import locate_model
 from kvgrove.intake.authentication import Authenticator
@@ -66,12 +67,12 @@ class Service:
         settings: Settings,
         secrets: Secrets,
         listener: socket.socket,
-        process: WorkerProcess,
+        launcher: Launcher,
     ) -> None:
         self._settings = settings
         self._secrets = secrets
         self._listener = listener
-        self._process = process
+        self._launcher = launcher
         self._loop = asyncio.get_running_loop()
         self._stop: asyncio.Future[None] = self._loop.create_future()
 
@@ -80,7 +81,7 @@ class Service:
         self._loop.call_soon_threadsafe(self._stop.set_result, None)
 
     async def run(self) -> None:
-        """Returns after a requested stop. Raises StartError if the start or the worker fails."""
+        """Returns after a requested stop. Raises StartError if the start fails."""
         try:
             async with contextlib.AsyncExitStack() as opened, self._http() as http:
                 gateway = await self._unless_stopped(self._open_gateway(opened))
@@ -155,64 +156,64 @@ class Service:
 
     async def _serve(self, gateway: Gateway) -> None:
         print(f"Loading {self._settings.model}")
-        if (loaded := await self._unless_stopped(self._load())) is None:
+        if (loaded := await self._unless_stopped(self._load(gateway))) is None:
             return
-        worker, renderer = loaded
+        fleet, renderer = loaded
         try:
             # Keys are shown only once, so they are printed before anything can interrupt. They
             # come before the warmup, which may name the first tenant.
             keys = await first_start(gateway.store, self._secrets.admin_key)
             url = local_url(self._listener)
-            print(banner.loaded(self._settings, worker.info, url, keys))
+            print(banner.loaded(self._settings, fleet.info, url, keys))
             gateway.warming = True
-            gateway.attach(worker, renderer)
-            await self._unless_stopped(gateway.warmups.start(print))
-            if worker.alive and not self._stop.done():
+            fleet.warm = gateway.warmups.repeat
+            gateway.attach(fleet, renderer)
+            await self._unless_stopped(self._warm(gateway, fleet))
+            if not self._stop.done():
                 gateway.warming = False
                 print(banner.ready(url))
             gc.freeze()
-            await self._serve_until_drained(gateway, worker)
+            await self._serve_until_drained(gateway)
         finally:
             await gateway.warmups.close()
-            await worker.close()
+            await fleet.close()
 
-    async def _load(self) -> tuple[WorkerClient, Renderer]:
+    async def _warm(self, gateway: Gateway, fleet: Fleet) -> None:
+        await fleet.ready()
+        await gateway.warmups.start(print)
+
+    async def _load(self, gateway: Gateway) -> tuple[Fleet, Renderer]:
         ranks = self._settings.tensor_parallel_size
         folder = await asyncio.to_thread(locate_model, self._settings.model, ranks)
         # The worker would find the same faults, but only once it has imported torch.
         check_size(read_config(folder), ranks)
+        hash_key = gateway.store.vault.operator_key("page hashes")
+        settings = replace(self._settings.for_engine(folder), hash_key=hash_key)
         expected = CheckpointHash(folder)
-        starting = asyncio.create_task(
-            WorkerClient.start(self._process, self._settings.for_engine(folder), expected.result)
-        )
+        fleet = Fleet(self._launcher, settings, expected.result, self._settings.routing_policy)
+        starting = asyncio.create_task(fleet.start())
         try:
             renderer = await asyncio.to_thread(Renderer, folder, self._settings.chat_template)
-            return await starting, renderer
+            await starting
+            return fleet, renderer
         except BaseException:
             starting.cancel()
             await asyncio.gather(starting, return_exceptions=True)
+            await fleet.close()
             raise
 
-    async def _serve_until_drained(self, gateway: Gateway, worker: WorkerClient) -> None:
-        death = asyncio.create_task(worker.died())
-        await self._until_stopped_or(death)
+    async def _serve_until_drained(self, gateway: Gateway) -> None:
+        await self._stop
         gateway.begin_drain()
         seconds = self._settings.drain_seconds
-        if worker.alive:
-            print(f"Stopping: open requests have {seconds:g} s. A second signal exits at once.")
-        await gateway.drained(seconds if worker.alive else _FLUSH_SECONDS)
-        if not worker.alive:
-            raise StartError(await death)
-        death.cancel()
+        print(f"Stopping: open requests have {seconds:g} s. A second signal exits at once.")
+        await gateway.drained(seconds)
 
     async def _unless_stopped(self, work: Coroutine[Any, Any, T]) -> T | None:
         task = asyncio.create_task(work)
-        await self._until_stopped_or(task)
+        await asyncio.wait([task, self._stop], return_when=asyncio.FIRST_COMPLETED)
         if not self._stop.done():
             return task.result()
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
         return None
-
-    async def _until_stopped_or(self, task: asyncio.Future[Any]) -> None:
-        await asyncio.wait([task, self._stop], return_when=asyncio.FIRST_COMPLETED)

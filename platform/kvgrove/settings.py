@@ -119,6 +119,11 @@ _DEVICE = Kind(
     "auto, cpu, cuda or cuda:N",
     lambda text: _matching(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", text.lower())[0],
 )
+_GPUS = Kind(
+    "N,N...",
+    "numbers of GPUs parted by commas, as in 2,3",
+    lambda text: tuple(sorted({_within(int(each), 0, 99) for each in text.split(",")})),
+)
 
 
 def _setting(default: Any, kind: Kind, help_text: str) -> Any:
@@ -167,6 +172,23 @@ class Settings:
         1,
         _integer(1, MAX_RANKS),
         "The number of GPUs, or CPU processes, that the model is split over.",
+    )
+    replicas: int = _setting(
+        1, _integer(1, 1024), "The number of shared workers, each with the model and a KV pool."
+    )
+    routing_policy: Literal["cache_aware", "round_robin"] = _setting(
+        "cache_aware", _choice("cache_aware", "round_robin"), "How a request's replica is chosen."
+    )
+    hang_seconds: float = _setting(
+        30.0,
+        _number("a number of seconds from 1 to 86400", 1, 86400),
+        "A worker that is silent, or makes no progress, for this long is restarted.",
+    )
+    max_dedicated_workers: int = _setting(
+        4, _integer(0, 1024), "The most tenants that may have a worker of their own."
+    )
+    dedicated_gpus: tuple[int, ...] = _setting(
+        (), _GPUS, "The GPUs that dedicated workers take. Default: they share the first replica's."
     )
     kv_cache_dtype: KVType = _setting(
         "auto",

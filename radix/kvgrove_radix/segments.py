@@ -28,7 +28,7 @@ class SegmentIndex:
     """It keeps fingerprints and page numbers, and no tokens."""
 
     def __init__(self, pool: Pool, hasher: PageHasher) -> None:
-        self._page_hashes = pool.page_hashes
+        self._pool = pool
         self._page_tokens = pool.tree.page_tokens
         self._hasher = hasher
         self._entries: OrderedDict[int, _Entry] = OrderedDict()  # least recently used first
@@ -50,7 +50,8 @@ class SegmentIndex:
         """
         size = self._page_tokens
         last = -(-stop // size) if stop <= handle.tree_tokens else handle.tree_tokens // size
-        pages = list(takewhile(self._page_hashes.__getitem__, handle.pages[start // size : last]))
+        page_hashes = self._pool.page_hashes
+        pages = list(takewhile(page_hashes.__getitem__, handle.pages[start // size : last]))
         new_tokens = min(len(pages) * size - start % size, stop - start)
         old = self.find(handle, tokens, start, stop)
         if new_tokens <= (old.tokens if old else 0):
@@ -58,7 +59,7 @@ class SegmentIndex:
         fingerprint = self._hasher.fingerprint(handle.claim.namespace, tokens[start:stop])
         if replaced := self._entries.pop(fingerprint, None):
             self._room_pages += len(replaced.pages)
-        hashes = [self._page_hashes[page] for page in pages]
+        hashes = [page_hashes[page] for page in pages]
         self._entries[fingerprint] = _Entry(start, pages, hashes)
         self._room_pages -= len(pages)
         while self._room_pages < 0:
@@ -66,6 +67,6 @@ class SegmentIndex:
 
     def _intact_pages(self, entry: _Entry) -> int:
         for count, (page, page_hash) in enumerate(zip(entry.pages, entry.hashes, strict=True)):
-            if self._page_hashes[page] != page_hash:
+            if self._pool.page_hashes[page] != page_hash:
                 return count
         return len(entry.pages)

@@ -4,9 +4,10 @@ import psutil
 import pytest
 
 from kvgrove.cluster.client import WorkerClient
+from kvgrove.cluster.local import LocalLink
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.models.identity import CheckpointHash
-from kvgrove.protocol import Caching, EngineSettings, Sampling, Segment
+from kvgrove.protocol import Caching, EngineSettings, Sampling, Segment, Submit
 from tests.cluster.parallel import (
     FLAGS,
     assert_answers_as,
@@ -32,8 +33,8 @@ def test_four_ranks_share_two_kv_heads_and_only_the_dead_one_is_blamed(tiny_mode
         request = body([5, 6], 100, stream=True)
         with paused(ranks[2]), client.stream("POST", "/v1/completions", json=request) as reply:
             ranks[2].kill()
-            assert "error" in reply.read().decode()
-        assert_fails_naming(server, "Tensor-parallel rank 2 was killed")
+            assert "error" not in reply.read().decode()  # it had no token, so it ran again
+        assert "Tensor-parallel rank 2 was killed" in server.log()
         wait_until_ended(ranks)
 
 
@@ -62,17 +63,12 @@ def test_two_ranks_blend_fp8_kv_as_one_does_and_notice_a_death_while_idle(tiny_m
     async def ask_two_ranks():
         process, outputs, answers = WorkerProcess(), asyncio.Queue(), []
         settings = EngineSettings(model_folder=str(tiny_model), tensor_parallel_size=2, **options)
-        worker = await WorkerClient.start(process, settings, CheckpointHash(tiny_model).result)
+        link = await LocalLink.to(process)
+        worker = await WorkerClient.start(link, settings, CheckpointHash(tiny_model).result)
         try:
-            for prompt in prompts:
-                worker.submit(
-                    tenant_id="a",
-                    caching=caching,
-                    prompt=prompt,
-                    sampling=Sampling(**sampling),
-                    continues_prompt=False,
-                    sink=outputs.put_nowait,
-                )
+            for index, prompt in enumerate(prompts):
+                submit = Submit(index, "a", prompt, Sampling(**sampling), caching)
+                worker.submit(submit, outputs.put_nowait)
                 answers.append(await outputs.get())
             [follower] = psutil.Process(process.pid).children()
             follower.kill()

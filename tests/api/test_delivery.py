@@ -23,14 +23,12 @@ from msgspec.structs import force_setattr
 
 from kvgrove.api.app import create_app
 from kvgrove.api.completions import CompletionReply
-from kvgrove.cluster.client import WorkerClient
+from kvgrove.cluster.local import LocalLauncher
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.limits import Limits
-from kvgrove.models.identity import CheckpointHash
 from kvgrove.prompts.renderer import Renderer
-from kvgrove.protocol import EngineSettings
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.store import TenantStore
@@ -38,6 +36,7 @@ from kvgrove_tenants.usage.export import export_page
 from kvgrove_tenants.usage.ledger import Ledger
 from kvgrove_tenants.vault import Vault
 from tests.api.calls import GREEDY, bearer, cached_tokens, complete, error_of, events, ok, token_ids
+from tests.cluster.fleets import start_fleet
 from tests.serving import wait_until
 
 POOL_TOKENS = 2048
@@ -54,12 +53,9 @@ class Rig:
         self.thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         self.thread.start()
         self.process = WorkerProcess()
-        settings = EngineSettings(
-            model_folder=str(model), kv_cache_tokens=POOL_TOKENS, max_num_batched_tokens=64
-        )
-        self.worker = self.run(
-            WorkerClient.start(self.process, settings, CheckpointHash(model).result)
-        )
+        sizes = {"kv_cache_tokens": POOL_TOKENS, "max_num_batched_tokens": 64}
+        launcher = LocalLauncher([self.process])
+        self.worker = self.run(start_fleet(model, launcher, hang_seconds=3600, **sizes))
         self.renderer = Renderer(model)
         self.database = self.run(Database.open(f"sqlite:///{folder}/tenants.db"))
         self.store = TenantStore(self.database, Vault(bytes(32)))
@@ -75,6 +71,7 @@ class Rig:
 
     async def _attach(self):
         self.gateway.attach(self.worker, self.renderer)
+        await self.worker.ready()
 
     def close(self):
         self.run(self.worker.close())

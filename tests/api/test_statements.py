@@ -7,16 +7,13 @@ import httpx
 from sqlalchemy import Engine, event
 
 from kvgrove.api.app import create_app
-from kvgrove.cluster.client import WorkerClient
-from kvgrove.cluster.process import WorkerProcess
 from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.gateway import Gateway
-from kvgrove.models.identity import CheckpointHash
 from kvgrove.prompts.renderer import Renderer
-from kvgrove.protocol import EngineSettings
 from kvgrove_tenants.store import TenantStore
 from kvgrove_tenants.vault import Vault
 from tests.api.calls import bearer, complete, ok
+from tests.cluster.fleets import start_fleet
 from tests.tenants.usage.entries import opened
 
 
@@ -26,8 +23,7 @@ async def client_of_a_gateway(stack, model, url):
     authenticator = Authenticator(store, "admin")
     await authenticator.start()
     stack.push_async_callback(authenticator.close)
-    settings = EngineSettings(model_folder=str(model), kv_cache_tokens=1024)
-    worker = await WorkerClient.start(WorkerProcess(), settings, CheckpointHash(model).result)
+    worker = await start_fleet(model, kv_cache_tokens=1024)
     stack.push_async_callback(worker.close)
     gateway = Gateway(store, authenticator, ledger, ["tiny"])
     gateway.attach(worker, Renderer(model, None))

@@ -1,6 +1,7 @@
 """WorkerClient against a real worker process."""
 
 import asyncio
+import itertools
 import os
 import shutil
 import signal
@@ -10,10 +11,11 @@ import pytest
 import uvloop
 
 from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
+from kvgrove.cluster.local import LocalLink
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
 from kvgrove.models.identity import CheckpointHash
-from kvgrove.protocol import Caching, EngineSettings, Sampling
+from kvgrove.protocol import EngineSettings, Sampling, Stats, StatsQuery, Submit
 from tests.serving import wait_until
 
 
@@ -25,9 +27,12 @@ def run():
 
 def start(run, process, folder, expected_folder=None):
     settings = EngineSettings(model_folder=str(folder), device="cpu", kv_cache_tokens=8192)
-    return run(
-        WorkerClient.start(process, settings, CheckpointHash(expected_folder or folder).result)
-    )
+    checkpoint = CheckpointHash(expected_folder or folder).result
+    return run(WorkerClient.start(run(LocalLink.to(process)), settings, checkpoint))
+
+
+async def stats(worker):
+    return await worker.ask(StatsQuery, Stats)
 
 
 @pytest.fixture(scope="module")
@@ -50,18 +55,15 @@ def worker(run, process, tiny_model):
 
 
 class Sequence:
+    ids = itertools.count()
+
     def __init__(self, worker, prompt=(5, 6, 7), max_tokens=4, **sampling):
         self.outputs = []
         self.started = asyncio.Event()
         self.ended = asyncio.Event()
-        self.id = worker.submit(
-            tenant_id="a",
-            caching=Caching(),
-            prompt=list(prompt),
-            sampling=Sampling(max_tokens=max_tokens, temperature=0, ignore_eos=True, **sampling),
-            continues_prompt=False,
-            sink=self.take,
-        )
+        self.id = next(self.ids)
+        sampling = Sampling(max_tokens=max_tokens, temperature=0, ignore_eos=True, **sampling)
+        worker.submit(Submit(self.id, "a", list(prompt), sampling), self.take)
 
     def take(self, output):
         self.outputs.append(output)
@@ -81,12 +83,12 @@ class Sequence:
 
 def test_sequences_sent_together_share_their_steps(run, worker):
     async def check():
-        before = await worker.stats()
+        before = await stats(worker)
         sequences = [Sequence(worker, [first, 6, 7]) for first in range(10, 18)]
         for sequence in sequences:
             assert (await sequence.finish()).reason == "length"
             assert len(sequence.tokens) == 4
-        assert (await worker.stats()).steps - before.steps == 4
+        assert (await stats(worker)).steps - before.steps == 4
 
     run(check())
 
@@ -101,7 +103,7 @@ def test_a_cancel_ends_a_sequence_once_and_frees_its_pages(run, worker, once_sta
         worker.cancel(sequence.id)
         await sequence.ended.wait()
         worker.cancel(sequence.id)
-        assert (await worker.stats()).held_tokens == 0
+        assert (await stats(worker)).held_tokens == 0
         assert (await sequence.finish()).reason == "cancelled"
 
     run(check())
@@ -130,7 +132,7 @@ def test_one_requests_fault_spares_the_others(run, worker):
         broken, healthy = Broken(worker, max_tokens=4000), Sequence(worker)
         with pytest.raises(OverflowError):
             Sequence(worker, top_k=2**70)
-        abandoned = asyncio.create_task(worker.stats())
+        abandoned = asyncio.create_task(stats(worker))
         await asyncio.sleep(0)
         abandoned.cancel()
         assert (await healthy.finish()).reason == "length"
@@ -140,7 +142,7 @@ def test_one_requests_fault_spares_the_others(run, worker):
 
 
 def test_an_idle_worker_sleeps(run, process, worker):
-    run(worker.stats())
+    run(stats(worker))
     child = psutil.Process(process.pid)
     wait_until(lambda: child.cpu_percent(0.3) == 0, "the worker to use no CPU")
     assert child.status() == psutil.STATUS_SLEEPING
@@ -171,7 +173,7 @@ def test_a_workers_death_ends_everything_that_was_open(run, tiny_model):
         process.kill()
         unsent = Sequence(worker)
         with pytest.raises(WorkerUnavailable):
-            await worker.stats()
+            await stats(worker)
         assert "memory ran out" in await worker.died()
         for sequence in (running, unsent):
             finish = await sequence.finish()

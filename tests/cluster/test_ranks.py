@@ -8,7 +8,6 @@ from kvgrove.protocol import EngineSettings
 from tests.cluster.parallel import (
     FLAGS,
     assert_answers_as,
-    assert_fails_naming,
     body,
     client_of,
     paused,
@@ -51,10 +50,8 @@ def test_two_ranks_answer_as_one_until_one_is_killed(tiny_model, tmp_path):
             next(reply.iter_lines())
         assert_answers_as(driver, client, PROMPTS[2:], 8)
 
-        with paused(follower), client.stream("POST", "/v1/completions", json=long) as reply:
-            follower.kill()
-            assert "The model worker has stopped." in reply.read().decode()
-        assert_fails_naming(server, "Tensor-parallel rank 1 was killed (SIGKILL)")
+        follower.kill()
+        server.wait_for_log(r"Replica shared-0: Tensor-parallel rank 1 was killed \(SIGKILL\)")
         wait_until_ended([leader])
 
 

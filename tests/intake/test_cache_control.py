@@ -5,7 +5,6 @@ from kvgrove.intake.cache_control import CacheControl
 
 
 class SlowWorker:
-    alive = True
     info = SimpleNamespace(capacity_tokens=64, max_model_len=64, context_tokens=64)
 
     def __init__(self):

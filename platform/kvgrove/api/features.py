@@ -1,12 +1,13 @@
 """The features that bring their own routes."""
 
-from kvgrove.api import cache, messages, responses, sessions, simulation, warmups
+from kvgrove.api import cache, messages, replicas, responses, sessions, simulation, warmups
 
 FEATURES = (
     cache.FEATURE,
     sessions.FEATURE,
     warmups.FEATURE,
     simulation.FEATURE,
+    replicas.FEATURE,
     messages.FEATURE,
     responses.FEATURE,
 )

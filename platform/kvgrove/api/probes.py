@@ -12,5 +12,5 @@ async def live() -> dict[str, str]:
 
 @route("/health", http_method=[HttpMethod.GET, HttpMethod.HEAD])
 async def health(request: HttpRequest) -> dict[str, str]:
-    gateway_of(request).check_health()
+    gateway_of(request).check_ready()
     return {"status": "ok"}

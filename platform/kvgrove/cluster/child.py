@@ -1,5 +1,6 @@
 """A WorkerProcess from the inside: its link to its parent, and the ways in which it ends."""
 
+import ctypes
 import faulthandler
 import gc
 import os
@@ -15,9 +16,11 @@ from typing import NoReturn
 
 from kvgrove.cluster.framing import FrameSplitter, frame
 from kvgrove.errors import RankLost, StartError
-from kvgrove.protocol import Failed
+from kvgrove.protocol import Failed, Pulse
 
 _READ_BYTES = 1 << 18
+_PING = b"\x90"  # an empty list
+_PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 # When one rank dies, the others' collectives fail. They stay this long, so that the leader names
 # the rank that died and not one of them.
 _BYSTANDER_SECONDS = 10
@@ -54,7 +57,10 @@ class ParentLink:
         try:
             while data := self._connection.recv(_READ_BYTES):
                 for body in splitter.feed(data):
-                    self.inbox.put(body)
+                    if body == _PING:
+                        self.send([Pulse()])
+                    else:
+                        self.inbox.put(body)
         except ConnectionError:
             pass
         except BaseException:
@@ -64,6 +70,10 @@ class ParentLink:
 
 def run(work: Callable[[ParentLink], NoReturn]) -> NoReturn:
     """`work` imports torch itself: that takes seconds, in which the link must already watch."""
+    if sys.platform == "linux":
+        # The link's thread cannot act in a stopped process, nor while a call into a stuck GPU
+        # holds the interpreter's lock.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     # A service manager signals every process of the service. The gateway needs this one to drain.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -8,7 +8,10 @@ _LENGTH = struct.Struct("<Q")
 
 
 def frame(message: object) -> bytes:
-    body = msgspec.msgpack.encode(message)
+    return framed(msgspec.msgpack.encode(message))
+
+
+def framed(body: bytes) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 

@@ -16,6 +16,7 @@ _SECRETS = ("KVGROVE_ADMIN_KEY", "KVGROVE_MASTER_KEY", "KVGROVE_DATABASE_URL", "
 class WorkerProcess:
     """A fresh interpreter at the other end of `socket`. It exits when that socket closes.
 
+    On Linux it also ends with the thread that started it, even if it is stopped or stuck.
     It imports the engine straight away and then waits for its settings, so start it early.
     """
 
@@ -37,10 +38,11 @@ class WorkerProcess:
     def pid(self) -> int:
         return self._child.pid
 
-    def kill(self) -> None:
+    def kill(self, wait: bool = True) -> None:
         """Safe at any time, and twice: a worker holds nothing that must be saved."""
         self._child.kill()
-        self._child.wait()
+        if wait:
+            self._child.wait()
 
     def cause_of_death(self) -> str:
         """Words that complete "The worker ...". Call it once the socket has closed; it blocks."""

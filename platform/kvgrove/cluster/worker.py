@@ -10,53 +10,54 @@ import msgspec
 
 from kvgrove.cluster import child
 from kvgrove.cluster.child import ParentLink
+from kvgrove.cluster.desk import Desk
 from kvgrove.cluster.leader import Followers
-from kvgrove.protocol import Cancel, Command, EngineSettings, Event, Ready, Submit
+from kvgrove.cluster.watchdog import Watchdog
+from kvgrove.protocol import Command, EngineSettings, Ready
 
 if TYPE_CHECKING:
     from kvgrove.engine.engine import Engine
 
 
 def _work(link: ParentLink) -> NoReturn:
-    engine = _load(link)
+    engine, settings = _load(link)
     child.freeze_heap()
     link.send([Ready(engine.info)])
-    _serve(engine, link)
+    _serve(engine, settings, link)
 
 
-def _load(link: ParentLink) -> "Engine":
+def _load(link: ParentLink) -> tuple["Engine", EngineSettings]:
     from kvgrove.engine.loading import load_engine
-    from kvgrove.engine.ranks import check_ranks
+    from kvgrove.engine.ranks import check_ranks, replica_device
 
     settings = msgspec.msgpack.decode(link.inbox.get(), type=EngineSettings)
+    settings = replica_device(settings)
     if settings.tensor_parallel_size == 1:
-        return load_engine(settings)
+        return load_engine(settings), settings
     check_ranks(settings)
     followers = Followers(settings, link.fail)
     engine = load_engine(settings, followers.meeting_file, followers.announce)
     followers.wait_until_loaded()
-    return engine
+    return engine, settings
 
 
-def _serve(engine: "Engine", link: ParentLink) -> NoReturn:
-    decoder = msgspec.msgpack.Decoder(list[Command])
+def _serve(engine: "Engine", settings: EngineSettings, link: ParentLink) -> NoReturn:
+    decoder, desk = msgspec.msgpack.Decoder(list[Command]), Desk(engine)
+    watchdog = Watchdog(settings.hang_seconds, link.fail)
+    watchdog.start()
     while True:
         commands = [] if engine.has_work else decoder.decode(link.inbox.get())
         while not link.inbox.empty():
             commands += decoder.decode(link.inbox.get())
-        answers: list[Event] = []
-        for command in commands:
-            match command:
-                case Submit():
-                    engine.submit(command)
-                case Cancel(sequence_id):
-                    engine.cancel(sequence_id)
-                case _:
-                    answers.append(engine.answer(command))
+        with watchdog.watching():
+            answers = desk.take(commands)
         if answers:
             link.send(answers)
-        if engine.has_work and (outputs := engine.step()):
-            link.send(outputs)
+        whole_tokens = 0 if settings.enable_chunked_prefill else desk.longest_prompt_tokens
+        with watchdog.watching(max(whole_tokens / engine.info.max_num_batched_tokens, 1)):
+            events = desk.step()
+        if events:
+            link.send(events)
 
 
 if __name__ == "__main__":

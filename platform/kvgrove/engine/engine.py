@@ -38,6 +38,7 @@ from kvgrove.protocol import (
     StatsQuery,
     Submit,
 )
+from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.report import tenant_report
 
 # How long a step that has nothing else to do waits for a grammar. Commands wait meanwhile.
@@ -93,6 +94,10 @@ class Engine:
         self._samples: Samples | None = None  # of the step that is yet to be committed
         self._steps = 0
         self._forward_tokens = 0
+
+    @property
+    def cache(self) -> PrefixCache:
+        return self._scheduler.cache
 
     @property
     def has_work(self) -> bool:

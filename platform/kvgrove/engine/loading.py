@@ -30,6 +30,7 @@ class _Rank:
     backend: Backend
     pages: int
     notes: list[str]
+    pool_bytes: int
 
 
 @sizing.refusing_what_does_not_fit()
@@ -51,7 +52,7 @@ def _load_rank(
     )
     pages = sizing.pool_pages(settings, config, backend, decoder, shape)
     runner = sizing.make_runner(settings, config, decoder, shape, pages)
-    return _Rank(runner, backend, pages, notes)
+    return _Rank(runner, backend, pages, notes, pages * backend.page_bytes(shape))
 
 
 def load_follower(settings: EngineSettings, rank: int, meeting_file: str) -> Runner:
@@ -77,8 +78,9 @@ def load_engine(
     backend, pages, notes = leader.backend, leader.pages, leader.notes
 
     page_tokens = settings.block_size
+    hash_key = settings.hash_key or os.urandom(32)
     cache_type = PrefixCache if settings.enable_prefix_caching else NoPrefixCache
-    cache = cache_type(pages, page_tokens, Rules(settings.eviction_policy), os.urandom(32))
+    cache = cache_type(pages, page_tokens, Rules(settings.eviction_policy), hash_key)
     limits = sizing.step_limits(settings, backend.device)
 
     if config.context_note:
@@ -104,6 +106,8 @@ def load_engine(
         else None,
         kv_cache_dtype=settings.kv_cache_dtype,
         tensor_parallel_size=settings.tensor_parallel_size,
+        host_bytes=sizing.host_bytes(settings, backend.device, leader.pool_bytes),
+        spare_gpu_workers=sizing.spare_gpu_workers(settings, backend.device),
         notes=tuple(notes),
     )
     eos_token_ids = config.eos_token_ids

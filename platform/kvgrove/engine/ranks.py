@@ -28,12 +28,27 @@ def check_ranks(settings: EngineSettings) -> None:
         )
 
 
+def replica_device(settings: EngineSettings) -> EngineSettings:
+    """The settings with this replica's first GPU. Replicas take GPUs in turn."""
+    if settings.replicas == 1 or (first := _first_gpu(settings)) is None:
+        return settings
+    size, index = settings.tensor_parallel_size, settings.replica_index
+    places = max((torch.cuda.device_count() - first) // size, 1)
+    if index >= places and settings.kv_cache_tokens is None:
+        raise StartError(
+            f"--replicas is {settings.replicas}, and torch sees GPUs for {places} from "
+            f"cuda:{first} on. Replicas can share a GPU if --kv-cache-tokens limits their pools."
+        )
+    return replace(settings, device=f"cuda:{first + index % places * size}")
+
+
 def take_place(settings: EngineSettings, rank: int) -> EngineSettings:
     """The settings with this rank's device. Call it once, before choosing a back end."""
     size = settings.tensor_parallel_size
+    if (processes := size * settings.replicas) > 1:
+        torch.set_num_threads(max(torch.get_num_threads() // processes, 1))
     if size == 1:
         return settings
-    torch.set_num_threads(max(torch.get_num_threads() // size, 1))
     first = _first_gpu(settings)
     return replace(settings, device="cpu" if first is None else f"cuda:{first + rank}")
 

@@ -82,7 +82,7 @@ def pool_pages(
     group, page_bytes = decoder.group, backend.page_bytes(shape)
     if backend.device.type == "cpu":
         room_bytes = group.least(_available_host_bytes()) // group.size  # the ranks share it
-        default_bytes = min(CPU_POOL_BYTES // group.size, room_bytes // 2)
+        default_bytes = min(CPU_POOL_BYTES // group.size, room_bytes // 2) // settings.replicas
         remedy = "Lower --kv-cache-tokens or free some memory."
     else:
         own_bytes = _available_gpu_bytes(settings, config, backend, decoder, shape)
@@ -128,6 +128,22 @@ def make_runner(
         scratch_page=pages,
     )
     return Runner(decoder, pool, page_tokens, recorded)
+
+
+def host_bytes(settings: EngineSettings, device: torch.device, pool_bytes: int) -> int:
+    """What a loaded worker will take of the host's memory, beside files that it shares."""
+    size = psutil.Process().memory_info()
+    own_bytes: int = size.rss - getattr(size, "shared", 0) + pool_bytes * (device.type == "cpu")
+    return own_bytes * settings.tensor_parallel_size
+
+
+def spare_gpu_workers(settings: EngineSettings, device: torch.device) -> int:
+    if device.type == "cpu":
+        return 0
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    room_bytes = free_bytes - int(total_bytes * (1 - settings.gpu_memory_utilization))
+    # Beside what torch counts, each process has the driver's context and a step's activations.
+    return max(room_bytes, 0) // (torch.cuda.memory_reserved(device) + 2 * GIB)
 
 
 def _available_host_bytes() -> int:

@@ -2,15 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 from msgspec import structs
 
-from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
+from kvgrove.cluster.fleet import Fleet
 from kvgrove.intake.cache_bounds import CacheBounds
-from kvgrove.intake.caching import without_storing
 from kvgrove.intake.context_limit import ContextLimit
 from kvgrove.intake.preparation import PreparedRequest, too_long
 from kvgrove.intake.refusal import Cause, Refusal, shown
@@ -26,7 +25,6 @@ from kvgrove_tenants.directory import Directory
 from kvgrove_tenants.own_values import Values
 from kvgrove_tenants.store import TenantStore
 
-Answer = TypeVar("Answer")
 SettingSource = Literal[Source, "rest"]
 
 # For each field of `Terms` that the worker needs, its name in a `Share`.
@@ -77,31 +75,31 @@ class CacheControl:
         }
         self._shares: dict[str, Share] = {}  # those that differ from the default
         self._rules: Rules | None = None
-        self._attached: tuple[WorkerClient, CacheBounds] | None = None
+        self._attached: tuple[Fleet, CacheBounds] | None = None
         self._newcomers: set[str] = set()  # the worker has yet to hear of their shares
         self._timer: asyncio.TimerHandle | None = None
         self._listings: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._settings = self.settings().values
         self._update_shares(directory.tenant_names())
         directory.on_cache_change = self._follow
-        store.reserves.pool_tokens = lambda: self.worker.info.capacity_tokens
+        store.reserves.pool_tokens = lambda: self.fleet.info.capacity_tokens
 
-    def attach(self, worker: WorkerClient) -> None:
+    def attach(self, fleet: Fleet) -> None:
         """Call it before anything is submitted."""
-        self._attached = worker, CacheBounds(worker.info, self.page_tokens, self.rules)
+        self._attached = fleet, CacheBounds(fleet.info, self.page_tokens, self.rules)
         self._send()
         reserved_tokens = sum(share.reserved_tokens for share in self._shares.values())
-        if reserved_tokens > worker.info.capacity_tokens:
+        if reserved_tokens > fleet.info.capacity_tokens:
             logging.getLogger(__name__).warning(
                 "Tenants reserve %d tokens, and the KV pool holds %d. Each gets %.0f%% of its "
                 "cache_reserved_tokens until reserves are lowered or the pool is larger.",
                 reserved_tokens,
-                worker.info.capacity_tokens,
-                100 * worker.info.capacity_tokens // reserved_tokens,
+                fleet.info.capacity_tokens,
+                100 * fleet.info.capacity_tokens // reserved_tokens,
             )
 
     @property
-    def worker(self) -> WorkerClient:
+    def fleet(self) -> Fleet:
         return self._loaded()[0]
 
     def require_worker(self) -> None:
@@ -127,7 +125,7 @@ class CacheControl:
     async def stats(self, tenant_id: str | None = None) -> Stats:
         if tenant_id in self._newcomers or (tenant_id is None and self._newcomers):
             self._send()
-        return await _answer(self.worker.stats(tenant_id))
+        return await self.fleet.stats(tenant_id)
 
     # A request's way
 
@@ -142,14 +140,14 @@ class CacheControl:
 
         All that pins or publishes must pass here, so that other prompts are known to be in doubt.
         """
-        worker, bounds = self._loaded()
+        fleet, bounds = self._loaded()
         tenant_id = caller.tenant_id
         # One that is past the limit came before the limit was lowered, and the worker lets it run.
         in_doubt = range(bounds.sure_tokens(tenant_id), bounds.context_limit(tenant_id).tokens)
         doubtful = [each for each in prepared.prompts if len(each.token_ids) in in_doubt]
         answers = await asyncio.gather(
             *(
-                worker.look_up(each.caching.namespace(tenant_id), each.token_ids)
+                fleet.look_up(tenant_id, each.caching, each.token_ids, each.route)
                 for each in doubtful
             )
         )
@@ -170,7 +168,7 @@ class CacheControl:
         if not ticket.purges:
             return prepared
         prompts = [
-            structs.replace(each, caching=without_storing(each.caching))
+            structs.replace(each, caching=each.caching.without_storing())
             if ticket.was_purged(each.caching.session_id)
             else each
             for each in prepared.prompts
@@ -182,27 +180,27 @@ class CacheControl:
     async def sessions(self, tenant_id: str, after_id: str, limit: int) -> list[SessionReport]:
         """One at a time for a tenant: the worker answers all that it is asked before a step."""
         async with self._listings.setdefault(tenant_id, asyncio.Lock()):
-            return await _answer(self.worker.sessions(tenant_id, after_id, limit))
+            return await self.fleet.sessions(tenant_id, after_id, limit)
 
     async def session(self, tenant_id: str, session_id: str) -> SessionReport:
-        return _found(session_id, await _answer(self.worker.session(tenant_id, session_id, "get")))
+        return _found(session_id, await self.fleet.session(tenant_id, session_id, "get"))
 
     async def extend_session(
         self, tenant_id: str, session_id: str, seconds: float | None
     ) -> SessionReport:
-        extending = self.worker.session(tenant_id, session_id, "extend", seconds)
-        return _found(session_id, await _answer(extending))
+        extending = self.fleet.session(tenant_id, session_id, "extend", seconds)
+        return _found(session_id, await extending)
 
     async def purge(self, tenant_id: str | None, session_id: str = "") -> int:
         """Remove what only a session has used, or all that is not pinned, of one tenant or of all.
 
         Returns the tokens.
         """
-        worker = self.worker
+        fleet = self.fleet
         self._announce_purge(tenant_id, session_id)
         if tenant_id is None or not session_id:
-            return await _answer(worker.purge(tenant_id))
-        closed = await _answer(worker.session(tenant_id, session_id, "close"))
+            return await fleet.purge(tenant_id)
+        closed = await fleet.session(tenant_id, session_id, "close")
         return closed.own_tokens if closed else 0
 
     def _announce_purge(self, tenant_id: str | None, session_id: str) -> None:
@@ -247,19 +245,16 @@ class CacheControl:
 
     def _send(self) -> None:
         assert self._attached is not None
-        worker, bounds = self._attached
+        fleet, bounds = self._attached
         if self._timer is not None:
             self._timer.cancel()
         self._timer, self._newcomers = None, set()
         bounds.configure(self.rules)
-        if worker.alive:
-            worker.configure(self.rules)
+        fleet.configure(self.rules)
 
-    def _loaded(self) -> tuple[WorkerClient, CacheBounds]:
+    def _loaded(self) -> tuple[Fleet, CacheBounds]:
         if self._attached is None:
             raise Refusal(Cause.LOADING, "The model is still loading. Try again shortly.")
-        if not self._attached[0].alive:
-            raise _engine_stopped()
         return self._attached
 
 
@@ -267,13 +262,6 @@ def share_of(values: Mapping[str, Any]) -> Share:
     """From fields of `Terms`. Those that are missing have their defaults."""
     given = {name: values[field] for field, name in SHARE_FIELDS.items() if field in values}
     return Share(**given) if given else _DEFAULT_SHARE
-
-
-async def _answer(asking: Awaitable[Answer]) -> Answer:
-    try:
-        return await asking
-    except WorkerUnavailable as error:
-        raise _engine_stopped() from error
 
 
 def _found(session_id: str, session: SessionReport | None) -> SessionReport:
@@ -284,7 +272,3 @@ def _found(session_id: str, session: SessionReport | None) -> SessionReport:
             "request with an `x-session-id` header begins one.",
         )
     return session
-
-
-def _engine_stopped() -> Refusal:
-    return Refusal(Cause.ENGINE_FAILED, "The engine has stopped. The server's log has the cause.")

@@ -98,7 +98,7 @@ async def cache_report(
 ) -> CacheReport:
     """The values are read as the question is sent, so the worker answers under the same ones."""
     values = directory.cache_version, cache.settings(), directory.all_cache_values()
-    bounds = CacheBounds(cache.worker.info, cache.page_tokens, cache.rules)
+    bounds = CacheBounds(cache.fleet.info, cache.page_tokens, cache.rules)
     return await asyncio.to_thread(_report, await cache.stats(), bounds, *values, only_name)
 
 

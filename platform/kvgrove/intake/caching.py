@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from msgspec import structs
-
 from kvgrove.intake.request import InferenceRequest, Prompt
 from kvgrove.prompts.conversation import Conversation, Rendered
 from kvgrove.protocol import Caching, PromptLease, Segment
@@ -32,11 +30,6 @@ def caching_for(
         segments=tuple(_tool_responses(prompt, rendered)) if blends else (),
         blend_recompute_fraction=terms.blend_recompute_fraction,
     )
-
-
-def without_storing(caching: Caching) -> Caching:
-    """For a request that a purge has overtaken. Purges spare pins."""
-    return caching if caching.pin else structs.replace(caching, store=False, session_id="")
 
 
 def _markers(

@@ -1,4 +1,4 @@
-"""The door to the worker: checks, prepares and admits requests, and closes for a drain."""
+"""The door to the workers: checks, prepares and admits requests, and closes for a drain."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
+from kvgrove.cluster.fleet import Fleet
 from kvgrove.intake.account import Account
 from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.cache_control import CacheControl
@@ -86,15 +86,16 @@ class Gateway:
         self._uploads = UploadBudget(self.limits)
         self.lanes = Lanes(self.limits.small_body_bytes)
         self._queue = Queue(self.limits)
-        self._attached: tuple[WorkerClient, Renderer] | None = None
+        self._attached: tuple[Fleet, Renderer] | None = None
         self._draining = False
         self._unsettled: dict[str, Generation] = {}  # these may outlive their tickets
         self._request_ended = asyncio.Event()
 
-    def attach(self, worker: WorkerClient, renderer: Renderer) -> None:
+    def attach(self, fleet: Fleet, renderer: Renderer) -> None:
         """Begin to serve. Until now, all that needs the model is refused as loading."""
-        self.cache.attach(worker)
-        self._attached = (worker, renderer)
+        self.cache.attach(fleet)
+        self._attached = (fleet, renderer)
+        fleet.supervise()
 
     def begin_drain(self) -> None:
         """Take no new requests. Those that are open carry on."""
@@ -125,8 +126,7 @@ class Gateway:
         """Raise the `Refusal` that a new request would get for the server's state."""
         if self._draining:
             raise Refusal(Cause.DRAINING, "The server is shutting down and takes no new requests.")
-        if not self.loaded()[0].alive:
-            raise engine_stopped()
+        self.loaded()
         if self.warming:
             raise Refusal(Cause.LOADING, "The cache is being warmed. Try again shortly.")
         if not self.ledger.accepting:
@@ -134,7 +134,14 @@ class Gateway:
                 Cause.STORE_FAILED, "The database is down, and no more usage can be kept for it."
             )
 
-    def loaded(self) -> tuple[WorkerClient, Renderer]:
+    def check_ready(self) -> None:
+        """For load balancers. A request that comes all the same waits for a replica."""
+        self.check_health()
+        if not self.loaded()[0].serving:
+            problem = "No model worker is running. The server's log has the cause."
+            raise Refusal(Cause.ENGINE_FAILED, problem)
+
+    def loaded(self) -> tuple[Fleet, Renderer]:
         if self._attached is None:
             raise Refusal(Cause.LOADING, "The model is still loading. Try again shortly.")
         return self._attached
@@ -143,10 +150,7 @@ class Gateway:
         return self.loaded()[0].info
 
     async def stats(self) -> Stats:
-        try:
-            return await self.loaded()[0].stats()
-        except WorkerUnavailable as error:
-            raise engine_stopped() from error
+        return await self.loaded()[0].stats()
 
     @contextmanager
     def open(
@@ -181,17 +185,19 @@ class Gateway:
 
         `translate` decodes the body, and is called in a thread.
         """
-        worker, renderer = self.loaded()
+        fleet, renderer = self.loaded()
         caller, loop = ticket.standing.require(), asyncio.get_running_loop()
         context = self.cache.context_limit(caller)
 
         def check_and_prepare() -> tuple[PreparedRequest, list[Watch], str, Extra]:
             request, extra = translate()
             self.names.check(request.model)
-            check_request(request, worker.info, self.limits)
+            check_request(request, fleet.info, self.limits)
             if request.deadline_seconds is not None:
                 loop.call_soon_threadsafe(ticket.shorten_deadline, request.deadline_seconds)
-            prepared = prepare(request, renderer, worker.info, self.limits, caller, context)
+            prepared = prepare(request, renderer, fleet.info, self.limits, caller, context)
+            for each in prepared.prompts:
+                fleet.plan_route(each.route, caller.tenant_id, each.caching, each.token_ids)
             watches = [watcher.watch(caller, prepared) for watcher in self.watchers]
             return prepared, watches, end_user_hash(caller, request.end_user), extra
 
@@ -202,8 +208,6 @@ class Gateway:
                     caller.tenant_id, check_and_prepare
                 )
                 return await self.start(ticket, prepared, watches, end_user, body_bytes), extra
-        except WorkerUnavailable as error:
-            raise engine_stopped() from error
         finally:
             ticket.upload.release()
 
@@ -236,16 +240,14 @@ class Gateway:
         end_user: str,
         body_bytes: int = 0,
     ) -> Generation:
-        """The rest of `admit`, once a request is prepared. It may raise `WorkerUnavailable`."""
-        worker, _ = self.loaded()
+        """The rest of `admit`, once a request is prepared."""
+        fleet, _ = self.loaded()
         await self.cache.check_room(ticket.caller, prepared)
         caller, reservation, cached_tokens = await reserve(
-            self.quotas, worker, ticket.standing, end_user, prepared
+            self.quotas, fleet, ticket.standing, end_user, prepared
         )
         try:
             ticket.raise_if_aborted()
-            if not worker.alive:
-                raise engine_stopped()
             choices = len(prepared.prompts) * prepared.choices_per_prompt
             # Text that the template does not print, such as old reasoning, is held too.
             tokens = max(prepared.submitted_tokens, body_bytes // _HELD_BYTES_PER_TOKEN)
@@ -282,7 +284,7 @@ class Gateway:
         self.records.add(caller.tenant_id, record)
         for watch in watches:
             watch.admitted(record)
-        generation = Generation(worker, prepared, account, caches_prompts=self.caches_prompts)
+        generation = Generation(fleet, prepared, account, caches_prompts=self.caches_prompts)
         ticket.generation = self._unsettled[ticket.id] = generation
         return generation
 
@@ -300,7 +302,3 @@ class Gateway:
                 while not condition():
                     self._request_ended.clear()
                     await self._request_ended.wait()
-
-
-def engine_stopped() -> Refusal:
-    return Refusal(Cause.ENGINE_FAILED, "The engine has stopped. The server's log has the cause.")

@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from kvgrove.cluster.client import WorkerClient
+from kvgrove.cluster.fleet import Fleet
 from kvgrove.intake.account import Account
 from kvgrove.intake.deltas import ChoiceReader, Delta
 from kvgrove.intake.preparation import PreparedPrompt, PreparedRequest
@@ -24,7 +24,7 @@ class Generation:
 
     def __init__(
         self,
-        worker: WorkerClient,
+        fleet: Fleet,
         prepared: PreparedRequest,
         account: Account,
         *,
@@ -32,7 +32,7 @@ class Generation:
     ) -> None:
         """Submit every choice. `account` is settled when the worker has accounted for all."""
         self.account = account
-        self._worker = worker
+        self._fleet = fleet
         self._caches_prompts = caches_prompts
         self._prepared = prepared
         self._stored = True
@@ -49,17 +49,19 @@ class Generation:
                 self._readers.append(ChoiceReader(index, prompt.shape))
                 if prompt.echo:
                     self._pending.append(Delta(index, prompt.echo, []))
-                sequence_id = worker.submit(
+                sequence_id = fleet.submit(
                     tenant_id=account.caller.tenant_id,
                     caching=prompt.caching,
                     prompt=prompt.token_ids,
                     sampling=sampling,
                     continues_prompt=prompt.conversation is None,
                     choice=choice,
+                    route=prompt.route,
                     sink=partial(self._receive, index),
                 )
                 self._sequence_ids.append(sequence_id)
         self._open_choices = set(range(len(self._sequence_ids)))  # those that may get more deltas
+        account.record.replica = prepared.prompts[0].route.replica
 
     @property
     def stopped(self) -> bool:
@@ -127,6 +129,7 @@ class Generation:
     def _receive(self, index: int, output: Output) -> None:
         if self.account.settled:
             return
+        self.account.record.replica = self._prepared.prompts[0].route.replica
         within_budget = self.account.count(index, output)
         if output.finish is not None:
             self._stored &= output.finish.stored
@@ -188,7 +191,7 @@ class Generation:
         # The worker confirms only after its step, and the client may send again before that.
         self.account.reservation.stop()
         for index in self._open_choices:
-            self._worker.cancel(self._sequence_ids[index])
+            self._fleet.cancel(self._sequence_ids[index])
         self._open_choices.clear()
 
     def _end(self) -> None:

@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
+from kvgrove.cluster.dispatch import Route
 from kvgrove.intake.caching import caching_for
 from kvgrove.intake.context_limit import ContextLimit
 from kvgrove.intake.limits import Limits
@@ -31,6 +32,7 @@ class PreparedPrompt(Struct, frozen=True):
     echo: str  # what precedes the output in each choice
     choices: list[Sampling]
     shape: ReplyShape | None = None  # without one, the output is all text
+    route: Route = field(default_factory=Route)
 
     @property
     def token_ids(self) -> list[int]:

@@ -62,6 +62,7 @@ class RequestRecord(Struct, kw_only=True):
     model: str
     prompt_tokens: int
     status: Status = "running"
+    replica: str | None = None  # where its first prompt ran
     error_code: str | None = None
     output_tokens: int | None = None
     max_tokens_clamped_to: int | None = None

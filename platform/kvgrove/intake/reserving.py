@@ -2,7 +2,7 @@
 
 import asyncio
 
-from kvgrove.cluster.client import WorkerClient
+from kvgrove.cluster.fleet import Fleet
 from kvgrove.intake.preparation import PreparedRequest
 from kvgrove.intake.refusal import Cause, Refusal, TooLong
 from kvgrove.intake.standing import Standing
@@ -19,7 +19,7 @@ _HANG_UP_SECONDS = 0.02
 
 async def reserve(
     quotas: Quotas,
-    worker: WorkerClient,
+    fleet: Fleet,
     standing: Standing,
     end_user: str,
     prepared: PreparedRequest,
@@ -43,7 +43,7 @@ async def reserve(
         except Denial as denial:
             if may_ask_cache and discount and denial.about_tokens:
                 may_ask_cache = False
-                cached = await _cached_tokens(worker, caller, prepared)
+                cached = await _cached_tokens(fleet, caller, prepared)
             elif may_wait and denial.obstacle is Obstacle.CONCURRENCY:
                 may_wait = False
                 await asyncio.sleep(_HANG_UP_SECONDS)
@@ -59,13 +59,11 @@ def _refusal(denial: Denial, prompt_param: str, prompt_tokens: int, rates: Rates
     return Refusal(cause, str(denial), retry_seconds=denial.retry_seconds, rates=rates)
 
 
-async def _cached_tokens(
-    worker: WorkerClient, caller: Caller, prepared: PreparedRequest
-) -> list[int]:
+async def _cached_tokens(fleet: Fleet, caller: Caller, prepared: PreparedRequest) -> list[int]:
     """The worker answers between two steps, so all the questions go together."""
     answers = await asyncio.gather(
         *(
-            worker.look_up(prompt.caching.namespace(caller.tenant_id), prompt.token_ids)
+            fleet.look_up(caller.tenant_id, prompt.caching, prompt.token_ids, prompt.route)
             for prompt in prepared.prompts
         )
     )

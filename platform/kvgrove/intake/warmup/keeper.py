@@ -1,4 +1,4 @@
-"""Keeps this server's worker in step with the scripts, whichever gateway changed them."""
+"""Keeps this server's workers in step with the scripts, whichever gateway changed them."""
 
 import asyncio
 import logging
@@ -8,13 +8,14 @@ from contextlib import suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
+from kvgrove.cluster.replica import Replica
 from kvgrove.errors import StartError
 from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.refusal import Cause, Refusal, shown
 from kvgrove.intake.standing import Standing
 from kvgrove.intake.warmup.placement import Placement, Progress, naming
 from kvgrove.intake.warmup.prefix import ReadChat
-from kvgrove.intake.warmup.runner import Runner
+from kvgrove.intake.warmup.runner import Run, Runner
 from kvgrove.intake.warmup.script import WarmupScript, as_json
 from kvgrove.intake.warmup.sources import Draft, Sources
 from kvgrove.intake.warmup.state import PromptState, ScriptState
@@ -55,7 +56,7 @@ class Warmups:
                     raise StartError(_line(script.name, refusal.message)) from None
 
     async def start(self, say: Callable[[str], object]) -> None:
-        """Warm a new worker. Raises StartError if a `--warmup` file fails."""
+        """Warm the first workers. Raises StartError if a `--warmup` file fails."""
 
         def report(name: str, prompt: PromptState) -> None:
             if prompt.state == "warm":
@@ -74,6 +75,38 @@ class Warmups:
         self._tasks[asyncio.create_task(self._follow(caught_up))] = None
         with suppress(TimeoutError):
             await asyncio.wait_for(caught_up.wait(), _TENANTS_START_SECONDS)
+
+    async def repeat(self, replica: Replica, tenant_id: str | None) -> None:
+        """Give a replica what is warm on the others, all of it or one tenant's, as overhead."""
+        await self._repeat(replica, tenant_id, of_operator=True)
+        rest = asyncio.create_task(self._repeat(replica, tenant_id, of_operator=False))
+        self._tasks[rest] = None
+        rest.add_done_callback(self._forget)
+        await asyncio.wait([rest], timeout=_TENANTS_START_SECONDS)
+
+    async def _repeat(self, replica: Replica, tenant_id: str | None, of_operator: bool) -> None:
+        client = replica.client
+        seen: dict[int, Run] = {}  # by identity, which holding them keeps unique
+        while runs := [
+            (key, run)
+            for key, placed in self._placed.items()
+            if of_operator != bool(key.owner_id)
+            for run in placed.warm
+            if id(run) not in seen and tenant_id in (None, run.caller.tenant_id)
+        ]:
+            for key, run in runs:
+                seen[id(run)] = run
+                if replica.connected is not client:
+                    return
+                if not self._runner.is_home(run, replica):
+                    continue
+                try:
+                    await self._runner.copy(run, replica)
+                except Refusal as refusal:
+                    logger.warning("%s", _line(key.name, f"on {replica.name}: {refusal.message}"))
+                placed = self._placed.get(key)
+                if run.state.pin and (placed is None or run.pin not in placed.pinned):
+                    await self._runner.unpin(run.pin)  # its script has changed meanwhile
 
     async def close(self) -> None:
         tasks, self._tasks = list(self._tasks), {}
@@ -216,7 +249,7 @@ class Warmups:
     def _turn(self, key: ScriptKey) -> asyncio.Lock:
         return self._turns.setdefault(key.owner_id, asyncio.Lock())
 
-    def _forget(self, task: asyncio.Task[ScriptState]) -> None:
+    def _forget(self, task: asyncio.Task[object]) -> None:
         self._tasks.pop(task, None)
         if not task.cancelled():
             task.exception()  # its sender may have left, and asyncio would then log a refusal

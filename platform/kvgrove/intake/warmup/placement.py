@@ -1,4 +1,4 @@
-"""One script in this server's worker: its state and its pins, and how another takes its place."""
+"""One script in this server's workers: its state and its pins, and how another takes its place."""
 
 import asyncio
 import time
@@ -35,6 +35,11 @@ class Placement:
     version: str = ""
     modes: dict[str, object] = field(default_factory=dict)  # by tenant id
     pinned: dict[tuple[str, str], Run] = field(default_factory=dict)
+    unpinned: list[Run] = field(default_factory=list)  # its other prompts that are warm
+
+    @property
+    def warm(self) -> list[Run]:
+        return [*self.pinned.values(), *self.unpinned]
 
     async def replace(
         self, old: "Placement", tasks: Sequence[Task], payer: Standing | None, progress: Progress
@@ -76,8 +81,8 @@ class Placement:
     async def keep_pins(self, wanted: Iterable[tuple[str, str]]) -> None:
         """End the others. Their pages stay cached."""
         for pin in self.pinned.keys() - set(wanted):
-            await self.runner.unpin(pin)
             del self.pinned[pin]
+            await self.runner.unpin(pin)
 
     async def _compute(
         self, run: Run, payer: Standing | None, progress: Progress, may_wait: bool = False
@@ -92,10 +97,14 @@ class Placement:
             except Refusal as refusal:
                 seconds = refusal.retry_seconds if refusal.cause is Cause.RATE_LIMITED else None
                 if seconds is None or time.monotonic() + seconds >= give_up_at:
+                    if run.state.pin and run.pin not in self.pinned:
+                        await self.runner.unpin(run.pin)  # some replicas may have had room
                     raise
                 await asyncio.sleep(max(seconds, 0.1))
         if run.state.pin:
             self.pinned[run.pin] = run
+        else:
+            self.unpinned.append(run)
         run.state.state = "warm"
         progress(run.state)
 

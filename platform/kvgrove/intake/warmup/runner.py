@@ -1,18 +1,20 @@
-"""Takes one prompt to the worker: through the tenant's meter, or at the operator's expense."""
+"""Takes one prompt to the replicas: through the tenant's meter, or at the operator's expense."""
 
 import asyncio
 import hashlib
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from msgspec import structs
 
-from kvgrove.cluster.client import WorkerUnavailable
+from kvgrove.cluster.client import WorkerClient
+from kvgrove.cluster.dispatch import Route
+from kvgrove.cluster.replica import Replica
 from kvgrove.intake import records
-from kvgrove.intake.gateway import Gateway, engine_stopped
+from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.preparation import PreparedRequest, prepare
 from kvgrove.intake.records import RequestRecord
 from kvgrove.intake.refusal import Cause, Refusal
@@ -22,7 +24,7 @@ from kvgrove.intake.validation import check_request
 from kvgrove.intake.warmup.prefix import ReadChat, common_prefix, continuations
 from kvgrove.intake.warmup.script import MAX_TENANT_BYTES, WarmupPrompt
 from kvgrove.intake.warmup.state import PromptState
-from kvgrove.intake.watching import Watch
+from kvgrove.intake.watching import Watch, Watcher
 from kvgrove.protocol import Finish, Output
 from kvgrove_radix.node import OPERATOR
 from kvgrove_radix.tokens import as_tokens
@@ -83,7 +85,7 @@ class Runner:
         self, key: ScriptKey, tenant_id: str, prompt: WarmupPrompt, state: PromptState
     ) -> Run:
         gateway, caller = self._gateway, self.caller(tenant_id)
-        worker, renderer = gateway.loaded()
+        fleet, renderer = gateway.loaded()
         context = gateway.cache.context_limit(caller)
         if not gateway.caches_prompts:
             raise _conflict("Nothing can be warmed, because prefix caching is turned off.")
@@ -102,8 +104,8 @@ class Runner:
                 pin=_pin_name(key, caller, prompt.cache_salt, token_ids) if prompt.pin else "",
                 spellings={"prompt": "messages"},
             )
-            check_request(request, worker.info, gateway.limits)
-            prepared = prepare(request, renderer, worker.info, gateway.limits, caller, context)
+            check_request(request, fleet.info, gateway.limits)
+            prepared = prepare(request, renderer, fleet.info, gateway.limits, caller, context)
             # With its messages, a later miss can be traced to the one that differs.
             described = structs.replace(prepared.prompts[0], rendered=prefix, conversation=chat)
             return Run(state, caller, structs.replace(prepared, prompts=[described]))
@@ -113,12 +115,42 @@ class Runner:
         return run
 
     async def compute(self, run: Run, payer: Standing | None) -> None:
-        """`payer` is the tenant that asked for it just now, if one did."""
-        try:
-            finish = await (self._as_request(run, payer) if payer else self._as_overhead(run))
-        except WorkerUnavailable as error:
-            raise engine_stopped() from error
+        """On every replica that its tenant uses. `payer` is the tenant that asked, if one did.
+
+        The payer is billed for one replica, and the others are overhead.
+        """
+        fleet, tenant_id = self._gateway.loaded()[0], run.caller.tenant_id
+        if payer is None:
+            await self._gateway.cache.check_room(run.caller, run.prepared)
+        finish = await (self._as_request(run, payer) if payer else self._as_overhead(run))
         run.state.computed_tokens = finish.computed_tokens
+        self._check(run, finish)
+        first = run.prepared.prompts[0].route.replica
+        reached: set[WorkerClient | None] = {r.client for r in fleet.replicas if r.name == first}
+        # A worker that has loaded meanwhile does not yet find this prompt among the warm ones.
+        while others := [
+            each
+            for each in fleet.replicas
+            if each.connected and each.client not in reached and fleet.is_home(each, tenant_id)
+        ]:
+            reached.update(each.client for each in others)
+            copies = (self.copy(run, each) for each in others)
+            for failure in await asyncio.gather(*copies, return_exceptions=True):
+                if failure is not None:
+                    raise failure
+
+    async def copy(self, run: Run, replica: Replica) -> None:
+        """Compute it on one more replica, unless that loses its worker or the tenant."""
+        client, (prompt,) = replica.connected, run.prepared.prompts
+        prepared = structs.replace(run.prepared, prompts=[structs.replace(prompt, route=Route())])
+        finish = await self._as_overhead(replace(run, prepared=prepared), replica)
+        if client is not None and client.alive and self.is_home(run, replica):
+            self._check(run, finish)
+
+    def is_home(self, run: Run, replica: Replica) -> bool:
+        return self._gateway.loaded()[0].is_home(replica, run.caller.tenant_id)
+
+    def _check(self, run: Run, finish: Finish) -> None:
         if finish.reason == "no_room":
             bound, advice = "pins and other tenants' reserves leave", ""
             if run.caller.tenant_id == OPERATOR.tenant_id:
@@ -143,24 +175,21 @@ class Runner:
     async def unpin(self, pin: tuple[str, str]) -> None:
         tenant_id, name = pin
         self._gateway.trace.unpinned(tenant_id, [name])
-        try:
-            await self._gateway.loaded()[0].unpin(tenant_id, [name])
-        except WorkerUnavailable as error:
-            raise engine_stopped() from error
+        await self._gateway.loaded()[0].unpin(tenant_id, [name])
 
     async def _as_request(self, run: Run, payer: Standing) -> Finish:
         gateway = self._gateway
         with gateway.open(payer, _request_id(), time.monotonic(), 0) as ticket:
             ticket.body_read = True
             async with ticket.interruptible():
-                generation = await gateway.start(ticket, run.prepared, await self._watches(run), "")
+                watches = await self._watches(run, gateway.watchers)
+                generation = await gateway.start(ticket, run.prepared, watches, "")
             await generation.whole_choices()
             return generation.account.finishes[0]
 
-    async def _as_overhead(self, run: Run) -> Finish:
+    async def _as_overhead(self, run: Run, only: Replica | None = None) -> Finish:
         gateway, caller, (prompt,) = self._gateway, run.caller, run.prepared.prompts
-        watches = await self._watches(run)
-        await gateway.cache.check_room(caller, run.prepared)
+        watches = await self._watches(run, gateway.watchers if only is None else [gateway.trace])
         self.caller(caller.tenant_id)  # the worker must not meet a tenant again that it forgot
         record = RequestRecord(
             id=_request_id(),
@@ -194,13 +223,15 @@ class Runner:
             sampling=prompt.choices[0],
             continues_prompt=False,
             sink=settle,
+            route=prompt.route,
+            only=only,
         )
         for watch in watches:
             watch.admitted(record)
         return await ended
 
-    async def _watches(self, run: Run) -> list[Watch]:
-        watchers, caller = self._gateway.watchers, run.caller
+    async def _watches(self, run: Run, watchers: Sequence[Watcher]) -> list[Watch]:
+        caller = run.caller
         return await self._in_a_thread(
             caller.tenant_id, lambda: [watcher.watch(caller, run.prepared) for watcher in watchers]
         )

@@ -1,0 +1,201 @@
+"""Takes each sequence to a replica, and to another if that is lost before the first token."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from kvgrove.cluster.client import STOPPED, Sink, WorkerClient, unaccounted
+from kvgrove.cluster.replica import Replica
+from kvgrove.cluster.router import Booking, Chain, Router
+from kvgrove.protocol import Finish, Output, Submit
+from kvgrove_radix.node import OPERATOR
+
+# A sequence that has seen this many workers die may be what kills them.
+MOST_DEATHS = 3
+
+
+@dataclass(eq=False, slots=True)
+class Route:
+    """One prompt's way, which its choices share."""
+
+    chains: Sequence[Chain] = ()
+    replica: str | None = None  # where it was sent last
+    # What other replicas had of it then. The router sees whole pages, so it knows only bounds.
+    elsewhere_tokens: range = range(0)
+
+
+@dataclass(eq=False, slots=True)
+class _Sequence:
+    submit: Submit
+    sink: Sink
+    route: Route
+    only: Replica | None
+    submitted_at: float
+    delay_ms: float = 0.0  # until it reached its last worker
+    client: WorkerClient | None = None
+    booking: Booking | None = None
+    timer: asyncio.TimerHandle | None = None
+    deaths: int = 0
+    started: bool = False
+    cancelled: bool = False
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        router: Router,
+        page_tokens: int,
+        homes: Callable[[str], Sequence[Replica]],
+        wait_seconds: Callable[[], float],
+    ) -> None:
+        """`homes` gives a tenant's replicas. With none serving, a sequence waits for so long."""
+        self._router = router
+        self._page_tokens = page_tokens
+        self._homes = homes
+        self._wait_seconds = wait_seconds
+        self._sequences: dict[int, _Sequence] = {}
+        self._waiting: dict[int, _Sequence] = {}
+        self._closed = False
+
+    def submit(self, submit: Submit, sink: Sink, route: Route, only: Replica | None) -> None:
+        sequence = _Sequence(submit, sink, route, only, time.monotonic())
+        self._place(sequence)
+        self._sequences[submit.sequence_id] = sequence
+
+    def cancel(self, sequence_id: int) -> None:
+        if (sequence := self._sequences.get(sequence_id)) is None:
+            return
+        sequence.cancelled = True
+        if sequence.client is not None:
+            sequence.client.cancel(sequence_id)
+        elif sequence_id in self._waiting:
+            self._end_soon(sequence, unaccounted("cancelled"))
+
+    def likely(self, tenant_id: str, route: Route, session_id: str) -> Replica | None:
+        """Where a prompt would go now."""
+        serving = {each.name: each for each in self._homes(tenant_id) if each.serving}
+        if len(serving) < 2:
+            return next(iter(serving.values()), None)
+        session = _session(tenant_id, session_id)
+        return serving[self._router.choose(list(serving), route.chains, session).replica]
+
+    def has_open(self, tenant_id: str, replica: Replica) -> bool:
+        return any(
+            each.submit.tenant_id == tenant_id and each.client is replica.client
+            for each in self._sequences.values()
+        )
+
+    def revise(self, change: Callable[[Submit], Submit]) -> None:
+        """For what must also hold for sequences that are sent, or sent again, later."""
+        for sequence in self._sequences.values():
+            if not sequence.started:
+                sequence.submit = change(sequence.submit)
+
+    def wake(self) -> None:
+        """A replica may have begun to serve."""
+        for sequence in list(self._waiting.values()):
+            self._place(sequence)
+
+    def close(self) -> None:
+        self._closed = True
+        self.wake()
+
+    def _place(self, sequence: _Sequence) -> None:
+        submit, only = sequence.submit, sequence.only
+        if self._closed or (only is not None and not self._may_take(only, submit.tenant_id)):
+            self._end_soon(sequence, unaccounted("error", error=STOPPED))
+            return
+        if (replica := only or self._choose(sequence)) is None:
+            self._wait(sequence)
+            return
+        assert replica.client is not None
+        sequence.delay_ms = (time.monotonic() - sequence.submitted_at) * 1000
+        left_seconds = submit.urgency.deadline_seconds - sequence.delay_ms / 1000
+        submit = replace(submit, urgency=replace(submit.urgency, deadline_seconds=left_seconds))
+        replica.client.submit(submit, partial(self._receive, sequence))
+        self._stop_waiting(sequence)
+        sequence.client, sequence.route.replica = replica.client, replica.name
+        if self._is_routed(replica):
+            # Later choices wait for the first to compute their prompt.
+            chains, tokens = (
+                ((), 0) if submit.choice else (sequence.route.chains, len(submit.prompt))
+            )
+            session = _session(submit.tenant_id, submit.caching.session_id)
+            stores = submit.caching.store
+            sequence.booking = self._router.book(replica.name, chains, tokens, session, stores)
+
+    def _choose(self, sequence: _Sequence) -> Replica | None:
+        submit, route, size = sequence.submit, sequence.route, self._page_tokens
+        serving = {each.name: each for each in self._homes(submit.tenant_id) if each.serving}
+        if (first := next(iter(serving.values()), None)) is None or not self._is_routed(first):
+            return first
+        if submit.choice and route.replica in serving:
+            return serving[route.replica]
+        session = _session(submit.tenant_id, submit.caching.session_id)
+        choice = self._router.choose(list(serving), route.chains, session)
+        pages = choice.elsewhere_pages
+        route.elsewhere_tokens = range(pages * size, (pages + 1) * size)
+        return serving[choice.replica]
+
+    def _may_take(self, replica: Replica, tenant_id: str) -> bool:
+        is_home = tenant_id == OPERATOR.tenant_id or replica in self._homes(tenant_id)
+        return is_home and replica.connected is not None
+
+    def _is_routed(self, replica: Replica) -> bool:
+        return len(self._homes(replica.tenant_id)) > 1 and not replica.tenant_id
+
+    def _wait(self, sequence: _Sequence) -> None:
+        if sequence.timer is None:
+            seconds = self._wait_seconds()
+            error = f"No model worker has been ready for {seconds:.0f} s. Try again later."
+            sequence.timer = asyncio.get_running_loop().call_later(
+                seconds, self._end_soon, sequence, unaccounted("error", error=error)
+            )
+            self._waiting[sequence.submit.sequence_id] = sequence
+
+    def _stop_waiting(self, sequence: _Sequence) -> None:
+        if sequence.timer is not None:
+            sequence.timer.cancel()
+            sequence.timer = None
+            del self._waiting[sequence.submit.sequence_id]
+
+    def _end_soon(self, sequence: _Sequence, finish: Finish) -> None:
+        """Not at once, since the caller may be the sink's own request."""
+        self._stop_waiting(sequence)
+        sequence.delay_ms = (time.monotonic() - sequence.submitted_at) * 1000
+        output = Output(sequence.submit.sequence_id, finish=finish)
+        asyncio.get_running_loop().call_soon(self._end, sequence, output, finish)
+
+    def _receive(self, sequence: _Sequence, output: Output) -> None:
+        if output.token_ids and not sequence.started:
+            sequence.started = True
+            if sequence.booking is not None:
+                self._router.computed(sequence.booking)
+        if (finish := output.finish) is None:
+            sequence.sink(output)
+            return
+        if sequence.booking is not None:
+            self._router.release(sequence.booking)
+        assert sequence.client is not None
+        is_lost, sequence.client, sequence.booking = not sequence.client.alive, None, None
+        if is_lost and not (sequence.started or sequence.cancelled or sequence.only):
+            sequence.deaths += 1
+            if sequence.deaths < MOST_DEATHS:
+                self._place(sequence)
+                return
+            error = f"{MOST_DEATHS} model workers in a row stopped while they had this request."
+            finish = replace(finish, error=error)
+        self._end(sequence, output, finish)
+
+    def _end(self, sequence: _Sequence, output: Output, finish: Finish) -> None:
+        del self._sequences[output.sequence_id]
+        finish = replace(finish, queue_ms=finish.queue_ms + sequence.delay_ms)
+        sequence.sink(replace(output, finish=finish))
+
+
+def _session(tenant_id: str, session_id: str) -> int:
+    return hash((tenant_id, session_id)) if session_id else 0

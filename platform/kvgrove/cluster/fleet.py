@@ -1,0 +1,198 @@
+"""All replicas as one worker: each command goes to those that it concerns, and answers add up."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
+
+from msgspec.structs import replace
+
+from kvgrove.cluster.chains import Chains
+from kvgrove.cluster.client import Kind, MakeQuery, Sink
+from kvgrove.cluster.dispatch import Route
+from kvgrove.cluster.link import Launcher
+from kvgrove.cluster.replica import Replica
+from kvgrove.cluster.roster import Roster
+from kvgrove.cluster.router import Policy
+from kvgrove.cluster.totals import total, whole_session
+from kvgrove.protocol import (
+    Answer,
+    CacheAnswer,
+    CacheQuery,
+    Caching,
+    EngineSettings,
+    Purge,
+    Purged,
+    Sampling,
+    SessionQuery,
+    Sessions,
+    SessionsQuery,
+    Stats,
+    Submit,
+    Unpin,
+    Urgency,
+)
+from kvgrove_radix.report import SessionReport, TenantReport
+
+_NOT_URGENT = Urgency()
+
+
+class Fleet(Roster):
+    """Lives on the event loop. A replica that is down has an empty cache, and fails no question."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        settings: EngineSettings,
+        checkpoint: Callable[[], str],
+        policy: Policy = "cache_aware",
+    ) -> None:
+        super().__init__(launcher, settings, checkpoint, policy)
+        self._chains = Chains(settings.hash_key, settings.block_size, self.router.holds)
+        self._ids = itertools.count(1)
+
+    def plan_route(self, route: Route, tenant_id: str, caching: Caching, prompt: list[int]) -> None:
+        """Hash a prompt, if there is a choice to make. That takes a while, so use a thread."""
+        has_choice = len(self.shared) > 1 and tenant_id not in self._dedicated
+        if has_choice and self._settings.enable_prefix_caching:
+            route.chains = self._chains.of(caching.namespace(tenant_id), prompt)
+
+    def submit(
+        self,
+        *,
+        tenant_id: str,
+        caching: Caching,
+        prompt: list[int],
+        sampling: Sampling,
+        continues_prompt: bool,
+        sink: Sink,
+        choice: int = 0,
+        urgency: Urgency = _NOT_URGENT,
+        route: Route | None = None,
+        only: Replica | None = None,
+    ) -> int:
+        """Start a sequence and return its id. With `only` it runs there, serving or not, or fails.
+
+        `sink` is never called before this returns. It gets exactly one Output with `finish`,
+        whether the sequence ends, is cancelled or loses its worker.
+        """
+        sequence_id = next(self._ids)
+        submit = Submit(
+            sequence_id, tenant_id, prompt, sampling, caching, continues_prompt, choice, urgency
+        )
+        self._dispatcher.submit(submit, sink, route or Route(), only)
+        return sequence_id
+
+    def cancel(self, sequence_id: int) -> None:
+        """Does nothing when the sequence has ended."""
+        self._dispatcher.cancel(sequence_id)
+
+    def tell(self, make: MakeQuery, tenant_id: str | None = None) -> None:
+        for replica in self.holders(tenant_id):
+            if replica.client is not None:
+                replica.client.tell(make)
+
+    async def ask(
+        self, make: MakeQuery, kind: type[Kind], tenant_id: str | None = None
+    ) -> list[Kind]:
+        """Of every worker that may have something of the tenant's, and lives to answer."""
+        return await _answers(self.holders(tenant_id), make, kind)
+
+    async def stats(self, tenant_id: str | None = None) -> Stats:
+        replicas = self.replicas if tenant_id is None else self.homes(tenant_id)
+        await asyncio.gather(*(each.tally.refresh(each.connected, tenant_id) for each in replicas))
+        parts = [part for replica in replicas for part in replica.tally.parts(tenant_id)]
+        if not parts:
+            parts = [self.empty_stats()]
+        if tenant_id is None:
+            parts += self._departed
+        stats = parts[0] if len(parts) == 1 else await asyncio.to_thread(total, parts)
+        tenants = stats.tenants
+        if tenant_id is not None and tenant_id not in tenants:
+            tenants = {tenant_id: TenantReport()}
+        return replace(stats, policy=self._rules.policy, tenants=tenants)
+
+    def empty_stats(self) -> Stats:
+        """Of a replica whose first worker has yet to answer."""
+        return Stats(
+            query_id=0,
+            policy=self._rules.policy,
+            capacity_tokens=self.info.capacity_tokens,
+            free_tokens=self.info.capacity_tokens,
+            cached_tokens=0,
+            held_tokens=0,
+            tenants={},
+            running_sequences=0,
+            waiting_sequences=0,
+            steps=0,
+            forward_tokens=0,
+            preemptions=0,
+        )
+
+    async def look_up(
+        self, tenant_id: str, caching: Caching, prompt: list[int], route: Route
+    ) -> CacheAnswer:
+        """Ask the replica that the prompt would go to."""
+        replica = self._dispatcher.likely(tenant_id, route, caching.session_id)
+        namespace = caching.namespace(tenant_id)
+        answers = await _answers(
+            [replica] if replica else [],
+            lambda id_: CacheQuery(id_, namespace, prompt),
+            CacheAnswer,
+        )
+        return answers[0] if answers else CacheAnswer(0, 0, self.info.capacity_tokens)
+
+    async def unpin(self, tenant_id: str, names: list[str]) -> None:
+        await self.ask(lambda id_: Unpin(id_, tenant_id, names), Answer, tenant_id)
+
+    async def purge(self, tenant_id: str | None) -> int:
+        """Remove all that is not pinned, of one tenant or of all. Returns the tokens."""
+        self._dispatcher.revise(partial(_after_purge, tenant_id, ""))
+        answers = await self.ask(lambda id_: Purge(id_, tenant_id), Purged, tenant_id)
+        return sum(answer.tokens for answer in answers)
+
+    def forget(self, tenant_id: str) -> None:
+        """Remove all that a deleted tenant has."""
+        for replica in self.holders(tenant_id):
+            self._forget(replica, tenant_id)
+
+    async def sessions(self, tenant_id: str, after_id: str, limit: int) -> list[SessionReport]:
+        answers = await self.ask(
+            lambda id_: SessionsQuery(id_, tenant_id, after_id, limit), Sessions, tenant_id
+        )
+        return _whole_sessions(answers)[:limit]
+
+    async def session(
+        self,
+        tenant_id: str,
+        session_id: str,
+        action: Literal["get", "extend", "close"],
+        seconds: float | None = None,
+    ) -> SessionReport | None:
+        if action == "close":
+            self._dispatcher.revise(partial(_after_purge, tenant_id, session_id))
+        answers = await self.ask(
+            lambda id_: SessionQuery(id_, tenant_id, session_id, action, seconds),
+            Sessions,
+            tenant_id,
+        )
+        return next(iter(_whole_sessions(answers)), None)
+
+
+async def _answers(replicas: Sequence[Replica], make: MakeQuery, kind: type[Kind]) -> list[Kind]:
+    asked = [client.ask(make, kind) for each in replicas if (client := each.connected)]
+    answers = await asyncio.gather(*asked, return_exceptions=True)
+    return [answer for answer in answers if not isinstance(answer, BaseException)]
+
+
+def _whole_sessions(answers: list[Sessions]) -> list[SessionReport]:
+    parts = sorted((each for answer in answers for each in answer.sessions), key=lambda s: s.id)
+    return [whole_session(list(same)) for _, same in itertools.groupby(parts, lambda s: s.id)]
+
+
+def _after_purge(tenant_id: str | None, session_id: str, submit: Submit) -> Submit:
+    """A worker that gets a sequence after the purge does not know that it came before."""
+    if tenant_id in (None, submit.tenant_id) and session_id in ("", submit.caching.session_id):
+        return replace(submit, caching=submit.caching.without_storing())
+    return submit

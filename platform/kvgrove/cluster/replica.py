@@ -1,0 +1,154 @@
+"""One place in the fleet, and the workers that fill it one after another."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Literal
+
+from msgspec.structs import replace
+
+from kvgrove.cluster.client import WorkerClient
+from kvgrove.cluster.link import Launcher
+from kvgrove.cluster.totals import Tally
+from kvgrove.errors import StartError
+from kvgrove.protocol import EngineSettings, ModelInfo, Purge, Purged
+
+logger = logging.getLogger(__name__)
+
+State = Literal["starting", "warming", "serving", "draining", "drained", "failed"]
+# All but the first let open sequences finish, and take no new ones.
+Order = Literal["serve", "drain", "restart", "retire"]
+
+# The waits before restarts that follow each other. A worker that has lasted resets them.
+BACKOFF_SECONDS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
+_LASTING_SECONDS = 10
+
+
+class Replica:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        tenant_id: str,
+        launcher: Launcher,
+        checkpoint: Callable[[], str],
+    ) -> None:
+        """`tenant_id` is empty for a shared replica."""
+        self.name = settings.replica
+        self.tenant_id = tenant_id
+        self.client: WorkerClient | None = None  # the latest, which may be dead
+        self.order: Order = "serve"
+        self.restarts = 0
+        self.error: str | None = None  # why the last worker ended or did not start
+        self.tally = Tally()
+        self.load_seconds = 0.0  # of the last start
+        self.loaded_at = 0.0
+        self._settings = settings
+        self._launcher = launcher
+        self._checkpoint = checkpoint
+        self._warm = False
+        self._backing_off = False
+        self._changed = asyncio.Event()
+
+    @property
+    def connected(self) -> WorkerClient | None:
+        return self.client if self.client is not None and self.client.alive else None
+
+    @property
+    def serving(self) -> bool:
+        return self._warm and self.order == "serve" and self.connected is not None
+
+    @property
+    def state(self) -> State:
+        if (client := self.connected) is None:
+            return "failed" if self._backing_off else "starting"
+        if not self._warm:
+            return "warming"
+        if self.order == "serve":
+            return "serving"
+        return "drained" if self.order == "drain" and not client.open_sequences else "draining"
+
+    def give(self, order: Order) -> None:
+        self.order = order
+        self._changed.set()
+
+    async def connect(self) -> ModelInfo:
+        """Start a worker or attach to one. Raises StartError."""
+        began_at = time.monotonic()
+        link, settings = await self._launcher.open(self._settings, bool(self.tenant_id))
+        client = await WorkerClient.start(link, settings, self._checkpoint)
+        client.on_idle = self._changed.set
+        self.client, self._warm, self.loaded_at = client, False, time.monotonic()
+        self.load_seconds = self.loaded_at - began_at
+        if client.info.device == "cpu":
+            # The default follows free memory, which the other replicas go on to fill.
+            self._settings = replace(self._settings, kv_cache_tokens=client.info.capacity_tokens)
+        return client.info
+
+    async def supervise(
+        self, prepare: Callable[["Replica"], Awaitable[None]], on_change: Callable[[], None]
+    ) -> None:
+        """Keep a worker here until it is retired. `prepare` readies each for traffic."""
+        failures = 0
+        while self.order != "retire":
+            try:
+                if self.connected is None:
+                    await self.connect()
+                by_order = await self._serve(prepare, on_change)
+                on_change()
+                if by_order:
+                    failures = 0
+                    self.restarts += 1
+                    continue
+                assert self.client is not None
+                self.error = await self.client.died()
+                if time.monotonic() - self.loaded_at > _LASTING_SECONDS:
+                    failures = 0
+            except StartError as error:
+                self.error = str(error)
+            seconds = BACKOFF_SECONDS[min(failures, len(BACKOFF_SECONDS) - 1)]
+            logger.error("Replica %s: %s It starts again in %g s.", self.name, self.error, seconds)
+            failures += 1
+            await self._back_off(seconds)
+            self.restarts += 1
+
+    async def _serve(
+        self, prepare: Callable[["Replica"], Awaitable[None]], on_change: Callable[[], None]
+    ) -> bool:
+        """Returns whether the worker was ended by order."""
+        client = self.client
+        assert client is not None
+        if self.order == "restart":
+            self.order = "serve"  # this worker is new already
+        try:
+            await prepare(self)
+        except Exception:
+            if client.alive:
+                logger.exception("Could not ready the replica %s", self.name)
+                await client.kill()
+        self._warm = True
+        while client.alive:
+            on_change()
+            if self.order in ("restart", "retire") and not client.open_sequences:
+                await self._end(client)
+                return True
+            self._changed.clear()
+            await self._changed.wait()
+        return False
+
+    async def _end(self, client: WorkerClient) -> None:
+        self._warm = False
+        await self.tally.refresh(client)
+        if self.order == "retire":
+            forgetting = client.ask(lambda id_: Purge(id_, self.tenant_id, forget=True), Purged)
+            await asyncio.gather(forgetting, return_exceptions=True)
+        await client.kill()
+
+    async def _back_off(self, seconds: float) -> None:
+        """An order cuts it short."""
+        self._backing_off = True
+        self._changed.clear()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), seconds)
+        self._backing_off = False

@@ -1,0 +1,263 @@
+"""Which replicas there are, whose each is, and what a worker is told before it takes traffic."""
+
+import asyncio
+import dataclasses
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from kvgrove.cluster.dispatch import Dispatcher
+from kvgrove.cluster.link import Launcher
+from kvgrove.cluster.replica import Replica
+from kvgrove.cluster.router import Policy, Router
+from kvgrove.protocol import (
+    Configure,
+    EngineSettings,
+    ModelInfo,
+    Pages,
+    PagesQuery,
+    Purge,
+    Report,
+    Stats,
+)
+from kvgrove_radix.node import OPERATOR
+from kvgrove_radix.rules import Rules
+
+# With no replica to go to, a request waits for this long, and for two starts.
+WAIT_SECONDS = 60.0
+_LEAVING_POLL_SECONDS = 0.1
+
+
+class Roster:
+    info: ModelInfo  # of the shared replica with the smallest pool
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        settings: EngineSettings,
+        checkpoint: Callable[[], str],
+        policy: Policy = "cache_aware",
+    ) -> None:
+        """`checkpoint` returns the hash that workers must have loaded, and may block."""
+        self.router = Router(settings.block_size, policy)
+        # Awaited in turn for each new worker, once it has the rules, and again for a shared one
+        # when a tenant comes back to it. `warm` follows, with that tenant if there is one.
+        self.greeters: list[Callable[[Replica], Awaitable[None]]] = []
+        self.warm: Callable[[Replica, str | None], Awaitable[None]] | None = None
+        self.shared = [
+            Replica(
+                replace(settings, replica=f"shared-{index}", replica_index=index),
+                "",
+                launcher,
+                checkpoint,
+            )
+            for index in range(settings.replicas)
+        ]
+        self._launcher, self._settings, self._checkpoint = launcher, settings, checkpoint
+        self._dedicated: dict[str, Replica] = {}  # by tenant id, with those that are retiring
+        self._departed: list[Stats] = []
+        self._rules = Rules(settings.eviction_policy)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._supervising = False
+        self._changed = asyncio.Event()
+        self._dispatcher = Dispatcher(
+            self.router, settings.block_size, self.homes, self._wait_seconds
+        )
+
+    async def start(self) -> None:
+        """Load the shared replicas. If one cannot, raise StartError and leave none running."""
+        starts = [asyncio.create_task(replica.connect()) for replica in self.shared]
+        try:
+            self.info = min(await asyncio.gather(*starts), key=lambda info: info.capacity_tokens)
+        except BaseException:
+            for start in starts:
+                start.cancel()
+            await asyncio.gather(*starts, return_exceptions=True)
+            await self.close()
+            raise
+
+    def supervise(self) -> None:
+        """Ready the replicas, and from now on keep them running. Set the hooks first."""
+        if self._supervising:
+            return
+        self._supervising = True
+        for replica in self.shared:
+            self.router.reset(replica.name)
+            self._spawn(replica.supervise(self._prepare, self._note_change))
+
+    async def ready(self) -> None:
+        """Wait until no shared replica is being readied, and one serves."""
+        while not self.serving or any(each.state == "warming" for each in self.shared):
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def close(self) -> None:
+        """Sequences that are still open finish with an error."""
+        self._dispatcher.close()
+        for task in self._tasks:
+            task.cancel()
+        replicas = self.replicas
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        clients = [each.client for each in replicas if each.client is not None]
+        await asyncio.gather(*(client.close() for client in clients))
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return [*self.shared, *self._dedicated.values()]
+
+    @property
+    def serving(self) -> bool:
+        return any(replica.serving for replica in self.replicas)
+
+    def is_dedicated(self, tenant_id: str) -> bool:
+        replica = self._dedicated.get(tenant_id)
+        return replica is not None and replica.order != "retire"
+
+    def homes(self, tenant_id: str) -> Sequence[Replica]:
+        """Where a tenant's new requests may run."""
+        return [self._dedicated[tenant_id]] if self.is_dedicated(tenant_id) else self.shared
+
+    def is_home(self, replica: Replica, tenant_id: str) -> bool:
+        """Every replica is home to what the operator publishes."""
+        return tenant_id == OPERATOR.tenant_id or replica in self.homes(tenant_id)
+
+    def holders(self, tenant_id: str | None) -> list[Replica]:
+        """Those that may have something of a tenant's, or of anybody's."""
+        if not tenant_id:
+            return self.replicas
+        return [*self.shared, *filter(None, [self._dedicated.get(tenant_id)])]
+
+    def configure(self, rules: Rules) -> None:
+        """The rules hold for all that is sent afterwards, and for workers yet to start."""
+        self._rules = rules
+        shared_rules = self.rules_of("")
+        for replica in self.replicas:
+            own = self.rules_of(replica.tenant_id) if replica.tenant_id else shared_rules
+            self._configure(replica, own)
+
+    def rules_of(self, tenant_id: str) -> Rules:
+        """On that tenant's dedicated replica, or with no tenant on the shared ones."""
+        shares = self._rules.shares
+        if tenant_id:
+            shares = {tenant_id: shares[tenant_id]} if tenant_id in shares else {}
+        elif self._dedicated:
+            shares = {key: share for key, share in shares.items() if not self.is_dedicated(key)}
+        return dataclasses.replace(self._rules, shares=shares)
+
+    def obstacle(self, dedicated: int, added: int) -> str:
+        """Why `added` dedicated workers do not fit beside `dedicated` others. Empty if they do."""
+        return self._launcher.obstacle(self.info, dedicated, added)
+
+    def isolate(self, tenant_id: str, dedicated: bool) -> None:
+        """From now on the tenant's requests go to a worker of its own, or to the shared ones.
+
+        Those that are open finish where they are. Call `configure` next.
+        """
+        if dedicated == self.is_dedicated(tenant_id):
+            return
+        if not dedicated:
+            self._dedicated[tenant_id].give("retire")
+            for replica in self.shared:
+                self._spawn(self._welcome_back(replica, tenant_id))
+        else:
+            if tenant_id not in self._dedicated:
+                self._spawn(self._keep_dedicated(self._add_dedicated(tenant_id)))
+            self._dedicated[tenant_id].give("serve")
+            for replica in self.shared:
+                self._spawn(self._see_off(replica, tenant_id))
+        # Those that wait must not overtake the rules.
+        asyncio.get_running_loop().call_soon(self._dispatcher.wake)
+
+    def _add_dedicated(self, tenant_id: str) -> Replica:
+        settings = replace(
+            self._settings,
+            replica=f"dedicated-{tenant_id}",
+            replicas=self._settings.replicas + 1,
+            kv_cache_tokens=self.info.capacity_tokens,
+        )
+        replica = Replica(settings, tenant_id, self._launcher, self._checkpoint)
+        self._dedicated[tenant_id] = replica
+        return replica
+
+    async def _keep_dedicated(self, replica: Replica) -> None:
+        await replica.supervise(self._prepare, self._note_change)
+        del self._dedicated[replica.tenant_id]
+        self._departed += replica.tally.lasting()
+        self._launcher.release(replica.name)
+
+    async def _see_off(self, replica: Replica, tenant_id: str) -> None:
+        """Its pages leave a shared replica: at once, and those of open requests after these."""
+        if (client := replica.connected) is None:
+            return
+        client.tell(lambda query_id: Purge(query_id, tenant_id))
+        while self.is_dedicated(tenant_id):
+            if not self._dispatcher.has_open(tenant_id, replica):
+                self._forget(replica, tenant_id)
+                return
+            await asyncio.sleep(_LEAVING_POLL_SECONDS)
+
+    async def _welcome_back(self, replica: Replica, tenant_id: str) -> None:
+        if (client := replica.connected) is None:
+            return
+        try:
+            await self._greet(replica, tenant_id)
+        except Exception:
+            if client.alive:
+                raise
+
+    async def _prepare(self, replica: Replica) -> None:
+        client = replica.client
+        assert client is not None
+        self._configure(replica, self.rules_of(replica.tenant_id))
+        if not replica.tenant_id:
+            for tenant_id in filter(self.is_dedicated, self._dedicated):
+                self._forget(replica, tenant_id)
+            if len(self.shared) > 1:
+                await self._follow(replica)
+        await replica.tally.refresh(client)
+        await self._greet(replica, None)
+
+    async def _follow(self, replica: Replica) -> None:
+        """Give the router the worker's pages, which may be many if others have used it."""
+        client, name, early = replica.client, replica.name, list[Report]()
+        assert client is not None
+
+        def report(event: Report) -> None:
+            self.router.report(name, event.sequences, event.stored, event.removed)
+
+        client.on_report = early.append
+        self.router.reset(name, (await client.ask(PagesQuery, Pages)).hashes)
+        client.on_report = report
+        for event in early:
+            report(event)
+
+    async def _greet(self, replica: Replica, tenant_id: str | None) -> None:
+        for greet in self.greeters:
+            await greet(replica)
+        if self.warm is not None:
+            await self.warm(replica, tenant_id)
+
+    def _note_change(self) -> None:
+        for replica in self.shared:
+            if replica.connected is None:
+                self.router.reset(replica.name)
+        self._dispatcher.wake()
+        self._changed.set()
+
+    def _forget(self, replica: Replica, tenant_id: str) -> None:
+        replica.tally.forget(tenant_id)
+        if replica.client is not None:
+            replica.client.tell(lambda query_id: Purge(query_id, tenant_id, forget=True))
+
+    def _configure(self, replica: Replica, rules: Rules) -> None:
+        if replica.client is not None:
+            replica.client.tell(lambda query_id: Configure(query_id, rules))
+
+    def _wait_seconds(self) -> float:
+        return WAIT_SECONDS + 2 * max(replica.load_seconds for replica in self.shared)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,164 @@
+"""Chooses the replica for a prompt. It works on integers, and has no clock and no I/O.
+
+It knows a prompt as chains of page hashes (see `chains.py`), and a replica by what its worker
+reports and by what has been sent to it since. It keeps nothing by tenant. Costs are in tokens that
+have to be computed.
+"""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Chain = Sequence[int]
+Policy = Literal["cache_aware", "round_robin"]
+
+# What a replica's load costs a newcomer. Short prompts overtake long ones, so tokens that wait
+# there count for less than its own.
+_TOKENS_PER_SEQUENCE = 128
+_WAITING_TOKENS_PER_TOKEN = 4
+# A prefix that many prompts branch from would keep them all on one replica while other pools stand
+# empty. It is copied once its replica has taken this many times the mean of new tokens, and this
+# many times what the copy costs.
+_FORKS = 4
+_CROWDED = 1.25
+_PAYBACK = 8
+_SESSIONS = 2**17
+
+
+@dataclass(eq=False, slots=True)
+class _View:
+    name: str
+    pages: set[int]
+    coming_pages: set[int] = field(default_factory=set)  # of prompts that are being computed
+    forks: dict[int, int] = field(default_factory=dict)  # how many matches have ended at a page
+    sequences: int = 0
+    foreign_sequences: int = 0  # other gateways'
+    waiting_tokens: int = 0
+    recent_tokens: int = 0  # computed here lately
+    booked_turn: int = 0
+
+    def load(self) -> int:
+        sequences = self.sequences + self.foreign_sequences
+        return sequences * _TOKENS_PER_SEQUENCE + self.waiting_tokens // _WAITING_TOKENS_PER_TOKEN
+
+    def match(self, chains: Sequence[Chain]) -> tuple[int, Chain]:
+        """The most pages of any chain. A cache that has a page has all before it."""
+        pages, coming = self.pages, self.coming_pages
+        best: tuple[int, Chain] = 0, chains[0] if chains else ()
+        for chain in chains:
+            if len(chain) > best[0] and (chain[best[0]] in pages or chain[best[0]] in coming):
+                found = bisect_left(chain, True, key=lambda h: h not in pages and h not in coming)
+                best = found, chain
+        return best
+
+
+class Choice(NamedTuple):
+    replica: str
+    cached_pages: int
+    elsewhere_pages: int  # the most that any other replica has
+
+
+@dataclass(eq=False, slots=True)
+class Booking:
+    """A sequence's part of a replica's load."""
+
+    view: _View
+    waiting_tokens: int
+    coming_pages: Chain
+
+
+class Router:
+    """Only `holds` may be called from another thread."""
+
+    def __init__(self, page_tokens: int, policy: Policy = "cache_aware") -> None:
+        self.policy = policy
+        self._page_tokens = page_tokens
+        self._views: dict[str, _View] = {}
+        self._sessions: OrderedDict[int, str] = OrderedDict()
+        self._turn = 0
+
+    def reset(self, name: str, pages: Iterable[int] = ()) -> None:
+        """A replica joins, or has lost its worker. It now has these pages and no load."""
+        self._views = self._views | {name: _View(name, set(pages))}
+
+    def report(
+        self, name: str, sequences: int, stored: Iterable[int], removed: Iterable[int]
+    ) -> None:
+        """What a worker says of itself. `sequences` are those of all gateways."""
+        view = self._views[name]
+        view.foreign_sequences = max(sequences - view.sequences, 0)
+        for page_hash in removed:
+            view.pages.discard(page_hash)
+            view.forks.pop(page_hash, None)
+        view.pages.update(stored)
+
+    def holds(self, page_hash: int) -> bool:
+        return any(page_hash in view.pages for view in self._views.values())
+
+    def choose(self, names: Sequence[str], chains: Sequence[Chain], session: int = 0) -> Choice:
+        """One of `names`, which must not be empty. Changes nothing. 0 is no session."""
+        matches = {name: view.match(chains) for name, view in self._views.items()}
+        views = [self._views[name] for name in names]
+        if self.policy == "round_robin":
+            name = min(views, key=lambda view: view.booked_turn).name
+        elif (name := self._sessions.get(session, "")) not in names:
+            best = _cheapest(views, lambda name: matches[name][0] * self._page_tokens)
+            if self._is_crowded(best, views, *matches[best.name]):
+                best = _cheapest(views, lambda name: 0)
+            name = best.name
+        cached_pages, _ = matches.pop(name)
+        return Choice(name, cached_pages, max((each for each, _ in matches.values()), default=0))
+
+    def book(
+        self,
+        name: str,
+        chains: Sequence[Chain],
+        prompt_tokens: int,
+        session: int = 0,
+        stores: bool = True,
+    ) -> Booking:
+        """A sequence is sent. Call `computed` at its first token, and `release` at its end."""
+        view = self._views[name]
+        pages, chain = view.match(chains)
+        new_tokens = prompt_tokens - pages * self._page_tokens
+        booking = Booking(view, new_tokens, chain[pages:] if stores else ())
+        view.sequences += 1
+        view.waiting_tokens += new_tokens
+        view.coming_pages.update(booking.coming_pages)
+        if 0 < pages < len(chain) and (last := chain[pages - 1]) in view.pages:
+            view.forks[last] = view.forks.get(last, 0) + 1
+        self._turn = view.booked_turn = self._turn + 1
+        view.recent_tokens += new_tokens
+        if view.recent_tokens > 2 * (len(view.pages) * self._page_tokens + prompt_tokens):
+            for each in self._views.values():
+                each.recent_tokens //= 2
+        if session:
+            self._sessions[session] = name
+            self._sessions.move_to_end(session)
+            if len(self._sessions) > _SESSIONS:
+                self._sessions.popitem(last=False)
+        return booking
+
+    def computed(self, booking: Booking) -> None:
+        """From now on the worker's reports speak for the prompt's pages."""
+        booking.view.waiting_tokens -= booking.waiting_tokens
+        booking.view.coming_pages.difference_update(booking.coming_pages)
+        booking.waiting_tokens, booking.coming_pages = 0, ()
+
+    def release(self, booking: Booking) -> None:
+        self.computed(booking)
+        booking.view.sequences -= 1
+
+    def _is_crowded(self, view: _View, views: list[_View], pages: int, chain: Chain) -> bool:
+        if not pages or view.forks.get(chain[pages - 1], 0) < _FORKS:
+            return False
+        mean_tokens = sum(each.recent_tokens for each in views) / len(views)
+        worth_tokens = max(_CROWDED * mean_tokens, _PAYBACK * pages * self._page_tokens)
+        return view.recent_tokens > worth_tokens
+
+
+def _cheapest(views: list[_View], saved_tokens: Callable[[str], int]) -> _View:
+    """Among equals, the one whose cache has had the least to make room for."""
+    return min(views, key=lambda view: (view.load() - saved_tokens(view.name), view.recent_tokens))

@@ -1,0 +1,180 @@
+"""Real engines on the event loop behind the fleet's seam, under a gateway with no socket."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+
+import httpx
+import msgspec
+
+from kvgrove.api.app import create_app
+from kvgrove.api.warmups import read_chat
+from kvgrove.cluster.desk import Desk
+from kvgrove.engine.loading import load_engine
+from kvgrove.errors import StartError
+from kvgrove.intake.authentication import Authenticator
+from kvgrove.intake.gateway import Gateway
+from kvgrove.intake.warmup.keeper import Warmups
+from kvgrove.prompts.renderer import Renderer
+from kvgrove.protocol import Command, EngineSettings, Pulse, Ready, Submit
+from kvgrove.settings import Settings
+from kvgrove_tenants.database import Database
+from kvgrove_tenants.store import TenantStore
+from kvgrove_tenants.usage.ledger import Ledger
+from kvgrove_tenants.vault import Vault
+from tests.cluster.fleets import start_fleet
+from tests.serving import PATIENCE_SECONDS
+
+POISON = 499  # a prompt that begins with it kills its worker
+POOL_TOKENS = 1024
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while not (value := condition()):
+            await asyncio.sleep(0.002)
+    return value
+
+
+class Worker:
+    """A Link. It takes commands, and steps while `steps_left` is not 0."""
+
+    def __init__(self, settings):
+        self.engine = load_engine(settings)
+        self.submits, self.steps_left, self.silent = [], -1, False
+        self._desk, self._frames = Desk(self.engine), asyncio.Queue()
+        self._settings = None
+        self._stepping = asyncio.create_task(self._step())
+
+    def send(self, body):
+        if self._stepping.cancelling() or self.silent:
+            return
+        if self._settings is None:
+            self._settings = msgspec.msgpack.decode(body, type=EngineSettings)
+            self._emit([Ready(self.engine.info)])
+            return
+        commands = msgspec.msgpack.decode(body, type=list[Command])
+        self.submits += [each for each in commands if isinstance(each, Submit)]
+        if any(each.prompt[0] == POISON for each in self.submits):
+            self.kill()
+        else:
+            self._emit(self._desk.take(commands) if commands else [Pulse()])
+
+    async def receive(self):
+        return await self._frames.get()
+
+    def kill(self):
+        self._stepping.cancel()
+        self._frames.put_nowait([])
+
+    close = kill
+
+    async def cause_of_death(self):
+        return "was killed"
+
+    def _emit(self, events):
+        if events:
+            self._frames.put_nowait([msgspec.msgpack.encode(events)])
+
+    async def _step(self):
+        while True:
+            await until(lambda: self.engine.has_work and self.steps_left)
+            self.steps_left -= 1
+            self._emit(self._desk.step())
+            await asyncio.sleep(0)
+
+
+class Launcher:
+    def __init__(self):
+        self.workers = {}  # the latest, by name
+        self.broken = False
+        self.no_room = ""
+
+    async def open(self, settings, dedicated):
+        if self.broken:
+            raise StartError("The model is gone.")
+        self.workers[settings.replica] = Worker(settings)
+        return self.workers[settings.replica], settings
+
+    def release(self, name):
+        del self.workers[name]
+
+    def obstacle(self, info, dedicated, added):
+        return self.no_room
+
+
+class Site:
+    """A gateway, with a client that is its admin unless it is given a tenant."""
+
+    def __init__(self, gateway, launcher, http):
+        self.gateway, self.launcher, self.http = gateway, launcher, http
+        self.fleet, self.workers = gateway.loaded()[0], launcher.workers
+
+    async def call(self, method, path, body=None, tenant=None, status=None, headers=None):
+        key = tenant["api_key"] if tenant else "admin"
+        headers = {"Authorization": f"Bearer {key}", **(headers or {})}
+        reply = await self.http.request(method, path, json=body, headers=headers)
+        assert reply.status_code == status if status else reply.is_success, reply.text
+        return reply
+
+    async def get(self, path, tenant=None):
+        return (await self.call("GET", path, tenant=tenant)).json()
+
+    async def tenant(self, name, **fields):
+        return (await self.call("POST", "/admin/tenants", {"name": name, **fields})).json()
+
+    async def replicas(self):
+        return {each["name"]: each for each in (await self.get("/admin/replicas"))["data"]}
+
+    async def complete(self, tenant, prompt, session="", status=None, **fields):
+        """The request's record, with its `reply`."""
+        body = {"model": "tiny", "temperature": 0, "ignore_eos": True, "max_tokens": 2, **fields}
+        is_chat = isinstance(prompt[0], dict)
+        path, field = ("chat/completions", "messages") if is_chat else ("completions", "prompt")
+        headers = {"x-session-id": session} if session else {}
+        reply = await self.call(
+            "POST", f"/v1/{path}", body | {field: prompt}, tenant, status, headers
+        )
+        record = await self.get(f"/v1/requests/{reply.headers['x-request-id']}", tenant)
+        return record | {"reply": json.loads(reply.text)}
+
+    def start(self, *args, **fields):
+        return asyncio.create_task(self.complete(*args, **fields))
+
+    async def restarted(self, replica, restarts=1):
+        await until(lambda: replica.restarts >= restarts and replica.serving)
+
+
+@asynccontextmanager
+async def site(model, folder, replicas=2, policy="cache_aware", hang_seconds=3600, **settings):
+    async with AsyncExitStack() as stack:
+        database = await Database.open(f"sqlite:///{folder}/kvgrove.db")
+        stack.push_async_callback(database.close)
+        store = TenantStore(database, Vault(bytes(32)))
+        authenticator = Authenticator(store, "admin")
+        await authenticator.start()
+        stack.push_async_callback(authenticator.close)
+        launcher = Launcher()
+        # The engines share this process, whose threads are not theirs to divide.
+        stack.callback(_restore_threads())
+        sizes = {"replicas": replicas, "kv_cache_tokens": POOL_TOKENS, "hang_seconds": hang_seconds}
+        fleet = await start_fleet(model, launcher, policy, device="cpu", dtype="float32", **sizes)
+        stack.push_async_callback(fleet.close)
+        gateway = Gateway(
+            store, authenticator, Ledger(database), ["tiny"], settings=Settings(**settings)
+        )
+        gateway.warmups = Warmups(gateway, partial(read_chat, gateway.limits), [])
+        stack.push_async_callback(gateway.warmups.close)
+        fleet.warm = gateway.warmups.repeat
+        gateway.attach(fleet, Renderer(model))
+        await fleet.ready()
+        transport = httpx.ASGITransport(create_app(gateway))
+        http = httpx.AsyncClient(transport=transport, base_url="http://gateway")
+        yield Site(gateway, launcher, await stack.enter_async_context(http))
+
+
+def _restore_threads():
+    import torch
+
+    return partial(torch.set_num_threads, torch.get_num_threads())
