@@ -6,7 +6,7 @@ import time
 from litestar import get, post
 from msgspec import Struct
 
-from kvgrove.api.admin_input import refuse_query
+from kvgrove.api.admin_input import read_struct, refuse_query
 from kvgrove.api.context import OPERATE, READ, HttpRequest, admin_of, gateway_of
 from kvgrove.api.feature import Feature
 from kvgrove.api.operation import Operation
@@ -37,6 +37,10 @@ class ReplicaReport(Struct, kw_only=True):
     prompt_tokens: int
     hit_tokens: int
     hit_rate: float
+
+
+class NoFields(Struct, forbid_unknown_fields=True):
+    """The body may be left out."""
 
 
 class Replicas(Struct, kw_only=True):
@@ -77,7 +81,7 @@ def replica_named(fleet: Fleet, name: str) -> Replica:
 
 
 async def _give(request: HttpRequest, order: Order, action: str) -> ReplicaReport:
-    refuse_query(request)
+    await read_struct(request, NoFields)
     gateway = gateway_of(request)
     fleet = gateway.loaded()[0]
     replica = replica_named(fleet, request.path_params["name"])
@@ -139,8 +143,8 @@ FEATURE = Feature(
     for_admins=[list_replicas, drain_replica, resume_replica, restart_replica],
     operations={
         "list_replicas": Operation("List the replicas, with their state, load and pool"),
-        "drain_replica": Operation("Send a replica no new requests; open ones finish"),
-        "resume_replica": Operation("Send a drained replica requests again"),
-        "restart_replica": Operation("Drain a replica, and give it a new worker"),
+        "drain_replica": Operation("Send a replica no new requests; open ones finish", NoFields),
+        "resume_replica": Operation("Send a drained replica requests again", NoFields),
+        "restart_replica": Operation("Drain a replica, and give it a new worker", NoFields),
     },
 )
