@@ -12,9 +12,10 @@ def loaded(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> st
     ranks = info.tensor_parallel_size
     split = f", the first of {ranks} tensor-parallel ranks" if ranks > 1 else ""
     kv_type = "" if info.kv_cache_dtype == "auto" else f" in {info.kv_cache_dtype}"
+    matrices = "" if info.quantization == "none" else f" with {info.quantization} matrices"
     lines = [
-        f"Model:    {settings.model} ({info.architecture}, {info.dtype})",
-        f"Hash:     {info.checkpoint}",
+        f"Model:    {settings.model} ({info.architecture}, {info.dtype}{matrices})",
+        f"Hash:     {info.fingerprint}",
         f"Kernels:  {info.kernels} on {info.device}{split}",
         f"KV pool:  {info.capacity_tokens:,} tokens{kv_type}, "
         f"up to {info.context_tokens:,} a request",

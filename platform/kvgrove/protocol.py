@@ -13,6 +13,7 @@ from kvgrove_radix.rules import Rules
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 KVType = Literal["auto", "fp8"]
+Quantization = Literal["none", "int8"]
 Kernels = Literal["auto", "reference", "cpu", "triton"]
 SchedulingPolicy = Literal["fair", "fcfs"]
 # `no_room`: the prompt cannot fit beside pins and other tenants' reserves, even if nothing ran.
@@ -32,6 +33,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     model_folder: str
     device: str = "auto"
     dtype: DType = "auto"
+    quantization: Quantization = "none"
     kernels: Kernels = "auto"
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float = 0.9
@@ -239,10 +241,16 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     target_itl_ms: float | None = None  # None with chunking off
     kv_cache_dtype: KVType = "auto"
+    quantization: Quantization = "none"
     tensor_parallel_size: int = 1  # `device` and `kernels` are those of rank 0
     host_bytes: int = 0  # the memory of all its ranks, once the pool is full
     spare_gpu_workers: int = 0  # how many more like it fit on its GPU
     notes: tuple[str, ...] = ()  # what the operator should know, such as a fallback that was taken
+
+    @property
+    def fingerprint(self) -> str:
+        """What clients see and pin. Quantised weights are no longer the checkpoint's."""
+        return self.checkpoint + ("" if self.quantization == "none" else f"-{self.quantization}")
 
     @property
     def context_tokens(self) -> int:

@@ -17,7 +17,7 @@ from typing import Any, Literal, get_args
 
 from kvgrove.errors import StartError
 from kvgrove.models.sharding import MAX_RANKS
-from kvgrove.protocol import DType, EngineSettings, Kernels, KVType, SchedulingPolicy
+from kvgrove.protocol import DType, EngineSettings, Kernels, KVType, Quantization, SchedulingPolicy
 from kvgrove.tomlfile import read_toml
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules
@@ -164,6 +164,11 @@ class Settings:
         "auto",
         _choice(*get_args(DType), half="float16", float="float32"),
         "The type of the weights; auto is the checkpoint's.",
+    )
+    quantization: Quantization = _setting(
+        "none",
+        _choice(*get_args(Quantization)),
+        "int8 rounds the matrices as they load: faster, in half the memory. Only on a CPU.",
     )
     kernels: Kernels = _setting(
         "auto", _choice(*get_args(Kernels)), "The kernel back end; auto is the fastest that works."

@@ -5,9 +5,12 @@ from functools import partial
 import pytest
 import torch
 
+from kvgrove.errors import StartError
 from kvgrove.kernels.cpu.int8 import Int8Backend
 from kvgrove.kernels.cpu.library import ISAS
 from kvgrove.kernels.int8 import BLOCK_INPUTS, ReferenceInt8Backend, quantize, rotate
+from kvgrove.kernels.selection import select_backend
+from kvgrove.protocol import EngineSettings
 from tests.kernels.cpu_builds import cpu_backend
 
 REFERENCE = ReferenceInt8Backend(torch.float32)
@@ -122,3 +125,13 @@ def test_the_rotation_spreads_each_input_evenly_and_keeps_products():
     hadamard = rotate(torch.eye(BLOCK_INPUTS))
     assert (hadamard.abs() == 1).all()
     assert torch.equal(hadamard @ hadamard.T, torch.eye(BLOCK_INPUTS) * BLOCK_INPUTS)
+
+
+@pytest.mark.parametrize("options", [{"device": "cuda"}, {"device": "auto"}, {"kernels": "triton"}])
+def test_int8_is_refused_on_a_gpu_and_with_its_kernels(monkeypatch, options):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    settings = EngineSettings(model_folder="", quantization="int8", **{"device": "cpu", **options})
+    with pytest.raises(StartError, match="--quantization int8 runs only on a CPU"):
+        select_backend(settings, "bfloat16")

@@ -58,9 +58,9 @@ class ThreadGroup(Group):
         return self.gather(partial).sum(0)
 
 
-def logits_of_ranks(folder, size, kernels):
+def logits_of_ranks(folder, size, kernels, **options):
     parts, barrier = [None] * size, threading.Barrier(size)
-    settings = EngineSettings(model_folder=str(folder), device="cpu", kernels=kernels)
+    settings = EngineSettings(model_folder=str(folder), device="cpu", kernels=kernels, **options)
 
     def run(rank):
         try:

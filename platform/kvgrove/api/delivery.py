@@ -129,7 +129,7 @@ class Exchange:
     def __init__(self, http: HttpRequest, ticket: Ticket, body: list[bytes], send: Send) -> None:
         self.gateway = gateway = gateway_of(http)
         self.ticket = ticket
-        self.origin = Origin(ticket.id, gateway.model_info().checkpoint, ticket.caller)
+        self.origin = Origin(ticket.id, gateway.model_info().fingerprint, ticket.caller)
         self.size_bytes = len(body[0])  # of all that `read` has to decode
         self._body = body
         self._session_id = _session_id(http, gateway.limits)

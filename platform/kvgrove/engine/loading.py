@@ -105,6 +105,7 @@ def load_engine(
         if limits.chunked_prefill
         else None,
         kv_cache_dtype=settings.kv_cache_dtype,
+        quantization=settings.quantization,
         tensor_parallel_size=settings.tensor_parallel_size,
         host_bytes=sizing.host_bytes(settings, backend.device, leader.pool_bytes),
         spare_gpu_workers=sizing.spare_gpu_workers(settings, backend.device),

@@ -24,11 +24,11 @@ def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) ->
     if request.deadline_seconds is not None:
         check_deadline("deadline_seconds", request.deadline_seconds)
     _check_range("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
-    if request.system_fingerprint not in (None, info.checkpoint):
+    if request.system_fingerprint not in (None, info.fingerprint):
         raise Refusal(
             Cause.WRONG_CHECKPOINT,
             f"The request is pinned to the checkpoint {shown(request.system_fingerprint)}, and "
-            f"this server has {info.checkpoint!r}.",
+            f"this server has {info.fingerprint!r}.",
             "system_fingerprint",
         )
     _check_prompts(request, limits)

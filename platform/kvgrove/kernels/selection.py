@@ -7,7 +7,9 @@ import torch
 from kvgrove.errors import StartError
 from kvgrove.kernels.cpu.attention import TILE_TOKENS
 from kvgrove.kernels.cpu.backend import CpuBackend
+from kvgrove.kernels.cpu.int8 import Int8Backend
 from kvgrove.kernels.cpu.library import supported_builds
+from kvgrove.kernels.int8 import ReferenceInt8Backend
 from kvgrove.kernels.interface import Backend
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.protocol import EngineSettings
@@ -17,7 +19,14 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def select_backend(settings: EngineSettings, checkpoint_dtype: str) -> tuple[Backend, list[str]]:
     """The back end, and notes for the operator on any fallback that `auto` took."""
-    device = _device(settings.device)
+    device, int8 = _device(settings.device), settings.quantization == "int8"
+    if int8 and device.type != "cpu":
+        raise StartError(
+            f"--quantization int8 runs only on a CPU, and the device is {device}. "
+            "Use --device cpu, or --quantization none."
+        )
+    if int8 and settings.kernels == "triton":
+        raise StartError("--quantization int8 runs only on a CPU's kernels. Use --kernels auto.")
     if settings.kv_cache_dtype == "fp8" and device.type == "cuda":
         _require_fp8(device)
     kernels, notes = settings.kernels, []
@@ -38,14 +47,14 @@ def select_backend(settings: EngineSettings, checkpoint_dtype: str) -> tuple[Bac
 
     if kernels == "cpu":
         isa, build = supported_builds().popitem()
-        return CpuBackend(dtype, isa, build), notes
+        return (Int8Backend if int8 else CpuBackend)(dtype, isa, build), notes
     if kernels == "triton":
         from kvgrove.kernels.triton.backend import TritonBackend
 
         return TritonBackend(device, dtype), notes
     if device.type == "cpu" and settings.dtype == "auto":
         dtype = torch.float32  # on most CPUs, torch's 16-bit products are several times slower
-    return ReferenceBackend(device, dtype), notes
+    return ReferenceInt8Backend(dtype) if int8 else ReferenceBackend(device, dtype), notes
 
 
 def _device(name: str) -> torch.device:
