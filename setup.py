@@ -5,6 +5,7 @@ install still works, on the reference kernels.
 """
 
 import platform
+import zlib
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -42,12 +43,16 @@ class BuildKernels(build_ext):
 
 def kernel_libraries() -> list[Extension]:
     isas = {"portable": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
+    # library.py loads only a build whose checksum is that of the source beside it.
+    files = sorted(path for path in NATIVE.iterdir() if path.suffix in (".cpp", ".h"))
+    checksum = zlib.crc32(b"".join(path.read_bytes() for path in files)) >> 1
     return [
         Extension(
             f"kvgrove.kernels.cpu._{isa}",
             sources=[str(NATIVE / "kernels.cpp")],
             depends=[str(header) for header in sorted(NATIVE.glob("*.h"))],
             extra_compile_args=FLAGS + flags,
+            define_macros=[("KVGROVE_SOURCE", str(checksum))],
             py_limited_api=True,
             optional=True,
         )

@@ -9,12 +9,13 @@ import psutil
 import pytest
 import torch
 
+from kvgrove.kernels.cpu import library
 from kvgrove.kernels.cpu.library import ISAS, supported_builds
 from kvgrove.kernels.cpu.pieces import cut_into_pieces
 from kvgrove.kernels.interface import Batch, KVShape, Rotary
 from tests.kernels.backends import CPU_BACKENDS
 from tests.kernels.cpu_builds import cpu_backend
-from tests.kernels.stepping import Twins, activation, assert_close, random
+from tests.kernels.stepping import Twins, activation, assert_close, exact_backend, random
 
 SHAPE = KVShape(layers=1, heads=6, kv_heads=2, head_dim=32, page_tokens=16)
 
@@ -38,6 +39,14 @@ def test_the_install_built_every_kernel_and_torch_agrees_on_which_can_run():
         assert importlib.util.find_spec(f"kvgrove.kernels.cpu._{isa}"), f"{isa} did not build"
     best = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
     assert (best or "portable") in supported_builds()
+
+
+def test_builds_of_other_source_are_not_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "SOURCES", shutil.copytree(library.SOURCES, tmp_path / "native"))
+    assert "portable" in supported_builds()
+    with (library.SOURCES / "pool.h").open("a") as header:
+        header.write("\n")
+    assert supported_builds() == {}
 
 
 def test_the_kernels_run_on_as_many_threads_as_torch(threads):
@@ -98,6 +107,20 @@ def test_long_contexts_on_a_tree_of_shared_paths(backend, threads):
             (320, 1, [*trunk[:20], 60]),
         ]
     )
+
+
+@pytest.mark.parametrize("rise", [-64, 4, 16, 1024])  # of the scores, every 128 tokens
+def test_scores_may_climb_or_fall_along_the_context(backend, rise):
+    shape, tokens = KVShape(1, 1, 1, 16, 16), 640
+    qkv = torch.cat([torch.zeros(tokens, 32), random(tokens, 16)], dim=1)
+    qkv[:, 15], qkv[:, 31] = 4, torch.arange(tokens) // 128 * rise
+    batch = Batch.pack([(0, tokens, range(40))], 16)
+    still = Rotary(torch.ones(tokens, 8), torch.zeros(tokens, 8))
+    outputs = []
+    for each in (backend, exact_backend()):
+        attention = each.kv_pool(shape, 40).attention(batch)
+        outputs.append(attention.attend(0, attention.rotate_and_write(0, qkv.clone(), still, None)))
+    assert_close(*outputs, backend.dtype)
 
 
 def test_a_shared_path_is_read_once_for_all_its_sequences():

@@ -110,6 +110,17 @@ class HeadNorm:
     eps: float
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Linear
+    head_norm: HeadNorm | None
+    attention_output: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+
+
 class Attention(ABC):
     """One step's view of the pool, shared by all layers."""
 
@@ -212,6 +223,20 @@ class Vocabulary(ABC):
         """[T, hidden] -> [T, vocabulary], float32."""
 
 
+class FusedLayers(ABC):
+    """All that `Decoder.run` does after the embedding, as one operation."""
+
+    @abstractmethod
+    def serves(self, attention: Attention) -> bool:
+        """Not if it is over another back end's pool."""
+
+    @abstractmethod
+    def run(
+        self, residual: Tensor, rotary: Rotary, attention: Attention, sample_rows: Tensor | None
+    ) -> Tensor:
+        """The logits. It overwrites `residual`, the embedded tokens [T, hidden]."""
+
+
 class Backend(ABC):
     """Weights arrive as host tensors of any float type; the back end keeps its own copy."""
 
@@ -247,6 +272,12 @@ class Backend(ABC):
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     ) -> Tensor:
         """Add `update` to `residual` in place, and return the RMS norm of the sum."""
+
+    def fuse(
+        self, layers: Sequence[Layer], final_norm: Tensor, output: Vocabulary, eps: float
+    ) -> FusedLayers | None:
+        """For matrices just as this back end made them. None if it is no gain."""
+        return None
 
     @abstractmethod
     def kv_pool(self, shape: KVShape, pages: int) -> KVPool: ...

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from kvgrove.errors import StartError
-from kvgrove.kernels.interface import Backend, HeadNorm, Vocabulary
+from kvgrove.kernels.interface import Backend, HeadNorm, Layer, Vocabulary
 from kvgrove.models.config import ModelConfig
-from kvgrove.models.decoder import Decoder, Layer
+from kvgrove.models.decoder import Decoder
 from kvgrove.models.group import Group
 from kvgrove.models.sharding import EMBEDDING, FINAL_NORM, OUTPUT, Part, Shard
 from kvgrove.models.split import added_up, whole_vocabulary

@@ -1,7 +1,6 @@
 """The one decoder behind Llama, Mistral, Qwen2 and Qwen3."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,26 +9,14 @@ from kvgrove.kernels.interface import (
     Attention,
     Backend,
     Batch,
-    HeadNorm,
     KVPool,
-    Linear,
+    Layer,
     Rotary,
     Vocabulary,
 )
 from kvgrove.models.group import Group
 from kvgrove.models.rope import frequencies, rotary_at
 from kvgrove.models.sharding import Shard
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Linear
-    head_norm: HeadNorm | None
-    attention_output: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
 
 
 class Decoder:
@@ -52,6 +39,9 @@ class Decoder:
         self._final_norm = final_norm
         self._output = output
         self._frequencies = frequencies(shard.config).to(backend.device)
+        self._fused = None
+        if group.size == 1:  # between ranks, collectives come after the matrices
+            self._fused = backend.fuse(layers, final_norm, output, self.config.norm_eps)
 
     def turn(self, positions: int) -> Rotary:
         """The rotation that takes a key this many positions further, or back."""
@@ -76,6 +66,8 @@ class Decoder:
         last = len(self._layers) - 1
         rotary = rotary_at(positions, self._frequencies)
         residual = self._embedding.embed(token_ids)  # [T, hidden]
+        if self._fused is not None and self._fused.serves(attention):
+            return self._fused.run(residual, rotary, attention, sample_rows)
         update = None
         for index, layer in enumerate(self._layers):
             qkv = layer.qkv(add_norm(residual, update, layer.attention_norm, eps))

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvgrove.kernels.cpu import library as native
 from kvgrove.kernels.cpu.library import (
     FORMATS,
     PANEL_COLUMNS,
@@ -45,6 +46,12 @@ def _places_in_tile(shape: KVShape, dtype: torch.dtype) -> Tensor:
     value_panels = TILE_TOKENS * (shape.head_dim + element // PANEL_COLUMNS * PANEL_COLUMNS)
     values = value_panels + in_panel(token, element % PANEL_COLUMNS)
     return torch.cat((in_panel(element, token), values), dim=1)
+
+
+def head_norm_layout(norm: HeadNorm | None, dim: int) -> native.HeadNorm:
+    if norm is None:
+        return native.HeadNorm()
+    return native.HeadNorm(address(norm.query_weight, dim), address(norm.key_weight, dim), norm.eps)
 
 
 class CpuPool(KVPool):
@@ -111,7 +118,7 @@ class CpuAttention(Attention):
         if not 0 <= batch.page_tables.min() <= batch.page_tables.max() < pool.pages:
             raise ValueError(f"a page table points outside the pool of {pool.pages} pages")
         # The native side holds only addresses, so these attributes keep the memory alive.
-        self._pool = pool
+        self.pool = pool
         self._batch = batch
         self._pieces = pieces = cut_into_pieces(batch, pool.shape, torch.get_num_threads())
         self._step = Step(
@@ -120,45 +127,42 @@ class CpuAttention(Attention):
             token_entries=pieces.token_entries.ctypes.data,
             token_starts=pieces.token_starts.ctypes.data,
             positions=batch.positions.ctypes.data,
+            slots=batch.slots.ctypes.data,
             page_tables=batch.page_tables.ctypes.data,
             piece_count=len(pieces.pieces),
             tokens=len(batch.positions),
             table_width=batch.page_tables.shape[1],
         )
-        self._tokens = len(batch.positions)
-        self._slots_address = batch.slots.ctypes.data
-        self._pool_address = ctypes.addressof(pool.layout)
-        self._step_address = ctypes.addressof(self._step)
+        self.tokens = len(batch.positions)
+        self.pool_address = ctypes.addressof(pool.layout)
+        self.step_address = ctypes.addressof(self._step)
 
     def rotate_and_write(
         self, layer: int, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
     ) -> Tensor:
-        shape, tokens = self._pool.shape, self._tokens
+        shape, tokens = self.pool.shape, self.tokens
         dim = shape.head_dim
         queries = qkv.new_empty(tokens, shape.heads, dim)
-        self._pool.library.rotate_and_write(
-            self._pool_address,
+        self.pool.library.rotate_and_write(
+            self.pool_address,
+            self.step_address,
             layer,
             address(qkv, tokens * (shape.heads + 2 * shape.kv_heads) * dim),
             address(rotary.cos, tokens * dim // 2),
             address(rotary.sin, tokens * dim // 2),
-            address(norm.query_weight, dim) if norm else None,
-            address(norm.key_weight, dim) if norm else None,
-            norm.eps if norm else 0.0,
-            self._slots_address,
-            tokens,
+            ctypes.byref(head_norm_layout(norm, dim)),
             queries.data_ptr(),
         )
         return queries
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
-        width = self._pool.shape.heads * self._pool.shape.head_dim
-        out = queries.new_empty(self._tokens, width)
-        self._pool.library.attend(
-            self._pool_address,
-            self._step_address,
+        width = self.pool.shape.heads * self.pool.shape.head_dim
+        out = queries.new_empty(self.tokens, width)
+        self.pool.library.attend(
+            self.pool_address,
+            self.step_address,
             layer,
-            address(queries, self._tokens * width),
+            address(queries, self.tokens * width),
             out.data_ptr(),
         )
         return out

@@ -1,15 +1,25 @@
 """The `cpu` back end. Weights and KV keep their stored type; activations are float32."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from kvgrove.kernels.cpu.attention import CpuPool, page_values
+from kvgrove.kernels.cpu.forward import CpuLayers
 from kvgrove.kernels.cpu.library import Library, address
 from kvgrove.kernels.cpu.matrix import PackedMatrix
 from kvgrove.kernels.cpu.memory import Arena
-from kvgrove.kernels.interface import Backend, KVPool, KVShape, Linear, Vocabulary
+from kvgrove.kernels.interface import (
+    Backend,
+    FusedLayers,
+    KVPool,
+    KVShape,
+    Layer,
+    Linear,
+    Vocabulary,
+)
 
 
 class CpuBackend(Backend):
@@ -27,12 +37,10 @@ class CpuBackend(Backend):
         return page_values(shape) * self.kv_dtype(shape).itemsize
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return PackedMatrix(self._library, self._arena, self.dtype, weight, bias).multiply
+        return PackedMatrix(self._library, self._arena, self.dtype, weight, bias)
 
     def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return PackedMatrix(
-            self._library, self._arena, self.dtype, weight, bias, gated=True
-        ).multiply
+        return PackedMatrix(self._library, self._arena, self.dtype, weight, bias, gated=True)
 
     def vocabulary(self, weight: Tensor) -> Vocabulary:
         return PackedMatrix(self._library, self._arena, self.dtype, weight)
@@ -52,6 +60,11 @@ class CpuBackend(Backend):
             out.data_ptr(),
         )
         return out
+
+    def fuse(
+        self, layers: Sequence[Layer], final_norm: Tensor, output: Vocabulary, eps: float
+    ) -> FusedLayers | None:
+        return CpuLayers(self._library, layers, final_norm, output, eps)
 
     def kv_pool(self, shape: KVShape, pages: int) -> KVPool:
         return CpuPool(self._library, shape, pages, self.kv_dtype(shape))

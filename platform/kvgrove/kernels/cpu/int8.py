@@ -28,10 +28,10 @@ class Int8Backend(CpuBackend):
         self._format = _VNNI_FORMAT if vnni else _PAIR_FORMAT
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return Int8Matrix(self._library, self._arena, self._format, weight, bias).multiply
+        return Int8Matrix(self._library, self._arena, self._format, weight, bias)
 
     def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return Int8Matrix(self._library, self._arena, self._format, weight, bias, True).multiply
+        return Int8Matrix(self._library, self._arena, self._format, weight, bias, True)
 
     def vocabulary(self, weight: Tensor) -> Vocabulary:
         return Int8Matrix(self._library, self._arena, self._format, weight)
@@ -60,14 +60,14 @@ class Int8Matrix(PackedMatrix):
         memory = arena.zeros((strips * strip.itemsize,), torch.uint8)
         self._strips = memory.numpy().view(strip)
         self._hadamard = rotate(torch.eye(BLOCK_INPUTS))
-        self._matrix = Matrix(
+        self.layout = Matrix(
             panels=memory.data_ptr(),
             format=format,
             inputs=self._inputs,
             outputs=self._outputs,
             gated=gated,
         )
-        self._matrix_address = ctypes.addressof(self._matrix)
+        self._matrix_address = ctypes.addressof(self.layout)
 
         bias = None if bias is None else bias.float().contiguous()
         bias_address = None if bias is None else address(bias, len(weight))

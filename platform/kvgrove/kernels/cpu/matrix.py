@@ -50,7 +50,7 @@ class PackedMatrix(Vocabulary):
             self._bias = _in_column_order(bias.to(dtype)[:, None], gated).to(
                 torch.float32, copy=True
             )
-        self._matrix = Matrix(
+        self.layout = Matrix(
             panels=self._panels.data_ptr(),
             bias=None if self._bias is None else self._bias.data_ptr(),
             format=FORMATS[dtype],
@@ -58,16 +58,16 @@ class PackedMatrix(Vocabulary):
             outputs=self._outputs,
             gated=gated,
         )
-        self._matrix_address = ctypes.addressof(self._matrix)
+        self._matrix_address = ctypes.addressof(self.layout)
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         rows = x.shape[0]
         out = x.new_empty(rows, self._outputs)
         self._linear(self._matrix_address, address(x, rows * self._inputs), rows, out.data_ptr())
         return out
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.multiply(x)
+        return self(x)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows = self._panels[token_ids // PANEL_COLUMNS, token_ids % PANEL_COLUMNS].flatten(1)

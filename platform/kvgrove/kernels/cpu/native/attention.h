@@ -26,9 +26,24 @@ struct Step {
   const int32_t* token_entries;  // [entries], grouped by token
   const int32_t* token_starts;   // [tokens + 1], into token_entries
   const int32_t* positions;      // [tokens]
+  const int64_t* slots;          // [tokens]
   const int32_t* page_tables;
   int32_t piece_count, tokens, table_width;
+
+  int64_t scores() const {  // of one head
+    int64_t count = 0;
+    for (const Piece* piece = pieces; piece != pieces + piece_count; ++piece) {
+      count += int64_t(piece->entries) * (piece->stop - piece->start);
+    }
+    return count;
+  }
 };
+
+// Room for the pieces' results, which all the threads of a team are given.
+inline float* attention_results(const Pool& pool, const Step& step) {
+  const int64_t entries = step.token_starts[step.tokens];
+  return scratch<float, Step>(entries * pool.heads * (pool.value_dim + kPanelColumns));
+}
 
 template <class Format>
 class AttentionKernel {
@@ -38,8 +53,11 @@ class AttentionKernel {
   static constexpr int kSpanTiles = 16;  // keys scored between two updates of the running softmax
   static constexpr int kSpanTokens = kSpanTiles * kTileTokens;
   static constexpr float kNoScore = -1e30f;
+  static constexpr float kHeadroom = 16;
 
-  // The running softmax of one query head, in base 2.
+  // The running softmax of one query head. A weight is 2^(score - top). `top` rises only when a
+  // score passes it by kHeadroom, so most spans take one pass. It is a whole number, so weights
+  // round alike however the context is cut.
   struct Row {
     Vec total;
     float top;
@@ -53,28 +71,44 @@ class AttentionKernel {
   };
 
  public:
-  AttentionKernel(const Pool& pool, const Step& step, int layer, const float* queries)
+  AttentionKernel(const Pool& pool, const Step& step, int layer, const float* queries,
+                  float* results)
       : pool_(pool),
         step_(step),
         layer_(layer),
         queries_(queries),
         group_(pool.heads / pool.kv_heads),
         result_floats_(pool.value_dim + kPanelColumns),
-        results_(scratch<float, Step>(int64_t(step.token_starts[step.tokens]) * pool.heads *
-                                      result_floats_)) {}
+        results_(results) {}
 
-  void run(float* out) {
-    Tasks tasks(step_.piece_count * pool_.kv_heads);
-    int64_t scores = 0;
-    for (const Piece* piece = step_.pieces; piece != step_.pieces + step_.piece_count; ++piece) {
-      scores += int64_t(piece->entries) * (piece->stop - piece->start) * pool_.heads;
-    }
-#pragma omp parallel if (2 * scores * pool_.head_dim >= kParallelProducts)
-    {
-      tasks.run([&](int task, int next) { attend(task, next); });
-#pragma omp barrier
-#pragma omp for nowait
-      for (int token = 0; token < step_.tokens; ++token) merge(token, out);
+  void attend_to_pieces(Team& team) const {
+    const int tasks = step_.piece_count * pool_.kv_heads;
+    team.each(tasks, [&](int task) {
+      attend(task, task + team.threads < tasks ? task + team.threads : task);
+    });
+  }
+
+  // Afterwards: one token's row of the output.
+  void merge(int64_t token, float* out) const {
+    const int32_t* first = step_.token_entries + step_.token_starts[token];
+    const int32_t* last = step_.token_entries + step_.token_starts[token + 1];
+    const int dim = pool_.head_dim, stats = pool_.value_dim;
+    for (int head = 0; head < pool_.heads; ++head) {
+      float top = kNoScore, total = 0;
+      for (auto* entry = first; entry != last; ++entry) {
+        top = std::max(top, result(*entry, head)[stats]);
+      }
+      float* to = out + head * dim;
+      std::fill_n(to, dim, 0.0f);
+      for (auto* entry = first; entry != last; ++entry) {
+        const float* part = result(*entry, head);
+        const float weight = exp2(splat(part[stats] - top))[0];
+        total += weight * part[stats + 1];
+        for (int i = 0; i < dim; ++i) to[i] += weight * part[i];
+      }
+      const float scale =
+          pool_.read_scale<Format>(pool_.value_scales, layer_, head / group_) / total;
+      for (int i = 0; i < dim; ++i) to[i] *= scale;
     }
   }
 
@@ -119,7 +153,7 @@ class AttentionKernel {
   void attend(int task, int next_task) const {
     const Piece& piece = piece_of(task);
     const Bands bands(piece.entries * group_);
-    const int band_pairs = pool_.head_dim / 2 * kMaxRows;
+    const int band_pairs = kvgrove::band_pairs(pool_.head_dim);
     Pair* const queries = scratch<Pair, Piece>(bands.count * band_pairs);
     Row* const rows = scratch<Row, Row>(bands.rows);
 
@@ -132,7 +166,7 @@ class AttentionKernel {
         const int head = task % pool_.kv_heads * group_ + row % group_;
         const int64_t token = step_.entry_tokens[entry];
         const float* query = queries_ + (token * pool_.heads + head) * pool_.head_dim;
-        pack_row<Format>(query, pool_.head_dim, scale, queries + band * band_pairs + i);
+        pack_row<Format>(query, pool_.head_dim, scale, queries + band * band_pairs, i);
         const int visible = std::min(step_.positions[token] + 1, piece.stop);
         rows[row] = {Vec{}, kNoScore, visible, result(entry, head)};
         std::fill_n(rows[row].sum, pool_.value_dim, 0.0f);
@@ -180,9 +214,8 @@ class AttentionKernel {
     for (int tile = 0; tile < tiles; tile += product.kPanels) {
       const int second = tile + product.kPanels - 1;
       product.clear();
-      product.template add<1, kMaxRows>(queries, {span.keys[tile], span.keys[second]},
-                                        pool_.head_dim / 2, {next.keys[tile], next.keys[second]},
-                                        key_share);
+      product.add_band(queries, {span.keys[tile], span.keys[second]}, pool_.head_dim / 2,
+                       {next.keys[tile], next.keys[second]}, key_share);
       product.each([&](Vec& sum, int row, int column) {
         store(&scores[row][tile * kTileTokens + column], sum);
       });
@@ -203,9 +236,9 @@ class AttentionKernel {
       const int panel = first * kTileTokens, second = panel + kValuePanelValues;
       for (int tile = 0; tile < tiles; ++tile) {
         const Stored *values = span.values[tile], *ahead = next.values[tile];
-        product.template add<kSpanTokens / 2, 1>(&weights[0][tile * kTileTokens / 2],
-                                                 {values + panel, values + second}, kTileTokens / 2,
-                                                 {ahead + panel, ahead + second}, value_share);
+        product.template add<kSpanTokens / 2>(&weights[0][tile * kTileTokens / 2],
+                                              {values + panel, values + second}, kTileTokens / 2,
+                                              {ahead + panel, ahead + second}, value_share);
       }
       product.each(
           [&](Vec& sum, int row, int column) { store(rows[row].sum + first + column, sum); });
@@ -214,46 +247,38 @@ class AttentionKernel {
 
   // Turns scores into weights. Returns the factor by which the row's earlier sums shrink.
   static KVGROVE_INLINE float weigh(const float* scores, int tokens, Row& row, Pair* weights) {
-    Vec tops[] = {splat(row.top), splat(row.top)};
+    if (row.top != kNoScore && try_to_weigh(scores, tokens, row, weights)) return 1.0f;
+    Vec tops = splat(row.top);
     for (int i = 0; i < tokens; i += 2 * kLanes) {
-      tops[0] = maximum(tops[0], load(scores + i));
-      tops[1] = maximum(tops[1], load(scores + i + kLanes));
+      tops = maximum(tops, maximum(load(scores + i), load(scores + i + kLanes)));
     }
-    const float top = lane_max(maximum(tops[0], tops[1]));
-    const Vec decay = exp2(splat(row.top - top));
-    Vec total = row.total * decay;
-    for (int i = 0; i < tokens; i += 2 * kLanes) {
-      const Vec first = exp2(load(scores + i) - top);
-      const Vec second = exp2(load(scores + i + kLanes) - top);
-      total += first + second;
-      Format::store_pairs(weights + i / 2, first, second);
-    }
+    const float top = std::ceil(lane_max(tops)), decay = exp2(splat(row.top - top))[0];
     row.top = top;
-    row.total = total;
-    return decay[0];
+    row.total *= decay;
+    try_to_weigh(scores, tokens, row, weights);
+    return decay;
   }
 
-  void merge(int64_t token, float* out) const {
-    const int32_t* first = step_.token_entries + step_.token_starts[token];
-    const int32_t* last = step_.token_entries + step_.token_starts[token + 1];
-    const int dim = pool_.head_dim, stats = pool_.value_dim;
-    for (int head = 0; head < pool_.heads; ++head) {
-      float top = kNoScore, total = 0;
-      for (auto* entry = first; entry != last; ++entry) {
-        top = std::max(top, result(*entry, head)[stats]);
+  // Fails, and leaves the row as it was, if a score is too far above the row's top.
+  static KVGROVE_INLINE bool try_to_weigh(const float* scores, int tokens, Row& row,
+                                          Pair* weights) {
+    constexpr bool kRounds = Format::kHasDotProduct;
+    const Vec top = splat(row.top);
+    Vec highest{}, total = row.total;
+    for (int i = 0; i < tokens; i += 2 * kLanes) {
+      const Vec exponents[] = {load(scores + i) - top, load(scores + i + kLanes) - top};
+      const Vec first = exp2<kRounds>(exponents[0]), second = exp2<kRounds>(exponents[1]);
+      highest = maximum(maximum(exponents[0], exponents[1]), highest);
+      Format::store_pairs(weights + i / 2, first, second);
+      if constexpr (kRounds) {  // add up the weights as they were rounded
+        total = Format::dot(total, Format::kOnes, load<Bits>(weights + i / 2));
+      } else {
+        total += first + second;
       }
-      float* to = out + (token * pool_.heads + head) * dim;
-      std::fill_n(to, dim, 0.0f);
-      for (auto* entry = first; entry != last; ++entry) {
-        const float* part = result(*entry, head);
-        const float weight = exp2(splat(part[stats] - top))[0];
-        total += weight * part[stats + 1];
-        for (int i = 0; i < dim; ++i) to[i] += weight * part[i];
-      }
-      const float scale =
-          pool_.read_scale<Format>(pool_.value_scales, layer_, head / group_) / total;
-      for (int i = 0; i < dim; ++i) to[i] *= scale;
     }
+    if (lane_max(highest) > kHeadroom) return false;
+    row.total = total;
+    return true;
   }
 
   const Pool& pool_;

@@ -9,7 +9,13 @@
 #include "simd.h"
 
 #if defined(KVGROVE_AVX2) || defined(KVGROVE_AVX512)
+#pragma GCC diagnostic push  // GCC 12 warns about its own header, for thousands of lines
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 namespace kvgrove {
@@ -132,6 +138,7 @@ struct BFloat16Storage {
 struct BFloat16 : BFloat16Storage {
   using Pair = uint32_t;
   static constexpr bool kHasDotProduct = true;
+  static constexpr Pair kOnes = 0x3f803f80;
   static KVGROVE_INLINE void store_pairs(Pair* to, Vec first, Vec second) {
     store(to, _mm512_cvtne2ps_pbh((__m512)second, (__m512)first));
   }

@@ -8,7 +8,7 @@
 
 namespace kvgrove::int8 {
 
-constexpr int kColumns = 32;  // of a strip. When gated, 16 of the gate and their 16 of up
+constexpr int kColumns = 32;       // of a strip. When gated, 16 of the gate and their 16 of up
 constexpr uint32_t kOffset = 128;  // added to each weight, since VNNI wants one side unsigned
 
 // Matrix::panels is an array of strips. Mirrored in int8.py.
@@ -42,8 +42,7 @@ inline void fill(const Matrix& matrix, const float* rows, const float* bias, int
   }
 }
 
-// Every band is packed before any strip is multiplied. Within either phase, any thread may take
-// any part.
+// The counterpart of LinearKernel.
 template <class Dot>
 class Product {
   // One block of one band's activations.
@@ -52,38 +51,34 @@ class Product {
   };
 
  public:
-  Product(const Matrix& matrix, int rows)
+  Product(const Matrix& matrix, int rows, void* packed)
       : matrix_(matrix),
         bands_(rows),
         blocks_(blocks_of(matrix.inputs)),
         strip_outputs_(matrix.gated ? kColumns / 2 : kColumns),
-        packed_(scratch<Block, Strip>(int64_t(bands_.count) * blocks_)),
-        rounded_(scratch<Rounded, Strip>(rows)) {}
+        packed_(static_cast<Block*>(packed)),
+        rounded_(reinterpret_cast<Rounded*>(packed_ + int64_t(bands_.count) * blocks_)) {}
 
-  int bands() const { return bands_.count; }
   int strips() const { return (matrix_.outputs + strip_outputs_ - 1) / strip_outputs_; }
 
-  // `x` is the first row of the first band.
-  void pack(int band, const float* x) const {
+  const void* strip_at(int index) const { return Strip::at(matrix_, index); }
+
+  void pack(int row, const float* x) const {
+    const int band = bands_.band_of(row), i = row - bands_.start(band);
     Block* const blocks = packed_ + int64_t(band) * blocks_;
-    for (int i = 0; i < bands_.size(band); ++i) {
-      const int64_t row = bands_.start(band) + i;
-      const auto emit = [&](int block, int quad, Bits quads) {
-        for (int plane = 0; plane < Dot::kPlanes; ++plane) {
-          store(&blocks[block].quads[i][plane][quad], Dot::activations(quads, plane));
-        }
-      };
-      rounded_[row] = quantize(x + row * matrix_.inputs, matrix_.inputs, emit);
-    }
+    const auto emit = [&](int block, int quad, Bits quads) {
+      for (int plane = 0; plane < Dot::kPlanes; ++plane) {
+        store(&blocks[block].quads[i][plane][quad], Dot::activations(quads, plane));
+      }
+    };
+    rounded_[row] = quantize(x, matrix_.inputs, emit);
   }
 
-  // A strip comes from memory once, and stays in the core's cache while all the rows pass by.
-  // Meanwhile the strip `next` is fetched.
-  void multiply(int index, int next, float* out) const {
+  void multiply(int index, const void* next, float* out) const {
     const Strip& strip = *Strip::at(matrix_, index);
     const int first = index * strip_outputs_;
     const int count = std::min(strip_outputs_, matrix_.outputs - first);
-    const char* const ahead = reinterpret_cast<const char*>(Strip::at(matrix_, next));
+    const char* const ahead = static_cast<const char*>(next);
     for (size_t line = 0; line < sizeof(Strip); line += kLineBytes) {
       __builtin_prefetch(ahead + line, 0, 2);
     }
@@ -99,20 +94,6 @@ class Product {
       for (int i = 0; i < rows; ++i) {
         finish(sums[i], rounded_[start + i], strip, to + int64_t(i) * matrix_.outputs, count);
       }
-    }
-  }
-
-  void run(const float* x, float* out) const {
-    if (bands() == 1) pack(0, x);  // not worth a barrier
-    Tasks tasks(strips());
-    const int64_t products = int64_t(bands_.rows) * matrix_.inputs * matrix_.outputs;
-#pragma omp parallel if (products >= kParallelProducts)
-    {
-      if (bands() > 1) {
-#pragma omp for
-        for (int band = 0; band < bands(); ++band) pack(band, x);
-      }
-      tasks.run([&](int strip, int next) { multiply(strip, next, out); });
     }
   }
 

@@ -1,14 +1,15 @@
 // The C interface, which library.py loads. This file is compiled once for each instruction set.
 
-#include "attention.h"
-#include "int8.h"
-#include "linear.h"
-#include "norm.h"
-#include "pool.h"
+#include "forward.h"
 
 #define KVGROVE_EXPORT extern "C" __attribute__((visibility("default")))
 
 using namespace kvgrove;
+
+// setup.py's checksum of the files in this folder.
+#ifdef KVGROVE_SOURCE
+KVGROVE_EXPORT int kvgrove_source() { return KVGROVE_SOURCE; }
+#endif
 
 // How many of AVX2, AVX-512 and AVX-512 BF16 this CPU and its system allow. Ask the portable build.
 KVGROVE_EXPORT int kvgrove_cpu_level() {
@@ -33,11 +34,12 @@ KVGROVE_EXPORT int kvgrove_threads() {
 }
 
 KVGROVE_EXPORT void kvgrove_linear(const Matrix* matrix, const float* x, int rows, float* out) {
-  if (rows == 0) return;
-  with_format(matrix->format,
-              [&](auto format) { LinearKernel<decltype(format)>(*matrix, out).run(x, rows); });
-  int8::with_dot(matrix->format,
-                 [&](auto dot) { int8::Product<decltype(dot)>(*matrix, rows).run(x, out); });
+  void* const packed = packing_room(rows, matrix->inputs);
+  const int64_t products = int64_t(rows) * matrix->inputs * matrix->outputs;
+  Team::run(products >= kParallelProducts, [&](Team& team) {
+    const auto row_of_x = [&](int64_t row) { return x + row * matrix->inputs; };
+    multiply(team, *matrix, rows, row_of_x, packed, out, *matrix);
+  });
 }
 
 KVGROVE_EXPORT int kvgrove_has_vnni() { return int8::has_vnni(); }
@@ -49,23 +51,38 @@ KVGROVE_EXPORT void kvgrove_fill_int8(const Matrix* matrix, const float* rows, c
 
 KVGROVE_EXPORT void kvgrove_add_norm(float* residual, const float* update, const float* weight,
                                      float eps, int rows, int width, float* out) {
-  add_norm(residual, update, weight, eps, rows, width, out);
+  Team::run(int64_t(rows) * width >= kParallelValues, [&](Team& team) {
+    team.each_row(rows, [&](int64_t row) {
+      const int64_t at = row * width;
+      add_norm(residual + at, update ? update + at : nullptr, weight, eps, width, out + at);
+    });
+  });
 }
 
-KVGROVE_EXPORT void kvgrove_rotate_and_write(const Pool* pool, int layer, float* qkv,
-                                             const float* cos, const float* sin,
-                                             const float* query_weight, const float* key_weight,
-                                             float eps, const int64_t* slots, int tokens,
-                                             float* queries) {
-  with_kv_format(pool->format, [&](auto format) {
-    rotate_and_write<decltype(format)>(*pool, layer, qkv, cos, sin, {query_weight, key_weight, eps},
-                                       slots, tokens, queries);
+KVGROVE_EXPORT void kvgrove_rotate_and_write(const Pool* pool, const Step* step, int layer,
+                                             float* qkv, const float* cos, const float* sin,
+                                             const HeadNorm* norm, float* queries) {
+  Team::run(int64_t(step->tokens) * pool->qkv_width() >= kParallelValues, [&](Team& team) {
+    write_kv(team, *pool, *step, layer, {0, step->tokens}, qkv, {cos, sin}, *norm, queries);
   });
 }
 
 KVGROVE_EXPORT void kvgrove_attend(const Pool* pool, const Step* step, int layer,
                                    const float* queries, float* out) {
-  with_kv_format(pool->format, [&](auto format) {
-    AttentionKernel<decltype(format)>(*pool, *step, layer, queries).run(out);
+  float* const results = attention_results(*pool, *step);
+  Team::run(2 * step->scores() * pool->query_width() >= kParallelProducts, [&](Team& team) {
+    with_kv_format(pool->format, [&](auto format) {
+      const AttentionKernel<decltype(format)> kernel(*pool, *step, layer, queries, results);
+      kernel.attend_to_pieces(team);
+      team.each_row(step->tokens,
+                    [&](int64_t token) { kernel.merge(token, out + token * pool->query_width()); });
+    });
   });
+}
+
+KVGROVE_EXPORT void kvgrove_forward(const Model* model, const Pool* pool, const Step* step,
+                                    float* residual, const float* cos, const float* sin,
+                                    const int64_t* sample_rows, int samples, float* logits) {
+  const Forward forward(*model, *pool, *step, residual, {cos, sin}, sample_rows, samples, logits);
+  Team::run(forward.products() >= kParallelProducts, [&](Team& team) { forward.run(team); });
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "product.h"
-#include "threads.h"
 
 namespace kvgrove {
 
@@ -13,75 +12,68 @@ struct Matrix {
   int32_t format, inputs, outputs, gated;
 };
 
+// Every row is packed before any strip is multiplied. Any thread may take any row or strip.
 template <class Format>
 class LinearKernel {
   using Stored = typename Format::Stored;
   using Pair = typename Format::Pair;
 
  public:
-  LinearKernel(const Matrix& matrix, float* out)
+  LinearKernel(const Matrix& matrix, int rows, void* packed)
       : matrix_(matrix),
-        out_(out),
+        bands_(rows),
+        packed_(static_cast<Pair*>(packed)),
         blocks_((matrix.inputs + 1) / 2),
         panel_values_(int64_t(blocks_) * kBlockValues),
+        band_pairs_(band_pairs(matrix.inputs)),
         strip_outputs_(matrix.gated ? kPanelColumns : kStripColumns) {}
 
+  int strips() const { return (matrix_.outputs + strip_outputs_ - 1) / strip_outputs_; }
+
+  const Stored* strip_at(int index) const {
+    return static_cast<const Stored*>(matrix_.panels) + index * kStripPanels * panel_values_;
+  }
+
+  void pack(int row, const float* x) const {
+    const int band = bands_.band_of(row);
+    pack_row<Format>(x, matrix_.inputs, 1.0f, packed_ + band * band_pairs_,
+                     row - bands_.start(band));
+  }
+
   // A strip comes from memory once, and stays in the core's cache while all the rows pass by.
-  void run(const float* x, int rows) {
-    const Bands bands(rows);
-    const int64_t band_pairs = int64_t(blocks_) * kMaxRows;
-    Pair* const packed = scratch<Pair, Matrix>(bands.count * band_pairs);
-    const auto pack = [&](int band) {
-      for (int row = 0; row < bands.size(band); ++row) {
-        const float* from = x + int64_t(bands.start(band) + row) * matrix_.inputs;
-        pack_row<Format>(from, matrix_.inputs, 1.0f, packed + band * band_pairs + row);
-      }
-    };
-    if (bands.count == 1) pack(0);  // not worth a barrier
-    Tasks strips((matrix_.outputs + strip_outputs_ - 1) / strip_outputs_);
-#pragma omp parallel if (int64_t(rows) * matrix_.inputs * matrix_.outputs >= kParallelProducts)
-    {
-      if (bands.count > 1) {
-#pragma omp for
-        for (int band = 0; band < bands.count; ++band) pack(band);
-      }
-      strips.run([&](int strip, int next) {
-        for (int band = 0; band < bands.count; ++band) {
-          const Share share(panel_values_ * sizeof(Stored), band, bands.count);
-          alignas(64) float sums[kMaxRows][kStripColumns];
-          with_rows(bands.size(band), [&](auto size) {
-            multiply<size>(packed + band * band_pairs, strip, next, share, sums);
-          });
-          for (int row = 0; row < bands.size(band); ++row) {
-            finish(sums[row], bands.start(band) + row, strip);
-          }
-        }
+  // Meanwhile as many bytes are fetched from `ahead`.
+  void multiply(int index, const void* ahead, float* out) const {
+    for (int band = 0; band < bands_.count; ++band) {
+      const Share share(panel_values_ * sizeof(Stored), band, bands_.count);
+      const int start = bands_.start(band), rows = bands_.size(band);
+      alignas(64) float sums[kMaxRows][kStripColumns];
+      with_rows(rows, [&](auto size) {
+        add_up<size>(packed_ + band * band_pairs_, strip_at(index),
+                     static_cast<const Stored*>(ahead), share, sums);
       });
+      for (int i = 0; i < rows; ++i) {
+        finish(sums[i], index, out + int64_t(start + i) * matrix_.outputs);
+      }
     }
   }
 
  private:
-  std::array<const Stored*, kStripPanels> panels_from(int strip, int panel) const {
-    const Stored* first = static_cast<const Stored*>(matrix_.panels);
-    first += (strip * kStripPanels + panel) * panel_values_;
-    return {first, first + panel_values_};
-  }
-
   template <int kRows>
-  __attribute__((noinline)) void multiply(const Pair* band, int strip, int next, Share share,
-                                          float (*sums)[kStripColumns]) const {
+  __attribute__((noinline)) void add_up(const Pair* band, const Stored* strip, const Stored* ahead,
+                                        Share share, float (*sums)[kStripColumns]) const {
     Product<Format, kRows> product;
     for (int panel = 0; panel < kStripPanels; panel += product.kPanels) {
+      const int64_t first = panel * panel_values_, second = first + panel_values_;
       product.clear();
-      product.template add<1, kMaxRows>(band, panels_from(strip, panel), blocks_,
-                                        panels_from(next, panel), share);
+      product.add_band(band, {strip + first, strip + second}, blocks_,
+                       {ahead + first, ahead + second}, share);
       product.each([&](Vec& sum, int row, int column) {
         store(&sums[row][panel * kPanelColumns + column], sum);
       });
     }
   }
 
-  KVGROVE_INLINE void finish(float* sums, int64_t row, int strip) const {
+  KVGROVE_INLINE void finish(float* sums, int strip, float* row) const {
     if (matrix_.bias) {
       for (int i = 0; i < kStripColumns; ++i) sums[i] += matrix_.bias[strip * kStripColumns + i];
     }
@@ -92,16 +84,18 @@ class LinearKernel {
     }
     const int first = strip * strip_outputs_;
     const int count = std::min(strip_outputs_, matrix_.outputs - first);
-    float* to = out_ + row * matrix_.outputs + first;
-    int i = 0;
-    for (; i + kLanes <= count; i += kLanes) store(to + i, load(sums + i));
-    for (; i < count; ++i) to[i] = sums[i];
+    KVGROVE_UNROLL
+    for (int i = 0; i < kStripColumns; i += kLanes) {
+      if (i + kLanes <= count) store(row + first + i, load(sums + i));
+    }
+    for (int i = count - count % kLanes; i < count; ++i) row[first + i] = sums[i];
   }
 
   const Matrix& matrix_;
-  float* const out_;
+  const Bands bands_;
+  Pair* const packed_;
   const int blocks_;
-  const int64_t panel_values_;
+  const int64_t panel_values_, band_pairs_;
   const int strip_outputs_;
 };
 

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "simd.h"
-#include "threads.h"
 
 namespace kvgrove {
 
@@ -19,16 +18,13 @@ inline void rms_norm(const float* x, const float* weight, float eps, int width, 
   for (i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
 }
 
+// One row. `update` may be null.
 inline void add_norm(float* residual, const float* update, const float* weight, float eps,
-                     int64_t rows, int width, float* out) {
-#pragma omp parallel for if (rows * width >= kParallelValues)
-  for (int64_t row = 0; row < rows; ++row) {
-    float* sum = residual + row * width;
-    if (update) {
-      for (int i = 0; i < width; ++i) sum[i] += update[row * width + i];
-    }
-    rms_norm(sum, weight, eps, width, out + row * width);
+                     int width, float* out) {
+  if (update) {
+    for (int i = 0; i < width; ++i) residual[i] += update[i];
   }
+  rms_norm(residual, weight, eps, width, out);
 }
 
 }  // namespace kvgrove

@@ -24,6 +24,8 @@ struct Pool {
   int32_t page_tiles;
   const float *key_scales, *value_scales;  // [layer][KV head], for Float8
 
+  int query_width() const { return heads * head_dim; }
+  int qkv_width() const { return (heads + 2 * kv_heads) * head_dim; }
   int key_values() const { return head_dim * kTileTokens; }
   int value_values() const { return value_dim * kTileTokens; }
 
@@ -47,12 +49,6 @@ struct Pool {
   }
 };
 
-template <class Format>
-KVGROVE_INLINE int value_index(int token, int element) {
-  return element / kPanelColumns * kValuePanelValues +
-         Format::index(token, element % kPanelColumns);
-}
-
 // `out` may be `head`.
 inline void rotate(const float* head, const float* cos, const float* sin, int half, float* out) {
 #pragma omp simd
@@ -63,39 +59,53 @@ inline void rotate(const float* head, const float* cos, const float* sin, int ha
   }
 }
 
+// Mirrored in library.py.
 struct HeadNorm {
   const float *query_weight, *key_weight;  // null when the model has none
   float eps;
 };
 
+// Calls put(first, i, head[first + i] / scale as it is stored), where `first` is a multiple of 16.
+// Narrowing stands apart from the scattered writes so that it vectorises.
+template <class Format, class Put>
+KVGROVE_INLINE void narrow_head(const float* head, int dim, float scale, Put put) {
+  int first = 0;
+  for (; first + kPanelColumns <= dim; first += kPanelColumns) {
+    typename Format::Stored narrowed[kPanelColumns];
+#pragma omp simd
+    for (int i = 0; i < kPanelColumns; ++i) narrowed[i] = Format::narrow(head[first + i] / scale);
+    KVGROVE_UNROLL
+    for (int i = 0; i < kPanelColumns; ++i) put(first, i, narrowed[i]);
+  }
+  for (int i = 0; first + i < dim; ++i) put(first, i, Format::narrow(head[first + i] / scale));
+}
+
+// One token, beginning with the KV head `first_head`.
 template <class Format>
 void rotate_and_write(const Pool& pool, int layer, float* qkv, const float* cos, const float* sin,
-                      HeadNorm norm, const int64_t* slots, int64_t tokens, float* queries) {
-  const int dim = pool.head_dim, half = dim / 2;
-  const int width = (pool.heads + 2 * pool.kv_heads) * dim;
-#pragma omp parallel for if (tokens * width >= kParallelValues)
-  for (int64_t token = 0; token < tokens; ++token) {
-    const auto prepare = [&](float* head, const float* weight, float* out) {
-      if (weight) rms_norm(head, weight, norm.eps, dim, head);
-      rotate(head, cos + token * half, sin + token * half, half, out);
-    };
-    float* head = qkv + token * width;
-    for (int h = 0; h < pool.heads; ++h, head += dim) {
-      prepare(head, norm.query_weight, queries + (token * pool.heads + h) * dim);
-    }
-    const int offset = slots[token] % kTileTokens;
-    for (int h = 0; h < pool.kv_heads; ++h, head += dim) {
-      prepare(head, norm.key_weight, head);
-      const float* value = head + pool.kv_heads * dim;
-      auto* keys = pool.tile<typename Format::Stored>(layer, h, slots[token] / kTileTokens);
-      auto* values = keys + pool.key_values();
-      const float key_scale = pool.write_scale<Format>(pool.key_scales, layer, h);
-      const float value_scale = pool.write_scale<Format>(pool.value_scales, layer, h);
-      for (int i = 0; i < dim; ++i) {
-        keys[Format::index(i, offset)] = Format::narrow(head[i] / key_scale);
-        values[value_index<Format>(offset, i)] = Format::narrow(value[i] / value_scale);
-      }
-    }
+                      HeadNorm norm, int64_t slot, int first_head, float* queries) {
+  using Stored = typename Format::Stored;
+  const int dim = pool.head_dim, offset = slot % kTileTokens;
+  const auto prepare = [&](float* head, const float* weight, float* out) {
+    if (weight) rms_norm(head, weight, norm.eps, dim, head);
+    rotate(head, cos, sin, dim / 2, out);
+  };
+  for (int h = 0; h < pool.heads; ++h) prepare(qkv + h * dim, norm.query_weight, queries + h * dim);
+  for (int nth = 0; nth < pool.kv_heads; ++nth) {
+    const int h = (first_head + nth) % pool.kv_heads;
+    float* const head = qkv + (pool.heads + h) * dim;
+    prepare(head, norm.key_weight, head);
+    Stored* const keys = pool.tile<Stored>(layer, h, slot / kTileTokens);
+    Stored* const values = keys + pool.key_values();
+    narrow_head<Format>(head, dim, pool.write_scale<Format>(pool.key_scales, layer, h),
+                        [&](int first, int i, Stored key) {
+                          (keys + first * kTileTokens)[Format::index(i, offset)] = key;
+                        });
+    narrow_head<Format>(head + pool.kv_heads * dim, dim,
+                        pool.write_scale<Format>(pool.value_scales, layer, h),
+                        [&](int first, int i, Stored value) {
+                          (values + first * kTileTokens)[Format::index(offset, i)] = value;
+                        });
   }
 }
 

@@ -17,6 +17,14 @@ constexpr int kStripColumns = kStripPanels * kPanelColumns;
 constexpr int kMaxRows = kAccumulators / std::max(kPanelVectors, kStripPanels);
 constexpr int kLineBytes = 64;
 
+// A band of activations is stored as [group of 16 columns][row][column], so that a row is packed
+// by whole vectors and the product still reads one stream.
+constexpr int kGroupColumns = 16, kGroupBlocks = kGroupColumns / 2;
+
+constexpr int band_pairs(int width) {
+  return (width + kGroupColumns - 1) / kGroupColumns * kGroupBlocks * kMaxRows;
+}
+
 // Panels are multiplied by several bands of rows in turn. Meanwhile each band fetches its share of
 // the panels that come next, so that the memory bus and the arithmetic units are busy together.
 struct Share {
@@ -53,28 +61,42 @@ struct Product {
     each([](Vec& sum, int, int) { sum = Vec{}; });
   }
 
-  // Row r's activations for block b are left[r * kRowStride + b * kBlockStride].
-  template <int kRowStride, int kBlockStride>
+  // Row r's activations for block b are left[r * kRowStride + b].
+  template <int kRowStride>
   KVGROVE_INLINE void add(const Pair* left, Panels right, int blocks, Panels next, Share share) {
-    constexpr int kBlockBytes = kBlockValues * sizeof(Stored);
-    constexpr int kBlockLines = std::max(kBlockBytes / kLineBytes, 1);
-    if constexpr (kBlockBytes < kLineBytes) share.line_step = (share.line_step + 1) / 2;
-    int64_t fetched = share.offset_bytes;
-    for (int block = 0; block < blocks; ++block) {
-      KVGROVE_UNROLL
-      for (int line = 0; line < kBlockLines; ++line, fetched += share.line_step) {
-        KVGROVE_UNROLL
-        for (int panel = 0; panel < kPanels; ++panel) {
-          __builtin_prefetch(reinterpret_cast<const char*>(next[panel]) + fetched, 0, 2);
-        }
-      }
-      add_block<kRowStride>(left, right);
-      left += kBlockStride;
-      right = {right[0] + kBlockValues, right[1] + kBlockValues};
+    add_blocks<kRowStride>(left, right, blocks, next, share);
+  }
+
+  // For activations that pack_row has laid out.
+  KVGROVE_INLINE void add_band(const Pair* left, Panels right, int blocks, Panels next,
+                               Share share) {
+    for (; blocks > 0; blocks -= kGroupBlocks, left += kGroupBlocks * kMaxRows) {
+      add_blocks<kGroupBlocks>(left, right, std::min(blocks, kGroupBlocks), next, share);
     }
   }
 
  private:
+  // Advances `right` and `share`.
+  template <int kRowStride>
+  KVGROVE_INLINE void add_blocks(const Pair* left, Panels& right, int blocks, Panels next,
+                                 Share& share) {
+    constexpr int kBlockBytes = kBlockValues * sizeof(Stored);
+    constexpr int kBlockLines = std::max(kBlockBytes / kLineBytes, 1);
+    const int step = kBlockBytes < kLineBytes ? (share.line_step + 1) / 2 : share.line_step;
+#pragma GCC unroll 1
+    for (const Pair* const end = left + blocks; left != end; ++left) {
+      KVGROVE_UNROLL
+      for (int line = 0; line < kBlockLines; ++line, share.offset_bytes += step) {
+        KVGROVE_UNROLL
+        for (int panel = 0; panel < kPanels; ++panel) {
+          __builtin_prefetch(reinterpret_cast<const char*>(next[panel]) + share.offset_bytes, 0, 2);
+        }
+      }
+      add_block<kRowStride>(left, right);
+      right = {right[0] + kBlockValues, right[1] + kBlockValues};
+    }
+  }
+
   template <int kRowStride>
   KVGROVE_INLINE void add_block(const Pair* left, Panels right) {
     if constexpr (Format::kHasDotProduct) {
@@ -115,22 +137,29 @@ struct Bands {
   explicit Bands(int rows) : rows(rows), count((rows + kMaxRows - 1) / kMaxRows) {}
   int start(int band) const { return int64_t(rows) * band / count; }
   int size(int band) const { return start(band + 1) - start(band); }
+  int band_of(int row) const { return (int64_t(row + 1) * count - 1) / rows; }
 };
 
-// Lays out one row of a band for Product::add<1, kMaxRows>, padding an odd width with zero.
+// Lays out one row of a band for Product::add_band, padded with zeros to whole groups.
 template <class Format>
-void pack_row(const float* row, int width, float scale, typename Format::Pair* to) {
-  typename Format::Pair pairs[kLanes];
+void pack_row(const float* row, int width, float scale, typename Format::Pair* band, int index) {
+  constexpr int kColumns = std::max(2 * kLanes, kGroupColumns);
+  const auto pack = [&](const float* from, int column) {
+    typename Format::Pair pairs[kColumns / 2];
+    for (int i = 0; i < kColumns; i += 2 * kLanes) {
+      Format::store_pairs(pairs + i / 2, load(from + i) * scale, load(from + i + kLanes) * scale);
+    }
+    for (int i = 0; i < kColumns && column + i < width; i += kGroupColumns) {
+      std::memcpy(band + (column + i) / 2 * kMaxRows + index * kGroupBlocks, pairs + i / 2,
+                  kGroupBlocks * sizeof *pairs);
+    }
+  };
   int column = 0;
-  for (; column + 2 * kLanes <= width; column += 2 * kLanes) {
-    Format::store_pairs(pairs, load(row + column) * scale, load(row + column + kLanes) * scale);
-    for (int i = 0; i < kLanes; ++i) to[(column / 2 + i) * kMaxRows] = pairs[i];
-  }
+  for (; column + kColumns <= width; column += kColumns) pack(row + column, column);
   if (column < width) {
-    float rest[2 * kLanes] = {};
+    float rest[kColumns] = {};
     std::copy(row + column, row + width, rest);
-    Format::store_pairs(pairs, load(rest) * scale, load(rest + kLanes) * scale);
-    for (int i = 0; column + 2 * i < width; ++i) to[(column / 2 + i) * kMaxRows] = pairs[i];
+    pack(rest, column);
   }
 }
 

@@ -80,14 +80,22 @@ KVGROVE_INLINE float lane_max(Vec value) {
 
 // 2^x for x <= 126, to a relative error of 2e-7. Below 2^-80 it is exactly zero, which masks
 // scores and keeps subnormal numbers, slow on many CPUs, out of the products that follow.
+// kRough, with an error of 1e-4, is for results that are rounded to bfloat16.
+template <bool kRough = false>
 KVGROVE_INLINE Vec exp2(Vec x) {
   constexpr float kRound = 12582912.0f + 127;  // leaves round(x) + 127 in the low mantissa bits
   const Vec rounded = x + kRound;
   const Vec f = x - (rounded - kRound);
-  Vec power = f * 1.3264727e-3f + 9.6715128e-3f;  // a minimax fit of 2^f on [-1/2, 1/2]
-  power = power * f + 5.5507337e-2f;
-  power = power * f + 2.4022242e-1f;
-  power = power * f + 6.9314698e-1f;
+  Vec power;  // a minimax fit of 2^f on [-1/2, 1/2]
+  if constexpr (kRough) {
+    power = f * 5.500893e-2f + 2.4221096e-1f;
+    power = power * f + 6.9328293e-1f;
+  } else {
+    power = f * 1.3264727e-3f + 9.6715128e-3f;
+    power = power * f + 5.5507337e-2f;
+    power = power * f + 2.4022242e-1f;
+    power = power * f + 6.9314698e-1f;
+  }
   power = power * f + 1.0f;
   return x < -80.0f ? Vec{} : power * (Vec)((Bits)rounded << 23);
 }
