@@ -94,7 +94,10 @@ def _obstacle(kernels: str, device: torch.device, page_tokens: int) -> str:
         if device.type != "cpu":
             return f"the device is {device}"
         if not supported_builds():
-            return "the native kernels are missing (install a C++ compiler, then kvgrove again)"
+            return (
+                "the native kernels are missing or were built from other source "
+                "(install kvgrove again, with a C++ compiler present)"
+            )
         if page_tokens % TILE_TOKENS:
             return f"the cpu kernels need a --block-size that is a multiple of {TILE_TOKENS}"
     if kernels == "triton":
