@@ -15,7 +15,7 @@ from kvgrove_tenants.cache_terms import cache_values, settings_of
 from kvgrove_tenants.cache_versions import last_version
 from kvgrove_tenants.callers import Admin, Caller
 from kvgrove_tenants.database import Database
-from kvgrove_tenants.own_values import Values, loaded, quota_of, terms_of
+from kvgrove_tenants.own_values import Values, loaded, quota_of, read_values, terms_of
 from kvgrove_tenants.tables import AdminKeyRow, AuditRow, PlanRow, TenantKeyRow, TenantRow
 from kvgrove_tenants.terms import Terms
 from kvgrove_tenants.vault import Vault
@@ -81,7 +81,7 @@ class _Rows:
 class Directory:
     def __init__(self, database: Database, vault: Vault) -> None:
         self.on_tenant_deleted: Callable[[str], object] = lambda tenant_id: None
-        # It gets the tenants whose cache values may have changed, and which of them are new.
+        # It gets the tenants whose cache values or isolation may have changed, and the new ones.
         self.on_cache_change: Callable[[Collection[str], Collection[str]], object] = (
             lambda tenant_ids, new_ids: None
         )
@@ -133,6 +133,11 @@ class Directory:
     def tenant_terms(self, tenant_id: str) -> Terms | None:
         tenant = self._tenants.get(tenant_id)
         return None if tenant is None else terms_of(tenant.plan.own_json, tenant.own_json)
+
+    def is_dedicated(self, tenant_id: str) -> bool:
+        if (tenant := self._tenants.get(tenant_id)) is None:
+            return False
+        return (_isolation(tenant.own_json) or _isolation(tenant.plan.own_json)) == "dedicated"
 
     def cache_values(self, tenant_id: str) -> CacheValues | None:
         tenant = self._tenants.get(tenant_id)
@@ -205,10 +210,12 @@ class Directory:
                 self.on_tenant_deleted(tenant.id)
 
     def _edit_plans(self, rows: Sequence[Any]) -> set[str]:
-        """Returns the tenants on the plans whose cache values have changed."""
+        """Returns the tenants on the plans whose cache values or isolation have changed."""
         edited = set()
         for plan_id, own_json in rows:
             if (plan := self._plans.get(plan_id)) is not None:
+                if _isolation(plan.own_json) != _isolation(own_json):
+                    edited.add(plan)
                 plan.own_json = own_json
                 if plan.cache_values != (values := cache_values(own_json)):
                     plan.cache_values = values
@@ -224,6 +231,12 @@ class Directory:
         for digest, expires_at in {**ends, key.digest: key.expires_at}.items():
             tenant.digests.append(digest)
             self._holders[digest] = TenantSecret(tenant, key.id, key.quota_json, expires_at)
+
+
+def _isolation(own_json: str) -> str | None:
+    if "isolation" not in own_json:  # as for nearly all, which spares them the parsing
+        return None
+    return read_values(own_json, ["isolation"]).get("isolation")
 
 
 def _cache_values_of(tenant: _Tenant) -> CacheValues:

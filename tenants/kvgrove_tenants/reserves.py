@@ -1,4 +1,6 @@
-"""Keeps each reserve within its tenant's cap, and their sum within the pool."""
+"""Keeps each reserve within its tenant's cap, their sum within the pool, and dedicated
+tenants within the room for their workers.
+"""
 
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -9,20 +11,21 @@ from sqlalchemy import ColumnElement, case, func, or_, select, true
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from kvgrove_tenants.own_values import read_values
-from kvgrove_tenants.refusals import InvalidField
+from kvgrove_tenants.refusals import Conflict, InvalidField
 from kvgrove_tenants.tables import PlanRow, TenantRow
 
-_RESERVE, _CAP = _FIELDS = ("cache_reserved_tokens", "cache_max_tokens")
+_RESERVE, _CAP, _ISOLATION = _FIELDS = ("cache_reserved_tokens", "cache_max_tokens", "isolation")
 
 
 class _Bounds(NamedTuple):
     reserved_tokens: int
     max_tokens: int | None
+    is_dedicated: bool
 
     @classmethod
     def of(cls, *layers_json: str) -> "_Bounds":
         values = {k: v for layer in layers_json for k, v in read_values(layer, _FIELDS).items()}
-        return cls(values.get(_RESERVE, 0), values.get(_CAP))
+        return cls(values.get(_RESERVE, 0), values.get(_CAP), values.get(_ISOLATION) == "dedicated")
 
     def check(self, whose: str) -> None:
         if self.max_tokens is not None and self.reserved_tokens > self.max_tokens:
@@ -39,13 +42,21 @@ class _Census(NamedTuple):
 
     @property
     def reserved_tokens(self) -> int:
-        return sum(bounds.reserved_tokens * count for bounds, count in self.tenants.items())
+        """In the pool of each shared replica."""
+        groups = self.tenants.items()
+        return sum(each.reserved_tokens * count for each, count in groups if not each.is_dedicated)
+
+    @property
+    def dedicated(self) -> int:
+        return sum(count for bounds, count in self.tenants.items() if bounds.is_dedicated)
 
 
 class Reserves:
     def __init__(self) -> None:
         # The server sets it. It may raise, if the pool's size is not known yet.
         self.pool_tokens: Callable[[], int] | None = None
+        # Why some more dedicated workers do not fit, from how many there are and how many more.
+        self.dedicated_obstacle: Callable[[int, int], str] = lambda dedicated, added: ""
 
     @asynccontextmanager
     async def guarding(
@@ -62,7 +73,16 @@ class Reserves:
         yield
         after = await _census(session, affected)
         for bounds in after.tenants - before.tenants:
-            bounds.check(f"the tenant {after.examples[bounds]!r}")
+            bounds.check(whose := f"the tenant {after.examples[bounds]!r}")
+            if bounds.is_dedicated and bounds.reserved_tokens:
+                self._check_own_pool(bounds, whose)
+        if (added := after.dedicated - before.dedicated) > 0:
+            total = (await _census(session)).dedicated
+            if obstacle := self.dedicated_obstacle(total - added, added):
+                raise Conflict(
+                    f"There is no room for {total:,} dedicated worker{'s' * (total > 1)}, of which "
+                    f"this change adds {added:,}: {obstacle}."
+                )
         added_tokens = after.reserved_tokens - before.reserved_tokens
         if added_tokens <= 0 or self.pool_tokens is None:
             return
@@ -75,6 +95,14 @@ class Reserves:
                 f"change adds {added_tokens}. Lower a reserve, or raise --kv-cache-tokens",
             )
 
+    def _check_own_pool(self, bounds: _Bounds, whose: str) -> None:
+        if self.pool_tokens is not None and bounds.reserved_tokens > self.pool_tokens():
+            raise InvalidField(
+                _RESERVE,
+                f"of {whose} would be {bounds.reserved_tokens}, and the KV pool of its dedicated "
+                f"worker holds {self.pool_tokens()} tokens",
+            )
+
 
 def check_plan(name: str, before_json: str, after_json: str) -> None:
     if (bounds := _Bounds.of(after_json)) != _Bounds.of(before_json):
@@ -82,15 +110,15 @@ def check_plan(name: str, before_json: str, after_json: str) -> None:
 
 
 async def _census(session: AsyncSession, affected: ColumnElement[bool] | None = None) -> _Census:
-    """Of tenants that may have a reserve. The database folds those with equal values into one."""
+    """Of tenants that may have a reserve or a worker. The database folds equal ones into one."""
     own, plan = TenantRow.own_json, PlanRow.own_json
-    has_bounds = or_(own.contains(_RESERVE), own.contains(_CAP))
+    has_bounds = or_(*(own.contains(field) for field in _FIELDS))
     rows = (
         select(TenantRow.name, plan.label("plan"), case((has_bounds, own), else_="{}").label("own"))
         .select_from(TenantRow)
         .outerjoin(PlanRow)
         .where(true() if affected is None else affected)
-        .where(or_(own.contains(_RESERVE), plan.contains(_RESERVE)))
+        .where(or_(*(each.contains(f) for each in (own, plan) for f in (_RESERVE, _ISOLATION))))
         .subquery()
     )
     groups = select(rows.c.plan, rows.c.own, func.count(), func.min(rows.c.name))

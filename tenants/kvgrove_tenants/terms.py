@@ -26,6 +26,7 @@ class Terms(Quota, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     metadata: dict[str, object] = {}
     suspended: bool = False
+    isolation: Literal["shared", "dedicated"] = "shared"  # dedicated is a worker of its own
     on_overflow: Literal["clamp", "refuse"] = "clamp"
     end_user_quota: Quota = Quota()  # for each `user` or `safety_identifier`
     # The share of a cached token that does not count against quotas.

@@ -11,13 +11,14 @@ import msgspec
 from kvgrove.api.app import create_app
 from kvgrove.api.warmups import read_chat
 from kvgrove.cluster.desk import Desk
+from kvgrove.cluster.dispatch import Route
 from kvgrove.engine.loading import load_engine
 from kvgrove.errors import StartError
 from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.warmup.keeper import Warmups
 from kvgrove.prompts.renderer import Renderer
-from kvgrove.protocol import Command, EngineSettings, Pulse, Ready, Submit
+from kvgrove.protocol import Caching, Command, EngineSettings, Pulse, Ready, Submit
 from kvgrove.settings import Settings
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.store import TenantStore
@@ -26,8 +27,18 @@ from kvgrove_tenants.vault import Vault
 from tests.cluster.fleets import start_fleet
 from tests.serving import PATIENCE_SECONDS
 
-POISON = 499  # a prompt that begins with it kills its worker
+POISON = 299  # a prompt that begins with it kills its worker
 POOL_TOKENS = 1024
+A, B = list(range(10, 110)), list(range(110, 210))
+
+
+def chat(system, text="Hello"):
+    return [{"role": "system", "content": f"{system}. " * 12}, {"role": "user", "content": text}]
+
+
+def script(system, **fields):
+    """A warmup for `chat(system)`."""
+    return {"name": "script", "prompts": [{"system": chat(system)[0]["content"], **fields}]}
 
 
 async def until(condition):
@@ -40,8 +51,8 @@ async def until(condition):
 class Worker:
     """A Link. It takes commands, and steps while `steps_left` is not 0."""
 
-    def __init__(self, settings):
-        self.engine = load_engine(settings)
+    def __init__(self, engine):
+        self.engine, self.pings = engine, 0
         self.submits, self.steps_left, self.silent = [], -1, False
         self._desk, self._frames = Desk(self.engine), asyncio.Queue()
         self._settings = None
@@ -55,6 +66,7 @@ class Worker:
             self._emit([Ready(self.engine.info)])
             return
         commands = msgspec.msgpack.decode(body, type=list[Command])
+        self.pings += not commands
         self.submits += [each for each in commands if isinstance(each, Submit)]
         if any(each.prompt[0] == POISON for each in self.submits):
             self.kill()
@@ -90,15 +102,16 @@ class Launcher:
         self.workers = {}  # the latest, by name
         self.broken = False
         self.no_room = ""
+        self.attach_to = None  # an engine that runs already
 
     async def open(self, settings, dedicated):
         if self.broken:
             raise StartError("The model is gone.")
-        self.workers[settings.replica] = Worker(settings)
+        self.workers[settings.replica] = Worker(self.attach_to or load_engine(settings))
         return self.workers[settings.replica], settings
 
     def release(self, name):
-        del self.workers[name]
+        self.workers.pop(name, None)
 
     def obstacle(self, info, dedicated, added):
         return self.no_room
@@ -142,8 +155,41 @@ class Site:
     def start(self, *args, **fields):
         return asyncio.create_task(self.complete(*args, **fields))
 
-    async def restarted(self, replica, restarts=1):
-        await until(lambda: replica.restarts >= restarts and replica.serving)
+    async def order(self, name, order, status=200):
+        return (await self.call("POST", f"/admin/replicas/{name}/{order}", status=status)).json()
+
+    async def restarted(self, name):
+        (replica,) = (each for each in self.fleet.replicas if each.name == name)
+        await until(lambda: replica.restarts and replica.serving)
+
+    async def billed(self, name):
+        """A tenant's usage rows."""
+        await self.gateway.ledger.flush()
+        rows = (await self.get("/admin/usage/requests"))["data"]
+        return [row for row in rows if row["tenant_name"] == name]
+
+    def first_page(self, tenant, prompt):
+        self.fleet.plan_route(route := Route(), tenant["id"], Caching(), prompt)
+        return route.chains[0][0]
+
+
+def sited(**options):
+    """Runs an asynchronous test with a `Site`."""
+
+    def decorate(test):
+        def run(tiny_model, tmp_path):
+            async def scenario():
+                async with (
+                    asyncio.timeout(PATIENCE_SECONDS),
+                    site(tiny_model, tmp_path, **options) as s,
+                ):
+                    await test(s)
+
+            asyncio.run(scenario())
+
+        return run
+
+    return decorate
 
 
 @asynccontextmanager

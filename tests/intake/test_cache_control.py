@@ -2,6 +2,7 @@ import asyncio
 from types import SimpleNamespace
 
 from kvgrove.intake.cache_control import CacheControl
+from kvgrove_radix.rules import Rules
 
 
 class SlowWorker:
@@ -13,6 +14,9 @@ class SlowWorker:
     def configure(self, rules):
         pass
 
+    def rules_of(self, tenant_id):
+        return Rules()
+
     async def sessions(self, tenant_id, after_id, limit):
         self.asked.append(tenant_id)
         await self.may_answer.wait()
@@ -22,7 +26,7 @@ class SlowWorker:
 def test_a_tenants_many_listings_reach_the_worker_one_at_a_time_and_hold_up_no_others():
     async def scenario():
         store = SimpleNamespace(reserves=SimpleNamespace())
-        directory = SimpleNamespace(cache_settings={}, tenant_names=dict)
+        directory = SimpleNamespace(cache_settings={}, tenant_names=dict, is_dedicated=None)
         cache, worker = CacheControl(store, directory, {}, []), SlowWorker()
         cache.attach(worker)
         listings = asyncio.gather(*(cache.sessions(each, "", 1000) for each in "aaab"))

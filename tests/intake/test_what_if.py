@@ -8,6 +8,7 @@ import msgspec
 import psutil
 import pytest
 
+from kvgrove.cluster.dispatch import Route
 from kvgrove.intake.refusal import Cause, Refusal
 from kvgrove.intake.what_if.hashing import TraceHasher
 from kvgrove.intake.what_if.recorder import TraceRecorder
@@ -80,7 +81,7 @@ def test_pins_and_published_prefixes_outlast_the_ring_until_they_end():
 
 
 def admitted(recorder, tenant_id, prompt, **caching):
-    prompts = [SimpleNamespace(token_ids=prompt, caching=Caching(**caching))]
+    prompts = [SimpleNamespace(token_ids=prompt, caching=Caching(**caching), route=Route())]
     watch = recorder.watch(SimpleNamespace(tenant_id=tenant_id), SimpleNamespace(prompts=prompts))
     watch.admitted(None)
     return watch

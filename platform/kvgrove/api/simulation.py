@@ -8,12 +8,13 @@ from typing import Annotated, Any
 import msgspec
 from litestar import get, post
 from litestar.response import Stream
-from msgspec import UNSET, Meta, UnsetType, structs
+from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
-from kvgrove.api.admin_input import read_fields, refuse_query
+from kvgrove.api.admin_input import read_fields, read_query
 from kvgrove.api.context import OPERATE, READ, HttpRequest, gateway_of
 from kvgrove.api.feature import Feature
 from kvgrove.api.operation import Operation
+from kvgrove.api.replicas import replica_named
 from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.refusal import Cause, Refusal, shown
 from kvgrove_radix.simulation.files import trace_lines
@@ -28,14 +29,20 @@ _LINES_AT_ONCE = 256
 
 
 class SimulatedChanges(CacheChanges, kw_only=True, forbid_unknown_fields=True):
-    """What `PATCH /admin/cache` takes, and the pool's size."""
+    """What `PATCH /admin/cache` takes, the pool's size, and the replica whose traffic it is."""
 
     capacity_tokens: Annotated[int, Meta(ge=1, le=2**40)] | UnsetType | None = UNSET
+    replica: str | UnsetType | None = UNSET
+
+
+class TraceQuery(Struct, forbid_unknown_fields=True):
+    replica: str = ""
 
 
 @post("/cache/simulate", opt=READ, status_code=200)
 async def simulate_cache(request: HttpRequest) -> Simulation:
     gateway, changes = gateway_of(request), await read_fields(request, SimulatedChanges)
+    trace = await _trace(gateway, changes.get("replica"))
     question = Question(
         capacity_tokens=changes.get("capacity_tokens") or gateway.model_info().capacity_tokens,
         setting=_setting(gateway, changes),
@@ -43,7 +50,7 @@ async def simulate_cache(request: HttpRequest) -> Simulation:
         curve=True,
         recommendation=True,
     )
-    answer = asyncio.create_task(gateway.simulator.answer(await _trace(gateway), question))
+    answer = asyncio.create_task(gateway.simulator.answer(trace, question))
     departure = asyncio.create_task(_disconnect(request))
     try:
         await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
@@ -58,18 +65,21 @@ async def simulate_cache(request: HttpRequest) -> Simulation:
 
 @get("/cache/trace", opt=OPERATE)
 async def export_trace(request: HttpRequest) -> Stream:
-    refuse_query(request)
-    lines = trace_lines(await _trace(gateway_of(request)))
+    lines = trace_lines(await _trace(gateway_of(request), read_query(request, TraceQuery).replica))
     # Litestar draws on a plain iterator in a thread.
     return Stream(
         iter(lambda: b"".join(islice(lines, _LINES_AT_ONCE)), b""), media_type=_JSON_LINES
     )
 
 
-async def _trace(gateway: Gateway) -> Trace:
+async def _trace(gateway: Gateway, name: str | None) -> Trace:
+    """Of one replica, since pools and shares are each replica's own."""
+    fleet = gateway.loaded()[0]
+    replica = replica_named(fleet, name) if name else fleet.shared[0]
     names = gateway.authenticator.directory.tenant_names()
-    capacity_tokens = gateway.model_info().capacity_tokens
-    return await gateway.trace.snapshot(names, gateway.cache.rules, capacity_tokens)
+    names = {key: each for key, each in names.items() if fleet.is_home(replica, key)}
+    rules, capacity_tokens = gateway.cache.rules, fleet.info.capacity_tokens
+    return await gateway.trace.snapshot(names, rules, capacity_tokens, replica.name)
 
 
 async def _disconnect(request: HttpRequest) -> None:
@@ -99,6 +109,9 @@ def _setting(gateway: Gateway, changes: dict[str, Any]) -> Setting:
 
 
 def _notes(gateway: Gateway, changes: dict[str, Any]) -> Iterator[str]:
+    if len(replicas := gateway.loaded()[0].replicas) > 1:
+        name = changes.get("replica") or replicas[0].name
+        yield f"This is the pool and traffic of the replica {name}. `replica` chooses another."
     if not gateway.trace.is_on:
         yield "The server keeps no trace: its --trace-mb is 0, or its prefix caching is off."
     if any("max_lease_seconds" in fields for fields in changes.get("tenants", {}).values()):
@@ -114,7 +127,7 @@ FEATURE = Feature(
             example={"policy": "adaptive"},
         ),
         "export_trace": Operation(
-            "Export the trace of recent traffic", reply=str, text_type=_JSON_LINES
+            "Export the trace of recent traffic", query=TraceQuery, reply=str, text_type=_JSON_LINES
         ),
     },
 )

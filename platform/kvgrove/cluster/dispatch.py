@@ -23,6 +23,7 @@ class Route:
     """One prompt's way, which its choices share."""
 
     chains: Sequence[Chain] = ()
+    is_warmup: bool = False  # the tenant's other replicas get it next
     replica: str | None = None  # where it was sent last
     # What other replicas had of it then. The router sees whole pages, so it knows only bounds.
     elsewhere_tokens: range = range(0)

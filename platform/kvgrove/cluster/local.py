@@ -62,11 +62,14 @@ class LocalLauncher:
         """`early` have been started ahead. `dedicated_gpus` has the first GPU of each place."""
         self._early = list(early)
         self._dedicated_gpus = dedicated_gpus
+        self._shared = 0
         self._gpus: dict[str, int] = {}  # by replica
         self._processes: dict[str, WorkerProcess] = {}
 
     async def open(self, settings: EngineSettings, dedicated: bool) -> tuple[Link, EngineSettings]:
-        if dedicated and self._dedicated_gpus:
+        if not dedicated:
+            self._shared = settings.replicas
+        elif self._dedicated_gpus:
             settings = replace(settings, device=f"cuda:{self._gpu_of(settings.replica)}")
         try:
             process = self._early.pop(0) if self._early else WorkerProcess()
@@ -89,7 +92,7 @@ class LocalLauncher:
                 "lower --kv-cache-tokens"
             )
         # A pool takes its memory as it fills, so what the others are yet to take is not free.
-        workers = max(len(self._processes), dedicated)
+        workers = max(len(self._processes), self._shared + dedicated)
         taken_bytes = sum(map(_private_bytes, self._processes.values()))
         free_bytes = _available_bytes() - max(workers * info.host_bytes - taken_bytes, 0)
         if added * info.host_bytes > free_bytes:

@@ -1,6 +1,7 @@
-"""Keeps the worker's cache under the rules that settings and tenants' terms add up to."""
+"""Keeps the workers' caches under the rules that settings and tenants' terms add up to."""
 
 import asyncio
+import copy
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -43,6 +44,7 @@ _STARTUP_NAMES = {
     "session_branches": "session_branches",
 }
 _DEFAULT_SHARE = Share()
+_SHARED = ""
 # Rules travel whole, so the shares of new tenants wait for company, or until they are needed.
 _NEWCOMER_SECONDS = 0.5
 
@@ -75,20 +77,28 @@ class CacheControl:
         }
         self._shares: dict[str, Share] = {}  # those that differ from the default
         self._rules: Rules | None = None
-        self._attached: tuple[Fleet, CacheBounds] | None = None
+        self._fleet: Fleet | None = None
+        self._dedicated: set[str] = set()  # tenants
+        self._bounds: dict[str, CacheBounds] = {}  # by dedicated tenant, and the shared replicas'
         self._newcomers: set[str] = set()  # the worker has yet to hear of their shares
         self._timer: asyncio.TimerHandle | None = None
         self._listings: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._settings = self.settings().values
         self._update_shares(directory.tenant_names())
+        self._update_isolation(directory.tenant_names())
         directory.on_cache_change = self._follow
         store.reserves.pool_tokens = lambda: self.fleet.info.capacity_tokens
+        store.reserves.dedicated_obstacle = self._dedicated_obstacle
 
     def attach(self, fleet: Fleet) -> None:
         """Call it before anything is submitted."""
-        self._attached = fleet, CacheBounds(fleet.info, self.page_tokens, self.rules)
+        self._fleet = fleet
+        self._bounds[_SHARED] = CacheBounds(fleet.info, self.page_tokens, self.rules)
+        self._move(self._dedicated)
         self._send()
-        reserved_tokens = sum(share.reserved_tokens for share in self._shares.values())
+        reserved_tokens = sum(
+            each.reserved_tokens for each in fleet.rules_of(_SHARED).shares.values()
+        )
         if reserved_tokens > fleet.info.capacity_tokens:
             logging.getLogger(__name__).warning(
                 "Tenants reserve %d tokens, and the KV pool holds %d. Each gets %.0f%% of its "
@@ -100,11 +110,13 @@ class CacheControl:
 
     @property
     def fleet(self) -> Fleet:
-        return self._loaded()[0]
+        if self._fleet is None:
+            raise Refusal(Cause.LOADING, "The model is still loading. Try again shortly.")
+        return self._fleet
 
     def require_worker(self) -> None:
         """For a change that should not be stored if its reply would be a refusal."""
-        self._loaded()
+        _ = self.fleet
 
     @property
     def rules(self) -> Rules:
@@ -133,15 +145,15 @@ class CacheControl:
         """The model's, or the tenant's cap or partition. Call it before submitting for one."""
         if caller.tenant_id in self._newcomers:
             self._send()
-        return self._loaded()[1].context_limit(caller.tenant_id)
+        return self._bounds_of(caller.tenant_id).context_limit(caller.tenant_id)
 
     async def check_room(self, caller: Caller, prepared: PreparedRequest) -> None:
         """Refuse a prompt that pins and others' reserves leave no room for, even if nothing ran.
 
         All that pins or publishes must pass here, so that other prompts are known to be in doubt.
         """
-        fleet, bounds = self._loaded()
         tenant_id = caller.tenant_id
+        fleet, bounds = self.fleet, self._bounds_of(tenant_id)
         # One that is past the limit came before the limit was lowered, and the worker lets it run.
         in_doubt = range(bounds.sure_tokens(tenant_id), bounds.context_limit(tenant_id).tokens)
         doubtful = [each for each in prepared.prompts if len(each.token_ids) in in_doubt]
@@ -161,7 +173,9 @@ class CacheControl:
                 raise too_long(tokens, f"{tokens} tokens", prepared.prompt_param, limit)
         for prompt in prepared.prompts:
             if prompt.caching.pin or tenant_id == OPERATOR.tenant_id:
-                bounds.expect_pin(len(prompt.token_ids))
+                # A tenant's pins go with it when its isolation changes.
+                for each in self._bounds.values():
+                    each.expect_pin(len(prompt.token_ids))
 
     def after_purges(self, ticket: Ticket, prepared: PreparedRequest) -> PreparedRequest:
         """The request as it must be submitted. Await nothing until it has been."""
@@ -214,14 +228,15 @@ class CacheControl:
     # Following changes
 
     def _follow(self, tenant_ids: Collection[str], new_ids: Collection[str]) -> None:
-        changed = self._update_shares(tenant_ids)
+        changed, moved = self._update_shares(tenant_ids), self._update_isolation(tenant_ids)
         settings, self._settings = self._settings, self.settings().values
-        if not changed and settings == self._settings:
+        if not changed and not moved and settings == self._settings:
             return
         self._rules = None
-        if self._attached is None:
+        if self._fleet is None:
             return
-        if settings != self._settings or not changed.issubset(new_ids):
+        self._move(moved)
+        if moved or settings != self._settings or not changed.issubset(new_ids):
             self._send()
         else:
             self._newcomers |= changed
@@ -243,19 +258,37 @@ class CacheControl:
                 self._shares[tenant_id] = share
         return changed
 
+    def _update_isolation(self, tenant_ids: Iterable[str]) -> set[str]:
+        """Returns the tenants that have become dedicated, or ceased to be."""
+        is_dedicated = self._directory.is_dedicated
+        moved = {each for each in tenant_ids if is_dedicated(each) != (each in self._dedicated)}
+        self._dedicated ^= moved
+        return moved
+
+    def _move(self, tenant_ids: Iterable[str]) -> None:
+        for tenant_id in tenant_ids:
+            self.fleet.isolate(tenant_id, tenant_id in self._dedicated)
+            if tenant_id in self._dedicated:
+                self._bounds[tenant_id] = copy.copy(self._bounds[_SHARED])
+            else:
+                del self._bounds[tenant_id]
+
+    def _dedicated_obstacle(self, dedicated: int, added: int) -> str:
+        if dedicated + added > (most := self._startup.max_dedicated_workers):
+            return f"--max-dedicated-workers is {most}"
+        return self.fleet.obstacle(dedicated, added)
+
     def _send(self) -> None:
-        assert self._attached is not None
-        fleet, bounds = self._attached
         if self._timer is not None:
             self._timer.cancel()
         self._timer, self._newcomers = None, set()
-        bounds.configure(self.rules)
-        fleet.configure(self.rules)
+        self.fleet.configure(self.rules)
+        for tenant_id, bounds in self._bounds.items():
+            bounds.configure(self.fleet.rules_of(tenant_id))
 
-    def _loaded(self) -> tuple[Fleet, CacheBounds]:
-        if self._attached is None:
-            raise Refusal(Cause.LOADING, "The model is still loading. Try again shortly.")
-        return self._attached
+    def _bounds_of(self, tenant_id: str) -> CacheBounds:
+        self.require_worker()
+        return self._bounds.get(tenant_id) or self._bounds[_SHARED]
 
 
 def share_of(values: Mapping[str, Any]) -> Share:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal
 
 from msgspec import Struct, structs
@@ -98,13 +99,18 @@ async def cache_report(
 ) -> CacheReport:
     """The values are read as the question is sent, so the worker answers under the same ones."""
     values = directory.cache_version, cache.settings(), directory.all_cache_values()
-    bounds = CacheBounds(cache.fleet.info, cache.page_tokens, cache.rules)
+    fleet = cache.fleet
+    owners = {each.tenant_id for each in fleet.replicas if fleet.is_dedicated(each.tenant_id)}
+    bounds = {
+        each: CacheBounds(fleet.info, cache.page_tokens, fleet.rules_of(each))
+        for each in ("", *owners)
+    }
     return await asyncio.to_thread(_report, await cache.stats(), bounds, *values, only_name)
 
 
 def _report(
     stats: Stats,
-    bounds: CacheBounds,
+    bounds: Mapping[str, CacheBounds],  # by dedicated tenant, and the shared replicas'
     version: int,
     settings: Sourced,
     tenants: Mapping[str, CacheValues],
@@ -120,7 +126,12 @@ def _report(
     named = {}
     for tenant_id, values in sorted(tenants.items(), key=lambda item: item[1].name):
         if only_name in ("", values.name):
-            report = stats.tenants.get(tenant_id) or bounds.empty_report(tenant_id)
+            # Its share is the same on each of its replicas, whether or not that has met it.
+            empty = (bounds.get(tenant_id) or bounds[""]).empty_report(tenant_id)
+            report = stats.tenants.get(tenant_id, empty)
+            if report is not empty:
+                share = empty.reserved_tokens, empty.limit_tokens
+                report = replace(report, reserved_tokens=share[0], limit_tokens=share[1])
             named[values.name] = NamedTenantCache(
                 **_tenant_fields(report, values.in_effect),
                 evicted_by=evictors(report),
@@ -135,7 +146,9 @@ def _report(
         version=version,
         sources=settings.sources,
         reserved_tokens=sum(
-            each.in_effect.get("cache_reserved_tokens", 0) for each in tenants.values()
+            each.in_effect.get("cache_reserved_tokens", 0)
+            for key, each in tenants.items()
+            if key not in bounds
         ),
         published=PublishedCache(**occupancy, evicted_by=evictors(operator)),
     )

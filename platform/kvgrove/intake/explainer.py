@@ -159,7 +159,7 @@ class _Prompt:
 
     def __init__(self, memory: _Memory, caller: Caller, prompt: PreparedPrompt) -> None:
         self._memory, self._tenant_id = memory, caller.tenant_id
-        self._stores = prompt.caching.store
+        self._stores, self._route = prompt.caching.store, prompt.route
         self._now = Fingerprints(
             prompt.conversation,
             prompt.rendered,
@@ -231,7 +231,7 @@ class _Prompt:
 
     def _found_tokens(self, finish: Finish) -> int:
         """What a cache that keeps everything would have found. It never gives the last token."""
-        found_tokens = finish.cached_tokens + (finish.loss.tokens if finish.loss else 0)
+        found_tokens = max(_once_here_tokens(finish), self._route.elsewhere_tokens.start)
         if self._holder_stored is None:
             return found_tokens
         return max(found_tokens, min(self._relatives.known_tokens, self._now.tokens - 1))
@@ -239,6 +239,9 @@ class _Prompt:
     def _absence(self, finish: Finish) -> Cause | None:
         if not self._memory.caches_prompts:
             return "cache_off"
+        elsewhere_tokens = self._route.elsewhere_tokens
+        if elsewhere_tokens.start > _once_here_tokens(finish):
+            return "other_replica"
         if finish.loss is not None:
             return finish.loss.cause
         holder = self._relatives.holder
@@ -248,7 +251,9 @@ class _Prompt:
             return "not_stored"
         # The worker remembers removals only for a while.
         purged_at = max(self._memory.purged_at.get(each, 0) for each in (self._tenant_id, None))
-        return "purged" if purged_at > holder.serial else "evicted"
+        if purged_at > holder.serial:
+            return "purged"
+        return "other_replica" if self._found_tokens(finish) in elsewhere_tokens else "evicted"
 
     def _segments(self) -> Iterator[tuple[RepeatKind, int, list[Piece]]]:
         pieces, outline = self._now.pieces, self._now.outline
@@ -257,6 +262,10 @@ class _Prompt:
         for piece in pieces:
             if piece.role == "tool":
                 yield "tool_response", outline.dialogue[piece.place], [piece]
+
+
+def _once_here_tokens(finish: Finish) -> int:
+    return finish.cached_tokens + (finish.loss.tokens if finish.loss else 0)
 
 
 def _tokens_within(pieces: list[Piece], start: int, stop: int) -> int:

@@ -10,7 +10,7 @@ from kvgrove.intake.records import MissReason
 from kvgrove.prompts.divergence import Change
 from kvgrove_radix.removals import Cause as Removal
 
-Cause = Literal[Change, Removal, "not_stored", "cache_off"]
+Cause = Literal[Change, Removal, "not_stored", "cache_off", "other_replica"]
 RepeatKind = Literal["tool_set", "tool_response"]
 
 ADVICE: dict[Cause, tuple[MissReason, str]] = {
@@ -60,6 +60,11 @@ ADVICE: dict[Cause, tuple[MissReason, str]] = {
     "cache_off": (
         "cache_off",
         "prefix caching is off: ask the operator to start with --enable-prefix-caching",
+    ),
+    "other_replica": (
+        "other_replica",
+        "it was cached on a replica that was busy or drained: send an x-session-id, which keeps "
+        "requests together",
     ),
 }
 

@@ -107,7 +107,9 @@ class Runner:
             check_request(request, fleet.info, gateway.limits)
             prepared = prepare(request, renderer, fleet.info, gateway.limits, caller, context)
             # With its messages, a later miss can be traced to the one that differs.
-            described = structs.replace(prepared.prompts[0], rendered=prefix, conversation=chat)
+            described = structs.replace(
+                prepared.prompts[0], rendered=prefix, conversation=chat, route=Route(is_warmup=True)
+            )
             return Run(state, caller, structs.replace(prepared, prompts=[described]))
 
         run = await self._in_a_thread(key.owner_id, work)
@@ -189,7 +191,7 @@ class Runner:
 
     async def _as_overhead(self, run: Run, only: Replica | None = None) -> Finish:
         gateway, caller, (prompt,) = self._gateway, run.caller, run.prepared.prompts
-        watches = await self._watches(run, gateway.watchers if only is None else [gateway.trace])
+        watches = await self._watches(run, gateway.watchers if only is None else [])
         self.caller(caller.tenant_id)  # the worker must not meet a tenant again that it forgot
         record = RequestRecord(
             id=_request_id(),

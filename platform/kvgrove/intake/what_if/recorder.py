@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 from msgspec import structs
 
+from kvgrove.cluster.dispatch import Route
 from kvgrove.intake.preparation import PreparedRequest
 from kvgrove.intake.records import RequestRecord
 from kvgrove.intake.what_if.hashing import TraceHasher
@@ -29,11 +30,18 @@ _MAX_BACKLOG = 4096
 _PUBLISHED_PART = 8  # of the trace's memory
 
 
+class _Routed(Request, frozen=True, kw_only=True):
+    replica: str | None  # None is all of its tenant's
+
+    def plain(self) -> Request:
+        return Request(**{field: getattr(self, field) for field in Request.__struct_fields__})
+
+
 @dataclass(eq=False)
 class _Watch:
     recorder: "TraceRecorder"
     tenant_id: str
-    prompts: list[tuple[Tokens, Caching]]
+    prompts: list[tuple[Tokens, Caching, Route]]
     admitted_at: float = 0.0
 
     def admitted(self, record: RequestRecord) -> None:
@@ -63,7 +71,7 @@ class TraceRecorder:
     def watch(self, caller: Caller, prepared: PreparedRequest) -> _Watch:
         prompts = prepared.prompts if self.is_on else []
         return _Watch(
-            self, caller.tenant_id, [(as_tokens(p.token_ids), p.caching) for p in prompts]
+            self, caller.tenant_id, [(as_tokens(p.token_ids), p.caching, p.route) for p in prompts]
         )
 
     def begin(self, watch: _Watch) -> None:
@@ -94,18 +102,27 @@ class TraceRecorder:
         self._open -= [watch for watch in self._open if watch.tenant_id == tenant_id]
         self._thread.submit(self._ring.forget, tenant_id).add_done_callback(_log_failure)
 
-    async def snapshot(self, names: Mapping[str, str], rules: Rules, capacity_tokens: int) -> Trace:
-        """All that has been noted so far, with tenants' `names` in place of their ids."""
+    async def snapshot(
+        self,
+        names: Mapping[str, str],
+        rules: Rules,
+        capacity_tokens: int,
+        replica: str | None = None,
+    ) -> Trace:
+        """What one replica has seen of the tenants that have `names`, which replace their ids."""
         names = {**names, OPERATOR.tenant_id: OPERATOR.tenant_id}
 
         def named() -> Trace:
-            events = [
-                event
-                if event.tenant is None
-                else structs.replace(event, tenant=names[event.tenant])
-                for event in self._ring.events()
-                if event.tenant is None or event.tenant in names
-            ]
+            events: list[AnyEvent] = []
+            for event in self._ring.events():
+                if isinstance(event, _Routed):
+                    if event.replica not in (None, replica):
+                        continue
+                    event = event.plain()
+                if event.tenant is None:
+                    events.append(event)
+                elif event.tenant in names:
+                    events.append(structs.replace(event, tenant=names[event.tenant]))
             shares = {names[key]: share for key, share in rules.shares.items() if key in names}
             return Trace(
                 events, self._page_tokens, 1, capacity_tokens, replace(rules, shares=shares)
@@ -131,7 +148,7 @@ class TraceRecorder:
         tenant_id, name = watch.tenant_id, partial(self._hasher.name, watch.tenant_id)
         for index, (finish, output) in enumerate(zip(finishes, outputs, strict=True)):
             prompt_index, choice = divmod(index, len(finishes) // len(watch.prompts))
-            prompt, caching = watch.prompts[prompt_index]
+            prompt, caching, route = watch.prompts[prompt_index]
             reached_tokens = min(finish.cached_tokens + finish.computed_tokens, len(prompt))
             if finish.reason == "no_room":
                 reached_tokens = len(prompt)  # another setting may have room for it
@@ -146,7 +163,8 @@ class TraceRecorder:
             running_seconds = (finish.prefill_ms + finish.output_ms) / 1000
             # Rounding must not make it overlap a request that was sent after its end.
             running_seconds = max(min(running_seconds, ended_at - started_at - 2e-6), 0.0)
-            request = Request(
+            request = _Routed(
+                replica=None if route.is_warmup else route.replica,
                 at_seconds=round(started_at, 6),
                 running_seconds=round(running_seconds, 6),
                 tenant=tenant_id,

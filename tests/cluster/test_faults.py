@@ -1,0 +1,115 @@
+"""Workers that die or hang."""
+
+import pytest
+
+from kvgrove.cluster import replica, roster
+from kvgrove.cluster.watchdog import Watchdog
+from tests.cluster.in_process import POISON, A, B, sited, until
+
+
+@pytest.fixture(autouse=True)
+def _short_backoff(monkeypatch):
+    monkeypatch.setattr(replica, "BACKOFF_SECONDS", (0.0, 0.01))
+
+
+@sited()
+async def test_a_request_with_no_token_runs_elsewhere_and_one_with_a_token_fails(s):
+    acme = await s.tenant("acme")
+    expected = await s.complete(acme, A, "talk")
+    name = expected["replica"]
+    worker, before = s.workers[name], await s.get("/admin/cache")
+    worker.steps_left = 1
+    begun = s.start(acme, B, "talk", 503, max_tokens=50)
+    await until(lambda: not worker.steps_left)
+    unbegun = s.start(acme, A, "talk")
+    await until(lambda: len(worker.submits) == 3)
+    worker.kill()
+
+    retried, failed = await unbegun, await begun
+    assert retried["replica"] != name
+    assert retried["reply"]["choices"] == expected["reply"]["choices"]
+    assert failed["reply"]["error"]["code"] == "engine_failed"
+    assert "The model worker has stopped" in failed["reply"]["error"]["message"]
+    rows = {row["request_id"]: row for row in await s.billed("acme")}
+    assert len(rows) == 3
+    billed = [rows[each["id"]] for each in (retried, failed)]
+    assert [(row["computed_tokens"], row["output_tokens"]) for row in billed] == [
+        (100, 2),
+        (100, 1),
+    ]
+
+    await s.restarted(name)
+    state, after = (await s.replicas())[name], await s.get("/admin/cache")
+    assert (state["restarts"], state["error"]) == (1, "The worker was killed.")
+    assert (state["cached_tokens"], after["held_tokens"]) == (0, 0)
+    assert after["forward_tokens"] == before["forward_tokens"] + 101
+    assert not s.fleet.router.holds(s.first_page(acme, B))
+
+
+@sited(replicas=1)
+async def test_requests_wait_for_the_only_replica_but_not_for_ever(s):
+    acme = await s.tenant("acme", cache_max_tokens=512)
+    s.launcher.broken = True
+    s.workers["shared-0"].kill()
+    await until(lambda: s.fleet.shared[0].restarts >= 2)
+    await s.call("GET", "/health", status=503)
+    assert (await s.replicas())["shared-0"]["error"] == "The model is gone."
+    assert (await s.get("/admin/cache"))["free_tokens"] == 1024
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(roster, "WAIT_SECONDS", 0)
+        given_up = await s.complete(acme, A, status=503)
+    assert "No model worker has been ready" in given_up["reply"]["error"]["message"]
+
+    waiting, cancelled = s.start(acme, A), s.start(acme, B)
+    await until(lambda: sum(bool(t.generation) for t in s.gateway.tickets.values()) == 2)
+    cancelled.cancel()
+    await s.call("DELETE", "/v1/cache", tenant=acme)
+    s.launcher.broken = False
+    assert (await waiting)["status"] == "completed"
+    await s.call("GET", "/health")
+    (submit,) = s.workers["shared-0"].submits
+    assert not submit.caching.store  # the purge came after it
+    assert s.workers["shared-0"].engine.stats(0).tenants[acme["id"]].limit_tokens == 512
+
+
+@sited()
+async def test_a_request_that_kills_workers_is_given_up(s):
+    acme = await s.tenant("acme")
+    failed = await s.complete(acme, [POISON, *A], status=503)
+    assert "3 model workers in a row" in failed["reply"]["error"]["message"]
+    await until(lambda: all(each.serving for each in s.fleet.shared))
+    assert sum(each.restarts for each in s.fleet.shared) == 3
+    assert (await s.complete(acme, A))["status"] == "completed"
+
+
+@sited(replicas=1, hang_seconds=0.1)
+async def test_a_silent_worker_is_replaced_and_one_that_answers_pings_is_not(s):
+    worker = s.workers["shared-0"]
+    worker.steps_left = 0
+    request = s.start(await s.tenant("acme"), A)
+    await until(lambda: worker.submits)
+    worker.pings = 0
+    await until(lambda: worker.pings > 8)
+    worker.silent = True
+    assert (await request)["status"] == "completed"
+    assert "no sign of life" in s.fleet.shared[0].error
+
+
+@pytest.mark.parametrize(
+    ("was_busy", "size", "seconds"),
+    [(False, 1, 30), (False, 8, 30), (True, 1, 300), (True, 8, 2400)],
+)
+def test_a_step_that_computes_gets_longer_than_one_that_stands_still(was_busy, size, seconds):
+    failures = []
+    watchdog = Watchdog(30, failures.append)
+    for _ in range(500):
+        watchdog.tick(False)
+    for _ in range(500):
+        with watchdog.watching():
+            watchdog.tick(False)
+            watchdog.tick(False)
+    assert not failures
+    with watchdog.watching(size):
+        for _ in range(500):
+            watchdog.tick(was_busy)
+    assert f"stuck in a step for {seconds} s" in failures[0]
