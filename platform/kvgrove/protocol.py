@@ -1,6 +1,7 @@
 """The messages between the gateway and a worker. They travel in batches, as msgpack lists."""
 
 import math
+from hashlib import blake2b
 from typing import Literal
 
 from msgspec import Struct, structs
@@ -51,6 +52,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     enable_speculation: bool | None = None
     enforce_eager: bool = False
     eviction_policy: str = "elastic"
+    host_cache_gb: float = 0.0
+    disk_cache_gb: float = 0.0
+    disk_cache_folder: str = ""  # each replica has a folder of its name in it
     replica: str = "shared-0"  # its name, which a restart keeps; safe in a path
     replica_index: int = 0  # which of the machine's GPUs it takes
     replicas: int = 1  # how many share the machine's cores and memory
@@ -169,8 +173,32 @@ class CacheAnswer(Answer, frozen=True):
     room_tokens: int  # how long the sequence could get, beside pins and others' reserves
 
 
+class TierTerms(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the tiers below the pool must know of a tenant, beside its share of the pool."""
+
+    max_tokens: int | None = None  # in each tier
+    key: bytes = b""  # with it, entries outlast a restart. Without, the worker makes one up
+    generation: str = ""  # changes with each purge, and is mixed into the key
+    closes: int = 0  # how many sessions have been closed
+    closed_sessions: tuple[bytes, ...] = ()  # the `session_mark` of the last few, oldest first
+
+
+def session_mark(key: bytes, session_id: str) -> bytes:
+    return blake2b(session_id.encode(), key=key, person=b"session", digest_size=8).digest()
+
+
 class Configure(Query, frozen=True):
+    """A worker's first makes it read its disk, and erase all that these keys do not open."""
+
     rules: Rules
+    tiers: dict[str, TierTerms] = {}  # by tenant id
+    replicas: list[str] = []  # if there are any, the disk folders of all others are erased
+
+
+class Flush(Query, frozen=True):
+    """Before a worker is ended: write what waits for the disk, for this long at most."""
+
+    seconds: float
 
 
 class Unpin(Query, frozen=True):
@@ -314,6 +342,22 @@ class Output(Struct, frozen=True, tag=True, omit_defaults=True):
     cached_tokens: int | None = None  # with the first token only
 
 
+class TierReport(Struct, frozen=True, kw_only=True):
+    """Host memory or disk, in tokens of whole pages."""
+
+    capacity_bytes: int
+    used_bytes: int
+    cached_tokens: int
+    # Since the worker started:
+    written_tokens: int = 0
+    restored_tokens: int = 0
+    evicted_tokens: int = 0
+    expired_tokens: int = 0
+    purged_tokens: int = 0
+    dropped_tokens: int = 0  # the writer was behind, or could not write
+    damaged_tokens: int = 0  # missing, or not what was written
+
+
 class Stats(Answer, frozen=True, kw_only=True):
     """The pool in whole pages (free + cached + held = capacity), and the engine's counters."""
 
@@ -330,9 +374,12 @@ class Stats(Answer, frozen=True, kw_only=True):
     preemptions: int
     drafted_tokens: int = 0  # of `forward_tokens`, those that were guesses
     accepted_tokens: int = 0  # the guesses that each saved their sequence a step
+    tiers: dict[str, TierReport] = {}  # "host" and "disk", if they are on
 
 
-AnyQuery = StatsQuery | CacheQuery | Configure | Unpin | Purge | SessionsQuery | SessionQuery
+AnyQuery = (
+    StatsQuery | Flush | CacheQuery | Configure | Unpin | Purge | SessionsQuery | SessionQuery
+)
 AnyAnswer = Answer | Stats | CacheAnswer | Sessions | Purged
 Command = Submit | Cancel | PagesQuery | AnyQuery
 Event = Ready | Failed | Pulse | Output | Report | Pages | AnyAnswer

@@ -108,6 +108,7 @@ _TOKENS = Kind(
     f"auto, or from 1 to {_MAX_COUNT} tokens, as in 8192, 8K (8192) or 8k (8000)",
     _parse_tokens,
 )
+_GIBIBYTES = _number("a number of GiB from 0 to 1048576", 0, 2**20)
 _DATABASE_URL = Kind(
     "URL",
     "a URL like postgresql://user:password@host/name or sqlite:///path/to/kvgrove.db",
@@ -260,6 +261,17 @@ class Settings:
     session_branches: int = _setting(
         Rules().session_branches, _integer(1, 1024), "The most branches that one session leases."
     )
+    host_cache_gb: float = _setting(
+        0.0, _GIBIBYTES, "Host memory for evicted pages, in GiB for each replica. 0 is none."
+    )
+    disk_cache_gb: float = _setting(
+        0.0,
+        _GIBIBYTES,
+        "Disk for evicted and persisted pages, in GiB for each replica. 0 is none.",
+    )
+    disk_cache_dir: Path | None = _setting(
+        None, Kind("DIR", "a folder", _parse_path), "Holds them. Default: cache in --data-dir."
+    )
     trace_mb: int = _setting(
         32,
         _integer(0, 4096),
@@ -306,6 +318,9 @@ class Settings:
         """What has no setting here keeps the engine's default."""
         shared = _KINDS.keys() & EngineSettings.__struct_fields__
         values = {name: getattr(self, name) for name in shared}
+        if self.disk_cache_gb:
+            folder = self.disk_cache_dir or self.data_dir / "cache"
+            values["disk_cache_folder"] = str(folder.absolute())
         return EngineSettings(model_folder=str(model_folder), **values)
 
 

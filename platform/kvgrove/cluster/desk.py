@@ -42,7 +42,8 @@ class Desk:
 
     def step(self) -> list[Event]:
         if not self._engine.has_work:
-            return []
+            self._engine.expire()
+            return self._report()
         outputs = self._engine.step()
         for output in outputs:
             if output.finish is not None:

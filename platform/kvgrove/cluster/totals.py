@@ -18,6 +18,7 @@ T = TypeVar("T")
 _COUNTERS = {
     *("steps", "forward_tokens", "preemptions", "prompt_tokens", "hit_tokens"),
     *("evicted_tokens", "expired_tokens", "purged_tokens", "evicted_by"),
+    *("written_tokens", "restored_tokens", "dropped_tokens", "damaged_tokens"),
     *("drafted_tokens", "accepted_tokens"),
 }
 # Fields that are equal on each replica, and do not add up.

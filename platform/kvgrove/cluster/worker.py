@@ -4,6 +4,8 @@ The first frame holds EngineSettings and is answered with Ready or Failed. After
 commands come in and frames of events go out.
 """
 
+import queue
+from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
@@ -17,6 +19,9 @@ from kvgrove.protocol import Command, EngineSettings, Ready
 
 if TYPE_CHECKING:
     from kvgrove.engine.engine import Engine
+
+# How late an idle worker may be in erasing what has expired.
+_REST_SECONDS = 5
 
 
 def _work(link: ParentLink) -> NoReturn:
@@ -46,7 +51,10 @@ def _serve(engine: "Engine", settings: EngineSettings, link: ParentLink) -> NoRe
     watchdog = Watchdog(settings.hang_seconds, link.fail)
     watchdog.start()
     while True:
-        commands = [] if engine.has_work else decoder.decode(link.inbox.get())
+        commands: list[Command] = []
+        if not engine.has_work:
+            with suppress(queue.Empty):
+                commands = decoder.decode(link.inbox.get(timeout=_REST_SECONDS))
         while not link.inbox.empty():
             commands += decoder.decode(link.inbox.get())
         with watchdog.watching():

@@ -9,6 +9,7 @@ from kvgrove.protocol import (
     CacheAnswer,
     CacheQuery,
     Configure,
+    Flush,
     Purge,
     Purged,
     SessionQuery,
@@ -22,7 +23,8 @@ from kvgrove_radix.tokens import as_tokens
 
 
 def answer(
-    cache: PrefixCache, query: CacheQuery | Configure | Unpin | Purge | SessionsQuery | SessionQuery
+    cache: PrefixCache,
+    query: CacheQuery | Configure | Flush | Unpin | Purge | SessionsQuery | SessionQuery,
 ) -> AnyAnswer:
     match query:
         case CacheQuery(query_id, namespace, prompt):

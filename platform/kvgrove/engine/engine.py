@@ -27,6 +27,7 @@ from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.sampler import Samples
 from kvgrove.engine.scheduler import Flight, Scheduler
+from kvgrove.engine.tiers.tiers import NoTiers
 from kvgrove.engine.verifier import Verifier
 from kvgrove.protocol import (
     AnyAnswer,
@@ -71,6 +72,7 @@ class Engine:
         clock: Callable[[], float] = time.monotonic,
         *,
         overlaps: bool = False,
+        tiers: NoTiers | None = None,
         announce: Callable[[Plan], None] = lambda plan: None,
     ) -> None:
         """With `overlaps`, a step is planned and begun before the one before it is committed.
@@ -79,6 +81,8 @@ class Engine:
         """
         self.info = info
         self._scheduler = scheduler
+        self.tiers = tiers or NoTiers()
+        scheduler.diverts = self.tiers.takes
         self._runner = runner
         self._detokenizer = detokenizer
         self._eos_token_ids = eos_token_ids
@@ -101,7 +105,13 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._generations or self._outputs or self._scheduler.in_flight)
+        is_open = bool(self._generations or self._outputs or self._scheduler.in_flight)
+        return is_open or self.tiers.has_work
+
+    def expire(self) -> None:
+        """For when there is no work. Nothing else would erase what has expired on disk."""
+        self._advance()
+        self.tiers.advance()
 
     def submit(self, submit: Submit) -> None:
         now = self._advance()
@@ -125,6 +135,8 @@ class Engine:
         self._queue_compiled()
         self._sample_late()
         now = self._advance()
+        for sequence in self.tiers.work(len(self._generations)):
+            self._scheduler.add(sequence)
         plan = self._scheduler.plan()
         for sequence in list(self._scheduler.stranded):
             room_tokens = self._scheduler.cache.room_tokens(sequence.namespace, sequence.tokens)
@@ -157,14 +169,16 @@ class Engine:
             return self.stats(query.query_id, query.tenant_id)
         if isinstance(query, Purge):
             self._grammars.forget(query.tenant_id)
-        return cache_queries.answer(self._scheduler.cache, query)
+        answer = cache_queries.answer(self._scheduler.cache, query)
+        self.tiers.follow(query)
+        return answer
 
     def stats(self, query_id: int, tenant_id: str | None = None) -> Stats:
         scheduler, cache = self._scheduler, self._scheduler.cache
         accounts = cache.accounts.by_tenant.values()
         free_tokens = cache.pool.allocator.free_pages * cache.page_tokens
         cached_tokens = sum(account.cached_pages for account in accounts) * cache.page_tokens
-        return Stats(
+        stats = Stats(
             query_id=query_id,
             policy=cache.pool.policy.name,
             capacity_tokens=self.info.capacity_tokens,
@@ -183,9 +197,9 @@ class Engine:
             accepted_tokens=self._verifier.accepted_tokens,
             preemptions=scheduler.preemptions,
         )
+        return self.tiers.added_to(stats)
 
     def _advance(self) -> float:
-        """Nothing can see the cache but through a command or a step, so expiry needs no timer."""
         now = self._clock()
         self._scheduler.cache.advance(now)
         return now
@@ -194,7 +208,7 @@ class Engine:
         self._scheduler.add(generation.sequence)
         if (left_seconds := generation.deadline_at - now) < _FORESEEN_SECONDS:
             seconds = self._scheduler.least_wait_seconds(generation.sequence)
-            if seconds > max(left_seconds, 0):
+            if seconds > max(left_seconds, 0) and not self.tiers.could_take(generation.sequence):
                 self._emit(generation.abort("too_late", now, f"{seconds:.3g} seconds or more"))
 
     def _queue_compiled(self) -> None:
@@ -299,6 +313,7 @@ class Engine:
             self._grammars.close(sequence.id)
             self._compiling.pop(sequence.id, None)
             self._scheduler.end(sequence)
+            self.tiers.ended(sequence)
             if sequence.pin_refusal is not None:
                 finish = replace(output.finish, pin_refusal=sequence.pin_refusal)
                 output = replace(output, finish=finish)

@@ -14,6 +14,7 @@ from kvgrove.engine.kv_scales import find_scales
 from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.scheduler import Scheduler
+from kvgrove.engine.tiers.opening import open_tiers
 from kvgrove.kernels.interface import Backend, KVShape
 from kvgrove.kernels.selection import select_backend
 from kvgrove.models.checkpoint import load_decoder
@@ -125,5 +126,6 @@ def load_engine(
         eos_token_ids,
         grammars,
         overlaps=overlaps,
+        tiers=open_tiers(settings, info, scheduler, leader.runner.pool),
         announce=announce,
     )

@@ -27,7 +27,7 @@ class Runner:
         self, decoder: Decoder, pool: KVPool, page_tokens: int, graphs: DecodeGraphs | None = None
     ) -> None:
         self._decoder = decoder
-        self._pool = pool
+        self.pool = pool
         self._page_tokens = page_tokens
         self.graphs = graphs
         self._logits = self._sampled_ids = torch.empty(0)
@@ -36,7 +36,7 @@ class Runner:
     def forward(self, plan: Plan) -> None:
         """Launch the plan's work. Every rank calls it with the same plan."""
         for copy in plan.copies:
-            self._pool.copy_page(copy.source, copy.target, copy.tokens)
+            self.pool.copy_page(copy.source, copy.target, copy.tokens)
         chunks = plan.chunks
         for chunk in chunks:
             if chunk.move is not None:
@@ -49,7 +49,7 @@ class Runner:
             self._logits = self._decoder.run(
                 self._token_ids(step),
                 upload(step.batch.positions, device),
-                self._pool.attention(step.batch),
+                self.pool.attention(step.batch),
                 upload(step.sample_rows, device),
             )
 
@@ -87,7 +87,7 @@ class Runner:
         for done in range(0, move.tokens, _MOVED_TOKENS_AT_ONCE):
             offsets = np.arange(done, min(done + _MOVED_TOKENS_AT_ONCE, move.tokens))
             sources = self._slots(source.pages, first + offsets)
-            self._pool.move(sources, self._slots(pages, move.start + offsets), turn)
+            self.pool.move(sources, self._slots(pages, move.start + offsets), turn)
 
     def _slots(
         self, pages: list[int] | NDArray[np.int32], places: NDArray[np.int64]

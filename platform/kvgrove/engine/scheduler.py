@@ -11,7 +11,7 @@ can. A tenant inside its reserve preempts borrowers, at admission too. `slots` s
 import math
 from bisect import insort
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -82,6 +82,8 @@ class Scheduler:
         )
         self._lacks_pages = False  # for a prompt, in the last plan
         self._arrivals = count()
+        # It may take one that is about to be admitted out of the queue, and `add` it again later.
+        self.diverts: Callable[[Sequence], bool] = lambda sequence: False
 
     def open(self, sequence: Sequence) -> None:
         """One has arrived that, at its longest, is within its tenant's limit. Purges reach it."""
@@ -331,6 +333,10 @@ class Scheduler:
     def _acquire(self, sheet: Worksheet, sequence: Sequence) -> Handle | None:
         claim, tokens = sequence.claim, sequence.tokens
         while True:
+            if self.diverts(sequence):
+                self.waiting.remove(sequence)
+                self._order.ended(sequence)
+                return None
             # Leave each running sequence a page to decode into, or the newcomer is soon preempted.
             got = self.cache.acquire(claim, tokens, leaves_room=True, borrows=sheet.may_borrow)
             if isinstance(got, Handle):

@@ -1,0 +1,205 @@
+"""The tier on disk. One thread does all the writing, in order, and no step waits for it."""
+
+import fcntl
+import logging
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from kvgrove.engine.tiers import files
+from kvgrove.engine.tiers.entries import DIGEST_BYTES, Entry, Standing
+from kvgrove.engine.tiers.files import Folder
+from kvgrove.engine.tiers.tier import Tier
+from kvgrove.errors import StartError
+from kvgrove.protocol import TierTerms, session_mark
+from kvgrove_radix.accounts import Accounts
+
+# The most KV that waits in memory for the writer.
+BACKLOG_BYTES = 2**29
+_NO_TERMS = TierTerms()
+_LOCK = "kvgrove.lock"
+
+
+class DiskTier(Tier):
+    def __init__(
+        self, path: Path, origin: str, capacity_bytes: int, page_bytes: int, accounts: Accounts
+    ) -> None:
+        """Raises StartError. What is in the folder is unknown until the first `configure`."""
+        super().__init__(capacity_bytes, page_bytes + DIGEST_BYTES, accounts, files.FRAME_BYTES)
+        self._path, self._origin, self._kv_bytes = path, origin, page_bytes
+        _lock(path)
+        self._folders: dict[str, Folder] = {}
+        self._is_open = False
+        self._writer = ThreadPoolExecutor(1, "disk-writer")
+        self._writes: deque[tuple[Entry, Future[None]]] = deque()
+        self._stale: set[Entry] = set()  # their standing waits to be written
+        self._is_failing = False
+        self.backlog_bytes = 0
+
+    def persists(self, tenant_id: str) -> bool:
+        return bool(self._terms_of(tenant_id).key)
+
+    def put(self, entry: Entry, export: Callable[[], None], now: float) -> None:
+        if self.backlog_bytes >= BACKLOG_BYTES:
+            self.counted_pages["dropped"] += len(entry.digests)
+        else:
+            super().put(entry, export, now)
+
+    def renew(self, entry: Entry, standing: Standing) -> None:
+        super().renew(entry, standing)
+        entry.closes = self._terms_of(entry.tenant_id).closes
+        if self.persists(entry.tenant_id) and entry not in self._stale:
+            self._stale.add(entry)
+            self._writer.submit(self._write_standing, self._folders[entry.tenant_id], entry)
+
+    def reader(self, entry: Entry) -> Callable[[], memoryview | None]:
+        if entry.data is not None:
+            return entry.data.result
+        return partial(self._folders[entry.tenant_id].read_data, entry, self._kv_bytes)
+
+    def configure(self, terms: Mapping[str, TierTerms], now: float) -> None:
+        before, self.terms = self.terms, terms
+        for tenant_id in list(self._folders):
+            old, new = before.get(tenant_id, _NO_TERMS), self._terms_of(tenant_id)
+            if (old.key, old.generation) != (new.key, new.generation):
+                self.erase(tenant_id)
+            elif old.closes != new.closes:
+                closed = [each for each in self.entries(tenant_id) if _was_closed(each, new)]
+                self.remove(closed, "purged")
+        if not self._is_open:
+            self._is_open = True
+            self._open()
+        super().configure(terms, now)
+
+    def erase(self, tenant_id: str) -> None:
+        """Remove a tenant's folder. If its key was made up here, that is gone at once."""
+        self.remove(self.entries(tenant_id), "purged")
+        if folder := self._folders.pop(tenant_id, None):
+            self._writer.submit(shutil.rmtree, folder.path, ignore_errors=True)
+
+    def erase_other_replicas(self, names: Collection[str]) -> None:
+        """Remove the folders beside this one of the replicas that are no longer among `names`."""
+        self._writer.submit(_erase_all_but, self._path.parent, {*names, self._path.name})
+
+    def advance(self, now: float) -> None:
+        super().advance(now)
+        while self._writes and self._writes[0][1].done():
+            entry, write = self._writes.popleft()
+            self.backlog_bytes -= self._bytes_of(entry)
+            entry.data = None
+            try:
+                write.result()
+            except OSError as error:
+                self.remove([entry], "dropped")
+                if not self._is_failing:
+                    problem = "Cannot write to the disk cache in %s: %s. Entries are dropped."
+                    logging.getLogger(__name__).warning(problem, self._path, error.strerror)
+                self._is_failing = True
+            else:
+                self._is_failing = False
+                self.counted_pages["written"] += len(entry.digests)
+
+    def wait(self, seconds: float) -> None:
+        """Until all that has been asked of the writer is done, or for this long."""
+        wait([self._writer.submit(lambda: None)], seconds)
+
+    def _keep(self, entry: Entry) -> None:
+        folder, data = self._folder_of(entry.tenant_id), entry.data
+        assert data is not None
+        entry.name, entry.closes = files.new_name(), self._terms_of(entry.tenant_id).closes
+        self.backlog_bytes += self._bytes_of(entry)
+        self._writes.append((entry, self._writer.submit(_write, folder, entry, data)))
+
+    def _discard(self, entry: Entry) -> None:
+        super()._discard(entry)
+        self._writer.submit(os.unlink, self._folders[entry.tenant_id].path / entry.name)
+
+    def _write_standing(self, folder: Folder, entry: Entry) -> None:
+        self._stale.discard(entry)
+        with suppress(OSError):  # it then keeps its older standing, or is found missing later
+            folder.write_standing(entry)
+
+    def _terms_of(self, tenant_id: str) -> TierTerms:
+        return self.terms.get(tenant_id, _NO_TERMS)
+
+    def _folder_of(self, tenant_id: str) -> Folder:
+        if tenant_id not in self._folders:
+            terms = self._terms_of(tenant_id)
+            key, origin = terms.key or os.urandom(32), f"{terms.generation} {self._origin}"
+            self._folders[tenant_id] = Folder(self._path, tenant_id, key, origin)
+        return self._folders[tenant_id]
+
+    def _open(self) -> None:
+        """List what the keys open, and erase all else."""
+        unknown = set(self._path.glob(files.NAME_PATTERN))
+        for tenant_id in filter(self.persists, self.terms):
+            if (folder := self._folder_of(tenant_id)).path in unknown:
+                unknown.remove(folder.path)
+                self._open_folder(folder, self.terms[tenant_id])
+        for path in unknown:
+            self._writer.submit(shutil.rmtree, path, ignore_errors=True)
+
+    def _open_folder(self, folder: Folder, terms: TierTerms) -> None:
+        entries = []
+        for path in folder.path.glob(files.NAME_PATTERN):
+            if entry := folder.read_entry(path.name, self._kv_bytes):
+                entries.append(entry)
+                continue
+            with suppress(OSError):
+                self.counted_pages["damaged"] += max(path.stat().st_size // self.page_bytes, 1)
+            self._writer.submit(os.unlink, path)
+        # Of two that hold a page, the shorter was written for the prefix that others share.
+        for entry in sorted(entries, key=lambda each: -len(each.digests)):
+            self._list(entry)
+        # Past the closes that are remembered, any session may have been among them.
+        known_from = terms.closes - len(terms.closed_sessions)
+        doubtful = [e for e in entries if e.standing.session_id and e.closes < known_from]
+        self.remove([*doubtful, *(e for e in entries if _was_closed(e, terms))], "purged")
+
+
+def _write(folder: Folder, entry: Entry, data: Future[memoryview]) -> None:
+    if entry.is_listed:
+        folder.write(entry, data.result())
+
+
+def _erase_all_but(parent: Path, names: Collection[str]) -> None:
+    """The operator's folder may hold other things, so only what has our names goes."""
+    for lock in parent.glob(f"*/{_LOCK}"):
+        if lock.parent.name not in names:
+            for path in lock.parent.glob(files.NAME_PATTERN):
+                shutil.rmtree(path, ignore_errors=True)
+            with suppress(OSError):
+                lock.unlink()
+                lock.parent.rmdir()
+
+
+def _was_closed(entry: Entry, terms: TierTerms) -> bool:
+    session_id, closes_since = entry.standing.session_id, terms.closes - entry.closes
+    if not session_id or closes_since <= 0:
+        return False
+    return session_mark(terms.key, session_id) in terms.closed_sessions[-closes_since:]
+
+
+def _lock(path: Path) -> None:
+    """Until the process ends."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.mkdir(mode=0o700, exist_ok=True)
+        descriptor = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise StartError(
+            f"Cannot use {path} for the disk cache: {error.strerror}. Change --disk-cache-dir."
+        ) from None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(descriptor)
+        raise StartError(
+            f"Cannot lock the disk cache in {path}: {error.strerror}. If another server uses it, "
+            "give each its own --disk-cache-dir."
+        ) from None

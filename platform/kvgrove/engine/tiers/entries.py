@@ -1,0 +1,47 @@
+"""What a tier holds: runs of whole pages, known by digests of their prefixes."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import NamedTuple
+
+from kvgrove_radix.node import Namespace
+from kvgrove_radix.tokens import TOKEN_BYTES, Tokens
+
+# The tree's hashes only explain and rank. These decide which KV a request gets, so they are long.
+DIGEST_BYTES = 20
+
+
+class Standing(NamedTuple):
+    """All that decides how long an entry lasts."""
+
+    kept_until: float  # by the wall clock: its last use, or the end of its lease if that is later
+    session_id: str = ""  # the only session that has used it
+
+    def joined(self, other: "Standing") -> "Standing":
+        session_id = self.session_id if self.session_id == other.session_id else ""
+        return Standing(max(self.kept_until, other.kept_until), session_id)
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    tenant_id: str
+    first_page: int  # how many pages of the prefix come before it
+    digests: list[bytes]  # one for each page
+    standing: Standing
+    hashes: list[int] = field(default_factory=list)  # the tree's, which no restart keeps
+    closes: int = 0  # how many sessions its tenant had closed when it was last used
+    data: Future[memoryview] | None = None  # while its KV is in memory
+    name: str = ""  # of its file
+    is_listed: bool = False
+
+
+def page_digests(namespace: Namespace, tokens: Tokens, page_tokens: int) -> list[bytes]:
+    """For each whole page, a digest of the namespace and of every token up to the page's end."""
+    state = blake2b(ascii(tuple(namespace)).encode(), digest_size=DIGEST_BYTES)
+    data, size = memoryview(tokens.tobytes()), page_tokens * TOKEN_BYTES
+    digests = []
+    for stop in range(size, len(data) + 1, size):
+        state.update(data[stop - size : stop])
+        digests.append(state.digest())
+    return digests

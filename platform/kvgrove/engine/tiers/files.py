@@ -1,0 +1,131 @@
+"""The disk format. An entry is one file, which holds nothing in the clear but the preamble.
+
+    preamble  "kvgrove", the version (1 byte), the number of pages (4 bytes)
+    header    sealed with the preamble: `_STANDING`, then a digest for each page
+    body      sealed with the digests: the pages, as the KV pool exports them
+
+A sealed part is a nonce, AES-256-GCM and its tag. Each file has a key of its own, from its name
+and its folder's key. That comes from the tenant's key, the version and what the KV was made by.
+"""
+
+import os
+import struct
+from hashlib import blake2b
+from pathlib import Path
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from kvgrove.engine.tiers.entries import DIGEST_BYTES, Entry, Standing
+
+VERSION = 1
+NAME_PATTERN = "[0-9a-f]" * 32  # of folders and of files
+
+_MAGIC = b"kvgrove"
+_PREAMBLE = struct.Struct("<7sBI")
+# The first page, `kept_until`, `closes` and the session's id. A fixed size lets it be rewritten.
+_STANDING = struct.Struct("<IdQH1024s")
+_NONCE_BYTES, _TAG_BYTES, _BLOCK_BYTES = 12, 16, 16
+_SEAL_BYTES = _NONCE_BYTES + _TAG_BYTES
+FRAME_BYTES = _PREAMBLE.size + _STANDING.size + 2 * _SEAL_BYTES
+
+
+def new_name() -> str:
+    return os.urandom(16).hex()
+
+
+class Folder:
+    """One tenant's files under one key. Any thread may use it."""
+
+    def __init__(self, parent: Path, tenant_id: str, tenant_key: bytes, origin: str) -> None:
+        """`origin` names the last purge, and all but the tokens that decides a page's bytes."""
+        self._tenant_id = tenant_id
+        self._key = _derived(tenant_key, ascii((VERSION, tenant_id, origin)))
+        self.path = parent / _derived(self._key, "folder")[:16].hex()
+
+    def write(self, entry: Entry, data: memoryview) -> None:
+        """Raises OSError. What a crash leaves half written fails its tag."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        body = _seal(self._file_key(entry.name), b"".join(entry.digests), data)
+        with open(self.path / entry.name, "xb", opener=_privately) as file:
+            file.writelines([self._head(entry), *body])
+
+    def write_standing(self, entry: Entry) -> None:
+        with open(self.path / entry.name, "r+b") as file:
+            file.write(self._head(entry))
+
+    def read_entry(self, name: str, page_bytes: int) -> Entry | None:
+        """What a file says of itself, or None if it is damaged. Its body is not read."""
+        try:
+            with open(self.path / name, "rb", buffering=0) as file:
+                preamble = file.read(_PREAMBLE.size)
+                magic, version, pages = _PREAMBLE.unpack(preamble)
+                size = FRAME_BYTES + pages * (DIGEST_BYTES + page_bytes)
+                if (magic, version, size) != (_MAGIC, VERSION, os.fstat(file.fileno()).st_size):
+                    return None
+                sealed = file.read(_head_bytes(pages) - _PREAMBLE.size)
+        except (OSError, struct.error):
+            return None
+        if (header := _unseal(self._file_key(name), preamble, memoryview(sealed))) is None:
+            return None
+        first_page, kept_until, closes, id_bytes, session_id = _STANDING.unpack_from(header)
+        starts = range(_STANDING.size, len(header), DIGEST_BYTES)
+        digests = [bytes(header[start : start + DIGEST_BYTES]) for start in starts]
+        standing = Standing(kept_until, session_id[:id_bytes].decode())
+        return Entry(self._tenant_id, first_page, digests, standing, closes=closes, name=name)
+
+    def read_data(self, entry: Entry, page_bytes: int) -> memoryview | None:
+        """None unless it is exactly what was written for these prefixes."""
+        try:
+            with open(self.path / entry.name, "rb") as file:
+                file.seek(_head_bytes(len(entry.digests)))
+                sealed = file.read(len(entry.digests) * page_bytes + _SEAL_BYTES)
+        except OSError:
+            return None
+        return _unseal(self._file_key(entry.name), b"".join(entry.digests), memoryview(sealed))
+
+    def _head(self, entry: Entry) -> bytes:
+        preamble = _PREAMBLE.pack(_MAGIC, VERSION, len(entry.digests))
+        kept_until, session_id = entry.standing
+        text = session_id.encode()
+        standing = _STANDING.pack(entry.first_page, kept_until, entry.closes, len(text), text)
+        header = memoryview(standing + b"".join(entry.digests))
+        return b"".join([preamble, *_seal(self._file_key(entry.name), preamble, header)])
+
+    def _file_key(self, name: str) -> bytes:
+        return _derived(self._key, f"file {name}")
+
+
+def _head_bytes(pages: int) -> int:
+    return _PREAMBLE.size + _SEAL_BYTES + _STANDING.size + pages * DIGEST_BYTES
+
+
+def _derived(key: bytes, label: str) -> bytes:
+    return blake2b(label.encode(), key=key, digest_size=32).digest()
+
+
+def _privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _seal(key: bytes, bound_to: bytes, data: memoryview) -> list[bytes]:
+    nonce = os.urandom(_NONCE_BYTES)
+    cipher = Cipher(algorithms.AES(key), modes.GCM(nonce)).encryptor()
+    cipher.authenticate_additional_data(bound_to)
+    return [nonce, cipher.update(data), cipher.finalize(), cipher.tag]
+
+
+def _unseal(key: bytes, bound_to: bytes, sealed: memoryview) -> memoryview | None:
+    """The result is writable, as torch wants the memory of a tensor to be."""
+    if len(sealed) < _SEAL_BYTES:
+        return None
+    nonce, tag = bytes(sealed[:_NONCE_BYTES]), bytes(sealed[-_TAG_BYTES:])
+    cipher = Cipher(algorithms.AES(key), modes.GCM(nonce, tag)).decryptor()
+    cipher.authenticate_additional_data(bound_to)
+    data = bytearray(len(sealed) - _SEAL_BYTES + _BLOCK_BYTES)
+    size = cipher.update_into(sealed[_NONCE_BYTES:-_TAG_BYTES], data)
+    try:
+        cipher.finalize()
+    except InvalidTag:
+        return None
+    return memoryview(data)[:size]

@@ -1,0 +1,172 @@
+"""The way down: copies pages of the pool into a tier, as they are evicted or ahead of that."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from kvgrove.engine.tiers.disk import BACKLOG_BYTES, DiskTier
+from kvgrove.engine.tiers.entries import Entry, Standing, page_digests
+from kvgrove.engine.tiers.tier import Tier
+from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.node import OPERATOR, Namespace, Node, State
+from kvgrove_radix.tokens import Tokens, as_tokens
+
+# Launches a copy of pages. What it returns waits for the copy, in any thread.
+Export = Callable[[list[int]], Callable[[], memoryview]]
+
+# Larger entries are read no faster, and small ones cost a file and a step's turn each.
+ENTRY_BYTES = 2**23
+MOST_ENTRY_PAGES = 64
+_WAITING_PATHS = 1024
+_ENTRIES_A_STEP = 2
+
+
+class _Run(NamedTuple):
+    entry: Entry
+    pages: list[int]
+
+
+@dataclass(slots=True)
+class _Path:
+    """Its pages wait in the pool, so what is purged meanwhile is never written."""
+
+    namespace: Namespace
+    tokens: Tokens
+    done_pages: int = 0
+
+
+class Saver:
+    def __init__(
+        self, cache: PrefixCache, export: Export, page_bytes: int, wall_offset_seconds: float
+    ) -> None:
+        self._cache = cache
+        self._export = export
+        self._wall_offset_seconds = wall_offset_seconds
+        self._entry_pages = min(max(ENTRY_BYTES // page_bytes, 1), MOST_ENTRY_PAGES)
+        self._copier = ThreadPoolExecutor(1, "page-copier")
+        # By page of the pool: its digest, and the hash that the tree had for it at the time.
+        self._digests: dict[int, tuple[int, bytes]] = {}
+        self.paths: deque[_Path] = deque()
+
+    @property
+    def now(self) -> float:
+        return self._cache.pool.clock.seconds + self._wall_offset_seconds
+
+    def evicted(self, tier: Tier, leaf: Node, pages: int) -> None:
+        """The last `pages` are about to be freed. Those before them in their entry go along."""
+        if leaf.namespace == OPERATOR:
+            return
+        first_page = sum(len(node.pages) for node in leaf.path()) - len(leaf.pages)
+        start = len(leaf.pages) - pages
+        start = max(start - (first_page + start) % self._entry_pages, 0)
+        standing = self._standing(leaf, self._lease_end(leaf))
+        for run in list(self._missing(tier, leaf, first_page, start, standing)):
+            self._put(tier, run)
+
+    def write_behind(self, disk: DiskTier, namespace: Namespace, tokens: Tokens) -> None:
+        if len(self.paths) < _WAITING_PATHS:
+            self.paths.append(_Path(namespace, tokens))
+        else:
+            disk.counted_pages["dropped"] += len(tokens) // self._cache.page_tokens
+
+    def work(self, disk: DiskTier) -> bool:
+        """Export a little of what waits. Half of the writer's backlog is kept for evictions."""
+        budget, has_worked = _ENTRIES_A_STEP, False
+        while self.paths and budget and disk.backlog_bytes < BACKLOG_BYTES // 2:
+            path, has_worked = self.paths[0], True
+            runs = self._missing_on(disk, path) if disk.persists(path.namespace.tenant_id) else []
+            for run in runs[:budget]:
+                self._put(disk, run)
+                path.done_pages = run.entry.first_page + len(run.pages)
+            if len(runs) <= budget:
+                self.paths.popleft()
+            budget -= min(len(runs), budget)
+        return has_worked
+
+    def _missing_on(self, tier: Tier, path: _Path) -> list[_Run]:
+        """From the prefix's start, so that whatever a crash leaves is of use."""
+        tree, size = self._cache.tree, self._cache.page_tokens
+        match = tree.match(path.namespace, path.tokens, len(path.tokens), tree.root, 0)
+        stop_page = (match.end_tokens - match.node_tokens) // size + len(match.node.pages)
+        runs: list[_Run] = []
+        lease_end = None
+        for node in match.node.path():
+            if node.namespace != path.namespace or stop_page <= path.done_pages:
+                break
+            if (own_end := self._lease_end(node)) is not None:
+                lease_end = max(lease_end or own_end, own_end)
+            stop_page -= len(node.pages)
+            start = max(path.done_pages - stop_page, 0)
+            runs[:0] = self._missing(tier, node, stop_page, start, self._standing(node, lease_end))
+        return runs
+
+    def _missing(
+        self, tier: Tier, node: Node, first_page: int, start: int, standing: Standing
+    ) -> Iterator[_Run]:
+        """The node's whole pages from `start` that the tier lacks, or would not keep as long.
+
+        An entry that ends among them is renewed. One that goes on past them is not, or its other
+        pages would outlast their session or their idle time.
+        """
+        tenant_id = node.namespace.tenant_id
+        digests = self._digests_of(node, first_page, start)
+        wanted: list[Standing | None] = []
+        for digest in reversed(digests):
+            if (entry := tier.find(tenant_id, digest)) is None:
+                wanted.append(standing)
+                continue
+            joined = entry.standing.joined(standing)
+            if joined != entry.standing and entry.digests[-1] == digest:
+                tier.renew(entry, joined)
+            wanted.append(None if joined == entry.standing else joined)
+        wanted.reverse()
+
+        def group_of(index: int) -> tuple[Standing | None, int]:
+            return wanted[index - start], (first_page + index) // self._entry_pages
+
+        for (each, _), group in groupby(range(start, start + len(digests)), group_of):
+            if each is not None:
+                indexes = list(group)
+                low, high = indexes[0], indexes[-1] + 1
+                own_digests, hashes = digests[low - start : high - start], node.hashes[low:high]
+                entry = Entry(tenant_id, first_page + low, own_digests, each, hashes)
+                yield _Run(entry, node.pages[low:high])
+
+    def _put(self, tier: Tier, run: _Run) -> None:
+        tier.put(run.entry, partial(self._fill, run), self.now)
+
+    def _fill(self, run: _Run) -> None:
+        run.entry.data = self._copier.submit(self._export(run.pages))
+
+    def _digests_of(self, node: Node, first_page: int, start: int) -> list[bytes]:
+        """A leaf is often trimmed a page at a time, and must not be hashed anew for each."""
+        size = self._cache.page_tokens
+        stop = len(node.tokens) // size
+        known = [self._digests.get(page, (0, b"")) for page in node.pages[start:stop]]
+        if [page_hash for page_hash, _ in known] == node.hashes[start:stop]:
+            return [digest for _, digest in known]
+        tokens = as_tokens()
+        for each in reversed(list(node.path())):
+            tokens += each.tokens
+        digests = page_digests(node.namespace, tokens, size)[first_page:]
+        self._digests.update(zip(node.pages, zip(node.hashes, digests, strict=False), strict=False))
+        return digests[start:]
+
+    def _lease_end(self, node: Node) -> float | None:
+        """The latest deadline of the leases that end at this node."""
+        deadlines = self._cache.pool.lease_deadlines.by_item
+        ends = (node.ends or {}).values()
+        return max((deadlines[lease] for lease in ends if lease in deadlines), default=None)
+
+    def _standing(self, node: Node, lease_end: float | None) -> Standing:
+        session = node.session
+        if lease_end is None and session is not None:
+            lease_end = self._cache.leases.expires_at(session)
+        is_in_use = node.state in (State.HELD, State.PINNED)
+        used_at = self._cache.pool.clock.seconds if is_in_use else node.rested_at
+        kept_until = max(used_at, lease_end or used_at) + self._wall_offset_seconds
+        return Standing(kept_until, session.id if session else "")

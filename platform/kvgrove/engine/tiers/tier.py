@@ -1,0 +1,199 @@
+"""One tier's books: what each tenant has there, what goes when it is full, and what expires."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
+from itertools import count
+from typing import Literal
+
+from kvgrove.engine.tiers.entries import Entry, Standing
+from kvgrove.protocol import TierReport, TierTerms
+from kvgrove_radix.accounts import Accounts
+from kvgrove_radix.clock import Deadlines
+
+Fate = Literal["evicted", "expired", "purged", "damaged", "dropped"]
+Count = Literal["written", "restored"] | Fate
+
+
+@dataclass(slots=True)
+class _Shelf:
+    """One tenant's entries. Two may hold the same page, and then the later one is found."""
+
+    entries: dict[Entry, None] = field(default_factory=dict)
+    by_digest: dict[bytes, Entry] = field(default_factory=dict)
+    pages: int = 0
+    # Oldest first, and among equals the furthest into its prefix. Some have been overtaken.
+    heap: list[tuple[float, int, int, Entry]] = field(default_factory=list)
+
+    def oldest(self) -> Entry:
+        while True:
+            kept_until, _, _, entry = self.heap[0]
+            if entry.is_listed and entry.standing.kept_until == kept_until:
+                return entry
+            heappop(self.heap)
+
+
+class Tier:
+    """As it stands it is host memory, where an entry's `data` is all that there is to keep."""
+
+    def __init__(
+        self, capacity_bytes: int, page_bytes: int, accounts: Accounts, entry_bytes: int = 0
+    ) -> None:
+        """`entry_bytes` is what an entry takes beside its pages."""
+        self.page_bytes = page_bytes
+        self.shelves: dict[str, _Shelf] = {}
+        self.terms: Mapping[str, TierTerms] = {}
+        self.counted_pages: Counter[Count] = Counter()
+        self.on_removed: Callable[[Entry, Fate], None] = lambda entry, fate: None
+        self._capacity_bytes = capacity_bytes
+        self._entry_bytes = entry_bytes
+        self._used_bytes = 0
+        self._accounts = accounts
+        self._deadlines = Deadlines[Entry]()
+        self._idle_seconds: dict[str, float | None] = defaultdict(lambda: None)
+        self._order = count()
+
+    def find(self, tenant_id: str, digest: bytes) -> Entry | None:
+        shelf = self.shelves.get(tenant_id)
+        return shelf.by_digest.get(digest) if shelf else None
+
+    def entries(self, tenant_id: str | None, session_id: str = "") -> list[Entry]:
+        """Of all tenants, of one, or of one of its sessions."""
+        ids = list(self.shelves) if tenant_id is None else [tenant_id]
+        found = (entry for each in ids for entry in self.shelves.get(each, _Shelf()).entries)
+        return [entry for entry in found if session_id in ("", entry.standing.session_id)]
+
+    def pages_of(self, tenant_id: str) -> int:
+        return self.shelves[tenant_id].pages if tenant_id in self.shelves else 0
+
+    def put(self, entry: Entry, export: Callable[[], None], now: float) -> None:
+        """Keep it, unless it would be the first to go. Only then must `export` set its `data`."""
+        self._list(entry)
+        self._trim([entry.tenant_id], now, entry)
+        if entry.is_listed:
+            export()
+            self._keep(entry)
+
+    def renew(self, entry: Entry, standing: Standing) -> None:
+        entry.standing = standing
+        self._rank(entry)
+
+    def remove(self, entries: Iterable[Entry], fate: Fate) -> None:
+        for entry in entries:
+            if entry.is_listed:
+                self._unlist(entry)
+                self.counted_pages[fate] += len(entry.digests)
+                self.on_removed(entry, fate)
+                self._discard(entry)
+
+    def reader(self, entry: Entry) -> Callable[[], memoryview | None]:
+        """For another thread. It gives the entry's KV, or None if that is damaged."""
+        assert entry.data is not None
+        return entry.data.result
+
+    def configure(self, terms: Mapping[str, TierTerms], now: float) -> None:
+        """Call it after any change to the pool's rules too."""
+        self.terms = terms
+        for tenant_id, shelf in self.shelves.items():
+            if self._idle_seconds[tenant_id] != self._max_idle_seconds(tenant_id):
+                for entry in shelf.entries:
+                    self._set_deadline(entry)
+        self.advance(now)
+        self._trim(list(self.shelves), now)
+
+    def advance(self, now: float) -> None:
+        if self._deadlines.earliest <= now:
+            self.remove(list(self._deadlines.due(now)), "expired")
+
+    def report(self) -> TierReport:
+        size = self._accounts.page_tokens
+        return TierReport(
+            capacity_bytes=self._capacity_bytes,
+            used_bytes=self._used_bytes,
+            cached_tokens=sum(shelf.pages for shelf in self.shelves.values()) * size,
+            **{f"{name}_tokens": pages * size for name, pages in self.counted_pages.items()},
+        )
+
+    def _keep(self, entry: Entry) -> None:
+        self.counted_pages["written"] += len(entry.digests)
+
+    def _discard(self, entry: Entry) -> None:
+        entry.data = None
+
+    def _trim(self, tenant_ids: list[str], now: float, newcomer: Entry | None = None) -> None:
+        def evict(entry: Entry) -> None:
+            if entry is newcomer:
+                self._unlist(entry)
+            else:
+                self.remove([entry], "evicted")
+
+        for tenant_id in tenant_ids:
+            terms = self.terms.get(tenant_id)
+            if terms is not None and terms.max_tokens is not None:
+                while self.pages_of(tenant_id) * self._accounts.page_tokens > terms.max_tokens:
+                    evict(self.shelves[tenant_id].oldest())
+        while self._used_bytes > self._capacity_bytes:
+            evict(self.shelves[max(self.shelves, key=lambda each: self._debt(each, now))].oldest())
+
+    def _debt(self, tenant_id: str, now: float) -> tuple[bool, bool, float]:
+        """Borrowers lose first, unleased entries before leased ones, then who has most by weight.
+
+        A tenant's reserve is the same fraction of the tier as it is of the pool.
+        """
+        accounts, shelf = self._accounts, self.shelves[tenant_id]
+        floor_pages = self._capacity_bytes // self.page_bytes * accounts.floor_pages(tenant_id)
+        borrowed_pages = shelf.pages - floor_pages // accounts.capacity_pages
+        is_unleased = shelf.oldest().standing.kept_until <= now
+        weight = accounts.rules.share_of(tenant_id).weight
+        return borrowed_pages > 0, is_unleased, borrowed_pages / weight
+
+    def _list(self, entry: Entry) -> None:
+        shelf = self.shelves.setdefault(entry.tenant_id, _Shelf())
+        entry.is_listed = True
+        shelf.entries[entry] = None
+        shelf.by_digest.update(dict.fromkeys(entry.digests, entry))
+        shelf.pages += len(entry.digests)
+        self._used_bytes += self._bytes_of(entry)
+        self._rank(entry)
+
+    def _unlist(self, entry: Entry) -> None:
+        shelf = self.shelves[entry.tenant_id]
+        entry.is_listed = False
+        del shelf.entries[entry]
+        for digest in entry.digests:
+            if shelf.by_digest.get(digest) is entry:
+                del shelf.by_digest[digest]
+        shelf.pages -= len(entry.digests)
+        self._used_bytes -= self._bytes_of(entry)
+        self._deadlines.cancel(entry)
+        if not shelf.entries:
+            del self.shelves[entry.tenant_id]
+            self._idle_seconds.pop(entry.tenant_id, None)
+
+    def _rank(self, entry: Entry) -> None:
+        def rank_of(each: Entry) -> tuple[float, int, int, Entry]:
+            return each.standing.kept_until, -each.first_page, next(self._order), each
+
+        shelf = self.shelves[entry.tenant_id]
+        heappush(shelf.heap, rank_of(entry))
+        if len(shelf.heap) > 2 * len(shelf.entries) + 64:
+            shelf.heap = [rank_of(each) for each in shelf.entries]
+            heapify(shelf.heap)
+        self._set_deadline(entry)
+
+    def _set_deadline(self, entry: Entry) -> None:
+        """What only a session has used ends with its lease, and the rest after its idle time."""
+        seconds = self._idle_seconds[entry.tenant_id] = self._max_idle_seconds(entry.tenant_id)
+        if entry.standing.session_id:
+            seconds = 0.0
+        if seconds is None:
+            self._deadlines.cancel(entry)
+        else:
+            self._deadlines.set(entry, entry.standing.kept_until + seconds)
+
+    def _max_idle_seconds(self, tenant_id: str) -> float | None:
+        return self._accounts.rules.share_of(tenant_id).max_idle_seconds
+
+    def _bytes_of(self, entry: Entry) -> int:
+        return len(entry.digests) * self.page_bytes + self._entry_bytes

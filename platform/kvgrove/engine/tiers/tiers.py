@@ -1,0 +1,212 @@
+"""What the engine sees of the tiers. Only the engine's thread calls it."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Protocol
+
+from msgspec import structs
+
+from kvgrove.engine.sequence import Sequence
+from kvgrove.engine.tiers.disk import DiskTier
+from kvgrove.engine.tiers.entries import Entry
+from kvgrove.engine.tiers.restoring import Forecast, Restorer
+from kvgrove.engine.tiers.saving import Saver
+from kvgrove.engine.tiers.tier import Fate, Tier
+from kvgrove.protocol import (
+    AnyQuery,
+    Configure,
+    Flush,
+    Purge,
+    SessionQuery,
+    Stats,
+    TierTerms,
+)
+from kvgrove_radix.cache import PrefixCache
+
+# How long a step that has nothing else to do waits for the disk. Commands wait meanwhile.
+_IDLE_SECONDS = 0.005
+
+
+class Pages(Protocol):
+    """The KV pool, as bytes."""
+
+    @property
+    def page_bytes(self) -> int: ...
+    @property
+    def page_format(self) -> str: ...
+    def export_pages(self, pages: list[int]) -> Callable[[], memoryview]: ...
+    def import_pages(self, pages: list[int], data: memoryview) -> None: ...
+
+
+class NoTiers:
+    """The pool is all the cache there is."""
+
+    @property
+    def has_work(self) -> bool:
+        return False
+
+    def could_take(self, sequence: Sequence) -> bool:
+        """Whether the tiers have more of its prefix than the pool has."""
+        return False
+
+    def takes(self, sequence: Sequence) -> bool:
+        """Whether a sequence that is about to be admitted should first wait for its prefix."""
+        return False
+
+    def work(self, open_sequences: int) -> list[Sequence]:
+        """Before each plan. Returns the sequences that were taken and wait no longer."""
+        return []
+
+    def ended(self, sequence: Sequence) -> None:
+        """After the scheduler has let go of it."""
+
+    def follow(self, query: AnyQuery) -> None:
+        """Do to the tiers what the query has just done to the pool."""
+
+    def added_to(self, stats: Stats) -> Stats:
+        return stats
+
+    def advance(self) -> None:
+        """Erase what has expired by the cache's clock."""
+
+
+class Tiers(NoTiers):
+    def __init__(
+        self,
+        cache: PrefixCache,
+        pages: Pages,
+        host: Tier | None,
+        disk: DiskTier | None,
+        compute_seconds: Forecast,
+        wall_offset_seconds: float,
+    ) -> None:
+        """It needs a tier. The offset takes the cache's clock to one that outlasts a restart."""
+        self._cache = cache
+        self._host, self.disk = host, disk
+        self._by_name = {name: tier for name, tier in [("host", host), ("disk", disk)] if tier}
+        self._tiers = list(self._by_name.values())
+        self._saver = Saver(cache, pages.export_pages, pages.page_bytes, wall_offset_seconds)
+        self.restorer = Restorer(
+            cache, self._tiers, pages.import_pages, pages.page_bytes, compute_seconds
+        )
+        self._is_configured = False
+        cache.pool.on_evict = lambda leaf, count: self._saver.evicted(self._tiers[0], leaf, count)
+        for tier in self._tiers:
+            tier.on_removed = self._left_host if tier is host else self._note_cause
+
+    @property
+    def has_work(self) -> bool:
+        has_backlog = self.disk is not None and self.disk.backlog_bytes > 0
+        return bool(self._saver.paths) or has_backlog
+
+    def could_take(self, sequence: Sequence) -> bool:
+        return self.restorer.could_take(sequence)
+
+    def takes(self, sequence: Sequence) -> bool:
+        return self.restorer.takes(sequence, self._saver.now)
+
+    def work(self, open_sequences: int) -> list[Sequence]:
+        self.advance()
+        has_worked = self.disk is not None and self._saver.work(self.disk)
+        if not has_worked and open_sequences == self.restorer.waiting_sequences:
+            if open_sequences:
+                self.restorer.wait(_IDLE_SECONDS)
+            elif self.disk is not None and self.disk.backlog_bytes:
+                time.sleep(_IDLE_SECONDS)
+        return self.restorer.work()
+
+    def ended(self, sequence: Sequence) -> None:
+        self.restorer.forget(sequence)
+        if self.disk and sequence.stores and self.disk.persists(sequence.namespace.tenant_id):
+            self._saver.write_behind(self.disk, sequence.namespace, sequence.tokens)
+
+    def follow(self, query: AnyQuery) -> None:
+        self.advance()
+        match query:
+            case Configure():
+                self._configure(query.tiers)
+                if self.disk is not None and query.replicas:
+                    self.disk.erase_other_replicas(query.replicas)
+            case Purge(_, tenant_id, forget):
+                for tier in self._tiers:
+                    tier.remove(tier.entries(tenant_id), "purged")
+                if tenant_id is not None and forget:
+                    del self.restorer.restored_pages[tenant_id]
+                    if self.disk is not None:
+                        self.disk.erase(tenant_id)
+            case SessionQuery(_, tenant_id, session_id, "close") if session_id:
+                for tier in self._tiers:
+                    tier.remove(tier.entries(tenant_id, session_id), "purged")
+            case SessionQuery(_, tenant_id, session_id, "extend"):
+                self._extend(tenant_id, session_id)
+            case Flush(_, seconds) if self.disk is not None:
+                self._flush(self.disk, seconds)
+
+    def added_to(self, stats: Stats) -> Stats:
+        self.advance()
+        size, reports = self._cache.page_tokens, {}
+        for each, report in stats.tenants.items():
+            reports[each] = replace(
+                report,
+                host_tokens=self._host.pages_of(each) * size if self._host else 0,
+                disk_tokens=self.disk.pages_of(each) * size if self.disk else 0,
+                restored_tokens=self.restorer.restored_pages[each] * size,
+            )
+        return structs.replace(
+            stats,
+            tenants=reports,
+            waiting_sequences=stats.waiting_sequences + self.restorer.waiting_sequences,
+            tiers={name: tier.report() for name, tier in self._by_name.items()},
+        )
+
+    def advance(self) -> None:
+        for tier in self._tiers:
+            tier.advance(self._saver.now)
+
+    def _configure(self, terms: Mapping[str, TierTerms]) -> None:
+        for tier in reversed(self._tiers):
+            tier.configure(terms, self._saver.now)
+        if self.disk is not None and not self._is_configured:
+            self._revive(self.disk)
+        self._is_configured = True
+
+    def _revive(self, disk: DiskTier) -> None:
+        """Give what was found on disk its tenant's account, and a session that can be closed."""
+        leases, now = self._cache.leases, self._saver.now
+        for entry in sorted(disk.entries(None), key=lambda each: each.standing):
+            account = self._cache.accounts[entry.tenant_id]
+            if session_id := entry.standing.session_id:
+                leases.revive(account, session_id, entry.standing.kept_until - now)
+
+    def _extend(self, tenant_id: str, session_id: str) -> None:
+        if (session := self._cache.leases.find(tenant_id, session_id)) is None:
+            return
+        seconds = self._cache.leases.expires_at(session) - self._cache.pool.clock.seconds
+        for tier in self._tiers:
+            for entry in tier.entries(tenant_id, session_id):
+                tier.renew(entry, entry.standing._replace(kept_until=self._saver.now + seconds))
+
+    def _flush(self, disk: DiskTier, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (left_seconds := deadline - time.monotonic()) > 0:
+            while self._saver.work(disk):
+                pass
+            disk.wait(left_seconds)
+            self.advance()
+            if not self.has_work:
+                break
+
+    def _left_host(self, entry: Entry, fate: Fate) -> None:
+        self._note_cause(entry, fate)
+        if fate != "evicted" or (disk := self.disk) is None:
+            return
+        found = {disk.find(entry.tenant_id, digest) for digest in entry.digests}
+        if all(each and each.standing.joined(entry.standing) == each.standing for each in found):
+            return
+        disk.put(replace(entry), lambda: None, self._saver.now)
+
+    def _note_cause(self, entry: Entry, fate: Fate) -> None:
+        """The pool remembers these pages as evicted, which is no longer why they are missed."""
+        if fate == "expired" or fate == "purged":
+            self._cache.pool.removals.add(entry.hashes, fate)

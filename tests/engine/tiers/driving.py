@@ -1,0 +1,69 @@
+"""An in-process engine with tiers, whose clock the test moves and whose restarts are crashes."""
+
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from random import Random
+from unittest.mock import patch
+
+from kvgrove.protocol import Caching, Configure, Flush, TierTerms
+from kvgrove_radix.rules import Rules
+from tests.engine.driving import Driver
+from tests.tiny import VOCAB_SIZE
+
+POOL_TOKENS = 256
+PERSISTS = {"a": TierTerms(key=b"a" * 32), "b": TierTerms(key=b"b" * 32)}
+
+
+def prompt(seed, length=200):
+    return Random(seed).choices(range(3, VOCAB_SIZE), k=length)
+
+
+class Tiered(Driver):
+    def __init__(self, model, folder, terms=None, rules=None, later_seconds=0.0, **settings):
+        self.model, self.folder, self.later_seconds = model, Path(folder), later_seconds
+        self.settings = {"kv_cache_tokens": POOL_TOKENS, "disk_cache_gb": 0.1, **settings}
+        with patch("time.time", return_value=time.time() + later_seconds):
+            super().__init__(model, disk_cache_folder=str(folder), **self.settings)
+        self._skipped_seconds = 0.0
+        self.engine._clock = lambda: time.monotonic() + self._skipped_seconds
+        self.configure(terms or {}, rules or Rules())
+
+    def configure(self, terms, rules=None):
+        self.terms, self.rules = terms, rules or self.rules
+        self.ask(Configure(0, self.rules, terms))
+
+    def ask(self, query):
+        answer = self.engine.answer(query)
+        self.engine.answer(Flush(0, 120))
+        return answer
+
+    def skip(self, seconds):
+        self._skipped_seconds += seconds
+        self.ask(Flush(0, 120))
+
+    def restarted(self, terms=None, later_seconds=0.0, model=None, **settings):
+        """A new engine on a copy of the folder as it is now."""
+        copy = Path(tempfile.mkdtemp(dir=self.folder.parent), "copy")
+        shutil.copytree(self.folder, copy)
+        later_seconds += self.later_seconds + self._skipped_seconds
+        terms = self.terms if terms is None else terms
+        settings = self.settings | settings
+        return Tiered(model or self.model, copy, terms, self.rules, later_seconds, **settings)
+
+    def flood(self):
+        """Push all else out of the pool, and leave nothing in a tier."""
+        self.one(prompt(999, POOL_TOKENS - 1), tenant="flood", max_tokens=1, store=False)
+
+    def one(self, tokens, tenant="a", max_tokens=4, **caching):
+        return super().one(tokens, tenant=tenant, max_tokens=max_tokens, caching=Caching(**caching))
+
+    def cached(self, tokens, tenant="a", **caching):
+        return self.one(tokens, tenant, **caching).finish.cached_tokens
+
+    def tier(self, name="disk"):
+        return self.engine.stats(0).tiers[name]
+
+    def files(self):
+        return sorted(self.folder.glob("*/*/*"))
