@@ -33,6 +33,7 @@ from kvgrove.prompts.renderer import Renderer
 from kvgrove.settings import Secrets, Settings
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.dialects.sqlite import SQLite
+from kvgrove_tenants.erasure import erasing
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.master_key import check_form, unlock
 from kvgrove_tenants.responses.store import ResponseStore
@@ -113,6 +114,7 @@ class Service:
         await authenticator.start()
         opened.push_async_callback(authenticator.close)
         await opened.enter_async_context(sweeping(ResponseStore(database), authenticator.directory))
+        await opened.enter_async_context(erasing(database, store.tenants.deleted))
         gateway = Gateway(
             store,
             authenticator,
@@ -126,6 +128,7 @@ class Service:
             settings=settings,
         )
         gateway.warmups = Warmups(gateway, partial(read_chat, gateway.limits), scripts)
+        await opened.enter_async_context(gateway.peers.running())
         return gateway
 
     @contextlib.asynccontextmanager

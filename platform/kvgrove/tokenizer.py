@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from kvgrove.errors import StartError
 
@@ -69,6 +69,9 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         raise StartError(f"{path} is not a valid tokenizer: {error}") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if isinstance(tokenizer.model, models.BPE | models.Unigram):
+        # All tenants would share its cache of words, and could time which words others have sent.
+        tokenizer.model._resize_cache(0)
     config = read_tokenizer_config(folder)
     _follow_legacy_flag(tokenizer, config)
     _add_configured_tokens(tokenizer, config)

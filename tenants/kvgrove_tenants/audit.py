@@ -15,6 +15,9 @@ from kvgrove_tenants.own_values import dumped, loaded
 from kvgrove_tenants.paging import Page, PageQuery, page_of
 from kvgrove_tenants.tables import MAX_NAME_CHARS, AuditRow
 
+# As an entry's subject, it has gateways read all rows again. It is no row's id.
+EVERYTHING = "everything"
+
 
 class AuditEntry(Struct):
     id: int

@@ -82,6 +82,11 @@ class Database:
                     self._last_outage = error
                 raise
 
+    async def compact(self) -> None:
+        """Rid the files of what deleted rows have left in them. Writers wait meanwhile."""
+        async with self._write_turn:
+            await asyncio.to_thread(self.location.compact, TIMEOUT_SECONDS)
+
     async def schema_state(self) -> schema.State:
         async with self.reading() as session:
             return await (await session.connection()).run_sync(schema.state)

@@ -1,6 +1,7 @@
 """Every key and its holder in memory, kept current by following the audit log."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,7 @@ from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from kvgrove_tenants.admin_keys import scopes_of
+from kvgrove_tenants.audit import EVERYTHING
 from kvgrove_tenants.cache_terms import cache_values, settings_of
 from kvgrove_tenants.cache_versions import last_version
 from kvgrove_tenants.callers import Admin, Caller
@@ -175,7 +177,8 @@ class Directory:
             return None, set() if self._loaded and seen is None else None
         if marks[-1] != seen:  # a first load, a long absence or a database restored from backup
             return marks[0], None
-        return marks[0], {entry.subject_id for entry in entries[:-1] if entry.subject_id}
+        ids = {entry.subject_id for entry in entries[:-1] if entry.subject_id}
+        return marks[0], None if EVERYTHING in ids else ids
 
     def _apply(self, rows: _Rows) -> None:
         """Does not yield, so a request sees all of a change or none of it."""
@@ -185,7 +188,9 @@ class Directory:
         for digest in [*digests, *(digest for tenant in dropped for digest in tenant.digests)]:
             self._holders.pop(digest, None)
 
-        for tenant_id, name, own_json, wrapped, plan_id, plan_json in rows.tenants:
+        kept_keys = self._keys_to_keep(dropped, rows.tenants)
+        for tenant_id, name, own_json, stored_key, plan_id, plan_json in rows.tenants:
+            wrapped = kept_keys.get(tenant_id, stored_key)
             if (plan := self._plans.get(plan_id)) is None:
                 plan_json = plan_json or "{}"
                 plan = self._plans[plan_id] = _Plan(plan_json, cache_values(plan_json))
@@ -208,6 +213,21 @@ class Directory:
         for tenant in dropped:
             if tenant.id not in self._tenants:
                 self.on_tenant_deleted(tenant.id)
+
+    def _keys_to_keep(self, old: Sequence[_Tenant], rows: Sequence[Any]) -> dict[str, bytes]:
+        """A server that lacks a new master key goes on with the data keys that it had."""
+        had = {tenant.id: tenant.wrapped_data_key for tenant in old}
+        kept = {
+            tenant_id: had[tenant_id]
+            for tenant_id, _, _, wrapped, *_ in rows
+            if had.get(tenant_id, wrapped) != wrapped and not self._vault.opens(tenant_id, wrapped)
+        }
+        if kept:
+            logging.getLogger(__name__).error(
+                "The master key was rotated, and this server lacks the new one. Until it is in the "
+                "key file, or the server restarts with it, only tenants from before are served."
+            )
+        return kept
 
     def _edit_plans(self, rows: Sequence[Any]) -> set[str]:
         """Returns the tenants on the plans whose cache values or isolation have changed."""

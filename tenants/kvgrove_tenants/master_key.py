@@ -4,8 +4,10 @@ import base64
 import os
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from kvgrove_migrations.schema import installation_value
@@ -13,10 +15,12 @@ from kvgrove_tenants.database import Database
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.files import sync
 from kvgrove_tenants.tables import InstallationRow
-from kvgrove_tenants.vault import KEY_BYTES, Vault
+from kvgrove_tenants.vault import KEY_BYTES, OPERATOR_ID, Vault, fingerprint_of
 
 VARIABLE = "KVGROVE_MASTER_KEY"
-FINGERPRINT = "master_key_fingerprint"  # its name in the table `installation`
+# Names in the table `installation`.
+FINGERPRINT = "master_key_fingerprint"
+OPERATOR_KEY = "operator_data_key"
 
 _MAX_FILE_BYTES = 4096
 
@@ -27,18 +31,22 @@ async def unlock(database: Database, given: str | None, file: Path) -> Vault:
     With a wrong or missing key, this raises StoreError before it changes anything.
     """
     async with database.reading() as session:
-        expected = await _recorded_fingerprint(session)
+        expected = await recorded(session, FINGERPRINT)
+        wrapped = await recorded(session, OPERATOR_KEY)
     vault = find_vault(str(database.location), expected, given, file)
     await database.migrate()
-    if expected and vault:
-        return vault
-    async with database.writing() as session:
-        # Another start may have got here first.
-        expected = await _recorded_fingerprint(session)
-        while not (vault := find_vault(str(database.location), expected, given, file)):
-            _create(file)
-        if not expected:
-            session.add(InstallationRow(name=FINGERPRINT, value=vault.fingerprint))
+    if not (expected and vault and wrapped):
+        async with database.writing() as session:
+            # Another start may have got here first.
+            expected = await recorded(session, FINGERPRINT)
+            while not (vault := find_vault(str(database.location), expected, given, file)):
+                _create(file)
+            if not expected:
+                session.add(InstallationRow(name=FINGERPRINT, value=vault.fingerprint))
+            if not (wrapped := await recorded(session, OPERATOR_KEY)):
+                wrapped = vault.new_data_key(OPERATOR_ID).hex()
+                session.add(InstallationRow(name=OPERATOR_KEY, value=wrapped))
+    vault.open_operator_key(bytes.fromhex(wrapped))
     return vault
 
 
@@ -47,14 +55,28 @@ def check_form(given: str | None, file: Path) -> None:
     find_vault("", None, given, file)
 
 
-async def _recorded_fingerprint(session: AsyncSession) -> str | None:
-    return await (await session.connection()).run_sync(installation_value, FINGERPRINT)
+async def recorded_fingerprint(session: AsyncSession) -> str | None:
+    return await session.scalar(select(InstallationRow.value).filter_by(name=FINGERPRINT))
+
+
+async def recorded(session: AsyncSession, name: str) -> str | None:
+    """Also before the schema exists."""
+    return await (await session.connection()).run_sync(installation_value, name)
+
+
+def read_keys(given: str | None, file: Path) -> list[bytes]:
+    """During a rotation there are several, with commas between them and the new one first."""
+    source, text = (VARIABLE, given) if given else (str(file), _read(file))
+    if text is None:
+        return []
+    parts = [part for part in text.split(",") if part.strip()] or [text]
+    return list(dict.fromkeys(_decode(part, source) for part in parts))
 
 
 def find_vault(database: str, expected: str | None, given: str | None, file: Path) -> Vault | None:
     """The key with the `expected` fingerprint. None if there is no key and none is expected."""
-    source, text = (VARIABLE, given) if given else (str(file), _read(file))
-    if text is None:
+    keys = {fingerprint_of(key): key for key in read_keys(given, file)}
+    if not keys:
         if expected:
             raise StoreError(
                 f"The master key of the database {database} is missing: {VARIABLE} is "
@@ -62,14 +84,15 @@ def find_vault(database: str, expected: str | None, given: str | None, file: Pat
                 "its text. Nothing was changed."
             )
         return None
-    vault = Vault(_decode(text, source))
-    if expected and vault.fingerprint != expected:
+    if expected and expected not in keys:
+        retired = Path(f"{file}.retired-{expected}")
         raise StoreError(
-            f"The master key in {source} is not the one that the database {database} "
-            f"was made with: its fingerprint is {vault.fingerprint}, not {expected}. "
-            "Nothing was changed."
+            f"The master key in {VARIABLE if given else file} is not the one that the database "
+            f"{database} needs: its fingerprint is {' and '.join(keys)}, not {expected}. "
+            + (f"That key is in {retired}. " if os.path.exists(retired) else "")
+            + "Nothing was changed."
         )
-    return vault
+    return Vault(keys[expected or next(iter(keys))], partial(read_keys, given, file))
 
 
 def _read(file: Path) -> str | None:

@@ -6,7 +6,7 @@ JSON is kept as text: PostgreSQL's own JSON types reject an escaped NUL or reord
 import time
 import uuid
 
-from sqlalchemy import BigInteger, ForeignKey, Integer, LargeBinary, MetaData, String, Text
+from sqlalchemy import BigInteger, Boolean, ForeignKey, Integer, LargeBinary, MetaData, String, Text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 MAX_NAME_CHARS = 128
@@ -53,6 +53,15 @@ class TenantRow(Identified, Row):
     plan_id: Mapped[str | None] = mapped_column(String(32), ForeignKey("plans.id"), index=True)
     own_json: Mapped[str] = mapped_column(Text)
     wrapped_data_key: Mapped[bytes] = mapped_column(LargeBinary)
+
+
+class ErasureRow(Row):
+    """A deleted tenant. The row stays, since usage may arrive for it at any later time."""
+
+    __tablename__ = "erasures"
+
+    tenant_id: Mapped[str] = mapped_column(String(32), primary_key=True)
+    finished: Mapped[bool] = mapped_column(Boolean)
 
 
 class TenantKeyRow(Identified, Row):

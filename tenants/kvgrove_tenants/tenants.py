@@ -1,5 +1,6 @@
 """Creating, reading, changing and deleting tenants."""
 
+import asyncio
 import uuid
 from collections.abc import Mapping
 
@@ -11,7 +12,9 @@ from kvgrove_tenants import keys, names
 from kvgrove_tenants.audit import AuditLog, Change
 from kvgrove_tenants.cache_versions import CacheDifference, add_version, difference
 from kvgrove_tenants.callers import Admin
+from kvgrove_tenants.erasure import begin_erasure
 from kvgrove_tenants.idempotency import Attempt
+from kvgrove_tenants.master_key import recorded_fingerprint
 from kvgrove_tenants.own_values import Values, changed, loaded, terms_of
 from kvgrove_tenants.paging import Page, PageQuery, page_of
 from kvgrove_tenants.refusals import Conflict, InvalidField
@@ -45,6 +48,7 @@ class Tenants:
         self._log = log
         self._vault = vault
         self._reserves = reserves
+        self.deleted = asyncio.Event()  # set when an erasure has begun
 
     async def create(
         self, admin: Admin, name: str, values: Mapping[str, object], idempotency_key: str = ""
@@ -65,7 +69,8 @@ class Tenants:
         await names.check_free(change.session, TenantRow, name)
         plan = await _plan_named(change.session, values.get("plan"))
         row.plan_id = plan.id if plan else None
-        row.wrapped_data_key = self._vault.new_data_key(row.id)
+        fingerprint = await recorded_fingerprint(change.session)
+        row.wrapped_data_key = self._vault.new_data_key(row.id, fingerprint)
         async with self._reserves.guarding(change.session, TenantRow.id == row.id, values):
             change.session.add(row)
             await change.session.flush()
@@ -105,12 +110,13 @@ class Tenants:
             return _tenant_of(row, plan)
 
     async def delete(self, admin: Admin, name: str) -> None:
-        """Its keys and its data key go with it."""
+        """Its keys, data key, responses and warmups go with it, and the log forgets its name."""
         async with self._log.change(admin) as change:
             row = await names.require(change.session, TenantRow, name)
-            before = _state(row, _name_of(await _plan_of(change.session, row)))
+            await begin_erasure(change.session, row)
             await change.session.delete(row)
-            change.record("tenant.delete", name, row.id, before, None)
+            change.note("tenant.delete", row.id, {}, row.id)
+        self.deleted.set()
 
 
 def edit_tenant(

@@ -12,10 +12,12 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from kvgrove_tenants.audit import AuditLog
 from kvgrove_tenants.callers import Admin
+from kvgrove_tenants.master_key import recorded_fingerprint
 from kvgrove_tenants.names import is_name
-from kvgrove_tenants.refusals import Conflict
+from kvgrove_tenants.refusals import Conflict, NotFound
 from kvgrove_tenants.sealing import seal, unseal
 from kvgrove_tenants.tables import MAX_NAME_CHARS, Identified, InstallationRow, Row, TenantRow
+from kvgrove_tenants.vault import Vault
 
 MAX_OPERATOR_SCRIPTS = 256
 MAX_TENANT_SCRIPTS = 16
@@ -49,9 +51,10 @@ class StoredScript(NamedTuple):
 
 
 class WarmupStore:
-    """`storage_key` is the owner's. A change by an `admin` is audited."""
+    """A change by an `admin` is audited."""
 
-    def __init__(self, log: AuditLog) -> None:
+    def __init__(self, log: AuditLog, vault: Vault) -> None:
+        self._vault = vault
         self._log = log
         self._database = log.database
 
@@ -70,12 +73,13 @@ class WarmupStore:
             rows = await session.execute(query)
             return {ScriptKey(owner_id, name): version for owner_id, name, version in rows}
 
-    async def get(self, key: ScriptKey, storage_key: bytes) -> StoredScript | None:
+    async def get(self, key: ScriptKey) -> StoredScript | None:
         query = select(WarmupRow.__table__).filter_by(**key._asdict())
         async with self._database.reading() as session:
             rows = (await session.execute(query)).all()
-        if not rows:
-            return None
+            if not rows:
+                return None
+            storage_key = await self._storage_key(session, key.owner_id)
         sealed = {row.tenant_id or "": row.sealed for row in rows}
         parts = await asyncio.to_thread(
             lambda: {to: unseal(storage_key, _place(key, to), data) for to, data in sealed.items()}
@@ -86,16 +90,16 @@ class WarmupStore:
         async with self._database.reading() as session:
             await _check_room(session, key)
 
-    async def put(
-        self, key: ScriptKey, storage_key: bytes, parts: Mapping[str, bytes], admin: Admin | None
-    ) -> str:
+    async def put(self, key: ScriptKey, parts: Mapping[str, bytes], admin: Admin | None) -> str:
         """Store it in place of the script with this key, and return its version."""
         version = uuid.uuid4().hex
-        sealed = await asyncio.to_thread(
-            lambda: {to: seal(storage_key, _place(key, to), data) for to, data in parts.items()}
-        )
         async with self._changing(key, admin, "warmup.store") as session:
             await _check_room(session, key)
+            # Inside the transaction, so that no rotation comes between the sealing and the storing.
+            storage_key = await self._storage_key(session, key.owner_id)
+            sealed = await asyncio.to_thread(
+                lambda: {to: seal(storage_key, _place(key, to), data) for to, data in parts.items()}
+            )
             living = await session.scalars(select(TenantRow.id).where(TenantRow.id.in_(parts)))
             session.add_all(
                 WarmupRow(**key._asdict(), version=version, tenant_id=to or None, sealed=sealed[to])
@@ -114,6 +118,13 @@ class WarmupStore:
         async with self._changing(key, admin, "warmup.delete"):
             return True
 
+    async def _storage_key(self, session: AsyncSession, owner_id: str) -> bytes:
+        if not owner_id:
+            return self._vault.scripts_key(await recorded_fingerprint(session))
+        if (tenant := await session.get(TenantRow, owner_id)) is None:
+            raise NotFound("The tenant was deleted.")
+        return self._vault.derive(owner_id, tenant.wrapped_data_key, "storage")
+
     @asynccontextmanager
     async def _changing(
         self, key: ScriptKey, admin: Admin | None, action: str
@@ -125,6 +136,14 @@ class WarmupStore:
             yield change.session
             if admin is not None:
                 change.note(action, key.name, {"owner_id": key.owner_id or None})
+
+
+async def reseal_operator_scripts(session: AsyncSession, old_key: bytes, new_key: bytes) -> None:
+    """A part that is damaged stays as it is."""
+    for row in await session.scalars(select(WarmupRow).filter_by(owner_id="")):
+        place = _place(ScriptKey(row.owner_id, row.name), row.tenant_id or "")
+        if (data := unseal(old_key, place, row.sealed)) is not None:
+            row.sealed = seal(new_key, place, data)
 
 
 async def _check_room(session: AsyncSession, key: ScriptKey) -> None:

@@ -165,3 +165,16 @@ def test_postgresql_is_copied_with_the_tools_that_the_commands_name(kvgrove, pos
         postgres.run(*words)
     assert "up to date" in kvgrove("db", "current", "--database-url", copy).stdout
     assert asyncio.run(start(copy)) == fingerprint
+
+
+def test_a_backup_from_before_a_rotation_is_restored_with_the_retired_key(kvgrove, backup):
+    old = asyncio.run(start())
+    retired = Path(f"{KEY_FILE}.retired-{old}")
+    assert retired.name in kvgrove("db", "rotate-key").output
+    assert asyncio.run(start()) != old
+    assert retired.name in kvgrove("db", "restore", backup, status=1).stderr
+
+    KEY_FILE.write_text(f"{KEY_FILE.read_text()},{retired.read_text()}")
+    kvgrove("db", "restore", backup)
+    assert asyncio.run(start()) == old
+    assert f"from fingerprint {old}" in kvgrove("db", "rotate-key").output

@@ -282,6 +282,7 @@ def test_every_change_is_logged_and_no_secret_is_stored(run, gateway, clock):
     stored = run(everything(store))
     run(store.admin_keys.revoke(ROOT, "viewer"))
     run(store.keys.revoke(ROOT, "acme", key.id))
+    logged = run(store.log.page(AuditQuery())).data[::-1]  # a deletion blanks the tenant's entries
     run(store.tenants.delete(ROOT, "acme"))
     run(store.plans.delete(ROOT, "free"))
 
@@ -292,13 +293,13 @@ def test_every_change_is_logged_and_no_secret_is_stored(run, gateway, clock):
         "key.rotate admin_key.create admin_key.revoke key.revoke tenant.delete plan.delete"
     )
     before = {"id": tenant.id, "plan": "free"}
-    assert entries[4].details == {"before": before, "after": {**before, "suspended": True}}
+    assert logged[4].details == {"before": before, "after": {**before, "suspended": True}}
     assert {(entry.actor, entry.created_at) for entry in entries} == {(ROOT.name, clock.now)}
     assert "idempotency-secret" not in stored
     for secret in (each.api_key for each in (tenant, key, rotated, admin)):
         assert digest(secret) in stored
-        assert secret[-12:] not in stored + repr(entries)
-        assert digest(secret) not in repr(entries)
+        assert secret[-12:] not in stored + repr(logged)
+        assert digest(secret) not in repr(logged)
 
 
 def test_a_change_that_cannot_be_logged_is_not_made(run, gateway):

@@ -4,12 +4,10 @@ from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
 from kvgrove_tenants.audit import AuditQuery
 from kvgrove_tenants.warmups import ScriptKey, WarmupRow, WarmupStore
 
-KEY = bytes(32)
-
 
 def test_a_script_is_sealed_to_its_place_and_its_parts_go_with_their_tenants(run, gateway):
     store, _ = gateway
-    scripts, name = WarmupStore(store.log), ScriptKey("", "support")
+    scripts, name = WarmupStore(store.log, store.vault), ScriptKey("", "support")
 
     async def scenario():
         a, b = [(await store.tenants.create(SUPPLIED_ADMIN, each, {})).id for each in "ab"]
@@ -18,11 +16,11 @@ def test_a_script_is_sealed_to_its_place_and_its_parts_go_with_their_tenants(run
             [await scripts.mark()],
         )
         for _ in range(2):
-            version = await scripts.put(name, KEY, {**parts, "gone": b""}, SUPPLIED_ADMIN)
+            version = await scripts.put(name, {**parts, "gone": b""}, SUPPLIED_ADMIN)
             marks.append(await scripts.mark())
         assert len(set(marks)) == 3
         assert await scripts.versions() == {name: version}
-        assert (await scripts.get(name, KEY)).parts == parts
+        assert (await scripts.get(name)).parts == parts
 
         async with store.database.writing() as session:
             sealed = dict(
@@ -33,10 +31,10 @@ def test_a_script_is_sealed_to_its_place_and_its_parts_go_with_their_tenants(run
                 update(WarmupRow).filter_by(tenant_id=None).values(sealed=sealed[a])
             )
         await store.tenants.delete(SUPPLIED_ADMIN, "a")
-        assert (await scripts.get(name, KEY)).parts == {"": None, b: b"text of b"}
+        assert (await scripts.get(name)).parts == {"": None, b: b"text of b"}
 
         own = ScriptKey(b, "support")
-        await scripts.put(own, KEY, {b: b""}, None)
+        await scripts.put(own, {b: b""}, None)
         assert [await scripts.delete(key, None) for key in (own, own, ScriptKey(b, "\0"))] == [
             1,
             0,

@@ -10,10 +10,10 @@ class Purged(Struct):
 
 
 async def purge_own(request: HttpRequest, session_id: str) -> Purged:
-    cache, tenant_id = gateway_of(request).cache, caller_of(request).tenant_id
+    gateway, tenant_id = gateway_of(request), caller_of(request).tenant_id
     if session_id:
-        await cache.session(tenant_id, session_id)
-    return Purged(await cache.purge(tenant_id, session_id))
+        await gateway.cache.session(tenant_id, session_id)
+    return Purged(await gateway.everywhere.purge(tenant_id, session_id, asker=tenant_id))
 
 
 async def purge_as_admin(request: HttpRequest, tenant_name: str, session_id: str) -> Purged:
@@ -26,4 +26,4 @@ async def purge_as_admin(request: HttpRequest, tenant_name: str, session_id: str
     # The log comes first: while the database is down, no admin change goes unrecorded.
     details = {"tenant": tenant_name or None, "session_id": session_id or None}
     await gateway.store.audit(admin_of(request), "cache.purge", tenant_name or "cache", details)
-    return Purged(await gateway.cache.purge(tenant_id, session_id))
+    return Purged(await gateway.everywhere.purge(tenant_id, session_id))

@@ -18,6 +18,7 @@ from kvgrove_tenants.dialects import Location, locate
 from kvgrove_tenants.dialects.sqlite import SQLite
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.master_key import find_vault
+from kvgrove_tenants.rotation import rotate
 
 _MEANINGS: dict[Standing, str] = {
     "current": "up to date",
@@ -49,7 +50,7 @@ def _on_database(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.group()
 def db() -> None:
-    """Migrate, back up and restore the database."""
+    """Migrate, back up and restore the database, and rotate its master key."""
 
 
 @db.command()
@@ -106,6 +107,40 @@ def restore(settings: Settings, location: Location, file: Path) -> None:
     click.echo(f"Restored {location} from {file}.")
     if kept:
         click.echo(f"The database that it replaced is kept as {kept}.")
+
+
+@db.command("rotate-key")
+@_on_database
+def rotate_key(settings: Settings, location: Location) -> None:
+    """Move to a new master key. Servers may keep running.
+
+    With a key file, a new key is made and saved there. With KVGROVE_MASTER_KEY, first set the
+    variable to NEW,OLD on every server and here. If it is interrupted, run it again.
+    """
+    _require_existing(location)
+    asyncio.run(_rotate(location, read_secrets(os.environ).master_key, settings.master_key_file))
+
+
+async def _rotate(location: Location, given: str | None, file: Path) -> None:
+    database = await Database.connect(location)
+    try:
+        old, new, retired_files = await rotate(database, given, file)
+        source = MASTER_KEY_VARIABLE if given else file
+        if old == new:
+            click.echo(f"{location} already has the first key in {source}, fingerprint {new}.")
+        else:
+            click.echo(f"Rotated the master key of {location} from fingerprint {old} to {new}.")
+        click.echo(f"Every server needs the first key in {source}. Keep a copy in another place.")
+        if retired_files:
+            names = " and ".join(map(str, retired_files))
+            click.echo(f"The old key is now in {names}. Move it to that place too.")
+        else:
+            click.echo(f"The old key may now leave {source}.")
+        click.echo("Earlier backups need the old key. Take a new backup.")
+        # The data keys, as the old key wrapped them, may linger in free pages.
+        await database.compact()
+    finally:
+        await database.close()
 
 
 async def _state(location: Location, *, migrate: bool) -> State:

@@ -46,6 +46,15 @@ class CacheMetrics:
         if label != self._others_label and self._ids.get(label) != tenant_id:
             self._add_series(label, tenant_id)
 
+    def forget(self, tenant_id: str) -> str | None:
+        """Returns the label that the tenant had."""
+        label = next((label for label, each in self._ids.items() if each == tenant_id), None)
+        if label is not None:
+            del self._ids[label]
+            for metric in (*self._counters.values(), *self._gauges.values()):
+                metric.remove(label)
+        return label
+
     def update(self, reports: Mapping[str, TenantReport]) -> None:
         """The worker forgets a deleted tenant's totals, so counters grow by differences."""
         labels = {tenant_id: label for label, tenant_id in self._ids.items()}

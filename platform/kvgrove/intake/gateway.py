@@ -12,6 +12,7 @@ from kvgrove.intake.account import Account
 from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.cache_control import CacheControl
 from kvgrove.intake.context_limit import ContextLimit
+from kvgrove.intake.everywhere import Everywhere
 from kvgrove.intake.explainer import Explainer
 from kvgrove.intake.generation import Generation
 from kvgrove.intake.lanes import Lanes
@@ -35,6 +36,7 @@ from kvgrove.intake.what_if.simulator import Simulator
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import ModelInfo, Stats
 from kvgrove.settings import Settings
+from kvgrove_tenants.peers.exchange import Peers
 from kvgrove_tenants.quotas.book import Quotas
 from kvgrove_tenants.quotas.claim import end_user_hash
 from kvgrove_tenants.store import TenantStore
@@ -80,6 +82,8 @@ class Gateway:
         self.cache = CacheControl(
             store, authenticator.directory, self.tickets, self.watchers, settings
         )
+        self.peers = Peers(self.quotas, ledger, store.vault.operator_key("gateway messages"))
+        self.everywhere = Everywhere(self.peers, self.records, self.tickets, self.cache)
         self.warming = False  # while it is set, requests are refused as loading
         self.started_at = int(time.time())
         self.caches_prompts = caches_prompts
@@ -117,6 +121,8 @@ class Gateway:
             if ticket.caller.tenant_id == tenant_id:
                 ticket.abort(Refusal(Cause.CANCELLED, "The tenant was deleted."))
         self.records.forget(tenant_id)
+        self.ledger.forget(tenant_id)
+        self.metrics.forget(tenant_id)
         for watcher in self.watchers:
             watcher.forget(tenant_id)
         if self._attached is not None:

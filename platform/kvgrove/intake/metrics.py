@@ -44,6 +44,7 @@ class Metrics:
         self.registry = CollectorRegistry()
         self._most_tenant_labels = most_tenant_labels
         self._labelled_tenants: set[str] = set()
+        self._deleted_ids: set[str] = set()  # their last requests may still settle
         self._engine_query: asyncio.Task[None] | None = None
 
         self._cache = CacheMetrics(self.registry, OTHER_TENANTS)
@@ -83,7 +84,8 @@ class Metrics:
         self._rejections.labels(cause).inc()
 
     def finished(self, entry: UsageEntry, timings: Timings) -> None:
-        tenant = self._tenant_label(entry.tenant_name)
+        deleted = entry.tenant_id in self._deleted_ids
+        tenant = OTHER_TENANTS if deleted else self._tenant_label(entry.tenant_name)
         self._cache.label(entry.tenant_id, tenant)
         self._requests.labels(entry.outcome).inc()
         self._successes.labels(tenant).inc(entry.outcome == "completed")
@@ -102,6 +104,14 @@ class Metrics:
         if entry.outcome == "completed":
             self._decode.observe(timings.output_ms / 1000)
             self._whole.observe((first_token_ms + timings.output_ms) / 1000)
+
+    def forget(self, tenant_id: str) -> None:
+        """Remove the series that bear a deleted tenant's name."""
+        self._deleted_ids.add(tenant_id)
+        if (label := self._cache.forget(tenant_id)) is not None:
+            self._labelled_tenants.discard(label)
+            for counter in (self._successes, self._prompt, self._output, self._queries, self._hits):
+                counter.remove(label)
 
     def token_gap(self, seconds: float) -> None:
         self._gap.observe(seconds)

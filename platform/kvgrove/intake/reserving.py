@@ -15,6 +15,8 @@ from kvgrove_tenants.quotas.status import Rates
 
 # A client that hangs up and sends again at once may be heard in the other order.
 _HANG_UP_SECONDS = 0.02
+# The same, if its last request went to another gateway: a second, for the news of its end.
+_NEWS_WAITS = 50
 
 
 async def reserve(
@@ -30,6 +32,7 @@ async def reserve(
     """
     cached = [0] * len(prepared.prompts)
     may_ask_cache = may_wait = True
+    news_waits = 0
     while True:
         caller = standing.require()
         await quotas.load(caller, end_user)
@@ -46,6 +49,9 @@ async def reserve(
                 cached = await _cached_tokens(fleet, caller, prepared)
             elif may_wait and denial.obstacle is Obstacle.CONCURRENCY:
                 may_wait = False
+                await asyncio.sleep(_HANG_UP_SECONDS)
+            elif denial.by_hearsay and news_waits < _NEWS_WAITS:
+                news_waits += 1
                 await asyncio.sleep(_HANG_UP_SECONDS)
             else:
                 rates = quotas.rates(caller, end_user)

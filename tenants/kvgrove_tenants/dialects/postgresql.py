@@ -63,6 +63,9 @@ class PostgreSQL:
         """The server looks after its own files."""
         return ExitStack()
 
+    def compact(self, timeout_seconds: float) -> None:
+        """The server reuses the space in its own time."""
+
     def engine(self, timeout_seconds: float, *, migrates: bool = False) -> AsyncEngine:
         engine = create_async_engine(
             "postgresql+asyncpg://",

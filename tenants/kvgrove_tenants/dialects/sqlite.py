@@ -76,6 +76,17 @@ class SQLite:
                 ) from None
             return held.pop_all()
 
+    def compact(self, timeout_seconds: float) -> None:
+        """`secure_delete` would not do: it misses the copies that splitting a page leaves."""
+        try:
+            with closing(sqlite3.connect(self.path, timeout=timeout_seconds)) as connection:
+                connection.execute("VACUUM")
+                busy, *_ = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        except sqlite3.Error as error:
+            raise StoreError(f"Cannot compact the database {self}: {error}.") from error
+        if busy:
+            raise StoreError(f"Cannot compact the database {self}: a long read is in the way.")
+
     def engine(self, timeout_seconds: float, *, migrates: bool = False) -> AsyncEngine:
         engine = create_async_engine(
             URL.create("sqlite+aiosqlite", database=str(self.path)),

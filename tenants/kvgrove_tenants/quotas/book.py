@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 
 from kvgrove_tenants.callers import Caller
 from kvgrove_tenants.quotas.denial import Denial, Obstacle
-from kvgrove_tenants.quotas.meter import Holder, Meter, Totals, rate_allowance
+from kvgrove_tenants.quotas.meter import Meter, Totals, rate_allowance
+from kvgrove_tenants.quotas.news import Hold, QuotaNews
 from kvgrove_tenants.quotas.reservation import OUTPUT_STEP_TOKENS, Reservation
 from kvgrove_tenants.quotas.status import Allowance, QuotaStatus, Rates
 from kvgrove_tenants.terms import Quota
@@ -30,6 +31,8 @@ class Quotas:
         self._clock = clock
         self._unix_clock = unix_clock
         self._meters: OrderedDict[str, Meter] = OrderedDict()  # by scope, in the order of the sweep
+        self._busy: set[Meter] = set()  # those that may have news for the other gateways
+        self._elsewhere: dict[str, dict[str, Hold]] = {}  # by gateway and scope
 
     @property
     def tracked_scopes(self) -> int:
@@ -37,7 +40,7 @@ class Quotas:
 
     async def load(self, caller: Caller, end_user: str) -> None:
         """Fetch the totals that `reserve` will read. Raises StoreError."""
-        for _, scope, quota in _scopes(caller, end_user):
+        for scope, quota in _scopes(caller, end_user):
             if quota.monthly_token_budget is not None:
                 await self._totals.load(scope, month_of(self._unix_clock()))
 
@@ -58,6 +61,7 @@ class Quotas:
         if denials:
             raise max(denials, key=_severity)
         self._meters.update((meter.scope, meter) for meter in meters)
+        self._busy.update(meters)
         reservation = Reservation(
             meters, prompt_tokens, estimate, max_output_tokens, self._clock, self._unix_clock
         )
@@ -81,12 +85,56 @@ class Quotas:
         unix_now = self._unix_clock()
         return QuotaStatus(tenant.allowances(unix_now), key.allowances(unix_now))
 
+    def news(self, *, with_levels: bool = False) -> QuotaNews:
+        """For the other gateways. What was added is in the news only once."""
+        news = QuotaNews()
+        for meter in self._busy:
+            if hold := meter.hold():
+                news.holds[meter.scope] = hold
+            added = meter.requests.take_untold(), meter.tokens.take_untold()
+            if any(added):
+                news.added[meter.scope] = meter.rate_use(*added)
+        self._busy = {meter for meter in self._busy if meter.unsettled_requests}
+        now = self._clock()
+        for meter in self._meters.values() if with_levels else ():
+            meter.drain(now)
+            if any(levels := (meter.requests.level, meter.tokens.level)):
+                news.levels[meter.scope] = meter.rate_use(*levels)
+        return news
+
+    def hear(self, gateway: str, news: QuotaNews, *, late: bool = False) -> None:
+        """Of news that is `late`, only the holds are still true."""
+        self._elsewhere[gateway] = news.holds
+        if late:
+            return
+        for scope, use in news.added.items():
+            meter = self._tracked(scope)
+            meter.requests.hear(use.requests_per_minute, use.requests, 0)
+            meter.tokens.hear(use.tokens_per_minute, use.tokens, 0)
+        for scope, use in news.levels.items():
+            meter = self._tracked(scope)
+            meter.requests.hear(use.requests_per_minute, 0, use.requests)
+            meter.tokens.hear(use.tokens_per_minute, 0, use.tokens)
+
+    def release(self, gateway: str) -> None:
+        """Free what a gateway held. What it added to the buckets drains as usual."""
+        self._elsewhere.pop(gateway, None)
+
+    def _tracked(self, scope: str) -> Meter:
+        self._forget_idle()
+        meter = self._meters[scope] = self._drained(scope)
+        return meter
+
+    def _drained(self, scope: str) -> Meter:
+        meter = self._meters.get(scope) or Meter(scope, self._totals, self._elsewhere)
+        meter.drain(self._clock())
+        return meter
+
     def _current(self, caller: Caller, end_user: str) -> list[Meter]:
         """The caller's meters, brought up to date. One that is not tracked stays untracked."""
-        now, meters = self._clock(), []
-        for holder, scope, quota in _scopes(caller, end_user):
-            meter = self._meters.get(scope) or Meter(holder, scope, self._totals)
-            meter.drain(now)
+        meters = []
+        for scope, quota in _scopes(caller, end_user):
+            meter = self._drained(scope)
             meter.apply(quota)
             meters.append(meter)
         return meters
@@ -100,14 +148,14 @@ class Quotas:
                 self._meters[scope] = meter
 
 
-def _scopes(caller: Caller, end_user: str) -> list[tuple[Holder, str, Quota]]:
-    scopes: list[tuple[Holder, str, Quota]] = [
-        ("tenant", tenant_scope(caller.tenant_id), caller.terms),
-        ("key", key_scope(caller.key_id), caller.key_quota),
+def _scopes(caller: Caller, end_user: str) -> list[tuple[str, Quota]]:
+    scopes: list[tuple[str, Quota]] = [
+        (tenant_scope(caller.tenant_id), caller.terms),
+        (key_scope(caller.key_id), caller.key_quota),
     ]
     if end_user:
         scope = end_user_scope(caller.tenant_id, end_user)
-        scopes.append(("end user", scope, caller.terms.end_user_quota))
+        scopes.append((scope, caller.terms.end_user_quota))
     return scopes
 
 

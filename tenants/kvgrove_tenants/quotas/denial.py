@@ -26,13 +26,23 @@ class Denial(Exception):
     """The message is for the client. `retry_seconds` is None when a retry is pointless."""
 
     def __init__(
-        self, obstacle: Obstacle, message: str, retry_seconds: float | None, most_tokens: int = 0
+        self,
+        obstacle: Obstacle,
+        message: str,
+        retry_seconds: float | None,
+        most_tokens: int = 0,
+        *,
+        by_hearsay: bool = False,
     ) -> None:
-        """`most_tokens` is the largest prompt that could run, for PROMPT_TOO_LARGE."""
+        """`most_tokens` is the largest prompt that could run, for PROMPT_TOO_LARGE.
+
+        `by_hearsay`: only other gateways' requests are in the way, and they may have ended.
+        """
         super().__init__(message)
         self.obstacle = obstacle
         self.retry_seconds = retry_seconds
         self.most_tokens = most_tokens
+        self.by_hearsay = by_hearsay
 
     @property
     def about_tokens(self) -> bool:

@@ -1,15 +1,16 @@
 """What one tenant, key or end user has in use, and whether a further request fits."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Literal, Protocol
 
 from kvgrove_tenants.quotas.bucket import Bucket
 from kvgrove_tenants.quotas.denial import Denial, Obstacle
+from kvgrove_tenants.quotas.news import Hold, RateUse, sum_of
 from kvgrove_tenants.quotas.status import Allowance, Allowances
 from kvgrove_tenants.terms import Quota
-from kvgrove_tenants.usage.scopes import month_of
+from kvgrove_tenants.usage.scopes import END_USER_PREFIX, key_scope, month_of
 
 Holder = Literal["tenant", "key", "end user"]
 
@@ -25,7 +26,10 @@ class Totals(Protocol):
 
 
 class Meter:
-    def __init__(self, holder: Holder, scope: str, totals: Totals) -> None:
+    def __init__(
+        self, scope: str, totals: Totals, elsewhere: Mapping[str, Mapping[str, Hold]]
+    ) -> None:
+        """`elsewhere` has the other gateways' holds, and goes on changing."""
         self.scope = scope
         self.quota = Quota()
         self.requests = Bucket()
@@ -33,7 +37,8 @@ class Meter:
         self.running_requests = 0
         self.unsettled_requests = 0  # the running ones, and those whose account is still to come
         self.reserved_tokens = 0  # by unsettled requests; not yet in the totals
-        self._holder = holder
+        self._holder = _holder_of(scope)
+        self._elsewhere = elsewhere
         self._totals = totals
 
     @property
@@ -50,12 +55,23 @@ class Meter:
         self.requests.set_limit(quota.requests_per_minute)
         self.tokens.set_limit(quota.tokens_per_minute)
 
+    def hold(self) -> Hold | None:
+        """None if no other gateway has a use for it."""
+        quota = self.quota
+        limited = quota.max_concurrent_requests or quota.monthly_token_budget
+        if not limited or not self.unsettled_requests:
+            return None
+        return Hold(self.running_requests, self.reserved_tokens)
+
+    def rate_use(self, requests: float, tokens: float) -> RateUse:
+        return RateUse(self.requests.limit, self.tokens.limit, requests, tokens)
+
     def free_budget_tokens(self, unix_now: float) -> float:
         """Neither spent nor reserved. Infinite without a budget, and negative past it."""
         budget = self.quota.monthly_token_budget
         if budget is None:
             return math.inf
-        return budget - self._spent_tokens(unix_now) - self.reserved_tokens
+        return budget - self._spent_tokens(unix_now) - self._held().reserved_tokens
 
     def denials(self, prompt_tokens: int, output_tokens: int, unix_now: float) -> Iterator[Denial]:
         """Every limit that stands in the way of a request with this estimate of its output."""
@@ -80,14 +96,15 @@ class Meter:
             if getattr(quota, name) == 0:
                 problem = f"{whose}'s `{name}` is 0, which allows nothing."
                 yield Denial(Obstacle.NOTHING_ALLOWED, problem, None)
-        if 0 < (most := quota.max_concurrent_requests or 0) <= self.running_requests:
+        if 0 < (most := quota.max_concurrent_requests or 0) <= self._held().running_requests:
             problem = f"{whose} has reached its `max_concurrent_requests` of {most}."
-            yield Denial(Obstacle.CONCURRENCY, problem, _UNKNOWN_WAIT_SECONDS)
+            hearsay = self.running_requests < most
+            yield Denial(Obstacle.CONCURRENCY, problem, _UNKNOWN_WAIT_SECONDS, by_hearsay=hearsay)
 
     def allowances(self, unix_now: float) -> Allowances:
         concurrency = budget = None
         if (limit := self.quota.max_concurrent_requests) is not None:
-            concurrency = Allowance(limit, max(0, limit - self.running_requests))
+            concurrency = Allowance(limit, max(0, limit - self._held().running_requests))
         if (limit := self.quota.monthly_token_budget) is not None:
             resets_at = int(_next_month(unix_now).timestamp())
             remaining = int(max(0, self.free_budget_tokens(unix_now)))
@@ -109,8 +126,11 @@ class Meter:
             f"the request needs at least {prompt_tokens + 1}."
         )
         if prompt_tokens < unspent:
-            problem += f" Running requests have reserved {self.reserved_tokens}."
-            yield Denial(Obstacle.BUDGET_RESERVED, problem, _UNKNOWN_WAIT_SECONDS)
+            problem += f" Running requests have reserved {self._held().reserved_tokens}."
+            hearsay = prompt_tokens < unspent - self.reserved_tokens
+            yield Denial(
+                Obstacle.BUDGET_RESERVED, problem, _UNKNOWN_WAIT_SECONDS, by_hearsay=hearsay
+            )
         elif unspent and prompt_tokens >= budget:
             limit = f"{budget} tokens a month, replies included"
             yield self._too_large(prompt_tokens, budget - 1, limit)
@@ -127,6 +147,14 @@ class Meter:
             most_tokens,
         )
 
+    def _held(self) -> Hold:
+        """On all gateways together."""
+        others = sum_of(self._elsewhere, self.scope)
+        return Hold(
+            self.running_requests + others.running_requests,
+            self.reserved_tokens + others.reserved_tokens,
+        )
+
     def _spent_tokens(self, unix_now: float) -> int:
         return self._totals.spent_tokens(self.scope, month_of(unix_now))
 
@@ -136,6 +164,12 @@ def rate_allowance(bucket: Bucket, unix_now: float) -> Allowance | None:
         return None
     seconds = math.ceil(bucket.seconds_until_room(bucket.limit) * 1000) / 1000
     return Allowance(bucket.limit, _remaining(bucket), seconds, math.ceil(unix_now + seconds))
+
+
+def _holder_of(scope: str) -> Holder:
+    if scope.startswith(END_USER_PREFIX):
+        return "end user"
+    return "key" if scope.startswith(key_scope("")) else "tenant"
 
 
 def _remaining(bucket: Bucket) -> int:

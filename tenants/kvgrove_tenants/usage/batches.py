@@ -4,17 +4,31 @@ from collections.abc import Sequence
 from datetime import UTC, date, datetime
 from typing import Any
 
-from sqlalchemy import delete, insert, select
+from sqlalchemy import delete, insert, literal, or_, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from kvgrove_tenants.database import Database
-from kvgrove_tenants.tables import Row
+from kvgrove_tenants.tables import ErasureRow, Row
 from kvgrove_tenants.usage.entry import UsageEntry
 from kvgrove_tenants.usage.money import nanos
-from kvgrove_tenants.usage.scopes import budgets_of
-from kvgrove_tenants.usage.tables import COUNTS, PRICES, UsageDayRow, UsageMonthRow, UsageRequestRow
+from kvgrove_tenants.usage.scopes import budgets_of, end_user_scope, key_scope, tenant_scope
+from kvgrove_tenants.usage.tables import (
+    COUNTS,
+    ERASED,
+    PRICES,
+    UsageDayRow,
+    UsageMonthRow,
+    UsageRequestRow,
+)
 
 _DAY_KEY = ("tenant_id", "day", "key_id", "outcome", *PRICES)
+_DAY_MS = 86_400_000
+_ERASED_ROWS = 2000  # in one transaction
+_BLANK = {
+    **dict.fromkeys(("tenant_id", "tenant_name", "key_id", "end_user"), ""),
+    **dict.fromkeys((*COUNTS, *PRICES), 0),
+    "outcome": ERASED,
+}
 
 
 def day_of(unix_seconds: float) -> date:
@@ -26,24 +40,31 @@ async def write_batch(
 ) -> dict[tuple[str, str], int]:
     """Store the entries that are not stored yet, and add them to their days and months.
 
-    Returns the stored total of every scope and month that the entries count against.
+    Returns the stored total of every scope and month that the entries count against. A deleted
+    tenant's entries count only in their days.
     """
-    months = {budget: 0 for entry in entries for budget in budgets_of(entry)}
     fresh = {entry.request_id: entry for entry in entries}
     async with database.writing() as session:
         connection = await session.connection()
+        erasures = ErasureRow.tenant_id.in_({entry.tenant_id for entry in entries})
+        erased = set(await connection.scalars(select(ErasureRow.tenant_id).where(erasures)))
+        living = [entry for entry in entries if entry.tenant_id not in erased]
+        months = {budget: 0 for entry in living for budget in budgets_of(entry)}
         # A commit can succeed and its answer be lost.
         stored = select(UsageRequestRow.request_id).where(UsageRequestRow.request_id.in_(fresh))
         for request_id in await connection.scalars(stored):
             del fresh[request_id]
         for entry in fresh.values():
-            for budget in budgets_of(entry):
+            for budget in () if entry.tenant_id in erased else budgets_of(entry):
                 months[budget] += entry.quota_tokens
         if fresh:
-            await connection.execute(insert(UsageRequestRow), [*map(_request, fresh.values())])
+            rows = [_request(entry, entry.tenant_id in erased) for entry in fresh.values()]
+            await connection.execute(insert(UsageRequestRow), rows)
             await connection.execute(
                 _adding(database, UsageDayRow, ["requests", *COUNTS]), _days([*fresh.values()])
             )
+        if not months:
+            return {}
         totals = await connection.execute(
             _adding(database, UsageMonthRow, ["quota_tokens"]).returning(
                 UsageMonthRow.scope, UsageMonthRow.month, UsageMonthRow.quota_tokens
@@ -67,6 +88,31 @@ async def remove_requests(database: Database, before_unix_seconds: float, most_r
         connection = await session.connection()
         removal = delete(UsageRequestRow).where(UsageRequestRow.position.in_(old))
         return (await connection.execute(removal)).rowcount
+
+
+async def erase_usage(database: Database, tenant_id: str) -> None:
+    """Blank a deleted tenant's request rows and remove its budgets. Its days stay."""
+    request, scope = UsageRequestRow, UsageMonthRow.scope
+    positions = select(request.position).filter_by(tenant_id=tenant_id).limit(_ERASED_ROWS)
+    day_ms = request.ended_at_ms - request.ended_at_ms % _DAY_MS
+    blanking = update(request).where(request.position.in_(positions))
+    keys = select(literal(key_scope("")) + UsageDayRow.key_id).where(
+        UsageDayRow.tenant_id == tenant_id
+    )
+    own = or_(
+        scope == tenant_scope(tenant_id),
+        scope.in_(keys),
+        scope.startswith(end_user_scope(tenant_id, "")),
+    )
+    scopes = select(scope).where(own).limit(_ERASED_ROWS).correlate(None)
+    for change in (
+        blanking.values(**_BLANK, ended_at_ms=day_ms),
+        delete(UsageMonthRow).where(scope.in_(scopes)),
+    ):
+        changed_rows = _ERASED_ROWS
+        while changed_rows >= _ERASED_ROWS:
+            async with database.writing() as session:
+                changed_rows = (await (await session.connection()).execute(change)).rowcount
 
 
 def _adding(
@@ -93,10 +139,13 @@ def _identity(entry: UsageEntry) -> dict[str, Any]:
     }
 
 
-def _request(entry: UsageEntry) -> dict[str, Any]:
+def _request(entry: UsageEntry, erased: bool) -> dict[str, Any]:
+    ms = int(entry.ended_at * 1000)
+    if erased:
+        return {"request_id": entry.request_id, "ended_at_ms": ms - ms % _DAY_MS, **_BLANK}
     return {
         "request_id": entry.request_id,
-        "ended_at_ms": int(entry.ended_at * 1000),
+        "ended_at_ms": ms,
         "end_user": entry.end_user,
         **_identity(entry),
         **{name: getattr(entry, name) for name in COUNTS},

@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.usage.money import amount_text, cache_savings, cost, price_text
-from kvgrove_tenants.usage.tables import COUNTS, PRICES, UsageRequestRow
+from kvgrove_tenants.usage.tables import COUNTS, ERASED, PRICES, UsageRequestRow
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _COPIED = ("request_id", "tenant_name", "tenant_id", "key_id", "end_user", "outcome", *COUNTS)
@@ -50,7 +50,7 @@ async def export_page(
     """A row that is stored later has a higher cursor, whenever its request ended."""
     query = (
         select(UsageRequestRow.__table__)
-        .where(UsageRequestRow.position > after)
+        .where(UsageRequestRow.position > after, UsageRequestRow.outcome != ERASED)
         .order_by(UsageRequestRow.position)
         .limit(limit + 1)
     )

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from sqlalchemy import select
+from msgspec.structs import replace
 
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.usage.batches import remove_requests, write_batch
 from kvgrove_tenants.usage.entry import UsageEntry
-from kvgrove_tenants.usage.scopes import END_USER_PREFIX, month_of
+from kvgrove_tenants.usage.scopes import month_of
 from kvgrove_tenants.usage.spending import Spending
 from kvgrove_tenants.usage.spill import read_spill, write_spill
 from kvgrove_tenants.usage.tables import UsageMonthRow
+from kvgrove_tenants.usage.totals import TotalsReader
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,9 @@ class Ledger:
         self._most_buffered = most_buffered
         self._clock = clock
         self._spending = Spending(month_of(clock()), most_end_users)
+        self._totals = TotalsReader(database, self._spending)
         self._buffer: list[UsageEntry] = []
+        self._deleted_tenants: set[str] = set()
         self._written_entries = 0
         self._write_turn = asyncio.Lock()
         self._failing = False
@@ -70,13 +73,7 @@ class Ledger:
             for start in range(0, len(spilled), BATCH_ROWS):
                 await write_batch(self.database, spilled[start : start + BATCH_ROWS])
             self._spill_path.unlink(missing_ok=True)
-        totals = select(UsageMonthRow.scope, UsageMonthRow.month, UsageMonthRow.quota_tokens).where(
-            UsageMonthRow.month >= self._spending.first_month,
-            ~UsageMonthRow.scope.startswith(END_USER_PREFIX),
-        )
-        async with self.database.reading() as session:
-            for scope, month, tokens in await session.execute(totals):
-                self._spending.set_stored((scope, month), tokens)
+        await self._totals.catch_up()
         self._writer = asyncio.create_task(self._keep_writing())
 
     async def close(self) -> None:
@@ -96,6 +93,10 @@ class Ledger:
         self._buffer.append(entry)
         self._spending.add_unwritten(entry)
 
+    def forget(self, tenant_id: str) -> None:
+        """The tenant was deleted: of its entries, a spill keeps only what is billed."""
+        self._deleted_tenants.add(tenant_id)
+
     def spent_tokens(self, scope: str, month: str) -> int:
         """From memory, buffered entries included. An end user's total needs a `load` first."""
         return self._spending.tokens((scope, month))
@@ -111,6 +112,13 @@ class Ledger:
                 # A batch that was written meanwhile brought a newer total.
                 if not self._spending.knows((scope, month)):
                     self._spending.set_stored((scope, month), row.quota_tokens if row else 0)
+
+    async def follow(self) -> None:
+        """Take in what other gateways have written. Raises `StoreError`."""
+        # A batch that is being written, or whose fate is unknown, could be counted twice.
+        async with self._write_turn:
+            if not self._failing:
+                await self._totals.catch_up()
 
     async def flush(self) -> None:
         """Write all that was recorded before this call, or raise `StoreError` and keep the rest."""
@@ -169,8 +177,12 @@ class Ledger:
         if self._spill_path is None:
             logger.error("The usage of %d requests is lost.", count)
             return
+        entries = [
+            replace(entry, end_user="") if entry.tenant_id in self._deleted_tenants else entry
+            for entry in self._buffer
+        ]
         try:
-            write_spill(self._spill_path, self._buffer)
+            write_spill(self._spill_path, entries)
         except (OSError, StoreError) as error:
             logger.error("The usage of %d requests is lost: %s", count, error)
         else:

@@ -21,6 +21,9 @@ class Spending:
     def knows(self, budget: Budget) -> bool:
         return self._is_resident(budget) or budget in self._on_demand
 
+    def on_demand(self) -> list[Budget]:
+        return list(self._on_demand)
+
     def tokens(self, budget: Budget) -> int:
         if budget in self._on_demand:
             self._on_demand.move_to_end(budget)

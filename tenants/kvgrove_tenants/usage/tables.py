@@ -17,6 +17,8 @@ COUNTS = (
     "quota_tokens",
 )
 PRICES = ("input_price_nanos", "cached_input_price_nanos", "output_price_nanos")
+# The outcome of a deleted tenant's row. Its request id stays, so that no retry is counted again.
+ERASED = "erased"
 
 
 class Counted:

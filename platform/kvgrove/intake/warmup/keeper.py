@@ -40,7 +40,7 @@ class Warmups:
         """Raises StartError for a file's message or tool that no request could have."""
         self._directory = gateway.authenticator.directory
         self._runner = Runner(gateway, read_chat)
-        self._store = WarmupStore(gateway.store.log)
+        self._store = WarmupStore(gateway.store.log, gateway.store.vault)
         self._sources = Sources(self._store, self._directory, files)
         self._placed: dict[ScriptKey, Placement] = {}
         self._outdated: dict[ScriptKey, None] = {}  # in the order in which they will run
@@ -158,14 +158,13 @@ class Warmups:
         admin, payer = (sender, None) if isinstance(sender, Admin) else (None, sender)
         async with self._turn(key):
             await self._store.check_room(key)
-            storage_key = self._runner.caller(key.owner_id).storage_key
             draft, parts = self._sources.addressed(key, script)
             data = await asyncio.to_thread(lambda: {to: as_json(parts[to]) for to in parts})
             old = self._placed.get(key) or self._empty(key)
             was_placed, new = key in self._placed, self._place(key, draft)
             try:
                 await new.replace(old, draft.tasks, payer, progress)
-                new.version = await self._store.put(key, storage_key, data, admin)
+                new.version = await self._store.put(key, data, admin)
             except Exception:
                 self._placed[key] = old
                 if not was_placed:
@@ -213,9 +212,7 @@ class Warmups:
                 raise
 
     async def _bring_up_to_date(self, key: ScriptKey, progress: Progress) -> None:
-        draft = None
-        with suppress(Refusal):  # its owner was deleted
-            draft = await self._sources.load(key, self._runner.caller(key.owner_id).storage_key)
+        draft = await self._sources.load(key)
         old = self._placed.get(key) or self._empty(key)
         if draft is None:
             self._placed.pop(key, None)

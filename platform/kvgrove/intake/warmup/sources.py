@@ -56,8 +56,8 @@ class Sources:
         order = sorted([*publishing, *stored, *self.files], key=lambda key: bool(key.owner_id))
         return {key: versions[key] for key in order}
 
-    async def load(self, key: ScriptKey, storage_key: bytes) -> Draft | None:
-        if (stored := await self._store.get(key, storage_key)) is None:
+    async def load(self, key: ScriptKey) -> Draft | None:
+        if (stored := await self._store.get(key)) is None:
             return self._from_file(key) if key in self.files else None
         draft = Draft(stored.version, ScriptState(name=key.name, created_at=stored.created_at))
         parts = await asyncio.to_thread(

@@ -1,0 +1,162 @@
+"""Finds, lists and cancels requests and purges the cache, on this gateway and on all the others."""
+
+import time
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from kvgrove.intake.cache_control import CacheControl
+from kvgrove.intake.records import RecordBook, RequestRecord
+from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.intake.ticket import Stage, Ticket
+from kvgrove_tenants.peers.exchange import Peers
+from kvgrove_tenants.peers.questions import (
+    MOST_OPEN_QUESTIONS,
+    Answer,
+    Replies,
+    Subject,
+    TooManyQuestions,
+    Topic,
+)
+
+_MAX_ID_CHARS = 64
+
+
+class OpenRequest(Struct, kw_only=True):
+    id: str
+    tenant: str
+    key_id: str
+    stage: Stage
+    age_seconds: float
+    deadline_seconds: float
+    prompt_tokens: int | None  # known from admission on
+
+
+class OpenRequests(Struct, kw_only=True):
+    object: str = "list"
+    data: list[OpenRequest]
+    unanswered_gateways: int = 0  # their requests are missing
+
+
+_RECORD = Topic[tuple[str, str], RequestRecord]("record", tuple[str, str], RequestRecord)
+_LIST = Topic[None, list[OpenRequest]]("list", None, list[OpenRequest])
+_FIND = Topic[str, OpenRequest]("find", str, OpenRequest)
+_CANCEL = Topic[str, bool]("cancel", str, bool)
+_PURGE = Topic[tuple[str | None, str], int]("purge", tuple[str | None, str], int)
+
+
+class Everywhere:
+    """What a gateway has itself, it answers without the database. Methods raise `Refusal`."""
+
+    def __init__(
+        self, peers: Peers, records: RecordBook, tickets: Mapping[str, Ticket], cache: CacheControl
+    ) -> None:
+        self._peers = peers
+        self._records = records
+        self._tickets = tickets
+        self._cache = cache
+        peers.questions.handle(_RECORD, self._own_record)
+        peers.questions.handle(_LIST, self._own_list)
+        peers.questions.handle(_FIND, self._own_request)
+        peers.questions.handle(_CANCEL, self._cancel_own)
+        peers.questions.handle(_PURGE, self._purge_own)
+
+    async def record(self, tenant_id: str, request_id: str) -> RequestRecord | None:
+        if len(request_id) > _MAX_ID_CHARS:
+            return None
+        subject = tenant_id, request_id
+        return await self._own_record(subject) or await self._from_one(_RECORD, subject, tenant_id)
+
+    async def open_requests(self) -> OpenRequests:
+        """Oldest first."""
+        replies = await self._ask(_LIST, None)
+        found = [each for part in (await self._own_list(None), *replies.answers) for each in part]
+        found.sort(key=lambda each: -each.age_seconds)
+        return OpenRequests(data=found, unanswered_gateways=replies.unanswered)
+
+    async def open_request(self, request_id: str) -> OpenRequest | None:
+        return await self._own_request(request_id) or await self._from_one(_FIND, request_id)
+
+    async def cancel(self, request_id: str) -> None:
+        if not await self._cancel_own(request_id):
+            await self._from_one(_CANCEL, request_id)
+
+    async def purge(self, tenant_id: str | None, session_id: str, asker: str = "") -> int:
+        """Each gateway has its own requests on their way, and its own tokenised text."""
+        tokens = await self._cache.purge(tenant_id, session_id)
+        replies = await self._ask(_PURGE, (tenant_id, session_id), asker)
+        if replies.unanswered:
+            raise _unanswered(replies.unanswered, "The cache was purged here, but")
+        return tokens + sum(replies.answers)
+
+    async def _from_one(
+        self, topic: Topic[Subject, Answer], subject: Subject, asker: str = ""
+    ) -> Answer | None:
+        replies = await self._ask(topic, subject, asker, one_is_enough=True)
+        if not replies.answers and replies.unanswered:
+            raise _unanswered(replies.unanswered, "The request is not known here, and")
+        return next(iter(replies.answers), None)
+
+    async def _ask(
+        self,
+        topic: Topic[Subject, Answer],
+        subject: Subject,
+        asker: str = "",
+        *,
+        one_is_enough: bool = False,
+    ) -> Replies[Answer]:
+        try:
+            return await self._peers.ask(topic, subject, asker=asker, one_is_enough=one_is_enough)
+        except TooManyQuestions:
+            raise Refusal(
+                Cause.QUEUE_FULL,
+                f"{MOST_OPEN_QUESTIONS} of your calls are waiting for other gateways. Try again "
+                "shortly.",
+            ) from None
+
+    # What any gateway asks of this one
+
+    async def _own_record(self, subject: tuple[str, str]) -> RequestRecord | None:
+        return self._records.find(*subject)
+
+    async def _own_list(self, _: None) -> list[OpenRequest]:
+        return [_described(ticket) for ticket in self._tickets.values() if not ticket.ended]
+
+    async def _own_request(self, request_id: str) -> OpenRequest | None:
+        ticket = self._tickets.get(request_id)
+        return None if ticket is None or ticket.ended else _described(ticket)
+
+    async def _cancel_own(self, request_id: str) -> bool | None:
+        if (ticket := self._tickets.get(request_id)) is None:
+            return None
+        ticket.abort(Refusal(Cause.CANCELLED, "The operator cancelled the request."))
+        return True
+
+    async def _purge_own(self, subject: tuple[str | None, str]) -> int | None:
+        try:
+            return await self._cache.purge(*subject)
+        except Refusal as refusal:
+            if refusal.cause is not Cause.LOADING:
+                raise
+            return None  # it has served nothing yet
+
+
+def _described(ticket: Ticket) -> OpenRequest:
+    generation = ticket.generation
+    return OpenRequest(
+        id=ticket.id,
+        tenant=ticket.caller.tenant_name,
+        key_id=ticket.caller.key_id,
+        stage=ticket.stage,
+        age_seconds=round(time.monotonic() - ticket.received_at, 3),
+        deadline_seconds=ticket.deadline_seconds,
+        prompt_tokens=None if generation is None else generation.account.record.prompt_tokens,
+    )
+
+
+def _unanswered(gateways: int, opening: str) -> Refusal:
+    return Refusal(
+        Cause.STORE_FAILED,
+        f"{opening} {gateways} of the other gateways did not answer through the database. "
+        "Try again.",
+    )

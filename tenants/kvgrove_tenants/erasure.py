@@ -1,0 +1,94 @@
+"""Erases what names a deleted tenant. Only its daily sums of usage stay, for billing.
+
+The logs are edited in the transaction that deletes it. Its usage rows may be millions, so they go
+afterwards, in batches; a row in `erasures` sees to it that this is finished, also after a crash.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from sqlalchemy import or_, select, update
+from sqlalchemy.ext.asyncio import AsyncSession
+
+from kvgrove_tenants.cache_versions import CacheVersionRow, version_of
+from kvgrove_tenants.database import Database
+from kvgrove_tenants.errors import StoreError
+from kvgrove_tenants.own_values import dumped, loaded
+from kvgrove_tenants.tables import AuditRow, ErasureRow, TenantRow
+from kvgrove_tenants.usage.batches import erase_usage
+
+logger = logging.getLogger(__name__)
+
+_LOOK_EVERY_SECONDS = 60
+# Compacting holds up all writers, so a run of deletions shares it: it takes a tenth of the time.
+_REST_FACTOR = 9
+
+
+async def begin_erasure(session: AsyncSession, tenant: TenantRow) -> None:
+    session.add(ErasureRow(tenant_id=tenant.id, finished=False))
+    # An entry keeps who did what and when. Gateways follow its subject, which is the random id.
+    blank = {"target": tenant.id, "details_json": "{}"}
+    await session.execute(update(AuditRow).filter_by(subject_id=tenant.id).values(blank))
+    details = AuditRow.details_json
+    mentions = or_(
+        details.contains(tenant.id), details.contains(dumped(tenant.name), autoescape=True)
+    )
+    for entry in await session.scalars(select(AuditRow).filter_by(subject_id=None).where(mentions)):
+        if (
+            tenant.id in entry.details_json
+            or loaded(entry.details_json).get("tenant") == tenant.name
+        ):
+            entry.target, entry.details_json = tenant.id, "{}"
+    versions = select(CacheVersionRow).where(CacheVersionRow.changes_json.contains(tenant.id))
+    for row in await session.scalars(versions):
+        row.changes_json = dumped(
+            [each for each in version_of(row).changes if each.id != tenant.id]
+        )
+
+
+async def finish_erasures(database: Database) -> None:
+    """Any gateway may do it, and several at once. Raises `StoreError`."""
+    async with database.reading() as session:
+        ids = list(await session.scalars(select(ErasureRow.tenant_id).filter_by(finished=False)))
+    if not ids:
+        return
+    for tenant_id in ids:
+        await erase_usage(database, tenant_id)
+    await database.compact()
+    async with database.writing() as session:
+        await session.execute(
+            update(ErasureRow), [{"tenant_id": id, "finished": True} for id in ids]
+        )
+
+
+@asynccontextmanager
+async def erasing(database: Database, deleted: asyncio.Event) -> AsyncIterator[None]:
+    """Finish erasures now, whenever `deleted` is set, and from time to time for other gateways."""
+    stopping = False
+
+    async def keep_erasing() -> None:
+        # The test is for a cancellation that a database driver turned into an error.
+        while not stopping:
+            deleted.clear()
+            began = time.monotonic()
+            try:
+                await finish_erasures(database)
+            except StoreError as error:
+                logger.warning("Any erasure of a deleted tenant waits for the next try. %s", error)
+            except Exception:
+                logger.exception("Could not erase a deleted tenant.")
+            if not stopping:
+                await asyncio.sleep((time.monotonic() - began) * _REST_FACTOR)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(deleted.wait(), _LOOK_EVERY_SECONDS)
+
+    task = asyncio.create_task(keep_erasing())
+    try:
+        yield
+    finally:
+        stopping = True
+        task.cancel()
+        await asyncio.wait([task])

@@ -1,0 +1,1 @@
+"""How the gateways on one database hear of each other. docs/gateways.md has the promises."""

@@ -1,0 +1,64 @@
+"""Two gateways without workers, on one database."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+
+import pytest
+
+from kvgrove.intake.authentication import Authenticator
+from kvgrove.intake.gateway import Gateway
+from kvgrove.intake.records import RequestRecord
+from kvgrove.intake.refusal import Refusal
+from kvgrove.intake.standing import Standing
+from kvgrove.intake.ticket import Ticket
+from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
+from kvgrove_tenants.store import TenantStore
+from kvgrove_tenants.vault import Vault
+from tests.tenants.usage.entries import opened
+
+
+async def gateway_on(stack, url):
+    ledger = await stack.enter_async_context(opened(url))
+    store = TenantStore(ledger.database, Vault(bytes(32)))
+    return Gateway(store, Authenticator(store, None), ledger, ["tiny"])
+
+
+async def answered(asking, *gateways):
+    task = asyncio.ensure_future(asking)
+    while not task.done():
+        for gateway in gateways:
+            await gateway.peers.exchange()
+    return task.result()
+
+
+def test_another_gateway_finds_lists_and_cancels_a_request(postgres):
+    async def scenario():
+        async with AsyncExitStack() as stack:
+            url = postgres.new_database()
+            owner, other = await gateway_on(stack, url), await gateway_on(stack, url)
+
+            def ask(call, *words):
+                return answered(call(*words), owner, other)
+
+            while not (owner.peers.others and other.peers.others):
+                await ask(asyncio.sleep, 0)
+            tenant = await owner.store.tenants.create(SUPPLIED_ADMIN, "acme", {})
+            await owner.authenticator.directory.catch_up()
+            standing = Standing(owner.authenticator.directory, tenant.api_key)
+            ticket = Ticket("open", standing, time.monotonic(), None, lambda _: None)
+            owner.tickets["open"] = ticket
+            record = RequestRecord(id="done", created=0, model="tiny", prompt_tokens=7)
+            owner.records.add(tenant.id, record)
+
+            there = other.everywhere
+            assert await ask(there.record, tenant.id, "done") == record
+            assert await ask(there.record, "another tenant", "done") is None
+            assert [each.tenant for each in (await ask(there.open_requests)).data] == ["acme"]
+            assert (await ask(there.open_request, "open")).stage == "reading"
+            await ask(there.cancel, "open")
+            with pytest.raises(Refusal, match="operator cancelled"):
+                ticket.raise_if_aborted()
+            assert await ask(there.open_request, "open") is None
+
+    asyncio.run(scenario())
