@@ -312,6 +312,24 @@ def test_one_tenant_cannot_fill_the_queue_and_a_deadline_frees_its_place(rig):
     rig.assert_idle()
 
 
+def test_a_full_queue_sheds_the_newest_request_of_lower_priority(rig):
+    with rig.serving(queued_requests=4) as http, ExitStack() as stack:
+        with rig.paused():
+            posted = []
+            for priority in (0, 0, 1):
+                short = rig.posted(n=1, max_tokens=2, stream=False, priority=priority)
+                posted.append(stack.enter_context(short))
+                rig.records(len(posted), "running")
+            assert error_of(complete(http), 503)["code"] == "queue_full"
+            assert error_of(complete(http, priority=1001), 400)["param"] == "priority"
+            posted.append(stack.enter_context(rig.posted(n=1, max_tokens=2, priority=1)))
+            shed = posted.pop(1).getresponse()
+            assert (shed.status, b"higher priority" in shed.read()) == (503, True)
+        assert [each.getresponse().status for each in posted] == [200] * 3
+    rig.run(rig.gateway.drained(200))
+    rig.assert_idle()
+
+
 def test_slow_uploads_hold_only_their_tenants_share_of_what_has_come(rig):
     large = {"ignored": "x" * 70_000}
     with rig.serving(upload_bytes=400_000) as http, ExitStack() as stack:

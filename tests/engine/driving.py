@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from kvgrove.engine.loading import load_engine
-from kvgrove.protocol import Caching, EngineSettings, Finish, Sampling, Submit
+from kvgrove.protocol import Caching, EngineSettings, Finish, Sampling, Submit, Urgency
 
 
 @dataclass
@@ -24,13 +24,13 @@ class Driver:
         self.replies = {}
         self._ids = count()
 
-    def submit(self, prompt, tenant="a", caching=None, **sampling):
+    def submit(self, prompt, tenant="a", caching=None, urgency=None, **sampling):
         sequence_id = next(self._ids)
         sampling = Sampling(**{"max_tokens": 8, "temperature": 0.0, **sampling})
         self.replies[sequence_id] = Reply()
-        self.engine.submit(
-            Submit(sequence_id, tenant, list(prompt), sampling, caching or Caching())
-        )
+        caching, urgency = caching or Caching(), urgency or Urgency()
+        submit = Submit(sequence_id, tenant, list(prompt), sampling, caching, urgency=urgency)
+        self.engine.submit(submit)
         return sequence_id
 
     def step(self):

@@ -1,3 +1,4 @@
+import itertools
 from random import Random
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 from kvgrove.errors import StartError
 from kvgrove.kernels import selection
+from kvgrove.protocol import Urgency
 from kvgrove_radix.node import OPERATOR
 from tests.engine.driving import Driver
 from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE, make_model
@@ -162,3 +164,15 @@ def test_without_native_kernels_auto_falls_back_and_says_so(tmp_path, monkeypatc
     info = Driver(make_model(tmp_path, dtype=torch.bfloat16)).engine.info
     assert (info.kernels, info.dtype) == ("reference", "float32")
     assert "C++ compiler" in info.notes[0]
+
+
+def test_a_request_that_cannot_meet_its_deadline_is_refused_before_anything_runs(tiny_model):
+    driver = Driver(tiny_model, max_num_batched_tokens=16)
+    ticks = itertools.count()
+    driver.engine._clock = lambda: next(ticks)  # so a step takes a second or more
+    driver.one(range(3, 203))
+    late, in_time = (Urgency(deadline_seconds=seconds) for seconds in (2, 500))
+    refused = driver.one(range(4, 204), urgency=late).finish
+    assert (refused.reason, refused.forward_tokens) == ("too_late", 0)
+    assert driver.one(range(3, 203), urgency=late).finish.reason == "length", "it is cached"
+    assert driver.one(range(4, 204), urgency=in_time).finish.reason == "length"

@@ -90,6 +90,7 @@ class CacheReport(Struct, kw_only=True):
     steps: int
     forward_tokens: int
     preemptions: int
+    target_itl_ms: float | None = None
     published: PublishedCache
     tenants: dict[str, NamedTenantCache]
 
@@ -105,7 +106,8 @@ async def cache_report(
         each: CacheBounds(fleet.info, cache.page_tokens, fleet.rules_of(each))
         for each in ("", *owners)
     }
-    return await asyncio.to_thread(_report, await cache.stats(), bounds, *values, only_name)
+    report = await asyncio.to_thread(_report, await cache.stats(), bounds, *values, only_name)
+    return structs.replace(report, target_itl_ms=fleet.info.target_itl_ms)
 
 
 def _report(

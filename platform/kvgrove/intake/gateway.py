@@ -19,7 +19,7 @@ from kvgrove.intake.lanes import Lanes
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.metrics import Metrics
 from kvgrove.intake.preparation import PreparedRequest, prepare, render
-from kvgrove.intake.queue import Queue
+from kvgrove.intake.queue import Place, Queue
 from kvgrove.intake.records import RecordBook, RequestRecord
 from kvgrove.intake.refusal import Cause, Refusal
 from kvgrove.intake.rejections import count_rejection
@@ -34,12 +34,13 @@ from kvgrove.intake.watching import Watch, Watcher
 from kvgrove.intake.what_if.recorder import TraceRecorder
 from kvgrove.intake.what_if.simulator import Simulator
 from kvgrove.prompts.renderer import Renderer
-from kvgrove.protocol import ModelInfo, Stats
+from kvgrove.protocol import ModelInfo, Stats, Urgency
 from kvgrove.settings import Settings
 from kvgrove_tenants.peers.exchange import Peers
 from kvgrove_tenants.quotas.book import Quotas
 from kvgrove_tenants.quotas.claim import end_user_hash
 from kvgrove_tenants.store import TenantStore
+from kvgrove_tenants.terms import MAX_PRIORITY
 from kvgrove_tenants.usage.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -167,7 +168,8 @@ class Gateway:
         caller = standing.require()
         if declared_bytes > self.limits.small_body_bytes:
             # A small body is cheap to check, and so hears first of its own faults and its quota.
-            self._queue.check_room(caller.tenant_id, 1, 1)
+            best = Urgency(caller.terms.priority, MAX_PRIORITY)
+            self._queue.check_room(Place(caller.tenant_id, best, 1, 1, lambda refusal: None))
         upload = Upload(self._uploads, caller.tenant_id, declared_bytes)
         on_abort = partial(count_rejection, self.metrics)
         ticket = self.tickets[request_id] = Ticket(
@@ -257,7 +259,10 @@ class Gateway:
             choices = len(prepared.prompts) * prepared.choices_per_prompt
             # Text that the template does not print, such as old reasoning, is held too.
             tokens = max(prepared.submitted_tokens, body_bytes // _HELD_BYTES_PER_TOKEN)
-            leave_queue = self._queue.enter(caller.tenant_id, choices, tokens)
+            urgency = Urgency(caller.terms.priority, prepared.priority, ticket.left_seconds)
+            self._queue.enter(
+                place := Place(caller.tenant_id, urgency, choices, tokens, ticket.abort)
+            )
         except Refusal:
             reservation.withdraw()
             raise
@@ -280,7 +285,7 @@ class Gateway:
             prepare_ms=(time.monotonic() - ticket.received_at) * 1000,
             reservation=reservation,
             rates=self.quotas.rates(caller, end_user),
-            leave_queue=leave_queue,
+            leave_queue=partial(self._queue.leave, place),
             quotas=self.quotas,
             ledger=self.ledger,
             metrics=self.metrics,
@@ -290,7 +295,9 @@ class Gateway:
         self.records.add(caller.tenant_id, record)
         for watch in watches:
             watch.admitted(record)
-        generation = Generation(fleet, prepared, account, caches_prompts=self.caches_prompts)
+        generation = Generation(
+            fleet, prepared, account, urgency, caches_prompts=self.caches_prompts
+        )
         ticket.generation = self._unsettled[ticket.id] = generation
         return generation
 

@@ -12,7 +12,7 @@ from kvgrove.intake.preparation import PreparedPrompt, PreparedRequest
 from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Cause, Refusal, TooLong
 from kvgrove.prompts.replies.parser import CallDelta
-from kvgrove.protocol import Finish, Output
+from kvgrove.protocol import Finish, Output, Urgency
 
 __all__ = ["CallDelta", "Delta", "Generation"]
 
@@ -27,6 +27,7 @@ class Generation:
         fleet: Fleet,
         prepared: PreparedRequest,
         account: Account,
+        urgency: Urgency,
         *,
         caches_prompts: bool,
     ) -> None:
@@ -56,6 +57,7 @@ class Generation:
                     sampling=sampling,
                     continues_prompt=prompt.conversation is None,
                     choice=choice,
+                    urgency=urgency,
                     route=prompt.route,
                     sink=partial(self._receive, index),
                 )
@@ -180,6 +182,12 @@ class Generation:
                 param,
                 tokens,
                 most_tokens,
+            )
+        if finish.reason == "too_late":
+            return Refusal(
+                Cause.DEADLINE,
+                f"The request cannot meet its deadline: its first token would take {finish.error}. "
+                "Allow more time, or try again when the server is less busy.",
             )
         if finish.reason == "too_complex":
             problem = f"The schema is too complex to enforce: {finish.error}. Simplify it."

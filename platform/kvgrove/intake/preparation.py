@@ -45,6 +45,7 @@ class PreparedRequest(Struct, frozen=True, kw_only=True):
     prompt_param: str
     submitted_tokens: int  # the size of what the worker is sent: each choice carries its prompt
     clamped_to_tokens: int | None  # the lowest limit put in place of the client's `max_tokens`
+    priority: int = 0
 
     @property
     def choices_per_prompt(self) -> int:
@@ -109,6 +110,7 @@ def prepare(
         prompt_param=param,
         submitted_tokens=submitted_tokens,
         clamped_to_tokens=min(clamps, default=None),
+        priority=request.priority,
     )
 
 

@@ -55,6 +55,10 @@ class Ticket:
             return self.generation.stopped
         return self._closed or self._failure is not None
 
+    @property
+    def left_seconds(self) -> float:
+        return self.received_at + self.deadline_seconds - time.monotonic()
+
     def note_purge(self, session_id: str) -> None:
         """Without an id, all of its tenant's cache was purged. Too many count as that too."""
         is_full = len(self.purges) >= _REMEMBERED_PURGES
@@ -69,7 +73,7 @@ class Ticket:
         self.deadline_seconds = seconds
         if self._deadline_timer is not None:
             self._deadline_timer.cancel()
-        if (left_seconds := self.received_at + seconds - time.monotonic()) > 0:
+        if (left_seconds := self.left_seconds) > 0:
             self._deadline_timer = asyncio.get_running_loop().call_later(left_seconds, self._expire)
         else:
             self._expire()
