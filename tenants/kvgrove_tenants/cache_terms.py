@@ -19,6 +19,8 @@ CACHE_FIELDS = (
     "session_ttl_seconds",
     "max_sessions",
     "max_lease_seconds",
+    "cache_max_tier_tokens",
+    "persist_cache",
 )
 SETTINGS = ("policy", "max_pinned_fraction", "session_branches")
 

@@ -11,8 +11,10 @@ from weakref import WeakValueDictionary
 from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncSession
 
+from kvgrove_tenants import cache_purges
 from kvgrove_tenants.admin_keys import scopes_of
 from kvgrove_tenants.audit import EVERYTHING
+from kvgrove_tenants.cache_purges import CachePurgeRow, Purges
 from kvgrove_tenants.cache_terms import cache_values, settings_of
 from kvgrove_tenants.cache_versions import last_version
 from kvgrove_tenants.callers import Admin, Caller
@@ -42,6 +44,7 @@ class _Tenant:
     wrapped_data_key: bytes
     plan: _Plan
     cache_values: Values
+    purges: Purges
     digests: list[str] = field(default_factory=list)
 
 
@@ -145,6 +148,11 @@ class Directory:
         tenant = self._tenants.get(tenant_id)
         return None if tenant is None else _cache_values_of(tenant)
 
+    def disk_secrets(self, tenant_id: str) -> tuple[bytes, Purges]:
+        """The key of a known tenant's cache on disk, and its purges. May raise StoreError."""
+        tenant = self._tenants[tenant_id]
+        return self._vault.derive(tenant.id, tenant.wrapped_data_key, "cache"), tenant.purges
+
     def all_cache_values(self) -> dict[str, CacheValues]:
         """By tenant id."""
         return {tenant.id: _cache_values_of(tenant) for tenant in self._tenants.values()}
@@ -189,13 +197,13 @@ class Directory:
             self._holders.pop(digest, None)
 
         kept_keys = self._keys_to_keep(dropped, rows.tenants)
-        for tenant_id, name, own_json, stored_key, plan_id, plan_json in rows.tenants:
+        for tenant_id, name, own_json, stored_key, plan_id, plan_json, *purges in rows.tenants:
             wrapped = kept_keys.get(tenant_id, stored_key)
             if (plan := self._plans.get(plan_id)) is None:
                 plan_json = plan_json or "{}"
                 plan = self._plans[plan_id] = _Plan(plan_json, cache_values(plan_json))
             self._tenants[tenant_id] = _Tenant(
-                tenant_id, name, own_json, wrapped, plan, cache_values(own_json)
+                tenant_id, name, own_json, wrapped, plan, cache_values(own_json), Purges(*purges)
             )
         on_edited_plans = self._edit_plans(rows.plans)
         for key in rows.keys:
@@ -270,10 +278,10 @@ async def _read(session: AsyncSession, ids: set[str] | None) -> _Rows:
     tenant, plan, admin = TenantRow, PlanRow, AdminKeyRow
     tenants = select(
         tenant.id, tenant.name, tenant.own_json, tenant.wrapped_data_key, plan.id, plan.own_json
-    )
+    ).add_columns(*cache_purges.COLUMNS)
     return _Rows(
         ids,
-        await rows(tenants.select_from(tenant).outerjoin(plan), tenant.id),
+        await rows(tenants.select_from(tenant).outerjoin(plan).outerjoin(CachePurgeRow), tenant.id),
         await rows(select(TenantKeyRow.__table__), TenantKeyRow.tenant_id),
         await rows(select(plan.id, plan.own_json), plan.id),
         await rows(select(admin.id, admin.name, admin.digest, admin.scopes_json), admin.id),

@@ -24,6 +24,7 @@ LIMITS = frozenset(
         "cache_max_tokens",
         "cache_max_pinned_tokens",
         "cache_max_idle_seconds",
+        "cache_max_tier_tokens",
     }
 )
 MAX_METADATA_BYTES = 16384

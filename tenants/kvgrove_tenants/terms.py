@@ -42,6 +42,8 @@ class Terms(Quota, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cache_max_tokens: Count | None = None
     cache_max_pinned_tokens: Count | None = None
     cache_max_idle_seconds: Seconds | None = None  # for entries that nothing leases
+    cache_max_tier_tokens: Count | None = None  # in host memory, and again on disk
+    persist_cache: bool = False
     session_ttl_seconds: Seconds = 1200.0
     max_sessions: Annotated[int, Meta(ge=0, le=100_000)] = 1000
     # The longest that a client may ask for, by a cache marker or by extending a session.

@@ -11,7 +11,7 @@ class SlowWorker:
     def __init__(self):
         self.asked, self.may_answer = [], asyncio.Event()
 
-    def configure(self, rules):
+    def configure(self, rules, tiers):
         pass
 
     def rules_of(self, tenant_id):

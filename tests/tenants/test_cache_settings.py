@@ -34,7 +34,9 @@ def start(start_gateway, database_url):
                 ("capacity_tokens", "max_model_len", "context_tokens"), pool_tokens
             )
             info = SimpleNamespace(**sizes)
-            cache.attach(SimpleNamespace(info=info, alive=True, configure=sent.append))
+            fleet = SimpleNamespace(info=info, rules_of=lambda tenant_id: sent[-1])
+            fleet.configure = lambda rules, tiers: sent.append(rules)
+            cache.attach(fleet)
         return SimpleNamespace(**vars(store), directory=auth.directory, control=cache, sent=sent)
 
     return start

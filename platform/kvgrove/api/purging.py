@@ -13,6 +13,8 @@ async def purge_own(request: HttpRequest, session_id: str) -> Purged:
     gateway, tenant_id = gateway_of(request), caller_of(request).tenant_id
     if session_id:
         await gateway.cache.session(tenant_id, session_id)
+    name = caller_of(request).tenant_name
+    await gateway.cache.tiers.record_purge(None, tenant_id, name, session_id)
     return Purged(await gateway.everywhere.purge(tenant_id, session_id, asker=tenant_id))
 
 
@@ -24,6 +26,5 @@ async def purge_as_admin(request: HttpRequest, tenant_name: str, session_id: str
     if tenant_id and session_id:
         await gateway.cache.session(tenant_id, session_id)
     # The log comes first: while the database is down, no admin change goes unrecorded.
-    details = {"tenant": tenant_name or None, "session_id": session_id or None}
-    await gateway.store.audit(admin_of(request), "cache.purge", tenant_name or "cache", details)
+    await gateway.cache.tiers.record_purge(admin_of(request), tenant_id, tenant_name, session_id)
     return Purged(await gateway.everywhere.purge(tenant_id, session_id))

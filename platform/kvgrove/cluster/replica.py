@@ -9,11 +9,11 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from kvgrove.cluster.client import WorkerClient
+from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
 from kvgrove.cluster.link import Launcher
 from kvgrove.cluster.totals import Tally
 from kvgrove.errors import StartError
-from kvgrove.protocol import EngineSettings, ModelInfo, Purge, Purged
+from kvgrove.protocol import Answer, EngineSettings, Flush, ModelInfo, Purge, Purged
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ Order = Literal["serve", "drain", "restart", "retire"]
 # The waits before restarts that follow each other. A worker that has lasted resets them.
 BACKOFF_SECONDS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
 _LASTING_SECONDS = 10
+_FLUSH_SECONDS = 10
 
 
 class Replica:
@@ -143,7 +144,15 @@ class Replica:
         if self.order == "retire":
             forgetting = client.ask(lambda id_: Purge(id_, self.tenant_id, forget=True), Purged)
             await asyncio.gather(forgetting, return_exceptions=True)
+        await self.flush()
         await client.kill()
+
+    async def flush(self) -> None:
+        """Let the worker finish its writes to disk, and its erasing."""
+        if self._settings.disk_cache_gb and (client := self.connected) is not None:
+            with suppress(TimeoutError, WorkerUnavailable):
+                async with asyncio.timeout(_FLUSH_SECONDS):
+                    await client.ask(lambda id_: Flush(id_, _FLUSH_SECONDS), Answer)
 
     async def _back_off(self, seconds: float) -> None:
         """An order cuts it short."""

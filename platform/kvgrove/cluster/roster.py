@@ -20,6 +20,7 @@ from kvgrove.protocol import (
     Purge,
     Report,
     Stats,
+    TierTerms,
 )
 from kvgrove_radix.node import OPERATOR
 from kvgrove_radix.rules import Rules
@@ -58,6 +59,7 @@ class Roster:
         self._dedicated: dict[str, Replica] = {}  # by tenant id, with those that are retiring
         self._departed: list[Stats] = []
         self._rules = Rules(settings.eviction_policy)
+        self._tier_terms: dict[str, TierTerms] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._supervising = False
         self._changed = asyncio.Event()
@@ -99,6 +101,7 @@ class Roster:
             task.cancel()
         replicas = self.replicas
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*(each.flush() for each in replicas))
         clients = [each.client for each in replicas if each.client is not None]
         await asyncio.gather(*(client.close() for client in clients))
 
@@ -128,9 +131,9 @@ class Roster:
             return self.replicas
         return [*self.shared, *filter(None, [self._dedicated.get(tenant_id)])]
 
-    def configure(self, rules: Rules) -> None:
+    def configure(self, rules: Rules, tiers: dict[str, TierTerms] | None = None) -> None:
         """The rules hold for all that is sent afterwards, and for workers yet to start."""
-        self._rules = rules
+        self._rules, self._tier_terms = rules, tiers or {}
         shared_rules = self.rules_of("")
         for replica in self.replicas:
             own = self.rules_of(replica.tenant_id) if replica.tenant_id else shared_rules
@@ -251,8 +254,11 @@ class Roster:
             replica.client.tell(lambda query_id: Purge(query_id, tenant_id, forget=True))
 
     def _configure(self, replica: Replica, rules: Rules) -> None:
+        """A worker gets the keys of only the tenants that it serves."""
         if replica.client is not None:
-            replica.client.tell(lambda query_id: Configure(query_id, rules))
+            tiers = {k: v for k, v in self._tier_terms.items() if self.is_home(replica, k)}
+            names = [each.name for each in self.replicas] if replica is self.shared[0] else []
+            replica.client.tell(lambda query_id: Configure(query_id, rules, tiers, names))
 
     def _wait_seconds(self) -> float:
         return WAIT_SECONDS + 2 * max(replica.load_seconds for replica in self.shared)

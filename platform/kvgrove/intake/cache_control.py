@@ -15,6 +15,7 @@ from kvgrove.intake.context_limit import ContextLimit
 from kvgrove.intake.preparation import PreparedRequest, too_long
 from kvgrove.intake.refusal import Cause, Refusal, shown
 from kvgrove.intake.ticket import Ticket
+from kvgrove.intake.tier_control import TierControl
 from kvgrove.intake.watching import Watcher
 from kvgrove.protocol import Stats
 from kvgrove.settings import Settings, Source
@@ -84,6 +85,8 @@ class CacheControl:
         self._timer: asyncio.TimerHandle | None = None
         self._listings: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._settings = self.settings().values
+        self.tiers = TierControl(store, directory, self._startup.disk_cache_gb > 0)
+        self.tiers.update(directory.tenant_names())
         self._update_shares(directory.tenant_names())
         self._update_isolation(directory.tenant_names())
         directory.on_cache_change = self._follow
@@ -229,6 +232,7 @@ class CacheControl:
 
     def _follow(self, tenant_ids: Collection[str], new_ids: Collection[str]) -> None:
         changed, moved = self._update_shares(tenant_ids), self._update_isolation(tenant_ids)
+        changed |= self.tiers.update(tenant_ids)
         settings, self._settings = self._settings, self.settings().values
         if not changed and not moved and settings == self._settings:
             return
@@ -282,7 +286,7 @@ class CacheControl:
         if self._timer is not None:
             self._timer.cancel()
         self._timer, self._newcomers = None, set()
-        self.fleet.configure(self.rules)
+        self.fleet.configure(self.rules, dict(self.tiers.terms))
         for tenant_id, bounds in self._bounds.items():
             bounds.configure(self.fleet.rules_of(tenant_id))
 

@@ -12,7 +12,7 @@ from kvgrove.intake.cache_bounds import CacheBounds
 from kvgrove.intake.cache_control import CacheControl, SettingSource, Sourced
 from kvgrove.intake.cache_metrics import PUBLISHED
 from kvgrove.intake.miss_report import MissCause, MissReport, Repeats
-from kvgrove.protocol import Stats
+from kvgrove.protocol import Stats, TierReport
 from kvgrove_radix.node import OPERATOR
 from kvgrove_radix.report import TenantReport
 from kvgrove_tenants.cache_terms import CACHE_FIELDS
@@ -49,6 +49,9 @@ class TenantCache(_Occupancy, kw_only=True):
     hit_tokens: int
     hit_rate: float
     expired_tokens: int
+    host_tokens: int
+    disk_tokens: int
+    restored_tokens: int
 
     weight: float
     cache_reserved_tokens: int
@@ -58,6 +61,8 @@ class TenantCache(_Occupancy, kw_only=True):
     session_ttl_seconds: float
     max_sessions: int
     max_lease_seconds: float
+    cache_max_tier_tokens: int | None
+    persist_cache: bool
 
 
 class NamedTenantCache(TenantCache, kw_only=True):
@@ -91,6 +96,7 @@ class CacheReport(Struct, kw_only=True):
     forward_tokens: int
     preemptions: int
     target_itl_ms: float | None = None
+    tiers: dict[str, TierReport]
     published: PublishedCache
     tenants: dict[str, NamedTenantCache]
 

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disa
 from kvgrove.intake.cache_metrics import CacheMetrics
 from kvgrove.intake.records import Timings
 from kvgrove.intake.refusal import Refusal
+from kvgrove.intake.tier_metrics import TierMetrics
 from kvgrove.protocol import Stats
 from kvgrove_tenants.usage.entry import Outcome, UsageEntry
 
@@ -48,6 +49,7 @@ class Metrics:
         self._engine_query: asyncio.Task[None] | None = None
 
         self._cache = CacheMetrics(self.registry, OTHER_TENANTS)
+        self._tiers = TierMetrics(self.registry)
         self._rejections = self._counter("request_rejections", "Requests not served.", "cause")
         self._requests = self._counter("requests", "Admitted requests that ended.", "outcome")
         for cause in REJECTION_CAUSES:
@@ -126,6 +128,7 @@ class Metrics:
         with suppress(Refusal):  # the model is loading, or the engine has stopped
             stats = await ask()
             self._cache.update(stats.tenants)
+            self._tiers.update(stats.tiers)
             self._running.set(stats.running_sequences)
             self._waiting.set(stats.waiting_sequences)
             self._kv_held.set(stats.held_tokens / stats.capacity_tokens)

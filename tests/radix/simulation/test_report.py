@@ -86,7 +86,8 @@ def test_what_a_server_would_refuse_is_noted():
 
 
 def test_a_setting_has_the_fields_that_patch_has():
-    assert {*TenantSetting.__struct_fields__, "max_lease_seconds"} == set(CACHE_FIELDS)
+    beyond_the_pool = ("max_lease_seconds", "cache_max_tier_tokens", "persist_cache")
+    assert {*TenantSetting.__struct_fields__, *beyond_the_pool} == set(CACHE_FIELDS)
     assert set(Setting.__struct_fields__) == {*SETTINGS, "tenants"}
 
 

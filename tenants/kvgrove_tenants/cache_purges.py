@@ -1,0 +1,80 @@
+"""What a worker's disk must hear of purges, even if it was offline when they were made."""
+
+import uuid
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from sqlalchemy import BigInteger, ForeignKey, LargeBinary, String, select
+from sqlalchemy.orm import Mapped, mapped_column
+
+from kvgrove_tenants.audit import EVERYTHING, AuditLog
+from kvgrove_tenants.callers import Admin
+from kvgrove_tenants.tables import InstallationRow, Row, TenantRow
+
+# The actor of a purge that a tenant makes itself.
+THE_TENANT = Admin("the tenant", frozenset())
+REMEMBERED_SESSIONS = 256
+_MARK_BYTES = 8
+_GENERATION = "cache_generation"  # in `installation`: that of the last purge of all tenants
+
+
+class CachePurgeRow(Row):
+    __tablename__ = "cache_purges"
+
+    tenant_id: Mapped[str] = mapped_column(
+        String(32), ForeignKey("tenants.id", ondelete="CASCADE"), primary_key=True
+    )
+    # Random, not counted: after a restore from backup, a count would come round again.
+    generation: Mapped[str] = mapped_column(String(32))
+    closes: Mapped[int] = mapped_column(BigInteger)
+    closed_sessions: Mapped[bytes] = mapped_column(LargeBinary)  # the latest marks, oldest first
+
+
+class Purges(NamedTuple):
+    """One tenant's, as `COLUMNS` reads them. Each is None until there has been one."""
+
+    generation_of_all: str | None
+    generation: str | None
+    closes: int | None
+    closed_sessions: bytes | None
+
+    @property
+    def marks(self) -> tuple[bytes, ...]:
+        marks = self.closed_sessions or b""
+        return tuple(marks[at : at + _MARK_BYTES] for at in range(0, len(marks), _MARK_BYTES))
+
+
+COLUMNS = (
+    select(InstallationRow.value).filter_by(name=_GENERATION).scalar_subquery(),
+    CachePurgeRow.generation,
+    CachePurgeRow.closes,
+    CachePurgeRow.closed_sessions,
+)
+
+
+async def record_purge(
+    log: AuditLog,
+    admin: Admin,
+    tenant_id: str | None,
+    details: Mapping[str, str | None],
+    session_mark: bytes = b"",
+) -> None:
+    """Of all tenants, of one, or of one of its sessions. `details` go to the audit log."""
+    async with log.change(admin) as change:
+        session = change.session
+        if tenant_id is None:
+            await session.merge(InstallationRow(name=_GENERATION, value=uuid.uuid4().hex))
+        elif await session.get(TenantRow, tenant_id) is None:
+            return
+        else:
+            row = await session.get(CachePurgeRow, tenant_id) or CachePurgeRow(
+                tenant_id=tenant_id, generation="", closes=0, closed_sessions=b""
+            )
+            if session_mark:
+                marks = row.closed_sessions + session_mark
+                row.closed_sessions = marks[-REMEMBERED_SESSIONS * _MARK_BYTES :]
+                row.closes += 1
+            else:
+                row.generation, row.closed_sessions = uuid.uuid4().hex, b""
+            session.add(row)
+        change.note("cache.purge", details["tenant"] or "cache", details, tenant_id or EVERYTHING)
