@@ -17,10 +17,13 @@ GPU_PYTEST = HF_HUB_OFFLINE=1 NVIDIA_TF32_OVERRIDE=0 \
 GPU_TESTS := tests/gpu --ignore tests/gpu/exclusive tests/engine/test_sampler.py \
 	tests/kernels/test_backends.py tests/kernels/test_triton_attention.py tests/kernels/test_fp8.py
 
-.PHONY: serve test lint acceptance bench gpu-check
+.PHONY: serve demo test lint acceptance bench gpu-check
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/kvgrove serve $(if $(MODEL),"$(MODEL)") $(ARGS)
+
+demo: $(VENV)/.installed
+	@exec $(BIN)/kvgrove demo $(if $(MODEL),"$(MODEL)") $(ARGS)
 
 test: $(VENV)/.tools
 	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup $(ARGS)

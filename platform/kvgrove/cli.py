@@ -20,6 +20,7 @@ from kvgrove.settings import (
 )
 
 _OTHER_COMMANDS = {
+    "demo": ("kvgrove.demo.cli", "Serve example tenants, to see the console at work."),
     "tenant": ("kvgrove.commands.tenant", "Manage the tenants of a running server."),
     "key": ("kvgrove.commands.key", "Manage tenants' keys and admin keys."),
     "warmup": ("kvgrove.commands.warmup", "Compute a file's prompts on a running server."),

@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 
 from kvgrove_radix.leases import PinRefusal
 from kvgrove_radix.node import Namespace
+from kvgrove_radix.outline import Outline
 from kvgrove_radix.removals import Loss
 from kvgrove_radix.report import SessionReport, TenantReport
 from kvgrove_radix.rules import Rules
@@ -230,6 +231,15 @@ class Sessions(Answer, frozen=True):
     sessions: list[SessionReport]  # after an extension, and before a close
 
 
+class OutlineQuery(Query, frozen=True):
+    tenant_id: str | None  # the only owner to list
+    most_nodes: int
+
+
+class Outlined(Answer, frozen=True):
+    outline: Outline
+
+
 class Purged(Answer, frozen=True):
     tokens: int
 
@@ -378,8 +388,16 @@ class Stats(Answer, frozen=True, kw_only=True):
 
 
 AnyQuery = (
-    StatsQuery | Flush | CacheQuery | Configure | Unpin | Purge | SessionsQuery | SessionQuery
+    StatsQuery
+    | Flush
+    | CacheQuery
+    | Configure
+    | Unpin
+    | Purge
+    | SessionsQuery
+    | SessionQuery
+    | OutlineQuery
 )
-AnyAnswer = Answer | Stats | CacheAnswer | Sessions | Purged
+AnyAnswer = Answer | Stats | CacheAnswer | Sessions | Purged | Outlined
 Command = Submit | Cancel | PagesQuery | AnyQuery
 Event = Ready | Failed | Pulse | Output | Report | Pages | AnyAnswer

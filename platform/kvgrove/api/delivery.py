@@ -24,7 +24,6 @@ from kvgrove.intake.generation import Delta, Generation
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
-from kvgrove.intake.rejections import count_rejection
 from kvgrove.intake.request import InferenceRequest
 from kvgrove.intake.ticket import Ticket
 from kvgrove.intake.validation import check_count, check_deadline
@@ -176,7 +175,7 @@ class Exchange:
         if reply.streamed:
             stream = _EventStream(generation, self._send, self.gateway.limits, keep_alive)
             if failure := await stream.run(reply, headers, conclude):
-                count_rejection(self.gateway.metrics, failure)
+                self.gateway.rejections.count(account.caller.tenant_id, failure)
             return
         choices = await generation.whole_choices()
         usage = generation.usage()

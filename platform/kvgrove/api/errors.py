@@ -14,7 +14,6 @@ from kvgrove.api.rate_headers import rate_headers, retry_headers
 from kvgrove.api.receiving import discard_body, has_unread_body
 from kvgrove.api.unsupported_routes import unsupported_api
 from kvgrove.intake.refusal import Cause, Refusal, TooLong, shown
-from kvgrove.intake.rejections import count_rejection
 from kvgrove_tenants.errors import InvalidName, NameTaken, StoreError
 from kvgrove_tenants.refusals import Conflict, InvalidField, NotFound, RetryDiffers, ScopeLacking
 
@@ -139,7 +138,8 @@ def error_response(request: HttpRequest, error: Exception) -> Response[bytes]:
     # Of the operator's calls and the probes, only those with a bad key are rejected requests.
     for_tenants = request.scope["path"].startswith("/v1/")
     if for_tenants or status in (401, 403):
-        count_rejection(gateway_of(request).metrics, refusal)
+        caller = request.scope["state"].get("caller")
+        gateway_of(request).rejections.count(caller.tenant_id if caller else "", refusal)
     # Its frames hold the prompt, in a cycle that only a full collection would free.
     refusal.__traceback__ = None
     lingers = refusal.cause is not Cause.STALLED and has_unread_body(request)

@@ -83,7 +83,7 @@ def _any_value(kind: type) -> Json:
 def _operations(app: Litestar) -> Iterator[tuple[HTTPRoute, str, HTTPRouteHandler]]:
     for route in app.routes:
         if isinstance(route, HTTPRoute):
-            for handler in route.route_handlers:
+            for handler in filter(HTTPRouteHandler.resolve_include_in_schema, route.route_handlers):
                 for method in sorted(set(handler.http_methods) - {"HEAD", "OPTIONS"}):
                     yield route, method.lower(), handler
 

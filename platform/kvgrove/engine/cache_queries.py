@@ -10,6 +10,8 @@ from kvgrove.protocol import (
     CacheQuery,
     Configure,
     Flush,
+    Outlined,
+    OutlineQuery,
     Purge,
     Purged,
     SessionQuery,
@@ -18,13 +20,21 @@ from kvgrove.protocol import (
     Unpin,
 )
 from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.outline import outline
 from kvgrove_radix.report import SessionReport, session_report
 from kvgrove_radix.tokens import as_tokens
 
 
 def answer(
     cache: PrefixCache,
-    query: CacheQuery | Configure | Flush | Unpin | Purge | SessionsQuery | SessionQuery,
+    query: CacheQuery
+    | Configure
+    | Flush
+    | Unpin
+    | Purge
+    | SessionsQuery
+    | SessionQuery
+    | OutlineQuery,
 ) -> AnyAnswer:
     match query:
         case CacheQuery(query_id, namespace, prompt):
@@ -45,6 +55,8 @@ def answer(
             return Sessions(query_id, [session_report(cache, sessions[each]) for each in ids])
         case SessionQuery():
             return Sessions(query.query_id, _act_on_session(cache, query))
+        case OutlineQuery(query_id, tenant_id, most_nodes):
+            return Outlined(query_id, outline(cache, tenant_id, most_nodes))
     return Answer(query.query_id)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from kvgrove.intake import records
 from kvgrove.intake.metrics import Metrics
+from kvgrove.intake.recent import RecentTraffic
 from kvgrove.intake.records import CacheUse, RequestRecord
 from kvgrove.intake.refusal import CANCELLING_CAUSES, Cause, Refusal
 from kvgrove.intake.standing import Standing
@@ -61,6 +62,7 @@ class Account:
     quotas: Quotas
     ledger: Ledger
     metrics: Metrics
+    recent: RecentTraffic
     watches: Sequence[Watch]
     on_settled: Callable[[], None]
     settled: bool = field(default=False, init=False)
@@ -131,6 +133,7 @@ class Account:
         self.on_settled()
         for watch in self.watches:
             watch.settled(finishes, [choice.output for choice in self._choices])
+        self.recent.finished(entry.tenant_id, record)  # which now has the reason for a miss
 
     def _follow_limits(self) -> None:
         caller = self.standing.current()

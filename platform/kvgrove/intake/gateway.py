@@ -20,9 +20,10 @@ from kvgrove.intake.limits import Limits
 from kvgrove.intake.metrics import Metrics
 from kvgrove.intake.preparation import PreparedRequest, prepare, render
 from kvgrove.intake.queue import Place, Queue
+from kvgrove.intake.recent import RecentTraffic
 from kvgrove.intake.records import RecordBook, RequestRecord
 from kvgrove.intake.refusal import Cause, Refusal
-from kvgrove.intake.rejections import count_rejection
+from kvgrove.intake.rejections import Rejections
 from kvgrove.intake.request import InferenceRequest
 from kvgrove.intake.reserving import reserve
 from kvgrove.intake.served_names import ServedNames
@@ -69,6 +70,8 @@ class Gateway:
         self.authenticator = authenticator
         self.ledger = ledger
         self.metrics = Metrics()
+        self.recent = RecentTraffic()
+        self.rejections = Rejections(self.metrics, self.recent)
         self.quotas = Quotas(ledger)
         self.limits = limits or Limits()
         self.names = ServedNames(served_model_names, self.limits.model_name_chars)
@@ -171,7 +174,7 @@ class Gateway:
             best = Urgency(caller.terms.priority, MAX_PRIORITY)
             self._queue.check_room(Place(caller.tenant_id, best, 1, 1, lambda refusal: None))
         upload = Upload(self._uploads, caller.tenant_id, declared_bytes)
-        on_abort = partial(count_rejection, self.metrics)
+        on_abort = partial(self.rejections.count, caller.tenant_id)
         ticket = self.tickets[request_id] = Ticket(
             request_id, standing, received_at, upload, on_abort
         )
@@ -289,6 +292,7 @@ class Gateway:
             quotas=self.quotas,
             ledger=self.ledger,
             metrics=self.metrics,
+            recent=self.recent,
             watches=watches,
             on_settled=partial(self._settled, ticket.id),
         )

@@ -1,6 +1,7 @@
 """Counts each refusal once, under one of the few causes that the metrics know."""
 
 from kvgrove.intake.metrics import Metrics
+from kvgrove.intake.recent import RecentTraffic
 from kvgrove.intake.refusal import CANCELLING_CAUSES, Cause, Refusal
 
 _COUNTED_AS = {
@@ -23,7 +24,15 @@ _COUNTED_AS = {
 }
 
 
-def count_rejection(metrics: Metrics, refusal: Refusal) -> None:
-    if not refusal.counted:
-        refusal.counted = True
-        metrics.rejected(_COUNTED_AS.get(refusal.cause, "invalid"))
+class Rejections:
+    def __init__(self, metrics: Metrics, recent: RecentTraffic) -> None:
+        self._metrics = metrics
+        self._recent = recent
+
+    def count(self, tenant_id: str, refusal: Refusal) -> None:
+        """`tenant_id` is empty if the key was not accepted."""
+        if not refusal.counted:
+            refusal.counted = True
+            cause = _COUNTED_AS.get(refusal.cause, "invalid")
+            self._metrics.rejected(cause)
+            self._recent.rejected(tenant_id, cause)

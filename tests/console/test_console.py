@@ -1,0 +1,174 @@
+"""The console in a real browser, worked by keyboard."""
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from tests.api.calls import bearer, complete, error_of, ok, token_ids
+from tests.console.browsing import card, chromium, console, press, sign_in, visit
+from tests.serving import serve
+
+# Markup, and what a path, a query or an address's fragment would misread.
+NAME = """<img src=x onerror=alert(1)> & "co" #?%41+é"""
+MARKUP = "<b id=injected>bold</b>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, tmp_path_factory):
+    flags = ["--kv-cache-tokens", "1024", "--served-model-name", "tiny"]
+    with serve(tiny_model, tmp_path_factory.mktemp("console"), *flags) as server:
+        yield server
+        assert "Traceback" not in server.log()
+
+
+@pytest.fixture(scope="module")
+def admin(server):
+    with httpx.Client(base_url=server.url, headers=bearer(server.admin_key), timeout=120) as client:
+        yield client
+
+
+def test_an_admin_onboards_a_tenant_sees_it_suffer_and_applies_a_fix(browser, server, admin):
+    with console(browser, server.url) as page:
+        sign_in(page, "not-a-key")
+        expect(page.get_by_role("alert")).to_contain_text("key")
+        sign_in(page, server.admin_key)
+        expect(card(page, "Tenants")).to_contain_text("No tenant has sent a request")
+
+        visit(page, "Tenants")
+        press(page, "New tenant")
+        page.get_by_label("Name", exact=True).fill(NAME)
+        page.get_by_label("Tokens per minute").fill("lots")
+        press(page, "Create tenant")
+        expect(page.get_by_role("alert")).to_contain_text("tokens_per_minute")
+        page.get_by_label("Tokens per minute").fill("50,000")
+        press(page, "Create tenant")
+        key = page.get_by_label("API key").input_value()
+        (made,) = ok(admin.get("/admin/tenants"))["data"]
+        assert (made["name"], made["own"]) == (NAME, {"tokens_per_minute": 50000})
+
+        page.get_by_role("link", name="Try it in the playground").press("Enter")
+        page.get_by_label("Most tokens").fill("2")
+        for turn in ("Turn 1", "Turn 2"):
+            page.get_by_label("Message").fill(MARKUP)
+            page.keyboard.press("Enter")
+            expect(page.get_by_label(turn)).to_contain_text("First token in")
+        cached_tokens = ok(admin.get("/admin/usage"))["total"]["cached_tokens"]
+        assert cached_tokens > 0
+        expect(page.get_by_label("Turn 2")).to_contain_text(f"Cached{cached_tokens}Computed")
+        expect(page.get_by_text(MARKUP)).to_have_count(2)
+
+        flooder = server.new_tenant("constructor")
+        with httpx.Client(base_url=server.url, timeout=120) as http:
+            for seed in range(1, 4):
+                for sender, prompt in [(flooder, token_ids(1000, seed)), (key, token_ids(256))]:
+                    http.headers.update(bearer(sender))
+                    ok(complete(http, prompt, max_tokens=1))
+
+        visit(page, "Cache")
+        shares = card(page, "Shares").get_by_role("row", name=f"{NAME} 256")
+        expect(shares).to_contain_text("constructor")
+        page.get_by_role("button", name=f"{NAME}: 256 tokens, 25.0% of the pool").focus()
+        page.keyboard.press("ArrowDown")
+        expect(page.locator(".caption")).to_contain_text(f"{NAME}: 256 tokens · unused for")
+        shares.get_by_role("link", name=NAME).press("Enter")
+        expect(page.get_by_role("heading", level=1)).to_have_text(NAME)
+        expect(card(page, "Why it misses")).to_contain_text("Evicted")
+
+        visit(page, "Overview")
+        expect(page.get_by_role("status").filter(has_text=NAME)).to_contain_text("pushed its own")
+        page.get_by_role("link", name="Find a better setting").press("Enter")
+        expect(card(page, "Hit rate against memory")).to_be_visible()
+        page.get_by_label("Policy").select_option("adaptive")
+        page.get_by_label(f"Weight of {NAME}").fill("4")
+        expect(page.get_by_role("button", name="Apply")).to_be_disabled()
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("button", name="Apply")).to_be_enabled()
+        setting = {"policy": "adaptive", "tenants": {NAME: {"weight": 4}}}
+        rates = ok(admin.post("/admin/cache/simulate", json=setting))["tenants"][NAME]
+        row = card(page, "Setting").get_by_role("row").filter(has_text=NAME)
+        expect(row).to_contain_text(f"{rates['hit_rate_now']:.1%}{rates['hit_rate']:.1%}")
+        assert ok(admin.get("/admin/cache"))["policy"] == "elastic"
+
+        press(page, "Apply")
+        expect(page.get_by_text("Applied as version 1")).to_be_visible()
+        cache = ok(admin.get("/admin/cache"))
+        assert (cache["policy"], cache["tenants"][NAME]["weight"]) == ("adaptive", 4)
+        press(page, "Undo")
+        expect(page.get_by_text("Undone")).to_be_visible()
+        assert ok(admin.get("/admin/cache"))["policy"] == "elastic"
+
+
+def test_a_tenants_limits_and_keys_are_changed_and_it_is_deleted(browser, server, admin):
+    first_key = server.new_tenant("acme", requests_per_minute=5)
+
+    def works(key):
+        return httpx.get(f"{server.url}/v1/models", headers=bearer(key), timeout=120).is_success
+
+    with console(browser, server.url) as page:
+        sign_in(page, server.admin_key)
+        visit(page, "Tenants")
+        page.get_by_role("link", name="acme").press("Enter")
+        page.get_by_label("Requests per minute").fill("")
+        page.get_by_label("Cache reserved tokens").fill("128")
+        page.keyboard.press("Enter")
+        expect(page.get_by_text("Saved.")).to_be_visible()
+        assert ok(admin.get("/admin/tenants/acme"))["own"] == {"cache_reserved_tokens": 128}
+
+        press(page, "Rotate default")
+        page.get_by_label("The old secret stops working").select_option("At once")
+        press(page, "Rotate key")
+        second_key = page.get_by_label("API key").input_value()
+        assert (works(first_key), works(second_key)) == (False, True)
+        page.keyboard.press("Escape")
+        expect(page.get_by_role("dialog")).to_have_count(0)
+        press(page, "Revoke default")
+        press(page, "Revoke key")
+        expect(card(page, "Keys")).to_contain_text("It has no key")
+        assert not works(second_key)
+
+        press(page, "Delete…")
+        press(page, "Delete tenant")
+        expect(page.get_by_role("heading", level=1)).to_have_text("Tenants")
+        error_of(admin.get("/admin/tenants/acme"), 404)
+
+
+def test_figures_that_cannot_be_renewed_say_so(browser, server):
+    with console(browser, server.url) as page:
+        sign_in(page, server.admin_key)
+        expect(card(page, "Replicas")).to_contain_text("serving")
+        page.context.set_offline(True)
+        expect(page.get_by_text("Unreachable")).to_be_visible()
+        expect(page.get_by_role("alert").first).to_contain_text("out of date")
+        page.context.set_offline(False)
+        expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_read_only_key_changes_nothing_and_a_revoked_one_is_signed_out(browser, server, admin):
+    made = admin.post("/admin/keys", json={"name": "viewer", "scopes": ["read"]}).json()
+    with console(browser, server.url) as page:
+        sign_in(page, made["api_key"])
+        expect(page.get_by_text("Read-only key")).to_be_visible()
+        visit(page, "Tenants")
+        expect(page.get_by_role("button", name="New tenant")).to_be_disabled()
+        expect(card(page, "All tenants")).to_be_visible()
+
+        admin.delete("/admin/keys/viewer").raise_for_status()
+        visit(page, "Cache")
+        expect(page.get_by_label("Admin key")).to_be_empty()
+        expect(page.get_by_role("alert")).to_contain_text("key")
+
+
+def test_only_the_consoles_own_files_are_served_under_a_strict_policy(server):
+    with httpx.Client(base_url=server.url, timeout=120) as http:
+        for path, kind in [("/console/", "text/html"), ("/console/lib/dom.js", "text/javascript")]:
+            headers = http.get(path).headers
+            assert headers["content-type"].startswith(kind)
+            assert "default-src 'none'; script-src 'self';" in headers["content-security-policy"]
+        for path in ("/console/lib", "/console/%2e%2e/cli.py", "/console/missing.js"):
+            error_of(http.get(path), 404)
