@@ -20,6 +20,7 @@ from tests.cluster.parallel import (
 )
 from tests.engine.driving import Driver
 from tests.models.running import random_tokens
+from tests.scraping import scrape
 from tests.serving import launch, serve
 
 pytestmark = pytest.mark.acceptance
@@ -36,6 +37,20 @@ def test_four_ranks_share_two_kv_heads_and_only_the_dead_one_is_blamed(tiny_mode
             assert "error" not in reply.read().decode()  # it had no token, so it ran again
         assert "Tensor-parallel rank 2 was killed" in server.log()
         wait_until_ended(ranks)
+
+
+def test_two_ranks_verify_drafts_as_one_decodes(tiny_model, tmp_path):
+    prompt = [10, 11, 12, 10] * 5
+    sampling = {"temperature": 1.0, "seed": 1, "logit_bias": dict.fromkeys((10, 11), 50.0)}
+    flags = (*FLAGS, "--tensor-parallel-size", 2)
+    with serve(tiny_model, tmp_path, *flags) as server, client_of(server) as client:
+        reply = client.post("/v1/completions", json=body(prompt, 100, **sampling))
+        client.headers["Authorization"] = f"Bearer {server.admin_key}"
+        seen = scrape(client)
+    expected = Driver(tiny_model).one(prompt, max_tokens=100, **sampling)
+    assert reply.json()["choices"][0]["text"] == expected.text
+    drafted, accepted = (seen[f"spec_decode_num_{n}_tokens_total",] for n in ("draft", "accepted"))
+    assert 0 < accepted < drafted
 
 
 def test_a_rank_killed_while_loading_fails_the_start(tiny_model, tmp_path):
