@@ -1,6 +1,5 @@
 """A real server with several workers, which are killed, stopped and stuck."""
 
-import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -69,9 +68,9 @@ def wait_for(admin, name, restarts):
 def test_replicas_through_a_stop_a_rolling_restart_a_move_and_the_gateways_death(
     tiny_model, tmp_path
 ):
-    script = {"name": "all", "prompts": [{"system": SYSTEM, "publish": True, "pin": True}]}
-    (tmp_path / "all.json").write_text(json.dumps(script))
-    flags = (*FLAGS, "--replicas", 2, "--hang-seconds", 5, "--warmup", tmp_path / "all.json")
+    script = f'name = "all"\n[[prompts]]\nsystem = "{SYSTEM}"\npublish = true\npin = true\n'
+    (tmp_path / "all.toml").write_text(script)
+    flags = (*FLAGS, "--replicas", 2, "--hang-seconds", 5, "--warmup", tmp_path / "all.toml")
     with serve(tiny_model, tmp_path, *flags) as server, clients(server) as (admin, tenant):
         gateway = psutil.Process(server.process.pid)
         (warm_tokens,) = {each["cached_tokens"] for each in replicas(admin).values()}

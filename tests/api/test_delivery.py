@@ -494,19 +494,3 @@ def test_two_hundred_stalled_clients_lose_their_pages_and_quota(rig):
         assert "cancelled" in statuses()
         assert not rig.gateway._unsettled
         rig.assert_idle()
-
-
-def test_a_dead_worker_fails_open_and_new_requests(tiny_model, tmp_path):
-    rig = Rig(tiny_model, tmp_path)
-    try:
-        with rig.serving() as http, rig.posted(stream=True) as streamed, rig.posted() as whole:
-            rig.records(2, "running")
-            rig.process.kill()
-
-            last = events(streamed.getresponse().read().decode())[-1]
-            assert last["error"]["code"] == "engine_failed"
-            assert whole.getresponse().status == 503
-            for reply in (http.get("/health"), complete(http)):
-                assert error_of(reply, 503)["code"] == "engine_failed"
-    finally:
-        rig.close()

@@ -43,6 +43,9 @@ async def test_a_request_with_no_token_runs_elsewhere_and_one_with_a_token_fails
     assert (state["restarts"], state["error"]) == (1, "The worker was killed.")
     assert (state["cached_tokens"], after["held_tokens"]) == (0, 0)
     assert after["forward_tokens"] == before["forward_tokens"] + 101
+    metrics = (await s.call("GET", "/metrics")).text
+    assert 'kvgrove_replicas{state="serving"} 2.0' in metrics
+    assert "kvgrove_replica_restarts_total 1.0" in metrics
     assert not s.fleet.router.holds(s.first_page(acme, B))
 
 

@@ -1,9 +1,12 @@
 """What Prometheus scrapes."""
 
+from contextlib import suppress
+
 from litestar import Response, get
 from prometheus_client import generate_latest
 
 from kvgrove.api.context import READ, HttpRequest, gateway_of
+from kvgrove.intake.refusal import Refusal
 
 
 @get("/metrics", opt=READ, media_type="text/plain")
@@ -11,6 +14,8 @@ async def scrape(request: HttpRequest) -> Response[str]:
     gateway = gateway_of(request)
     metrics = gateway.metrics
     await metrics.refresh_engine(gateway.stats)
+    with suppress(Refusal):  # the model is loading
+        metrics.count_replicas(gateway.loaded()[0])
     metrics.usage_backlog.set(gateway.ledger.backlog)
     return Response(
         generate_latest(metrics.registry).decode(), media_type="text/plain; version=0.0.4"

@@ -119,6 +119,11 @@ class WorkerClient:
     def open_sequences(self) -> int:
         return len(self._sequences)
 
+    @property
+    def is_suspect(self) -> bool:
+        """It has begun to miss pings, and may be hung."""
+        return self._unanswered_pings > 1
+
     def submit(self, submit: Submit, sink: Sink) -> None:
         """`sink` is never called before this returns.
 

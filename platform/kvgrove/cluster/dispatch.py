@@ -78,7 +78,7 @@ class Dispatcher:
 
     def likely(self, tenant_id: str, route: Route, session_id: str) -> Replica | None:
         """Where a prompt would go now."""
-        serving = {each.name: each for each in self._homes(tenant_id) if each.serving}
+        serving = self._serving(tenant_id)
         if len(serving) < 2:
             return next(iter(serving.values()), None)
         session = _session(tenant_id, session_id)
@@ -131,7 +131,7 @@ class Dispatcher:
 
     def _choose(self, sequence: _Sequence) -> Replica | None:
         submit, route, size = sequence.submit, sequence.route, self._page_tokens
-        serving = {each.name: each for each in self._homes(submit.tenant_id) if each.serving}
+        serving = self._serving(submit.tenant_id)
         if (first := next(iter(serving.values()), None)) is None or not self._is_routed(first):
             return first
         if submit.choice and route.replica in serving:
@@ -141,6 +141,11 @@ class Dispatcher:
         pages = choice.elsewhere_pages
         route.elsewhere_tokens = range(pages * size, (pages + 1) * size)
         return serving[choice.replica]
+
+    def _serving(self, tenant_id: str) -> dict[str, Replica]:
+        serving = [each for each in self._homes(tenant_id) if each.serving]
+        sound = [each for each in serving if each.client and not each.client.is_suspect]
+        return {each.name: each for each in sound or serving}
 
     def _may_take(self, replica: Replica, tenant_id: str) -> bool:
         is_home = tenant_id == OPERATOR.tenant_id or replica in self._homes(tenant_id)

@@ -102,6 +102,8 @@ class Fleet(Roster):
     async def stats(self, tenant_id: str | None = None) -> Stats:
         replicas = self.replicas if tenant_id is None else self.homes(tenant_id)
         await asyncio.gather(*(each.tally.refresh(each.connected, tenant_id) for each in replicas))
+        if tenant_id is None:
+            replicas = self.replicas  # one may have departed meanwhile
         parts = [part for replica in replicas for part in replica.tally.parts(tenant_id)]
         if not parts:
             parts = [self.empty_stats()]

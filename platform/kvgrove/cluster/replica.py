@@ -21,9 +21,11 @@ State = Literal["starting", "warming", "serving", "draining", "drained", "failed
 # All but the first let open sequences finish, and take no new ones.
 Order = Literal["serve", "drain", "restart", "retire"]
 
-# The waits before restarts that follow each other. A worker that has lasted resets them.
+# The waits before restarts that follow each other. A worker that has lasted resets them,
+# and one that got as far as serving keeps them short.
 BACKOFF_SECONDS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
 _LASTING_SECONDS = 10
+_SHORT_BACKOFFS = 2
 _FLUSH_SECONDS = 10
 
 
@@ -91,8 +93,10 @@ class Replica:
         self, prepare: Callable[["Replica"], Awaitable[None]], on_change: Callable[[], None]
     ) -> None:
         """Keep a worker here until it is retired. `prepare` readies each for traffic."""
-        failures = 0
+        failures, is_first = 0, True
         while self.order != "retire":
+            self.restarts += not is_first
+            is_first = False
             try:
                 if self.connected is None:
                     await self.connect()
@@ -100,19 +104,19 @@ class Replica:
                 on_change()
                 if by_order:
                     failures = 0
-                    self.restarts += 1
                     continue
                 assert self.client is not None
                 self.error = await self.client.died()
                 if time.monotonic() - self.loaded_at > _LASTING_SECONDS:
                     failures = 0
+                elif self._warm:
+                    failures = min(failures, _SHORT_BACKOFFS)
             except StartError as error:
                 self.error = str(error)
             seconds = BACKOFF_SECONDS[min(failures, len(BACKOFF_SECONDS) - 1)]
             logger.error("Replica %s: %s It starts again in %g s.", self.name, self.error, seconds)
             failures += 1
             await self._back_off(seconds)
-            self.restarts += 1
 
     async def _serve(
         self, prepare: Callable[["Replica"], Awaitable[None]], on_change: Callable[[], None]
@@ -128,7 +132,7 @@ class Replica:
             if client.alive:
                 logger.exception("Could not ready the replica %s", self.name)
                 await client.kill()
-        self._warm = True
+        self._warm = client.alive
         while client.alive:
             on_change()
             if self.order in ("restart", "retire") and not client.open_sequences:

@@ -42,7 +42,7 @@ class Roster:
     ) -> None:
         """`checkpoint` returns the hash that workers must have loaded, and may block."""
         self.router = Router(settings.block_size, policy)
-        # Awaited in turn for each new worker, once it has the rules, and again for a shared one
+        # Awaited in turn for each new worker, once it has the rules, and again
         # when a tenant comes back to it. `warm` follows, with that tenant if there is one.
         self.greeters: list[Callable[[Replica], Awaitable[None]]] = []
         self.warm: Callable[[Replica, str | None], Awaitable[None]] | None = None
@@ -57,6 +57,7 @@ class Roster:
         ]
         self._launcher, self._settings, self._checkpoint = launcher, settings, checkpoint
         self._dedicated: dict[str, Replica] = {}  # by tenant id, with those that are retiring
+        self._departed_restarts = 0
         self._departed: list[Stats] = []
         self._rules = Rules(settings.eviction_policy)
         self._tier_terms: dict[str, TierTerms] = {}
@@ -113,6 +114,10 @@ class Roster:
     def serving(self) -> bool:
         return any(replica.serving for replica in self.replicas)
 
+    @property
+    def restarts(self) -> int:
+        return self._departed_restarts + sum(replica.restarts for replica in self.replicas)
+
     def is_dedicated(self, tenant_id: str) -> bool:
         replica = self._dedicated.get(tenant_id)
         return replica is not None and replica.order != "retire"
@@ -164,7 +169,9 @@ class Roster:
             for replica in self.shared:
                 self._spawn(self._welcome_back(replica, tenant_id))
         else:
-            if tenant_id not in self._dedicated:
+            if tenant_id in self._dedicated:
+                self._spawn(self._welcome_back(self._dedicated[tenant_id], tenant_id))
+            else:
                 self._spawn(self._keep_dedicated(self._add_dedicated(tenant_id)))
             self._dedicated[tenant_id].give("serve")
             for replica in self.shared:
@@ -173,11 +180,13 @@ class Roster:
         asyncio.get_running_loop().call_soon(self._dispatcher.wake)
 
     def _add_dedicated(self, tenant_id: str) -> Replica:
+        # On a GPU, the worker's own measure of the same memory may come out a little smaller.
+        tokens = self.info.capacity_tokens if self.info.device == "cpu" else None
         settings = replace(
             self._settings,
             replica=f"dedicated-{tenant_id}",
             replicas=self._settings.replicas + 1,
-            kv_cache_tokens=self.info.capacity_tokens,
+            kv_cache_tokens=tokens or self._settings.kv_cache_tokens,
         )
         replica = Replica(settings, tenant_id, self._launcher, self._checkpoint)
         self._dedicated[tenant_id] = replica
@@ -187,6 +196,7 @@ class Roster:
         await replica.supervise(self._prepare, self._note_change)
         del self._dedicated[replica.tenant_id]
         self._departed += replica.tally.lasting()
+        self._departed_restarts += replica.restarts
         self._launcher.release(replica.name)
 
     async def _see_off(self, replica: Replica, tenant_id: str) -> None:

@@ -7,6 +7,8 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
+from kvgrove.cluster.fleet import Fleet
+from kvgrove.cluster.replica import State
 from kvgrove.intake.cache_metrics import CacheMetrics
 from kvgrove.intake.records import Timings
 from kvgrove.intake.refusal import Refusal
@@ -80,6 +82,18 @@ class Metrics:
         self._kv_held = self._gauge("kv_cache_usage_perc", "Share of the pool held by requests.")
         self._kv_cached = self._gauge("kv_cache_cached_perc", "Share of the pool cached and idle.")
         self.usage_backlog = self._gauge("usage_backlog_requests", "Usage rows not yet written.")
+        self._replicas = Gauge(
+            "kvgrove_replicas", "Replicas by their state.", ["state"], registry=self.registry
+        )
+        self._restarts = self._counter("replica_restarts", "Workers started in another's place.")
+        self._counted_restarts = 0
+
+    def count_replicas(self, fleet: Fleet) -> None:
+        states = [replica.state for replica in fleet.replicas]
+        for state in get_args(State):
+            self._replicas.labels(state).set(states.count(state))
+        self._restarts.inc(fleet.restarts - self._counted_restarts)
+        self._counted_restarts = fleet.restarts
 
     def rejected(self, cause: str) -> None:
         """`cause` is one of `REJECTION_CAUSES`."""
@@ -125,7 +139,7 @@ class Metrics:
         await asyncio.wait([self._engine_query], timeout=_ENGINE_PATIENCE_SECONDS)
 
     async def _read_engine(self, ask: Callable[[], Awaitable[Stats]]) -> None:
-        with suppress(Refusal):  # the model is loading, or the engine has stopped
+        with suppress(Refusal):  # the model is loading
             stats = await ask()
             self._cache.update(stats.tenants)
             self._tiers.update(stats.tiers)

@@ -103,7 +103,9 @@ class Warmups:
                 try:
                     await self._runner.copy(run, replica)
                 except Refusal as refusal:
-                    logger.warning("%s", _line(key.name, f"on {replica.name}: {refusal.message}"))
+                    if refusal.cause is not Cause.CANCELLED:  # as for a deleted tenant
+                        line = _line(key.name, f"on {replica.name}: {refusal.message}")
+                        logger.warning("%s", line)
                 placed = self._placed.get(key)
                 if run.state.pin and (placed is None or run.pin not in placed.pinned):
                     await self._runner.unpin(run.pin)  # its script has changed meanwhile
