@@ -19,7 +19,7 @@ def conversation(shared_data):
     messages = json.loads((shared_data / "tau-bench/gpt-4o-airline.json").read_text())[0]["traj"]
     return "".join(
         f"<|im_start|>{each['role']}\n"
-        f"{each['content'] or json.dumps(each['tool_calls'][0]['function'])}<|im_end|>\n"
+        f"{json.dumps(each['tool_calls']) if 'tool_calls' in each else each['content']}<|im_end|>\n"
         for each in messages[1:]
     )
 
