@@ -4,11 +4,13 @@ import socket
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import httpx
 import pytest
 from click.testing import CliRunner
 
+from kvgrove.bench import fair
 from kvgrove.bench.cli import bench
 from kvgrove.bench.workloads import WORKLOADS
 from tests.api.calls import bearer
@@ -209,6 +211,34 @@ def test_dedup_blends_what_exact_computes(run, kvgrove):
     exact, little, much = figures["dedup-repeated"].values()
     assert exact["requests"] == 2 < figures["dedup-all"]["exact"]["requests"]
     assert exact["blended_tokens"] == 0 < much["blended_tokens"] < little["blended_tokens"]
+
+
+def test_mixed_gives_every_contestant_the_same_uncached_requests(run, kvgrove):
+    targets = ["--target", f"a={kvgrove.url}", "--target", f"b={kvgrove.url}"]
+    figures = figures_of(run("mixed", *targets, "--admin-key", kvgrove.admin_key, "--json"))
+    capacity = figures["mixed-capacity"]["a"]
+    assert list(figures["mixed"]) == ["a", "b", "fixed batches"]
+    for name, each in figures["mixed"].items():
+        assert each["prompt_tokens"] == capacity["prompt_tokens"]
+        assert each["cached_tokens"] < 0.1 * each["prompt_tokens"]
+        assert each["arrivals_a_second"] == pytest.approx(0.9 * capacity["turns_per_second"])
+        short, long = (figures[f"mixed-{kind}"][name] for kind in ("short", "long"))
+        assert (short["requests"], long["requests"]) == (12, 3)
+        inside = "requests_inside_goal"
+        assert each[inside] == short[inside] + long[inside]
+
+
+def test_fair_counts_the_tokens_that_were_computed(run, kvgrove, monkeypatch):
+    monkeypatch.setattr(fair, "_BUSY", [replace(each, open_requests=2) for each in fair._BUSY])
+    monkeypatch.setattr(fair, "_PAUSES", (0, 0))
+    flags = ["--url", kvgrove.url, "--admin-key", kvgrove.admin_key, "--json"]
+    figures = figures_of(run("fair", *flags))
+    alone, flooded = figures["fair-light"].values()
+    assert flooded["ttft_bound_ms"] == pytest.approx(alone["ttft_p95_ms"] + 2 * 250)
+    heavy = figures["fair-shares"]["weight 3"]
+    tokens = heavy["computed_tokens"] + heavy["output_tokens"]
+    assert heavy["total_tokens_per_second"] == pytest.approx(tokens / heavy["seconds"])
+    assert heavy["cached_tokens"] > 0
 
 
 def test_step_reports_the_hosts_time_for_each_size(run, monkeypatch):

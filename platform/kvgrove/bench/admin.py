@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from kvgrove.bench.client import Target
+from kvgrove.bench.errors import BenchError
 
 
 class _Occupancy(Struct):
@@ -22,7 +23,7 @@ class Pool(Struct):
 
 
 class _Pacing(Struct):
-    target_itl_ms: float
+    target_itl_ms: float | None
 
 
 class Admin:
@@ -56,7 +57,10 @@ class Admin:
         return self._target.call("/admin/cache", self._key, None, Pool)
 
     def target_itl_seconds(self) -> float:
-        return self._target.call("/admin/cache", self._key, None, _Pacing).target_itl_ms / 1000
+        target_ms = self._target.call("/admin/cache", self._key, None, _Pacing).target_itl_ms
+        if target_ms is None:
+            raise BenchError(f"{self._target.name} has chunks off, and so no latency target.")
+        return target_ms / 1000
 
     def configure(self, policy: str | None, tenants: Mapping[str, Mapping[str, object]]) -> None:
         self._send("PATCH", "/admin/cache", {"policy": policy, "tenants": tenants})
