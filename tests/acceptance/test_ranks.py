@@ -6,6 +6,7 @@ import pytest
 from kvgrove.cluster.client import WorkerClient
 from kvgrove.cluster.local import LocalLink
 from kvgrove.cluster.process import WorkerProcess
+from kvgrove.intake.validation import _choice_seed
 from kvgrove.models.identity import CheckpointHash
 from kvgrove.protocol import Caching, EngineSettings, Sampling, Segment, Submit
 from tests.cluster.parallel import (
@@ -41,13 +42,13 @@ def test_four_ranks_share_two_kv_heads_and_only_the_dead_one_is_blamed(tiny_mode
 
 def test_two_ranks_verify_drafts_as_one_decodes(tiny_model, tmp_path):
     prompt = [10, 11, 12, 10] * 5
-    sampling = {"temperature": 1.0, "seed": 1, "logit_bias": dict.fromkeys((10, 11), 50.0)}
+    sampling = {"temperature": 1.0, "logit_bias": dict.fromkeys((10, 11), 50.0)}
     flags = (*FLAGS, "--tensor-parallel-size", 2)
     with serve(tiny_model, tmp_path, *flags) as server, client_of(server) as client:
-        reply = client.post("/v1/completions", json=body(prompt, 100, **sampling))
+        reply = client.post("/v1/completions", json=body(prompt, 100, seed=1, **sampling))
         client.headers["Authorization"] = f"Bearer {server.admin_key}"
         seen = scrape(client)
-    expected = Driver(tiny_model).one(prompt, max_tokens=100, **sampling)
+    expected = Driver(tiny_model).one(prompt, max_tokens=100, seed=_choice_seed(1, 0), **sampling)
     assert reply.json()["choices"][0]["text"] == expected.text
     drafted, accepted = (seen[f"spec_decode_num_{n}_tokens_total",] for n in ("draft", "accepted"))
     assert 0 < accepted < drafted
