@@ -67,7 +67,6 @@ class Runner:
             key_quota=Quota(),
             end_user_hash_key=b"",
             prompt_hash_key=key("prompt hashes"),
-            storage_key=key("storage"),
         )
 
     def caller(self, tenant_id: str) -> Caller:
