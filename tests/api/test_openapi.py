@@ -87,9 +87,14 @@ def fuzz(model, folder, database_url, *options):
         assert result.returncode == 0, result.stdout[-8000:] + result.stderr
         assert "Traceback" not in server.log()
         # The run got past the door, of both kinds of route.
-        entries = ok(admin.get("/admin/audit", params={"target": "target", "limit": 1000}))["data"]
-        assert {"tenant.update", "plan.update", "key.rotate"} <= {e["action"] for e in entries}
-        assert ok(admin.get("/admin/usage/requests"))["data"]
+        # It may have deleted the tenants, of which only the actions and the totals then stay.
+        pages = [ok(admin.get("/admin/audit", params={"limit": 1000}))]
+        while pages[-1]["has_more"]:
+            query = {"limit": 1000, "cursor": pages[-1]["next_cursor"]}
+            pages.append(ok(admin.get("/admin/audit", params=query)))
+        actions = {entry["action"] for page in pages for entry in page["data"]}
+        assert {"tenant.update", "plan.update", "key.rotate"} <= actions
+        assert ok(admin.get("/admin/usage", params={"start": "2000-01-01"}))["total"]["requests"]
 
 
 def test_a_short_schemathesis_run_finds_no_failure(tiny_model, tmp_path, postgres):

@@ -7,6 +7,7 @@ import pytest
 from sqlalchemy import event, select
 
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ROOT
+from kvgrove_tenants.cache_purges import record_purge
 from kvgrove_tenants.erasure import finish_erasures
 from kvgrove_tenants.keys import digest
 from kvgrove_tenants.quotas.claim import end_user_hash
@@ -31,6 +32,7 @@ async def fill(store, auth, ledger, name, mark):
     revoked = await store.keys.create(ROOT, name, NewKey(name=f"{mark}-laptop"))
     await store.keys.revoke(ROOT, name, revoked.id)
     await store.audit(ROOT, "cache.purge", name, {"tenant": name, "session_id": f"{mark}-chat"})
+    await record_purge(store.log, ROOT, tenant.id, {"tenant": name, "session_id": f"{mark}-chat"})
     await store.audit(ROOT, "request.cancel", f"{mark}-request", {"tenant": name})
 
     caller, scripts = await auth.tenant(tenant.api_key), WarmupStore(store.log, store.vault)
