@@ -214,7 +214,8 @@ class Service:
 
     async def _unless_stopped(self, work: Coroutine[Any, Any, T]) -> T | None:
         task = asyncio.create_task(work)
-        await asyncio.wait([task, self._stop], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [task, self._stop]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not self._stop.done():
             return task.result()
         task.cancel()

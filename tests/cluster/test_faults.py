@@ -75,6 +75,21 @@ async def test_requests_wait_for_the_only_replica_but_not_for_ever(s):
     assert s.workers["shared-0"].engine.stats(0).tenants[acme["id"]].limit_tokens == 512
 
 
+@sited(replicas=1)
+async def test_the_wait_for_an_ordered_restart_is_not_bounded_while_it_drains(s):
+    acme, worker = await s.tenant("acme"), s.workers["shared-0"]
+    worker.steps_left, held = 0, s.start(acme, A)
+    await until(lambda: worker.submits)
+    await s.order("shared-0", "restart")
+    waits = []
+    s.fleet._dispatcher._wait_seconds = lambda: waits.append(0) or (0.01 if len(waits) < 4 else 999)
+    waiting = s.start(acme, B)
+    await until(lambda: len(waits) == 4 or waiting.done())
+    worker.steps_left = -1
+    assert [(await each)["status"] for each in (held, waiting)] == ["completed"] * 2
+    assert s.fleet.restarts == 1
+
+
 @sited()
 async def test_a_request_that_kills_workers_is_given_up(s):
     acme = await s.tenant("acme")

@@ -1,6 +1,5 @@
 """Several replicas under one gateway."""
 
-import asyncio
 import json
 
 from tests.cluster.in_process import POOL_TOKENS, A, B, chat, script, sited, until
@@ -118,5 +117,4 @@ async def test_a_worker_that_is_already_warm_tells_the_router_of_its_pages(s):
     s.workers[name].kill()
     await s.restarted(name)
     assert s.fleet.router.holds(s.first_page(acme, A))
-    await asyncio.gather(s.complete(acme, B), s.complete(acme, B))
     assert (await s.complete(acme, A))["cache"]["cached_tokens"] == 99

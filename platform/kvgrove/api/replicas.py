@@ -98,10 +98,10 @@ def _check(fleet: Fleet, replica: Replica, order: Order) -> None:
         problem = f"The replica {replica.name} is ending, since its tenant no longer needs it."
         raise Refusal(Cause.CONFLICT, problem)
     others = [each for each in fleet.homes(replica.tenant_id) if each is not replica]
-    if order == "drain" and replica.order != "drain" and all(o.order == "drain" for o in others):
+    if order == "drain" and replica.order != "drain" and not any(o.serving for o in others):
         raise Refusal(
             Cause.CONFLICT,
-            f"No other replica could take the requests of {replica.name}. Resume another first, "
+            f"No other replica serves in the place of {replica.name}. Wait for one or resume it, "
             "or restart this one: requests wait for a restart.",
         )
 

@@ -156,12 +156,20 @@ class Dispatcher:
 
     def _wait(self, sequence: _Sequence) -> None:
         if sequence.timer is None:
-            seconds = self._wait_seconds()
-            error = f"No model worker has been ready for {seconds:.0f} s. Try again later."
-            sequence.timer = asyncio.get_running_loop().call_later(
-                seconds, self._end_soon, sequence, unaccounted("error", error=error)
-            )
             self._waiting[sequence.submit.sequence_id] = sequence
+            self._give_up_in(self._wait_seconds(), sequence)
+
+    def _give_up_in(self, seconds: float, sequence: _Sequence) -> None:
+        sequence.timer = asyncio.get_running_loop().call_later(seconds, self._give_up, sequence)
+
+    def _give_up(self, sequence: _Sequence) -> None:
+        seconds, homes = self._wait_seconds(), self._homes(sequence.submit.tenant_id)
+        left_seconds = max(each.excused_until for each in homes) + seconds - time.monotonic()
+        if left_seconds > 0:
+            self._give_up_in(left_seconds, sequence)
+        else:
+            error = f"No model worker has been ready for {seconds:.0f} s. Try again later."
+            self._end_soon(sequence, unaccounted("error", error=error))
 
     def _stop_waiting(self, sequence: _Sequence) -> None:
         if sequence.timer is not None:

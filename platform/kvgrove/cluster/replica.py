@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -51,6 +52,7 @@ class Replica:
         self._launcher = launcher
         self._checkpoint = checkpoint
         self._warm = False
+        self._ended_at = -math.inf  # by order
         self._backing_off = False
         self._changed = asyncio.Event()
 
@@ -71,6 +73,12 @@ class Replica:
         if self.order == "serve":
             return "serving"
         return "drained" if self.order == "drain" and not client.open_sequences else "draining"
+
+    @property
+    def excused_until(self) -> float:
+        """When it last held back a restart for its open sequences, which is no fault."""
+        is_waiting = self.order == "restart" and self.connected is not None
+        return time.monotonic() if is_waiting else self._ended_at
 
     def give(self, order: Order) -> None:
         self.order = order
@@ -113,6 +121,9 @@ class Replica:
                     failures = min(failures, _SHORT_BACKOFFS)
             except StartError as error:
                 self.error = str(error)
+            except Exception as error:
+                logger.exception("Could not start the replica %s", self.name)
+                self.error = f"The gateway could not start its worker: {error!r}."
             seconds = BACKOFF_SECONDS[min(failures, len(BACKOFF_SECONDS) - 1)]
             logger.error("Replica %s: %s It starts again in %g s.", self.name, self.error, seconds)
             failures += 1
@@ -149,6 +160,7 @@ class Replica:
             forgetting = client.ask(lambda id_: Purge(id_, self.tenant_id, forget=True), Purged)
             await asyncio.gather(forgetting, return_exceptions=True)
         await self.flush()
+        self._ended_at = time.monotonic()
         await client.kill()
 
     async def flush(self) -> None:

@@ -26,7 +26,7 @@ from kvgrove_radix.node import OPERATOR
 from kvgrove_radix.rules import Rules
 
 # With no replica to go to, a request waits for this long, and for two starts.
-WAIT_SECONDS = 60.0
+WAIT_SECONDS = 120.0
 _LEAVING_POLL_SECONDS = 0.1
 
 
