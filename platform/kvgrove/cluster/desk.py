@@ -34,8 +34,11 @@ class Desk:
                     engine.cancel(sequence_id)
                 case PagesQuery(query_id):
                     answers += self._report()
-                    self._journal = journal_of(engine.cache.pool)
-                    answers.append(Pages(query_id, list(filter(None, self._journal))))
+                    if self._journal is None:
+                        self._journal = journal_of(engine.cache.pool)
+                        engine.tiers.report_to(self._journal.note)
+                        self._journal.changes()
+                    answers.append(Pages(query_id, list(self._journal.copies)))
                 case _:
                     answers.append(engine.answer(command))
         return self._report() + answers

@@ -9,19 +9,22 @@ from random import Random
 import pytest
 from msgspec import structs
 
+from kvgrove.cluster.chains import Chains
+from kvgrove.cluster.desk import Desk
 from kvgrove.engine.tiers import disk, restoring
 from kvgrove.engine.tiers.files import Folder
 from kvgrove.errors import StartError
 from kvgrove.protocol import (
     Caching,
     Configure,
+    PagesQuery,
     PromptLease,
     Purge,
     SessionQuery,
     TierTerms,
     session_mark,
 )
-from kvgrove_radix.node import OPERATOR
+from kvgrove_radix.node import OPERATOR, Namespace
 from kvgrove_radix.rules import Rules, Share
 from tests.engine.driving import Driver
 from tests.engine.tiers.driving import PERSISTS, Tiered, prompt
@@ -365,6 +368,19 @@ def test_a_restore_stays_within_its_tenants_cap_and_out_of_reserves(start):
     assert tenants["a"].restored_tokens > 0
     assert tenants["a"].cached_tokens <= 224
     assert (tenants["b"].cached_tokens, tenants["b"].evicted_tokens) == (208, 0)
+
+
+def test_the_router_hears_of_pages_until_they_have_left_every_tier(start):
+    engine = start(PERSISTS, hash_key=b"key")
+    engine.one(A)
+    engine = engine.restarted()
+    (chain,) = Chains(b"key", 16, lambda page_hash: False).of(Namespace("a"), A)
+    desk = Desk(engine.engine)
+    assert desk.take([PagesQuery(0)])[-1].hashes == chain
+    engine.one(A)
+    engine.flood()
+    assert not desk.take([])
+    assert sorted(desk.take([Purge(0, "a")])[0].removed) == sorted(chain)
 
 
 def test_a_folder_has_one_worker_and_replicas_that_are_gone_lose_theirs(start):

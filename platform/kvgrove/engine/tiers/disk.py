@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from kvgrove.engine.tiers import files
-from kvgrove.engine.tiers.entries import DIGEST_BYTES, Entry, Standing
+from kvgrove.engine.tiers.entries import Entry, Standing
 from kvgrove.engine.tiers.files import Folder
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove.errors import StartError
@@ -30,7 +30,8 @@ class DiskTier(Tier):
         self, path: Path, origin: str, capacity_bytes: int, page_bytes: int, accounts: Accounts
     ) -> None:
         """Raises StartError. What is in the folder is unknown until the first `configure`."""
-        super().__init__(capacity_bytes, page_bytes + DIGEST_BYTES, accounts, files.FRAME_BYTES)
+        stored_bytes = page_bytes + files.PAGE_HEADER_BYTES
+        super().__init__(capacity_bytes, stored_bytes, accounts, files.FRAME_BYTES)
         self._path, self._origin, self._kv_bytes = path, origin, page_bytes
         _lock(path)
         self._folders: dict[str, Folder] = {}

@@ -29,7 +29,7 @@ class Entry:
     first_page: int  # how many pages of the prefix come before it
     digests: list[bytes]  # one for each page
     standing: Standing
-    hashes: list[int] = field(default_factory=list)  # the tree's, which no restart keeps
+    hashes: list[int] = field(default_factory=list)  # the tree's, for miss reasons and the router
     closes: int = 0  # how many sessions its tenant had closed when it was last used
     data: Future[memoryview] | None = None  # while its KV is in memory
     name: str = ""  # of its file

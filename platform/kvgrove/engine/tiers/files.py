@@ -1,7 +1,7 @@
 """The disk format. An entry is one file, which holds nothing in the clear but the preamble.
 
     preamble  "kvgrove", the version (1 byte), the number of pages (4 bytes)
-    header    sealed with the preamble: `_STANDING`, then a digest for each page
+    header    sealed with the preamble: `_STANDING`, then each page's digest and hash
     body      sealed with the digests: the pages, as the KV pool exports them
 
 A sealed part is a nonce, AES-256-GCM and its tag. Each file has a key of its own, from its name
@@ -25,6 +25,8 @@ _MAGIC = b"kvgrove"
 _PREAMBLE = struct.Struct("<7sBI")
 # The first page, `kept_until`, `closes` and the session's id. A fixed size lets it be rewritten.
 _STANDING = struct.Struct("<IdQH1024s")
+_PAGE = struct.Struct(f"<{DIGEST_BYTES}sQ")
+PAGE_HEADER_BYTES = _PAGE.size
 _NONCE_BYTES, _TAG_BYTES, _BLOCK_BYTES = 12, 16, 16
 _SEAL_BYTES = _NONCE_BYTES + _TAG_BYTES
 FRAME_BYTES = _PREAMBLE.size + _STANDING.size + 2 * _SEAL_BYTES
@@ -60,7 +62,7 @@ class Folder:
             with open(self.path / name, "rb", buffering=0) as file:
                 preamble = file.read(_PREAMBLE.size)
                 magic, version, pages = _PREAMBLE.unpack(preamble)
-                size = FRAME_BYTES + pages * (DIGEST_BYTES + page_bytes)
+                size = FRAME_BYTES + pages * (_PAGE.size + page_bytes)
                 if (magic, version, size) != (_MAGIC, VERSION, os.fstat(file.fileno()).st_size):
                     return None
                 sealed = file.read(_head_bytes(pages) - _PREAMBLE.size)
@@ -69,10 +71,9 @@ class Folder:
         if (header := _unseal(self._file_key(name), preamble, memoryview(sealed))) is None:
             return None
         first_page, kept_until, closes, id_bytes, session_id = _STANDING.unpack_from(header)
-        starts = range(_STANDING.size, len(header), DIGEST_BYTES)
-        digests = [bytes(header[start : start + DIGEST_BYTES]) for start in starts]
+        digests, hashes = map(list, zip(*_PAGE.iter_unpack(header[_STANDING.size :]), strict=True))
         standing = Standing(kept_until, session_id[:id_bytes].decode())
-        return Entry(self._tenant_id, first_page, digests, standing, closes=closes, name=name)
+        return Entry(self._tenant_id, first_page, digests, standing, hashes, closes, name=name)
 
     def read_data(self, entry: Entry, page_bytes: int) -> memoryview | None:
         """None unless it is exactly what was written for these prefixes."""
@@ -89,7 +90,7 @@ class Folder:
         kept_until, session_id = entry.standing
         text = session_id.encode()
         standing = _STANDING.pack(entry.first_page, kept_until, entry.closes, len(text), text)
-        header = memoryview(standing + b"".join(entry.digests))
+        header = memoryview(standing + b"".join(map(_PAGE.pack, entry.digests, entry.hashes)))
         return b"".join([preamble, *_seal(self._file_key(entry.name), preamble, header)])
 
     def _file_key(self, name: str) -> bytes:
@@ -97,7 +98,7 @@ class Folder:
 
 
 def _head_bytes(pages: int) -> int:
-    return _PREAMBLE.size + _SEAL_BYTES + _STANDING.size + pages * DIGEST_BYTES
+    return _PREAMBLE.size + _SEAL_BYTES + _STANDING.size + pages * _PAGE.size
 
 
 def _derived(key: bytes, label: str) -> bytes:

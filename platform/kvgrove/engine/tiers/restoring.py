@@ -21,7 +21,7 @@ Import = Callable[[list[int], memoryview], None]
 # The time to compute, from a position, so many tokens. 0 if unknown.
 Forecast = Callable[[int, int], float]
 
-_READ_AHEAD_BYTES = 2**26  # of one restore
+_READ_AHEAD_BYTES = 2**25  # of one restore
 _MOST_RESTORES = 8  # that read at once
 _READERS = 2
 _MOST_ATTEMPTS = 3  # for one sequence, whose pages may be evicted again before it runs

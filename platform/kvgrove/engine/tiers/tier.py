@@ -46,6 +46,7 @@ class Tier:
         self.terms: Mapping[str, TierTerms] = {}
         self.counted_pages: Counter[Count] = Counter()
         self.on_removed: Callable[[Entry, Fate], None] = lambda entry, fate: None
+        self.note_hashes: Callable[[list[int], int], None] = lambda hashes, change: None
         self._capacity_bytes = capacity_bytes
         self._entry_bytes = entry_bytes
         self._used_bytes = 0
@@ -151,6 +152,7 @@ class Tier:
     def _list(self, entry: Entry) -> None:
         shelf = self.shelves.setdefault(entry.tenant_id, _Shelf())
         entry.is_listed = True
+        self.note_hashes(entry.hashes, 1)
         shelf.entries[entry] = None
         shelf.by_digest.update(dict.fromkeys(entry.digests, entry))
         shelf.pages += len(entry.digests)
@@ -160,6 +162,7 @@ class Tier:
     def _unlist(self, entry: Entry) -> None:
         shelf = self.shelves[entry.tenant_id]
         entry.is_listed = False
+        self.note_hashes(entry.hashes, -1)
         del shelf.entries[entry]
         for digest in entry.digests:
             if shelf.by_digest.get(digest) is entry:

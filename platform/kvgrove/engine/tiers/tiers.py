@@ -26,6 +26,7 @@ from kvgrove_radix.cache import PrefixCache
 
 # How long a step that has nothing else to do waits for the disk. Commands wait meanwhile.
 _IDLE_SECONDS = 0.005
+_MOST_TOUCHED_BYTES = 2**29
 
 
 class Pages(Protocol):
@@ -67,6 +68,9 @@ class NoTiers:
     def added_to(self, stats: Stats) -> Stats:
         return stats
 
+    def report_to(self, note: Callable[[list[int], int], None]) -> None:
+        """Give it the tree's hashes of each entry: with 1 now or as it comes, and -1 as it goes."""
+
     def advance(self) -> None:
         """Erase what has expired by the cache's clock."""
 
@@ -82,7 +86,7 @@ class Tiers(NoTiers):
         wall_offset_seconds: float,
     ) -> None:
         """It needs a tier. The offset takes the cache's clock to one that outlasts a restart."""
-        self._cache = cache
+        self._cache, self._pages = cache, pages
         self._host, self.disk = host, disk
         self._by_name = {name: tier for name, tier in [("host", host), ("disk", disk)] if tier}
         self._tiers = list(self._by_name.values())
@@ -160,6 +164,12 @@ class Tiers(NoTiers):
             tiers={name: tier.report() for name, tier in self._by_name.items()},
         )
 
+    def report_to(self, note: Callable[[list[int], int], None]) -> None:
+        for tier in self._tiers:
+            tier.note_hashes = note
+            for entry in tier.entries(None):
+                note(entry.hashes, 1)
+
     def advance(self) -> None:
         for tier in self._tiers:
             tier.advance(self._saver.now)
@@ -169,6 +179,7 @@ class Tiers(NoTiers):
             tier.configure(terms, self._saver.now)
         if self.disk is not None and not self._is_configured:
             self._revive(self.disk)
+            self._touch_pool(self.disk.report().cached_tokens // self._cache.page_tokens)
         self._is_configured = True
 
     def _revive(self, disk: DiskTier) -> None:
@@ -178,6 +189,17 @@ class Tiers(NoTiers):
             account = self._cache.accounts[entry.tenant_id]
             if session_id := entry.standing.session_id:
                 leases.revive(account, session_id, entry.standing.kept_until - now)
+
+    def _touch_pool(self, pages: int) -> None:
+        """The first write to memory can cost more than the disk, so the start pays for it."""
+        allocator, page_bytes = self._cache.pool.allocator, self._pages.page_bytes
+        free = allocator.allocate(
+            min(pages, allocator.free_pages, _MOST_TOUCHED_BYTES // page_bytes)
+        )
+        zeros = memoryview(bytearray(page_bytes))
+        for page in free:
+            self._pages.import_pages([page], zeros)
+        allocator.free(free)
 
     def _extend(self, tenant_id: str, session_id: str) -> None:
         if (session := self._cache.leases.find(tenant_id, session_id)) is None:
