@@ -22,6 +22,7 @@ def loaded(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> st
     ]
     if settings.replicas > 1:
         lines.append(f"Replicas: {settings.replicas}, each with such a pool")
+    lines.append(f"Console:  {url}/console")
     if settings.served_model_name:
         lines.append(f"Names:    {', '.join(settings.served_model_name)}")
     lines += [f"Note:     {note}" for note in info.notes]

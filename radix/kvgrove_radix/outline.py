@@ -5,10 +5,12 @@ Owners' totals come from their accounts, and so are exact even where the walk st
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from heapq import nlargest
 from itertools import chain
 from typing import Literal
+
+from msgspec import Struct, structs
 
 from kvgrove_radix.accounts import Account
 from kvgrove_radix.cache import PrefixCache
@@ -26,8 +28,7 @@ _NAMES: dict[State, StateName] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class OutlineNode:
+class OutlineNode(Struct, frozen=True, gc=False):
     parent: int | None  # an earlier place in the owner's list
     tokens: int
     total_tokens: int  # with the descendants that were visited, listed or not
@@ -58,11 +59,14 @@ class Outline:
     other_tokens: int  # of the owners that are not listed
 
 
-@dataclass(slots=True, eq=False)
-class _Visit:
-    node: Node
-    parent: "_Visit | None"
-    total_pages: int
+@dataclass(slots=True)
+class _Walk:
+    """Lists by visit. An object for each would bring on full collections, which stall steps."""
+
+    nodes: list[Node] = field(default_factory=list)
+    parents: list[int | None] = field(default_factory=list)
+    total_pages: list[int] = field(default_factory=list)
+    complete: bool = False
 
 
 def outline(cache: PrefixCache, tenant_id: str | None, most_nodes: int) -> Outline:
@@ -71,10 +75,14 @@ def outline(cache: PrefixCache, tenant_id: str | None, most_nodes: int) -> Outli
     wanted = (each for each in users if tenant_id in (None, each.tenant_id))
     accounts = nlargest(MOST_OWNERS, wanted, key=lambda account: account.used_pages)
     walks = _walks(cache.pool.tree.root, accounts, MOST_VISITS if most_nodes else 0)
-    visits = chain.from_iterable(visits for visits, _ in walks.values())
+    sizes = [pages for walk in walks for pages in walk.total_pages]
     # No subtree is larger than its parent's, which comes first, so a kept node's parent is kept.
-    kept = set(nlargest(most_nodes, visits, key=lambda visit: visit.total_pages))
-    owners = [_owner(cache, account, *walks[account], kept) for account in accounts]
+    kept = set(sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)[:most_nodes])
+    owners, start = [], 0
+    for account, walk in zip(accounts, walks, strict=True):
+        visits = [visit for visit in range(len(walk.nodes)) if start + visit in kept]
+        owners.append(_owner(cache, account, walk, visits))
+        start += len(walk.nodes)
     size, allocator = cache.page_tokens, cache.pool.allocator
     used_tokens = (allocator.capacity_pages - allocator.free_pages) * size
     return Outline(
@@ -102,7 +110,9 @@ def side_by_side(parts: Sequence[Outline]) -> Outline:
 
 def _joined(first: OutlineOwner, second: OutlineOwner) -> OutlineOwner:
     moved = [
-        node if node.parent is None else replace(node, parent=node.parent + len(first.nodes))
+        node
+        if node.parent is None
+        else structs.replace(node, parent=node.parent + len(first.nodes))
         for node in second.nodes
     ]
     return OutlineOwner(
@@ -117,19 +127,17 @@ def _joined(first: OutlineOwner, second: OutlineOwner) -> OutlineOwner:
     )
 
 
-def _walks(
-    root: Node, accounts: list[Account], visits_left: int
-) -> dict[Account, tuple[list[_Visit], bool]]:
+def _walks(root: Node, accounts: list[Account], visits_left: int) -> list[_Walk]:
     """Visits are shared by size. The smallest owner goes first, and passes on what it leaves."""
     tops = _tops(root, accounts)
     pages_left = sum(account.used_pages for account in accounts)
-    walks = {}
+    walks = []
     for account in reversed(accounts):
         most_visits = visits_left * account.used_pages // pages_left
-        walks[account] = _walk(tops[account.tenant_id], most_visits)
-        visits_left -= len(walks[account][0])
+        walks.append(walk := _walk(tops[account.tenant_id], most_visits))
+        visits_left -= len(walk.nodes)
         pages_left -= account.used_pages
-    return walks
+    return walks[::-1]
 
 
 def _tops(root: Node, accounts: list[Account]) -> dict[str, list[Iterator[Node]]]:
@@ -147,44 +155,47 @@ def _tops(root: Node, accounts: list[Account]) -> dict[str, list[Iterator[Node]]
     return tops
 
 
-def _walk(tops: list[Iterator[Node]], most_visits: int) -> tuple[list[_Visit], bool]:
+def _walk(tops: list[Iterator[Node]], most_visits: int) -> _Walk:
     """Depth first, so that a walk that is cut short leaves only one path's totals short."""
-    visits: list[_Visit] = []
-    stack: list[tuple[_Visit | None, Iterator[Node]]] = [(None, chain.from_iterable(tops))]
+    walk = _Walk()
+    stack: list[tuple[int | None, Iterator[Node]]] = [(None, chain.from_iterable(tops))]
     while stack:
         parent, children = stack[-1]
         if (node := next(children, None)) is None:
             stack.pop()
-        elif len(visits) == most_visits:
+            continue
+        if len(walk.nodes) == most_visits:
             break
-        else:
-            visits.append(visit := _Visit(node, parent, len(node.pages)))
-            if own_children := node.children.get(node.namespace):
-                stack.append((visit, iter(own_children.by_key.values())))
-    for visit in reversed(visits):
-        if visit.parent is not None:
-            visit.parent.total_pages += visit.total_pages
-    return visits, not stack
+        if own_children := node.children.get(node.namespace):
+            stack.append((len(walk.nodes), iter(own_children.by_key.values())))
+        walk.nodes.append(node)
+        walk.parents.append(parent)
+        walk.total_pages.append(len(node.pages))
+    walk.complete = not stack
+    for visit in reversed(range(len(walk.nodes))):
+        if (parent := walk.parents[visit]) is not None:
+            walk.total_pages[parent] += walk.total_pages[visit]
+    return walk
 
 
-def _owner(
-    cache: PrefixCache, account: Account, visits: list[_Visit], complete: bool, kept: set[_Visit]
-) -> OutlineOwner:
+def _owner(cache: PrefixCache, account: Account, walk: _Walk, kept: list[int]) -> OutlineOwner:
     size, now = cache.page_tokens, cache.pool.clock.seconds
-    places = {visit: place for place, visit in enumerate(each for each in visits if each in kept)}
-    nodes = [
-        OutlineNode(
-            parent=None if visit.parent is None else places[visit.parent],
-            tokens=len(visit.node.pages) * size,
-            total_tokens=visit.total_pages * size,
-            state=_NAMES[visit.node.state],
-            holds=visit.node.holds,
-            leases=visit.node.leases,
-            pins=visit.node.pins,
-            idle_seconds=0.0 if visit.node.holds else round(now - visit.node.rested_at, 1),
+    places = {visit: place for place, visit in enumerate(kept)}
+    nodes = []
+    for visit in kept:
+        node, parent = walk.nodes[visit], walk.parents[visit]
+        nodes.append(
+            OutlineNode(
+                parent=None if parent is None else places[parent],
+                tokens=len(node.pages) * size,
+                total_tokens=walk.total_pages[visit] * size,
+                state=_NAMES[node.state],
+                holds=node.holds,
+                leases=node.leases,
+                pins=node.pins,
+                idle_seconds=0.0 if node.holds else round(now - node.rested_at, 1),
+            )
         )
-        for visit in places
-    ]
     return OutlineOwner(
         tenant=account.tenant_id,
         total_tokens=account.used_pages * size,
@@ -192,6 +203,6 @@ def _owner(
         leased_tokens=account.leased_pages * size,
         pinned_tokens=account.resting_pinned_pages * size,
         held_tokens=(account.used_pages - account.cached_pages) * size,
-        complete=complete,
+        complete=walk.complete,
         nodes=nodes,
     )

@@ -13,7 +13,7 @@ from tests.tiny import make_model
 pytestmark = pytest.mark.acceptance
 
 TENANTS, NODES_EACH, PAGE_TOKENS = 1000, 100, 16
-POLLS = 20
+POLLS = 100
 
 
 def fill(admin, http):

@@ -83,6 +83,7 @@ async def _ready_url(output: asyncio.StreamReader) -> str:
         line = raw.decode(errors="replace")
         if ready := re.match(r"Ready at (\S+)/v1", line):
             return ready[1]
-        if not line.startswith("Made the master key"):  # which goes with the folder
+        # That key goes with the folder, and the address is shown once there is something to see.
+        if not line.startswith(("Made the master key", "Console:")):
             click.echo(line, nl=False)
     raise DemoError("The server did not start.")

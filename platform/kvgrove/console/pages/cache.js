@@ -86,7 +86,7 @@ export function cachePage(signal, name) {
   }
 
   function view({ cache, shares: rows, caveat }) {
-    const lower = Object.entries(cache.tiers ?? {}).map(([name, tier]) => ({ name, ...tier }));
+    const lower = Object.entries(cache.tiers).map(([name, tier]) => ({ name, ...tier }));
     scale = scaleFor(rows, cache.capacity_tokens);
     const note =
       "Prompts run from top to bottom. A block is as wide as its tokens and all that continue them";

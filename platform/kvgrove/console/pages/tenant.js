@@ -46,7 +46,7 @@ function shareView({ cache, shares: [share], caveat }) {
       fact("Reserve", count(share.reserved_tokens || null)),
       fact("Cap", count(share.limit_tokens)),
       fact("Sessions", count(share.sessions)),
-      Object.keys(cache.tiers ?? {}).map((tier) =>
+      Object.keys(cache.tiers).map((tier) =>
         fact(capitalised(tier), count(share[`${tier}_tokens`])),
       ),
     ),

@@ -6,6 +6,7 @@ import { compact, count, duration, fraction, percent, plural, sum } from "../lib
 import { colourOf } from "./tenant.js";
 
 const ROWS = 9;
+const LEAST_OWNED = 1 / 2; // of the pool. With less, the owners alone fill the width
 const NARROWEST = 1 / 400; // of the whole width
 
 function ownerText(owner, capacity) {
@@ -33,8 +34,9 @@ function nodeText(owner, node) {
 }
 
 /** Blocks with a `row`, a `start` and a size in `tokens`. */
-function layOut(tree, zoomed) {
+function layOut(tree, alone) {
   const owned = sum(tree.owners.map((owner) => owner.total_tokens));
+  const zoomed = alone || owned < LEAST_OWNED * tree.capacity_tokens;
   const whole = zoomed ? owned : tree.capacity_tokens;
   const blocks = [];
   let start = 0;
@@ -91,7 +93,14 @@ function layOut(tree, zoomed) {
     blocks.push({ row: 0, start, tokens, state, label, text: `${label}: ${count(tokens)} tokens` });
     start += tokens;
   }
-  return { whole, blocks: blocks.sort((a, b) => a.row - b.row || a.start - b.start) };
+  const part = `${count(owned)} tokens, ${percent(owned / tree.capacity_tokens)} of the pool`;
+  const whose = alone
+    ? "this tenant's"
+    : tree.other_tokens
+      ? `the ${tree.owners.length} largest tenants'`
+      : "all tenants'";
+  const scale = zoomed ? `The width is ${whose} ${part}.` : "The width is the whole pool.";
+  return { whole, scale, blocks: blocks.sort((a, b) => a.row - b.row || a.start - b.start) };
 }
 
 function neighbour(blocks, index, key) {
@@ -112,9 +121,9 @@ export function icicle(onOwner) {
   let [chosen, pointed] = [null, null];
   let drawnTree, layout;
 
-  return (tree, zoomed) => {
-    if (tree !== drawnTree) [drawnTree, layout] = [tree, layOut(tree, zoomed)];
-    const { whole, blocks } = layout;
+  return (tree, alone) => {
+    if (tree !== drawnTree) [drawnTree, layout] = [tree, layOut(tree, alone)];
+    const { whole, scale, blocks } = layout;
     const entry = blocks[chosen] ? chosen : 0; // the one stop for the Tab key
 
     function onkeydown(event) {
@@ -151,7 +160,7 @@ export function icicle(onOwner) {
       "aria-label": "Blocks of the tree",
       style: { "--rows": String(rows) },
     };
-    const hint = "Point at a block, or use the arrow keys. Choose a tenant to see it alone.";
+    const hint = `${scale} Point at a block, or use the arrow keys.${alone ? "" : " Choose a tenant to see it alone."}`;
     return [
       h(
         "div.icicle",

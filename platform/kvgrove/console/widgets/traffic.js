@@ -33,11 +33,7 @@ export function trafficTiles({ total, open_requests: open }) {
   const timing = total.first_token;
   return h(
     "div.tiles",
-    tile(
-      "Hit rate",
-      percent(total.hit_rate),
-      `of prompt tokens, in ${plural(total.requests, "request")}`,
-    ),
+    tile("Hit rate", percent(total.hit_rate), `of tokens, in ${plural(total.requests, "request")}`),
     tile(
       "Compute saved",
       [compact(total.cached_tokens), h("small", " tokens")],
