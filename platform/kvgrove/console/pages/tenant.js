@@ -34,10 +34,12 @@ function missesView({ misses }) {
 }
 
 function shareView({ cache, shares: [share], caveat }) {
+  const hasMarks = share.reserved_tokens > 0 || share.limit_tokens !== null;
+  const scale = hasMarks ? scaleFor([share], cache.capacity_tokens) : cache.capacity_tokens;
   const evictors = evictorsOf(share).slice(0, EVICTORS);
   const fact = (label, value) => h("div", h("dt", label), h("dd", value));
   return [
-    h("div.thick", shareBar(share, scaleFor([share], cache.capacity_tokens))),
+    h("div.thick", shareBar(share, scale)),
     shareLegend(),
     h(
       "dl.facts",

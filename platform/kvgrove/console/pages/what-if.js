@@ -94,7 +94,7 @@ export function whatIfPage(signal, start) {
     none: "There are no tenants yet.",
     columns: [
       { title: "Tenant", by: (row) => row.name, cell: (row) => tenantLink(row.name) },
-      figures("Hits now", (row) => outcome(row)?.hit_rate_now, percent),
+      figures("Hit rate now", (row) => outcome(row)?.hit_rate_now, percent),
       figures("After", (row) => outcome(row)?.hit_rate, rate),
       figures(
         "Change",

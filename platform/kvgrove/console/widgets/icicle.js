@@ -120,6 +120,7 @@ function neighbour(blocks, index, key) {
 export function icicle(onOwner) {
   let [chosen, pointed] = [null, null];
   let drawnTree, layout;
+  let rows = 3; // it never shrinks, so that what stands below it keeps still
 
   return (tree, alone) => {
     if (tree !== drawnTree) [drawnTree, layout] = [tree, layOut(tree, alone)];
@@ -154,7 +155,7 @@ export function icicle(onOwner) {
         },
         h("span", block.label, block.isNode && h("small", " tokens")),
       );
-    const rows = Math.max(3, ...blocks.map((block) => block.row + 1));
+    rows = Math.max(rows, ...blocks.map((block) => block.row + 1));
     const props = {
       role: "group",
       "aria-label": "Blocks of the tree",

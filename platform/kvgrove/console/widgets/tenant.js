@@ -13,7 +13,7 @@ export function colourOf(name) {
     const hash = [...name].reduce((sum, char) => (sum * 31 + char.codePointAt(0)) % 9973, 0);
     const taken = new Set(hues.values());
     const free = HUES.filter((hue) => !taken.has(hue));
-    hues.set(name, free[0] ?? hash % 360);
+    hues.set(name, free[0] ?? (hash * 137) % 360);
   }
   return `oklch(var(--tenant-lightness) 0.13 ${hues.get(name)})`;
 }
