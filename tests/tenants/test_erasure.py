@@ -117,6 +117,7 @@ def test_only_billing_totals_stay(run, gateway, monkeypatch):
     run(scenario())
 
 
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 @pytest.mark.parametrize("deleted_first", [True, False])
 def test_a_spill_brings_back_no_end_user_of_a_deleted_tenant(run, gateway, tmp_path, deleted_first):
     store, _ = gateway

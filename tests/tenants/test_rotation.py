@@ -93,6 +93,7 @@ def test_a_server_runs_through_a_rotation_of_its_file_and_the_old_key_opens_noth
     run(scenario())
 
 
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 def test_with_the_variable_a_server_that_lacks_the_new_key_stores_nothing_under_the_old(
     run, site, caplog
 ):
