@@ -32,12 +32,12 @@ from kvgrove.prompts.renderer import Renderer
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.store import TenantStore
-from kvgrove_tenants.usage.export import export_page
 from kvgrove_tenants.usage.ledger import Ledger
 from kvgrove_tenants.vault import Vault
 from tests.api.calls import GREEDY, bearer, cached_tokens, complete, error_of, events, ok, token_ids
 from tests.cluster.fleets import start_fleet
 from tests.serving import wait_until
+from tests.tenants.usage.entries import report
 
 POOL_TOKENS = 2048
 # Each choice needs nearly the whole pool, so this outlasts any test on the fastest machine.
@@ -425,7 +425,7 @@ def test_deleting_a_tenant_cancels_its_work_and_bills_what_ran(rig, own_tenant):
         error_of(complete(http), 401)
     rig.assert_idle()
     rig.run(rig.ledger.flush())
-    (row,) = rig.run(export_page(rig.database, 0, 10, rig.tenant.id)).data
+    (row,) = rig.run(report(rig.ledger, "outcome", tenant_id=rig.tenant.id)).data
     assert (row.outcome, row.computed_tokens) == ("cancelled", 3)
     assert 0 < row.output_tokens < LONG_TOKENS
 
