@@ -37,11 +37,12 @@ def listen(host: str, port: int) -> socket.socket:
         raise StartError(f"Cannot listen on {host}, port {port}: {cause}.") from None
 
 
-def local_url(listener: socket.socket) -> str:
+def local_url(listener: socket.socket, *, secure: bool = False) -> str:
     """A URL that reaches `listener` from this machine."""
     address, port = listener.getsockname()[:2]
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    host = f"[{address}]" if ":" in address else address
+    return f"{'https' if secure else 'http'}://{host}:{port}"
 
 
 def allow_many_connections() -> None:

@@ -1,7 +1,5 @@
 """The server as a process: its socket, data folder, workers, signals and exit."""
 
-import io
-import logging
 import os
 import signal
 import sys
@@ -14,7 +12,9 @@ from typing import NoReturn
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
 from kvgrove.listener import allow_many_connections, listen, local_url
+from kvgrove.logs import configure_logs
 from kvgrove.settings import Secrets, Settings
+from kvgrove.tls import tls_options
 
 
 class StopSignals:
@@ -38,9 +38,7 @@ class StopSignals:
 def run(settings: Settings, secrets: Secrets) -> NoReturn:
     """Serve until a signal or a failure, then end the process."""
     signals = StopSignals()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    configure_logs(settings.log_format)
     status = 0
     try:
         _serve(settings, secrets, signals)
@@ -53,11 +51,12 @@ def run(settings: Settings, secrets: Secrets) -> NoReturn:
 
 def _serve(settings: Settings, secrets: Secrets, signals: StopSignals) -> None:
     gpus = _dedicated_places(settings)
+    tls = tls_options(settings)
     listener = listen(settings.host, settings.port)
     if not settings.database_url:
         _prepare_data_dir(settings.data_dir)
     allow_many_connections()
-    print(f"Listening on {local_url(listener)}")
+    print(f"Listening on {local_url(listener, secure=bool(tls))}")
     processes = [WorkerProcess() for _ in range(settings.replicas)]
     try:
         # These imports take as long as the workers' own, so they come after their start.
@@ -68,7 +67,7 @@ def _serve(settings: Settings, secrets: Secrets, signals: StopSignals) -> None:
 
         async def serve() -> None:
             launcher = LocalLauncher(processes, gpus)
-            service = Service(settings, secrets, listener, launcher)
+            service = Service(settings, secrets, listener, launcher, tls)
             signals.on_first = service.request_stop
             await service.run()
 

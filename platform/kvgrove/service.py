@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from kvgrove import banner
 from kvgrove.api.app import create_app
+from kvgrove.api.calls import Observer, log_call, observed
 from kvgrove.api.warmups import read_chat
 from kvgrove.cluster.fleet import Fleet
 from kvgrove.cluster.link import Launcher
@@ -69,7 +70,9 @@ class Service:
         secrets: Secrets,
         listener: socket.socket,
         launcher: Launcher,
+        tls: dict[str, Any],
     ) -> None:
+        self._tls = tls
         self._settings = settings
         self._secrets = secrets
         self._listener = listener
@@ -85,12 +88,29 @@ class Service:
         """Returns after a requested stop. Raises StartError if the start fails."""
         try:
             async with contextlib.AsyncExitStack() as opened, self._http() as http:
+                observers = self._open_observers(opened)
                 gateway = await self._unless_stopped(self._open_gateway(opened))
                 if gateway is not None:
-                    http.app = create_app(gateway)
+                    http.app = observed(create_app(gateway), gateway.records, observers)
                     await self._serve(gateway)
         except StoreError as error:
             raise StartError(str(error)) from error
+
+    def _open_observers(self, opened: contextlib.AsyncExitStack) -> list[Observer]:
+        settings = self._settings
+        wanted = settings.enable_log_requests
+        logs_calls = settings.log_format == "json" if wanted is None else wanted
+        observers: list[Observer] = [log_call] if logs_calls else []
+        if settings.otlp_traces_endpoint is not None:
+            try:
+                from kvgrove.api.spans import Spans
+            except ModuleNotFoundError:
+                raise StartError(
+                    '--otlp-traces-endpoint needs the otel extra: pip install ".[otel]"'
+                ) from None
+            observers.append(spans := Spans(settings.otlp_traces_endpoint))
+            opened.push_async_callback(asyncio.to_thread, spans.close)
+        return observers
 
     async def _open_gateway(self, opened: contextlib.AsyncExitStack) -> Gateway:
         """However serving ends, `opened` writes out the ledger before it closes the database."""
@@ -147,6 +167,7 @@ class Service:
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=3 * _FLUSH_SECONDS,
+            **self._tls,
         )
         server = _HttpServer(config)
         serving = asyncio.create_task(server.serve([self._listener]))
@@ -166,7 +187,7 @@ class Service:
             # Keys are shown only once, so they are printed before anything can interrupt. They
             # come before the warmup, which may name the first tenant.
             keys = await first_start(gateway.store, self._secrets.admin_key)
-            url = local_url(self._listener)
+            url = local_url(self._listener, secure=bool(self._tls))
             print(banner.loaded(self._settings, fleet.info, url, keys))
             gateway.warming = True
             fleet.warm = gateway.warmups.repeat

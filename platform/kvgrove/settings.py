@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from kvgrove.errors import StartError
+from kvgrove.logs import LogFormat
 from kvgrove.models.sharding import MAX_RANKS
 from kvgrove.protocol import DType, EngineSettings, Kernels, KVType, Quantization, SchedulingPolicy
 from kvgrove.tomlfile import read_toml
@@ -115,6 +116,7 @@ _DATABASE_URL = Kind(
     lambda text: _matching(r"[\w+]+://[^\x00-\x1f]*", text)[0],
     secret=True,
 )
+_FILE = Kind("FILE", "a file", _parse_path)
 _DEVICE = Kind(
     "auto|cpu|cuda[:N]",
     "auto, cpu, cuda or cuda:N",
@@ -281,6 +283,27 @@ class Settings:
         (),
         Kind("FILE", "one or more files", _parse_path, repeats=True),
         "A warmup script to run before the server is ready. It may be given more than once.",
+    )
+    ssl_certfile: Path | None = _setting(None, _FILE, "A PEM certificate chain, to serve HTTPS.")
+    ssl_keyfile: Path | None = _setting(None, _FILE, "Its private key, if that is in another file.")
+    ssl_ca_certs: Path | None = _setting(None, _FILE, "The authorities of client certificates.")
+    ssl_cert_reqs: int = _setting(
+        0, _integer(0, 2), "Client certificates are ignored (0), optional (1) or required (2)."
+    )
+    log_format: LogFormat = _setting(
+        "text", _choice(*get_args(LogFormat)), "Plain text, or one JSON object a line."
+    )
+    enable_log_requests: bool | None = _setting(
+        None, SWITCH, "Log each call, without its text. Default: on with --log-format json."
+    )
+    otlp_traces_endpoint: str | None = _setting(
+        None,
+        Kind(
+            "URL",
+            "a URL like http://host:4318/v1/traces",
+            lambda text: _matching(r"https?://[!-~]+", text)[0],
+        ),
+        "Where to send OpenTelemetry spans, by OTLP over HTTP.",
     )
     max_queued_requests: int = _setting(
         1024, _integer(1, 1_000_000), "The most requests that may wait; more get 503."

@@ -92,7 +92,7 @@ async def test_a_change_for_which_there_is_no_room_is_refused_whole(s):
 
 
 def test_room_counts_what_the_other_pools_have_yet_to_take(monkeypatch):
-    monkeypatch.setattr(local, "_available_bytes", lambda: 5 * 2**30)
+    monkeypatch.setattr(local, "available_bytes", lambda: 5 * 2**30)
     cpu = SimpleNamespace(device="cpu", host_bytes=2 * 2**30)
     assert LocalLauncher().obstacle(cpu, 1, 1) == ""
     assert "needs 2.00 GiB of memory, and 1.00 GiB are left" in LocalLauncher().obstacle(cpu, 2, 1)

@@ -14,6 +14,7 @@ from kvgrove.api.rate_headers import rate_headers, retry_headers
 from kvgrove.api.receiving import discard_body, has_unread_body
 from kvgrove.api.unsupported_routes import unsupported_api
 from kvgrove.intake.refusal import Cause, Refusal, TooLong, shown
+from kvgrove.logs import request_fields
 from kvgrove_tenants.errors import InvalidName, NameTaken, StoreError
 from kvgrove_tenants.refusals import Conflict, InvalidField, NotFound, RetryDiffers, ScopeLacking
 
@@ -183,12 +184,14 @@ def _refusal_for(request: HttpRequest, error: Exception) -> Refusal:
             return Refusal(Cause.INVALID_VALUE, error.detail)
         case StoreError():
             # The message has the database's path, which is the operator's business.
-            log.error("Request %s failed. %s", request_id_of(request), error)
+            log.error("A request failed. %s", error, extra=request_fields(request_id_of(request)))
             return Refusal(
                 Cause.STORE_FAILED, "The tenant database failed. The server's log has the cause."
             )
         case _:
-            log.error("Request %s failed.", request_id_of(request), exc_info=error)
+            log.error(
+                "A request failed.", exc_info=error, extra=request_fields(request_id_of(request))
+            )
             return Refusal(
                 Cause.INTERNAL,
                 f"The server failed. Its log has the cause, under {request_id_of(request)}.",

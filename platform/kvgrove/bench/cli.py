@@ -17,10 +17,11 @@ from kvgrove.bench.client import Target
 from kvgrove.bench.driver import Run, alternate
 from kvgrove.bench.errors import BenchError
 from kvgrove.bench.material import Ruler, gather
-from kvgrove.bench.report import Report, cpu_name, print_tables, usable_cores
+from kvgrove.bench.report import Report, cpu_name, print_tables
 from kvgrove.bench.summary import summarise
 from kvgrove.bench.workloads import WORKLOADS, Scenario, Script, warm_up
 from kvgrove.errors import StartError
+from kvgrove.machine import usable_cores
 from kvgrove.settings import DEFAULT_MODEL
 from kvgrove_radix.policies import POLICIES
 

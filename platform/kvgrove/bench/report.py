@@ -1,6 +1,5 @@
 """A benchmark's result, as JSON and as tables."""
 
-import os
 import platform
 import re
 import subprocess
@@ -35,10 +34,6 @@ def cpu_name() -> str:
         if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
             return found[1]
     return platform.processor() or platform.machine()
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def print_tables(report: Report, *, stderr: bool) -> None:

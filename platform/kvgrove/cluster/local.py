@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Self
 
 import psutil
@@ -13,6 +12,7 @@ from kvgrove.cluster.framing import FrameSplitter, framed
 from kvgrove.cluster.link import Link
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
+from kvgrove.machine import available_bytes
 from kvgrove.protocol import EngineSettings, ModelInfo
 
 _READ_BYTES = 1 << 20
@@ -94,7 +94,7 @@ class LocalLauncher:
         # A pool takes its memory as it fills, so what the others are yet to take is not free.
         workers = max(len(self._processes), self._shared + dedicated)
         taken_bytes = sum(map(_private_bytes, self._processes.values()))
-        free_bytes = _available_bytes() - max(workers * info.host_bytes - taken_bytes, 0)
+        free_bytes = available_bytes() - max(workers * info.host_bytes - taken_bytes, 0)
         if added * info.host_bytes > free_bytes:
             return (
                 f"each needs {info.host_bytes / _GIB:.2f} GiB of memory, and "
@@ -120,14 +120,3 @@ def _private_bytes(process: WorkerProcess) -> int:
     except psutil.Error:
         return 0
     return sum(size.rss - getattr(size, "shared", 0) for size in sizes)
-
-
-def _available_bytes() -> int:
-    available: int = psutil.virtual_memory().available
-    container = Path("/sys/fs/cgroup")
-    try:
-        limit = int((container / "memory.max").read_text())
-        used = dict(line.split() for line in (container / "memory.stat").read_text().splitlines())
-        return min(available, limit - int(used["anon"]))
-    except (OSError, ValueError, KeyError):  # no cgroup, or the word "max"
-        return available

@@ -7,10 +7,19 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from kvgrove.machine import usable_cores, visible_cores
+
 # A process closes its socket a moment before its exit status can be read.
 _EXIT_WAIT_SECONDS = 5
 # The gateway's alone.
 _SECRETS = ("KVGROVE_ADMIN_KEY", "KVGROVE_MASTER_KEY", "KVGROVE_DATABASE_URL", "PGPASSWORD")
+
+
+def _environment() -> dict[str, str]:
+    environment = {name: text for name, text in os.environ.items() if name not in _SECRETS}
+    if (cores := usable_cores()) < visible_cores():  # OpenMP knows nothing of quotas
+        environment.setdefault("OMP_NUM_THREADS", str(cores))
+    return environment
 
 
 class WorkerProcess:
@@ -29,7 +38,7 @@ class WorkerProcess:
                 [sys.executable, "-P", "-m", module, str(theirs.fileno())],
                 pass_fds=[theirs.fileno(), *files],
                 stdin=subprocess.DEVNULL,
-                env={name: text for name, text in os.environ.items() if name not in _SECRETS},
+                env=_environment(),
                 # Outside the terminal's foreground group, Ctrl-C never reaches it.
                 process_group=0,
             )

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 import torch
@@ -15,6 +14,7 @@ from kvgrove.engine.runner import Runner
 from kvgrove.engine.scheduler import Limits
 from kvgrove.errors import StartError
 from kvgrove.kernels.interface import Backend, KVShape
+from kvgrove.machine import available_bytes
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.decoder import Decoder
 from kvgrove.protocol import EngineSettings, Sampling
@@ -81,7 +81,7 @@ def pool_pages(
     """The pool's size, which all ranks agree on. Call it once the weights are loaded."""
     group, page_bytes = decoder.group, backend.page_bytes(shape)
     if backend.device.type == "cpu":
-        room_bytes = group.least(_available_host_bytes()) // group.size  # the ranks share it
+        room_bytes = group.least(available_bytes()) // group.size  # the ranks share it
         default_bytes = min(CPU_POOL_BYTES // group.size, room_bytes // 2) // settings.replicas
         remedy = "Lower --kv-cache-tokens or free some memory."
     else:
@@ -144,15 +144,6 @@ def spare_gpu_workers(settings: EngineSettings, device: torch.device) -> int:
     room_bytes = free_bytes - int(total_bytes * (1 - settings.gpu_memory_utilization))
     # Beside what torch counts, each process has the driver's context and a step's activations.
     return max(room_bytes, 0) // (torch.cuda.memory_reserved(device) + 2 * GIB)
-
-
-def _available_host_bytes() -> int:
-    available: int = psutil.virtual_memory().available
-    try:
-        container_limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):  # no cgroup, or the word "max"
-        return available
-    return min(available, container_limit - int(psutil.Process().memory_info().rss))
 
 
 def _available_gpu_bytes(

@@ -1,11 +1,12 @@
 """Threads that decode and tokenise, arranged so that no body waits behind a far larger one."""
 
 import asyncio
-import os
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+
+from kvgrove.machine import usable_cores
 
 Result = TypeVar("Result")
 _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
@@ -67,7 +68,7 @@ class Lane:
 
 class Lanes:
     def __init__(self, small_body_bytes: int) -> None:
-        threads = min(max((os.cpu_count() or 1) // 4, 1), 8)  # the engine needs the other cores
+        threads = min(max(usable_cores() // 4, 1), 8)  # the engine needs the other cores
         self._small_body_bytes = small_body_bytes
         # Tokenising takes many times its text's memory, so the largest bodies go one at a time.
         self._small, self._medium, self._large = Lane(threads), Lane(threads), Lane(1)

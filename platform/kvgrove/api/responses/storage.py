@@ -17,6 +17,7 @@ from kvgrove.intake.generation import Delta
 from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
 from kvgrove.intake.validation import check_count
+from kvgrove.logs import request_fields
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.responses.parts import PartName, SealedPart, seal_part
 from kvgrove_tenants.responses.store import ResponseStore
@@ -150,7 +151,7 @@ class Storage:
             yield
         except StoreError as error:
             # The message has the database's path, which is the operator's business.
-            logger.error("Request %s failed. %s", self._call.ticket.id, error)
+            logger.error("A request failed. %s", error, extra=request_fields(self._call.ticket.id))
             cause = "The database failed, and the server's log has the cause."
             raise Refusal(Cause.STORE_FAILED, f"{problem}. {cause}") from error
 

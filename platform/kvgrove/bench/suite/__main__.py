@@ -15,7 +15,7 @@ import click
 
 from kvgrove.bench.errors import BenchError
 from kvgrove.bench.material import Ruler, gather
-from kvgrove.bench.report import cpu_name, usable_cores
+from kvgrove.bench.report import cpu_name
 from kvgrove.bench.suite.contestants import Peer, read_peers
 from kvgrove.bench.suite.page import read_page, targets_table, write_page
 from kvgrove.bench.suite.result import Entrant, Measurement, Result, read_result, write_result
@@ -25,6 +25,7 @@ from kvgrove.bench.summary import summarise
 from kvgrove.bench.workloads import Script
 from kvgrove.errors import StartError
 from kvgrove.hub import locate_model
+from kvgrove.machine import usable_cores
 from kvgrove.settings import DEFAULT_MODEL
 
 _PAGE, _RESULT = "performance.md", "performance.json"
