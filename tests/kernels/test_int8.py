@@ -119,6 +119,8 @@ def test_one_stored_matrix_gives_embeddings_and_logits(backend):
     assert relative_error(rows, weight[token_ids]) < 0.01
     assert torch.equal(vocabulary.logits(rows).argmax(1), token_ids)
     assert vocabulary.logits(rows[:0]).shape == (0, 70)
+    with pytest.raises(IndexError):
+        vocabulary.embed(torch.tensor([3, 70]))
 
 
 def test_the_rotation_spreads_each_input_evenly_and_keeps_products():

@@ -3,7 +3,6 @@
 import ctypes
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,12 +10,12 @@ from kvgrove.kernels.cpu.backend import CpuBackend
 from kvgrove.kernels.cpu.library import Library, Matrix, address
 from kvgrove.kernels.cpu.matrix import PackedMatrix
 from kvgrove.kernels.cpu.memory import Arena
-from kvgrove.kernels.int8 import BLOCK_INPUTS, rotate
+from kvgrove.kernels.int8 import BLOCK_INPUTS
 from kvgrove.kernels.interface import Linear, Vocabulary
 
 _PAIR_FORMAT, _VNNI_FORMAT = 4, 5
 _STRIP_COLUMNS = 32
-_WEIGHT_OFFSET = 128
+_COLUMN_HEADER_BYTES = 8  # its scale and its bias
 _FILL_VALUES = 2**18  # so many weights at a time exist as float32, and stay in the CPU's cache
 
 
@@ -48,20 +47,14 @@ class Int8Matrix(PackedMatrix):
         gated: bool = False,
     ) -> None:
         halves = 2 if gated else 1
-        self._linear = library.linear
+        self._linear, self._read = library.linear, library.read_int8
         self._outputs, self._inputs = len(weight) // halves, weight.shape[1]
 
-        columns = (_STRIP_COLUMNS,)
-        quads = (-(-self._inputs // BLOCK_INPUTS), BLOCK_INPUTS // 4, _STRIP_COLUMNS, 4)
-        strip = np.dtype(
-            [("scales", "f4", columns), ("bias", "f4", columns), ("quads", "u1", quads)]
-        )
+        column_bytes = _COLUMN_HEADER_BYTES + self._inputs + -self._inputs % BLOCK_INPUTS
         strips = -(-self._outputs * halves // _STRIP_COLUMNS)
-        memory = arena.zeros((strips * strip.itemsize,), torch.uint8)
-        self._strips = memory.numpy().view(strip)
-        self._hadamard = rotate(torch.eye(BLOCK_INPUTS))
+        self._panels = arena.zeros((strips, _STRIP_COLUMNS * column_bytes), torch.uint8)
         self.layout = Matrix(
-            panels=memory.data_ptr(),
+            panels=self._panels.data_ptr(),
             format=format,
             inputs=self._inputs,
             outputs=self._outputs,
@@ -78,10 +71,11 @@ class Int8Matrix(PackedMatrix):
             library.fill_int8(self._matrix_address, rows.data_ptr(), bias_address, first, len(rows))
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        strips, columns = np.divmod(token_ids.numpy(), _STRIP_COLUMNS)
-        quads = self._strips["quads"][strips, :, :, columns]  # [T, block, quad, byte]
-        integers = torch.from_numpy(quads.swapaxes(2, 3).astype(np.float32, order="C"))
-        # Sums of small integers are exact, so the order in which torch adds them does not matter.
-        rows = ((integers.flatten(2) - _WEIGHT_OFFSET) @ self._hadamard).flatten(1)
-        scales = torch.from_numpy(self._strips["scales"][strips, columns])
-        return rows[:, : self._inputs] * scales[:, None]
+        ids = token_ids.tolist()
+        if not all(0 <= each < self._outputs for each in ids):
+            raise IndexError(f"a token id is outside the {self._outputs} rows of the matrix")
+        out = torch.empty(len(ids), self._inputs)
+        self._read(
+            self._matrix_address, (ctypes.c_int32 * len(ids))(*ids), len(ids), out.data_ptr()
+        )
+        return out

@@ -78,6 +78,7 @@ class Library:
         self.has_vnni = self._library.kvgrove_has_vnni
         self.linear = self._declare("linear", "ppip")
         self.fill_int8 = self._declare("fill_int8", "pppii")
+        self.read_int8 = self._declare("read_int8", "ppip")
         self.add_norm = self._declare("add_norm", "pppfiip")
         self.rotate_and_write = self._declare("rotate_and_write", "ppippppp")
         self.attend = self._declare("attend", "ppipp")

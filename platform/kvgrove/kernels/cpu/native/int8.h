@@ -11,7 +11,7 @@ namespace kvgrove::int8 {
 constexpr int kColumns = 32;       // of a strip. When gated, 16 of the gate and their 16 of up
 constexpr uint32_t kOffset = 128;  // added to each weight, since VNNI wants one side unsigned
 
-// Matrix::panels is an array of strips. Mirrored in int8.py.
+// Matrix::panels is an array of strips. int8.py mirrors their size.
 struct Strip {
   float scales[kColumns], bias[kColumns];
   uint32_t quads[][kColumns];  // [blocks * kBlockQuads]
@@ -39,6 +39,22 @@ inline void fill(const Matrix& matrix, const float* rows, const float* bias, int
     const float* from = rows + int64_t(row - first) * matrix.inputs;
     strip.scales[column] = quantize(from, matrix.inputs, emit).scale / kBlockInputs;
     strip.bias[column] = bias ? bias[row] : 0.0f;
+  }
+}
+
+// Gives back a row of a matrix that is not gated. The rotation is its own inverse.
+inline void read_row(const Matrix& matrix, int row, float* out) {
+  const Strip& strip = *Strip::at(matrix, row / kColumns);
+  const int column = row % kColumns;
+  for (int first = 0; first < matrix.inputs; first += kBlockInputs) {
+    Vec block[kBlockVectors];
+    for (int i = 0; i < kBlockInputs; ++i) {
+      const uint32_t quad = strip.quads[first / 4 + i % kBlockQuads][column];
+      block[i / kLanes][i % kLanes] = float(quad >> i / kBlockQuads * 8 & 0xff) - kOffset;
+    }
+    rotate(block);
+    for (Vec& values : block) values *= strip.scales[column];
+    std::memcpy(out + first, block, std::min(kBlockInputs, matrix.inputs - first) * sizeof(float));
   }
 }
 

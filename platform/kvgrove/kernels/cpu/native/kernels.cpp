@@ -49,6 +49,11 @@ KVGROVE_EXPORT void kvgrove_fill_int8(const Matrix* matrix, const float* rows, c
   int8::fill(*matrix, rows, bias, first, count);
 }
 
+KVGROVE_EXPORT void kvgrove_read_int8(const Matrix* matrix, const int32_t* rows, int count,
+                                      float* out) {
+  for (int64_t i = 0; i < count; ++i) int8::read_row(*matrix, rows[i], out + i * matrix->inputs);
+}
+
 KVGROVE_EXPORT void kvgrove_add_norm(float* residual, const float* update, const float* weight,
                                      float eps, int rows, int width, float* out) {
   Team::run(int64_t(rows) * width >= kParallelValues, [&](Team& team) {
