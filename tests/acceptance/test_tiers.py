@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from tests.api.calls import bearer, ok
 from tests.engine.tiers.leaks import leaks, secrets_of
-from tests.serving import serve, wait_until
+from tests.serving import launch, serve, wait_until
 
 pytestmark = pytest.mark.acceptance
 
@@ -101,7 +101,6 @@ def test_the_disk_outlasts_a_crash_reveals_nothing_and_hears_of_purges(tiny_mode
 
     with serve(tiny_model, tmp_path, *DISK, "--disk-cache-dir", tmp_path / "elsewhere") as server:
         call(server, keys["purged"], "DELETE", "/v1/cache")
-        complete(server, keys["closed"], "Hello", session="s")
         call(server, keys["closed"], "DELETE", "/v1/sessions/s")
         httpx.delete(f"{server.url}/admin/tenants/deleted", headers=bearer(server.admin_key))
 
@@ -127,3 +126,21 @@ def test_the_disk_outlasts_a_crash_reveals_nothing_and_hears_of_purges(tiny_mode
     with serve(tiny_model, tmp_path, *DISK) as server:
         assert complete(server, keys["kept"], text) == (0, cold_text)
     assert not any("Traceback" in path.read_text() for path in tmp_path.glob("*.log"))
+
+
+def test_after_a_restart_requests_find_the_replica_that_stored_them(tiny_model, tmp_path):
+    flags, texts = (*DISK, "--replicas", 2), [prose(seed, 100) for seed in range(6)]
+    with serve(tiny_model, tmp_path, *flags) as server:
+        key = server.new_tenant(persist_cache=True)
+        cold = {text: complete(server, key, text)[1] for text in texts}
+    assert len({path.parts[-3] for path in entry_files(tmp_path / "data/cache")}) == 2
+    with serve(tiny_model, tmp_path, *flags) as server:
+        for text in reversed(texts):
+            cached_tokens, reply = complete(server, key, text)
+            assert (cached_tokens >= 80, reply) == (True, cold[text])
+
+
+def test_tiers_are_refused_with_several_ranks(tiny_model, tmp_path):
+    with launch(tiny_model, tmp_path, *DISK, "--tensor-parallel-size", 2) as server:
+        assert server.process.wait(240) == 1
+        assert "do not work with a --tensor-parallel-size above 1" in server.log()

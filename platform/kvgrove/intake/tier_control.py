@@ -32,6 +32,9 @@ class TierControl:
                 self.terms[tenant_id] = terms
         return changed
 
+    def persists(self, tenant_id: str) -> bool:
+        return bool(self.terms.get(tenant_id, _NO_TERMS).key)
+
     async def record_purge(
         self, admin: Admin | None, tenant_id: str | None, tenant_name: str, session_id: str
     ) -> None:

@@ -106,6 +106,7 @@ class Restorer:
                 if sequence is restore.sequences[0]:
                     restore.pieces.clear()
                 restore.sequences.remove(sequence)
+        self._restores = [restore for restore in self._restores if restore.sequences]
 
     def work(self) -> list[Sequence]:
         """Import what has been read, and return the sequences that wait no longer."""
