@@ -1,7 +1,7 @@
 """Where a database's schema stands against this release, and how it gets to the newest revision.
 
 A revision's module may set `compatible_from` to the oldest revision whose release still works on
-the schema that it leaves. Without it, no older release does. docs/database.md has the rule.
+the schema that it leaves. Without it, no older release does. docs/contributing.md has the rule.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Every revision says which releases can still use its schema, as docs/database.md requires."""
+"""Every revision says which releases can still use its schema, as the manual requires."""
 
 from types import SimpleNamespace
 
@@ -15,7 +15,7 @@ def check_declarations(modules):
         declared = getattr(module, "compatible_from", None)
         assert declared in allowed, (
             f"Revision {module.revision} must set compatible_from to one of {allowed}, or the "
-            'previous release cannot start on it. See "Writing a revision" in docs/database.md.'
+            "previous release cannot start on it. See docs/contributing.md#writing-a-revision."
         )
         allowed = [*allowed[allowed.index(declared) :], module.revision]
 

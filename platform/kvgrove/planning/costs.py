@@ -9,7 +9,7 @@ from kvgrove.settings import Settings
 GIB = 2**30
 _MAX_LAYERS = 1024  # their weights are counted one by one
 
-# Assumptions, not measurements. docs/planning.md lists them.
+# Assumptions, not measurements. docs/gpu.md lists them.
 BANDWIDTH_SHARE = 0.75
 FLOPS_SHARE = 0.5
 _FLOAT32_FLOPS_SHARE = 1 / 16  # it uses no tensor cores
