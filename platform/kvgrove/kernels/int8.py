@@ -59,10 +59,9 @@ class _Matrix(Vocabulary):
     def logits(self, x: Tensor) -> Tensor:
         integers, scales = quantize(x)
         sums = torch.zeros(len(x), len(self._integers), dtype=torch.int32)
-        for left, right in zip(
-            integers.split(_EXACT_INPUTS, 1), self._integers.split(_EXACT_INPUTS, 1), strict=True
-        ):
-            sums += (left @ right.float().T).int()
+        for first in range(0, integers.shape[1], _EXACT_INPUTS):
+            part = slice(first, first + _EXACT_INPUTS)
+            sums += (integers[:, part] @ self._integers[:, part].float().T).int()
         return sums * scales * self._scales.T + self._bias
 
     def embed(self, token_ids: Tensor) -> Tensor:
