@@ -42,7 +42,7 @@ class Connection:
         ]
         fields = {"model": "tiny", "messages": messages, "max_tokens": output_tokens}
         fields |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-        body = json.dumps(fields | {"user": f"user-{number}"})
+        body = json.dumps(fields | {"user": f"user-{number % 1000}"})
         self._writer.write(
             f"POST /v1/chat/completions HTTP/1.1\r\nAuthorization: Bearer {self._key}\r\n"
             f"Host: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
@@ -93,7 +93,7 @@ def test_a_thousand_streams_at_once_all_finish(tiny_model, tmp_path):
 
 
 def test_memory_is_flat_over_fifty_thousand_requests(tiny_model, tmp_path):
-    """The pool, the trace and what explains misses are bounded, and fill in the first 30,000."""
+    """Remembered tokens and removals are the last bounded memories to fill, by 35,000."""
 
     async def load(server, key, numbers):
         async def one_client():
@@ -105,7 +105,7 @@ def test_memory_is_flat_over_fifty_thousand_requests(tiny_model, tmp_path):
         await asyncio.gather(*(one_client() for _ in range(32)))
 
     resident_mb = {}
-    with serve(tiny_model, tmp_path, *FLAGS, "--kv-cache-tokens", 8192) as server:
+    with serve(tiny_model, tmp_path, *FLAGS, "--kv-cache-tokens", 8192, "--trace-mb", 1) as server:
         key, gateway = server.new_tenant(), psutil.Process(server.process.pid)
         for sent in range(5000, 50_001, 5000):
             asyncio.run(load(server, key, iter(range(sent - 5000, sent))))
@@ -113,4 +113,4 @@ def test_memory_is_flat_over_fifty_thousand_requests(tiny_model, tmp_path):
             resident_mb[sent] = sum(sizes)
             print(f"After {sent:,} requests: {' + '.join(f'{size:.1f}' for size in sizes)} MB")
         assert "Traceback" not in server.log()
-    assert resident_mb[50_000] - resident_mb[30_000] < 4  # 200 bytes a request
+    assert resident_mb[50_000] - resident_mb[35_000] < 3, resident_mb  # 200 bytes a request

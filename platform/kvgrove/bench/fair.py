@@ -52,7 +52,7 @@ def measure(
 
 
 def _contest(target: Target, script: Script, itl_seconds: float) -> Iterator[Run]:
-    count = 8 if script.quick else 40
+    count = 8 if script.quick else 60
     rng = random.Random(f"{script.seed} {script.repeat} fair")
     light, *busy = [_requests(script, *each, rng) for each in enumerate((_LIGHT, *_BUSY))]
 
