@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
@@ -141,7 +142,7 @@ class Site:
         return {each["name"]: each for each in (await self.get("/admin/replicas"))["data"]}
 
     async def complete(self, tenant, prompt, session="", status=None, **fields):
-        """The request's record, with its `reply`."""
+        """The request's record, with its `reply`, or the last event of its stream."""
         body = {"model": "tiny", "temperature": 0, "ignore_eos": True, "max_tokens": 2, **fields}
         is_chat = isinstance(prompt[0], dict)
         path, field = ("chat/completions", "messages") if is_chat else ("completions", "prompt")
@@ -150,7 +151,8 @@ class Site:
             "POST", f"/v1/{path}", body | {field: prompt}, tenant, status, headers
         )
         record = await self.get(f"/v1/requests/{reply.headers['x-request-id']}", tenant)
-        return record | {"reply": json.loads(reply.text)}
+        events = re.findall(r"^data: (\{.*)", reply.text, re.MULTILINE)
+        return record | {"reply": json.loads(events[-1] if events else reply.text)}
 
     def start(self, *args, **fields):
         return asyncio.create_task(self.complete(*args, **fields))

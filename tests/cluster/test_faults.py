@@ -1,5 +1,7 @@
 """Workers that die or hang."""
 
+import asyncio
+
 import pytest
 
 from kvgrove.cluster import replica, roster
@@ -13,13 +15,13 @@ def _short_backoff(monkeypatch):
 
 
 @sited()
-async def test_a_request_with_no_token_runs_elsewhere_and_one_with_a_token_fails(s):
+async def test_a_request_with_no_token_runs_elsewhere_and_a_stream_with_one_fails(s):
     acme = await s.tenant("acme")
     expected = await s.complete(acme, A, "talk")
     name = expected["replica"]
     worker, before = s.workers[name], await s.get("/admin/cache")
     worker.steps_left = 1
-    begun = s.start(acme, B, "talk", 503, max_tokens=50)
+    begun = s.start(acme, B, "talk", max_tokens=50, stream=True)
     await until(lambda: not worker.steps_left)
     unbegun = s.start(acme, A, "talk")
     await until(lambda: len(worker.submits) == 3)
@@ -47,6 +49,50 @@ async def test_a_request_with_no_token_runs_elsewhere_and_one_with_a_token_fails
     assert 'kvgrove_replicas{state="serving"} 2.0' in metrics
     assert "kvgrove_replica_restarts_total 1.0" in metrics
     assert not s.fleet.router.holds(s.first_page(acme, B))
+
+
+@sited()
+async def test_a_whole_reply_starts_again_and_is_billed_once(s):
+    asked = {"max_tokens": 12, "n": 2, "echo": True, "temperature": 1, "seed": 5}
+    expected = await s.complete(await s.tenant("other"), A, **asked)
+    acme = await s.tenant("acme", monthly_token_budget=100 + 2 * 12)
+    for worker in s.workers.values():
+        worker.steps_left = 8
+    request = s.start(acme, A, **asked)
+    (worker,) = await until(lambda: [w for w in s.workers.values() if not w.steps_left])
+    worker.kill()
+    for worker in s.workers.values():
+        worker.steps_left = -1
+
+    reply = (await request)["reply"]
+    assert s.fleet.restarts == 1
+    assert [reply[each] for each in ("choices", "usage")] == [
+        expected["reply"][each] for each in ("choices", "usage")
+    ]
+    (row,) = await s.billed("acme")
+    assert (row["outcome"], row["computed_tokens"], row["output_tokens"]) == ("completed", 100, 24)
+
+
+@sited()
+async def test_reports_and_purges_do_not_wait_for_a_hung_worker(s):
+    acme = await s.tenant("acme")
+    names = [(await s.complete(acme, p, talk))["replica"] for p, talk in [(A, "a"), (B, "b")]]
+    before, hung = await s.get("/admin/cache"), s.workers[names[0]]
+    (client,) = (each.client for each in s.fleet.shared if each.name == names[0])
+    unread, hung.send, client._patience_seconds = [], lambda body: unread.append(body), 0.01
+
+    assert (await s.get("/admin/cache"))["cached_tokens"] == before["cached_tokens"]
+    assert [each["id"] for each in (await s.get("/v1/sessions", acme))["data"]] == ["b"]
+    only_there = asyncio.create_task(s.fleet.session(acme["id"], "a", "get"))
+    await asyncio.sleep(0)
+    purged = (await s.call("DELETE", "/v1/cache", tenant=acme)).json()
+    assert 0 < purged["purged_tokens"] < before["cached_tokens"]
+
+    del hung.send
+    for body in unread:
+        hung.send(body)
+    assert (await only_there).id == "a"
+    assert hung.engine.stats(0).cached_tokens == 0
 
 
 @sited(replicas=1)

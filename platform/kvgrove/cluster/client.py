@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self, TypeVar, cast
@@ -80,6 +81,8 @@ class WorkerClient:
         self._outbox: list[msgspec.Raw] = []
         self._sequences: dict[int, _OpenSequence] = {}
         self._queries: dict[int, asyncio.Future[Answer]] = {}
+        self._asked_at: dict[int, float] = {}  # by query id, oldest first
+        self._patience_seconds = settings.hang_seconds / _UNANSWERED_PINGS
         self._ready = asyncio.Future[ModelInfo | None]()
         self._unanswered_pings = 0
         link.send(msgspec.msgpack.encode(settings))
@@ -124,6 +127,12 @@ class WorkerClient:
         """It has begun to miss pings, and may be hung."""
         return self._unanswered_pings > 1
 
+    @property
+    def due_seconds(self) -> float:
+        """Until it is overdue: until a question has waited for as long as a ping may."""
+        now = time.monotonic()
+        return max(next(iter(self._asked_at.values()), now) + self._patience_seconds - now, 0)
+
     def submit(self, submit: Submit, sink: Sink) -> None:
         """`sink` is never called before this returns.
 
@@ -149,6 +158,7 @@ class WorkerClient:
         if self.alive:
             self._send(query := make(next(self._query_ids)))
             self._queries[query.query_id] = answer
+            self._asked_at[query.query_id] = time.monotonic()
         else:
             answer.set_exception(WorkerUnavailable(STOPPED))
         return cast(asyncio.Future[Kind], answer)
@@ -218,6 +228,7 @@ class WorkerClient:
         elif isinstance(event, Report):
             self.on_report(event)
         elif isinstance(event, Answer):
+            self._asked_at.pop(event.query_id, None)
             answer = self._queries.pop(event.query_id, None)
             if answer is not None and not answer.done():
                 answer.set_result(event)

@@ -1,4 +1,4 @@
-"""Takes each sequence to a replica, and to another if that is lost before the first token."""
+"""Takes each sequence to a replica, and to another if that is lost before a client has a token."""
 
 import asyncio
 import time
@@ -35,6 +35,7 @@ class _Sequence:
     sink: Sink
     route: Route
     only: Replica | None
+    take_back: Callable[[], bool]
     submitted_at: float
     delay_ms: float = 0.0  # until it reached its last worker
     client: WorkerClient | None = None
@@ -62,8 +63,15 @@ class Dispatcher:
         self._waiting: dict[int, _Sequence] = {}
         self._closed = False
 
-    def submit(self, submit: Submit, sink: Sink, route: Route, only: Replica | None) -> None:
-        sequence = _Sequence(submit, sink, route, only, time.monotonic())
+    def submit(
+        self,
+        submit: Submit,
+        sink: Sink,
+        route: Route,
+        only: Replica | None,
+        take_back: Callable[[], bool],
+    ) -> None:
+        sequence = _Sequence(submit, sink, route, only, take_back, time.monotonic())
         self._place(sequence)
         self._sequences[submit.sequence_id] = sequence
 
@@ -93,8 +101,7 @@ class Dispatcher:
     def revise(self, change: Callable[[Submit], Submit]) -> None:
         """For what must also hold for sequences that are sent, or sent again, later."""
         for sequence in self._sequences.values():
-            if not sequence.started:
-                sequence.submit = change(sequence.submit)
+            sequence.submit = change(sequence.submit)
 
     def wake(self) -> None:
         """A replica may have begun to serve."""
@@ -196,13 +203,15 @@ class Dispatcher:
             self._router.release(sequence.booking)
         assert sequence.client is not None
         is_lost, sequence.client, sequence.booking = not sequence.client.alive, None, None
-        if is_lost and not (sequence.started or sequence.cancelled or sequence.only):
+        if is_lost and not (sequence.cancelled or sequence.only or self._closed):
             sequence.deaths += 1
-            if sequence.deaths < MOST_DEATHS:
+            if sequence.deaths == MOST_DEATHS:
+                error = f"{MOST_DEATHS} model workers in a row stopped while they had this request."
+                finish = replace(finish, error=error)
+            elif not sequence.started or sequence.take_back():
+                sequence.started = False
                 self._place(sequence)
                 return
-            error = f"{MOST_DEATHS} model workers in a row stopped while they had this request."
-            finish = replace(finish, error=error)
         self._end(sequence, output, finish)
 
     def _end(self, sequence: _Sequence, output: Output, finish: Finish) -> None:

@@ -2,14 +2,14 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from kvgrove.cluster.chains import Chains
-from kvgrove.cluster.client import Kind, MakeQuery, Sink
+from kvgrove.cluster.client import Kind, MakeQuery, Sink, WorkerClient
 from kvgrove.cluster.dispatch import Route
 from kvgrove.cluster.link import Launcher
 from kvgrove.cluster.replica import Replica
@@ -39,7 +39,11 @@ _NOT_URGENT = Urgency()
 
 
 class Fleet(Roster):
-    """Lives on the event loop. A replica that is down has an empty cache, and fails no question."""
+    """Lives on the event loop. A replica that is down has an empty cache, and fails no question.
+
+    One that is overdue is not waited for if the others can answer. It takes its commands in order,
+    so it will have followed a purge before it serves anything that was sent later.
+    """
 
     def __init__(
         self,
@@ -71,17 +75,19 @@ class Fleet(Roster):
         urgency: Urgency = _NOT_URGENT,
         route: Route | None = None,
         only: Replica | None = None,
+        take_back: Callable[[], bool] = lambda: False,
     ) -> int:
         """Start a sequence and return its id. With `only` it runs there, serving or not, or fails.
 
         `sink` is never called before this returns. It gets exactly one Output with `finish`,
-        whether the sequence ends, is cancelled or loses its worker.
+        whether the sequence ends, is cancelled or loses its worker. If it loses that after a token,
+        it starts again provided that `take_back` can undo all that `sink` has got.
         """
         sequence_id = next(self._ids)
         submit = Submit(
             sequence_id, tenant_id, prompt, sampling, caching, continues_prompt, choice, urgency
         )
-        self._dispatcher.submit(submit, sink, route or Route(), only)
+        self._dispatcher.submit(submit, sink, route or Route(), only, take_back)
         return sequence_id
 
     def cancel(self, sequence_id: int) -> None:
@@ -101,7 +107,13 @@ class Fleet(Roster):
 
     async def stats(self, tenant_id: str | None = None) -> Stats:
         replicas = self.replicas if tenant_id is None else self.homes(tenant_id)
-        await asyncio.gather(*(each.tally.refresh(each.connected, tenant_id) for each in replicas))
+        await _until_overdue(
+            {
+                asyncio.create_task(each.tally.refresh(client, tenant_id)): client
+                for each in replicas
+                if (client := each.connected)
+            }
+        )
         if tenant_id is None:
             replicas = self.replicas  # one may have departed meanwhile
         parts = [part for replica in replicas for part in replica.tally.parts(tenant_id)]
@@ -174,18 +186,40 @@ class Fleet(Roster):
     ) -> SessionReport | None:
         if action == "close":
             self._dispatcher.revise(partial(_after_purge, tenant_id, session_id))
-        answers = await self.ask(
+        answers = await _answers(
+            self.holders(tenant_id),
             lambda id_: SessionQuery(id_, tenant_id, session_id, action, seconds),
             Sessions,
-            tenant_id,
+            lambda answer: bool(answer.sessions),
         )
         return next(iter(_whole_sessions(answers)), None)
 
 
-async def _answers(replicas: Sequence[Replica], make: MakeQuery, kind: type[Kind]) -> list[Kind]:
-    asked = [client.ask(make, kind) for each in replicas if (client := each.connected)]
-    answers = await asyncio.gather(*asked, return_exceptions=True)
-    return [answer for answer in answers if not isinstance(answer, BaseException)]
+async def _answers(
+    replicas: Sequence[Replica],
+    make: MakeQuery,
+    kind: type[Kind],
+    suffices: Callable[[Kind], bool] = lambda answer: True,
+) -> list[Kind]:
+    """Overdue workers are waited for only if no other's answer `suffices`."""
+    asked = {client.ask(make, kind): client for each in replicas if (client := each.connected)}
+
+    def given() -> list[Kind]:
+        return [each.result() for each in asked if each.done() and not each.exception()]
+
+    try:
+        await _until_overdue(asked)
+        if not any(map(suffices, given())):
+            await asyncio.gather(*asked, return_exceptions=True)
+        return given()
+    finally:
+        for each in asked:
+            each.cancel()
+
+
+async def _until_overdue(asked: Mapping[asyncio.Future[Any], WorkerClient]) -> None:
+    waits = (asyncio.wait([each], timeout=client.due_seconds) for each, client in asked.items())
+    await asyncio.gather(*waits)
 
 
 def _whole_sessions(answers: list[Sessions]) -> list[SessionReport]:

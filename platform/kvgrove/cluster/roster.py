@@ -198,6 +198,9 @@ class Roster:
         self._departed += replica.tally.lasting()
         self._departed_restarts += replica.restarts
         self._launcher.release(replica.name)
+        if self._settings.disk_cache_gb:
+            # This erases its folder, which a worker that died could not do.
+            self._configure(self.shared[0], self.rules_of(""))
 
     async def _see_off(self, replica: Replica, tenant_id: str) -> None:
         """Its pages leave a shared replica: at once, and those of open requests after these."""

@@ -27,6 +27,7 @@ class _Choice:
     prompt_tokens: int
     cached_tokens: int = 0
     sampled_tokens: int = 0
+    taken_tokens: int = 0  # from its quota: the most that any of its runs has sampled
     sampled_at: float = 0.0
     finish: Finish | None = None
     output: Tokens = field(default_factory=as_tokens)
@@ -104,7 +105,9 @@ class Account:
             choice.sampled_tokens += tokens
             choice.output.extend(output.token_ids)
             self._follow_limits()
-            allowed = not self._withheld_tokens and self.reservation.take(tokens)
+            new_tokens = max(choice.sampled_tokens - choice.taken_tokens, 0)
+            choice.taken_tokens += new_tokens
+            allowed = not self._withheld_tokens and self.reservation.take(new_tokens)
             if not allowed:
                 self._withheld_tokens += tokens
         if (finish := output.finish) is not None:
@@ -112,6 +115,12 @@ class Account:
             choice.finish = choice.known_finish() if lost else finish
             self._unfinished -= 1
         return allowed
+
+    def take_back(self, index: int) -> None:
+        """A choice starts again. Only the new run is billed, and it reuses the quota taken."""
+        lost = self._choices[index]
+        self._choices[index] = _Choice(lost.prompt_tokens, taken_tokens=lost.taken_tokens)
+        self._unpriced_prompts.add(index // self.choices_per_prompt)
 
     def settle(self, failure: Refusal | None) -> None:
         """Complete the record, release everything and make the usage entry. Call it once."""
@@ -144,9 +153,10 @@ class Account:
 
     def _start(self, index: int, cached_tokens: int) -> None:
         self._choices[index].cached_tokens = cached_tokens
-        self._unstarted -= 1
-        if not self._unstarted:
-            self.leave_queue()
+        if not self._choices[index].taken_tokens:
+            self._unstarted -= 1
+            if not self._unstarted:
+                self.leave_queue()
         # A prompt's first choice to answer is the one that computed it.
         if (prompt := index // self.choices_per_prompt) in self._unpriced_prompts:
             self._unpriced_prompts.remove(prompt)

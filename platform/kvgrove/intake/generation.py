@@ -37,9 +37,10 @@ class Generation:
         self._caches_prompts = caches_prompts
         self._prepared = prepared
         self._stored = True
+        self._is_read_whole = False
         self._begun: set[int] = set()
         self._sequence_ids: list[int] = []  # by choice index
-        self._readers: list[ChoiceReader] = []
+        self._readers: dict[int, ChoiceReader] = {}
         self._pending: list[Delta] = []
         self._failure: Refusal | None = None
         self._changed = asyncio.Event()
@@ -47,9 +48,7 @@ class Generation:
         for prompt in prepared.prompts:
             for choice, sampling in enumerate(prompt.choices):
                 index = len(self._sequence_ids)
-                self._readers.append(ChoiceReader(index, prompt.shape))
-                if prompt.echo:
-                    self._pending.append(Delta(index, prompt.echo, []))
+                self._open(index)
                 sequence_id = fleet.submit(
                     tenant_id=account.caller.tenant_id,
                     caching=prompt.caching,
@@ -60,6 +59,7 @@ class Generation:
                     urgency=urgency,
                     route=prompt.route,
                     sink=partial(self._receive, index),
+                    take_back=partial(self._take_back, index),
                 )
                 self._sequence_ids.append(sequence_id)
         self._open_choices = set(range(len(self._sequence_ids)))  # those that may get more deltas
@@ -84,6 +84,7 @@ class Generation:
 
     async def whole_choices(self) -> list[Delta]:
         """Wait for the end, and return each choice as one delta. An abort is raised."""
+        self._is_read_whole = True
         await self._ended.wait()
         if self._failure:
             raise self._failure
@@ -91,7 +92,7 @@ class Generation:
         for delta in self._pending:
             parts[delta.index].append(delta)
         self._pending = []
-        return [reader.whole(deltas) for reader, deltas in zip(self._readers, parts, strict=True)]
+        return [self._readers[index].whole(deltas) for index, deltas in enumerate(parts)]
 
     def usage(self) -> Usage:
         """Valid once the reader has reached the end."""
@@ -99,7 +100,7 @@ class Generation:
         assert record.cache is not None
         assert record.output_tokens is not None
         usage = self._prompt_usage(record.prompt_tokens, record.cache.cached_tokens, self._stored)
-        reasoning_tokens = sum(reader.reasoning_tokens for reader in self._readers)
+        reasoning_tokens = sum(reader.reasoning_tokens for reader in self._readers.values())
         return replace(usage, output_tokens=record.output_tokens, reasoning_tokens=reasoning_tokens)
 
     def backlog_tokens(self) -> int:
@@ -127,6 +128,22 @@ class Generation:
         """Close the account. Called from outside only for a worker that no longer answers."""
         self.account.settle(self._failure)
         self._end()
+
+    def _open(self, index: int) -> None:
+        prompt = self._prompt_of(index)
+        self._readers[index] = ChoiceReader(index, prompt.shape)
+        if prompt.echo:
+            self._pending.append(Delta(index, prompt.echo, []))
+
+    def _take_back(self, index: int) -> bool:
+        """A choice has lost its worker. It can start again if the client has seen none of it."""
+        if not self._is_read_whole or self.stopped:
+            return False
+        self._pending = [delta for delta in self._pending if delta.index != index]
+        self._begun.discard(index)
+        self._open(index)
+        self.account.take_back(index)
+        return True
 
     def _receive(self, index: int, output: Output) -> None:
         if self.account.settled:
