@@ -257,3 +257,15 @@ def test_tree_sets_a_large_pool_against_a_small_one(run, monkeypatch):
     large, small = (summary["figures"][f"{size} leaves"] for size in ("10,000", "100"))
     for step in ("match_us", "evict_us", "insert_us"):
         assert summary["ratios"][step]["ratio"] == large[step] / small[step]
+
+
+def test_fleet_sets_the_router_against_round_robin_and_one_pool(run, monkeypatch):
+    monkeypatch.setattr("kvgrove.bench.cli._QUICK_FLEET", (4, 60))
+    summary = json.loads(run("fleet", "--seed", "1", "--json").stdout)["scenarios"]["fleet-elastic"]
+    routed, in_turn, one = (
+        summary["figures"][name] for name in ("cache_aware", "round_robin", "one pool")
+    )
+    assert routed["prompt_tokens"] == in_turn["prompt_tokens"] == one["prompt_tokens"]
+    assert min(one["hit_rate"], routed["hit_rate"]) > in_turn["hit_rate"] + 0.1
+    assert in_turn["most_to_mean_requests"] < 1.02
+    assert routed["routing_us"] > routed["hashing_us"] > one["routing_us"] == 0

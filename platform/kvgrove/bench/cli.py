@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from kvgrove.bench import dedup, fair, intake, mixed, neighbour, step, tree
+from kvgrove.bench import dedup, fair, fleet, intake, mixed, neighbour, step, tree
 from kvgrove.bench.admin import Admin
 from kvgrove.bench.client import Target
 from kvgrove.bench.driver import Run, alternate
@@ -24,11 +24,13 @@ from kvgrove.errors import StartError
 from kvgrove.machine import usable_cores
 from kvgrove.settings import DEFAULT_MODEL
 from kvgrove_radix.policies import POLICIES
+from kvgrove_radix.rules import Rules
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
-_LONE_WORKLOADS = ("mixed", "fair", "intake", "neighbour", "dedup", "tree", "step")
+_LONE_WORKLOADS = ("mixed", "fair", "intake", "neighbour", "dedup", "tree", "step", "fleet")
 _TREE_ROUNDS = 20
+_FLEET, _QUICK_FLEET = (64, 10_000), (8, 1000)  # replicas and tenants
 
 
 @click.command()
@@ -76,6 +78,15 @@ _TREE_ROUNDS = 20
     multiple=True,
     help="For dedup: a blend_recompute_fraction. Repeat it for several.  [default: a tenant's]",
 )
+@click.option(
+    "--eviction-policy",
+    "evictions",
+    type=click.Choice(list(POLICIES)),
+    multiple=True,
+    default=[Rules().policy],
+    show_default=True,
+    help="For fleet: every replica's. Repeat it for several.",
+)
 @click.option("--quick", is_flag=True, help="Use shorter prompts and replies.")
 @click.option(
     "--repeats",
@@ -113,6 +124,7 @@ def bench(
     questions: Path | None,
     weights: tuple[float, ...],
     fractions: tuple[float, ...],
+    evictions: tuple[str, ...],
     quick: bool,
     repeats: int,
     tenants: int,
@@ -122,8 +134,8 @@ def bench(
 ) -> None:
     """Measure any OpenAI-compatible server.
 
-    mixed, fair, intake, neighbour, dedup, tree and step need kvgrove, and each runs alone. With
-    no workload named, all the others run.
+    mixed, fair, intake, neighbour, dedup, tree, step and fleet need kvgrove, and each runs alone.
+    With no workload named, all the others run.
     """
     seed = secrets.randbits(32) if seed is None else seed
     keys = [_checked_key("--api-key", key) for key in api_keys]
@@ -136,6 +148,9 @@ def bench(
             targets, pending = [], _run_tree(quick, repeats, seed)
         elif lone == "step":
             targets, pending = [], step.measure(quick, repeats, seed)
+        elif lone == "fleet":
+            size = _QUICK_FLEET if quick else _FLEET
+            targets, pending = [], fleet.measure(*size, evictions * repeats, seed)
         elif lone == "intake" and admin_key:
             intake.populate(targets, admin_key, model, tenants)
             pending = intake.measure(targets, tenants, 50 if quick else 1000, repeats, seed)
@@ -184,7 +199,7 @@ def _lone_workload(names: Sequence[str], targets: int, admin_key: str | None) ->
     if (name := next((each for each in names if each in _LONE_WORKLOADS), None)) is None:
         return None
     needs, met = "with --admin-key and one kvgrove server", targets == 1 and bool(admin_key)
-    if name in ("tree", "step"):
+    if name in ("tree", "step", "fleet"):
         needs, met = "and needs no server", True
     elif name == "mixed":
         needs, met = "with --admin-key and a kvgrove server as the first target", bool(admin_key)
