@@ -8,7 +8,7 @@ import pytest
 
 from kvgrove.engine.scheduler import Limits, Scheduler
 from kvgrove.engine.sequence import Sequence
-from kvgrove.protocol import Urgency
+from kvgrove.protocol import Caching, Segment, Urgency
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.node import Namespace
 from kvgrove_radix.rules import Rules, Share
@@ -29,11 +29,13 @@ class Device:
         self.now, self.slowdown = 0.0, 1.0
         self._ids, self._rng = count(), random.Random(0)
 
-    def submit(self, tokens, output=1, tenant="a", tenant_priority=0, priority=0, prefix=()):
+    def submit(
+        self, tokens, output=1, tenant="a", tenant_priority=0, priority=0, prefix=(), **more
+    ):
         key = next(self._ids)
         prompt = as_tokens([*prefix, *[key] * tokens])
         urgency = Urgency(tenant_priority, priority)
-        self.live[key] = Sequence(key, Namespace(tenant), prompt, output, urgency=urgency)
+        self.live[key] = Sequence(key, Namespace(tenant), prompt, output, urgency=urgency, **more)
         self.scheduler.add(self.live[key])
         return self.live[key]
 
@@ -227,7 +229,7 @@ def test_when_pages_run_out_the_lowest_priority_is_preempted_whatever_its_age():
     others += device.streams(1, tenant="high", tenant_priority=1)
     while not device.scheduler.preemptions:
         device.step()
-    assert (device.scheduler.waiting, device.scheduler.running) == ([least], others)
+    assert (list(device.scheduler.waiting), device.scheduler.running) == ([least], others)
 
 
 @pytest.mark.parametrize("policy", ["fair", "fcfs"])
@@ -248,3 +250,76 @@ def test_the_forecast_counts_a_shared_prefix_once():
     for _ in range(30):
         last = device.submit(5, prefix=prefix)
     assert device.scheduler.least_wait_seconds(last) < sum(device.until_first_token(last))
+
+
+@pytest.mark.parametrize("slots", [4, 64])
+def test_an_urgent_request_passes_a_backlog_that_is_overdue(slots):
+    device = Device(slots)
+    device.top_up(100, "a", 400, 20)
+    while device.computed["a"] < 20 * 512:
+        device.step()
+    assert len(device.until_first_token(device.submit(100, 20, priority=1))) == 1
+
+
+def test_a_request_that_has_aged_keeps_its_slot_even_if_nothing_of_it_is_stored():
+    device = Device(slots=4)
+    report = device.submit(2000, 30, caching=Caching(store=False))
+    steps = device.until_first_token(report, lambda: device.top_up(40, "a", 100, 5, priority=5))
+    assert sum(steps) < 40
+
+
+def test_a_request_that_comes_back_from_a_restore_keeps_its_age():
+    device, restoring = Device(), []
+    report = device.submit(2000)
+
+    def takes(sequence):
+        restoring.append(sequence)
+        return sequence is report
+
+    device.scheduler.diverts = takes
+    while report not in restoring:
+        device.top_up(5, "a", 600)
+        device.step()
+    device.scheduler.diverts = lambda sequence: False
+    device.scheduler.add(report)
+    assert len(device.until_first_token(report, lambda: device.top_up(5, "a", 600))) <= 5
+
+
+@pytest.mark.parametrize("policy", ["fair", "fcfs"])
+def test_planning_and_cancelling_do_not_look_at_every_waiting_sequence(policy, monkeypatch):
+    def reads(waiting):
+        device, names = Device(slots=4, policy=policy), []
+        sequences = [device.submit(4, 100) for _ in range(waiting)]
+        device.step()
+        with monkeypatch.context() as patch:
+            spy = lambda self, name: names.append(name) or object.__getattribute__(self, name)  # noqa: E731
+            patch.setattr(Sequence, "__getattribute__", spy)
+            device.step()
+            for each in sequences[-20:]:
+                device.scheduler.least_wait_seconds(each)
+            device.scheduler.end(sequences[-1])
+        return len(names)
+
+    assert reads(3000) < 1.1 * reads(300) < 10_000
+
+
+def test_another_tenants_long_context_does_not_raise_the_forecast():
+    device = Device()
+    device.until_first_token(device.submit(40_000, tenant="b"))
+    forecast_seconds = device.scheduler.least_wait_seconds(short := device.submit(1000))
+    assert 0.5 < forecast_seconds / sum(device.until_first_token(short)) < 1
+
+
+def test_the_speed_of_a_bad_moment_does_not_refuse_requests_for_ever():
+    device = Device()
+    device.slowdown = 100
+    device.until_first_token(device.submit(1024))
+    device.cache.advance(device.now + 61)
+    assert device.scheduler.least_wait_seconds(device.submit(1000)) == 0
+
+
+def test_the_forecast_leaves_out_what_may_be_blended():
+    device = Device()
+    device.until_first_token(device.submit(2000))
+    blended = device.submit(3000, caching=Caching(segments=(Segment(50, 2950),)))
+    assert device.scheduler.least_wait_seconds(blended) == pytest.approx(0.1, rel=0.2)

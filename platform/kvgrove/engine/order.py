@@ -6,13 +6,16 @@ Age is counted in tokens that the engine has computed, so it means the same on a
 import heapq
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from operator import attrgetter
+from itertools import accumulate
+
+from msgspec.structs import replace
 
 from kvgrove.engine.fair_share import FairShare
 from kvgrove.engine.sequence import SHORT_OUTPUT_TOKENS, Sequence
 from kvgrove.engine.slots import FullSlots
+from kvgrove.engine.waiting import Lane, MayAdmit, Waiting, by_arrival
 from kvgrove_radix.accounts import Account
 from kvgrove_radix.cache import PrefixCache
 
@@ -21,37 +24,33 @@ SHORT_INPUT_TOKENS = 512
 _CREDIT_STEPS = 4
 _DEBT_STEPS = 16
 _OVERLOAD_STEPS = 8  # of waiting prompts
-_OVERDUE_STEPS = 16  # then no later request of its lane overtakes it
+_OVERDUE_STEPS = 16  # then no later request of its lane and priority overtakes it
 _STARVED_STEPS = 64  # then other tenants' priority no longer holds it back
 _SHORT_BURST_STEPS = 4
 _SMALL_STEPS_PER_STEP = 16  # however few tokens they have
 _SHORT_PER_LONG_TOKEN = 3
-# How many of a lane's oldest, and of its most urgent, a step looks up in the cache.
-_LOOKAHEAD_SEQUENCES = 32
 _REMEMBERED_TENANTS = 4096
 _FIRST_GUESS_TOKENS = 4 * SHORT_OUTPUT_TOKENS
-
-by_arrival = attrgetter("arrival")
 
 
 class Order(ABC):
     """Between two turns, the scheduler calls `granted` for what it made of the first."""
 
+    def __init__(self, waiting: Waiting) -> None:
+        self._waiting = waiting
+
     @abstractmethod
     def turns(
-        self,
-        prefilling: list[Sequence],
-        waiting: list[Sequence],
-        is_crowded: bool,
-        may_admit: Callable[[Sequence], bool],
+        self, prefilling: list[Sequence], is_crowded: bool, may_admit: MayAdmit
     ) -> Iterator[Sequence]:
-        """Both lists are oldest first. `is_crowded`: slots or pages do not go round."""
+        """`prefilling` is oldest first. `is_crowded`: slots or pages do not go round."""
 
     @abstractmethod
     def displaced_by(self, newcomer: Sequence, slots: FullSlots) -> Sequence | None: ...
 
     @abstractmethod
-    def queued(self, sequence: Sequence) -> None: ...
+    def queued(self, sequence: Sequence) -> None:
+        """It is about to be added to those that wait."""
 
     @abstractmethod
     def decoded(self, sequences: Collection[Sequence]) -> None: ...
@@ -74,13 +73,11 @@ class FirstCome(Order):
     """No shares, lanes or priorities, and nobody takes another's slot."""
 
     def turns(
-        self,
-        prefilling: list[Sequence],
-        waiting: list[Sequence],
-        is_crowded: bool,
-        may_admit: Callable[[Sequence], bool],
+        self, prefilling: list[Sequence], is_crowded: bool, may_admit: MayAdmit
     ) -> Iterator[Sequence]:
-        return heapq.merge(prefilling, filter(may_admit, list(waiting)), key=by_arrival)
+        lanes = (lane for own in self._waiting.lanes.values() for lane in own.values())
+        foremost = [each for lane in lanes for each in lane.foremost(may_admit)]
+        return iter(sorted(prefilling + foremost, key=by_arrival))
 
     def displaced_by(self, newcomer: Sequence, slots: FullSlots) -> None:
         return None
@@ -111,7 +108,8 @@ class _Habits:
 
 
 class FairOrder(Order):
-    def __init__(self, cache: PrefixCache, step_tokens: int) -> None:
+    def __init__(self, waiting: Waiting, cache: PrefixCache, step_tokens: int) -> None:
+        super().__init__(waiting)
         self._cache = cache
         self._step_tokens = step_tokens
         self._shares = FairShare(_CREDIT_STEPS * step_tokens, _DEBT_STEPS * step_tokens)
@@ -120,13 +118,14 @@ class FairOrder(Order):
         self._computed_tokens = 0
 
     def queued(self, sequence: Sequence) -> None:
-        sequence.queued_at_tokens = self._computed_tokens
+        # One that comes back from a restore keeps its age.
+        sequence.queued_at_tokens = min(sequence.queued_at_tokens, self._computed_tokens)
         self._open[sequence.claim.account] += 1
-        self._classify(sequence)
+        sequence.began_long = self._begins_long(sequence)
 
     def ended(self, sequence: Sequence) -> None:
         account = sequence.claim.account
-        if 0 < sequence.output_tokens < sequence.max_output_tokens:
+        if sequence.ended and 0 < sequence.output_tokens < sequence.max_output_tokens:
             habits = self._habits_of(account)
             habits.output_tokens += (sequence.output_tokens - habits.output_tokens) / 4
         self._open[account] -= 1
@@ -157,17 +156,14 @@ class FairOrder(Order):
         return slots.owed_to(newcomer, self._is_older(newcomer, _STARVED_STEPS))
 
     def turns(
-        self,
-        prefilling: list[Sequence],
-        waiting: list[Sequence],
-        is_crowded: bool,
-        may_admit: Callable[[Sequence], bool],
+        self, prefilling: list[Sequence], is_crowded: bool, may_admit: MayAdmit
     ) -> Iterator[Sequence]:
         self._shares.rebase()
-        queues = self._queues(prefilling, waiting, is_crowded)
         heap = [
-            (band, self._shares.tag(account), place, account, self._lanes(own, may_admit))
-            for place, ((band, account), own) in enumerate(queues.items())
+            (band, self._shares.tag(account), place, account, turns)
+            for place, (band, account, turns) in enumerate(
+                self._bands(prefilling, is_crowded, may_admit)
+            )
         ]
         heapq.heapify(heap)
         while heap:
@@ -187,7 +183,7 @@ class FairOrder(Order):
                 by_tenant[each.claim.account].append(each)
         own_tokens, weight = _distinct_tokens(by_tenant.pop(account, ())), account.share.weight
         due = self._shares.tag(account)
-        due += max(own_tokens + newcomer.uncached_tokens - self._step_tokens, 0) / weight
+        due += max(own_tokens + newcomer.least_uncached_tokens - self._step_tokens, 0) / weight
         return own_tokens + sum(
             min(
                 _distinct_tokens(theirs), max(due - self._shares.tag(other), 0) * other.share.weight
@@ -195,62 +191,92 @@ class FairOrder(Order):
             for other, theirs in by_tenant.items()
         )
 
-    def _queues(
-        self, prefilling: list[Sequence], waiting: list[Sequence], is_crowded: bool
-    ) -> dict[tuple[int, Account], list[Sequence]]:
-        """By band and tenant. All are in band 0, but those that overload holds back."""
-        priorities = {each.urgency.tenant_priority for each in waiting}
-        holds_back = len(priorities) > 1 and (
-            is_crowded
-            or sum(each.uncached_tokens for each in waiting) > _OVERLOAD_STEPS * self._step_tokens
-        )
-        top = max(priorities, default=0)
-        queues = defaultdict(list)
-        for sequence in prefilling:
-            queues[0, sequence.claim.account].append(sequence)
-        for sequence in waiting:
-            is_held = holds_back and not self._is_older(sequence, _STARVED_STEPS)
-            band = top - sequence.urgency.tenant_priority if is_held else 0
-            queues[band, sequence.claim.account].append(sequence)
-        return queues
+    def _bands(
+        self, prefilling: list[Sequence], is_crowded: bool, may_admit: MayAdmit
+    ) -> Iterator[tuple[int, Account, Iterator[Sequence]]]:
+        """Each tenant's turns are in band 0, but those that overload holds back."""
 
-    def _lanes(
-        self, sequences: list[Sequence], may_admit: Callable[[Sequence], bool]
+        def may_admit_starved(sequence: Sequence) -> bool:
+            return self._is_older(sequence, _STARVED_STEPS) and may_admit(sequence)
+
+        priorities, most_tokens = (
+            self._waiting.tenant_priorities,
+            _OVERLOAD_STEPS * self._step_tokens,
+        )
+        top = max(priorities.values(), default=0)
+        sums = accumulate(each.uncached_tokens for each in self._waiting)
+        holds_back = min(priorities.values(), default=0) < top and (
+            is_crowded or any(tokens > most_tokens for tokens in sums)
+        )
+        begun: dict[Account, list[Sequence]] = {}
+        for sequence in prefilling:
+            begun.setdefault(sequence.claim.account, []).append(sequence)
+        for account in {**begun, **priorities}:
+            band, own = top - priorities.get(account, top), begun.get(account, [])
+            if holds_back and band:
+                yield 0, account, self._own_turns(account, own, may_admit_starved)
+                yield band, account, self._own_turns(account, [], may_admit)
+            else:
+                yield 0, account, self._own_turns(account, own, may_admit)
+
+    def _own_turns(
+        self, account: Account, prefilling: list[Sequence], may_admit: MayAdmit
     ) -> Iterator[Sequence]:
-        """One tenant's turns. Nothing is looked up until its first."""
-        habits = self._habits_of(sequences[0].claim.account)
-        considered = [each for each in sequences if each.handle is not None]
-        considered += filter(may_admit, _foremost(sequences))
+        """Nothing is looked up until the first."""
+        considered = [each for each in prefilling if each.handle is not None]
+        self._raise_oldest(considered, self._waiting.lanes.get(account, {}).values())
+        lanes = self._waiting.lanes.get(account, {})
+        considered += [each for lane in lanes.values() for each in lane.foremost(may_admit)]
+        if not considered:
+            return
         for sequence in considered:
             sequence.measure(self._cache)
-            self._classify(sequence)
+            if (is_long := self._begins_long(sequence)) != sequence.began_long:
+                self._waiting.remove(sequence)
+                sequence.began_long = is_long
+                self._waiting.add(sequence)
         considered.sort(key=self._rank, reverse=True)
         short, long = ([s for s in considered if s.is_long == lane] for lane in (False, True))
-        if not any(each.is_long for each in sequences):
+        habits = self._habits_of(account)
+        if not long and True not in lanes:
             habits.short_credit_tokens = _SHORT_BURST_STEPS * self._step_tokens
         while short and long:
-            low, high = sorted((short, long), key=lambda lane: lane[-1].urgency.priority)
-            is_outranked = low[-1].urgency.priority < high[-1].urgency.priority
-            if is_outranked and not self._is_older(low[-1], _OVERDUE_STEPS):
-                yield high.pop()
-            else:
-                yield (short if habits.short_credit_tokens > 0 else long).pop()
+            lead = short[-1].urgency.priority - long[-1].urgency.priority
+            yield (short if (lead or habits.short_credit_tokens) > 0 else long).pop()
         yield from reversed(short or long)
 
-    def _rank(self, sequence: Sequence) -> tuple[float, ...]:
-        arrival = by_arrival(sequence)
-        if self._is_older(sequence, _OVERDUE_STEPS):
-            return (0, arrival)
-        work_tokens = sequence.uncached_tokens + self._expected_output(sequence)
-        return (1, -sequence.urgency.priority, work_tokens, arrival)
+    def _raise_oldest(self, prefilling: list[Sequence], lanes: Collection[Lane]) -> None:
+        """A tenant's oldest, once it has been outranked for long, takes on the highest priority.
 
-    def _classify(self, sequence: Sequence) -> None:
-        """Its lane is fixed at its first admission."""
-        if sequence.cached_tokens is None:
-            sequence.began_long = (
-                sequence.uncached_tokens > SHORT_INPUT_TOKENS
-                or self._expected_output(sequence) > SHORT_OUTPUT_TOKENS
-            )
+        So each wait is bounded, and yet an old backlog does not go before urgent work as a whole.
+        """
+        heads = prefilling + [s for lane in lanes for s in (lane.oldest[0], lane.most_urgent[0])]
+        if len(priorities := {each.urgency.priority for each in heads}) < 2:
+            return
+        oldest, top = min(heads, key=by_arrival), max(priorities)
+        if oldest.urgency.priority == top:
+            return
+        oldest.outranked_at_tokens = min(oldest.outranked_at_tokens, self._computed_tokens)
+        if self._computed_tokens - oldest.outranked_at_tokens > _OVERDUE_STEPS * self._step_tokens:
+            if waits := oldest in self._waiting:
+                self._waiting.remove(oldest)
+            oldest.urgency = replace(oldest.urgency, priority=top)
+            if waits:
+                self._waiting.add(oldest)
+
+    def _rank(self, sequence: Sequence) -> tuple[float, ...]:
+        work_tokens = sequence.uncached_tokens + self._expected_output(sequence)
+        is_overdue = self._is_older(sequence, _OVERDUE_STEPS)
+        return -sequence.urgency.priority, 0 if is_overdue else work_tokens, by_arrival(sequence)
+
+    def _begins_long(self, sequence: Sequence) -> bool:
+        """It is fixed at its first admission."""
+        if sequence.cached_tokens is not None:
+            return sequence.began_long
+        return (
+            sequence.uncached_tokens > SHORT_INPUT_TOKENS
+            or self._expected_output(sequence) > SHORT_OUTPUT_TOKENS
+        )
 
     def _expected_output(self, sequence: Sequence) -> float:
         """A limit says little by itself: many clients send none, or a generous one."""
@@ -268,22 +294,12 @@ class FairOrder(Order):
         return habits
 
 
-def _foremost(sequences: list[Sequence]) -> Iterable[Sequence]:
-    """The oldest and the most urgent of those that wait in each lane."""
-    found: list[Sequence] = []
-    for is_long in (False, True):
-        lane = [each for each in sequences if each.handle is None and each.is_long == is_long]
-        found += lane[:_LOOKAHEAD_SEQUENCES]
-        lane.sort(key=attrgetter("urgency.priority"), reverse=True)
-        found += lane[:_LOOKAHEAD_SEQUENCES]
-    return dict.fromkeys(found)
-
-
 def _distinct_tokens(prompts: Iterable[Sequence]) -> int:
     """Prompts whose uncached parts begin alike may share nearly all, so the least one counts."""
     least: dict[object, int] = {}
     for each in prompts:
         start = len(each.tokens) - each.uncached_tokens
         key = each.namespace, each.tokens[start : start + 64].tobytes()
-        least[key] = min(least.get(key, each.uncached_tokens), each.uncached_tokens)
+        tokens = each.least_uncached_tokens
+        least[key] = min(least.get(key, tokens), tokens)
     return sum(least.values())

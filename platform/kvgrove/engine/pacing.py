@@ -14,8 +14,11 @@ _AIMED_FRACTION = 0.9
 _LEAST_PROMPT_FRACTION = 1 / 3
 # For this long after two tenants have both sent something, the next arrival is not kept waiting.
 _COMPANY_SECONDS = 30.0
-# How fast the best speed that was seen is forgotten, at each large step.
+# How fast the best speed that was seen is forgotten, at each large step with a short context.
 _DOUBT = 1.02
+_SHORT_CONTEXT_TOKENS = 1024
+# Refusals run no step, so a speed that was seen in a bad moment must lapse by itself.
+_SPEED_SECONDS = 60.0
 _MOST_OVERRUN = 2.0  # more is a stall, which says nothing of the next step
 
 
@@ -34,10 +37,10 @@ class Pacer:
         self._ended_at = self._company_until = self._arrived_at = -math.inf
         self._last_tenant_id = ""
 
-    @property
-    def least_token_seconds(self) -> float:
+    def least_token_seconds(self, now: float) -> float:
         """What a prompt token costs at best; 0 until known. The first large step may compile."""
-        return self._best_token_seconds if self._large_steps > 1 else 0.0
+        is_known = self._large_steps > 1 and now - self._ended_at < _SPEED_SECONDS
+        return self._best_token_seconds if is_known else 0.0
 
     def arrived(self, tenant_id: str, now: float) -> None:
         if tenant_id != self._last_tenant_id:
@@ -64,7 +67,9 @@ class Pacer:
         self.times.observe(work, seconds)
         if work.token >= self._large_tokens:
             self._large_steps += 1
-            self._best_token_seconds = min(self._best_token_seconds * _DOUBT, seconds / work.token)
+            if work.pair < work.token * _SHORT_CONTEXT_TOKENS:
+                self._best_token_seconds *= _DOUBT
+        self._best_token_seconds = min(self._best_token_seconds, seconds / max(work.token, 1))
 
     def prompt_seconds(self, decoding: Collection[Sequence], now: float) -> float:
         """The time that prompts may add to a step of these decodes."""

@@ -14,23 +14,24 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, islice
 
 from msgspec import Struct
 
 from kvgrove.engine.blending import moves_ahead, offer_segments
-from kvgrove.engine.order import FairOrder, FirstCome, Order, by_arrival
+from kvgrove.engine.order import FairOrder, FirstCome, Order
 from kvgrove.engine.pacing import Pacer
 from kvgrove.engine.plan import Chunk, Plan
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.slots import FullSlots, first_to_yield
 from kvgrove.engine.speculation import LONGEST_DRAFT_TOKENS, choose_drafts
+from kvgrove.engine.waiting import Waiting, by_arrival
 from kvgrove.engine.worksheet import Worksheet
-from kvgrove.protocol import SchedulingPolicy
+from kvgrove.protocol import SchedulingPolicy, Urgency
 from kvgrove_radix.accounts import Account, Shortage
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.claims import Handle
-from kvgrove_radix.node import OPERATOR
+from kvgrove_radix.node import OPERATOR, Namespace
 
 # How much of the queue a forecast looks at, and how much of what it finds it believes.
 _FORECAST_SEQUENCES = 256
@@ -70,16 +71,20 @@ class Scheduler:
     def __init__(self, cache: PrefixCache, limits: Limits) -> None:
         self.cache = cache
         self.limits = limits
-        self.waiting: list[Sequence] = []  # both oldest first
-        self.running: list[Sequence] = []
+        self.waiting = Waiting()
+        self.running: list[Sequence] = []  # oldest first
         # Those that the last plan found to have no room even if nothing ran. The caller ends them.
         self.stranded: list[Sequence] = []
         self.preemptions = 0
         self.in_flight: deque[list[Flight]] = deque()  # by step, oldest first
         self.pacer = Pacer(limits.target_itl_seconds, limits.step_tokens)
         self._order: Order = (
-            FairOrder(cache, limits.step_tokens) if limits.policy == "fair" else FirstCome()
+            FairOrder(self.waiting, cache, limits.step_tokens)
+            if limits.policy == "fair"
+            else FirstCome(self.waiting)
         )
+        # Since the last plan. A request's choices and prompts, which may be a thousand, share one.
+        self._forecasts: dict[tuple[Namespace, Urgency], float] = {}
         self._lacks_pages = False  # for a prompt, in the last plan
         self._arrivals = count()
         # It may take one that is about to be admitted out of the queue, and `add` it again later.
@@ -99,13 +104,19 @@ class Scheduler:
         """Queue a sequence, and open it unless that has been done."""
         if sequence.arrival is None:
             self.open(sequence)
-        insort(self.waiting, sequence, key=by_arrival)
         sequence.measure(self.cache)
         self._order.queued(sequence)
+        self.waiting.add(sequence)
         self.pacer.arrived(sequence.namespace.tenant_id, self.cache.pool.clock.seconds)
 
     def least_wait_seconds(self, newcomer: Sequence) -> float:
         """A low estimate of the time to the first token of one that has just been added."""
+        if (key := (newcomer.namespace, newcomer.urgency)) not in self._forecasts:
+            self._forecasts[key] = _FORECAST_TRUST * self._tokens_ahead(newcomer)
+        tokens = self._forecasts[key] + newcomer.least_uncached_tokens
+        return tokens * self.pacer.least_token_seconds(self.cache.pool.clock.seconds)
+
+    def _tokens_ahead(self, newcomer: Sequence) -> float:
         start = len(newcomer.tokens) - newcomer.uncached_tokens
         own = slice(start, start + self.cache.page_tokens)
         prompts = self._prefilling()
@@ -113,11 +124,10 @@ class Scheduler:
             each.measure(self.cache)
         others = (
             each
-            for each in prompts + self.waiting[:_FORECAST_SEQUENCES]
+            for each in (*prompts, *islice(self.waiting, _FORECAST_SEQUENCES))
             if each.namespace != newcomer.namespace or each.tokens[own] != newcomer.tokens[own]
         )
-        tokens = _FORECAST_TRUST * self._order.tokens_ahead(newcomer, others)
-        return (tokens + newcomer.uncached_tokens) * self.pacer.least_token_seconds
+        return self._order.tokens_ahead(newcomer, others)
 
     def end(self, sequence: Sequence) -> None:
         """Drop a sequence, finished or not."""
@@ -133,6 +143,7 @@ class Scheduler:
             self._order.ended(sequence)
 
     def plan(self) -> Plan:
+        self._forecasts.clear()
         sheet = Worksheet(self.limits.step_tokens)
         self._plan_decodes(sheet)
         self._order.decoded(sheet.grants)
@@ -265,7 +276,7 @@ class Scheduler:
             sheet.prompt_seconds = self.pacer.prompt_seconds(sheet.grants, now)
         lacks_slots = len(self.running) + len(self.waiting) > self.limits.running_sequences
         is_crowded, may_admit = lacks_slots or self._lacks_pages, partial(self._may_admit, sheet)
-        for sequence in self._order.turns(prefilling, self.waiting, is_crowded, may_admit):
+        for sequence in self._order.turns(prefilling, is_crowded, may_admit):
             if not chunked and sheet.has_prompt:
                 sequence.measure(self.cache)
                 if sequence.uncached_tokens > sheet.budget_tokens:
@@ -292,7 +303,7 @@ class Scheduler:
     def _may_admit(self, sheet: Worksheet, sequence: Sequence) -> bool:
         return (
             sheet.may_admit(sequence.claim.account)
-            and sequence not in self.stranded
+            and sequence in self.waiting
             and (self._has_free_slot or self._displaced_by(sheet, sequence) is not None)
         )
 
@@ -387,7 +398,7 @@ class Scheduler:
         sequence.measure(self.cache)
         sequence.computed_tokens = sequence.scheduled_tokens = 0
         sequence.awaited_row = None
-        insort(self.waiting, sequence, key=by_arrival)
+        self.waiting.add(sequence)
         self.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:

@@ -1,5 +1,6 @@
 """The scheduler's view of one stream of tokens."""
 
+import math
 from dataclasses import dataclass, field
 
 from kvgrove.engine.ngrams import NgramMatch
@@ -36,7 +37,8 @@ class Sequence:
     prompt_tokens: int = field(init=False)
     claim: Claim = field(init=False)  # once the scheduler has it
     arrival: int | None = None  # rank among the scheduler's sequences; lower is older
-    queued_at_tokens: int = 0  # all that the engine had computed by then
+    queued_at_tokens: float = math.inf  # all that the engine had computed by then
+    outranked_at_tokens: float = math.inf  # likewise, once it is its tenant's oldest
     uncached_tokens: int = 0  # as of the last `measure`
     began_long: bool = False
     handle: Handle | None = None  # while running
@@ -108,6 +110,14 @@ class Sequence:
     def is_long(self) -> bool:
         """Its lane. One that was taken for short moves over once it has run on."""
         return self.began_long or self.output_tokens > SHORT_OUTPUT_TOKENS
+
+    @property
+    def least_uncached_tokens(self) -> int:
+        """If every segment that it may blend were found."""
+        start = len(self.tokens) - self.uncached_tokens
+        return self.uncached_tokens - sum(
+            max(each.stop - max(each.start, start), 0) for each in self.caching.segments
+        )
 
     @property
     def pending_tokens(self) -> int:
