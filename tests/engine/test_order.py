@@ -136,6 +136,15 @@ def test_a_light_tenant_waits_for_no_more_than_a_paced_step_behind_a_flood(flood
         assert max(last_seconds, sum(steps)) <= 1.2 * TARGET_SECONDS
 
 
+def test_a_tenant_that_seldom_sends_is_not_held_up_by_a_flood_that_never_decodes():
+    device = Device()
+    device.until_first_token(device.submit(100, tenant="light"))
+    while device.now < 60:
+        device.top_up(5, "flood", 6000)
+        last_seconds = device.step()
+    assert last_seconds <= 1.2 * TARGET_SECONDS
+
+
 def test_a_cached_prefix_goes_before_an_older_uncached_prompt():
     device, prefix = Device(), range(10_000, 13_000)
     device.until_first_token(device.submit(1, prefix=prefix))

@@ -13,6 +13,7 @@ _AIMED_FRACTION = 0.9
 # Where decodes alone take up the target, prompts still get this much of their time on top.
 _LEAST_PROMPT_FRACTION = 1 / 3
 # For this long after two tenants have both sent something, the next arrival is not kept waiting.
+# Nor is it ever again while prompts queue.
 _COMPANY_SECONDS = 30.0
 # How fast the best speed that was seen is forgotten, at each large step with a short context.
 _DOUBT = 1.02
@@ -71,9 +72,10 @@ class Pacer:
                 self._best_token_seconds *= _DOUBT
         self._best_token_seconds = min(self._best_token_seconds, seconds / max(work.token, 1))
 
-    def prompt_seconds(self, decoding: Collection[Sequence], now: float) -> float:
+    def prompt_seconds(self, decoding: Collection[Sequence], waiting: int, now: float) -> float:
         """The time that prompts may add to a step of these decodes."""
-        if not decoding and now >= self._company_until:
+        is_flooded = waiting > 1 and self._company_until > -math.inf
+        if not (decoding or is_flooded or now < self._company_until):
             return math.inf
         context_tokens = sum(sequence.scheduled_tokens for sequence in decoding)
         seconds = self.times.seconds(Terms(len(decoding), 1, 0, context_tokens))

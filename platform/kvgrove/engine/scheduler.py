@@ -273,7 +273,7 @@ class Scheduler:
             return
         if chunked:
             now = self.cache.pool.clock.seconds
-            sheet.prompt_seconds = self.pacer.prompt_seconds(sheet.grants, now)
+            sheet.prompt_seconds = self.pacer.prompt_seconds(sheet.grants, len(self.waiting), now)
         lacks_slots = len(self.running) + len(self.waiting) > self.limits.running_sequences
         is_crowded, may_admit = lacks_slots or self._lacks_pages, partial(self._may_admit, sheet)
         for sequence in self._order.turns(prefilling, is_crowded, may_admit):

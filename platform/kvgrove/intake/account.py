@@ -21,6 +21,9 @@ from kvgrove_tenants.quotas.status import Rates
 from kvgrove_tenants.usage.entry import Outcome, UsageEntry
 from kvgrove_tenants.usage.ledger import Ledger
 
+# If nothing ran, such a request does not count against the requests a minute either.
+_TURNED_AWAY = (Cause.QUEUE_FULL, Cause.DEADLINE)
+
 
 @dataclass(slots=True)
 class _Choice:
@@ -136,7 +139,10 @@ class Account:
         record.cut_by_budget = self._withheld_tokens > 0
         record.cache = CacheUse(entry.cached_tokens, entry.computed_tokens)
         record.timings = records.timings(self.prepare_ms, finishes)
-        self.reservation.settle(entry.quota_tokens)
+        if failure and failure.cause in _TURNED_AWAY and not entry.quota_tokens:
+            self.reservation.withdraw()
+        else:
+            self.reservation.settle(entry.quota_tokens)
         self.ledger.record(entry)
         self.metrics.finished(entry, record.timings)
         self.on_settled()
