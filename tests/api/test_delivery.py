@@ -312,7 +312,10 @@ def test_one_tenant_cannot_fill_the_queue_and_a_deadline_frees_its_place(rig):
     rig.assert_idle()
 
 
-def test_a_full_queue_sheds_the_newest_request_of_lower_priority(rig):
+def test_a_full_queue_sheds_the_newest_request_of_lower_priority(rig, monkeypatch):
+    tenant = rig.run(rig.store.tenants.create(SUPPLIED_ADMIN, "shed", {"requests_per_minute": 4}))
+    monkeypatch.setattr(rig, "tenant", tenant)
+    monkeypatch.setattr(rig, "key", tenant.api_key)
     with rig.serving(queued_requests=4) as http, ExitStack() as stack:
         with rig.paused():
             posted = []
@@ -326,7 +329,8 @@ def test_a_full_queue_sheds_the_newest_request_of_lower_priority(rig):
             shed = posted.pop(1).getresponse()
             assert (shed.status, b"higher priority" in shed.read()) == (503, True)
         assert [each.getresponse().status for each in posted] == [200] * 3
-    rig.run(rig.gateway.drained(200))
+        rig.run(rig.gateway.drained(200))
+        ok(complete(http))  # the one that was shed took nothing from the minute's four
     rig.assert_idle()
 
 

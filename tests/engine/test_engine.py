@@ -174,5 +174,6 @@ def test_a_request_that_cannot_meet_its_deadline_is_refused_before_anything_runs
     late, in_time = (Urgency(deadline_seconds=seconds) for seconds in (2, 500))
     refused = driver.one(range(4, 204), urgency=late).finish
     assert (refused.reason, refused.forward_tokens) == ("too_late", 0)
+    assert refused.error.endswith("seconds or more, and 2 are left")
     assert driver.one(range(3, 203), urgency=late).finish.reason == "length", "it is cached"
     assert driver.one(range(4, 204), urgency=in_time).finish.reason == "length"

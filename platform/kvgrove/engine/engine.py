@@ -206,10 +206,11 @@ class Engine:
 
     def _queue(self, generation: Generation, now: float) -> None:
         self._scheduler.add(generation.sequence)
-        if (left_seconds := generation.deadline_at - now) < _FORESEEN_SECONDS:
+        if (left_seconds := max(generation.deadline_at - now, 0)) < _FORESEEN_SECONDS:
             seconds = self._scheduler.least_wait_seconds(generation.sequence)
-            if seconds > max(left_seconds, 0) and not self.tiers.could_take(generation.sequence):
-                self._emit(generation.abort("too_late", now, f"{seconds:.3g} seconds or more"))
+            if seconds > left_seconds and not self.tiers.could_take(generation.sequence):
+                wait = f"{seconds:.3g} seconds or more, and {left_seconds:.3g} are left"
+                self._emit(generation.abort("too_late", now, wait))
 
     def _queue_compiled(self) -> None:
         if not self._compiling:
