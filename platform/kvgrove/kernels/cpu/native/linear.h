@@ -61,7 +61,11 @@ class LinearKernel {
   template <int kRows>
   __attribute__((noinline)) void add_up(const Pair* band, const Stored* strip, const Stored* ahead,
                                         Share share, float (*sums)[kStripColumns]) const {
-    Product<Format, kRows> product;
+    // One row only waits for memory, which is quickest when read just ahead of its use.
+    // Formats that are widened measure slower that way.
+    constexpr bool kFetchesNear = kRows == 1 && Format::kHasDotProduct;
+    if constexpr (kFetchesNear) ahead = strip + 2048 / sizeof(Stored);
+    Product<Format, kRows, kFetchesNear> product;
     for (int panel = 0; panel < kStripPanels; panel += product.kPanels) {
       const int64_t first = panel * panel_values_, second = first + panel_values_;
       product.clear();

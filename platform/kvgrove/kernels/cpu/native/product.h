@@ -35,7 +35,8 @@ struct Share {
       : offset_bytes(panel_bytes * band / bands), line_step((kLineBytes + bands - 1) / bands) {}
 };
 
-template <class Format, int kRows>
+// With kFetchesNear, what is prefetched is about to be used, and goes to the innermost cache.
+template <class Format, int kRows, bool kFetchesNear = false>
 struct Product {
   using Stored = typename Format::Stored;
   using Pair = typename Format::Pair;
@@ -89,7 +90,8 @@ struct Product {
       for (int line = 0; line < kBlockLines; ++line, share.offset_bytes += step) {
         KVGROVE_UNROLL
         for (int panel = 0; panel < kPanels; ++panel) {
-          __builtin_prefetch(reinterpret_cast<const char*>(next[panel]) + share.offset_bytes, 0, 2);
+          __builtin_prefetch(reinterpret_cast<const char*>(next[panel]) + share.offset_bytes, 0,
+                             kFetchesNear ? 3 : 2);
         }
       }
       add_block<kRowStride>(left, right);
