@@ -34,7 +34,7 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-acceptance: $(VENV)/.tools
+acceptance: $(VENV)/.ray
 	$(BIN)/pytest -m acceptance --timeout 3600 -s $(ARGS)
 
 bench: $(VENV)/.tools
@@ -56,4 +56,9 @@ $(VENV)/.installed: $(BUILD_INPUTS)
 $(VENV)/.tools: $(VENV)/.installed
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["dev"], sep="\n")' > $(VENV)/dev-requirements.txt
 	$(BIN)/pip install $(TORCH) --requirement $(VENV)/dev-requirements.txt
+	touch $@
+
+$(VENV)/.ray: $(VENV)/.tools
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["ray"], sep="\n")' > $(VENV)/ray-requirements.txt
+	$(BIN)/pip install --requirement $(VENV)/ray-requirements.txt
 	touch $@

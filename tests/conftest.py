@@ -88,6 +88,34 @@ def postgres():
         yield server
 
 
+@pytest.fixture(scope="module")
+def ray_cluster():
+    """Two Ray nodes. Until the module ends, its tests are in their network namespace."""
+    if importlib.util.find_spec("ray") is None:
+        pytest.skip('NOT CHECKED: Ray is not installed (pip install ".[ray]")')
+    from tests.cluster.hosting import two_nodes
+
+    with two_nodes() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def ray_workers(ray_cluster):
+    """A deployment of the test's own."""
+    with ray_cluster.deployment() as deployment:
+        yield deployment
+
+
+@pytest.fixture(params=["local", "ray"])
+def workers(request, tmp_path):
+    """Where workers run, each place in turn. Give a server its `flags`."""
+    from tests.cluster.hosting import LocalWorkers
+
+    if request.param == "ray":
+        return request.getfixturevalue("ray_workers")
+    return LocalWorkers(tmp_path)
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
 def database_url(request, tmp_path):
     """The URL of an empty database, of each kind in turn."""

@@ -27,6 +27,7 @@ _OTHER_COMMANDS = {
     "simulate": ("kvgrove.commands.simulate", "Replay a trace under other cache settings."),
     "plan": ("kvgrove.commands.plan", "Estimate memory and limits for a model on GPUs."),
     "db": ("kvgrove.commands.db", "Migrate, back up and restore the database."),
+    "ray": ("kvgrove.commands.ray", "Stop the workers that run on a Ray cluster."),
     "bench": ("kvgrove.bench.cli", "Measure any OpenAI-compatible server."),
 }
 _NAME_LISTS = frozenset(

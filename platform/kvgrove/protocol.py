@@ -194,6 +194,11 @@ class Configure(Query, frozen=True):
     rules: Rules
     tiers: dict[str, TierTerms] = {}  # by tenant id
     replicas: list[str] = []  # if there are any, the disk folders of all others are erased
+    version: int = 0  # of what the gateway has read. Of several gateways' rules, the newest hold
+
+
+class Vacate(Query, frozen=True):
+    """Before a worker is ended by order: answered once no other gateway has a sequence on it."""
 
 
 class Flush(Query, frozen=True):
@@ -399,5 +404,5 @@ AnyQuery = (
     | OutlineQuery
 )
 AnyAnswer = Answer | Stats | CacheAnswer | Sessions | Purged | Outlined
-Command = Submit | Cancel | PagesQuery | AnyQuery
+Command = Submit | Cancel | PagesQuery | Vacate | AnyQuery
 Event = Ready | Failed | Pulse | Output | Report | Pages | AnyAnswer

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
@@ -15,6 +15,9 @@ from kvgrove.listener import allow_many_connections, listen, local_url
 from kvgrove.logs import configure_logs
 from kvgrove.settings import Secrets, Settings
 from kvgrove.tls import tls_options
+
+if TYPE_CHECKING:
+    from kvgrove.cluster.link import Launcher
 
 
 class StopSignals:
@@ -24,6 +27,9 @@ class StopSignals:
         # Until the service opens its database, there is nothing to finish.
         self.on_first: Callable[[], object] = lambda: os._exit(0)
         self._seen = False
+        self.install()
+
+    def install(self) -> None:
         # The event loop's own handlers would not run while something blocks the loop.
         signal.signal(signal.SIGINT, self._handle)
         signal.signal(signal.SIGTERM, self._handle)
@@ -50,31 +56,55 @@ def run(settings: Settings, secrets: Secrets) -> NoReturn:
 
 
 def _serve(settings: Settings, secrets: Secrets, signals: StopSignals) -> None:
-    gpus = _dedicated_places(settings)
+    gpus = () if settings.ray_address else _dedicated_places(settings)
     tls = tls_options(settings)
     listener = listen(settings.host, settings.port)
     if not settings.database_url:
         _prepare_data_dir(settings.data_dir)
     allow_many_connections()
     print(f"Listening on {local_url(listener, secure=bool(tls))}")
-    processes = [WorkerProcess() for _ in range(settings.replicas)]
-    try:
-        # These imports take as long as the workers' own, so they come after their start.
+
+    def run_service(launcher: "Launcher") -> None:
         import uvloop
 
-        from kvgrove.cluster.local import LocalLauncher
         from kvgrove.service import Service
 
         async def serve() -> None:
-            launcher = LocalLauncher(processes, gpus)
             service = Service(settings, secrets, listener, launcher, tls)
             signals.on_first = service.request_stop
             await service.run()
 
         uvloop.new_event_loop().run_until_complete(serve())
+
+    if settings.ray_address:
+        _serve_on_ray(settings, signals, run_service)
+        return
+    processes = [WorkerProcess() for _ in range(settings.replicas)]
+    try:
+        # These imports take as long as the workers' own, so they come after their start.
+        from kvgrove.cluster.local import LocalLauncher
+
+        run_service(LocalLauncher(processes, gpus))
     finally:
         for process in processes:
             process.kill()
+
+
+def _serve_on_ray(
+    settings: Settings, signals: StopSignals, run_service: Callable[["Launcher"], None]
+) -> None:
+    from kvgrove.cluster.on_ray.joining import join
+
+    deployment = join(settings)
+    signals.install()
+    from kvgrove.cluster.on_ray.launcher import RayLauncher
+
+    launcher = RayLauncher(deployment, settings)
+    try:
+        run_service(launcher)
+    except StartError:
+        launcher.abandon()
+        raise
 
 
 def _dedicated_places(settings: Settings) -> tuple[int, ...]:

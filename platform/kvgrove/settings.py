@@ -102,6 +102,12 @@ def _parse_path(text: str) -> Path:
         raise ValueError(text) from error
 
 
+def _parse_ray_address(text: str) -> str:
+    match = _matching(r"auto|(?:[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})", text)
+    _within(int(match[1] or 1), 1, 65535)
+    return match[0]
+
+
 SWITCH = Kind("", "true or false", lambda text: _TRUTHS[text.strip().lower()])
 NAMES = _text("NAME...", "one or more names", repeats=True)
 _TOKENS = Kind(
@@ -121,6 +127,14 @@ _DEVICE = Kind(
     "auto|cpu|cuda[:N]",
     "auto, cpu, cuda or cuda:N",
     lambda text: _matching(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", text.lower())[0],
+)
+_RAY_ADDRESS = Kind(
+    "HOST:PORT", "auto, or the HOST:PORT of a Ray cluster's head", _parse_ray_address
+)
+_DEPLOYMENT = Kind(
+    "NAME",
+    "1 to 64 letters, digits, dots, hyphens or underscores",
+    lambda text: _matching(r"[A-Za-z0-9._-]{1,64}", text)[0],
 )
 _GPUS = Kind(
     "N,N...",
@@ -197,6 +211,15 @@ class Settings:
     )
     dedicated_gpus: tuple[int, ...] = _setting(
         (), _GPUS, "The GPUs that dedicated workers take. Default: they share the first replica's."
+    )
+    ray_address: str | None = _setting(
+        None, _RAY_ADDRESS, "Run the workers on this Ray cluster, where gateways can share them."
+    )
+    ray_deployment: str = _setting(
+        "default", _DEPLOYMENT, "Gateways with the same name share their workers on Ray."
+    )
+    ray_worker_cpus: int = _setting(
+        0, _integer(0, 4096), "The CPUs that each worker reserves on Ray. 0 divides the cluster's."
     )
     kv_cache_dtype: KVType = _setting(
         "auto",

@@ -91,6 +91,7 @@ class Directory:
             lambda tenant_ids, new_ids: None
         )
         self.revision = 0  # grows whenever anything may have changed
+        self.log_position = 0  # how far it has read the audit log; compares between servers
         self.cache_version = 0
         self.cache_settings: Values = {}  # those that were set over REST
         self._database = database
@@ -164,6 +165,7 @@ class Directory:
                 # The log is read first. Rows that are newer than it are read again next time.
                 last_entry, ids = await self._changes(session)
                 rows = None if ids == set() else await _read(session, ids)
+            self.log_position = last_entry[0] if last_entry else 0
             if rows is not None:
                 self._apply(rows)
             self._last_entry, self._loaded = last_entry, True

@@ -66,11 +66,12 @@ def wait_for(admin, name, restarts):
 
 
 def test_replicas_through_a_stop_a_rolling_restart_a_move_and_the_gateways_death(
-    tiny_model, tmp_path
+    tiny_model, tmp_path, workers
 ):
     script = f'name = "all"\n[[prompts]]\nsystem = "{SYSTEM}"\npublish = true\npin = true\n'
     (tmp_path / "all.toml").write_text(script)
     flags = (*FLAGS, "--replicas", 2, "--hang-seconds", 5, "--warmup", tmp_path / "all.toml")
+    flags += workers.flags
     with serve(tiny_model, tmp_path, *flags) as server, clients(server) as (admin, tenant):
         gateway = psutil.Process(server.process.pid)
         (warm_tokens,) = {each["cached_tokens"] for each in replicas(admin).values()}
@@ -78,7 +79,7 @@ def test_replicas_through_a_stop_a_rolling_restart_a_move_and_the_gateways_death
         name, text = ask(tenant, 1)
         assert (name, ask(tenant, 2)[0], ask(tenant, 1)[0]) == ("shared-0", "shared-1", "shared-0")
 
-        stopped = min(gateway.children(), key=lambda each: (each.create_time(), each.pid))
+        stopped = workers.processes(server)[0]
         stopped.suspend()
         assert ask(tenant, 1) == ("shared-1", text)
         assert admin.get("/health").status_code == 200
@@ -105,31 +106,33 @@ def test_replicas_through_a_stop_a_rolling_restart_a_move_and_the_gateways_death
             warm_tokens
         ] * 2
 
-        workers = gateway.children()
-        assert len(workers) == 3
-        for worker in workers:
-            worker.suspend()
+        processes = workers.processes(server)
+        assert len(processes) == 3
+        for process in processes:
+            process.suspend()
         gateway.kill()
-        wait_until_ended(workers)
+        workers.stop()
+        wait_until_ended(processes)
     assert "Traceback" not in server.log()
 
-    with serve(tiny_model, tmp_path, *FLAGS) as server:
+    with serve(tiny_model, tmp_path, *FLAGS, *workers.flags) as server:
         headers = {"Authorization": f"Bearer {server.admin_key}"}
         with httpx.Client(base_url=server.url, headers=headers) as admin:
             assert wait_for(admin, name, 0)["tenant"] == "acme"
 
 
-def test_a_stuck_step_is_a_hang_and_a_long_one_is_not(tiny_model, tmp_path):
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text(TROUBLE)
-    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), os.getenv("PYTHONPATH", "")])}
-    flags = (*FLAGS, "--hang-seconds", 4)
+def test_a_stuck_step_is_a_hang_and_a_long_one_is_not(tiny_model, tmp_path, workers):
+    site, trouble = workers.folder / "site", workers.folder / "trouble"
+    site.mkdir()
+    (site / "sitecustomize.py").write_text(TROUBLE)
+    env = {"PYTHONPATH": os.pathsep.join([str(site), os.getenv("PYTHONPATH", "")])}
+    flags = (*FLAGS, *workers.flags, "--hang-seconds", 4)
     with serve(tiny_model, tmp_path, *flags, env=env) as server, clients(server) as (admin, tenant):
         expected = ask(tenant, 1)
         for kind, restarts in (("long", 0), ("stuck", 1)):
-            (tmp_path / "trouble").write_text(kind)
+            trouble.write_text(kind)
             assert ask(tenant, 1) == expected
-            assert not (tmp_path / "trouble").exists()
+            assert not trouble.exists()
             state = wait_for(admin, "shared-0", restarts)
         assert "stuck in a step for 4 s" in state["error"]
 

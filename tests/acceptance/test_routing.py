@@ -32,12 +32,12 @@ def run_agents(model, folder, *flags):
     return hit_rate, sum(each["evicted_tokens"] for each in tenants)
 
 
-def check_hit_rate(folder, pool, *placement):
-    """`placement` has the flags that say where the four replicas run."""
+def check_hit_rate(folder, pool, workers):
     model, tokens = make_model(folder / "model", max_position_embeddings=8192), POOL_TOKENS[pool]
-    four = ("--replicas", REPLICAS, "--kv-cache-tokens", tokens, *placement)
+    four = ("--replicas", REPLICAS, "--kv-cache-tokens", tokens, *workers.flags)
     one, evicted_tokens = run_agents(model, folder / "one", "--kv-cache-tokens", REPLICAS * tokens)
     routed, _ = run_agents(model, folder / "routed", *four)
+    workers.stop()
     in_turn, _ = run_agents(model, folder / "in-turn", *four, "--routing-policy", "round_robin")
     print(f"\n{pool}: one pool {one:.1%}, cache_aware {routed:.1%}, round_robin {in_turn:.1%}")
     assert (evicted_tokens > 0) == (pool == "tight")
@@ -46,6 +46,6 @@ def check_hit_rate(folder, pool, *placement):
 
 
 @pytest.mark.parametrize("pool", POOL_TOKENS)
-def test_four_replicas_hit_within_three_points_of_one_pool(tmp_path, pool, capsys):
+def test_four_replicas_hit_within_three_points_of_one_pool(tmp_path, pool, workers, capsys):
     with capsys.disabled():
-        check_hit_rate(tmp_path, pool)
+        check_hit_rate(tmp_path, pool, workers)

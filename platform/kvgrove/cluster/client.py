@@ -28,13 +28,14 @@ from kvgrove.protocol import (
     Ready,
     Report,
     Submit,
+    Vacate,
 )
 
 logger = logging.getLogger(__name__)
 
 Kind = TypeVar("Kind", bound=Answer)
 Sink = Callable[[Output], None]
-MakeQuery = Callable[[int], AnyQuery | PagesQuery]  # from its id
+MakeQuery = Callable[[int], AnyQuery | PagesQuery | Vacate]  # from its id
 
 STOPPED = "The model worker has stopped."
 # Silence is counted in pings and not by the clock, so a gateway that was paused blames no worker.
@@ -95,7 +96,7 @@ class WorkerClient:
     ) -> Self:
         """Wait until the worker has loaded a model, and refuse it unless that is the one expected.
 
-        `checkpoint` returns the expected hash, and may block. On StartError the worker is ended.
+        `checkpoint` returns the expected hash, and may block. On StartError the link is closed.
         """
         client = cls(link, settings)
         try:
@@ -104,13 +105,14 @@ class WorkerClient:
                 raise StartError(client._failure or f"While loading the model, the worker {cause}.")
             if info.checkpoint != (expected := await asyncio.to_thread(checkpoint)):
                 raise StartError(
-                    f"The worker loaded the checkpoint {info.checkpoint} from "
+                    f"The worker loaded the checkpoint {info.checkpoint} for "
                     f"{settings.model_folder}, but the gateway expects {expected}: their "
                     "weights, config or tokenizer differ. If the files were being "
                     "replaced, start again."
                 )
         except StartError:
-            await client.kill()
+            link.close()  # other gateways may be right about the worker
+            await client.died()
             raise
         except BaseException:
             await client.close()

@@ -3,7 +3,17 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from kvgrove.protocol import Cancel, Command, Event, Pages, PagesQuery, Report, Submit
+from kvgrove.protocol import (
+    Answer,
+    Cancel,
+    Command,
+    Event,
+    Pages,
+    PagesQuery,
+    Report,
+    Submit,
+    Vacate,
+)
 from kvgrove_radix.journal import HashJournal, journal_of
 
 if TYPE_CHECKING:
@@ -39,6 +49,8 @@ class Desk:
                         engine.tiers.report_to(self._journal.note)
                         self._journal.changes()
                     answers.append(Pages(query_id, list(self._journal.copies)))
+                case Vacate(query_id):
+                    answers.append(Answer(query_id))
                 case _:
                     answers.append(engine.answer(command))
         return self._report() + answers

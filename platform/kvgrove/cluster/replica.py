@@ -14,7 +14,7 @@ from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
 from kvgrove.cluster.link import Launcher
 from kvgrove.cluster.totals import Tally
 from kvgrove.errors import StartError
-from kvgrove.protocol import Answer, EngineSettings, Flush, ModelInfo, Purge, Purged
+from kvgrove.protocol import Answer, EngineSettings, Flush, ModelInfo, Purge, Purged, Vacate
 
 logger = logging.getLogger(__name__)
 
@@ -155,6 +155,8 @@ class Replica:
 
     async def _end(self, client: WorkerClient) -> None:
         self._warm = False
+        with suppress(WorkerUnavailable):
+            await client.ask(Vacate, Answer)
         await self.tally.refresh(client)
         if self.order == "retire":
             forgetting = client.ask(lambda id_: Purge(id_, self.tenant_id, forget=True), Purged)

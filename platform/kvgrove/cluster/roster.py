@@ -61,6 +61,7 @@ class Roster:
         self._departed: list[Stats] = []
         self._rules = Rules(settings.eviction_policy)
         self._tier_terms: dict[str, TierTerms] = {}
+        self._rules_version = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._supervising = False
         self._changed = asyncio.Event()
@@ -136,9 +137,11 @@ class Roster:
             return self.replicas
         return [*self.shared, *filter(None, [self._dedicated.get(tenant_id)])]
 
-    def configure(self, rules: Rules, tiers: dict[str, TierTerms] | None = None) -> None:
+    def configure(
+        self, rules: Rules, tiers: dict[str, TierTerms] | None = None, version: int = 0
+    ) -> None:
         """The rules hold for all that is sent afterwards, and for workers yet to start."""
-        self._rules, self._tier_terms = rules, tiers or {}
+        self._rules, self._tier_terms, self._rules_version = rules, tiers or {}, version
         shared_rules = self.rules_of("")
         for replica in self.replicas:
             own = self.rules_of(replica.tenant_id) if replica.tenant_id else shared_rules
@@ -271,7 +274,8 @@ class Roster:
         if replica.client is not None:
             tiers = {k: v for k, v in self._tier_terms.items() if self.is_home(replica, k)}
             names = [each.name for each in self.replicas] if replica is self.shared[0] else []
-            replica.client.tell(lambda query_id: Configure(query_id, rules, tiers, names))
+            version = self._rules_version
+            replica.client.tell(lambda query_id: Configure(query_id, rules, tiers, names, version))
 
     def _wait_seconds(self) -> float:
         return WAIT_SECONDS + 2 * max(replica.load_seconds for replica in self.shared)

@@ -286,7 +286,7 @@ class CacheControl:
         if self._timer is not None:
             self._timer.cancel()
         self._timer, self._newcomers = None, set()
-        self.fleet.configure(self.rules, dict(self.tiers.terms))
+        self.fleet.configure(self.rules, dict(self.tiers.terms), self._directory.log_position)
         for tenant_id, bounds in self._bounds.items():
             bounds.configure(self.fleet.rules_of(tenant_id))
 

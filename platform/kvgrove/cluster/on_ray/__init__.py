@@ -1,0 +1,1 @@
+"""Workers as Ray actors, which several gateways share. Import it only with --ray-address."""
