@@ -9,9 +9,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
+from tests.api.calls import bearer
 from tests.api.responses.asking import call_text
+from tests.manual.pages import FRAMEWORKS, blocks
+from tests.manual.serving import ANSWER, serve_examples
 from tests.scripted import SCRIPTED, say
 from tests.serving import serve
 
@@ -29,7 +33,6 @@ APIS = {
     "langchain": ["responses", "chat_completions", "messages"],
     "pydantic-ai": ["responses", "chat_completions", "messages"],
 }
-ANSWER = "It is dry."
 QUESTION = "Is it raining?" + say(call_text("weather", "Lima"), ANSWER)
 
 
@@ -78,3 +81,20 @@ def test_a_tool_loop_completes_and_its_second_call_is_cached(python, server, fra
         assert (result["answer"], result["cities"]) == (ANSWER, ["Lima"])
         (first_tokens, first_cached), (_, second_cached) = result["usages"]
         assert first_cached == 0 < first_tokens <= second_cached
+
+
+def test_the_manuals_examples_run_in_sessions(python, tiny_model, tmp_path):
+    examples = [block.text for block in blocks("docs/agents.md") if block.mark == FRAMEWORKS]
+    with serve_examples(tiny_model, tmp_path) as server:
+        key = server.new_tenant()
+        environment = {
+            "OPENAI_BASE_URL": f"{server.url}/v1",
+            "OPENAI_API_KEY": key,
+            "OPENAI_AGENTS_DISABLE_TRACING": "1",
+            "LANGSMITH_TRACING": "false",
+        }
+        command = [python, "-I", "-c", "\n".join(examples)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.stdout.splitlines() == [ANSWER] * len(APIS), done.stdout + done.stderr
+        sessions = httpx.get(f"{server.url}/v1/sessions", headers=bearer(key)).json()["data"]
+        assert [session["requests"] for session in sessions] == [2] * len(APIS)
