@@ -40,12 +40,15 @@ def reader(page, server, admin, tmp_path):
     shutil.copytree(ROOT / "configs/warmup", tmp_path, dirs_exist_ok=True)
     makes_acme = any('"name": "acme"' in block.text for block in runnable(page))
     first_key = server.wait_for_log(r"Default tenant's key: +(\S+)\n")[1]
+    key = first_key if makes_acme else server.new_tenant("acme")
+    body = {"model": "local", "prompt": "Some traffic to report on", "max_tokens": 1}
+    admin.post("/v1/completions", json=body, headers=bearer(key)).raise_for_status()
     yield {
         **{name: text for name, text in os.environ.items() if not name.startswith("KVGROVE_")},
         "KVGROVE_URL": server.url,
         "KVGROVE_ADMIN_KEY": server.admin_key,
         "KVGROVE_DATA_DIR": str(server.log_path.with_name("data")),
-        "API_KEY": first_key if makes_acme else server.new_tenant("acme"),
+        "API_KEY": key,
     }
     admin.delete("/admin/tenants/acme").raise_for_status()
 
