@@ -1,15 +1,18 @@
-"""What is committed, installed each way into a fresh environment, serves a chat from elsewhere."""
+"""What is committed, installed each way into a fresh environment, serves from elsewhere."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import httpx
 import pytest
 from openai import OpenAI
 
 from tests import serving
+from tests.api.calls import bearer
 
 pytestmark = pytest.mark.acceptance
 
@@ -31,6 +34,7 @@ def python(tmp_path_factory):
 
 def install_and_chat(python, source, model, tmp_path, monkeypatch, **env):
     """Returns the server's log."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # which could name a checkout
     run(python, "-m", "pip", "uninstall", "--yes", "kvgrove")
     run(python, "-m", "pip", "install", source, env={**os.environ, **env}, cwd=tmp_path)
     monkeypatch.setattr(sys, "executable", str(python))
@@ -39,7 +43,31 @@ def install_and_chat(python, source, model, tmp_path, monkeypatch, **env):
         messages = [{"role": "user", "content": "Hello"}]
         reply = client.chat.completions.create(model=str(model), messages=messages, max_tokens=4)
         assert reply.usage.completion_tokens > 0
+        check_console(server)
+        check_migrations(python, tmp_path)
         return server.log()
+
+
+def committed(folder):
+    command = ["git", "ls-tree", "-r", "--name-only", f"HEAD:{folder}"]
+    return subprocess.check_output(command, cwd=CHECKOUT, text=True).split()
+
+
+def check_console(server):
+    names = committed("platform/kvgrove/console")
+    assert "index.html" in names
+    with httpx.Client(base_url=server.url, timeout=serving.PATIENCE_SECONDS) as client:
+        assert [name for name in names if client.get(f"/console/{name}").is_error] == []
+        assert "<title>" in client.get("/console").text
+        overview = client.get("/admin/overview", headers=bearer(server.admin_key)).json()
+        assert overview["total"]["requests"] == 1
+
+
+def check_migrations(python, tmp_path):
+    """The server has made its database with every revision that is committed."""
+    revisions = re.findall(r"\d{4}", " ".join(committed("migrations/kvgrove_migrations/versions")))
+    command = [python.with_name("kvgrove"), "db", "current", "--data-dir", tmp_path / "data"]
+    assert max(revisions) in subprocess.check_output(command, cwd=tmp_path, text=True)
 
 
 @pytest.fixture
