@@ -70,6 +70,13 @@ def test_a_mistake_is_explained_and_nothing_starts(invoke, line, message):
     assert message in result.stderr
 
 
+def test_an_unknown_flag_gets_the_nearest_one_and_the_page_on_vllm(invoke):
+    result = invoke("serve --max-num-queued-reqs 5")
+    assert (result.exit_code, result.settings) == (2, None)
+    assert "--max-queued-requests" in result.output
+    assert "docs/vllm.md" in result.output
+
+
 def test_a_misspelt_variable_is_pointed_out(invoke):
     assert "Did you mean KVGROVE_PORT?" in invoke("serve", KVGROVE_PROT="1").stderr
 

@@ -48,7 +48,11 @@ class _ServeCommand(click.Command):
                 repeated.append(list_flag)
                 ctx.meta["last_listed_name"] = word
             repeated.append(word)
-        return super().parse_args(ctx, repeated)
+        try:
+            return super().parse_args(ctx, repeated)
+        except click.NoSuchOption as error:
+            hint = "If it is one of vLLM's, docs/vllm.md says what takes its place."
+            raise click.UsageError(f"{error.format_message()} {hint}", ctx) from None
 
 
 @click.command(cls=_ServeCommand, params=setting_options())

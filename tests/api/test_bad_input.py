@@ -187,3 +187,11 @@ def test_no_value_in_any_field_makes_the_server_fail(http):
         assert reply.status_code < 500, (fields, reply.text)
         statuses.add(reply.status_code)
     assert statuses >= {200, 400}
+
+
+@pytest.mark.parametrize(
+    ("path", "hint"),
+    [("/", "at /console"), ("/chat/completions", "under /v1"), ("/v1/v1/messages", "base URL")],
+)
+def test_a_wrong_base_url_is_shown_the_way(http, path, hint):
+    assert hint in error_of(http.post(path, json={}), 404)["message"]

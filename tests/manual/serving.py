@@ -2,7 +2,6 @@
 
 from contextlib import contextmanager
 
-from kvgrove.settings import DEFAULT_MODEL
 from tests.scripted import SCRIPTED, say
 from tests.serving import serve
 from tests.tiny import CHAT_TEMPLATE
@@ -23,7 +22,7 @@ _TEMPLATE = (
 @contextmanager
 def serve_examples(tiny_model, folder):
     flags = ["--chat-template", _TEMPLATE, "--kv-cache-tokens", 16384, "--disk-cache-gb", 0.1]
-    flags += ["--served-model-name", "local", DEFAULT_MODEL]
+    flags += ["--served-model-name", "local"]
     with serve(tiny_model, folder, *flags, env={**SCRIPTED, "KVGROVE_ADMIN_KEY": ""}) as server:
         yield server
         assert "Traceback" not in server.log()

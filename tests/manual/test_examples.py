@@ -14,6 +14,7 @@ from tests.api.calls import bearer
 from tests.manual.pages import PAGES, ROOT, needs_only_the_server, runnable
 from tests.manual.serving import serve_examples
 
+VLLM_PAGE = ROOT / "docs/vllm.md"
 SLOW = {"docs/replicas.md"}  # starts a second worker
 # The server is running already. test_pages.py checks what `kvgrove serve` is given.
 PRELUDE = f"""set -eu -o pipefail
@@ -87,3 +88,9 @@ def test_a_page_runs(page, server, admin, reader, tmp_path):
 def test_the_first_start_prints_a_call_that_works_and_the_console(server):
     assert "Hello." in run_shell(server.wait_for_log(r"\ncurl .*\n")[0], "the banner")
     assert f"{server.url}/console" in server.log()
+
+
+def test_the_metrics_said_to_have_vllms_names_are_exported(admin):
+    rows = re.findall(r"^\| (?:Gauges|Counters|Histograms) .*", VLLM_PAGE.read_text(), re.MULTILINE)
+    exported = re.findall(r"# TYPE kvgrove_(\w+)", admin.get("/metrics").text)
+    assert set() < set(re.findall(r"`(\w+)`", " ".join(rows))) <= set(exported)

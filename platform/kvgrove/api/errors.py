@@ -177,7 +177,8 @@ def _refusal_for(request: HttpRequest, error: Exception) -> Refusal:
                 Cause.NOT_FOUND, f"{problem}: there is no route {request.method} {path}."
             )
         case NotFoundException():
-            return Refusal(Cause.NOT_FOUND, f"There is no route {request.method} {path}.")
+            hint = _way_to_the_routes(request.scope["path"])
+            return Refusal(Cause.NOT_FOUND, f"There is no route {request.method} {path}. {hint}")
         case MethodNotAllowedException():
             return Refusal(Cause.WRONG_METHOD, f"The route {path} does not take {request.method}.")
         case HTTPException() if error.status_code < 500:
@@ -196,3 +197,9 @@ def _refusal_for(request: HttpRequest, error: Exception) -> Refusal:
                 Cause.INTERNAL,
                 f"The server failed. Its log has the cause, under {request_id_of(request)}.",
             )
+
+
+def _way_to_the_routes(path: str) -> str:
+    if path.startswith("/v1/v1/"):
+        return "This client adds /v1 itself, so leave that out of its base URL."
+    return "The API is under /v1, /schema lists its routes, and the console is at /console."
