@@ -7,12 +7,12 @@ afterwards, in batches; a row in `erasures` sees to it that this is finished, al
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager
 
 from sqlalchemy import or_, select, update
 from sqlalchemy.ext.asyncio import AsyncSession
 
+from kvgrove_tenants.background import repeating, until_set
 from kvgrove_tenants.cache_versions import CacheVersionRow, version_of
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.errors import StoreError
@@ -64,31 +64,23 @@ async def finish_erasures(database: Database) -> None:
         )
 
 
-@asynccontextmanager
-async def erasing(database: Database, deleted: asyncio.Event) -> AsyncIterator[None]:
+def erasing(database: Database, deleted: asyncio.Event) -> AbstractAsyncContextManager[None]:
     """Finish erasures now, whenever `deleted` is set, and from time to time for other gateways."""
-    stopping = False
+    began = 0.0
 
-    async def keep_erasing() -> None:
-        # The test is for a cancellation that a database driver turned into an error.
-        while not stopping:
-            deleted.clear()
-            began = time.monotonic()
-            try:
-                await finish_erasures(database)
-            except StoreError as error:
-                logger.warning("Any erasure of a deleted tenant waits for the next try. %s", error)
-            except Exception:
-                logger.exception("Could not erase a deleted tenant.")
-            if not stopping:
-                await asyncio.sleep((time.monotonic() - began) * _REST_FACTOR)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(deleted.wait(), _LOOK_EVERY_SECONDS)
+    async def erase() -> None:
+        nonlocal began
+        deleted.clear()
+        began = time.monotonic()
+        try:
+            await finish_erasures(database)
+        except StoreError as error:
+            logger.warning("Any erasure of a deleted tenant waits for the next try. %s", error)
+        except Exception:
+            logger.exception("Could not erase a deleted tenant.")
 
-    task = asyncio.create_task(keep_erasing())
-    try:
-        yield
-    finally:
-        stopping = True
-        task.cancel()
-        await asyncio.wait([task])
+    async def rest() -> None:
+        await asyncio.sleep((time.monotonic() - began) * _REST_FACTOR)
+        await until_set(deleted, _LOOK_EVERY_SECONDS)
+
+    return repeating(erase, rest)

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
+from kvgrove_tenants.background import repeating, until_set
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.peers.board import Board, Message
 from kvgrove_tenants.peers.questions import Answer, Questions, Replies, Subject, Topic
@@ -75,30 +76,23 @@ class Peers:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        stopping = False
+        async def try_exchanging() -> None:
+            self._hurry.clear()
+            try:
+                await self.exchange()
+            except StoreError:
+                pass  # the poll for keys reports it
+            except Exception:
+                logger.exception("Could not exchange news with the other gateways.")
 
-        async def keep_exchanging() -> None:
-            # The test is for a cancellation that a database driver turned into an error.
-            while not stopping:
-                self._hurry.clear()
-                try:
-                    await self.exchange()
-                except StoreError:
-                    pass  # the poll for keys reports it
-                except Exception:
-                    logger.exception("Could not exchange news with the other gateways.")
-                await asyncio.sleep(_SHORTEST_PAUSE_SECONDS)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_ROUND_SECONDS - _SHORTEST_PAUSE_SECONDS):
-                        await self._hurry.wait()
+        async def pause() -> None:
+            await asyncio.sleep(_SHORTEST_PAUSE_SECONDS)
+            await until_set(self._hurry, _ROUND_SECONDS - _SHORTEST_PAUSE_SECONDS)
 
-        task = asyncio.create_task(keep_exchanging())
         try:
-            yield
+            async with repeating(try_exchanging, pause):
+                yield
         finally:
-            stopping = True
-            task.cancel()
-            await asyncio.wait([task])
             if self._heard_at and not self._failing:
                 with suppress(StoreError, TimeoutError):
                     await asyncio.wait_for(self._tell(leaves=True), _FAREWELL_SECONDS)
