@@ -22,6 +22,8 @@ SCOPES: tuple[AdminScope, ...] = get_args(AdminScope)
 # Actors in the audit log that are not stored keys.
 SUPPLIED_ADMIN = Admin("KVGROVE_ADMIN_KEY", frozenset(SCOPES))
 FIRST_START = Admin("first start", frozenset(SCOPES))
+DB_COMMAND = Admin("kvgrove db", frozenset())
+THE_TENANT = Admin("the tenant", frozenset())  # of a purge that a tenant makes itself
 
 
 class NewAdminKey(Struct, forbid_unknown_fields=True):
@@ -46,7 +48,7 @@ class AdminKeys:
 
     async def create(self, admin: Admin, new: NewAdminKey) -> CreatedAdminKey:
         _check_within(admin, new.scopes, "create")
-        if new.name in (SUPPLIED_ADMIN.name, FIRST_START.name):
+        if new.name in (SUPPLIED_ADMIN.name, FIRST_START.name, DB_COMMAND.name, THE_TENANT.name):
             raise NameTaken(f"The name {new.name!r} is reserved for the audit log.")
         async with self._log.change(admin) as change:
             return await insert_admin_key(change, new)

@@ -4,15 +4,15 @@ import uuid
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sqlalchemy import BigInteger, ForeignKey, LargeBinary, String, select
+from sqlalchemy import BigInteger, ForeignKey, LargeBinary, String, delete, select
 from sqlalchemy.orm import Mapped, mapped_column
 
+from kvgrove_tenants.admin_keys import THE_TENANT
 from kvgrove_tenants.audit import EVERYTHING, AuditLog
 from kvgrove_tenants.callers import Admin
-from kvgrove_tenants.tables import InstallationRow, Row, TenantRow
+from kvgrove_tenants.tables import AuditRow, InstallationRow, Row, TenantRow
 
-# The actor of a purge that a tenant makes itself.
-THE_TENANT = Admin("the tenant", frozenset())
+KEPT_OWN_PURGES = 100  # in the audit log, which a tenant must not be able to fill
 REMEMBERED_SESSIONS = 256
 _MARK_BYTES = 8
 _GENERATION = "cache_generation"  # in `installation`: that of the last purge of all tenants
@@ -77,4 +77,10 @@ async def record_purge(
             else:
                 row.generation, row.closed_sessions = uuid.uuid4().hex, b""
             session.add(row)
-        change.note("cache.purge", details["tenant"] or "cache", details, tenant_id or EVERYTHING)
+        target = details["tenant"] or "cache"
+        change.note("cache.purge", target, details, tenant_id or EVERYTHING)
+        if admin is THE_TENANT:
+            own = select(AuditRow.id).filter_by(target=target, actor=admin.name)
+            old = own.order_by(AuditRow.id.desc()).offset(KEPT_OWN_PURGES).correlate(None)
+            await session.flush()
+            await (await session.connection()).execute(delete(AuditRow).where(AuditRow.id.in_(old)))

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from sqlalchemy import select, update
 
+from kvgrove_tenants.admin_keys import DB_COMMAND
 from kvgrove_tenants.audit import EVERYTHING, AuditLog
-from kvgrove_tenants.callers import Admin
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.files import replace_file
@@ -30,8 +30,6 @@ from kvgrove_tenants.master_key import (
 from kvgrove_tenants.tables import InstallationRow, TenantRow
 from kvgrove_tenants.vault import KEY_BYTES, OPERATOR_ID, Vault, fingerprint_of
 from kvgrove_tenants.warmups import reseal_operator_scripts
-
-_ACTOR = Admin("kvgrove db", frozenset())
 
 
 class Rotated(NamedTuple):
@@ -67,7 +65,7 @@ async def rotate(database: Database, given: str | None, file: Path) -> Rotated:
 
 async def _rewrap(database: Database, vault: Vault, new: str) -> str:
     """One transaction. Returns the fingerprint that the database had."""
-    async with AuditLog(database, time.time).change(_ACTOR) as change:
+    async with AuditLog(database, time.time).change(DB_COMMAND) as change:
         session = change.session
         binding = await session.get_one(InstallationRow, FINGERPRINT)
         if (old := binding.value) == new:

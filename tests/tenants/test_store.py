@@ -243,8 +243,9 @@ def test_an_admin_key_reaches_no_further_than_its_scopes(run, gateway):
         run(store.admin_keys.create(signup, NewAdminKey("more", ["operate"])))
     with pytest.raises(ScopeLacking, match="operate"):
         run(store.admin_keys.revoke(signup, "admin", even_last=True))
-    with pytest.raises(NameTaken, match="reserved"):
-        run(store.admin_keys.create(signup, NewAdminKey(ROOT.name, ["read"])))
+    for actor in (ROOT.name, "first start", "kvgrove db", "the tenant"):
+        with pytest.raises(NameTaken, match="reserved"):
+            run(store.admin_keys.create(signup, NewAdminKey(actor, ["read"])))
 
     run(store.admin_keys.create(root, NewAdminKey("spare", ["operate", "provision"])))
     results = run(together(store.admin_keys.revoke(root, name) for name in ("admin", "spare")))

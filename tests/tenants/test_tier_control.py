@@ -51,3 +51,26 @@ def test_without_a_disk_or_persistence_a_tenants_purge_needs_no_database(run, ga
         run(control.record_purge(None, tenant_id, "a", session_id))
     assert "cache.purge" not in {entry.action for entry in run(store.log.page(AuditQuery())).data}
     assert (control.terms[tenant_id].key, control.terms[tenant_id].max_tokens) == (b"", 7)
+
+
+def test_a_tenant_cannot_fill_the_audit_log_nor_push_out_anothers_entry(
+    run, gateway, control, monkeypatch
+):
+    store, _ = gateway
+    monkeypatch.setattr(cache_purges, "KEPT_OWN_PURGES", 2)
+    a, b = (run(store.tenants.create(ADMIN, name, {"persist_cache": True})).id for name in "ab")
+    run(control.record_purge(ADMIN, a, "a", ""))
+    run(control.record_purge(None, b, "b", ""))
+    run((behind := Directory(store.database, store.vault)).catch_up())
+    for session_id in "vwxyz":
+        run(control.record_purge(None, a, "a", session_id))
+
+    entries = run(store.log.page(AuditQuery())).data
+    assert [(each.actor, each.target) for each in entries if each.action == "cache.purge"] == [
+        *[("the tenant", "a")] * 2,
+        ("the tenant", "b"),
+        (ADMIN.name, "a"),
+    ]
+    assert entries[0].details["session_id"] == session_mark(control.terms[a].key, "z").hex()
+    run(behind.catch_up())
+    assert behind.disk_secrets(a)[1].closes == 5

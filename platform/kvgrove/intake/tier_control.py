@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterable
 
 from kvgrove.protocol import TierTerms, session_mark
-from kvgrove_tenants.cache_purges import THE_TENANT, record_purge
+from kvgrove_tenants.admin_keys import THE_TENANT
+from kvgrove_tenants.cache_purges import record_purge
 from kvgrove_tenants.callers import Admin
 from kvgrove_tenants.directory import Directory
 from kvgrove_tenants.errors import StoreError
