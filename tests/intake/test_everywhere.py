@@ -1,4 +1,4 @@
-"""Two gateways without workers, on one database."""
+"""Two gateways on one database."""
 
 import asyncio
 import time
@@ -15,6 +15,7 @@ from kvgrove.intake.ticket import Ticket
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
 from kvgrove_tenants.store import TenantStore
 from kvgrove_tenants.vault import Vault
+from tests.cluster.in_process import A, site
 from tests.tenants.usage.entries import opened
 
 
@@ -60,5 +61,26 @@ def test_another_gateway_finds_lists_and_cancels_a_request(postgres):
             with pytest.raises(Refusal, match="operator cancelled"):
                 ticket.raise_if_aborted()
             assert await ask(there.open_request, "open") is None
+
+    asyncio.run(scenario())
+
+
+def test_a_session_on_another_gateways_worker_is_closed_by_its_tenant_alone(tiny_model, tmp_path):
+    async def scenario():
+        async with (
+            site(tiny_model, tmp_path, replicas=1) as owner,
+            site(tiny_model, tmp_path, replicas=1) as other,
+            owner.gateway.peers.running(),
+            other.gateway.peers.running(),
+        ):
+            acme, rival = await owner.tenant("acme"), await owner.tenant("rival")
+            await owner.complete(acme, A, "talk")
+            while not (owner.gateway.peers.others and other.gateway.peers.others):
+                await asyncio.sleep(0.05)
+
+            await other.call("DELETE", "/v1/sessions/talk", tenant=rival, status=404)
+            closed = await other.call("DELETE", "/v1/sessions/talk", tenant=acme)
+            assert closed.json()["purged_tokens"] >= len(A)
+            await owner.call("GET", "/v1/sessions/talk", tenant=acme, status=404)
 
     asyncio.run(scenario())

@@ -12,7 +12,7 @@ class Purged(Struct):
 
 async def purge_own(request: HttpRequest, session_id: str) -> Purged:
     gateway, tenant_id = gateway_of(request), caller_of(request).tenant_id
-    await _require_session(gateway, tenant_id, session_id)
+    await _require_session(gateway, tenant_id, session_id, asker=tenant_id)
     name = caller_of(request).tenant_name
     await gateway.cache.tiers.record_purge(None, tenant_id, name, session_id)
     return Purged(await gateway.everywhere.purge(tenant_id, session_id, asker=tenant_id))
@@ -30,7 +30,9 @@ async def purge_as_admin(request: HttpRequest, tenant_name: str, session_id: str
     return Purged(await gateway.everywhere.purge(tenant_id, session_id))
 
 
-async def _require_session(gateway: Gateway, tenant_id: str, session_id: str) -> None:
+async def _require_session(
+    gateway: Gateway, tenant_id: str, session_id: str, asker: str = ""
+) -> None:
     """One that was persisted may be known only to a replica that is offline."""
     if session_id and not gateway.cache.tiers.persists(tenant_id):
-        await gateway.cache.session(tenant_id, session_id)
+        await gateway.everywhere.require_session(tenant_id, session_id, asker)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -42,6 +43,7 @@ _RECORD = Topic[tuple[str, str], RequestRecord]("record", tuple[str, str], Reque
 _LIST = Topic[None, list[OpenRequest]]("list", None, list[OpenRequest])
 _FIND = Topic[str, OpenRequest]("find", str, OpenRequest)
 _CANCEL = Topic[str, bool]("cancel", str, bool)
+_SESSION = Topic[tuple[str, str], bool]("session", tuple[str, str], bool)
 _PURGE = Topic[tuple[str | None, str], int]("purge", tuple[str | None, str], int)
 
 
@@ -59,6 +61,7 @@ class Everywhere:
         peers.questions.handle(_LIST, self._own_list)
         peers.questions.handle(_FIND, self._own_request)
         peers.questions.handle(_CANCEL, self._cancel_own)
+        peers.questions.handle(_SESSION, self._has_session)
         peers.questions.handle(_PURGE, self._purge_own)
 
     async def record(self, tenant_id: str, request_id: str) -> RequestRecord | None:
@@ -81,6 +84,16 @@ class Everywhere:
         if not await self._cancel_own(request_id):
             await self._from_one(_CANCEL, request_id)
 
+    async def require_session(self, tenant_id: str, session_id: str, asker: str = "") -> None:
+        """Another gateway may have workers of its own."""
+        try:
+            await self._cache.session(tenant_id, session_id)
+        except Refusal as refusal:
+            if refusal.cause is not Cause.NOT_FOUND:
+                raise
+            if not await self._from_one(_SESSION, (tenant_id, session_id), asker, "session"):
+                raise
+
     async def purge(self, tenant_id: str | None, session_id: str, asker: str = "") -> int:
         """Each gateway has its own requests on their way, and its own tokenised text."""
         tokens = await self._cache.purge(tenant_id, session_id)
@@ -90,11 +103,15 @@ class Everywhere:
         return tokens + sum(replies.answers)
 
     async def _from_one(
-        self, topic: Topic[Subject, Answer], subject: Subject, asker: str = ""
+        self,
+        topic: Topic[Subject, Answer],
+        subject: Subject,
+        asker: str = "",
+        noun: str = "request",
     ) -> Answer | None:
         replies = await self._ask(topic, subject, asker, one_is_enough=True)
         if not replies.answers and replies.unanswered:
-            raise _unanswered(replies.unanswered, "The request is not known here, and")
+            raise _unanswered(replies.unanswered, f"The {noun} is not known here, and")
         return next(iter(replies.answers), None)
 
     async def _ask(
@@ -131,6 +148,11 @@ class Everywhere:
             return None
         ticket.abort(Refusal(Cause.CANCELLED, "The operator cancelled the request."))
         return True
+
+    async def _has_session(self, subject: tuple[str, str]) -> bool | None:
+        with suppress(Refusal):  # it has none such, or has served nothing yet
+            return await self._cache.session(*subject) is not None
+        return None
 
     async def _purge_own(self, subject: tuple[str | None, str]) -> int | None:
         try:
