@@ -175,6 +175,7 @@ def test_reserves_move_in_any_order_and_are_checked_before_any_change(api, apply
     refused = apply("[plans.p]\n" + reserves(c=25), status=1).stderr
     assert "add up to 1025 over all tenants, from 1000 now, and the KV pool holds 1024" in refused
     assert "more than its" in apply(reserves(a=9) + "cache_max_tokens = 8", status=1).stderr
+    apply(reserves(c=1024) + 'isolation = "dedicated"', "--dry-run")
     assert (set(own_values(api)), own_values(api, "plans")) == ({"a", "b"}, {})
     apply(reserves(c=1024), "--prune")
     assert own_values(api) == {"c": {"cache_reserved_tokens": 1024}}

@@ -120,7 +120,7 @@ def apply(remote: Remote, file: str, dry_run: bool, prune: bool, as_json: bool) 
         declared,
         plans,
         tenants,
-        lambda: remote.call("GET", "cache")["capacity_tokens"],
+        lambda: remote.call("GET", "replicas")["data"][0]["capacity_tokens"],
         prune=prune,
     )
     made = ((change, None) for change in changes) if dry_run else _make_all(remote, changes)

@@ -107,7 +107,10 @@ def check_reserves(
     *,
     prune: bool,
 ) -> None:
-    """The server checks each change, and would find these faults only halfway through."""
+    """The server checks each change, and would find these faults only halfway through.
+
+    `pool_tokens` is one replica's size. A dedicated tenant's reserve is in a pool of its own.
+    """
     plans_after = {plan["name"]: plan["own"] for plan in plans} | declared.plans
     kept = (
         {} if prune else {each["name"]: {**each["own"], "plan": each["plan"]} for each in tenants}
@@ -117,13 +120,15 @@ def check_reserves(
         for name, values in named.items():
             terms = terms_of(dumped(plans_after.get(values.get("plan"), {})), dumped(values))
             reserve, cap = terms.cache_reserved_tokens, terms.cache_max_tokens
-            reserved_tokens += reserve if kind == "tenant" else 0
+            reserved_tokens += reserve if kind == "tenant" and terms.isolation == "shared" else 0
             if cap is not None and reserve > cap:
                 found.append(
                     f"The {kind} {name!r} would have cache_reserved_tokens of {reserve}, which is "
                     f"more than its cache_max_tokens of {cap}."
                 )
-    now_tokens = sum(each["cache_reserved_tokens"] for each in tenants)
+    now_tokens = sum(
+        each["cache_reserved_tokens"] for each in tenants if each["isolation"] == "shared"
+    )
     if reserved_tokens > now_tokens and reserved_tokens > (capacity_tokens := pool_tokens()):
         found.append(
             f"cache_reserved_tokens would add up to {reserved_tokens} over all tenants, from "
