@@ -3,6 +3,7 @@ import json
 import httpx
 
 from tests.api.calls import bearer, chat, complete, error_of, ok, token_ids
+from tests.cluster.in_process import POOL_TOKENS, sited, until
 
 
 def test_the_overview_counts_a_tenants_hits_misses_and_rejections(server, admin, http):
@@ -48,3 +49,13 @@ def test_an_admin_key_reads_its_own_scopes(server, admin):
     made = admin.post("/admin/keys", json={"name": "tuner", "scopes": ["operate"]}).json()
     holder = ok(httpx.get(f"{server.url}/admin/me", headers=bearer(made["api_key"])))
     assert holder == {"name": "tuner", "scopes": ["read", "operate"]}
+
+
+@sited(replicas=1)
+async def test_the_tree_counts_a_replica_that_is_down_as_empty_like_the_report(s):
+    s.launcher.broken = True
+    s.workers["shared-0"].kill()
+    await until(lambda: not s.fleet.serving)
+    for path in ("/admin/cache", "/admin/cache/tree"):
+        pool = await s.get(path)
+        assert (pool["capacity_tokens"], pool["free_tokens"]) == (POOL_TOKENS, POOL_TOKENS), path

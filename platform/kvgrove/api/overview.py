@@ -73,7 +73,10 @@ async def retrieve_cache_tree(request: HttpRequest) -> Outline:
     fleet, only_id = gateway.cache.fleet, _id_of(query.tenant, names)
     most_nodes = query.limit // len(fleet.replicas)
     answers = await fleet.ask(lambda id_: OutlineQuery(id_, only_id, most_nodes), Outlined)
-    found = side_by_side([answer.outline for answer in answers])
+    size = fleet.info.capacity_tokens
+    empty = Outline(capacity_tokens=size, free_tokens=size, owners=[], other_tokens=0)
+    down = [empty] * (len(fleet.replicas) - len(answers))
+    found = side_by_side([*(answer.outline for answer in answers), *down])
     named = [replace(owner, tenant=names.get(owner.tenant, DELETED)) for owner in found.owners]
     return replace(found, owners=named)
 
