@@ -127,10 +127,11 @@ class Service:
                 "server starts on this database without it."
             )
         store = TenantStore(database, vault)
-        ledger = Ledger(database, settings.database_file.with_name("unwritten-usage.jsonl"))
+        authenticator = Authenticator(store, self._secrets.admin_key)
+        spill_path = settings.database_file.with_name("unwritten-usage.jsonl")
+        ledger = Ledger(database, spill_path, tenant_exists=authenticator.directory.has_tenant)
         await ledger.start()
         opened.push_async_callback(ledger.close)
-        authenticator = Authenticator(store, self._secrets.admin_key)
         await authenticator.start()
         opened.push_async_callback(authenticator.close)
         await opened.enter_async_context(sweeping(ResponseStore(database), authenticator.directory))

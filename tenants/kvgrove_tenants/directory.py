@@ -132,6 +132,9 @@ class Directory:
             storage_key=derive("storage"),
         )
 
+    def has_tenant(self, tenant_id: str) -> bool:
+        return tenant_id in self._tenants
+
     def tenant_names(self) -> dict[str, str]:
         """By id."""
         return {tenant.id: tenant.name for tenant in self._tenants.values()}

@@ -24,6 +24,17 @@ def test_tenants_past_the_cap_share_a_label_and_a_name_stays_text():
     assert hits == {odd: 120, "b": 60, OTHER_TENANTS: 60_000}
 
 
+def test_a_deleted_tenants_last_request_brings_no_series_back():
+    living = {"old"}
+    metrics = Metrics(tenant_exists=living.__contains__)
+    metrics.finished(entry(tenant_id="old"), TIMINGS)
+    living.clear()
+    metrics.forget("old")
+    metrics.finished(entry(tenant_id="old"), TIMINGS)
+    assert b"acme" not in generate_latest(metrics.registry)
+    assert read(metrics)["request_success_total", OTHER_TENANTS] == 1
+
+
 def test_the_parts_add_up_to_the_first_token_and_one_that_never_came_is_not_timed():
     metrics = Metrics()
     metrics.finished(entry(), TIMINGS)

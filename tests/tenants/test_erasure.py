@@ -125,10 +125,8 @@ def test_a_spill_brings_back_no_end_user_of_a_deleted_tenant(run, gateway, tmp_p
 
     async def scenario():
         tenant = await store.tenants.create(ROOT, "acme", {})
-        stopping = Ledger(store.database, spill)
+        stopping = Ledger(store.database, spill, tenant_exists=lambda _: not deleted_first)
         stopping.record(entry(tenant_id=tenant.id, end_user="somebody"))
-        if deleted_first:
-            stopping.forget(tenant.id)
         await stopping.close()
         assert (b"somebody" in spill.read_bytes()) != deleted_first
 

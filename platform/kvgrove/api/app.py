@@ -86,5 +86,4 @@ def create_app(gateway: Gateway) -> ASGIApp:
         logging_config=None,
         openapi_config=None,
     )
-    gateway.authenticator.directory.on_tenant_deleted = gateway.forget_tenant
     return with_request_ids(app)

@@ -69,7 +69,7 @@ class Gateway:
         self.store = store
         self.authenticator = authenticator
         self.ledger = ledger
-        self.metrics = Metrics()
+        self.metrics = Metrics(tenant_exists=authenticator.directory.has_tenant)
         self.recent = RecentTraffic()
         self.rejections = Rejections(self.metrics, self.recent)
         self.quotas = Quotas(ledger)
@@ -98,6 +98,7 @@ class Gateway:
         self._draining = False
         self._unsettled: dict[str, Generation] = {}  # these may outlive their tickets
         self._request_ended = asyncio.Event()
+        authenticator.directory.on_tenant_deleted = self._forget_tenant
 
     def attach(self, fleet: Fleet, renderer: Renderer) -> None:
         """Begin to serve. Until now, all that needs the model is refused as loading."""
@@ -119,13 +120,12 @@ class Gateway:
         for generation in list(self._unsettled.values()):
             generation.settle()
 
-    def forget_tenant(self, tenant_id: str) -> None:
+    def _forget_tenant(self, tenant_id: str) -> None:
         """Cancel a deleted tenant's work, and drop its cache and records. What ran is billed."""
         for ticket in list(self.tickets.values()):
             if ticket.caller.tenant_id == tenant_id:
                 ticket.abort(Refusal(Cause.CANCELLED, "The tenant was deleted."))
         self.records.forget(tenant_id)
-        self.ledger.forget(tenant_id)
         self.metrics.forget(tenant_id)
         for watcher in self.watchers:
             watcher.forget(tenant_id)

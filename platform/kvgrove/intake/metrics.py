@@ -14,6 +14,7 @@ from kvgrove.intake.records import Timings
 from kvgrove.intake.refusal import Refusal
 from kvgrove.intake.tier_metrics import TierMetrics
 from kvgrove.protocol import Stats
+from kvgrove_radix.node import OPERATOR
 from kvgrove_tenants.usage.entry import Outcome, UsageEntry
 
 REJECTION_CAUSES = (
@@ -42,12 +43,16 @@ _ENGINE_TOTALS = {
 class Metrics:
     """Lives on the event loop."""
 
-    def __init__(self, most_tenant_labels: int = 100) -> None:
+    def __init__(
+        self,
+        most_tenant_labels: int = 100,
+        tenant_exists: Callable[[str], bool] = lambda tenant_id: True,
+    ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self._most_tenant_labels = most_tenant_labels
         self._labelled_tenants: set[str] = set()
-        self._deleted_ids: set[str] = set()  # their last requests may still settle
+        self._tenant_exists = tenant_exists  # a deleted one's last requests may still settle
         self._engine_query: asyncio.Task[None] | None = None
 
         self._cache = CacheMetrics(self.registry, OTHER_TENANTS)
@@ -100,7 +105,7 @@ class Metrics:
         self._rejections.labels(cause).inc()
 
     def finished(self, entry: UsageEntry, timings: Timings) -> None:
-        deleted = entry.tenant_id in self._deleted_ids
+        deleted = entry.tenant_id != OPERATOR.tenant_id and not self._tenant_exists(entry.tenant_id)
         tenant = OTHER_TENANTS if deleted else self._tenant_label(entry.tenant_name)
         self._cache.label(entry.tenant_id, tenant)
         self._requests.labels(entry.outcome).inc()
@@ -123,7 +128,6 @@ class Metrics:
 
     def forget(self, tenant_id: str) -> None:
         """Remove the series that bear a deleted tenant's name."""
-        self._deleted_ids.add(tenant_id)
         if (label := self._cache.forget(tenant_id)) is not None:
             self._labelled_tenants.discard(label)
             for counter in (self._successes, self._prompt, self._output, self._queries, self._hits):

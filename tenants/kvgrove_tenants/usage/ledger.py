@@ -40,8 +40,12 @@ class Ledger:
         most_buffered: int = 100_000,
         most_end_users: int = 100_000,
         clock: Callable[[], float] = time.time,
+        tenant_exists: Callable[[str], bool] = lambda tenant_id: True,
     ) -> None:
-        """`spill_path` takes what cannot be written at `close`, until the next `start`."""
+        """`spill_path` takes what cannot be written at `close`, until the next `start`.
+
+        Of a deleted tenant's entries, it keeps only what is billed.
+        """
         self.database = database
         self._spill_path = spill_path
         self._most_buffered = most_buffered
@@ -49,7 +53,7 @@ class Ledger:
         self._spending = Spending(month_of(clock()), most_end_users)
         self._totals = TotalsReader(database, self._spending)
         self._buffer: list[UsageEntry] = []
-        self._deleted_tenants: set[str] = set()
+        self._tenant_exists = tenant_exists
         self._written_entries = 0
         self._write_turn = asyncio.Lock()
         self._failing = False
@@ -92,10 +96,6 @@ class Ledger:
         """Never blocks or raises. The entry counts against budgets at once."""
         self._buffer.append(entry)
         self._spending.add_unwritten(entry)
-
-    def forget(self, tenant_id: str) -> None:
-        """The tenant was deleted: of its entries, a spill keeps only what is billed."""
-        self._deleted_tenants.add(tenant_id)
 
     def spent_tokens(self, scope: str, month: str) -> int:
         """From memory, buffered entries included. An end user's total needs a `load` first."""
@@ -178,7 +178,7 @@ class Ledger:
             logger.error("The usage of %d requests is lost.", count)
             return
         entries = [
-            replace(entry, end_user="") if entry.tenant_id in self._deleted_tenants else entry
+            entry if self._tenant_exists(entry.tenant_id) else replace(entry, end_user="")
             for entry in self._buffer
         ]
         try:
