@@ -111,6 +111,8 @@ class Accounts:
         self.remainder_limit_pages = UNLIMITED
         self.rules = Rules()
         self._floors: dict[str, int] = {}
+        self._unreserved_pages = capacity_pages
+        self._pinners: set[Account] = set()  # those with pinned pages
         self._lends = True
         self.operator = self[OPERATOR.tenant_id]
 
@@ -123,13 +125,18 @@ class Accounts:
     def configure(self, rules: Rules, *, keeps_reserves: bool, lends: bool) -> None:
         self.rules, self._lends = rules, lends
         self._floors = self._fitted_reserves() if keeps_reserves else {}
-        unreserved_pages = self.capacity_pages - sum(self._floors.values())
-        self.remainder_limit_pages = UNLIMITED if lends else unreserved_pages
+        self._unreserved_pages = self.capacity_pages - sum(self._floors.values())
+        self.remainder_limit_pages = UNLIMITED if lends else self._unreserved_pages
         for account in self.by_tenant.values():
             self._set_bounds(account)
 
     def floor_pages(self, tenant_id: str) -> int:
         return self._floors.get(tenant_id, 0)
+
+    def count_pinned(self, account: Account, pages: int) -> None:
+        account.pinned_pages += pages
+        self.changed[account] = None
+        (self._pinners.add if account.pinned_pages else self._pinners.discard)(account)
 
     def refresh(self) -> None:
         for account in self.changed:
@@ -232,14 +239,13 @@ class Accounts:
 
         It is negative after the rules have shrunk either.
         """
-        tenants = [each for each in self.by_tenant.values() if each is not self.operator]
+        tenants = self._pinners - {self.operator}
         pinned_pages = sum(each.pinned_pages for each in tenants)
         budget_pages = int(self.capacity_pages * self.rules.max_pinned_fraction) - pinned_pages
         outside_reserves = sum(max(each.pinned_pages - each.floor_pages, 0) for each in tenants)
-        unreserved_pages = self.capacity_pages - sum(self._floors.values()) - outside_reserves
         published_pages = self.operator.used_pages
         own_pages = max(account.floor_pages - account.pinned_pages, 0)
-        outside_pages = unreserved_pages - published_pages
+        outside_pages = self._unreserved_pages - outside_reserves - published_pages
         if own_pages:
             outside_pages = max(outside_pages, 0) + own_pages
         return min(budget_pages - published_pages, outside_pages)

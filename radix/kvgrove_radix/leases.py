@@ -53,22 +53,19 @@ class Leases:
         end = self._path_to(handle, tokens, stop)
         pins = self.pins.setdefault(account.tenant_id, {})
         if old := pins.get(name):
-            pool.add_pins(old.node, -1)
+            self._end(old)  # its pages count toward what is left
         own = [node for node in end.path() if pool.account_of(node) is account]
         wanted_pages = sum(len(node.pages) for node in own if not node.pins)
         left_pages = pool.accounts.pinnable_pages(account)
-        if old:
-            pool.add_pins(old.node, 1)
         new = Lease(end, pinned=True)
-        self._begin(new, None)
-        if wanted_pages > left_pages:
-            self._end(new)  # a node that was split must be claimed once, to rejoin its queue
-            page_tokens = pool.tree.page_tokens
-            return PinRefusal(wanted_pages * page_tokens, left_pages * page_tokens)
-        pins[name] = new
+        self._begin(new, None)  # even if refused: a split node rejoins its queue by being claimed
+        if wanted_pages <= left_pages:
+            pins[name] = new
+            return None
         if old:
-            self._end(old)
-        return None
+            self._begin(old, None)
+        self._end(new)
+        return PinRefusal(wanted_pages * pool.tree.page_tokens, left_pages * pool.tree.page_tokens)
 
     def unpin(self, tenant_id: str, name: str) -> None:
         """The pages stay cached. An unknown name is ignored."""
@@ -84,10 +81,8 @@ class Leases:
 
     def join(self, account: Account, session_id: str) -> Session:
         """Count a request in, until `leave`. Past the cap, the least recent session is dropped."""
-        now, sessions = (
-            self._clock.seconds,
-            self.sessions.setdefault(account.tenant_id, OrderedDict()),
-        )
+        now = self._clock.seconds
+        sessions = self.sessions.setdefault(account.tenant_id, OrderedDict())
         session = sessions.pop(session_id, None) or Session(account.tenant_id, session_id, now, now)
         sessions[session_id] = session
         session.requests += 1

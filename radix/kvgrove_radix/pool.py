@@ -218,9 +218,7 @@ class Pool:
             was_pinned = node.pins > 0
             node.pins += change
             if was_pinned != (node.pins > 0):
-                account = self.account_of(node)
-                account.pinned_pages += change * len(node.pages)
-                self.accounts.changed[account] = None
+                self.accounts.count_pinned(self.account_of(node), change * len(node.pages))
                 self.settle(node)
 
     def add_leases(self, end: Node, change: int) -> None:

@@ -36,12 +36,7 @@ class SegmentIndex:
 
     def find(self, handle: Handle, tokens: Tokens, start: int, stop: int) -> Source | None:
         fingerprint = self._hasher.fingerprint(handle.claim.namespace, tokens[start:stop])
-        if (entry := self._entries.get(fingerprint)) is None:
-            return None
-        self._entries.move_to_end(fingerprint)
-        pages = entry.pages[: self._intact_pages(entry)]
-        found_tokens = len(pages) * self._page_tokens - entry.position % self._page_tokens
-        return Source(entry.position, min(found_tokens, stop - start), pages) if pages else None
+        return self._source(fingerprint, stop - start)
 
     def add(self, handle: Handle, tokens: Tokens, start: int, stop: int) -> None:
         """Note the published part of a segment, unless as much of an earlier copy is left.
@@ -53,10 +48,10 @@ class SegmentIndex:
         page_hashes = self._pool.page_hashes
         pages = list(takewhile(page_hashes.__getitem__, handle.pages[start // size : last]))
         new_tokens = min(len(pages) * size - start % size, stop - start)
-        old = self.find(handle, tokens, start, stop)
+        fingerprint = self._hasher.fingerprint(handle.claim.namespace, tokens[start:stop])
+        old = self._source(fingerprint, stop - start)
         if new_tokens <= (old.tokens if old else 0):
             return
-        fingerprint = self._hasher.fingerprint(handle.claim.namespace, tokens[start:stop])
         if replaced := self._entries.pop(fingerprint, None):
             self._room_pages += len(replaced.pages)
         hashes = [page_hashes[page] for page in pages]
@@ -64,6 +59,14 @@ class SegmentIndex:
         self._room_pages -= len(pages)
         while self._room_pages < 0:
             self._room_pages += len(self._entries.popitem(last=False)[1].pages)
+
+    def _source(self, fingerprint: int, segment_tokens: int) -> Source | None:
+        if (entry := self._entries.get(fingerprint)) is None:
+            return None
+        self._entries.move_to_end(fingerprint)
+        pages = entry.pages[: self._intact_pages(entry)]
+        found_tokens = len(pages) * self._page_tokens - entry.position % self._page_tokens
+        return Source(entry.position, min(found_tokens, segment_tokens), pages) if pages else None
 
     def _intact_pages(self, entry: _Entry) -> int:
         for count, (page, page_hash) in enumerate(zip(entry.pages, entry.hashes, strict=True)):
