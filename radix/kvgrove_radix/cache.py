@@ -88,10 +88,10 @@ class PrefixCache:
         """How many tokens `acquire` would reuse."""
         return self._match(namespace, tokens).end_tokens
 
-    def shortage(self, claim: Claim, tokens: Tokens) -> Shortage | None:
-        """What would keep `acquire` from them, if it had to leave room."""
-        match = self._match(claim.namespace, tokens)
-        return self._shortage(claim, match, len(tokens), leaves_room=True, borrows=True)
+    def shortage(self, claim: Claim, tokens: Tokens, more_tokens: int = 0) -> Shortage | None:
+        """What would keep `acquire` from them and so many more, if it had to leave room."""
+        match, all_tokens = self._match(claim.namespace, tokens), len(tokens) + more_tokens
+        return self._shortage(claim, match, all_tokens, leaves_room=True, borrows=True)
 
     def room_tokens(self, namespace: Namespace, tokens: Tokens, granted_pages: int = 0) -> int:
         """How long a request that begins with `tokens` could get, if no other were running."""

@@ -87,6 +87,25 @@ def test_what_host_memory_cannot_keep_goes_on_to_disk(start, cold):
     assert engine.tier().restored_tokens == 192
 
 
+def test_what_host_memory_refuses_goes_straight_to_disk(start):
+    engine = start(host_cache_gb=0.1)
+    engine.one(A)
+    engine.flood()
+    engine = engine.restarted(host_cache_gb=1.5 * engine.tier("host").used_bytes / 2**30)
+    for tokens, session_id in [(A, "leased"), (B, "")]:
+        engine.one(tokens, session_id=session_id)
+        engine.flood()
+    assert (engine.tier("host").cached_tokens, engine.tier().cached_tokens) == (192, 192)
+    assert engine.cached(B) == 192
+
+
+def test_with_caching_off_nothing_is_restored(start):
+    engine = start(PERSISTS)
+    engine.one(A)
+    engine = engine.restarted(enable_prefix_caching=False)
+    assert (engine.cached(A), engine.tier().restored_tokens) == (0, 0)
+
+
 @EACH_TIER
 def test_no_other_tenant_salt_or_reuse_mode_hits_an_entry(start, tier):
     engine = start(**tier)
@@ -237,6 +256,15 @@ def test_others_run_while_one_waits_for_the_disk_and_it_gives_up_in_the_end(stuc
     assert engine.replies[sequence_id].token_ids == cold(A)
 
 
+def test_one_slow_step_is_not_taken_for_a_slow_disk(stuck_read):
+    engine, sequence_id, stuck = stuck_read
+    engine.skip(restoring.PATIENCE_SECONDS + 1)  # no read has begun
+    engine.step()
+    stuck.set()
+    engine.drain()
+    assert engine.replies[sequence_id].finish.cached_tokens == 192
+
+
 @pytest.mark.parametrize("event", ["cancel", "purge"])
 def test_a_load_that_is_overtaken_leaves_nothing_in_the_pool(stuck_read, event):
     engine, sequence_id, stuck = stuck_read
@@ -368,6 +396,20 @@ def test_a_restore_stays_within_its_tenants_cap_and_out_of_reserves(start):
     assert tenants["a"].restored_tokens > 0
     assert tenants["a"].cached_tokens <= 224
     assert (tenants["b"].cached_tokens, tenants["b"].evicted_tokens) == (208, 0)
+
+
+@pytest.mark.parametrize("policy", ["fair", "fcfs"])
+@pytest.mark.parametrize("limit", [{"max_tokens": 224}, {}], ids=["cap", "pool"])
+def test_loads_that_do_not_fit_together_take_turns(start, limit, policy):
+    rules, pool_tokens = Rules(default=Share(**limit)), 2048 if limit else 256
+    engine = start(rules=rules, kv_cache_tokens=pool_tokens, scheduling_policy=policy, **HOST_ONLY)
+    prompts = [prompt(seed) for seed in range(9)]
+    for tokens in prompts:
+        engine.one(tokens)
+    sequence_ids = [engine.submit(tokens, "a", max_tokens=4) for tokens in prompts[:8]]
+    engine.drain()
+    assert all(engine.replies[each].finish.cached_tokens >= 192 for each in sequence_ids)
+    assert engine.tier("host").restored_tokens <= 8 * 192
 
 
 def test_the_router_hears_of_pages_until_they_have_left_every_tier(start):

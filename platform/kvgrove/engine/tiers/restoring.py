@@ -24,7 +24,7 @@ Forecast = Callable[[int, int], float]
 _READ_AHEAD_BYTES = 2**25  # of one restore
 _MOST_RESTORES = 8  # that read at once
 _READERS = 2
-_MOST_ATTEMPTS = 3  # for one sequence, whose pages may be evicted again before it runs
+_MOST_ATTEMPTS = 3  # that one sequence owns, whose pages may be evicted again before it runs
 # A restore ends, with what it has, when no entry has come for this long.
 PATIENCE_SECONDS = 10.0
 # A few small reads say more about the threads' luck than about the disk.
@@ -39,7 +39,7 @@ class _Piece(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class _Restore:
-    """The first sequence owns it. The others want its entries too."""
+    """The first sequence owns it. The others want its entries too, or the room that it takes."""
 
     sequences: list[Sequence]
     pieces: deque[_Piece]
@@ -87,16 +87,15 @@ class Restorer:
             or not self._is_worth_it(sequence, pieces)
         ):
             return False
-        self._attempts[sequence.id] += 1
         # Or the pages that make way for these would push them out of their tier first.
         for tier, entry, stop_page in pieces:
             if stop_page == entry.first_page + len(entry.digests):
                 tier.renew(entry, entry.standing.joined(entry.standing._replace(kept_until=now)))
-        for restore in self._restores:
-            if any(piece.entry is pieces[0].entry for piece in restore.pieces):
-                restore.sequences.append(sequence)
-                return True
-        self._restores.append(_Restore([sequence], pieces, self._cache.pool.clock.seconds))
+        if ahead := self._to_wait_for(sequence, pieces[0].entry):
+            ahead.sequences.append(sequence)
+        else:
+            self._attempts[sequence.id] += 1
+            self._restores.append(_Restore([sequence], pieces, self._cache.pool.clock.seconds))
         return True
 
     def forget(self, sequence: Sequence) -> None:
@@ -117,6 +116,8 @@ class Restorer:
                 if not self._import(restore):
                     restore.pieces.clear()
             if place < _MOST_RESTORES:
+                if not restore.reads:  # the time so far was not the disk's
+                    restore.moved_at = now
                 self._read_ahead(restore)
             if not restore.pieces or now - restore.moved_at > PATIENCE_SECONDS:
                 for read in restore.reads:
@@ -131,7 +132,20 @@ class Restorer:
         wait([each.reads[0] for each in self._restores if each.reads], seconds, FIRST_COMPLETED)
 
     def _has_any(self, sequence: Sequence) -> bool:
-        return any(sequence.namespace.tenant_id in tier.shelves for tier in self._tiers)
+        tenant_id, is_on = sequence.namespace.tenant_id, self._cache.shares_prefixes
+        return is_on and any(tenant_id in tier.shelves for tier in self._tiers)
+
+    def _to_wait_for(self, sequence: Sequence, entry: Entry) -> _Restore | None:
+        """One of its tenant's that loads the entry, or whose pages this one's would evict."""
+        account = sequence.claim.account
+        own = [each for each in self._restores if each.sequences[0].claim.account is account]
+        for restore in own:
+            if any(piece.entry is entry for piece in restore.pieces):
+                return restore
+        awaited_tokens = sum(len(each.sequences[0].tokens) for each in own)
+        if own and self._cache.shortage(sequence.claim, sequence.tokens, awaited_tokens):
+            return own[-1]
+        return None
 
     def _pieces(self, sequence: Sequence) -> deque[_Piece]:
         namespace, tokens, size = sequence.namespace, sequence.tokens, self._cache.page_tokens

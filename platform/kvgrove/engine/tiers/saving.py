@@ -56,16 +56,22 @@ class Saver:
     def now(self) -> float:
         return self._cache.pool.clock.seconds + self._wall_offset_seconds
 
-    def evicted(self, tier: Tier, leaf: Node, pages: int) -> None:
-        """The last `pages` are about to be freed. Those before them in their entry go along."""
+    def evicted(self, tiers: list[Tier], leaf: Node, pages: int) -> None:
+        """The last `pages` are about to be freed. Those before them in their entry go along.
+
+        A tier gets them if the one before it has refused any.
+        """
         if leaf.namespace == OPERATOR:
             return
         first_page = sum(len(node.pages) for node in leaf.path()) - len(leaf.pages)
         start = len(leaf.pages) - pages
         start = max(start - (first_page + start) % self._entry_pages, 0)
         standing = self._standing(leaf, self._lease_end(leaf))
-        for run in list(self._missing(tier, leaf, first_page, start, standing)):
-            self._put(tier, run)
+        for tier in tiers:
+            runs = list(self._missing(tier, leaf, first_page, start, standing))
+            are_kept = [self._put(tier, run) for run in runs]
+            if all(are_kept):
+                break
 
     def write_behind(self, disk: DiskTier, namespace: Namespace, tokens: Tokens) -> None:
         if len(self.paths) < _WAITING_PATHS:
@@ -136,8 +142,9 @@ class Saver:
                 entry = Entry(tenant_id, first_page + low, own_digests, each, hashes)
                 yield _Run(entry, node.pages[low:high])
 
-    def _put(self, tier: Tier, run: _Run) -> None:
+    def _put(self, tier: Tier, run: _Run) -> bool:
         tier.put(run.entry, partial(self._fill, run), self.now)
+        return run.entry.is_listed
 
     def _fill(self, run: _Run) -> None:
         run.entry.data = self._copier.submit(self._export(run.pages))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from msgspec import structs
@@ -95,7 +96,7 @@ class Tiers(NoTiers):
             cache, self._tiers, pages.import_pages, pages.page_bytes, compute_seconds
         )
         self._is_configured = False
-        cache.pool.on_evict = lambda leaf, count: self._saver.evicted(self._tiers[0], leaf, count)
+        cache.pool.on_evict = partial(self._saver.evicted, self._tiers)
         for tier in self._tiers:
             tier.on_removed = self._left_host if tier is host else self._note_cause
 
