@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import distribution
 from pathlib import Path
 
 import httpx
@@ -28,7 +28,11 @@ def run(*command, **options):
 def python(tmp_path_factory):
     folder = tmp_path_factory.mktemp("environment")
     run(sys.executable, "-m", "venv", folder)
-    run(folder / "bin/pip", "install", f"torch=={version('torch').partition('+')[0]}")
+    # Of this environment it borrows torch alone, which is large. pip installs all the rest.
+    (packages,) = folder.glob("lib/*/site-packages")
+    torch = distribution("torch")
+    for name in {file.parts[0] for file in torch.files} - {".."}:
+        (packages / name).symlink_to(torch.locate_file(name))
     return folder / "bin/python"
 
 
@@ -36,7 +40,8 @@ def install_and_chat(python, source, model, tmp_path, monkeypatch, **env):
     """Returns the server's log."""
     monkeypatch.delenv("PYTHONPATH", raising=False)  # which could name a checkout
     run(python, "-m", "pip", "uninstall", "--yes", "kvgrove")
-    run(python, "-m", "pip", "install", source, env={**os.environ, **env}, cwd=tmp_path)
+    install = [python, "-m", "pip", "install", "--no-compile", source]
+    run(*install, env={**os.environ, **env}, cwd=tmp_path)
     monkeypatch.setattr(sys, "executable", str(python))
     with serving.serve(model, tmp_path) as server:
         client = OpenAI(base_url=f"{server.url}/v1", api_key=server.new_tenant())
