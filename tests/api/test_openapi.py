@@ -44,7 +44,7 @@ def test_the_document_is_valid_and_names_no_other_host(document):
     assert "://" not in json.dumps(document)
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
-            assert operation["summary"], f"{operation['operationId']} is not in OPERATIONS"
+            assert operation["summary"], (method, path)
             assert ("requestBody" in operation) == (method in ("post", "patch")), (method, path)
 
 

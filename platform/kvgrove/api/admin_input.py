@@ -12,7 +12,8 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 from msgspec import Struct, structs
 
-from kvgrove.api.context import HttpRequest, gateway_of
+from kvgrove.api.body import not_json
+from kvgrove.api.context import Connection, HttpRequest, gateway_of
 from kvgrove.api.receiving import declared_bytes, receive_body
 from kvgrove.intake.refusal import Cause, Refusal, invalid
 
@@ -41,8 +42,8 @@ def read_query(request: HttpRequest, shape: type[Shape]) -> Shape:
     return _checked(dict(query.items()), shape, strict=False)
 
 
-def refuse_query(request: HttpRequest) -> None:
-    """For a route that takes none. Reading a body does this too."""
+def refuse_query(request: Connection) -> None:
+    """For a route that takes none. Reading a body does this too, as does the admins' router."""
     if name := next(iter(request.query_params), None):
         raise invalid(name[:_NAME_CHARS], "is in the URL, and this route takes no query parameters")
 
@@ -67,9 +68,9 @@ async def _read_object(request: HttpRequest) -> dict[str, Any]:
         text = data.decode(json.detect_encoding(data))
         fields = msgspec.json.decode(text if text.strip() else "{}")
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise _not_json(str(error).removeprefix("JSON is malformed: ")) from error
+        raise not_json(str(error).removeprefix("JSON is malformed: ")) from error
     except RecursionError as error:
-        raise _not_json("it is nested too deeply") from error
+        raise not_json("it is nested too deeply") from error
     if not isinstance(fields, dict):
         raise Refusal(Cause.INVALID_VALUE, "The request body must be a JSON object.")
     return fields
@@ -136,7 +137,3 @@ def _check_names(fields: dict[str, Any], shape: type[Struct], path: str) -> None
         for kind in (types[name], *get_args(types[name])):
             if isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, Struct):
                 _check_names(value, kind, f"{path}{name}.")
-
-
-def _not_json(problem: str) -> Refusal:
-    return Refusal(Cause.INVALID_JSON, f"The request body is not valid JSON: {problem}.")

@@ -5,8 +5,10 @@ from typing import Annotated
 from litestar import delete, get, patch, post
 from msgspec import Meta, Struct
 
-from kvgrove.api.admin_input import read_query, read_struct, refuse_query
+from kvgrove.api.admin_input import read_query, read_struct
 from kvgrove.api.context import PROVISION, READ, HttpRequest, admin_of, gateway_of
+from kvgrove.api.feature import Feature
+from kvgrove.api.operation import Operation
 from kvgrove_tenants.admin_keys import AdminKey, CreatedAdminKey, NewAdminKey
 from kvgrove_tenants.paging import Page, PageQuery
 from kvgrove_tenants.tenant_keys import CreatedKey, Key, KeyChanges, NewKey, Rotation
@@ -43,7 +45,6 @@ async def rotate_key(request: HttpRequest) -> CreatedKey:
 
 @delete("/tenants/{name:str}/keys/{key_id:str}", opt=PROVISION)
 async def revoke_key(request: HttpRequest) -> None:
-    refuse_query(request)
     await gateway_of(request).store.keys.revoke(admin_of(request), *_key(request))
 
 
@@ -68,3 +69,17 @@ async def revoke_admin_key(request: HttpRequest) -> None:
 
 def _key(request: HttpRequest) -> tuple[str, str]:
     return request.path_params["name"], request.path_params["key_id"]
+
+
+FEATURE = Feature(
+    for_admins={
+        create_key: Operation("Add a key to a tenant", NewKey),
+        list_keys: Operation("List a tenant's keys", query=PageQuery),
+        update_key: Operation("Change a key's name, expiry or quota", KeyChanges),
+        rotate_key: Operation("Give a key a new secret", Rotation, {"grace_seconds": 3600}),
+        revoke_key: Operation("Revoke a tenant's key"),
+        create_admin_key: Operation("Create an admin key", NewAdminKey),
+        list_admin_keys: Operation("List admin keys", query=PageQuery),
+        revoke_admin_key: Operation("Revoke an admin key", query=RevokeQuery),
+    },
+)

@@ -3,8 +3,10 @@
 from litestar import delete, get, patch, post
 from msgspec import UNSET, UnsetType
 
-from kvgrove.api.admin_input import read_fields, read_query, refuse_query
+from kvgrove.api.admin_input import read_fields, read_query
 from kvgrove.api.context import PROVISION, READ, HttpRequest, admin_of, gateway_of
+from kvgrove.api.feature import Feature
+from kvgrove.api.operation import Operation
 from kvgrove.intake.refusal import invalid
 from kvgrove_tenants.own_values import changes_shape
 from kvgrove_tenants.paging import Page, PageQuery
@@ -37,7 +39,6 @@ async def list_tenants(request: HttpRequest) -> Page[Tenant]:
 
 @get("/tenants/{name:str}", opt=READ)
 async def retrieve_tenant(request: HttpRequest) -> Tenant:
-    refuse_query(request)
     return await gateway_of(request).store.tenants.get(request.path_params["name"])
 
 
@@ -50,7 +51,6 @@ async def update_tenant(request: HttpRequest) -> Tenant:
 
 @delete("/tenants/{name:str}", opt=PROVISION)
 async def delete_tenant(request: HttpRequest) -> None:
-    refuse_query(request)
     # Each gateway cancels the tenant's work when its directory learns of this.
     await gateway_of(request).store.tenants.delete(admin_of(request), request.path_params["name"])
 
@@ -69,7 +69,6 @@ async def list_plans(request: HttpRequest) -> Page[Plan]:
 
 @get("/plans/{name:str}", opt=READ)
 async def retrieve_plan(request: HttpRequest) -> Plan:
-    refuse_query(request)
     return await gateway_of(request).store.plans.get(request.path_params["name"])
 
 
@@ -82,5 +81,28 @@ async def update_plan(request: HttpRequest) -> Plan:
 
 @delete("/plans/{name:str}", opt=PROVISION)
 async def delete_plan(request: HttpRequest) -> None:
-    refuse_query(request)
     await gateway_of(request).store.plans.delete(admin_of(request), request.path_params["name"])
+
+
+FEATURE = Feature(
+    for_admins={
+        create_tenant: Operation(
+            "Create a tenant", NewTenant, {"name": "acme"}, headers=("Idempotency-Key",)
+        ),
+        list_tenants: Operation("List tenants", query=PageQuery),
+        retrieve_tenant: Operation("Get a tenant"),
+        update_tenant: Operation(
+            "Change a tenant; null restores its plan's value",
+            TenantChanges,
+            {"tokens_per_minute": "unlimited"},
+        ),
+        delete_tenant: Operation("Delete a tenant and its keys"),
+        create_plan: Operation("Create a plan", NewPlan),
+        list_plans: Operation("List plans", query=PageQuery),
+        retrieve_plan: Operation("Get a plan"),
+        update_plan: Operation(
+            "Change a plan, and with it its tenants", PlanChanges, {"requests_per_minute": 60}
+        ),
+        delete_plan: Operation("Delete a plan that no tenant is on"),
+    },
+)

@@ -36,9 +36,9 @@ def decode(data: bytes, shape: type[Body], unsupported: Unsupported, limits: Lim
     except msgspec.ValidationError as error:
         raise _invalid_field(str(error)) from error
     except msgspec.DecodeError as error:
-        raise _not_json(_syntax_problem(data, str(error))) from error
+        raise not_json(_syntax_problem(data, str(error))) from error
     except UnicodeDecodeError as error:
-        raise _not_json(f"it is not valid {error.encoding.upper()} ({error.reason})") from error
+        raise not_json(f"it is not valid {error.encoding.upper()} ({error.reason})") from error
 
 
 def convert(value: dict[str, Any], shape: type[Body], path: str) -> Body:
@@ -78,7 +78,7 @@ def _is_one_of(value: Raw, harmless: tuple[object, ...]) -> bool:
     return len(value) <= _HARMLESS_VALUE_BYTES and msgspec.json.decode(value) in harmless
 
 
-def _not_json(problem: str) -> Refusal:
+def not_json(problem: str) -> Refusal:
     return Refusal(Cause.INVALID_JSON, f"The request body is not valid JSON: {problem}.")
 
 

@@ -116,28 +116,21 @@ async def _purge(request: HttpRequest, wanted: AdminPurge) -> Purged:
 
 
 FEATURE = Feature(
-    for_tenants=[retrieve_own_cache, delete_own_cache, purge_own_cache],
-    for_admins=[
-        retrieve_cache,
-        update_cache,
-        list_cache_versions,
-        revert_cache,
-        delete_cache,
-        purge_cache,
-    ],
-    operations={
-        "retrieve_cache": Operation("Get the KV pool's state and settings", query=CacheQuery),
-        "update_cache": Operation(
+    for_tenants={
+        retrieve_own_cache: Operation("Get the caller's use of the cache"),
+        delete_own_cache: Operation("Purge the caller's cache, or a session", query=OwnPurge),
+        purge_own_cache: Operation("Purge the caller's cache, or a session", OwnPurge),
+    },
+    for_admins={
+        retrieve_cache: Operation("Get the KV pool's state and settings", query=CacheQuery),
+        update_cache: Operation(
             "Change the policy and tenants' shares together; null resets a value",
             CacheChanges,
             {"policy": "elastic"},
         ),
-        "list_cache_versions": Operation("List changes to the cache's values", query=PageQuery),
-        "revert_cache": Operation("Go back to a version's values", Reversion, {"version": 0}),
-        "delete_cache": Operation("Purge a session, a tenant or all", query=AdminPurge),
-        "purge_cache": Operation("Purge a session, a tenant or all", AdminPurge),
-        "retrieve_own_cache": Operation("Get the caller's use of the cache"),
-        "delete_own_cache": Operation("Purge the caller's cache, or a session", query=OwnPurge),
-        "purge_own_cache": Operation("Purge the caller's cache, or a session", OwnPurge),
+        list_cache_versions: Operation("List changes to the cache's values", query=PageQuery),
+        revert_cache: Operation("Go back to a version's values", Reversion, {"version": 0}),
+        delete_cache: Operation("Purge a session, a tenant or all", query=AdminPurge),
+        purge_cache: Operation("Purge a session, a tenant or all", AdminPurge),
     },
 )

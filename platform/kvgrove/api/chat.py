@@ -5,7 +5,7 @@ from typing import Any, Literal
 from litestar import post
 from litestar.types import ASGIApp
 
-from kvgrove.api import chat_input, openai_common
+from kvgrove.api import chat_input, openai_common, reply_shapes
 from kvgrove.api.body import Unsupported, decode, not_supported
 from kvgrove.api.cache_hints import (
     CacheControl,
@@ -17,8 +17,10 @@ from kvgrove.api.cache_hints import (
 from kvgrove.api.chat_input import ChatMessage, ChatToolChoice, FunctionName, ResponseFormat
 from kvgrove.api.context import HttpRequest
 from kvgrove.api.delivery import Origin, deliver
+from kvgrove.api.feature import Feature
 from kvgrove.api.openai_common import CommonBody, OpenAIReply, finite_logprob, token_text
 from kvgrove.api.openai_tools import template_kwargs
+from kvgrove.api.operation import inference
 from kvgrove.intake.generation import CallDelta, Delta
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import invalid
@@ -217,3 +219,16 @@ def _logprobs(delta: Delta) -> object:
 
 def _token(token: Logprob) -> dict[str, object]:
     return {"token": token_text(token), "logprob": finite_logprob(token), "bytes": [*token.utf8]}
+
+
+FEATURE = Feature(
+    for_tenants={
+        create_chat_completion: inference(
+            "Complete a chat",
+            ChatBody,
+            reply_shapes.ChatCompletion,
+            max_tokens=32,
+            messages=[{"role": "user", "content": "Hello"}],
+        ),
+    },
+)

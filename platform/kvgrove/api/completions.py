@@ -7,11 +7,13 @@ from typing import cast
 from litestar import post
 from litestar.types import ASGIApp
 
-from kvgrove.api import openai_common
+from kvgrove.api import openai_common, reply_shapes
 from kvgrove.api.body import Unsupported, decode, not_supported
 from kvgrove.api.context import HttpRequest
 from kvgrove.api.delivery import Origin, deliver
+from kvgrove.api.feature import Feature
 from kvgrove.api.openai_common import CommonBody, OpenAIReply, finite_logprob, token_text
+from kvgrove.api.operation import inference
 from kvgrove.intake.generation import Delta
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import invalid
@@ -127,3 +129,16 @@ class CompletionReply(OpenAIReply):
 def _alternatives(entry: TokenLogprobs) -> dict[str, float]:
     """The likeliest tokens and, in this shape, always the chosen one."""
     return {token_text(token): finite_logprob(token) for token in (*entry.top, entry.chosen)}
+
+
+FEATURE = Feature(
+    for_tenants={
+        create_completion: inference(
+            "Complete a prompt",
+            CompletionBody,
+            reply_shapes.Completion,
+            max_tokens=32,
+            prompt="Once upon a time",
+        ),
+    },
+)

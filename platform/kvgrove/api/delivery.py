@@ -19,7 +19,7 @@ from kvgrove.api.context import (
 )
 from kvgrove.api.operation import SESSION_HEADERS
 from kvgrove.api.rate_headers import rate_headers
-from kvgrove.api.receiving import declared_bytes, receive_body
+from kvgrove.api.receiving import declared_bytes, receive_body, until_disconnect
 from kvgrove.intake.generation import Delta, Generation
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.records import Usage
@@ -68,31 +68,14 @@ AnyReply = TypeVar("AnyReply", bound=Reply)
 Result = TypeVar("Result")
 
 
-def deliver(
-    http: HttpRequest, translate: Translate, *, keep_alive: bytes = _KEEP_ALIVE_COMMENT
-) -> ASGIApp:
+def deliver(http: HttpRequest, translate: Translate) -> ASGIApp:
     """The response to an inference request. Nothing is sent until the request is admitted."""
 
     async def handle(call: Exchange) -> None:
         generation, reply = await call.admit(
             lambda: translate(call.take_body(), call.gateway.limits, call.origin)
         )
-        await call.answer(generation, reply, keep_alive=keep_alive)
-
-    return exchange(http, handle)
-
-
-def deliver_count(
-    http: HttpRequest,
-    translate: Callable[[bytes, Limits, Origin], InferenceRequest],
-    reply: Callable[[int], object],
-) -> ASGIApp:
-    """The response to a request that only counts: `reply` of the prompt's tokens, as JSON."""
-
-    async def handle(call: Exchange) -> None:
-        await call.answer_count(
-            lambda: translate(call.take_body(), call.gateway.limits, call.origin), reply
-        )
+        await call.answer(generation, reply)
 
     return exchange(http, handle)
 
@@ -222,9 +205,7 @@ def _deadline_seconds(text: str) -> float:
 
 
 async def _abort_on_disconnect(receive: Receive, ticket: Ticket) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    ticket.abort(Refusal(Cause.DISCONNECTED, "The client closed the connection."))
+    ticket.abort(await until_disconnect(receive))
 
 
 async def _send_json(send: Send, body: bytes, headers: _Headers) -> None:

@@ -1,6 +1,6 @@
 """The routes of one feature, with their entries in the OpenAPI document."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from litestar.handlers import HTTPRouteHandler
@@ -10,6 +10,5 @@ from kvgrove.api.operation import Operation
 
 @dataclass(frozen=True, slots=True)
 class Feature:
-    for_tenants: Sequence[HTTPRouteHandler] = ()  # under /v1
-    for_admins: Sequence[HTTPRouteHandler] = ()  # under /admin
-    operations: Mapping[str, Operation] = field(default_factory=dict)  # by the handler's name
+    for_tenants: Mapping[HTTPRouteHandler, Operation] = field(default_factory=dict)  # under /v1
+    for_admins: Mapping[HTTPRouteHandler, Operation] = field(default_factory=dict)  # under /admin

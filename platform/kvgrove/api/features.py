@@ -1,23 +1,53 @@
-"""The features that bring their own routes."""
+"""Every feature, and every route's entry in the OpenAPI document."""
 
 from kvgrove.api import (
+    admin,
+    admin_keys,
+    admin_tenants,
     cache,
+    chat,
+    completions,
     messages,
+    models,
     overview,
     replicas,
+    requests,
     responses,
     sessions,
     simulation,
+    usage,
     warmups,
 )
+from kvgrove.api.operation import Operation
+from kvgrove.api.reply_shapes import Probe
 
 FEATURES = (
+    admin.FEATURE,
+    admin_keys.FEATURE,
+    admin_tenants.FEATURE,
     cache.FEATURE,
-    overview.FEATURE,
-    sessions.FEATURE,
-    warmups.FEATURE,
-    simulation.FEATURE,
-    replicas.FEATURE,
+    chat.FEATURE,
+    completions.FEATURE,
     messages.FEATURE,
+    models.FEATURE,
+    overview.FEATURE,
+    replicas.FEATURE,
+    requests.FEATURE,
     responses.FEATURE,
+    sessions.FEATURE,
+    simulation.FEATURE,
+    usage.FEATURE,
+    warmups.FEATURE,
 )
+# By the handler's name, which is also the `operationId` that generated clients depend on.
+OPERATIONS = {
+    "live": Operation("Whether the process answers", reply=Probe),
+    "health": Operation("Whether requests can be served", reply=Probe),
+    "retrieve_schema": Operation("This document"),
+    "scrape": Operation("Prometheus metrics", text_type="text/plain"),
+    **{
+        route.handler_name: operation
+        for feature in FEATURES
+        for route, operation in (*feature.for_tenants.items(), *feature.for_admins.items())
+    },
+}

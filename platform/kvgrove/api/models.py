@@ -5,7 +5,10 @@ from urllib.parse import unquote
 
 from litestar import get
 
+from kvgrove.api import reply_shapes
 from kvgrove.api.context import HttpRequest, gateway_of, speaks_anthropic
+from kvgrove.api.feature import Feature
+from kvgrove.api.operation import Operation
 
 
 @get("/models")
@@ -45,3 +48,11 @@ def _model(request: HttpRequest, name: str) -> dict[str, object]:
             "max_tokens": context_tokens,
         }
     return model
+
+
+FEATURE = Feature(
+    for_tenants={
+        list_models: Operation("List the served model's names", reply=reply_shapes.ModelList),
+        retrieve_model: Operation("Get the model by one of its names", reply=reply_shapes.Model),
+    },
+)

@@ -12,9 +12,9 @@ from litestar.routes import HTTPRoute
 from msgspec import structs
 
 from kvgrove.api.context import MESSAGES_PATH, HttpRequest, admin_guard, tenant_guard
+from kvgrove.api.features import OPERATIONS
 from kvgrove.api.messages.shapes import MessagesErrorReply
 from kvgrove.api.operation import Operation
-from kvgrove.api.operations import OPERATIONS
 from kvgrove.api.reply_shapes import ErrorReply
 
 Json = dict[str, Any]
@@ -89,7 +89,7 @@ def _operations(app: Litestar) -> Iterator[tuple[HTTPRoute, str, HTTPRouteHandle
 
 
 def _describe(route: HTTPRoute, handler: HTTPRouteHandler, schemas: _Schemas) -> Json:
-    operation = OPERATIONS.get(handler.handler_name, Operation(""))
+    operation = OPERATIONS[handler.handler_name]
     error = MessagesErrorReply if route.path.startswith(MESSAGES_PATH) else ErrorReply
     described: Json = {
         "operationId": handler.handler_name,

@@ -8,7 +8,7 @@ from typing import Annotated, get_args
 from litestar import get
 from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
-from kvgrove.api.admin_input import read_query, refuse_query
+from kvgrove.api.admin_input import read_query
 from kvgrove.api.context import READ, HttpRequest, admin_of, gateway_of
 from kvgrove.api.feature import Feature
 from kvgrove.api.operation import Operation
@@ -83,14 +83,12 @@ async def retrieve_cache_tree(request: HttpRequest) -> Outline:
 
 @get("/tenants/{name:str}/misses", opt=READ)
 async def retrieve_tenant_misses(request: HttpRequest) -> MissReport:
-    refuse_query(request)
     gateway = gateway_of(request)
     return gateway.explainer.report(await gateway.store.tenant_id(request.path_params["name"]))
 
 
 @get("/me", opt=READ)
 async def retrieve_own_admin_key(request: HttpRequest) -> Holder:
-    refuse_query(request)
     admin = admin_of(request)
     return Holder(admin.name, [scope for scope in SCOPES if scope in admin.scopes])
 
@@ -105,16 +103,10 @@ def _id_of(name: str | UnsetType, names: dict[str, str]) -> str | None:
 
 
 FEATURE = Feature(
-    for_admins=[
-        retrieve_overview,
-        retrieve_cache_tree,
-        retrieve_tenant_misses,
-        retrieve_own_admin_key,
-    ],
-    operations={
-        "retrieve_overview": Operation("Get the last minutes of traffic", query=OverviewQuery),
-        "retrieve_cache_tree": Operation("Get an outline of the cache's tree", query=TreeQuery),
-        "retrieve_tenant_misses": Operation("Get the causes of a tenant's misses, with remedies"),
-        "retrieve_own_admin_key": Operation("Get the name and scopes of the calling key"),
+    for_admins={
+        retrieve_overview: Operation("Get the last minutes of traffic", query=OverviewQuery),
+        retrieve_cache_tree: Operation("Get an outline of the cache's tree", query=TreeQuery),
+        retrieve_tenant_misses: Operation("Get the causes of a tenant's misses, with remedies"),
+        retrieve_own_admin_key: Operation("Get the name and scopes of the calling key"),
     },
 )

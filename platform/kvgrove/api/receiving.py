@@ -67,6 +67,13 @@ async def discard_body(receive: Receive, patience_seconds: float) -> None:
                 pass
 
 
+async def until_disconnect(receive: Receive) -> Refusal:
+    """Once the body has been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    return Refusal(Cause.DISCONNECTED, "The client closed the connection.")
+
+
 def _check_size(size_bytes: int, limits: Limits) -> None:
     if size_bytes > limits.body_bytes:
         raise Refusal(

@@ -6,7 +6,7 @@ import time
 from litestar import get, post
 from msgspec import Struct
 
-from kvgrove.api.admin_input import read_struct, refuse_query
+from kvgrove.api.admin_input import read_struct
 from kvgrove.api.context import OPERATE, READ, HttpRequest, admin_of, gateway_of
 from kvgrove.api.feature import Feature
 from kvgrove.api.operation import Operation
@@ -51,7 +51,6 @@ class Replicas(Struct, kw_only=True):
 
 @get("/replicas", opt=READ)
 async def list_replicas(request: HttpRequest) -> Replicas:
-    refuse_query(request)
     gateway = gateway_of(request)
     fleet = gateway.loaded()[0]
     reports = await _reports(gateway, fleet.replicas)
@@ -140,11 +139,10 @@ def _report(gateway: Gateway, replica: Replica) -> ReplicaReport:
 
 
 FEATURE = Feature(
-    for_admins=[list_replicas, drain_replica, resume_replica, restart_replica],
-    operations={
-        "list_replicas": Operation("List the replicas, with their state, load and pool"),
-        "drain_replica": Operation("Send a replica no new requests; open ones finish", NoFields),
-        "resume_replica": Operation("Send a drained replica requests again", NoFields),
-        "restart_replica": Operation("Drain a replica, and give it a new worker", NoFields),
+    for_admins={
+        list_replicas: Operation("List the replicas, with their state, load and pool"),
+        drain_replica: Operation("Send a replica no new requests; open ones finish", NoFields),
+        resume_replica: Operation("Send a drained replica requests again", NoFields),
+        restart_replica: Operation("Drain a replica, and give it a new worker", NoFields),
     },
 )

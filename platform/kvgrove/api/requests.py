@@ -2,8 +2,9 @@
 
 from litestar import delete, get
 
-from kvgrove.api.admin_input import refuse_query
-from kvgrove.api.context import READ, HttpRequest, admin_of, caller_of, gateway_of
+from kvgrove.api.context import OPERATE, READ, HttpRequest, admin_of, caller_of, gateway_of
+from kvgrove.api.feature import Feature
+from kvgrove.api.operation import Operation
 from kvgrove.intake.everywhere import OpenRequests
 from kvgrove.intake.records import RequestRecord
 from kvgrove.intake.refusal import Cause, Refusal, shown
@@ -25,15 +26,11 @@ async def retrieve_request(request: HttpRequest) -> RequestRecord:
 
 @get("/requests", opt=READ)
 async def list_open_requests(request: HttpRequest) -> OpenRequests:
-    """List the requests that are being read, prepared, queued or run, oldest first."""
-    refuse_query(request)
     return await gateway_of(request).everywhere.open_requests()
 
 
-@delete("/requests/{request_id:str}", opt={"scope": "operate"})
+@delete("/requests/{request_id:str}", opt=OPERATE)
 async def cancel_request(request: HttpRequest) -> None:
-    """Cancel an open request."""
-    refuse_query(request)
     gateway = gateway_of(request)
     request_id = request.path_params["request_id"]
     if (found := await gateway.everywhere.open_request(request_id)) is None:
@@ -42,3 +39,14 @@ async def cancel_request(request: HttpRequest) -> None:
     details: dict[str, object] = {"tenant": found.tenant}
     await gateway.store.audit(admin_of(request), "request.cancel", request_id, details)
     await gateway.everywhere.cancel(request_id)
+
+
+FEATURE = Feature(
+    for_tenants={
+        retrieve_request: Operation("Get a recent request's timings and cache use"),
+    },
+    for_admins={
+        list_open_requests: Operation("List the requests that are open, oldest first"),
+        cancel_request: Operation("Cancel an open request"),
+    },
+)

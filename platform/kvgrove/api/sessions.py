@@ -68,7 +68,6 @@ async def list_tenant_sessions(request: HttpRequest) -> Page[SessionReport]:
 
 @delete(_OF_TENANT + "/{session_id:path}", opt=OPERATE, status_code=200)
 async def close_tenant_session(request: HttpRequest) -> Purged:
-    refuse_query(request)
     return await purge_as_admin(request, request.path_params["name"], _session_id(request, 4))
 
 
@@ -89,14 +88,14 @@ def _session_id(request: HttpRequest, segments_before: int) -> str:
 
 
 FEATURE = Feature(
-    for_tenants=[list_sessions, retrieve_session, extend_session, close_session],
-    for_admins=[list_tenant_sessions, close_tenant_session],
-    operations={
-        "list_sessions": Operation("List the caller's sessions", query=PageQuery),
-        "retrieve_session": Operation("Get a session"),
-        "extend_session": Operation("Extend a session", Extension, {"ttl_seconds": 3600}),
-        "close_session": Operation("Close a session, and free what only it has used"),
-        "list_tenant_sessions": Operation("List a tenant's sessions", query=PageQuery),
-        "close_tenant_session": Operation("Close a tenant's session"),
+    for_tenants={
+        list_sessions: Operation("List the caller's sessions", query=PageQuery),
+        retrieve_session: Operation("Get a session"),
+        extend_session: Operation("Extend a session", Extension, {"ttl_seconds": 3600}),
+        close_session: Operation("Close a session, and free what only it has used"),
+    },
+    for_admins={
+        list_tenant_sessions: Operation("List a tenant's sessions", query=PageQuery),
+        close_tenant_session: Operation("Close a tenant's session"),
     },
 )

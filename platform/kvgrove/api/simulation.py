@@ -14,6 +14,7 @@ from kvgrove.api.admin_input import read_fields, read_query
 from kvgrove.api.context import OPERATE, READ, HttpRequest, gateway_of
 from kvgrove.api.feature import Feature
 from kvgrove.api.operation import Operation
+from kvgrove.api.receiving import until_disconnect
 from kvgrove.api.replicas import replica_named
 from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.refusal import Cause, Refusal, shown
@@ -51,14 +52,14 @@ async def simulate_cache(request: HttpRequest) -> Simulation:
         recommendation=True,
     )
     answer = asyncio.create_task(gateway.simulator.answer(trace, question))
-    departure = asyncio.create_task(_disconnect(request))
+    departure = asyncio.create_task(until_disconnect(request.receive))
     try:
         await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
     finally:
         departure.cancel()
         answer.cancel()
     if not answer.done():
-        raise Refusal(Cause.DISCONNECTED, "The client closed the connection.")
+        raise departure.result()
     report = answer.result()
     return structs.replace(report, notes=[*report.notes, *_notes(gateway, changes)])
 
@@ -80,11 +81,6 @@ async def _trace(gateway: Gateway, name: str | None) -> Trace:
     names = {key: each for key, each in names.items() if fleet.is_home(replica, key)}
     rules, capacity_tokens = gateway.cache.rules, fleet.info.capacity_tokens
     return await gateway.trace.snapshot(names, rules, capacity_tokens, replica.name)
-
-
-async def _disconnect(request: HttpRequest) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
 
 
 def _setting(gateway: Gateway, changes: dict[str, Any]) -> Setting:
@@ -119,14 +115,13 @@ def _notes(gateway: Gateway, changes: dict[str, Any]) -> Iterator[str]:
 
 
 FEATURE = Feature(
-    for_admins=[simulate_cache, export_trace],
-    operations={
-        "simulate_cache": Operation(
+    for_admins={
+        simulate_cache: Operation(
             "Replay recent traffic under other cache settings",
             SimulatedChanges,
             example={"policy": "adaptive"},
         ),
-        "export_trace": Operation(
+        export_trace: Operation(
             "Export the trace of recent traffic", query=TraceQuery, reply=str, text_type=_JSON_LINES
         ),
     },

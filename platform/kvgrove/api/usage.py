@@ -11,6 +11,8 @@ from msgspec import Meta, Struct, structs
 
 from kvgrove.api.admin_input import read_query
 from kvgrove.api.context import READ, HttpRequest, caller_of, gateway_of, standing_of
+from kvgrove.api.feature import Feature
+from kvgrove.api.operation import Operation
 from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
 from kvgrove_tenants.paging import bad_cursor
 from kvgrove_tenants.quotas.status import QuotaStatus
@@ -116,3 +118,19 @@ def _groups(query: ReportQuery, default: Grouping) -> list[Grouping]:
 
 async def _csv(columns: Sequence[str], rows: Sequence[Struct]) -> Response[Any]:
     return Response(await asyncio.to_thread(as_csv, columns, rows), media_type="text/csv")
+
+
+def _reporting(summary: str, query: type[Struct] = ReportQuery) -> Operation:
+    return Operation(summary, query=query, text_type="text/csv")
+
+
+FEATURE = Feature(
+    for_tenants={
+        retrieve_own_usage: _reporting("Get the caller's usage and limits"),
+    },
+    for_admins={
+        retrieve_tenant_usage: _reporting("Get a tenant's usage"),
+        retrieve_usage: _reporting("Get all tenants' usage"),
+        export_usage: _reporting("Export the usage of single requests", ExportQuery),
+    },
+)

@@ -225,16 +225,16 @@ def _running(summary: str, **audience: object) -> Operation:
 
 
 FEATURE = Feature(
-    for_tenants=[run_own_warmup, list_own_warmups, retrieve_own_warmup, delete_own_warmup],
-    for_admins=[run_warmup, list_warmups, retrieve_warmup, delete_warmup],
-    operations={
-        "run_own_warmup": _running("Run and store a warmup script of your own, in JSON or TOML"),
-        "list_own_warmups": Operation("List your warmup scripts"),
-        "retrieve_own_warmup": Operation("Get the state of one of your warmup scripts"),
-        "delete_own_warmup": Operation("Delete one of your warmup scripts, and end its pins"),
-        "run_warmup": _running("Run and store a warmup script, in JSON or TOML", publish=True),
-        "list_warmups": Operation("List warmup scripts", query=OwnerQuery),
-        "retrieve_warmup": Operation("Get a warmup script's state", query=OwnerQuery),
-        "delete_warmup": Operation("Delete a warmup script, and end its pins", query=OwnerQuery),
+    for_tenants={
+        run_own_warmup: _running("Run and store a warmup script of your own, in JSON or TOML"),
+        list_own_warmups: Operation("List your warmup scripts"),
+        retrieve_own_warmup: Operation("Get the state of one of your warmup scripts"),
+        delete_own_warmup: Operation("Delete one of your warmup scripts, and end its pins"),
+    },
+    for_admins={
+        run_warmup: _running("Run and store a warmup script, in JSON or TOML", publish=True),
+        list_warmups: Operation("List warmup scripts", query=OwnerQuery),
+        retrieve_warmup: Operation("Get a warmup script's state", query=OwnerQuery),
+        delete_warmup: Operation("Delete a warmup script, and end its pins", query=OwnerQuery),
     },
 )

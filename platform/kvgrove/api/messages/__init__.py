@@ -9,12 +9,11 @@ from kvgrove.api.operation import Operation, inference
 _HELLO = [{"role": "user", "content": "Hello"}]
 
 FEATURE = Feature(
-    for_tenants=[create_message, count_message_tokens],
-    operations={
-        "create_message": inference(
+    for_tenants={
+        create_message: inference(
             "Create a message", MessagesBody, MessageReply, max_tokens=32, messages=_HELLO
         ),
-        "count_message_tokens": Operation(
+        count_message_tokens: Operation(
             "Count a prompt's tokens",
             CountTokensBody,
             {"model": "MODEL", "messages": _HELLO},

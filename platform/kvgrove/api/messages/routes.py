@@ -5,13 +5,12 @@ from litestar.types import ASGIApp
 
 from kvgrove.api.body import decode
 from kvgrove.api.context import HttpRequest
-from kvgrove.api.delivery import Exchange, Origin, deliver_count, exchange
+from kvgrove.api.delivery import Exchange, exchange
 from kvgrove.api.messages.body import UNSUPPORTED, CountTokensBody, MessagesBody
 from kvgrove.api.messages.reply import PING, MessagesReply
 from kvgrove.api.messages.shapes import CacheMissReason, Diagnostics, TokenCount
 from kvgrove.api.messages.translation import request_to_count, request_to_run
 from kvgrove.intake.explainer import Comparison
-from kvgrove.intake.limits import Limits
 from kvgrove.intake.request import InferenceRequest
 
 
@@ -38,11 +37,16 @@ async def create_message(request: HttpRequest) -> ASGIApp:
 
 @post("/messages/count_tokens")
 async def count_message_tokens(request: HttpRequest) -> ASGIApp:
-    def translate(data: bytes, limits: Limits, origin: Origin) -> InferenceRequest:
-        body = decode(data, CountTokensBody, UNSUPPORTED, limits)
-        return request_to_count(body, limits, origin.caller.terms)
+    async def handle(call: Exchange) -> None:
+        limits, terms = call.gateway.limits, call.origin.caller.terms
 
-    return deliver_count(request, translate, TokenCount)
+        def read() -> InferenceRequest:
+            body = decode(call.take_body(), CountTokensBody, UNSUPPORTED, limits)
+            return request_to_count(body, limits, terms)
+
+        await call.answer_count(read, TokenCount)
+
+    return exchange(request, handle)
 
 
 def _diagnostics(found: Comparison | None) -> Diagnostics | None:

@@ -7,29 +7,22 @@ from kvgrove.api.responses.body import InputTokensBody, ResponseBody
 from kvgrove.api.responses.shapes import DeletedResponse, InputItems, InputTokens, ResponseObject
 
 FEATURE = Feature(
-    for_tenants=[
-        routes.create_response,
-        routes.count_response_tokens,
-        routes.retrieve_response,
-        routes.list_response_input_items,
-        routes.delete_response,
-    ],
-    operations={
-        "create_response": inference(
+    for_tenants={
+        routes.create_response: inference(
             "Create a response", ResponseBody, ResponseObject, input="Hello", max_output_tokens=32
         ),
-        "count_response_tokens": Operation(
+        routes.count_response_tokens: Operation(
             "Count a response's input tokens",
             InputTokensBody,
             {"input": "Hello"},
             reply=InputTokens,
         ),
-        "retrieve_response": Operation("Read a stored response", reply=ResponseObject),
-        "list_response_input_items": Operation(
+        routes.retrieve_response: Operation("Read a stored response", reply=ResponseObject),
+        routes.list_response_input_items: Operation(
             "List a stored response's input, with its history",
             query=routes.InputItemsQuery,
             reply=InputItems,
         ),
-        "delete_response": Operation("Delete a stored response", reply=DeletedResponse),
+        routes.delete_response: Operation("Delete a stored response", reply=DeletedResponse),
     },
 )
