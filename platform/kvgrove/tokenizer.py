@@ -8,34 +8,14 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from kvgrove.errors import StartError
+from kvgrove.model_files import read_optional_object, read_text
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_text(path: Path) -> str:
-    """A text file without its BOM and with plain newlines."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise StartError(f"Cannot read {path}: {error}") from error
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    """A file's JSON object, or an empty one if there is no such file."""
-    if not path.exists():
-        return {}
-    try:
-        value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise StartError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise StartError(f"{path} must hold a JSON object.")
-    return value
-
-
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    config = read_object(folder / "tokenizer_config.json")
-    older = read_object(folder / "special_tokens_map.json")
+    config = read_optional_object(folder / "tokenizer_config.json")
+    older = read_optional_object(folder / "special_tokens_map.json")
     older = {key: entry for key, entry in older.items() if key.endswith(("_token", "_tokens"))}
     # As in transformers, the older file wins unless the config lists its own added tokens.
     return older | config if "added_tokens_decoder" in config else config | older

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from kvgrove.errors import StartError
+from kvgrove.model_files import convert, read_object
 from kvgrove.models.end_tokens import read_end_tokens
-from kvgrove.models.files import convert, read_object
 
 _Count = Annotated[int, Meta(gt=0, lt=2**31)]
 _Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]

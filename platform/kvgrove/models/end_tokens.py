@@ -7,7 +7,7 @@ from msgspec import Struct
 from tokenizers import Tokenizer
 
 from kvgrove.errors import StartError
-from kvgrove.models.files import convert, read_optional_object, read_text
+from kvgrove.model_files import convert, read_optional_object, read_text
 
 
 class _Ids(Struct):

@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from kvgrove.errors import StartError
-from kvgrove.models.files import read_text
+from kvgrove.model_files import read_text
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"

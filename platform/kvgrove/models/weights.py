@@ -12,11 +12,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvgrove.errors import StartError
-from kvgrove.models.files import convert, read_object
+from kvgrove.model_files import convert, read_object
+from kvgrove.models.identity import WEIGHT_INDEX, WEIGHTS
 from kvgrove.models.sharding import Part
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
 
 
@@ -62,9 +61,9 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if (folder / _SINGLE_FILE).exists():
-        return [folder / _SINGLE_FILE]
-    index = folder / _INDEX_FILE
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    index = folder / WEIGHT_INDEX
     if index.exists():
         names = sorted(set(convert(read_object(index), _Index, index).weight_map.values()))
         for name in names:
@@ -73,7 +72,7 @@ def _weight_files(folder: Path) -> list[Path]:
             if not (folder / name).is_file():
                 raise StartError(f"{index} names {name!r}, which is missing. Download it again.")
         return [folder / name for name in names]
-    message = f"{folder} has neither {_SINGLE_FILE} nor {_INDEX_FILE}."
+    message = f"{folder} has neither {WEIGHTS} nor {WEIGHT_INDEX}."
     if others := sorted(path.name for path in folder.iterdir() if path.suffix in _OTHER_FORMATS):
         message += f" It has {others[0]}, but only safetensors weights are read: convert them."
     raise StartError(message)

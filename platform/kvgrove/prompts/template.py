@@ -14,10 +14,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvgrove.errors import StartError
+from kvgrove.model_files import read_optional_object, read_text
 from kvgrove.prompts import json_text
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.marks import Marks, unmark
-from kvgrove.tokenizer import read_object, read_text
 
 # Mistral's templates print the tools before every message that equals the last, so a small request
 # can render as gigabytes.
@@ -51,7 +51,7 @@ def find_tool_template(folder: Path, config: dict[str, Any]) -> str | None:
 
 def _configured_template(folder: Path, config: dict[str, Any], name: str) -> str | None:
     entry = config.get("chat_template")
-    entry = entry or read_object(folder / "chat_template.json").get("chat_template")
+    entry = entry or read_optional_object(folder / "chat_template.json").get("chat_template")
     if isinstance(entry, list):
         entry = {item.get("name"): item.get("template") for item in entry if isinstance(item, dict)}
     entry = (entry if isinstance(entry, dict) else {"default": entry}).get(name)

@@ -1,4 +1,4 @@
-"""Reading the JSON files of a model folder, with errors that name the file."""
+"""Reads the text and JSON files of a model folder, with errors that name the file."""
 
 import json
 from pathlib import Path
@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 
 def read_text(path: Path) -> str:
+    """Without its BOM, and with plain newlines."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -23,7 +24,9 @@ def read_object(path: Path) -> dict[str, Any]:
         value = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise StartError(f"{path} is not valid JSON: {error}") from error
-    return convert(value, dict[str, Any], path)
+    if not isinstance(value, dict):
+        raise StartError(f"{path} must hold a JSON object.")
+    return value
 
 
 def read_optional_object(path: Path) -> dict[str, Any]:
