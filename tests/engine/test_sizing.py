@@ -37,8 +37,13 @@ def test_the_margin_stays_free(tiny_model, monkeypatch, free_gib, pool_gib):
     decoder = load_decoder(tiny_model, config, backend)
     settings = EngineSettings(model_folder="", gpu_memory_utilization=0.75)
     shape = KVShape(config.layers, config.heads, config.kv_heads, config.head_dim, 16)
-    assert sizing._available_gpu_bytes(settings, config, backend, decoder, shape) == pool_gib * GIB
+    assert sizing._available_gpu_bytes(settings, decoder, shape) == pool_gib * GIB
     assert not recorded
+
+
+def test_a_workers_memory_includes_its_host_tier():
+    settings = EngineSettings(model_folder="", host_cache_gb=1024)
+    assert sizing.host_bytes(settings, torch.device("cuda"), 0) > 1024 * GIB
 
 
 def test_running_out_of_gpu_memory_at_start_names_the_remedy(tiny_model, monkeypatch):

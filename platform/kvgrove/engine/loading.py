@@ -51,8 +51,8 @@ def _load_rank(
     shape = KVShape(
         config.layers, shard.heads, shard.kv_heads, config.head_dim, page_tokens, scales
     )
-    pages = sizing.pool_pages(settings, config, backend, decoder, shape)
-    runner = sizing.make_runner(settings, config, decoder, shape, pages)
+    pages = sizing.pool_pages(settings, decoder, shape)
+    runner = sizing.make_runner(settings, decoder, shape, pages)
     return _Rank(runner, backend, pages, notes, pages * backend.page_bytes(shape))
 
 

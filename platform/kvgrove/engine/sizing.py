@@ -13,7 +13,7 @@ from kvgrove.engine.plan import Chunk, Plan, page_table
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.scheduler import Limits
 from kvgrove.errors import StartError
-from kvgrove.kernels.interface import Backend, KVShape
+from kvgrove.kernels.interface import KVShape
 from kvgrove.machine import available_bytes
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.decoder import Decoder
@@ -71,22 +71,16 @@ def max_model_len(settings: EngineSettings, config: ModelConfig) -> int:
     return wanted
 
 
-def pool_pages(
-    settings: EngineSettings,
-    config: ModelConfig,
-    backend: Backend,
-    decoder: Decoder,
-    shape: KVShape,
-) -> int:
+def pool_pages(settings: EngineSettings, decoder: Decoder, shape: KVShape) -> int:
     """The pool's size, which all ranks agree on. Call it once the weights are loaded."""
-    group, page_bytes = decoder.group, backend.page_bytes(shape)
+    group, backend = decoder.group, decoder.backend
+    page_bytes = backend.page_bytes(shape)
     if backend.device.type == "cpu":
         room_bytes = group.least(available_bytes()) // group.size  # the ranks share it
         default_bytes = min(CPU_POOL_BYTES // group.size, room_bytes // 2) // settings.replicas
         remedy = "Lower --kv-cache-tokens or free some memory."
     else:
-        own_bytes = _available_gpu_bytes(settings, config, backend, decoder, shape)
-        room_bytes = default_bytes = group.least(own_bytes)
+        room_bytes = default_bytes = group.least(_available_gpu_bytes(settings, decoder, shape))
         remedy = (
             "Raise --gpu-memory-utilization, or lower --kv-cache-tokens or "
             "--max-num-batched-tokens."
@@ -110,9 +104,7 @@ def pool_pages(
     return pages
 
 
-def make_runner(
-    settings: EngineSettings, config: ModelConfig, decoder: Decoder, shape: KVShape, pages: int
-) -> Runner:
+def make_runner(settings: EngineSettings, decoder: Decoder, shape: KVShape, pages: int) -> Runner:
     """With a new pool of which the cache may own `pages`, and with graphs if they can be had."""
     backend, page_tokens = decoder.backend, shape.page_tokens
     if settings.enforce_eager or (record := graphs.recorder_for(backend)) is None:
@@ -124,7 +116,7 @@ def make_runner(
         record,
         graphs.bucket_sizes(min(limits.running_sequences, limits.step_tokens)),
         page_tokens=page_tokens,
-        table_pages=-(-max_model_len(settings, config) // page_tokens),
+        table_pages=-(-max_model_len(settings, decoder.config) // page_tokens),
         scratch_page=pages,
     )
     return Runner(decoder, pool, page_tokens, recorded)
@@ -134,7 +126,7 @@ def host_bytes(settings: EngineSettings, device: torch.device, pool_bytes: int) 
     """What a loaded worker will take of the host's memory, beside files that it shares."""
     size = psutil.Process().memory_info()
     own_bytes: int = size.rss - getattr(size, "shared", 0) + pool_bytes * (device.type == "cpu")
-    return own_bytes * settings.tensor_parallel_size
+    return own_bytes * settings.tensor_parallel_size + int(settings.host_cache_gb * GIB)
 
 
 def spare_gpu_workers(settings: EngineSettings, device: torch.device) -> int:
@@ -146,17 +138,11 @@ def spare_gpu_workers(settings: EngineSettings, device: torch.device) -> int:
     return max(room_bytes, 0) // (torch.cuda.memory_reserved(device) + 2 * GIB)
 
 
-def _available_gpu_bytes(
-    settings: EngineSettings,
-    config: ModelConfig,
-    backend: Backend,
-    decoder: Decoder,
-    shape: KVShape,
-) -> int:
+def _available_gpu_bytes(settings: EngineSettings, decoder: Decoder, shape: KVShape) -> int:
     """What the allowed share of the GPU leaves after the weights, graphs and largest step."""
-    device = backend.device
+    device = decoder.backend.device
     limits = step_limits(settings, device)
-    context_tokens = max_model_len(settings, config)
+    context_tokens = max_model_len(settings, decoder.config)
     tokens = (
         limits.step_tokens if limits.chunked_prefill else max(limits.step_tokens, context_tokens)
     )
@@ -164,8 +150,8 @@ def _available_gpu_bytes(
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     # A graph names its pool's memory, so these only show what the real ones will take.
-    with_graphs = make_runner(settings, config, decoder, shape, 1)
-    run_trial_step(decoder, backend, shape, tokens, min(limits.running_sequences, tokens))
+    with_graphs = make_runner(settings, decoder, shape, 1)
+    _run_trial_step(decoder, shape, tokens, min(limits.running_sequences, tokens))
     peak_bytes = torch.cuda.max_memory_reserved(device)
     # Read while they exist, since the driver and NCCL hold memory that torch does not count.
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
@@ -178,15 +164,13 @@ def _available_gpu_bytes(
     return usable_bytes - margin_bytes - peak_bytes
 
 
-def run_trial_step(
-    decoder: Decoder, backend: Backend, shape: KVShape, tokens: int, sequences: int
-) -> None:
+def _run_trial_step(decoder: Decoder, shape: KVShape, tokens: int, sequences: int) -> None:
     """Run a step of this size with the costliest sampling, on a scratch pool of one page."""
     length = -(-tokens // sequences)
     table = page_table([0] * -(-length // shape.page_tokens))
     chunks = [Chunk(index, 0, [0] * length, table, True) for index in range(sequences)]
     sampling = Sampling(max_tokens=1, top_p=0.99, repetition_penalty=1.1, top_logprobs=1)
-    runner = Runner(decoder, backend.kv_pool(shape, 1), shape.page_tokens)
+    runner = Runner(decoder, decoder.backend.kv_pool(shape, 1), shape.page_tokens)
     runner.forward(Plan([], chunks))
     # One greedy row makes the sampler copy the logits of all the others.
     samplings = [*[sampling] * (sequences - 1), Sampling(max_tokens=1, temperature=0)]
