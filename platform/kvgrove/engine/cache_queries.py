@@ -6,10 +6,10 @@ from heapq import nsmallest
 from kvgrove.protocol import (
     Answer,
     AnyAnswer,
+    AnyQuery,
     CacheAnswer,
     CacheQuery,
     Configure,
-    Flush,
     Outlined,
     OutlineQuery,
     Purge,
@@ -25,17 +25,8 @@ from kvgrove_radix.report import SessionReport, session_report
 from kvgrove_radix.tokens import as_tokens
 
 
-def answer(
-    cache: PrefixCache,
-    query: CacheQuery
-    | Configure
-    | Flush
-    | Unpin
-    | Purge
-    | SessionsQuery
-    | SessionQuery
-    | OutlineQuery,
-) -> AnyAnswer:
+def answer(cache: PrefixCache, query: AnyQuery) -> AnyAnswer:
+    """One that is not about the pool is only acknowledged."""
     match query:
         case CacheQuery(query_id, namespace, prompt):
             tokens = as_tokens(prompt)

@@ -139,21 +139,10 @@ class Engine:
             self._scheduler.add(sequence)
         plan = self._scheduler.plan()
         for sequence in list(self._scheduler.stranded):
-            room_tokens = self._scheduler.cache.room_tokens(sequence.namespace, sequence.tokens)
+            room_tokens = self.cache.room_tokens(sequence.namespace, sequence.tokens)
             self._emit(self._generations[sequence.id].strand(now, room_tokens))
         if plan.chunks:
-            self._steps += 1
-            for chunk in plan.chunks:
-                if chunk.awaited_row is not None:
-                    self._forward_tokens += 1
-                else:
-                    self._generations[chunk.sequence_id].mark_scheduled(now)
-                    self._forward_tokens += chunk.new_tokens
-                    if chunk.draft:
-                        self._verifier.add(self._generations[chunk.sequence_id], chunk.draft)
-            self._scheduler.pacer.began(plan.chunks, now)
-            self._announce(plan)
-            self._runner.forward(plan)
+            self._launch(plan, now)
         self._commit()
         if plan.chunks:
             self._sample()
@@ -169,7 +158,7 @@ class Engine:
             return self.stats(query.query_id, query.tenant_id)
         if isinstance(query, Purge):
             self._grammars.forget(query.tenant_id)
-        answer = cache_queries.answer(self._scheduler.cache, query)
+        answer = cache_queries.answer(self.cache, query)
         self.tiers.follow(query)
         return answer
 
@@ -229,6 +218,20 @@ class Engine:
         is_idle = len(self._compiling) + len(self._late) >= len(self._generations)
         self._grammars.exchange(_IDLE_SECONDS if is_idle and not self._outputs else 0.0)
 
+    def _launch(self, plan: Plan, now: float) -> None:
+        self._steps += 1
+        for chunk in plan.chunks:
+            if chunk.awaited_row is not None:
+                self._forward_tokens += 1
+            else:
+                self._generations[chunk.sequence_id].mark_scheduled(now)
+                self._forward_tokens += chunk.new_tokens
+                if chunk.draft:
+                    self._verifier.add(self._generations[chunk.sequence_id], chunk.draft)
+        self._scheduler.pacer.began(plan.chunks, now)
+        self._announce(plan)
+        self._runner.forward(plan)
+
     def _sample(self) -> None:
         """Launch the draws of the step in flight."""
         (flights,) = self._scheduler.in_flight
@@ -263,7 +266,7 @@ class Engine:
             samples = self._runner.sample_set_aside(logits, list(ready.values()))
             for key, sampled in zip(ready, samples.result(), strict=True):
                 self._generations[key].sequence.tokens.append(sampled.token_id)
-                self._accept_guided(self._generations[key], sampled, now)
+                self._accept(self._generations[key], sampled, now)
 
     def _commit(self) -> None:
         """Wait for the step whose sampling has been launched, if there is one."""
@@ -283,27 +286,21 @@ class Engine:
         self._scheduler.commit(new_tokens)
         self._scheduler.pacer.ended(now := self._advance())
         for key, sampled in zip(new_tokens, drawn, strict=True):
-            if (generation := self._generations[key]).has_grammar:
-                self._accept_guided(generation, sampled, now)
-            else:
-                self._emit(generation.accept(sampled, now))
+            self._accept(self._generations[key], sampled, now)
         for generation, sampled in self._verifier.accepted(rows):
             self._scheduler.confirm(generation.sequence, sampled.token_id)
-            if generation.has_grammar:
-                self._accept_guided(generation, sampled, now)
-            else:
-                self._emit(generation.accept(sampled, now))
+            self._accept(generation, sampled, now)
         for key in warmed:
             self._emit(self._generations[key].abort("length", now))
 
-    def _accept_guided(self, generation: Generation, sampled: Sampled, now: float) -> None:
-        sequence_id = generation.sequence.id
-        if (mask := self._grammars.peek(sequence_id)) and mask.error:
+    def _accept(self, generation: Generation, sampled: Sampled, now: float) -> None:
+        is_guided = generation.has_grammar
+        if is_guided and (mask := self._grammars.peek(generation.sequence.id)) and mask.error:
             self._fail(generation, mask, now)
             return
         self._emit(output := generation.accept(sampled, now))
-        if output.finish is None:
-            self._grammars.advance(sequence_id, sampled.token_id)
+        if is_guided and output.finish is None:
+            self._grammars.advance(generation.sequence.id, sampled.token_id)
 
     def _fail(self, generation: Generation, mask: Mask, now: float) -> None:
         self._emit(generation.abort("error" if mask.is_lost else "too_complex", now, mask.error))

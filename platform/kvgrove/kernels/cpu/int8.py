@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from kvgrove.kernels.cpu.backend import CpuBackend
-from kvgrove.kernels.cpu.library import Library, Matrix, address
+from kvgrove.kernels.cpu.library import STRIP_COLUMNS, Library, Matrix, address
 from kvgrove.kernels.cpu.matrix import PackedMatrix
 from kvgrove.kernels.cpu.memory import Arena
 from kvgrove.kernels.int8 import BLOCK_INPUTS
 from kvgrove.kernels.interface import Linear, Vocabulary
 
 _PAIR_FORMAT, _VNNI_FORMAT = 4, 5
-_STRIP_COLUMNS = 32
 _COLUMN_HEADER_BYTES = 8  # its scale and its bias
 _FILL_VALUES = 2**18  # so many weights at a time exist as float32, and stay in the CPU's cache
 
@@ -51,8 +50,8 @@ class Int8Matrix(PackedMatrix):
         self._outputs, self._inputs = len(weight) // halves, weight.shape[1]
 
         column_bytes = _COLUMN_HEADER_BYTES + self._inputs + -self._inputs % BLOCK_INPUTS
-        strips = -(-self._outputs * halves // _STRIP_COLUMNS)
-        self._panels = arena.zeros((strips, _STRIP_COLUMNS * column_bytes), torch.uint8)
+        strips = -(-self._outputs * halves // STRIP_COLUMNS)
+        self._panels = arena.zeros((strips, STRIP_COLUMNS * column_bytes), torch.uint8)
         self.layout = Matrix(
             panels=self._panels.data_ptr(),
             format=format,
