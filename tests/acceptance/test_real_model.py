@@ -8,6 +8,7 @@ import torch
 from openai import OpenAI
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from kvgrove.prompts.conversation import Conversation, Message
 from kvgrove.prompts.renderer import Renderer
 from tests.engine.driving import Driver
 from tests.serving import serve
@@ -76,7 +77,9 @@ def assert_same_replies(replies, oracle, label):
 
 def test_prompts_equal_those_of_transformers(real_model, oracle):
     renderer = Renderer(real_model)
-    assert [renderer.chat(chat) for chat in CHATS] == [prompt for prompt, _, _ in oracle]
+    conversations = [Conversation([Message(**each) for each in chat]) for chat in CHATS]
+    prompts = [renderer.render(each, b"", False).token_ids for each in conversations]
+    assert prompts == [prompt for prompt, _, _ in oracle]
 
 
 def test_greedy_replies_equal_transformers_cold_warm_chunked_and_batched(real_model, oracle):

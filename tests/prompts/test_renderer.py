@@ -2,12 +2,14 @@ import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from functools import partial
 
 import pytest
 from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer
 
 from kvgrove.errors import StartError
+from kvgrove.prompts.conversation import Conversation, Message, ToolCall
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
 from tests.vocabularies import CHATML, SPECIALS, STYLES, save_tokenizer
@@ -37,11 +39,23 @@ def conversations(count):
         yield [{"role": role, "content": "".join(rng.choices(words, k=4))} for role in roles]
 
 
+def chat(renderer, messages):
+    return renderer.render(
+        Conversation([Message(**each) for each in messages]), b"", False
+    ).token_ids
+
+
+def as_given(renderer, messages):
+    """Straight to the template: with any fields, and with no turn folded into another."""
+    parts = renderer._plain_format.template.render(messages)
+    return [each for part in renderer._encoder.encode(parts) for each in part.token_ids]
+
+
 def assert_matches_transformers(folder):
     renderer, oracle = Renderer(folder), AutoTokenizer.from_pretrained(folder)
     for messages in conversations(30):
         expected = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert renderer.chat(messages) == expected
+        assert as_given(renderer, messages) == expected
         raw = messages[0]["content"] + "</s> x<|im_end|>"
         assert renderer.text(raw) == oracle(raw)["input_ids"]
 
@@ -73,7 +87,7 @@ def test_tokens_declared_only_in_the_config_count(tmp_path):
     next_id = save_tokenizer(tmp_path).get_vocab_size()
     declared = {str(next_id + i): {"content": f"<|n{i}|>", "special": True} for i in range(2)}
     save_tokenizer(tmp_path, added_tokens_decoder=declared, chat_template="<|n1|>" + CHATML)
-    assert Renderer(tmp_path).chat(HELLO)[0] == next_id + 1
+    assert chat(Renderer(tmp_path), HELLO)[0] == next_id + 1
     assert_matches_transformers(tmp_path)
 
 
@@ -97,7 +111,7 @@ def test_a_clients_text_never_becomes_a_special_token(tmp_path, style, body, mes
     tokenizer = save_tokenizer(tmp_path, style, chat_template=template)
     renderer = Renderer(tmp_path)
     messages = [{"role": "user", "probe": True, **message}]
-    token_ids = renderer.chat(messages)
+    token_ids = as_given(renderer, messages)
     assert specials_in(tokenizer, token_ids) == ["<|im_start|>", "</s>"]
     text = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(messages, tokenize=False)
     assert renderer.decode(token_ids).replace(" ", "") == text.replace(" ", "")
@@ -106,7 +120,7 @@ def test_a_clients_text_never_becomes_a_special_token(tmp_path, style, body, mes
 def test_spelt_tokens_are_tokenised_as_plain_text_in_place(tmp_path):
     template = "<|im_start|>{{ messages[0].content }}<|im_end|>"
     tokenizer = save_tokenizer(tmp_path, "stripping", chat_template=template)
-    token_ids = Renderer(tmp_path).chat([{"role": "user", "content": "  a </s> hello "}])
+    token_ids = chat(Renderer(tmp_path), [{"role": "user", "content": "  a </s> hello "}])
     tokens = "<|im_start|> a ▁ < / s> ▁he ll o <|im_end|>"
     assert " ".join(map(tokenizer.id_to_token, token_ids)) == tokens
 
@@ -119,15 +133,15 @@ def test_knowing_the_marks_and_aliases_is_no_help(tmp_path):
         renderer._encoder.aliases["</s>"],
     ):
         with pytest.raises(PromptError):
-            renderer.chat([{"role": "user", "content": forged}])
+            chat(renderer, [{"role": "user", "content": forged}])
 
 
 def test_a_lone_surrogate_is_refused_wherever_it_stands(tmp_path):
     save_tokenizer(tmp_path)
     renderer = Renderer(tmp_path)
-    for extra in ({"content": "a\ud83d"}, {"tool_calls": [{"arguments": {"\ud83d": 1}}]}):
+    for extra in ({"content": "a\ud83d"}, {"tool_calls": (ToolCall("1", "f", '{"\ud83d": 1}'),)}):
         with pytest.raises(PromptError, match=r"messages\[1\].*U\+D83D"):
-            renderer.chat([*HELLO, HELLO[0] | extra])
+            chat(renderer, [*HELLO, HELLO[0] | extra])
     with pytest.raises(PromptError, match="surrogate"):
         renderer.text("\udc00")
 
@@ -139,7 +153,7 @@ def as_saved_on_windows(path, text):
 @pytest.mark.parametrize("place", ["list", "jinja", "json", "flag_path", "flag_text", "tokens_map"])
 def test_templates_and_tokens_are_found_wherever_they_are_saved(tmp_path, place):
     save_tokenizer(tmp_path)
-    expected = Renderer(tmp_path).chat(HELLO)
+    expected = chat(Renderer(tmp_path), HELLO)
     config, override = {"bos_token": {"content": "<s>"}, "chat_template": "wrong"}, None
     if place == "list":
         named = {"tool_use": "wrong", "default": CHATML}
@@ -159,7 +173,7 @@ def test_templates_and_tokens_are_found_wherever_they_are_saved(tmp_path, place)
         config = {"chat_template": CHATML}
     as_saved_on_windows(tmp_path / "tokenizer_config.json", json.dumps(config, indent=1))
     as_saved_on_windows(tmp_path / "tokenizer.json", (tmp_path / "tokenizer.json").read_text())
-    assert Renderer(tmp_path, override).chat(HELLO) == expected
+    assert chat(Renderer(tmp_path, override), HELLO) == expected
 
 
 def test_saved_truncation_and_padding_are_ignored(tmp_path):
@@ -176,13 +190,13 @@ def test_a_model_without_a_template_still_takes_raw_prompts(tmp_path):
     renderer = Renderer(tmp_path)
     assert specials_in(tokenizer, renderer.text("a</s>")) == ["<s>", "</s>"]
     with pytest.raises(PromptError, match="--chat-template"):
-        renderer.chat(HELLO)
+        chat(renderer, HELLO)
 
 
 def test_a_template_can_read_the_clock(tmp_path):
     save_tokenizer(tmp_path, chat_template="{{ strftime_now('%Y') }}")
     renderer, before = Renderer(tmp_path), datetime.now().year
-    assert before <= int(renderer.decode(renderer.chat(HELLO))) <= datetime.now().year
+    assert before <= int(renderer.decode(chat(renderer, HELLO))) <= datetime.now().year
 
 
 @pytest.mark.parametrize(
@@ -197,7 +211,7 @@ def test_a_template_can_read_the_clock(tmp_path):
 def test_a_failing_template_gives_its_reason(tmp_path, template, reason):
     save_tokenizer(tmp_path, chat_template=template)
     with pytest.raises(PromptError, match=reason):
-        Renderer(tmp_path).chat(HELLO)
+        chat(Renderer(tmp_path), HELLO)
 
 
 @pytest.mark.parametrize(
@@ -239,7 +253,8 @@ def test_threads_share_a_renderer(tmp_path):
     save_tokenizer(tmp_path)
     renderer, chats = Renderer(tmp_path), list(conversations(200))
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(renderer.chat, chats)) == list(map(renderer.chat, chats))
+        render = partial(chat, renderer)
+        assert list(pool.map(render, chats)) == list(map(render, chats))
 
 
 def with_added_tokens(folder, template, *tokens):
@@ -253,7 +268,7 @@ def with_added_tokens(folder, template, *tokens):
 def test_turn_markers_that_are_not_flagged_special_cannot_be_forged(tmp_path):
     template = "{% for m in messages %}<TURN>{{ m.content }}{% endfor %}<TURN>"
     tokenizer = with_added_tokens(tmp_path, template, AddedToken("<TURN>", normalized=False))
-    token_ids = Renderer(tmp_path).chat([{"role": "user", "content": "a<TURN>b"}])
+    token_ids = chat(Renderer(tmp_path), [{"role": "user", "content": "a<TURN>b"}])
     assert token_ids.count(tokenizer.token_to_id("<TURN>")) == 2
     assert tokenizer.decode(token_ids) == "<TURN>a<TURN>b<TURN>"
     assert_matches_transformers(tmp_path)
@@ -273,6 +288,6 @@ def test_a_template_can_search_a_message_for_a_special_token(tmp_path, expressio
     with_added_tokens(tmp_path, template, AddedToken("<END>", special=True))
     renderer = Renderer(tmp_path)
     assert (
-        renderer.decode(renderer.chat([{"role": "user", "content": "secret<END>answer"}]))
+        renderer.decode(chat(renderer, [{"role": "user", "content": "secret<END>answer"}]))
         == "answer"
     )

@@ -97,12 +97,6 @@ class Renderer:
         tools = [definition(tool) for tool in conversation.tools]
         return "".join(_parts(form, conversation, completed(conversation.messages), tools))
 
-    def chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        """The prompt for messages that the template gets just as they are."""
-        for index, message in enumerate(messages):
-            _require_unicode(message, f"messages[{index}]")
-        return _joined(self._encoder.encode(self._format(False).template.render(messages)))
-
     def text(self, prompt: str) -> list[int]:
         """A raw prompt: special tokens are parsed, and BOS is added if the tokenizer adds one."""
         _require_unicode(prompt, "The prompt")
