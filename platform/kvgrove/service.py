@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import gc
 import socket
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import Coroutine
 from functools import partial
 from typing import Any, TypeVar
 
-import uvicorn
 from msgspec.structs import replace
 
 from kvgrove import banner
@@ -18,18 +17,17 @@ from kvgrove.api.warmups import read_chat
 from kvgrove.cluster.fleet import Fleet
 from kvgrove.cluster.link import Launcher
 from kvgrove.errors import StartError
+from kvgrove.http_server import serving_http
 from kvgrove.hub import locate_model
 from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.bootstrap import first_start
 from kvgrove.intake.gateway import Gateway
-from kvgrove.intake.limits import Limits
 from kvgrove.intake.warmup.files import read_scripts
 from kvgrove.intake.warmup.keeper import Warmups
-from kvgrove.listener import BACKLOG, local_url
+from kvgrove.listener import local_url
 from kvgrove.models.config import read_config
 from kvgrove.models.identity import CheckpointHash
 from kvgrove.models.sharding import check_size
-from kvgrove.opening import OpeningApp
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.settings import Secrets, Settings
 from kvgrove_tenants.database import Database
@@ -43,24 +41,6 @@ from kvgrove_tenants.store import TenantStore
 from kvgrove_tenants.usage.ledger import Ledger
 
 T = TypeVar("T")
-
-# Longer than clients and load balancers keep an idle connection, so that they close it first and
-# never send a request into one that is closing.
-_KEEP_ALIVE_SECONDS = 75
-# After the drain, for last bytes to reach clients that are slow to read.
-_FLUSH_SECONDS = 2
-
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn would stop listening on a signal, but probes need answers during the drain."""
-        yield
-
-    def drop_connections(self) -> None:
-        """Handlers then end as for any disconnect. Cancelling them would log tracebacks."""
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
 
 
 class Service:
@@ -87,7 +67,10 @@ class Service:
     async def run(self) -> None:
         """Returns after a requested stop. Raises StartError if the start fails."""
         try:
-            async with contextlib.AsyncExitStack() as opened, self._http() as http:
+            async with (
+                contextlib.AsyncExitStack() as opened,
+                serving_http(self._listener, self._tls) as http,
+            ):
                 observers = self._open_observers(opened)
                 gateway = await self._unless_stopped(self._open_gateway(opened))
                 if gateway is not None:
@@ -136,48 +119,10 @@ class Service:
         opened.push_async_callback(authenticator.close)
         await opened.enter_async_context(sweeping(ResponseStore(database), authenticator.directory))
         await opened.enter_async_context(erasing(database, store.tenants.deleted))
-        gateway = Gateway(
-            store,
-            authenticator,
-            ledger,
-            settings.model_names,
-            caches_prompts=settings.enable_prefix_caching,
-            limits=Limits(
-                queued_requests=settings.max_queued_requests,
-                deadline_seconds=settings.request_deadline_seconds,
-            ),
-            settings=settings,
-        )
+        gateway = Gateway(store, authenticator, ledger, settings)
         gateway.warmups = Warmups(gateway, partial(read_chat, gateway.limits), scripts)
         await opened.enter_async_context(gateway.peers.running())
         return gateway
-
-    @contextlib.asynccontextmanager
-    async def _http(self) -> AsyncIterator[OpeningApp]:
-        app = OpeningApp()
-        config = uvicorn.Config(
-            app,
-            lifespan="off",
-            http="httptools",
-            ws="none",
-            backlog=BACKLOG,
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=3 * _FLUSH_SECONDS,
-            **self._tls,
-        )
-        server = _HttpServer(config)
-        serving = asyncio.create_task(server.serve([self._listener]))
-        try:
-            yield app
-        finally:
-            server.should_exit = True
-            self._loop.call_later(_FLUSH_SECONDS, server.drop_connections)
-            await serving
 
     async def _serve(self, gateway: Gateway) -> None:
         print(f"Loading {self._settings.model}")

@@ -29,6 +29,7 @@ from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.limits import Limits
 from kvgrove.prompts.renderer import Renderer
+from kvgrove.settings import Settings
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.store import TenantStore
@@ -83,13 +84,9 @@ class Rig:
 
     @contextmanager
     def serving(self, *, loaded=True, caches_prompts=True, **limits):
+        settings = Settings(served_model_name=("tiny",), enable_prefix_caching=caches_prompts)
         self.gateway = Gateway(
-            self.store,
-            self.authenticator,
-            self.ledger,
-            ["tiny"],
-            caches_prompts=caches_prompts,
-            limits=Limits(**limits),
+            self.store, self.authenticator, self.ledger, settings, Limits(**limits)
         )
         if loaded:
             self.run(self._attach())

@@ -10,6 +10,7 @@ from kvgrove.api.app import create_app
 from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.gateway import Gateway
 from kvgrove.prompts.renderer import Renderer
+from kvgrove.settings import Settings
 from kvgrove_tenants.store import TenantStore
 from kvgrove_tenants.vault import Vault
 from tests.api.calls import bearer, complete, ok
@@ -25,7 +26,7 @@ async def client_of_a_gateway(stack, model, url):
     stack.push_async_callback(authenticator.close)
     worker = await start_fleet(model, kv_cache_tokens=1024)
     stack.push_async_callback(worker.close)
-    gateway = Gateway(store, authenticator, ledger, ["tiny"])
+    gateway = Gateway(store, authenticator, ledger, Settings(served_model_name=("tiny",)))
     gateway.attach(worker, Renderer(model, None))
     http = httpx.AsyncClient(
         transport=httpx.ASGITransport(create_app(gateway)), base_url="http://g"

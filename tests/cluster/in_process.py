@@ -123,7 +123,7 @@ class Site:
 
     def __init__(self, gateway, launcher, http):
         self.gateway, self.launcher, self.http = gateway, launcher, http
-        self.fleet, self.workers = gateway.loaded()[0], launcher.workers
+        self.fleet, self.workers = gateway.fleet, launcher.workers
 
     async def call(self, method, path, body=None, tenant=None, status=None, headers=None):
         key = tenant["api_key"] if tenant else "admin"
@@ -209,9 +209,8 @@ async def site(model, folder, replicas=2, policy="cache_aware", hang_seconds=360
         sizes = {"replicas": replicas, "kv_cache_tokens": POOL_TOKENS, "hang_seconds": hang_seconds}
         fleet = await start_fleet(model, launcher, policy, device="cpu", dtype="float32", **sizes)
         stack.push_async_callback(fleet.close)
-        gateway = Gateway(
-            store, authenticator, Ledger(database), ["tiny"], settings=Settings(**settings)
-        )
+        settings = Settings(served_model_name=("tiny",), **settings)
+        gateway = Gateway(store, authenticator, Ledger(database), settings)
         gateway.warmups = Warmups(gateway, partial(read_chat, gateway.limits), [])
         stack.push_async_callback(gateway.warmups.close)
         fleet.warm = gateway.warmups.repeat

@@ -12,6 +12,7 @@ from kvgrove.intake.records import RequestRecord
 from kvgrove.intake.refusal import Refusal
 from kvgrove.intake.standing import Standing
 from kvgrove.intake.ticket import Ticket
+from kvgrove.settings import Settings
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
 from kvgrove_tenants.store import TenantStore
 from kvgrove_tenants.vault import Vault
@@ -22,7 +23,7 @@ from tests.tenants.usage.entries import opened
 async def gateway_on(stack, url):
     ledger = await stack.enter_async_context(opened(url))
     store = TenantStore(ledger.database, Vault(bytes(32)))
-    return Gateway(store, Authenticator(store, None), ledger, ["tiny"])
+    return Gateway(store, Authenticator(store, None), ledger, Settings())
 
 
 async def answered(asking, *gateways):

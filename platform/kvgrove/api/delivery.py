@@ -22,6 +22,7 @@ from kvgrove.api.rate_headers import rate_headers
 from kvgrove.api.receiving import declared_bytes, receive_body, until_disconnect
 from kvgrove.intake.generation import Delta, Generation
 from kvgrove.intake.limits import Limits
+from kvgrove.intake.preparation import count_tokens
 from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
 from kvgrove.intake.request import InferenceRequest
@@ -111,7 +112,7 @@ class Exchange:
     def __init__(self, http: HttpRequest, ticket: Ticket, body: list[bytes], send: Send) -> None:
         self.gateway = gateway = gateway_of(http)
         self.ticket = ticket
-        self.origin = Origin(ticket.id, gateway.model_info().fingerprint, ticket.caller)
+        self.origin = Origin(ticket.id, gateway.fleet.info.fingerprint, ticket.caller)
         self.size_bytes = len(body[0])  # of all that `read` has to decode
         self._body = body
         self._session_id = _session_id(http, gateway.limits)
@@ -173,7 +174,14 @@ class Exchange:
     async def answer_count(
         self, read: Callable[[], InferenceRequest], reply: Callable[[int], object]
     ) -> None:
-        tokens = await self.gateway.count_tokens(self.ticket, self.size_bytes, read)
+        gateway, caller = self.gateway, self.ticket.standing.require()
+
+        def count() -> int:
+            request = read()
+            gateway.names.check(request.model)
+            return count_tokens(request, gateway.renderer, gateway.limits, caller)
+
+        tokens = await self.in_lane(count)
         await self.answer_json(msgspec.json.encode(reply(tokens)))
 
     async def answer_json(self, body: bytes) -> None:

@@ -13,9 +13,9 @@ from kvgrove.intake.refusal import Refusal
 async def scrape(request: HttpRequest) -> Response[str]:
     gateway = gateway_of(request)
     metrics = gateway.metrics
-    await metrics.refresh_engine(gateway.stats)
+    await metrics.refresh_engine(lambda: gateway.fleet.stats())
     with suppress(Refusal):  # the model is loading
-        metrics.count_replicas(gateway.loaded()[0])
+        metrics.count_replicas(gateway.fleet)
     metrics.usage_backlog.set(gateway.ledger.backlog)
     return Response(
         generate_latest(metrics.registry).decode(), media_type="text/plain; version=0.0.4"

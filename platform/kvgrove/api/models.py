@@ -30,7 +30,7 @@ async def retrieve_model(request: HttpRequest) -> dict[str, object]:
 
 def _model(request: HttpRequest, name: str) -> dict[str, object]:
     gateway = gateway_of(request)
-    context_tokens = gateway.model_info().context_tokens
+    context_tokens = gateway.fleet.info.context_tokens
     model: dict[str, object] = {
         "id": name,
         "object": "model",

@@ -70,7 +70,7 @@ async def retrieve_overview(request: HttpRequest) -> Overview:
 async def retrieve_cache_tree(request: HttpRequest) -> Outline:
     gateway, query = gateway_of(request), read_query(request, TreeQuery)
     names = {**gateway.authenticator.directory.tenant_names(), OPERATOR.tenant_id: PUBLISHED}
-    fleet, only_id = gateway.cache.fleet, _id_of(query.tenant, names)
+    fleet, only_id = gateway.fleet, _id_of(query.tenant, names)
     most_nodes = query.limit // len(fleet.replicas)
     answers = await fleet.ask(lambda id_: OutlineQuery(id_, only_id, most_nodes), Outlined)
     size = fleet.info.capacity_tokens

@@ -52,7 +52,7 @@ class Replicas(Struct, kw_only=True):
 @get("/replicas", opt=READ)
 async def list_replicas(request: HttpRequest) -> Replicas:
     gateway = gateway_of(request)
-    fleet = gateway.loaded()[0]
+    fleet = gateway.fleet
     reports = await _reports(gateway, fleet.replicas)
     return Replicas(routing_policy=fleet.router.policy, data=reports)
 
@@ -82,7 +82,7 @@ def replica_named(fleet: Fleet, name: str) -> Replica:
 async def _give(request: HttpRequest, order: Order, action: str) -> ReplicaReport:
     await read_struct(request, NoFields)
     gateway = gateway_of(request)
-    fleet = gateway.loaded()[0]
+    fleet = gateway.fleet
     replica = replica_named(fleet, request.path_params["name"])
     _check(fleet, replica, order)
     # The log comes first: while the database is down, no admin change goes unrecorded.
@@ -112,7 +112,7 @@ async def _reports(gateway: Gateway, replicas: list[Replica]) -> list[ReplicaRep
 
 
 def _report(gateway: Gateway, replica: Replica) -> ReplicaReport:
-    parts = replica.tally.parts() or [gateway.loaded()[0].empty_stats()]
+    parts = replica.tally.parts() or [gateway.fleet.empty_stats()]
     tenants = [tenant for part in parts for tenant in part.tenants.values()]
     prompt_tokens = sum(tenant.prompt_tokens for tenant in tenants)
     hit_tokens = sum(tenant.hit_tokens for tenant in tenants)

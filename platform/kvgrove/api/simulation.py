@@ -45,7 +45,7 @@ async def simulate_cache(request: HttpRequest) -> Simulation:
     gateway, changes = gateway_of(request), await read_fields(request, SimulatedChanges)
     trace = await _trace(gateway, changes.get("replica"))
     question = Question(
-        capacity_tokens=changes.get("capacity_tokens") or gateway.model_info().capacity_tokens,
+        capacity_tokens=changes.get("capacity_tokens") or gateway.fleet.info.capacity_tokens,
         setting=_setting(gateway, changes),
         ceiling=True,
         curve=True,
@@ -75,7 +75,7 @@ async def export_trace(request: HttpRequest) -> Stream:
 
 async def _trace(gateway: Gateway, name: str | None) -> Trace:
     """Of one replica, since pools and shares are each replica's own."""
-    fleet = gateway.loaded()[0]
+    fleet = gateway.fleet
     replica = replica_named(fleet, name) if name else fleet.shared[0]
     names = gateway.authenticator.directory.tenant_names()
     names = {key: each for key, each in names.items() if fleet.is_home(replica, key)}
@@ -105,7 +105,7 @@ def _setting(gateway: Gateway, changes: dict[str, Any]) -> Setting:
 
 
 def _notes(gateway: Gateway, changes: dict[str, Any]) -> Iterator[str]:
-    if len(replicas := gateway.loaded()[0].replicas) > 1:
+    if len(replicas := gateway.fleet.replicas) > 1:
         name = changes.get("replica") or replicas[0].name
         yield f"This is the pool and traffic of the replica {name}. `replica` chooses another."
     if not gateway.trace.is_on:

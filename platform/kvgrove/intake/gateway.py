@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
@@ -11,14 +11,13 @@ from kvgrove.cluster.fleet import Fleet
 from kvgrove.intake.account import Account
 from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.cache_control import CacheControl
-from kvgrove.intake.context_limit import ContextLimit
 from kvgrove.intake.everywhere import Everywhere
 from kvgrove.intake.explainer import Explainer
 from kvgrove.intake.generation import Generation
 from kvgrove.intake.lanes import Lanes
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.metrics import Metrics
-from kvgrove.intake.preparation import PreparedRequest, prepare, render
+from kvgrove.intake.preparation import PreparedRequest, prepare
 from kvgrove.intake.queue import Place, Queue
 from kvgrove.intake.recent import RecentTraffic
 from kvgrove.intake.records import RecordBook, RequestRecord
@@ -35,7 +34,7 @@ from kvgrove.intake.watching import Watch, Watcher
 from kvgrove.intake.what_if.recorder import TraceRecorder
 from kvgrove.intake.what_if.simulator import Simulator
 from kvgrove.prompts.renderer import Renderer
-from kvgrove.protocol import ModelInfo, Stats, Urgency
+from kvgrove.protocol import Urgency
 from kvgrove.settings import Settings
 from kvgrove_tenants.peers.exchange import Peers
 from kvgrove_tenants.quotas.book import Quotas
@@ -59,13 +58,11 @@ class Gateway:
         store: TenantStore,
         authenticator: Authenticator,
         ledger: Ledger,
-        served_model_names: Sequence[str],
-        *,
-        caches_prompts: bool = True,
+        settings: Settings,
         limits: Limits | None = None,
-        settings: Settings | None = None,
     ) -> None:
-        """`caches_prompts` is the engine's `enable_prefix_caching`; usage reports writes by it."""
+        """`limits` stand in for the defaults, and for those that `settings` give."""
+        self.caches_prompts = caches_prompts = settings.enable_prefix_caching
         self.store = store
         self.authenticator = authenticator
         self.ledger = ledger
@@ -73,11 +70,13 @@ class Gateway:
         self.recent = RecentTraffic()
         self.rejections = Rejections(self.metrics, self.recent)
         self.quotas = Quotas(ledger)
-        self.limits = limits or Limits()
-        self.names = ServedNames(served_model_names, self.limits.model_name_chars)
+        self.limits = limits or Limits(
+            queued_requests=settings.max_queued_requests,
+            deadline_seconds=settings.request_deadline_seconds,
+        )
+        self.names = ServedNames(settings.model_names, self.limits.model_name_chars)
         self.records = RecordBook(self.limits.records_per_tenant)
         self.tickets: dict[str, Ticket] = {}  # by request id, oldest first
-        settings = settings or Settings()
         self.explainer = Explainer(self.metrics.registry, caches_prompts, self._forget_tokens)
         self.trace = TraceRecorder(settings.trace_mb * 2**20 * caches_prompts, settings.block_size)
         self.simulator = Simulator()
@@ -90,20 +89,29 @@ class Gateway:
         self.everywhere = Everywhere(self.peers, self.records, self.tickets, self.cache)
         self.warming = False  # while it is set, requests are refused as loading
         self.started_at = int(time.time())
-        self.caches_prompts = caches_prompts
         self._uploads = UploadBudget(self.limits)
         self.lanes = Lanes(self.limits.small_body_bytes)
         self._queue = Queue(self.limits)
-        self._attached: tuple[Fleet, Renderer] | None = None
+        self._renderer: Renderer | None = None  # it comes with the fleet
         self._draining = False
         self._unsettled: dict[str, Generation] = {}  # these may outlive their tickets
         self._request_ended = asyncio.Event()
         authenticator.directory.on_tenant_deleted = self._forget_tenant
 
+    @property
+    def fleet(self) -> Fleet:
+        return self.cache.fleet
+
+    @property
+    def renderer(self) -> Renderer:
+        self.cache.require_worker()
+        assert self._renderer is not None
+        return self._renderer
+
     def attach(self, fleet: Fleet, renderer: Renderer) -> None:
         """Begin to serve. Until now, all that needs the model is refused as loading."""
         self.cache.attach(fleet)
-        self._attached = (fleet, renderer)
+        self._renderer = renderer
         fleet.supervise()
 
     def begin_drain(self) -> None:
@@ -129,14 +137,14 @@ class Gateway:
         self.metrics.forget(tenant_id)
         for watcher in self.watchers:
             watcher.forget(tenant_id)
-        if self._attached is not None:
-            self._attached[0].forget(tenant_id)
+        if self._renderer is not None:
+            self.fleet.forget(tenant_id)
 
     def check_health(self) -> None:
         """Raise the `Refusal` that a new request would get for the server's state."""
         if self._draining:
             raise Refusal(Cause.DRAINING, "The server is shutting down and takes no new requests.")
-        self.loaded()
+        self.cache.require_worker()
         if self.warming:
             raise Refusal(Cause.LOADING, "The cache is being warmed. Try again shortly.")
         if not self.ledger.accepting:
@@ -147,20 +155,9 @@ class Gateway:
     def check_ready(self) -> None:
         """For load balancers. A request that comes all the same waits for a replica."""
         self.check_health()
-        if not self.loaded()[0].serving:
+        if not self.fleet.serving:
             problem = "No model worker is running. The server's log has the cause."
             raise Refusal(Cause.ENGINE_FAILED, problem)
-
-    def loaded(self) -> tuple[Fleet, Renderer]:
-        if self._attached is None:
-            raise Refusal(Cause.LOADING, "The model is still loading. Try again shortly.")
-        return self._attached
-
-    def model_info(self) -> ModelInfo:
-        return self.loaded()[0].info
-
-    async def stats(self) -> Stats:
-        return await self.loaded()[0].stats()
 
     @contextmanager
     def open(
@@ -196,7 +193,7 @@ class Gateway:
 
         `translate` decodes the body, and is called in a thread.
         """
-        fleet, renderer = self.loaded()
+        fleet, renderer = self.fleet, self.renderer
         caller, loop = ticket.standing.require(), asyncio.get_running_loop()
         context = self.cache.context_limit(caller)
 
@@ -222,27 +219,6 @@ class Gateway:
         finally:
             ticket.upload.release()
 
-    async def count_tokens(
-        self, ticket: Ticket, body_bytes: int, translate: Callable[[], InferenceRequest]
-    ) -> int:
-        """The prompt tokens that `admit` would find. The context does not limit them."""
-        (_, renderer), caller = self.loaded(), ticket.standing.require()
-        most_tokens = self.limits.counted_tokens
-        bound = ContextLimit(most_tokens, f"At most {most_tokens} tokens can be counted")
-
-        def count() -> int:
-            request = translate()
-            self.names.check(request.model)
-            param = request.spelt("prompt")
-            rendered = (render(each, param, renderer, caller, bound) for each in request.prompts)
-            return sum(len(each.token_ids) for each in rendered)
-
-        try:
-            async with ticket.interruptible():
-                return await self.lanes.for_body(body_bytes).run(caller.tenant_id, count)
-        finally:
-            ticket.upload.release()
-
     async def start(
         self,
         ticket: Ticket,
@@ -252,7 +228,7 @@ class Gateway:
         body_bytes: int = 0,
     ) -> Generation:
         """The rest of `admit`, once a request is prepared."""
-        fleet, _ = self.loaded()
+        fleet = self.fleet
         await self.cache.check_room(ticket.caller, prepared)
         caller, reservation, cached_tokens = await reserve(
             self.quotas, fleet, ticket.standing, end_user, prepared
@@ -306,8 +282,8 @@ class Gateway:
         return generation
 
     def _forget_tokens(self, tenant_id: str | None) -> None:
-        if self._attached is not None:
-            self._attached[1].forget(tenant_id)
+        if self._renderer is not None:
+            self._renderer.forget(tenant_id)
 
     def _settled(self, request_id: str) -> None:
         del self._unsettled[request_id]

@@ -114,6 +114,16 @@ def prepare(
     )
 
 
+def count_tokens(
+    request: InferenceRequest, renderer: Renderer, limits: Limits, caller: Caller
+) -> int:
+    """The prompt tokens that `prepare` would find. The context does not limit them."""
+    most_tokens, param = limits.counted_tokens, request.spelt("prompt")
+    bound = ContextLimit(most_tokens, f"At most {most_tokens} tokens can be counted")
+    rendered = (render(each, param, renderer, caller, bound) for each in request.prompts)
+    return sum(len(each.token_ids) for each in rendered)
+
+
 def _constrained(sampling: Sampling, conversation: Conversation, plan: ReplyPlan) -> Sampling:
     if conversation.tool_choice.mode == "required":
         # A stop could only keep the client from the call that it was promised.

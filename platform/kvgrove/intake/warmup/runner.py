@@ -84,7 +84,7 @@ class Runner:
         self, key: ScriptKey, tenant_id: str, prompt: WarmupPrompt, state: PromptState
     ) -> Run:
         gateway, caller = self._gateway, self.caller(tenant_id)
-        fleet, renderer = gateway.loaded()
+        fleet, renderer = gateway.fleet, gateway.renderer
         context = gateway.cache.context_limit(caller)
         if not gateway.caches_prompts:
             raise _conflict("Nothing can be warmed, because prefix caching is turned off.")
@@ -120,7 +120,7 @@ class Runner:
 
         The payer is billed for one replica, and the others are overhead.
         """
-        fleet, tenant_id = self._gateway.loaded()[0], run.caller.tenant_id
+        fleet, tenant_id = self._gateway.fleet, run.caller.tenant_id
         if payer is None:
             await self._gateway.cache.check_room(run.caller, run.prepared)
         finish = await (self._as_request(run, payer) if payer else self._as_overhead(run))
@@ -149,7 +149,7 @@ class Runner:
             self._check(run, finish)
 
     def is_home(self, run: Run, replica: Replica) -> bool:
-        return self._gateway.loaded()[0].is_home(replica, run.caller.tenant_id)
+        return self._gateway.fleet.is_home(replica, run.caller.tenant_id)
 
     def _check(self, run: Run, finish: Finish) -> None:
         if finish.reason == "no_room":
@@ -176,7 +176,7 @@ class Runner:
     async def unpin(self, pin: tuple[str, str]) -> None:
         tenant_id, name = pin
         self._gateway.trace.unpinned(tenant_id, [name])
-        await self._gateway.loaded()[0].unpin(tenant_id, [name])
+        await self._gateway.fleet.unpin(tenant_id, [name])
 
     async def _as_request(self, run: Run, payer: Standing) -> Finish:
         gateway = self._gateway
@@ -217,7 +217,7 @@ class Runner:
             for watch in watches:
                 watch.settled([finish], [as_tokens()])
 
-        gateway.loaded()[0].submit(
+        gateway.fleet.submit(
             tenant_id=caller.tenant_id,
             caching=prompt.caching,
             prompt=prompt.token_ids,
