@@ -53,6 +53,8 @@ def _serve(engine: "Engine", settings: EngineSettings, link: ParentLink) -> NoRe
     while True:
         commands: list[Command] = []
         if not engine.has_work:
+            while link.inbox.empty() and engine.prepare():
+                pass
             with suppress(queue.Empty):
                 commands = decoder.decode(link.inbox.get(timeout=_REST_SECONDS))
         while not link.inbox.empty():

@@ -108,6 +108,10 @@ class Engine:
         is_open = bool(self._generations or self._outputs or self._scheduler.in_flight)
         return is_open or self.tiers.has_work
 
+    def prepare(self) -> bool:
+        """For when there is no work. Call it again for as long as it returns True."""
+        return self._runner.pool.prepare()
+
     def expire(self) -> None:
         """For when there is no work. Nothing else would erase what has expired on disk."""
         self._advance()

@@ -206,6 +206,10 @@ class KVPool(ABC):
     @abstractmethod
     def attention(self, batch: Batch) -> Attention: ...
 
+    def prepare(self) -> bool:
+        """Do a few milliseconds of what would slow a later step. False if there is nothing."""
+        return False
+
     def fixed_attention(self, rows: int, table_pages: int) -> FixedAttention | None:
         """For batches of `rows` sequences of at most `table_pages` pages; None if it is no gain."""
         return None

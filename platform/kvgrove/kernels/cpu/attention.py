@@ -17,12 +17,13 @@ from kvgrove.kernels.cpu.library import (
     Step,
     address,
 )
-from kvgrove.kernels.cpu.memory import map_bytes
+from kvgrove.kernels.cpu.memory import HUGE_PAGE_BYTES, Frontier, map_bytes
 from kvgrove.kernels.cpu.pieces import cut_into_pieces
 from kvgrove.kernels.interface import Attention, Batch, HeadNorm, KVPool, KVShape, Rotary
 from kvgrove.kernels.reference import turn_stored_keys
 
 TILE_TOKENS = PANEL_COLUMNS
+_READY_TOKENS = 16_384  # an idle pool is made resident this far beyond what has been used
 _INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -63,6 +64,9 @@ class CpuPool(KVPool):
         self.pages = pages
         memory = map_bytes(pages * page_values(shape) * dtype.itemsize)
         self._data = memory.view(shape.layers * shape.kv_heads, pages, -1)
+        self._frontier = Frontier(self._data.flatten(1))
+        self._slot_bytes = self._data.shape[2] // shape.page_tokens  # in one row of the frontier
+        self._used_slots = 0
         self._dtype = dtype
         # As 16-bit floats, torch would gather from and scatter to a float32 copy of the whole pool.
         self._elements = memory.view(_INTEGERS_BY_SIZE[dtype.itemsize]).view(len(self._data), -1)
@@ -110,7 +114,16 @@ class CpuPool(KVPool):
         return places.flatten().expand(len(self._elements), -1)
 
     def attention(self, batch: Batch) -> Attention:
+        self._used_slots = max(self._used_slots, int(batch.slots.max()))
+        if len(batch.slots) > len(batch.context_tokens):  # a step of decodes is too short for it
+            written_bytes = len(batch.slots) * self._slot_bytes * len(self._data)
+            ahead_bytes = self._used_slots * self._slot_bytes + HUGE_PAGE_BYTES
+            self._frontier.advance(ahead_bytes, 2 * written_bytes)
         return CpuAttention(self, batch)
+
+    def prepare(self) -> bool:
+        ahead_bytes = (self._used_slots + _READY_TOKENS) * self._slot_bytes
+        return self._frontier.advance(ahead_bytes, HUGE_PAGE_BYTES)
 
 
 class CpuAttention(Attention):

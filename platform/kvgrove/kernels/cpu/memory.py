@@ -24,6 +24,29 @@ def map_bytes(size: int) -> Tensor:
     return whole[start : start + size]
 
 
+class Frontier:
+    """Makes rows that all fill from the left resident ahead of their use, a huge page at a time.
+
+    Otherwise every row would cross into a new huge page in one step, which can take a second.
+    """
+
+    def __init__(self, rows: Tensor) -> None:
+        self._rows = rows.view(torch.uint8).numpy()
+        self._touched = 0  # huge pages, down each column of them in turn
+
+    def advance(self, column_bytes: int, most_bytes: int) -> bool:
+        """Go toward this place in each row. Returns whether there was anything to touch."""
+        height, width = self._rows.shape
+        wanted = int(height * (min(column_bytes, width) / HUGE_PAGE_BYTES + 1))
+        stop = min(wanted, self._touched + math.ceil(most_bytes / HUGE_PAGE_BYTES))
+        due = range(self._touched, stop)
+        for index in due:
+            column, row = divmod(index, height)
+            self._rows[row, min(column * HUGE_PAGE_BYTES, width - 1)] |= 0
+        self._touched += len(due)
+        return bool(due)
+
+
 class Arena:
     """Packs tensors end to end, so that matrices smaller than a huge page share one."""
 
