@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 # Their commands take minutes, and most need a second server.
-NOT_RUN = {"docs/benchmarks.md", "docs/performance.md", "docs/deployment.md", "docs/speculation.md"}
+NOT_RUN = {"docs/benchmarks.md", "docs/performance.md"}
 ADDRESS = re.compile(r"(http://)?(127\.0\.0\.1|localhost):8000")
 FRAMEWORKS = "needs the frameworks"
 

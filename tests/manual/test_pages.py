@@ -87,7 +87,8 @@ def test_blocks_parse(page, monkeypatch):
         elif block.language == "json":  # one value, or one a line
             json.loads("[" + re.sub(r"\n(?=\{)", ",", block.text) + "]")
         elif block.language == "text":
-            assert not re.search(r"^(kvgrove|curl|make) [^\[]*$", block.text), "make it an sh block"
+            for line in re.findall(r"^kvgrove ([^[\n]*)", block.text, re.MULTILINE):  # a synopsis
+                parse_command(line.split())
         else:
             PARSERS[block.language](block.text)
         for program, *words in block.commands():
