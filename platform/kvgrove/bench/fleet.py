@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from heapq import heappop, heappush
 from itertools import count
-from statistics import fmean
+from statistics import fmean, median
 
 from kvgrove.bench import traffic
 from kvgrove.bench.driver import Run
@@ -32,6 +32,15 @@ _STEP_SECONDS, _STEP_SECONDS_PER_SEQUENCE = 0.015, 0.001
 
 
 @dataclass(slots=True)
+class _Cost:
+    """The real seconds that routing a request took."""
+
+    hashing: float = 0.0
+    choosing: float = 0.0
+    following: float = 0.0  # the replica's reports
+
+
+@dataclass(slots=True)
 class _Request:
     conversation: Conversation
     turn: int
@@ -39,6 +48,7 @@ class _Request:
     sent_at: float
     claim: Claim
     booking: Booking | None
+    cost: _Cost
 
 
 @dataclass(slots=True)
@@ -75,7 +85,7 @@ class Simulation:
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._prompt_tokens = self._hit_tokens = self._refused = 0
         self._first_token_seconds: list[float] = []
-        self._cpu_seconds = dict.fromkeys(("hashing", "choosing", "following"), 0.0)
+        self._costs: list[_Cost] = []
 
     def run(self, conversations: Sequence[Conversation]) -> dict[str, float]:
         for each in conversations:
@@ -85,7 +95,8 @@ class Simulation:
             happen()
         requests = [each.requests for each in self._replicas.values()]
         computed = [each.computed_tokens for each in self._replicas.values()]
-        costs = {f"{k}_us": 1e6 * v / sum(requests) for k, v in self._cpu_seconds.items()}
+        costs = [(each.hashing, each.choosing, each.following) for each in self._costs]
+        hashing, choosing, following = map(median, zip(*costs, strict=True))
         return {
             "requests": sum(requests),
             "refused_requests": self._refused,
@@ -95,8 +106,10 @@ class Simulation:
             "most_to_mean_computed_tokens": max(computed) / fmean(computed),
             "simulated_ttft_p50_ms": 1000 * percentile(self._first_token_seconds, 50),
             "simulated_ttft_p99_ms": 1000 * percentile(self._first_token_seconds, 99),
-            "routing_us": sum(costs.values()),
-            **costs,
+            "routing_us": 1e6 * median(map(sum, costs)),
+            "hashing_us": 1e6 * hashing,
+            "choosing_us": 1e6 * choosing,
+            "following_us": 1e6 * following,
         }
 
     def _after(self, seconds: float, happen: Callable[[], None]) -> None:
@@ -105,27 +118,28 @@ class Simulation:
     def _arrive(self, conversation: Conversation, turn: int, history: Tokens) -> None:
         prompt = history + conversation.turns[turn].asked
         namespace, session_id = Namespace(conversation.tenant_id), conversation.session_id
-        name, booking = self._route(namespace, prompt.tolist(), int(session_id or 0))
+        self._costs.append(cost := _Cost())
+        name, booking = self._route(namespace, prompt.tolist(), int(session_id or 0), cost)
         replica = self._replicas[name]
         replica.cache.advance(self._now)
         claim = replica.cache.open(namespace, 0, session_id)
-        replica.waiting.append(_Request(conversation, turn, prompt, self._now, claim, booking))
+        request = _Request(conversation, turn, prompt, self._now, claim, booking, cost)
+        replica.waiting.append(request)
         replica.requests += 1
         self._prompt_tokens += len(prompt)
         self._admit(replica)
 
     def _route(
-        self, namespace: Namespace, prompt: list[int], session: int
+        self, namespace: Namespace, prompt: list[int], session: int, cost: _Cost
     ) -> tuple[str, Booking | None]:
         if (router := self._router) is None:
             return self._names[0], None
-        started = time.thread_time()
+        started = time.perf_counter()
         chains = self._chains.of(namespace, prompt)
-        hashed = time.thread_time()
+        hashed = time.perf_counter()
         name = router.choose(self._names, chains, session).replica
         booking = router.book(name, chains, len(prompt), session)
-        self._cpu_seconds["choosing"] += time.thread_time() - hashed
-        self._cpu_seconds["hashing"] += hashed - started
+        cost.hashing, cost.choosing = hashed - started, time.perf_counter() - hashed
         return name, booking
 
     def _admit(self, replica: _Replica) -> None:
@@ -183,10 +197,10 @@ class Simulation:
             return
         stored, removed = journal_of(replica.cache.pool).changes()
         sequences = len(replica.waiting) + replica.prefilling + replica.decoding
-        started = time.thread_time()
+        started = time.perf_counter()
         update(self._router, request.booking)
         self._router.report(replica.name, sequences, stored, removed)
-        self._cpu_seconds["following"] += time.thread_time() - started
+        request.cost.following += time.perf_counter() - started
 
 
 def measure(replicas: int, tenants: int, evictions: Sequence[str], seed: int) -> Iterator[Run]:
