@@ -14,6 +14,20 @@ ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
 }
 FAMILIES = tuple(ARCHITECTURES)
+# For what needs only a config.
+LLAMA_3_70B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "eos_token_id": 128009,
+    "torch_dtype": "bfloat16",
+}
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 0, 1 and 2
 EOS_TOKEN_ID = 2
 VOCAB_SIZE = 384

@@ -17,21 +17,10 @@ from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.planning import estimate
 from kvgrove.protocol import EngineSettings
 from kvgrove.settings import load_settings
-from tests.tiny import make_model
+from tests.tiny import LLAMA_3_70B, make_model
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 GIB = 2**30
-LLAMA_3_70B = {
-    "architectures": ["LlamaForCausalLM"],
-    "vocab_size": 128256,
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "torch_dtype": "bfloat16",
-}
 EIGHT = "70b --gpu h200 --tensor-parallel-size 8"
 
 

@@ -17,21 +17,8 @@ from kvgrove.models.sharding import Shard
 from kvgrove.protocol import EngineSettings
 from kvgrove.settings import load_settings
 from tests.models.running import all_logits, load, random_tokens
-from tests.tiny import FAMILIES, make_model
+from tests.tiny import FAMILIES, LLAMA_3_70B, make_model
 
-LLAMA_70B = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "eos_token_id": 128009,
-    "torch_dtype": "bfloat16",
-}
 VARIANTS = {
     **{family: (family, {}) for family in FAMILIES},
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -80,7 +67,7 @@ def logits_of_ranks(folder, size, kernels, **options):
 
 
 def save_config(folder, **overrides):
-    (folder / "config.json").write_text(json.dumps(LLAMA_70B | overrides))
+    (folder / "config.json").write_text(json.dumps(LLAMA_3_70B | overrides))
     return read_config(folder)
 
 
