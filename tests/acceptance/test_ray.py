@@ -29,7 +29,7 @@ SCRIPT = (
 @pytest.fixture
 def site(tiny_model, postgres, ray_workers, tmp_path):
     (tmp_path / "all.toml").write_text(SCRIPT)
-    common = (*FLAGS, *ray_workers.flags, "--replicas", 2, "--hang-seconds", 6)
+    common = (*FLAGS, *ray_workers.flags, "--replicas", 2)
     common += ("--database-url", postgres.new_database(), "--warmup", tmp_path / "all.toml")
     servers = []
     with ExitStack() as stack:
@@ -127,7 +127,7 @@ def test_gateways_come_and_go_and_the_workers_stay(site, tiny_model, tmp_path):
 
 
 def test_each_fault_costs_one_restart_for_both_gateways(site):
-    servers = healthy(site.start(), site.start())
+    servers = healthy(*(site.start("--hang-seconds", 6) for _ in "ab"))
     admins, key = [site.client(each) for each in servers], servers[0].new_tenant("acme")
     tenants, prompt = [site.client(each, key) for each in servers], token_ids(40)
     (warm_tokens,) = {each["cached_tokens"] for each in replicas(admins[0])}

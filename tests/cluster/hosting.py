@@ -27,6 +27,8 @@ _RAY_SETTINGS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_agent_register_timeout_ms": "240000",
+    "RAY_worker_register_timeout_seconds": "240",
     "OMP_NUM_THREADS": "1",
 }
 
@@ -85,7 +87,7 @@ class Cluster:
         self.folder = folder
         self.nodes = {}  # by address
 
-    def start(self, node):
+    def start(self, node, tries=3):
         """Workers run in `folder`, and have `folder / "site"` on their path."""
         flags = ["--node-ip-address", node, "--num-cpus", str(NODE_CPUS), "--num-gpus", "0"]
         flags += ["--object-store-memory", str(80 << 20), "--disable-usage-stats", "--block"]
@@ -106,11 +108,15 @@ class Cluster:
                 stderr=output,
             )
 
-        def started():
-            assert process.poll() is None, log.read_text()
-            return "Ray runtime started" in log.read_text()
+        def is_over():
+            return process.poll() is not None or "Ray runtime started" in log.read_text()
 
-        wait_until(started, f"the Ray node {node}")
+        wait_until(is_over, f"the Ray node {node}")
+        if process.poll() is not None:
+            # Ray gives a node 30 s, which a busy machine can miss.
+            assert tries > 1, log.read_text()
+            assert "timed out during startup" in log.read_text(), log.read_text()
+            self.start(node, tries - 1)
 
     def kill(self, node):
         process = self.nodes.pop(node)

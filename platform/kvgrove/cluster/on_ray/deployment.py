@@ -61,8 +61,8 @@ class Deployment:
         group = self._group(replica)
         return None if group is None else dict(group.bundle_specs[0])
 
-    def actor(self, replica: str, bundle: dict[str, float]) -> Any:
-        """Find it or make it. It may be waiting for room."""
+    def actor(self, replica: str, bundle: dict[str, float]) -> tuple[Any, Any]:
+        """Find it or make it. Also returns what to await until it has a place."""
         if (group := self._group(replica)) is None:
             try:
                 # One bundle, since the ranks are processes on one machine.
@@ -73,7 +73,7 @@ class Deployment:
                 if (group := self._group(replica)) is None:
                     raise
         reserved = group.bundle_specs[0]
-        return self._actor_class.options(
+        actor = self._actor_class.options(
             name=replica,
             namespace=self._namespace,
             get_if_exists=True,
@@ -84,6 +84,7 @@ class Deployment:
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
             enable_task_events=False,  # there are several calls for each step
         ).remote()
+        return actor, group.ready()
 
     def replicas(self) -> list[str]:
         return sorted(self._groups())

@@ -8,6 +8,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
+import ray
 from msgspec.structs import replace
 from ray.exceptions import ActorUnavailableError, RayError
 
@@ -22,6 +23,7 @@ from kvgrove.settings import Settings, flag_name
 
 _FIRST = "shared-0"
 _PLACING_PATIENCE = 4  # times --hang-seconds
+_STARTING_SECONDS = 120  # for an actor that has its place
 _RETRY_SECONDS = 0.25
 _ROOM_SECONDS = 2  # for which a change of isolation may hold up the event loop
 # Beside the engine's. The first two are part of the rules, which gateways must not fight over.
@@ -45,10 +47,9 @@ class RayLauncher:
             await self._agreed.wait()  # a gateway that is refused must not have added a worker
         name, seconds = settings.replica, _PLACING_PATIENCE * settings.hang_seconds
         try:
-            actor = await asyncio.wrap_future(self._thread.submit(self._place, name))
-            async with asyncio.timeout(seconds):
-                await _until_it_runs(actor)
-                answer = await actor.attach.remote(self._claim(settings))
+            actor, placed = await asyncio.wrap_future(self._thread.submit(self._place, name))
+            await asyncio.wait_for(placed, seconds)
+            answer = await _attach(actor, self._claim(settings))
         except TimeoutError:
             raise StartError(
                 f"Ray has not placed {name} in {seconds:g} s. It needs {described(self._bundle)} "
@@ -86,7 +87,7 @@ class RayLauncher:
     def _use_of_made(self) -> dict[str, int]:
         return self._deployment.gateways(self._made)
 
-    def _place(self, name: str) -> Any:
+    def _place(self, name: str) -> tuple[Any, Any]:
         if (reserved := self._deployment.bundle(name)) is None:
             self._made.append(name)
         if not self._bundle:
@@ -120,6 +121,18 @@ class RayLauncher:
             f"Cannot join the Ray deployment {self._deployment.name!r}. {problem} Use the same, "
             "or another --ray-deployment, or end its workers with `kvgrove ray stop`."
         )
+
+
+async def _attach(actor: Any, claim: Claim) -> Any:
+    try:
+        async with asyncio.timeout(_STARTING_SECONDS):
+            await _until_it_runs(actor)
+            return await actor.attach.remote(claim)
+    except TimeoutError:
+        await asyncio.to_thread(ray.kill, actor, no_restart=True)
+        raise StartError(
+            f"The Ray actor of {claim.settings.replica} did not answer in {_STARTING_SECONDS} s."
+        ) from None
 
 
 async def _until_it_runs(actor: Any) -> None:
