@@ -53,6 +53,8 @@ class Desk:
                     answers.append(Answer(query_id))
                 case _:
                     answers.append(engine.answer(command))
+        if any(isinstance(each, Report | Pages) for each in answers):
+            return answers + self._report()  # reports keep their order
         return self._report() + answers
 
     def step(self) -> list[Event]:
