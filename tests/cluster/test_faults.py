@@ -177,3 +177,21 @@ def test_a_step_that_computes_gets_longer_than_one_that_stands_still(was_busy, s
         for _ in range(500):
             watchdog.tick(was_busy)
     assert f"stuck in a step for {seconds} s" in failures[0]
+
+
+@sited(replicas=1)
+async def test_a_worker_that_outlives_its_link_gets_the_purges_that_it_missed(s):
+    acme, other = await s.tenant("acme"), await s.tenant("other")
+    for tenant, prompt, session in [(acme, A, ""), (other, A, "talk"), (other, B, "")]:
+        await s.complete(tenant, prompt, session)
+    worker = s.workers["shared-0"]
+    s.launcher.attach_to, s.launcher.broken, worker.silent = worker.engine, True, True
+    unanswered = asyncio.create_task(s.fleet.purge(acme["id"]))
+    await asyncio.sleep(0)
+    worker.kill()
+    await unanswered
+    await s.fleet.session(other["id"], "talk", "close")
+    s.launcher.broken = False
+    await s.restarted("shared-0")
+    records = [await s.complete(*each) for each in [(acme, A), (other, A), (other, B)]]
+    assert [each["cache"]["cached_tokens"] for each in records] == [0, 0, 99]

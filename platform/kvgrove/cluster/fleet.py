@@ -39,7 +39,7 @@ _NOT_URGENT = Urgency()
 
 
 class Fleet(Roster):
-    """Lives on the event loop. A replica that is down has an empty cache, and fails no question.
+    """Lives on the event loop. A replica that is down fails no question, and is purged later.
 
     One that is overdue is not waited for if the others can answer. It takes its commands in order,
     so it will have followed a purge before it serves anything that was sent later.
@@ -202,7 +202,7 @@ async def _answers(
     suffices: Callable[[Kind], bool] = lambda answer: True,
 ) -> list[Kind]:
     """Overdue workers are waited for only if no other's answer `suffices`."""
-    asked = {client.ask(make, kind): client for each in replicas if (client := each.connected)}
+    asked = {client.ask(make, kind): client for each in replicas if (client := each.client)}
 
     def given() -> list[Kind]:
         return [each.result() for each in asked if each.done() and not each.exception()]

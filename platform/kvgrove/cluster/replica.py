@@ -90,6 +90,8 @@ class Replica:
         link, settings = await self._launcher.open(self._settings, bool(self.tenant_id))
         client = await WorkerClient.start(link, settings, self._checkpoint)
         client.on_idle = self._changed.set
+        if self.client is not None:
+            self.client.hand_over(client)
         self.client, self._warm, self.loaded_at = client, False, time.monotonic()
         self.load_seconds = self.loaded_at - began_at
         if client.info.device == "cpu":
