@@ -15,7 +15,8 @@ from tests.manual.pages import PAGES, ROOT, needs_only_the_server, runnable
 from tests.manual.serving import serve_examples
 
 VLLM_PAGE = ROOT / "docs/vllm.md"
-SLOW = {"docs/replicas.md"}  # starts a second worker
+# These start a second worker, or many commands.
+SLOW = {"docs/replicas.md", "docs/tenants.md", "docs/warmup.md"}
 # The server is running already. test_pages.py checks what `kvgrove serve` is given.
 PRELUDE = f"""set -eu -o pipefail
 curl() {{ command curl --silent --show-error --fail-with-body --noproxy '*' "$@"; }}
