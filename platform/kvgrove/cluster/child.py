@@ -24,6 +24,7 @@ _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 # When one rank dies, the others' collectives fail. They stay this long, so that the leader names
 # the rank that died and not one of them.
 _BYSTANDER_SECONDS = 10
+_COLLECTIONS_PER_FULL_ONE = 1000  # of the middle generation; Python's own is 10
 
 
 class ParentLink:
@@ -94,9 +95,13 @@ def run(work: Callable[[ParentLink], NoReturn]) -> NoReturn:
 
 
 def freeze_heap() -> None:
-    """What is loaded lives for ever. Unfrozen, each full collection would walk it between steps."""
+    """What is loaded lives for ever. Unfrozen, each full collection would walk it between steps.
+
+    One still walks the cache's tree, which leaves no garbage, so they are made rare.
+    """
     gc.collect()
     gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)
 
 
 def crash() -> NoReturn:
