@@ -151,6 +151,8 @@ class Service:
     async def _warm(self, gateway: Gateway, fleet: Fleet) -> None:
         await fleet.ready()
         await gateway.warmups.start(print)
+        # A slow worker is shown as it last answered, which must not be from before its warmup.
+        await asyncio.gather(*(each.tally.refresh(each.connected) for each in fleet.replicas))
 
     async def _load(self, gateway: Gateway) -> tuple[Fleet, Renderer]:
         ranks = self._settings.tensor_parallel_size

@@ -6,7 +6,7 @@ import pytest
 
 from kvgrove.cluster import replica, roster
 from kvgrove.cluster.watchdog import Watchdog
-from tests.cluster.in_process import POISON, A, B, sited, until
+from tests.cluster.in_process import POISON, A, B, script, sited, until
 
 
 @pytest.fixture(autouse=True)
@@ -195,3 +195,37 @@ async def test_a_worker_that_outlives_its_link_gets_the_purges_that_it_missed(s)
     await s.restarted("shared-0")
     records = [await s.complete(*each) for each in [(acme, A), (other, A), (other, B)]]
     assert [each["cache"]["cached_tokens"] for each in records] == [0, 0, 99]
+
+
+@sited(replicas=1)
+async def test_a_worker_that_is_found_running_forgets_only_the_tenants_that_are_gone(s):
+    gone, kept = await s.tenant("gone"), await s.tenant("kept")
+    for tenant in (gone, kept):
+        await s.complete(tenant, A, "talk")
+    await s.call("POST", "/admin/warmup", script("Shared", publish=True, pin=True))
+    worker, directory = s.workers["shared-0"], s.gateway.authenticator.directory
+    directory.on_tenant_deleted = lambda tenant_id: None  # as with no gateway attached
+    await s.call("DELETE", "/admin/tenants/gone")
+    before = worker.engine.stats(0).tenants
+    assert before.pop(gone["id"]).cached_tokens
+
+    # As if another gateway had just made `kept`.
+    del directory._tenants[kept["id"]]
+    directory._last_entry = None
+    s.launcher.attach_to = worker.engine
+    worker.kill()
+    await s.restarted("shared-0")
+    after = worker.engine.stats(0).tenants
+    assert {k: v.cached_tokens for k, v in after.items()} == {
+        k: v.cached_tokens for k, v in before.items()
+    }
+
+
+@sited(replicas=1)
+async def test_a_new_worker_that_is_slow_to_answer_is_not_shown_as_it_was_before_its_warmup(s):
+    await s.call("POST", "/admin/warmup", script("Shared", publish=True, pin=True))
+    warm_tokens = (await s.replicas())["shared-0"]["cached_tokens"]
+    s.workers["shared-0"].kill()
+    await s.restarted("shared-0")
+    s.workers["shared-0"].silent = True
+    assert (await s.replicas())["shared-0"]["cached_tokens"] == warm_tokens > 0

@@ -236,6 +236,7 @@ class Roster:
                 await self._follow(replica)
         await replica.tally.refresh(client)
         await self._greet(replica, None)
+        await replica.tally.refresh(client)  # or it could be shown as serving, and cold
 
     async def _follow(self, replica: Replica) -> None:
         """Give the router the worker's pages, which may be many if others have used it."""

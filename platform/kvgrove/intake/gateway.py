@@ -15,6 +15,7 @@ from kvgrove.intake.everywhere import Everywhere
 from kvgrove.intake.explainer import Explainer
 from kvgrove.intake.generation import Generation
 from kvgrove.intake.lanes import Lanes
+from kvgrove.intake.leftovers import forget_deleted_tenants
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.metrics import Metrics
 from kvgrove.intake.preparation import PreparedRequest, prepare
@@ -112,6 +113,7 @@ class Gateway:
         """Begin to serve. Until now, all that needs the model is refused as loading."""
         self.cache.attach(fleet)
         self._renderer = renderer
+        fleet.greeters.append(partial(forget_deleted_tenants, self.authenticator.directory, fleet))
         fleet.supervise()
 
     def begin_drain(self) -> None:
