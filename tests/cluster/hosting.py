@@ -24,6 +24,7 @@ ADDRESS = f"{HEAD}:6379"
 NODE_CPUS = 4
 _CLONE_NEWNET, _SIOCSIFFLAGS, _IFF_UP = 0x40000000, 0x8914, 1
 _RAY_SETTINGS = {
+    "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",
