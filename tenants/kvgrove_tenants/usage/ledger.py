@@ -15,7 +15,7 @@ from kvgrove_tenants.usage.batches import remove_requests, write_batch
 from kvgrove_tenants.usage.entry import UsageEntry
 from kvgrove_tenants.usage.scopes import month_of
 from kvgrove_tenants.usage.spending import Spending
-from kvgrove_tenants.usage.spill import read_spill, write_spill
+from kvgrove_tenants.usage.spill import find_spills, read_spill, write_spill
 from kvgrove_tenants.usage.tables import UsageMonthRow
 from kvgrove_tenants.usage.totals import TotalsReader
 
@@ -42,9 +42,9 @@ class Ledger:
         clock: Callable[[], float] = time.time,
         tenant_exists: Callable[[str], bool] = lambda tenant_id: True,
     ) -> None:
-        """`spill_path` takes what cannot be written at `close`, until the next `start`.
+        """What `close` cannot write waits for a `start`, in a file named after `spill_path`.
 
-        Of a deleted tenant's entries, it keeps only what is billed.
+        Of a deleted tenant's entries, the file keeps only what is billed.
         """
         self.database = database
         self._spill_path = spill_path
@@ -73,10 +73,11 @@ class Ledger:
 
     async def start(self) -> None:
         """Take up spilled entries and load the totals. On `StoreError` the spill stays."""
-        if self._spill_path is not None and (spilled := read_spill(self._spill_path)):
+        for path in find_spills(self._spill_path) if self._spill_path else ():
+            spilled = read_spill(path)
             for start in range(0, len(spilled), BATCH_ROWS):
                 await write_batch(self.database, spilled[start : start + BATCH_ROWS])
-            self._spill_path.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
         await self._totals.catch_up()
         self._writer = asyncio.create_task(self._keep_writing())
 
@@ -182,10 +183,8 @@ class Ledger:
             for entry in self._buffer
         ]
         try:
-            write_spill(self._spill_path, entries)
-        except (OSError, StoreError) as error:
+            path = write_spill(self._spill_path, entries)
+        except OSError as error:
             logger.error("The usage of %d requests is lost: %s", count, error)
         else:
-            logger.warning(
-                "The usage of %d requests waits in %s for the next start.", count, self._spill_path
-            )
+            logger.warning("The usage of %d requests waits in %s for the next start.", count, path)

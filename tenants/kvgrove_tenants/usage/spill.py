@@ -1,16 +1,23 @@
-"""The file that carries unwritten usage from a stop to the next start, an entry a line."""
+"""The files that carry unwritten usage from a stop to the next start, an entry a line.
+
+Servers may share the folder. So each stop makes a file of its own, which never changes, and whoever
+has stored its entries may remove it.
+"""
 
 import codecs
-import os
-import tempfile
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.files import sync
+from kvgrove_tenants.files import replace_file
 from kvgrove_tenants.usage.entry import UsageEntry
+
+
+def find_spills(base: Path) -> list[Path]:
+    return sorted(base.parent.glob(f"{base.stem}*{base.suffix}"))
 
 
 def read_spill(path: Path) -> list[UsageEntry]:
@@ -33,12 +40,9 @@ def read_spill(path: Path) -> list[UsageEntry]:
     return entries
 
 
-def write_spill(path: Path, entries: Sequence[UsageEntry]) -> None:
-    """Add to the file, wholly or not at all. Raises `OSError` or `StoreError`."""
-    lines = msgspec.json.Encoder().encode_lines([*read_spill(path), *entries])
+def write_spill(base: Path, entries: Sequence[UsageEntry]) -> Path:
+    """Make a new file that is named after `base`, wholly or not at all. Raises `OSError`."""
+    path = base.with_stem(f"{base.stem}-{uuid.uuid4().hex}")
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=path.name, delete=False) as file:
-        file.write(lines)
-    sync(Path(file.name))
-    os.replace(file.name, path)
-    sync(path.parent)
+    replace_file(path, msgspec.json.Encoder().encode_lines(entries))
+    return path

@@ -1,5 +1,6 @@
 import asyncio
 import codecs
+import os
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
@@ -7,9 +8,9 @@ import msgspec
 import pytest
 
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.usage.batches import remove_requests
+from kvgrove_tenants.usage.batches import remove_requests, write_batch
 from kvgrove_tenants.usage.export import export_page
-from kvgrove_tenants.usage.ledger import BATCH_ROWS, REQUEST_ROW_DAYS
+from kvgrove_tenants.usage.ledger import BATCH_ROWS, REQUEST_ROW_DAYS, Ledger
 from kvgrove_tenants.usage.scopes import end_user_scope, key_scope, month_of, tenant_scope
 from tests.tenants.usage.entries import DAY_SECONDS, MONTH, NOW, entry, opened, report, rows, store
 
@@ -177,8 +178,9 @@ def test_a_stop_during_an_outage_spills_and_the_next_start_takes_it_up_once(post
                 ledger.record(entry())
         finally:
             postgres.start()
-        assert spill.stat().st_mode & 0o777 == 0o600
-        saved = spill.read_bytes()
+        (written,) = tmp_path.iterdir()
+        assert written.stat().st_mode & 0o777 == 0o600
+        saved = written.read_bytes()
         for content in (saved, codecs.BOM_UTF8 + saved.replace(b"\n", b"\r\n\r\n")):
             spill.write_bytes(content)
             async with opened(url, spill) as ledger:
@@ -197,13 +199,55 @@ def test_a_stop_spills_without_waiting_for_a_database_that_hangs(postgres, tmp_p
             with postgres.frozen():
                 ledger.record(entry())
                 closing = asyncio.create_task(ledger.close())
-                await until(lambda: asyncio.sleep(0, spill.exists()))
+                await until(lambda: asyncio.sleep(0, any(tmp_path.iterdir())))
                 assert not closing.done()
             await closing
         async with opened(url, spill) as ledger:
             assert (len(await rows(ledger)), spent(ledger)[:2]) == (1, [10, 10])
 
     asyncio.run(scenario())
+
+
+def stop_with_unwritten(spill, *entries):
+    """Another server, which has the same data folder and never wrote to the database."""
+    ledger = Ledger(None, spill)
+    for each in entries:
+        ledger.record(each)
+    ledger._spill()
+
+
+def stored_after_a_start(folder):
+    async def scenario():
+        async with opened(f"sqlite:///{folder / 'kvgrove.db'}", folder / "spill.jsonl") as ledger:
+            return sorted(row.tenant_name for row in await rows(ledger))
+
+    return asyncio.run(scenario())
+
+
+def test_two_servers_that_spill_into_one_folder_at_once_lose_nothing(tmp_path, monkeypatch):
+    spill, fsync = tmp_path / "spill.jsonl", os.fsync
+
+    def interrupted(descriptor):
+        monkeypatch.setattr(os, "fsync", fsync)
+        stop_with_unwritten(spill, entry(tenant_name="second"))
+
+    monkeypatch.setattr(os, "fsync", interrupted)
+    stop_with_unwritten(spill, entry(tenant_name="first"))
+    assert stored_after_a_start(tmp_path) == ["first", "second"]
+
+
+def test_a_start_keeps_what_another_server_spills_meanwhile(tmp_path, monkeypatch):
+    spill = tmp_path / "spill.jsonl"
+
+    async def interrupted(database, entries):
+        monkeypatch.setattr("kvgrove_tenants.usage.ledger.write_batch", write_batch)
+        stop_with_unwritten(spill, entry(tenant_name="second"))
+        return await write_batch(database, entries)
+
+    stop_with_unwritten(spill, entry(tenant_name="first"))
+    monkeypatch.setattr("kvgrove_tenants.usage.ledger.write_batch", interrupted)
+    assert "first" in stored_after_a_start(tmp_path)
+    assert stored_after_a_start(tmp_path) == ["first", "second"]
 
 
 def test_a_damaged_spill_stops_the_start_and_is_kept(tmp_path):
