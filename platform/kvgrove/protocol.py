@@ -289,6 +289,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     host_bytes: int = 0  # the memory of all its ranks, once the pool is full
     spare_gpu_workers: int = 0  # how many more like it fit on its GPU
     notes: tuple[str, ...] = ()  # what the operator should know, such as a fallback that was taken
+    worker_id: str = ""  # random, so a gateway can tell a worker that it has met from a new one
 
     @property
     def fingerprint(self) -> str:

@@ -198,6 +198,19 @@ async def test_a_worker_that_outlives_its_link_gets_the_purges_that_it_missed(s)
 
 
 @sited(replicas=1)
+async def test_a_worker_that_outlives_its_link_is_counted_once(s):
+    acme, worker = await s.tenant("acme"), s.workers["shared-0"]
+    await s.complete(acme, A)
+    before = await s.fleet.stats()
+    s.launcher.attach_to = worker.engine
+    worker.kill()
+    await s.restarted("shared-0")
+    after = await s.fleet.stats()
+    assert after.forward_tokens == before.forward_tokens > 0
+    assert after.tenants[acme["id"]].prompt_tokens == len(A)
+
+
+@sited(replicas=1)
 async def test_a_worker_that_is_found_running_forgets_only_the_tenants_that_are_gone(s):
     gone, kept = await s.tenant("gone"), await s.tenant("kept")
     for tenant in (gone, kept):

@@ -30,7 +30,7 @@ class Tally:
 
     def __init__(self) -> None:
         self._client: WorkerClient | None = None
-        self._latest: Stats | None = None  # from that client
+        self._latest: Stats | None = None  # from that client's worker
         self._earlier: Stats | None = None  # the counters of the workers before it
 
     async def refresh(self, client: WorkerClient | None, tenant_id: str | None = None) -> None:
@@ -38,9 +38,11 @@ class Tally:
             return
         with suppress(WorkerUnavailable):
             stats = await client.ask(lambda id_: StatsQuery(id_, tenant_id), Stats)
-            if self._client is not client:
+            # A worker that has outlived its link goes on with its own counters.
+            if self._client is None or self._client.info.worker_id != client.info.worker_id:
                 self._earlier = total([_counters(each) for each in self._known()] or [None])
-                self._client, self._latest = client, None
+                self._latest = None
+            self._client = client
             if tenant_id is not None and self._latest is not None:
                 stats = replace(stats, tenants=self._latest.tenants | stats.tenants)
             self._latest = stats

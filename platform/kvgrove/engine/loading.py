@@ -1,6 +1,7 @@
 """Builds an engine, or the runner of a rank that follows one, from its settings."""
 
 import os
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,6 +112,7 @@ def load_engine(
         host_bytes=sizing.host_bytes(settings, backend.device, leader.pool_bytes),
         spare_gpu_workers=sizing.spare_gpu_workers(settings, backend.device),
         notes=tuple(notes),
+        worker_id=uuid.uuid4().hex,
     )
     eos_token_ids = config.eos_token_ids
     grammars = Grammars(Setup(str(folder), config.vocab_size, tuple(sorted(eos_token_ids))))
