@@ -24,6 +24,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvgrove import logs, machine
 from kvgrove.cluster import process
 from kvgrove.errors import StartError
+from kvgrove.intake.metrics import Metrics
 from kvgrove.settings import SETTING_FIELDS, Settings, load_settings, variable_name
 from kvgrove.tls import tls_options
 from tests.serving import ADMIN_KEY, PATIENCE_SECONDS, launch
@@ -182,6 +183,10 @@ def dashboard_queries():
 def test_the_dashboard_and_alerts_name_only_series_that_are_exported(run):
     (group,) = yaml.safe_load((CONFIGS / "alerts.yml").read_text())["groups"]
     samples = [s for each in text_string_to_metric_families(run["metrics"]) for s in each.samples]
+    assert "kvgrove_ray_info" not in {s.name for s in samples}
+    on_ray = Metrics(ray_deployment="blue").registry
+    assert on_ray.get_sample_value("kvgrove_ray_info", {"ray_deployment": "blue"}) == 1
+    samples += [s for each in on_ray.collect() for s in each.samples]
     for query in [*dashboard_queries(), *(rule["expr"] for rule in group["rules"][1:])]:
         selectors = re.findall(r"(kvgrove_\w+)(\{.*?\})?", query)
         assert selectors, query
@@ -190,7 +195,16 @@ def test_the_dashboard_and_alerts_name_only_series_that_are_exported(run):
             wanted = dict(re.findall(r'(\w+)="(.*?)"', matchers)).items()
             found = [s.labels for s in samples if s.name == name and wanted <= s.labels.items()]
             assert found, query
-            assert grouped <= {"instance", *found[0]}, query
+            joined = {"instance", "ray_deployment", *found[0]}
+            assert name == "kvgrove_ray_info" or grouped <= joined, query
+
+
+def test_the_dashboard_adds_up_the_figures_of_shared_workers_once_for_each_deployment():
+    of_workers = r"kvgrove_(num_|tier_|spec_|forward_|replica|cache_(?!miss_|lost_))"
+    queries = [each for each in dashboard_queries() if re.search(of_workers, each)]
+    assert queries
+    for query in queries:
+        assert query.count("sum") == query.count("or max by (ray_deployment") > 0, query
 
 
 @pytest.mark.acceptance
@@ -213,6 +227,22 @@ def test_promtool_accepts_the_queries_and_sees_an_alert_fire(tmp_path):
     case = {"interval": "1m", "input_series": series, "alert_rule_test": expected}
     (tmp_path / "test.yml").write_text(yaml.dump({"rule_files": [alerts], "tests": [case]}))
     subprocess.run([promtool, "check", "rules", alerts, tmp_path / "panels.yml"], check=True)
+    subprocess.run([promtool, "test", "rules", tmp_path / "test.yml"], check=True)
+
+
+@pytest.mark.acceptance
+def test_promtool_counts_shared_workers_once_and_a_gateways_own_beside_them(tmp_path):
+    if not (promtool := shutil.which("promtool")):
+        pytest.skip("NOT CHECKED: promtool is not on PATH (it comes with Prometheus)")
+    (query,) = (each for each in dashboard_queries() if "num_requests_running" in each)
+    running = {"a": 1, "b": 1, "c": 10, "d": 100, "e": 100}
+    values = {f'kvgrove_num_requests_running{{instance="{k}"}}': n for k, n in running.items()}
+    for instance, name in {"a": "blue", "b": "blue", "c": "green"}.items():
+        values[f'kvgrove_ray_info{{instance="{instance}",ray_deployment="{name}"}}'] = 1
+    series = [{"series": name, "values": f"{value}+0x2"} for name, value in values.items()]
+    check = {"expr": query, "eval_time": "1m", "exp_samples": [{"labels": "{}", "value": 211}]}
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
+    (tmp_path / "test.yml").write_text(yaml.dump({"tests": [case]}))
     subprocess.run([promtool, "test", "rules", tmp_path / "test.yml"], check=True)
 
 

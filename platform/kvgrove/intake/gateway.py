@@ -67,7 +67,10 @@ class Gateway:
         self.store = store
         self.authenticator = authenticator
         self.ledger = ledger
-        self.metrics = Metrics(tenant_exists=authenticator.directory.has_tenant)
+        self.metrics = Metrics(
+            tenant_exists=authenticator.directory.has_tenant,
+            ray_deployment=settings.ray_deployment if settings.ray_address else None,
+        )
         self.recent = RecentTraffic()
         self.rejections = Rejections(self.metrics, self.recent)
         self.quotas = Quotas(ledger)

@@ -47,6 +47,7 @@ class Metrics:
         self,
         most_tenant_labels: int = 100,
         tenant_exists: Callable[[str], bool] = lambda tenant_id: True,
+        ray_deployment: str | None = None,
     ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
@@ -92,6 +93,10 @@ class Metrics:
         )
         self._restarts = self._counter("replica_restarts", "Workers started in another's place.")
         self._counted_restarts = 0
+        if ray_deployment is not None:
+            meaning = "Gateways with the same label report the same workers."
+            info = Gauge("kvgrove_ray_info", meaning, ["ray_deployment"], registry=self.registry)
+            info.labels(ray_deployment).set(1)
 
     def count_replicas(self, fleet: Fleet) -> None:
         states = [replica.state for replica in fleet.replicas]
