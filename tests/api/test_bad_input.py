@@ -85,6 +85,7 @@ def test_a_bad_prompt_is_refused_by_its_path(http, call, fields, param):
         (chat, {"response_format": {"type": "grammar"}}, "grammar"),
         (complete, {"response_format": {"type": "json_object"}}, "response_format"),
         (chat, {"modalities": ["text", "audio"]}, "modalities"),
+        (chat, {"moderation": {"model": "omni-moderation-latest"}}, "moderation"),
         (chat, {"add_generation_prompt": False}, "add_generation_prompt"),
         (chat, message(content=[{"type": "image_url", "image_url": {"url": "x"}}]), "image_url"),
         (chat, message(content=[{"type": "file"}]), "file"),

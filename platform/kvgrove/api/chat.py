@@ -33,6 +33,7 @@ from kvgrove_tenants.terms import Terms
 _UNSUPPORTED: Unsupported = {
     "modalities": (["text"], []),
     "audio": (),
+    "moderation": (),
     "web_search_options": (),
     # vLLM's extras
     "add_special_tokens": (False,),
