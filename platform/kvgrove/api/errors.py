@@ -115,6 +115,7 @@ def anthropic_error_body(refusal: Refusal, request_id: str) -> bytes:
         "message": refusal.message,
         "param": refusal.param,
         "code": refusal.cause.value,
+        "details": {"error_code": refusal.cause.value},
     }
     # Clients compact their history on this sentence. With no room at all, that would never end.
     if isinstance(refusal, TooLong) and refusal.most_tokens > 0:

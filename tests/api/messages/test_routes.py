@@ -266,6 +266,12 @@ def test_the_sdk_lists_the_models(claude):
     assert raised.value.body["error"]["type"] == "not_found_error"
 
 
+def test_the_sdk_finds_an_errors_code(claude):
+    with pytest.raises(anthropic.NotFoundError) as raised:
+        claude.messages.create(**{**ASK, "model": "other"})
+    assert (raised.value.type, raised.value.error_code) == ("not_found_error", "model_not_found")
+
+
 def test_routes_that_are_not_served_are_refused_by_name(claude, http):
     for path, name in [
         ("embeddings", "Embeddings"),

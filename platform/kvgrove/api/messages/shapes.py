@@ -78,11 +78,16 @@ class TokenCount(Struct):
     input_tokens: int
 
 
+class ErrorDetails(Struct):
+    error_code: str
+
+
 class MessagesError(Struct):
     type: str
     message: str
     param: str | None
     code: str
+    details: ErrorDetails
     detail: str | UnsetType = UNSET
 
 
