@@ -1,5 +1,7 @@
 """The console in a real browser, worked by keyboard."""
 
+import json
+
 import httpx
 import pytest
 from playwright.sync_api import expect
@@ -147,6 +149,23 @@ def test_figures_that_cannot_be_renewed_say_so(browser, server):
         expect(page.get_by_role("alert").first).to_contain_text("out of date")
         page.context.set_offline(False)
         expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_the_playground_shows_a_reply_that_is_all_reasoning(browser, server):
+    def reason(route):
+        chunk = json.dumps({"choices": [{"delta": {"reasoning": MARKUP}}]})
+        route.fulfill(response=route.fetch(), body=f"data: {chunk}\n\ndata: [DONE]\n\n")
+
+    with console(browser, server.url) as page:
+        page.route("**/v1/chat/completions", reason)
+        sign_in(page, server.admin_key)
+        visit(page, "Playground")
+        page.get_by_label("Tenant's key").fill(server.new_tenant())
+        page.get_by_label("Most tokens").fill("2")
+        page.get_by_label("Message").fill("Why?")
+        page.keyboard.press("Enter")
+        expect(page.get_by_label("Turn 1")).to_contain_text("First token in")
+        expect(page.get_by_label("Turn 1")).to_contain_text(f"Reasoning: {MARKUP}")
 
 
 def test_a_read_only_key_changes_nothing_and_a_revoked_one_is_signed_out(browser, server, admin):

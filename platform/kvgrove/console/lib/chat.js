@@ -16,15 +16,15 @@ async function* events(response) {
   throw new ApiError("The reply was cut short.");
 }
 
-/** `onText` hears the reply as it comes. Resolves to the request's record. */
-export async function chat(key, fields, onText, signal) {
+/** `onDelta` hears the reply as it comes. Resolves to the request's record. */
+export async function chat(key, fields, onDelta, signal) {
   const get = async (path) => (await send("GET", path, { key, signal })).json();
   const model = (await get("/v1/models")).data[0].id;
   const body = { model, stream: true, ...fields };
   const response = await send("POST", "/v1/chat/completions", { key, body, signal });
   for await (const event of events(response)) {
     if (event.error) throw new ApiError(event.error.message);
-    onText(event.choices[0]?.delta.content ?? "");
+    onDelta(event.choices[0]?.delta ?? {});
   }
   return get(url`/v1/requests/${response.headers.get("x-request-id")}`);
 }

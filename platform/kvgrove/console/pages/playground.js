@@ -30,15 +30,18 @@ function accountOf({ cache, timings, prompt_tokens: promptTokens }) {
   );
 }
 
+function whyNoText({ open, reasoning }) {
+  if (open) return reasoning ? "Thinking…" : "Waiting for the first token…";
+  return reasoning ? "It ended while reasoning. Allow more tokens to get an answer." : "No text";
+}
+
 const turnView = (turn, index) =>
   h(
     "li.turn",
     { "aria-label": `Turn ${index + 1}` },
     h("p.question", turn.question),
-    h(
-      "p.answer",
-      turn.answer || h("span.note", turn.open ? "Waiting for the first token…" : "No text"),
-    ),
+    turn.reasoning !== "" && h("p.answer.note", h("b", "Reasoning: "), turn.reasoning),
+    h("p.answer", turn.answer || h("span.note", whyNoText(turn))),
     turn.record ? accountOf(turn.record) : !turn.open && h("p.note", "Stopped before the end."),
   );
 
@@ -57,10 +60,11 @@ export function playgroundPage(signal, tenant) {
       ]),
       { role: "user", content: question },
     ];
-    const turn = { question, answer: "", open: true };
+    const turn = { question, reasoning: "", answer: "", open: true };
     [question, turns, stopping] = ["", [...turns, turn], new AbortController()];
-    const onText = (text) => {
-      turn.answer += text;
+    const onDelta = ({ reasoning, content }) => {
+      turn.reasoning += reasoning ?? "";
+      turn.answer += content ?? "";
       redraw();
     };
     try {
@@ -68,7 +72,7 @@ export function playgroundPage(signal, tenant) {
       turn.record = await chat(
         key.trim(),
         fields,
-        onText,
+        onDelta,
         AbortSignal.any([signal, stopping.signal]),
       );
     } catch (error) {
