@@ -168,6 +168,24 @@ def test_the_playground_shows_a_reply_that_is_all_reasoning(browser, server):
         expect(page.get_by_label("Turn 1")).to_contain_text(f"Reasoning: {MARKUP}")
 
 
+def test_undoing_a_setting_drops_the_replay_that_began_under_it(browser, server):
+    with console(browser, server.url) as page:
+        sign_in(page, server.admin_key)
+        visit(page, "What-if")
+        page.get_by_label("Policy").select_option("weighted_lru")
+        press(page, "Run what-if")
+        expect(page.get_by_role("button", name="Apply")).to_be_enabled()
+        press(page, "Apply")
+        expect(page.get_by_text("Applied as version")).to_be_visible()
+
+        page.route("**/admin/cache/simulate", lambda route: None)  # it never answers
+        press(page, "Run what-if")
+        expect(page.get_by_role("button", name="Replaying…")).to_be_visible()
+        press(page, "Undo")
+        expect(page.get_by_text("Undone")).to_be_visible()
+        expect(page.get_by_role("button", name="Run what-if")).to_be_visible()
+
+
 def test_a_read_only_key_changes_nothing_and_a_revoked_one_is_signed_out(browser, server, admin):
     made = admin.post("/admin/keys", json={"name": "viewer", "scopes": ["read"]}).json()
     with console(browser, server.url) as page:

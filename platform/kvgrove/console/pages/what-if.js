@@ -71,6 +71,7 @@ export function whatIfPage(signal, start) {
   if (start) report.first.then(() => draft && running.run());
 
   function startFrom(cache) {
+    replay?.abort(); // its "now" is the setting that has just gone
     [draft, tried] = [new Draft(cache, replicas[0].capacity_tokens), null];
   }
 
