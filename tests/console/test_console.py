@@ -186,6 +186,34 @@ def test_undoing_a_setting_drops_the_replay_that_began_under_it(browser, server)
         expect(page.get_by_role("button", name="Run what-if")).to_be_visible()
 
 
+def test_a_dialog_that_was_closed_too_late_to_cancel_still_reports_its_failure(browser, server):
+    server.new_tenant("leaked")
+    held = []
+    with console(browser, server.url) as page:
+        page.route("**/leaked/keys/*", lambda route: held.append(route))
+        sign_in(page, server.admin_key)
+        visit(page, "Tenants")
+        page.get_by_role("link", name="leaked").press("Enter")
+        press(page, "Revoke default")
+        with page.expect_request("**/leaked/keys/*"):
+            press(page, "Revoke key")
+        page.keyboard.press("Escape")
+        expect(page.get_by_role("dialog")).to_have_count(0)
+        held[0].fulfill(status=503, json={"error": {"message": "The tenant database failed."}})
+        expect(page.get_by_role("dialog")).to_contain_text("The tenant database failed.")
+
+
+def test_the_focus_stays_among_the_keys_when_one_is_revoked(browser, server):
+    server.new_tenant("keyless")
+    with console(browser, server.url) as page:
+        sign_in(page, server.admin_key)
+        visit(page, "Tenants")
+        page.get_by_role("link", name="keyless").press("Enter")
+        press(page, "Revoke default")
+        press(page, "Revoke key")
+        expect(page.get_by_role("button", name="New key")).to_be_focused()
+
+
 def test_a_read_only_key_changes_nothing_and_a_revoked_one_is_signed_out(browser, server, admin):
     made = admin.post("/admin/keys", json={"name": "viewer", "scopes": ["read"]}).json()
     with console(browser, server.url) as page:

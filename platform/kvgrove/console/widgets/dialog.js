@@ -1,5 +1,6 @@
 // One modal dialog at a time. The browser traps the focus in it, and closes it on Escape.
 
+import { session } from "../lib/api.js";
 import { h, redraw } from "../lib/dom.js";
 import { action } from "../lib/live.js";
 import { button, failure } from "./parts.js";
@@ -9,16 +10,17 @@ let opened = 0;
 
 export function openDialog(title, view) {
   const opener = current?.opener ?? document.activeElement;
-  current = { title, view, opener, key: ++opened };
+  current = { title, view, opener, card: opener.closest("section"), key: ++opened };
   redraw();
 }
 
 export function closeDialog() {
   if (!current) return;
-  const { opener } = current;
+  const { opener, card } = current;
   current = null;
   redraw();
-  queueMicrotask(() => opener.focus());
+  // The dialog may have removed the row that opened it.
+  queueMicrotask(() => (opener.isConnected ? opener : card?.querySelector("button"))?.focus());
 }
 
 export function dialog() {
@@ -32,7 +34,13 @@ export function dialog() {
 export function ask(title, { body, verb, tone = "primary", work }) {
   const doing = action(async () => {
     const asked = current;
-    await work();
+    try {
+      await work();
+    } catch (error) {
+      // Closing the dialog does not call a request back, so silence would pass for success.
+      if (!current && session.holder) current = asked;
+      throw error;
+    }
     if (current === asked) closeDialog();
   });
   openDialog(title, () =>
