@@ -214,6 +214,21 @@ def test_the_focus_stays_among_the_keys_when_one_is_revoked(browser, server):
         expect(page.get_by_role("button", name="New key")).to_be_focused()
 
 
+def test_a_name_with_backticks_is_quoted_as_it_is_in_an_error(browser, server):
+    name = "a `b` c`"
+    server.new_tenant(name)
+    with console(browser, server.url) as page:
+        sign_in(page, server.admin_key)
+        visit(page, "Tenants")
+        press(page, "New tenant")
+        page.get_by_label("Name", exact=True).fill(name)
+        press(page, "Create tenant")
+        expect(page.get_by_role("alert")).to_contain_text(f"'{name}' already exists")
+        page.get_by_label("Name", exact=True).fill("it's/wrong")
+        press(page, "Create tenant")
+        expect(page.get_by_role("alert").locator("code")).to_have_text("name")
+
+
 def test_a_read_only_key_changes_nothing_and_a_revoked_one_is_signed_out(browser, server, admin):
     made = admin.post("/admin/keys", json={"name": "viewer", "scopes": ["read"]}).json()
     with console(browser, server.url) as page:

@@ -22,9 +22,13 @@ export const tile = (label, figure, note) =>
     h("p.note", note),
   );
 
-/** The server's messages put names between backticks. */
+const QUOTED = /(`[^`]+`|(?<!\w)(?:'[^']*'|"[^"]*"))/;
+
+/** The server's messages put fields between backticks, and what a person typed between quotes. */
 export const prose = (text) =>
-  text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
+  text
+    .split(QUOTED)
+    .map((part, index) => (index % 2 && part[0] === "`" ? h("code", part.slice(1, -1)) : part));
 
 export const notice = (tone, text, ...tools) =>
   h(
