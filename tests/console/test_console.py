@@ -229,6 +229,16 @@ def test_a_name_with_backticks_is_quoted_as_it_is_in_an_error(browser, server):
         expect(page.get_by_role("alert").locator("code")).to_have_text("name")
 
 
+def test_a_tenants_empty_tree_does_not_pass_for_an_empty_cache(browser, server):
+    server.new_tenant("idle")
+    with console(browser, server.url) as page:
+        sign_in(page, server.admin_key)
+        visit(page, "Tenants")
+        page.get_by_role("link", name="idle").press("Enter")
+        page.get_by_role("link", name="See its tree").press("Enter")
+        expect(card(page, "The tree")).to_contain_text("Nothing is cached for idle.")
+
+
 def test_a_read_only_key_changes_nothing_and_a_revoked_one_is_signed_out(browser, server, admin):
     made = admin.post("/admin/keys", json={"name": "viewer", "scopes": ["read"]}).json()
     with console(browser, server.url) as page:

@@ -71,8 +71,10 @@ export function cachePage(signal, name) {
   });
 
   function treeView(outline) {
-    if (!outline.owners.length)
-      return empty("Nothing is cached. A request's prompt will appear here.");
+    if (!outline.owners.length) {
+      const whose = name !== "" && [" for ", h("bdi.name", name)];
+      return empty("Nothing is cached", whose, ". A request's prompt will appear here.");
+    }
     const partial = outline.owners.some((owner) => !owner.complete);
     return [
       drawTree(outline, Boolean(name)),
