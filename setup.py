@@ -16,10 +16,12 @@ NATIVE = Path("platform/kvgrove/kernels/cpu/native")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-DKVGROVE_AVX512"]
+AVX512_BF16 = [*AVX512, "-mavx512bf16", "-DKVGROVE_AVX512_BF16"]
 X86_FLAGS = {
     "avx2": [*AVX2, "-DKVGROVE_AVX2"],
     "avx512": AVX512,
-    "avx512_bf16": [*AVX512, "-mavx512bf16", "-DKVGROVE_AVX512_BF16"],
+    "avx512_bf16": AVX512_BF16,
+    "amx": [*AVX512_BF16, "-mamx-tile", "-mamx-bf16", "-mamx-int8", "-DKVGROVE_AMX"],
 }
 
 

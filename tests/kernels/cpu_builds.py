@@ -1,4 +1,4 @@
-"""Every build of the CPU kernels, on any CPU: AVX-512 is emulated where it is missing."""
+"""Every build of the CPU kernels, on any CPU: AVX-512 and AMX are emulated where missing."""
 
 import atexit
 import shutil
@@ -16,6 +16,7 @@ from kvgrove.kernels.cpu.library import supported_builds
 EMULATED = {
     "avx512": ["-DKVGROVE_AVX512"],
     "avx512_bf16": ["-DKVGROVE_AVX512", "-DKVGROVE_AVX512_BF16"],
+    "amx": ["-DKVGROVE_AVX512", "-DKVGROVE_AVX512_BF16", "-DKVGROVE_AMX"],
 }
 
 

@@ -180,15 +180,15 @@ def test_offsets_past_two_to_the_31_elements(torch_backend):
 
 
 @pytest.mark.parametrize("operation", ["linear", "gated_linear"])
-@pytest.mark.parametrize("biased", [False, True])
-def test_products(backend, operation, biased):
-    weight, bias = random(140, 72) / 8, random(140, seed=1) if biased else None
+@pytest.mark.parametrize(("biased", "inputs"), [(False, 72), (True, 72), (True, 64)])
+def test_products(backend, operation, biased, inputs):
+    weight, bias = random(140, inputs) / 8, random(140, seed=1) if biased else None
     given = weight.to(backend.dtype, copy=True)
     actual = getattr(backend, operation)(given, bias)
     expected = getattr(exact_backend(), operation)(weight, bias)
     given.zero_()  # the back end has its own copy
     for rows in (0, 1, 5, 70):
-        x = random(rows, 72, seed=rows)
+        x = random(rows, inputs, seed=rows)
         output = actual(activation(backend, x))
         assert output.dtype == backend.activation_dtype
         assert output.is_contiguous()

@@ -53,12 +53,15 @@ def test_the_kernels_run_on_as_many_threads_as_torch(threads):
     assert cpu_backend("portable", torch.float32).name == f"cpu (portable, {threads} threads)"
 
 
-def test_a_row_of_a_product_is_bit_for_bit_the_same_in_any_batch(backend, threads):
-    weight, x = random(75, 37) / 8, torch.randn(27, 37, generator=torch.Generator().manual_seed(0))
-    linear = backend.linear(weight, None)
+@pytest.mark.parametrize("inputs", [37, 96])  # AMX takes only multiples of 32
+def test_a_row_of_a_product_is_bit_for_bit_the_same_in_any_batch(backend, threads, inputs):
+    weight, bias = random(75, inputs) / 8, random(75, seed=1)
+    x = torch.randn(70, inputs, generator=torch.Generator().manual_seed(0))
+    linear = backend.linear(weight, bias)
     whole = linear(x)
-    assert_close(whole, x @ weight.to(backend.dtype).float().T, backend.dtype)
-    for rows in range(1, 15):
+    assert_close(whole, x @ weight.to(backend.dtype).float().T + bias, backend.dtype)
+    linear(torch.full_like(x, torch.nan))  # leaves the kernel's buffers dirty
+    for rows in (*range(1, 18), 32, 33, 49):
         assert torch.equal(linear(x[-rows:]), whole[-rows:])
 
 
@@ -111,11 +114,11 @@ def test_long_contexts_on_a_tree_of_shared_paths(backend, threads):
 
 @pytest.mark.parametrize("rise", [-64, 4, 16, 1024])  # of the scores, every 128 tokens
 def test_scores_may_climb_or_fall_along_the_context(backend, rise):
-    shape, tokens = KVShape(1, 1, 1, 16, 16), 640
-    qkv = torch.cat([torch.zeros(tokens, 32), random(tokens, 16)], dim=1)
-    qkv[:, 15], qkv[:, 31] = 4, torch.arange(tokens) // 128 * rise
+    shape, tokens = KVShape(1, 1, 1, 64, 16), 640
+    qkv = torch.cat([torch.zeros(tokens, 128), random(tokens, 64)], dim=1)
+    qkv[:, 63], qkv[:, 127] = 8, torch.arange(tokens) // 128 * rise
     batch = Batch.pack([(0, tokens, range(40))], 16)
-    still = Rotary(torch.ones(tokens, 8), torch.zeros(tokens, 8))
+    still = Rotary(torch.ones(tokens, 32), torch.zeros(tokens, 32))
     outputs = []
     for each in (backend, exact_backend()):
         attention = each.kv_pool(shape, 40).attention(batch)

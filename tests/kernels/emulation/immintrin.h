@@ -1,5 +1,5 @@
-// The intrinsics that the AVX-512 builds use, in plain C++. With this header in front of the
-// compiler's own, the 16-lane kernels run on any CPU.
+// The intrinsics that the AVX-512 and AMX builds use, in plain C++. With this header in front of
+// the compiler's own, the 16-lane kernels run on any CPU.
 #pragma once
 
 #include <cstdint>
@@ -48,4 +48,52 @@ inline __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
     sum[i] += wide(a[2 * i]) * wide(b[2 * i]);
   }
   return sum;
+}
+
+// AMX, with every register at its full size.
+inline thread_local uint8_t tile_registers[8][16][64];
+
+inline void _tile_loadconfig(const void*) { std::memset(tile_registers, 0, sizeof tile_registers); }
+inline void _tile_release() {}
+inline void _tile_zero(int tile) { std::memset(tile_registers[tile], 0, sizeof *tile_registers); }
+
+inline void _tile_loadd(int tile, const void* from, int64_t stride) {
+  for (int i = 0; i < 16; ++i) std::memcpy(tile_registers[tile][i], (char*)from + i * stride, 64);
+}
+
+inline void _tile_stored(int tile, void* to, int64_t stride) {
+  for (int i = 0; i < 16; ++i) std::memcpy((char*)to + i * stride, tile_registers[tile][i], 64);
+}
+
+// Calls add(a line of sums, four bytes of its line of `left`, the line of `right` that they meet).
+template <class Lanes, class Add>
+void multiply_tiles(int sums, int left, int right, Add add) {
+  typedef uint32_t Words __attribute__((vector_size(64)));
+  for (int i = 0; i < 16; ++i) {
+    Lanes line;
+    Words words, other;
+    std::memcpy(&line, tile_registers[sums][i], 64);
+    std::memcpy(&words, tile_registers[left][i], 64);
+    for (int k = 0; k < 16; ++k) {
+      std::memcpy(&other, tile_registers[right][k], 64);
+      add(line, words[k], other);
+    }
+    std::memcpy(tile_registers[sums][i], &line, 64);
+  }
+}
+
+inline void _tile_dpbf16ps(int sums, int left, int right) {
+  multiply_tiles<__m512>(sums, left, right, [](__m512& sum, uint32_t pair, auto pairs) {
+    sum += same_bits<float>(pair << 16) * (__m512)(pairs << 16);
+    sum += same_bits<float>(pair & 0xffff0000) * (__m512)(pairs & 0xffff0000);
+  });
+}
+
+inline void _tile_dpbsud(int sums, int left, int right) {
+  typedef uint32_t Words __attribute__((vector_size(64)));
+  multiply_tiles<Words>(sums, left, right, [](Words& sum, uint32_t quad, Words quads) {
+    for (int bit = 0; bit < 32; bit += 8) {
+      sum += uint32_t(int8_t(quad >> bit)) * (quads >> bit & 0xff);
+    }
+  });
 }

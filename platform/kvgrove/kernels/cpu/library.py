@@ -14,7 +14,7 @@ from torch import Tensor
 from kvgrove.kernels.interface import FP8
 
 # Each needs all that the ones before it need.
-ISAS = ("portable", "avx2", "avx512", "avx512_bf16")
+ISAS = ("portable", "avx2", "avx512", "avx512_bf16", "amx")
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, FP8: 3}
 PANEL_COLUMNS = 16
 STRIP_COLUMNS = 32

@@ -5,11 +5,12 @@
 // an unnormalised result per query, and a query's results are merged by log-sum-exp.
 #pragma once
 
-#include <limits>
+#include "amx.h"
+#include "queries.h"
 
-#include "pool.h"
-#include "product.h"
-#include "threads.h"
+#if defined(KVGROVE_AMX)
+#include "amx_queries.h"
+#endif
 
 namespace kvgrove {
 
@@ -48,27 +49,7 @@ inline float* attention_results(const Pool& pool, const Step& step) {
 template <class Format>
 class AttentionKernel {
   using Stored = typename Format::Stored;
-  using Pair = typename Format::Pair;
-
-  static constexpr int kSpanTiles = 16;  // keys scored between two updates of the running softmax
-  static constexpr int kSpanTokens = kSpanTiles * kTileTokens;
-  static constexpr float kNoScore = -1e30f;
-  static constexpr float kHeadroom = 16;
-
-  // The running softmax of one query head. A weight is 2^(score - top). `top` rises only when a
-  // score passes it by kHeadroom, so most spans take one pass. It is a whole number, so weights
-  // round alike however the context is cut.
-  struct Row {
-    Vec total;
-    float top;
-    int visible;  // positions below this count
-    float* sum;   // [value_dim]
-  };
-
-  struct Span {
-    int start, tiles;
-    const Stored *keys[kSpanTiles], *values[kSpanTiles];
-  };
+  using Span = kvgrove::Span<Stored>;
 
  public:
   AttentionKernel(const Pool& pool, const Step& step, int layer, const float* queries,
@@ -120,7 +101,6 @@ class AttentionKernel {
 
   const Piece& piece_of(int task) const { return step_.pieces[task / pool_.kv_heads]; }
 
-  // Tiles past the piece's end repeat its last, so that they are safe to read.
   Span span_of(int task, int start) const {
     const Piece& piece = piece_of(task);
     const int32_t* table = step_.page_tables + int64_t(piece.sequence) * step_.table_width;
@@ -151,26 +131,32 @@ class AttentionKernel {
 
   // One piece, for the query heads of one KV head.
   void attend(int task, int next_task) const {
+#if defined(KVGROVE_AMX)
+    if constexpr (std::is_same_v<Format, BFloat16>) {
+      if (amx::Queries::serves(pool_, piece_of(task).entries * group_)) {
+        return attend_with<amx::Queries>(task, next_task);
+      }
+    }
+#endif
+    attend_with<Queries<Format>>(task, next_task);
+  }
+
+  template <class Queries>
+  void attend_with(int task, int next_task) const {
     const Piece& piece = piece_of(task);
-    const Bands bands(piece.entries * group_);
-    const int band_pairs = kvgrove::band_pairs(pool_.head_dim);
-    Pair* const queries = scratch<Pair, Piece>(bands.count * band_pairs);
-    Row* const rows = scratch<Row, Row>(bands.rows);
+    const int rows = piece.entries * group_, kv_head = task % pool_.kv_heads, dim = pool_.value_dim;
+    Softmax* const softmax = scratch<Softmax, Softmax>(rows);
+    float* const sums = scratch<float, Piece>(amx::bands_of(rows) * amx::kBandRows * dim);
+    std::fill_n(sums, rows * dim, 0.0f);
+    const Queries queries(pool_, rows, softmax, sums);
 
     const float scale = kLog2E / std::sqrt(float(pool_.head_dim)) *
-                        pool_.read_scale<Format>(pool_.key_scales, layer_, task % pool_.kv_heads);
-    for (int band = 0; band < bands.count; ++band) {
-      for (int i = 0; i < bands.size(band); ++i) {
-        const int row = bands.start(band) + i;
-        const int entry = piece.first_entry + row / group_;
-        const int head = task % pool_.kv_heads * group_ + row % group_;
-        const int64_t token = step_.entry_tokens[entry];
-        const float* query = queries_ + (token * pool_.heads + head) * pool_.head_dim;
-        pack_row<Format>(query, pool_.head_dim, scale, queries + band * band_pairs, i);
-        const int visible = std::min(step_.positions[token] + 1, piece.stop);
-        rows[row] = {Vec{}, kNoScore, visible, result(entry, head)};
-        std::fill_n(rows[row].sum, pool_.value_dim, 0.0f);
-      }
+                        pool_.read_scale<Format>(pool_.key_scales, layer_, kv_head);
+    for (int row = 0; row < rows; ++row) {
+      const int64_t token = step_.entry_tokens[piece.first_entry + row / group_];
+      const int head = kv_head * group_ + row % group_;
+      queries.pack(row, queries_ + (token * pool_.heads + head) * pool_.head_dim, scale);
+      softmax[row] = {Vec{}, kNoScore, std::min(step_.positions[token] + 1, piece.stop)};
     }
 
     Span span = span_of(task, piece.start);
@@ -182,103 +168,16 @@ class AttentionKernel {
         const Stored*& values = span.values[span.tiles - 1];
         values = without_leftovers(values, piece.stop % kTileTokens);
       }
-      for (int band = 0; band < bands.count; ++band) {
-        with_rows(bands.size(band), [&](auto size) {
-          add_span<size>(queries + band * band_pairs, rows + bands.start(band), span, next, band,
-                         bands.count);
-        });
-      }
+      queries.add(span, next);
       span = next;
     }
 
-    for (Row* row = rows; row != rows + bands.rows; ++row) {
-      row->sum[pool_.value_dim] = row->top;
-      row->sum[pool_.value_dim + 1] = lane_sum(row->total);
+    for (int row = 0; row < rows; ++row) {
+      float* const to = result(piece.first_entry + row / group_, kv_head * group_ + row % group_);
+      for (int i = 0; i < dim; i += kLanes) store(to + i, load(sums + row * dim + i));
+      to[dim] = softmax[row].top;
+      to[dim + 1] = lane_sum(softmax[row].total);
     }
-  }
-
-  template <int kRows>
-  __attribute__((noinline)) void add_span(const Pair* queries, Row* rows, const Span& span,
-                                          const Span& next, int band, int bands) const {
-    int visible = 0;
-    for (int row = 0; row < kRows; ++row) visible = std::max(visible, rows[row].visible);
-    const int tiles = std::min(span.tiles, (visible - span.start + kTileTokens - 1) / kTileTokens);
-    if (tiles <= 0) return;
-    const int tokens = (tiles + kStripPanels - 1) / kStripPanels * kStripColumns;
-
-    const Share key_share(pool_.key_values() * sizeof(Stored), band, bands);
-    const Share value_share(kValuePanelValues * sizeof(Stored), band, bands);
-
-    Product<Format, kRows> product;
-    alignas(64) float scores[kRows][kSpanTokens];
-    for (int tile = 0; tile < tiles; tile += product.kPanels) {
-      const int second = tile + product.kPanels - 1;
-      product.clear();
-      product.add_band(queries, {span.keys[tile], span.keys[second]}, pool_.head_dim / 2,
-                       {next.keys[tile], next.keys[second]}, key_share);
-      product.each([&](Vec& sum, int row, int column) {
-        store(&scores[row][tile * kTileTokens + column], sum);
-      });
-    }
-
-    alignas(64) Pair weights[kRows][kSpanTokens / 2];
-    float decays[kRows];
-    for (int row = 0; row < kRows; ++row) {
-      const int seen = std::clamp(rows[row].visible - span.start, 0, tokens);
-      std::fill(scores[row] + seen, scores[row] + tokens, -std::numeric_limits<float>::infinity());
-      decays[row] = weigh(scores[row], tokens, rows[row], weights[row]);
-    }
-
-    for (int first = 0; first < pool_.value_dim; first += product.kPanels * kPanelColumns) {
-      product.each([&](Vec& sum, int row, int column) {
-        sum = load(rows[row].sum + first + column) * decays[row];
-      });
-      const int panel = first * kTileTokens, second = panel + kValuePanelValues;
-      for (int tile = 0; tile < tiles; ++tile) {
-        const Stored *values = span.values[tile], *ahead = next.values[tile];
-        product.template add<kSpanTokens / 2>(&weights[0][tile * kTileTokens / 2],
-                                              {values + panel, values + second}, kTileTokens / 2,
-                                              {ahead + panel, ahead + second}, value_share);
-      }
-      product.each(
-          [&](Vec& sum, int row, int column) { store(rows[row].sum + first + column, sum); });
-    }
-  }
-
-  // Turns scores into weights. Returns the factor by which the row's earlier sums shrink.
-  static KVGROVE_INLINE float weigh(const float* scores, int tokens, Row& row, Pair* weights) {
-    if (row.top != kNoScore && try_to_weigh(scores, tokens, row, weights)) return 1.0f;
-    Vec tops = splat(row.top);
-    for (int i = 0; i < tokens; i += 2 * kLanes) {
-      tops = maximum(tops, maximum(load(scores + i), load(scores + i + kLanes)));
-    }
-    const float top = std::ceil(lane_max(tops)), decay = exp2(splat(row.top - top))[0];
-    row.top = top;
-    row.total *= decay;
-    try_to_weigh(scores, tokens, row, weights);
-    return decay;
-  }
-
-  // Fails, and leaves the row as it was, if a score is too far above the row's top.
-  static KVGROVE_INLINE bool try_to_weigh(const float* scores, int tokens, Row& row,
-                                          Pair* weights) {
-    constexpr bool kRounds = Format::kHasDotProduct;
-    const Vec top = splat(row.top);
-    Vec highest{}, total = row.total;
-    for (int i = 0; i < tokens; i += 2 * kLanes) {
-      const Vec exponents[] = {load(scores + i) - top, load(scores + i + kLanes) - top};
-      const Vec first = exp2<kRounds>(exponents[0]), second = exp2<kRounds>(exponents[1]);
-      highest = maximum(maximum(exponents[0], exponents[1]), highest);
-      Format::store_pairs(weights + i / 2, first, second);
-      if constexpr (kRounds) {  // add up the weights as they were rounded
-        total = Format::dot(total, Format::kOnes, load<Bits>(weights + i / 2));
-      } else {
-        total += first + second;
-      }
-    }
-    if (lane_max(highest) > kHeadroom) return false;
-    row.total = total;
-    return true;
   }
 
   const Pool& pool_;

@@ -157,12 +157,14 @@ struct BFloat16 : BFloat16Storage, FloatActivations {
 };
 #endif
 
+constexpr int kBFloat16Format = 2;
+
 // Calls visit with the format that the Python side numbers so.
 template <class Visit>
 KVGROVE_INLINE void with_format(int format, Visit visit) {
   if (format == 0) visit(Float32{});
   if (format == 1) visit(Float16{});
-  if (format == 2) visit(BFloat16{});
+  if (format == kBFloat16Format) visit(BFloat16{});
 }
 
 template <class Visit>

@@ -113,7 +113,7 @@ class Product {
     }
   }
 
- private:
+ protected:
   template <int kRows>
   __attribute__((noinline)) void add_up(const Block* blocks, const Strip& strip, const char* ahead,
                                         int line_step, uint32_t (*out)[kColumns]) const {

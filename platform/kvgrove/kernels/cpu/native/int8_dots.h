@@ -67,11 +67,13 @@ using QuadDot = PairDot;
 inline bool has_vnni() { return false; }
 #endif
 
+constexpr int kPairFormat = 4, kQuadFormat = 5;
+
 // Calls visit with the way that the Python side numbers so, if that is an int8 format.
 template <class Visit>
 KVGROVE_INLINE void with_dot(int format, Visit visit) {
-  if (format == 4) visit(PairDot{});
-  if (format == 5) visit(QuadDot{});
+  if (format == kPairFormat) visit(PairDot{});
+  if (format == kQuadFormat) visit(QuadDot{});
 }
 
 }  // namespace kvgrove::int8

@@ -2,6 +2,23 @@
 
 #include "forward.h"
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// Linux lets a process use the matrix unit only once it has asked, which it does for all threads.
+static bool ask_for_amx() {
+  constexpr unsigned kBf16TileAndInt8 = 1u << 22 | 1u << 24 | 1u << 25;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kBf16TileAndInt8) == kBf16TileAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#elif defined(__x86_64__)
+static bool ask_for_amx() { return false; }
+#endif
+
 #define KVGROVE_EXPORT extern "C" __attribute__((visibility("default")))
 
 using namespace kvgrove;
@@ -11,7 +28,7 @@ using namespace kvgrove;
 KVGROVE_EXPORT int kvgrove_source() { return KVGROVE_SOURCE; }
 #endif
 
-// How many of AVX2, AVX-512 and AVX-512 BF16 this CPU and its system allow. Ask the portable build.
+// How many of AVX2, AVX-512, BF16 and AMX this CPU and its system allow. Ask the portable build.
 KVGROVE_EXPORT int kvgrove_cpu_level() {
 #if defined(__x86_64__)
   // Every CPU with AVX2 has F16C, whose name older compilers do not know here.
@@ -20,7 +37,8 @@ KVGROVE_EXPORT int kvgrove_cpu_level() {
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
     return 1;
   }
-  return __builtin_cpu_supports("avx512bf16") ? 3 : 2;
+  if (!__builtin_cpu_supports("avx512bf16")) return 2;
+  return ask_for_amx() ? 4 : 3;
 #else
   return 0;
 #endif

@@ -57,7 +57,7 @@ class LinearKernel {
     }
   }
 
- private:
+ protected:
   template <int kRows>
   __attribute__((noinline)) void add_up(const Pair* band, const Stored* strip, const Stored* ahead,
                                         Share share, float (*sums)[kStripColumns]) const {

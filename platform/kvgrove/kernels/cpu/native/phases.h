@@ -7,6 +7,10 @@
 #include "pool.h"
 #include "threads.h"
 
+#if defined(KVGROVE_AMX)
+#include "amx_linear.h"
+#endif
+
 namespace kvgrove {
 
 struct Rows {
@@ -19,11 +23,15 @@ struct Rotary {
 
 // Enough for the activations of any format. All the threads of a team are given the same.
 inline void* packing_room(int rows, int inputs) {
-  return scratch<float, Matrix>(int64_t(Bands(rows).count) * kMaxRows * (inputs + 128));
+  return scratch<float, Matrix>(int64_t(rows + amx::kBandRows) * (inputs + 128));
 }
 
 template <class Visit>
 KVGROVE_INLINE void with_kernel(const Matrix& matrix, int rows, void* packed, Visit visit) {
+#if defined(KVGROVE_AMX)
+  if (amx::LinearKernel::serves(matrix)) return visit(amx::LinearKernel(matrix, rows, packed));
+  if (amx::Int8Kernel::serves(matrix, rows)) return visit(amx::Int8Kernel(matrix, rows, packed));
+#endif
   with_format(matrix.format,
               [&](auto format) { visit(LinearKernel<decltype(format)>(matrix, rows, packed)); });
   int8::with_dot(matrix.format,

@@ -1,7 +1,7 @@
 // Vectors of floats, as wide as the instruction set that this build is for.
 //
 // Everything is written with the compiler's vector extensions, so one source serves AVX2, AVX-512
-// and the portable build (SSE2, NEON). The few intrinsics are in formats.h.
+// and the portable build (SSE2, NEON). The few intrinsics are in formats.h and amx.h.
 #pragma once
 
 #include <cstdint>

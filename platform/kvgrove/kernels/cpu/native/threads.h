@@ -12,6 +12,8 @@
 #include <omp.h>
 #endif
 
+#include "amx.h"
+
 namespace kvgrove {
 
 // Below these sizes, waiting for the other threads costs more than they save.
@@ -45,6 +47,7 @@ class Team {
     std::vector<Counter> claimed(is_parallel ? thread_limit() : 1);
 #pragma omp parallel if (is_parallel)
     {
+      const amx::Session session;
       Team team(done, claimed.data());
       work(team);
     }
