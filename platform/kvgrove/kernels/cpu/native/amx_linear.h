@@ -61,9 +61,9 @@ class Int8Kernel : public int8::Product<int8::QuadDot> {
         lines_(static_cast<Line*>(packed)),
         scales_(reinterpret_cast<int8::Rounded*>(lines_ + bands_of(rows) * kBandRows * blocks_)) {}
 
-  // VNNI gives the same sums, and is quicker for so few rows.
+  // Vectors give the same sums, and are quicker for one or two rows.
   static bool serves(const Matrix& matrix, int rows) {
-    return matrix.format == int8::kQuadFormat && rows > 2;
+    return (matrix.format == int8::kPairFormat || matrix.format == int8::kQuadFormat) && rows > 2;
   }
 
   void pack(int row, const float* x) const {

@@ -6,6 +6,31 @@
 
 namespace kvgrove::amx {
 
+// Asks for a span's keys and values in even parts, so that memory is never idle.
+class SpanFetcher {
+ public:
+  SpanFetcher(const Span<BFloat16::Stored>& span, int dim, int steps)
+      : tile_(span.keys),
+        end_(span.keys + span.tiles),
+        tile_lines_(dim),  // a tile's values follow its keys
+        step_lines_((span.tiles * tile_lines_ + steps - 1) / steps) {}
+
+  KVGROVE_INLINE void step() {
+    for (int due = step_lines_; due > 0 && tile_ != end_;) {
+      const int count = std::min(due, tile_lines_ - line_);
+      fetch(reinterpret_cast<const Line*>(*tile_) + line_, count);
+      due -= count;
+      if ((line_ += count) == tile_lines_) ++tile_, line_ = 0;
+    }
+  }
+
+ private:
+  const BFloat16::Stored* const* tile_;
+  const BFloat16::Stored* const* const end_;
+  const int tile_lines_, step_lines_;
+  int line_ = 0;
+};
+
 class Queries {
   using Span = kvgrove::Span<BFloat16::Stored>;
   static constexpr int kTileLines = kTileTokens / 2;  // of one panel of values
@@ -32,17 +57,21 @@ class Queries {
   }
 
   void add(const Span& span, const Span& next) const {
-    gather_values(span);
+    // The fetcher steps with each tile gathered, and in a band with each product and each row.
+    const int band_steps = kSpanTiles / 2 * (1 + steps_);
+    SpanFetcher fetcher(next, dim_, kSpanTiles + bands_of(rows_) * band_steps + rows_);
+    gather_values(span, fetcher);
     for (int start = 0; start < rows_; start += kBandRows) {
       const int rows = std::min(kBandRows, rows_ - start);
-      with_product(rows, [&](auto product) { add_band(product, span, next, start, rows); });
+      with_product(rows, [&](auto product) { add_band(product, span, fetcher, start, rows); });
     }
   }
 
  private:
   // A step takes the values of two tiles, which need not be neighbours in the pool.
-  void gather_values(const Span& span) const {
+  void gather_values(const Span& span, SpanFetcher& fetcher) const {
     for (int tile = 0; tile < span.tiles + span.tiles % 2; ++tile) {
+      fetcher.step();
       const Line* const from = reinterpret_cast<const Line*>(span.values[tile]);
       for (int panel = 0; panel < dim_ / kPanelColumns; ++panel) {
         Line* const to = values_ + panel * kSpanLines + tile * kTileLines;
@@ -54,17 +83,8 @@ class Queries {
     }
   }
 
-  // Each row fetches its part of the span's lines. A tile's values follow its keys.
-  void fetch_share(const Span& span, int row) const {
-    const int parts = 2 * dim_ / kLines;  // of a tile, each of half a register
-    for (int part = row; part < span.tiles * parts; part += rows_) {
-      const Line* const tile = reinterpret_cast<const Line*>(span.keys[part / parts]);
-      fetch(tile + part % parts * kTileLines, kTileLines);
-    }
-  }
-
   template <class Product>
-  __attribute__((noinline)) void add_band(Product product, const Span& span, const Span& next,
+  __attribute__((noinline)) void add_band(Product product, const Span& span, SpanFetcher& fetcher,
                                           int start, int rows) const {
     const int tiles = span.tiles_seen(softmax_ + start, rows);
     if (tiles <= 0) return;
@@ -78,6 +98,7 @@ class Queries {
     for (int tile = 0; tile < tiles; tile += 2) {
       const Line *first = reinterpret_cast<const Line*>(span.keys[tile]),
                  *second = reinterpret_cast<const Line*>(span.keys[tile + 1]);
+      fetcher.step();
       product.clear();
       for (int step = 0; step < steps_; ++step) {
         product.add(queries + step * kBandRows, kLineBytes, first + step * kLines,
@@ -88,7 +109,7 @@ class Queries {
 
     alignas(64) BFloat16::Pair weights[kBandRows][kSpanTokens / 2 + kLanes];
     for (int row = 0; row < rows; ++row) {
-      fetch_share(next, start + row);
+      fetcher.step();
       const float decay =
           softmax_[start + row].weigh<BFloat16>(scores[row], span.start, tokens, weights[row]);
       for (int i = 0; decay != 1.0f && i < dim_; i += kLanes) {
@@ -100,6 +121,7 @@ class Queries {
       const Line* const values = values_ + column / kPanelColumns * kSpanLines;
       product.load_sums(sums + column, dim_);
       for (int pair = 0; pair < tokens / 2; pair += kLines) {
+        fetcher.step();
         product.add(&weights[0][pair], sizeof *weights, values + pair, values + kSpanLines + pair);
       }
       product.store_sums(sums + column, dim_);
