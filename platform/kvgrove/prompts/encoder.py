@@ -12,7 +12,7 @@ from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.recall import Recall
 
 # A remembered token takes 8 bytes, and an entry as much again as this many.
-_ENTRY_TOKENS = 64
+_ENTRY_TOKENS = 128
 _TENANT_TOKENS = 2**21
 _TOTAL_TOKENS = 2**23
 
