@@ -156,6 +156,7 @@ class ChatReply(OpenAIReply):
         super().__init__(body, origin)
         self._with_logprobs = body.logprobs
         self._is_legacy = body.is_legacy
+        self._opened = 0
 
     def whole_choice(self, choice: Delta) -> object:
         content = choice.text if choice.text or not choice.calls else None
@@ -169,9 +170,14 @@ class ChatReply(OpenAIReply):
 
     def first_chunk_choices(self, delta: Delta) -> list[object]:
         # The role has a chunk to itself: the SDK counts logprobs in a choice's first chunk twice.
+        # It also lists choices as they open, so they open in order whichever has a token first.
         role = {"role": "assistant", "content": ""}
-        opening = {"index": delta.index, "delta": role, "logprobs": None, "finish_reason": None}
-        return [opening, self.chunk_choice(delta)]
+        openings = [
+            {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
+            for index in range(self._opened, delta.index + 1)
+        ]
+        self._opened += len(openings)
+        return [*openings, self.chunk_choice(delta)]
 
     def chunk_choice(self, delta: Delta) -> object:
         added = self._beside_content(delta)
