@@ -46,6 +46,8 @@ def error_of(reply, status):
     assert reply.headers["content-type"] == "application/json"
     assert reply.headers["x-request-id"].startswith("req_")
     error = reply.json()["error"]
+    if "/v1/messages" in reply.url.path and "details" in error:
+        assert error.pop("details") == {"error_code": error["code"]}
     assert set(error) == {"message", "type", "param", "code"}
     assert 0 < len(error["message"]) < 1000
     return error

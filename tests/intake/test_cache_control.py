@@ -11,7 +11,7 @@ class SlowWorker:
     def __init__(self):
         self.asked, self.may_answer = [], asyncio.Event()
 
-    def configure(self, rules, tiers):
+    def configure(self, rules, tiers, log_position):
         pass
 
     def rules_of(self, tenant_id):
@@ -26,7 +26,9 @@ class SlowWorker:
 def test_a_tenants_many_listings_reach_the_worker_one_at_a_time_and_hold_up_no_others():
     async def scenario():
         store = SimpleNamespace(reserves=SimpleNamespace())
-        directory = SimpleNamespace(cache_settings={}, tenant_names=dict, is_dedicated=None)
+        directory = SimpleNamespace(
+            cache_settings={}, tenant_names=dict, is_dedicated=None, log_position=0
+        )
         cache, worker = CacheControl(store, directory, {}, []), SlowWorker()
         cache.attach(worker)
         listings = asyncio.gather(*(cache.sessions(each, "", 1000) for each in "aaab"))

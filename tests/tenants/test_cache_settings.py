@@ -35,7 +35,7 @@ def start(start_gateway, database_url):
             )
             info = SimpleNamespace(**sizes)
             fleet = SimpleNamespace(info=info, rules_of=lambda tenant_id: sent[-1])
-            fleet.configure = lambda rules, tiers: sent.append(rules)
+            fleet.configure = lambda rules, tiers, log_position: sent.append(rules)
             cache.attach(fleet)
         return SimpleNamespace(**vars(store), directory=auth.directory, control=cache, sent=sent)
 

@@ -17,6 +17,7 @@ from kvgrove_tenants.tables import Row, TenantRow
 from kvgrove_tenants.tenant_keys import NewKey
 from kvgrove_tenants.usage import batches
 from kvgrove_tenants.usage.ledger import Ledger
+from kvgrove_tenants.usage.spill import find_spills
 from kvgrove_tenants.warmups import ScriptKey, WarmupRow, WarmupStore
 from tests.tenants.usage.entries import entry, report, rows
 from tests.tenants.usage.entries import store as write
@@ -128,13 +129,14 @@ def test_a_spill_brings_back_no_end_user_of_a_deleted_tenant(run, gateway, tmp_p
         stopping = Ledger(store.database, spill, tenant_exists=lambda _: not deleted_first)
         stopping.record(entry(tenant_id=tenant.id, end_user="somebody"))
         await stopping.close()
-        assert (b"somebody" in spill.read_bytes()) != deleted_first
+        (written,) = find_spills(spill)
+        assert (b"somebody" in written.read_bytes()) != deleted_first
 
         await store.tenants.delete(ROOT, "acme")
         starting = Ledger(store.database, spill)
         await starting.start()
         await starting.close()
-        assert not spill.exists()
+        assert find_spills(spill) == []
         assert holding(await tables(store.database), b"somebody") == set()
         assert (await report(starting)).total.requests == 1
 

@@ -13,9 +13,6 @@ import struct
 from hashlib import blake2b
 from pathlib import Path
 
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-
 from kvgrove.engine.tiers.entries import DIGEST_BYTES, Entry, Standing
 
 VERSION = 1
@@ -110,6 +107,9 @@ def _privately(path: str, flags: int) -> int:
 
 
 def _seal(key: bytes, bound_to: bytes, data: memoryview) -> list[bytes]:
+    # Imported late, so that the GPU check runs where the package is missing.
+    from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
     nonce = os.urandom(_NONCE_BYTES)
     cipher = Cipher(algorithms.AES(key), modes.GCM(nonce)).encryptor()
     cipher.authenticate_additional_data(bound_to)
@@ -118,6 +118,9 @@ def _seal(key: bytes, bound_to: bytes, data: memoryview) -> list[bytes]:
 
 def _unseal(key: bytes, bound_to: bytes, sealed: memoryview) -> memoryview | None:
     """The result is writable, as torch wants the memory of a tensor to be."""
+    from cryptography.exceptions import InvalidTag
+    from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
     if len(sealed) < _SEAL_BYTES:
         return None
     nonce, tag = bytes(sealed[:_NONCE_BYTES]), bytes(sealed[-_TAG_BYTES:])
