@@ -50,31 +50,48 @@ inline __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
   return sum;
 }
 
-// AMX, with every register at its full size.
+// AMX. What lies outside a register's shape is zero.
 inline thread_local uint8_t tile_registers[8][16][64];
+inline thread_local struct {
+  uint8_t head[16];
+  uint16_t line_bytes[16];
+  uint8_t lines[16];
+} tile_shapes;
 
-inline void _tile_loadconfig(const void*) { std::memset(tile_registers, 0, sizeof tile_registers); }
-inline void _tile_release() {}
+inline void _tile_loadconfig(const void* shapes) {
+  std::memcpy(&tile_shapes, shapes, sizeof tile_shapes);
+  std::memset(tile_registers, 0, sizeof tile_registers);
+}
+
+inline void _tile_release() { tile_shapes = {}; }
 inline void _tile_zero(int tile) { std::memset(tile_registers[tile], 0, sizeof *tile_registers); }
 
 inline void _tile_loadd(int tile, const void* from, int64_t stride) {
-  for (int i = 0; i < 16; ++i) std::memcpy(tile_registers[tile][i], (char*)from + i * stride, 64);
+  for (int i = 0; i < tile_shapes.lines[tile]; ++i) {
+    std::memcpy(tile_registers[tile][i], (char*)from + i * stride, tile_shapes.line_bytes[tile]);
+  }
 }
 
 inline void _tile_stored(int tile, void* to, int64_t stride) {
-  for (int i = 0; i < 16; ++i) std::memcpy((char*)to + i * stride, tile_registers[tile][i], 64);
+  for (int i = 0; i < tile_shapes.lines[tile]; ++i) {
+    std::memcpy((char*)to + i * stride, tile_registers[tile][i], tile_shapes.line_bytes[tile]);
+  }
 }
 
 // Calls add(a line of sums, four bytes of its line of `left`, the line of `right` that they meet).
 template <class Lanes, class Add>
 void multiply_tiles(int sums, int left, int right, Add add) {
   typedef uint32_t Words __attribute__((vector_size(64)));
-  for (int i = 0; i < 16; ++i) {
+  const int rows = tile_shapes.lines[sums], terms = tile_shapes.lines[right];
+  if (!rows || rows != tile_shapes.lines[left] || 4 * terms != tile_shapes.line_bytes[left]) {
+    __builtin_trap();  // as the CPU would
+  }
+  for (int i = 0; i < rows; ++i) {
     Lanes line;
     Words words, other;
     std::memcpy(&line, tile_registers[sums][i], 64);
     std::memcpy(&words, tile_registers[left][i], 64);
-    for (int k = 0; k < 16; ++k) {
+    for (int k = 0; k < terms; ++k) {
       std::memcpy(&other, tile_registers[right][k], 64);
       add(line, words[k], other);
     }

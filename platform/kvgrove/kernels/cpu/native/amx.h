@@ -23,16 +23,33 @@ struct alignas(64) Line {
   char bytes[kLineBytes];
 };
 
+// GCC's intrinsics do not tell the compiler what memory they read.
+KVGROVE_INLINE void fence(const void* memory) { asm volatile("" ::"r"(memory) : "memory"); }
+
+// How much of each register is used. A step adds the terms of `step_lines` lines of a panel.
+struct alignas(64) Shapes {
+  uint8_t palette = 1, reserved[15] = {};
+  uint16_t line_bytes[16] = {};
+  uint8_t lines[16] = {};
+
+  explicit Shapes(int rows = kBandRows, int step_lines = kLines) {
+    lines[0] = lines[1] = lines[4] = std::min(rows, kLines);
+    lines[2] = lines[3] = lines[5] = std::max(rows - kLines, 1);
+    lines[6] = lines[7] = step_lines;
+    std::fill_n(line_bytes, 8, kLineBytes);
+    line_bytes[4] = line_bytes[5] = step_lines * sizeof(uint32_t);
+  }
+
+  // Clears the registers.
+  KVGROVE_INLINE void apply() const {
+    fence(this);
+    _tile_loadconfig(this);
+  }
+};
+
 // Every thread needs one while it multiplies. torch may use the unit in other shapes between calls.
 struct Session {
-  Session() {
-    alignas(64) static constexpr struct {
-      uint8_t palette = 1, reserved[15] = {};
-      uint16_t line_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
-      uint8_t lines[16] = {16, 16, 16, 16, 16, 16, 16, 16};
-    } kShapes;
-    _tile_loadconfig(&kShapes);
-  }
+  Session() { Shapes().apply(); }
   ~Session() { _tile_release(); }
 };
 
@@ -94,12 +111,6 @@ struct Product {
       KVGROVE_MULTIPLY(2, 5, 6);
       KVGROVE_MULTIPLY(3, 5, 7);
     }
-  }
-
- private:
-  // GCC's intrinsics do not tell the compiler that they read memory.
-  static KVGROVE_INLINE void fence(const void* memory) {
-    asm volatile("" ::"r"(memory) : "memory");
   }
 };
 

@@ -36,11 +36,11 @@ class Queries {
   static constexpr int kTileLines = kTileTokens / 2;  // of one panel of values
   static constexpr int kSpanLines = kSpanTiles * kTileLines;
 
+  // A line more in each row spreads a register's rows over the cache's sets.
+  static constexpr int kScoreWidth = kSpanTokens + kLanes, kWeightWidth = kSpanTokens / 2 + kLanes;
+
  public:
-  // The heads of one decoding token are quicker in vectors, which need no gathering.
-  static bool serves(const Pool& pool, int rows) {
-    return pool.head_dim % kStepValues == 0 && rows > 4;
-  }
+  static bool serves(const Pool& pool) { return pool.head_dim % kStepValues == 0; }
 
   // `sums` is [rows, up to whole bands][head_dim].
   Queries(const Pool& pool, int rows, Softmax* softmax, float* sums)
@@ -56,11 +56,13 @@ class Queries {
     pack_row(query, dim_, scale, packed_, row);
   }
 
+  // One band reads the values in place, with half steps. For more, it pays to gather them.
   void add(const Span& span, const Span& next) const {
+    const int bands = bands_of(rows_);
     // The fetcher steps with each tile gathered, and in a band with each product and each row.
-    const int band_steps = kSpanTiles / 2 * (1 + steps_);
-    SpanFetcher fetcher(next, dim_, kSpanTiles + bands_of(rows_) * band_steps + rows_);
-    gather_values(span, fetcher);
+    const int products = kSpanTiles / 2 * (1 + (bands == 1 ? 2 : 1) * steps_);
+    SpanFetcher fetcher(next, dim_, (bands == 1 ? 0 : kSpanTiles) + bands * products + rows_);
+    if (bands > 1) gather_values(span, fetcher);
     for (int start = 0; start < rows_; start += kBandRows) {
       const int rows = std::min(kBandRows, rows_ - start);
       with_product(rows, [&](auto product) { add_band(product, span, fetcher, start, rows); });
@@ -68,7 +70,7 @@ class Queries {
   }
 
  private:
-  // A step takes the values of two tiles, which need not be neighbours in the pool.
+  // A whole step takes the values of two tiles, which need not be neighbours in the pool.
   void gather_values(const Span& span, SpanFetcher& fetcher) const {
     for (int tile = 0; tile < span.tiles + span.tiles % 2; ++tile) {
       fetcher.step();
@@ -92,9 +94,9 @@ class Queries {
     const Line* const queries = packed_ + first_line(start, steps_);
     float* const sums = sums_ + start * dim_;
 
-    // A line more in each row spreads a register's rows over the cache's sets.
-    constexpr int kWidth = kSpanTokens + kLanes;
-    alignas(64) float scores[kBandRows][kWidth];
+    const bool is_alone = rows == rows_;
+    if (is_alone) Shapes(rows).apply();
+    alignas(64) float scores[kBandRows][kScoreWidth];
     for (int tile = 0; tile < tiles; tile += 2) {
       const Line *first = reinterpret_cast<const Line*>(span.keys[tile]),
                  *second = reinterpret_cast<const Line*>(span.keys[tile + 1]);
@@ -104,10 +106,10 @@ class Queries {
         product.add(queries + step * kBandRows, kLineBytes, first + step * kLines,
                     second + step * kLines);
       }
-      product.store_sums(&scores[0][tile * kTileTokens], kWidth);
+      product.store_sums(&scores[0][tile * kTileTokens], kScoreWidth);
     }
 
-    alignas(64) BFloat16::Pair weights[kBandRows][kSpanTokens / 2 + kLanes];
+    alignas(64) BFloat16::Pair weights[kBandRows][kWeightWidth];
     for (int row = 0; row < rows; ++row) {
       fetcher.step();
       const float decay =
@@ -117,15 +119,21 @@ class Queries {
       }
     }
 
+    if (is_alone) Shapes(rows, kTileLines).apply();
     for (int column = 0; column < dim_; column += kStripColumns) {
-      const Line* const values = values_ + column / kPanelColumns * kSpanLines;
+      const int panel = column / kPanelColumns;
       product.load_sums(sums + column, dim_);
-      for (int pair = 0; pair < tokens / 2; pair += kLines) {
+      for (int tile = 0; tile < tiles; tile += is_alone ? 1 : 2) {
+        const Line* const first =
+            is_alone ? reinterpret_cast<const Line*>(span.values[tile]) + panel * kTileLines
+                     : values_ + panel * kSpanLines + tile * kTileLines;
         fetcher.step();
-        product.add(&weights[0][pair], sizeof *weights, values + pair, values + kSpanLines + pair);
+        product.add(&weights[0][tile * kTileLines], sizeof *weights, first,
+                    first + (is_alone ? kTileLines : kSpanLines));
       }
       product.store_sums(sums + column, dim_);
     }
+    if (is_alone) Shapes().apply();
   }
 
   const int dim_, steps_, rows_;

@@ -133,9 +133,7 @@ class AttentionKernel {
   void attend(int task, int next_task) const {
 #if defined(KVGROVE_AMX)
     if constexpr (std::is_same_v<Format, BFloat16>) {
-      if (amx::Queries::serves(pool_, piece_of(task).entries * group_)) {
-        return attend_with<amx::Queries>(task, next_task);
-      }
+      if (amx::Queries::serves(pool_)) return attend_with<amx::Queries>(task, next_task);
     }
 #endif
     attend_with<Queries<Format>>(task, next_task);
