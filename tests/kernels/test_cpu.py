@@ -3,6 +3,7 @@
 import importlib.util
 import platform
 import shutil
+import subprocess
 
 import numpy as np
 import psutil
@@ -35,7 +36,10 @@ def threads(request):
 
 @pytest.mark.skipif(shutil.which("g++") is None, reason="no compiler")
 def test_the_install_built_every_kernel_and_torch_agrees_on_which_can_run():
-    for isa in ISAS if platform.machine() == "x86_64" else ["portable"]:
+    isas = set(ISAS) if platform.machine() == "x86_64" else {"portable"}
+    if subprocess.run(["g++", "-mamx-tile", "-E", "-xc++", "/dev/null"]).returncode:
+        isas.discard("amx")  # before GCC 11
+    for isa in isas:
         assert importlib.util.find_spec(f"kvgrove.kernels.cpu._{isa}"), f"{isa} did not build"
     best = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
     assert (best or "portable") in supported_builds()

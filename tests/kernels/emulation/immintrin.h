@@ -114,3 +114,7 @@ inline void _tile_dpbsud(int sums, int left, int right) {
     }
   });
 }
+
+// As in GCC 11.2, which casts these arguments without bracketing them.
+#define _tile_loadd(t, base, stride) _tile_loadd(t, (const void*) base, (long) stride)
+#define _tile_stored(t, base, stride) _tile_stored(t, (void*) base, (long) stride)

@@ -76,23 +76,24 @@ struct Product {
     }
   }
 
+  // Keep the brackets: GCC 11.2's macros would cast `sums` to void* first, and add bytes.
   static KVGROVE_INLINE void load_sums(const float* sums, int64_t width) {
     fence(sums);
     _tile_loadd(0, sums, width * 4);
-    _tile_loadd(1, sums + kPanelColumns, width * 4);
+    _tile_loadd(1, (sums + kPanelColumns), width * 4);
     if constexpr (kIsTall) {
-      _tile_loadd(2, sums + kLines * width, width * 4);
-      _tile_loadd(3, sums + kLines * width + kPanelColumns, width * 4);
+      _tile_loadd(2, (sums + kLines * width), width * 4);
+      _tile_loadd(3, (sums + kLines * width + kPanelColumns), width * 4);
     }
   }
 
   template <class Sum>
   static KVGROVE_INLINE void store_sums(Sum* sums, int64_t width) {
     _tile_stored(0, sums, width * 4);
-    _tile_stored(1, sums + kPanelColumns, width * 4);
+    _tile_stored(1, (sums + kPanelColumns), width * 4);
     if constexpr (kIsTall) {
-      _tile_stored(2, sums + kLines * width, width * 4);
-      _tile_stored(3, sums + kLines * width + kPanelColumns, width * 4);
+      _tile_stored(2, (sums + kLines * width), width * 4);
+      _tile_stored(3, (sums + kLines * width + kPanelColumns), width * 4);
     }
     fence(sums);
   }
@@ -107,7 +108,7 @@ struct Product {
     _tile_loadd(7, second, panel_stride);
     KVGROVE_MULTIPLY(1, 4, 7);
     if constexpr (kIsTall) {
-      _tile_loadd(5, static_cast<const char*>(rows) + kLines * row_stride, row_stride);
+      _tile_loadd(5, (static_cast<const char*>(rows) + kLines * row_stride), row_stride);
       KVGROVE_MULTIPLY(2, 5, 6);
       KVGROVE_MULTIPLY(3, 5, 7);
     }
