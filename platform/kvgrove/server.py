@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
+from kvgrove.heap import map_large_blocks
 from kvgrove.listener import allow_many_connections, listen, local_url
 from kvgrove.logs import configure_logs
 from kvgrove.settings import Secrets, Settings
@@ -62,6 +63,7 @@ def _serve(settings: Settings, secrets: Secrets, signals: StopSignals) -> None:
     if not settings.database_url:
         _prepare_data_dir(settings.data_dir)
     allow_many_connections()
+    map_large_blocks()
     print(f"Listening on {local_url(listener, secure=bool(tls))}")
 
     def run_service(launcher: "Launcher") -> None:

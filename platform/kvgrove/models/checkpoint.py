@@ -1,6 +1,5 @@
 """Checks a checkpoint against its config and hands a rank's parts of it to a back end."""
 
-import ctypes
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvgrove.errors import StartError
+from kvgrove.heap import give_back_freed_memory
 from kvgrove.kernels.interface import Backend, HeadNorm, Layer, Vocabulary
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.decoder import Decoder
@@ -49,14 +49,8 @@ def load_decoder(
         for index in range(config.layers)
     ]
     final_norm = backend.vector(read(FINAL_NORM))
-    _give_back_freed_memory()
+    give_back_freed_memory()  # the loader's copies
     return Decoder(shard, group, backend, embedding, layers, final_norm, output)
-
-
-def _give_back_freed_memory() -> None:
-    """glibc keeps the loader's copies resident if something small was allocated behind them."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _same(first: StoredTensor, second: StoredTensor, part: Part) -> bool:

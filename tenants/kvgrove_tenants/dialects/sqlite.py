@@ -14,6 +14,9 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from kvgrove_tenants.errors import StoreError
 
+# A batch's statements differ with its size, and are large. The driver would keep 128 a connection.
+_KEPT_STATEMENTS = 16
+
 
 class SQLite:
     dialect: Final = "sqlite"
@@ -92,7 +95,11 @@ class SQLite:
             URL.create("sqlite+aiosqlite", database=str(self.path)),
             # With no isolation level the driver opens no transactions, and `_begin` does. That
             # makes schema changes transactional too.
-            connect_args={"isolation_level": None, "timeout": timeout_seconds},
+            connect_args={
+                "isolation_level": None,
+                "timeout": timeout_seconds,
+                "cached_statements": _KEPT_STATEMENTS,
+            },
             pool_timeout=timeout_seconds,
             hide_parameters=True,
         )
