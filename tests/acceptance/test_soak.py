@@ -179,7 +179,8 @@ def test_requests_served_during_an_outage_are_billed_after_a_restart(
             assert scrape(http)["usage_backlog_requests",] == 3
             server.process.terminate()
             assert server.process.wait(PATIENCE_SECONDS) == 0
-    assert "unwritten-usage.jsonl" in server.log()
+    (spilled,) = (tmp_path / "data").glob("unwritten-usage-*.jsonl")
+    assert str(spilled) in server.log()
 
     # With its worker held still, the server stays in the middle of loading.
     with launch(tiny_model, tmp_path, *flags) as server:
