@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
@@ -51,11 +53,23 @@ def fleet(tiny_model, postgres, tmp_path_factory):
 
 @contextmanager
 def running(http):
-    """A request that takes minutes. Yields its id and its lines."""
+    """A request that takes minutes. Yields its id, and the future error that ends it.
+
+    A thread reads it meanwhile, or the server would end it for a stalled client.
+    """
+    leaving = threading.Event()
+
+    def read(reply):
+        return next(line for line in reply.iter_lines() if '"error"' in line or leaving.is_set())
+
     body = {**GREEDY, "prompt": [5], "max_tokens": 4000, "n": 128, "ignore_eos": True}
     with http.stream("POST", "/v1/completions", json={**body, "stream": True}) as reply:
         assert reply.status_code == 200
-        yield reply.headers["x-request-id"], reply.iter_lines()
+        with ThreadPoolExecutor(1) as reader:
+            try:
+                yield reply.headers["x-request-id"], reader.submit(read, reply)
+            finally:
+                leaving.set()
 
 
 def remaining(http, limit):
@@ -72,13 +86,13 @@ def test_a_record_is_found_on_either_gateway_and_only_by_its_tenant(fleet):
 
 def test_the_operator_lists_and_cancels_a_request_of_the_other_gateway(fleet):
     (name, here, there), admin = fleet.tenant(max_concurrent_requests=1), fleet.admins[1]
-    with running(here) as (request_id, lines):
+    with running(here) as (request_id, error):
         listed = ok(admin.get("/admin/requests"))
         assert [(each["id"], each["tenant"]) for each in listed["data"]] == [(request_id, name)]
         assert listed["unanswered_gateways"] == 0
         error_of(complete(there), 429)
         assert admin.delete(f"/admin/requests/{request_id}").status_code == 204
-        assert any("The operator cancelled" in line for line in lines)
+        assert "The operator cancelled" in error.result()
     error_of(admin.delete(f"/admin/requests/{request_id}"), 404)
 
 
@@ -120,10 +134,10 @@ def test_a_warmup_a_response_and_a_retried_creation_are_shared(fleet):
 def test_deleting_a_tenant_ends_its_work_on_the_other_gateway_and_erases_it(fleet, postgres):
     name, _, there = fleet.tenant()
     ok(complete(there, user="somebody"))
-    with running(there) as (_, lines):
+    with running(there) as (_, error):
         assert name in fleet.admins[1].get("/metrics").text
         assert fleet.admins[0].delete(f"/admin/tenants/{name}").status_code == 204
-        assert any("The tenant was deleted." in line for line in lines)
+        assert "The tenant was deleted." in error.result()
 
     def billed_requests():
         groups = ok(fleet.admins[0].get("/admin/usage"))["data"]
