@@ -151,6 +151,7 @@ class Service:
     async def _warm(self, gateway: Gateway, fleet: Fleet) -> None:
         await fleet.ready()
         await gateway.warmups.start(print)
+        await gateway.peers.meet()
         # A slow worker is shown as it last answered, which must not be from before its warmup.
         await asyncio.gather(*(each.tally.refresh(each.connected) for each in fleet.replicas))
 

@@ -200,6 +200,21 @@ def test_a_gateway_that_stops_frees_its_holds_at_once(run, join):
     run(scenario())
 
 
+def test_a_gateway_that_starts_has_met_the_others_before_it_is_ready(run, join, clock, monkeypatch):
+    # Rounds take longer on a busy machine.
+    monkeypatch.setattr("kvgrove_tenants.peers.exchange._MEETING_SECONDS", 4)
+
+    async def scenario():
+        old = await join()
+        new = Member(old.ledger, clock)
+        async with old.peers.running(), new.peers.running():
+            assert new.peers.others == 0
+            await new.peers.meet()
+            assert old.peers.others == new.peers.others == 1
+
+    run(scenario())
+
+
 def test_a_restart_of_the_database_loses_no_usage_and_counts_none_twice(run, join, clock, postgres):
     async def scenario():
         members = one, two = await join(), await join()

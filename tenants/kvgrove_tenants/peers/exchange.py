@@ -26,6 +26,8 @@ _HEARTBEAT_SECONDS = 1.0
 _ROUND_SECONDS = 0.25
 _SHORTEST_PAUSE_SECONDS = 0.05  # when a question or an answer is waiting
 _FAREWELL_SECONDS = 1.0
+# Another gateway takes a round to hear a greeting and one to answer, and this one a third to hear.
+_MEETING_SECONDS = 4 * _ROUND_SECONDS
 
 
 class Peers:
@@ -52,12 +54,16 @@ class Peers:
         self._owes_levels = False
         self._failing = False
         self._others = 0
-        self._unsure_until = clock()
+        self._unsure_until = self._met_at = clock()
 
     @property
     def others(self) -> int:
         """The other gateways that run. An outage of the database does not lower their number."""
         return self._others
+
+    async def meet(self) -> None:
+        """Wait until the others can have answered the greeting. Before that, it may seem alone."""
+        await asyncio.sleep(self._met_at - self._clock())
 
     async def ask(
         self,
@@ -89,6 +95,7 @@ class Peers:
             await asyncio.sleep(_SHORTEST_PAUSE_SECONDS)
             await until_set(self._hurry, _ROUND_SECONDS - _SHORTEST_PAUSE_SECONDS)
 
+        self._met_at = self._clock() + _MEETING_SECONDS
         try:
             async with repeating(try_exchanging, pause):
                 yield
