@@ -12,6 +12,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from kvgrove.engine.noise import stream_keys
+from kvgrove.engine.penalties import Offsets, Penalties
 from kvgrove.protocol import Sampling
 
 GREEDY_TEMPERATURE = 1e-5  # anything colder is greedy
@@ -21,25 +22,32 @@ Rows = NDArray[np.int64]
 
 @dataclass(slots=True)
 class Draw:
-    """It serves for all of a sequence's steps, so what it derives is derived once."""
+    """The request for one token. One serves all of a sequence's steps, as `tokens` grows.
+
+    A copy with a mask or with drafted tokens shares the original's `penalties`.
+    """
 
     sampling: Sampling
     tokens: array[int]  # prompt and output so far, so its length is the new token's position
     prompt_tokens: int
     allowed: bytes = b""  # one bit for each token that a grammar allows
-    sharpness: float = field(init=False)  # 1 / temperature, or 0 if it is greedy
-    cuts: bool = field(init=False)
-    edits: bool = field(init=False)
+    penalties: Penalties | None = None  # made here, if `sampling` has a penalty or a bias
+    inverse_temperature: float = field(init=False)  # 0 if it is greedy
+    truncates: bool = field(init=False)  # by top_k, top_p or min_p
     is_plain: bool = field(init=False)  # it asks for nothing but a temperature
 
     def __post_init__(self) -> None:
         s = self.sampling
         is_greedy = s.temperature < GREEDY_TEMPERATURE or s.top_k == 1 or s.top_p == 0
-        self.sharpness = 0.0 if is_greedy else max(1 / s.temperature, 1e-20)
-        self.cuts = not is_greedy and (s.min_p > 0 or s.top_p < 1 or s.top_k > 0)
-        counts_output = s.presence_penalty or s.frequency_penalty
-        self.edits = bool(s.logit_bias or counts_output or s.repetition_penalty != 1)
-        self.is_plain = not (self.cuts or self.edits or self.allowed) and s.top_logprobs is None
+        self.inverse_temperature = 0.0 if is_greedy else max(1 / s.temperature, 1e-20)
+        self.truncates = not is_greedy and (s.min_p > 0 or s.top_p < 1 or s.top_k > 0)
+        penalises = s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1
+        if not (penalises or s.logit_bias):
+            self.penalties = None
+        elif self.penalties is None or self.penalties.sampling is not s:
+            self.penalties = Penalties(s, self.tokens, self.prompt_tokens)
+        changes_scores = self.truncates or self.penalties or self.allowed
+        self.is_plain = not changes_scores and s.top_logprobs is None
 
 
 class Sampled(Struct, gc=False):
@@ -52,9 +60,20 @@ class Sampled(Struct, gc=False):
 IGNORED = Draw(Sampling(max_tokens=1, temperature=0), array("I"), 0)
 
 
+class Repetitions(NamedTuple):
+    """The rows that have a repetition penalty."""
+
+    rows: Rows
+    seen_bits: NDArray[np.uint8]  # [rows, vocab / 8], lowest bit first
+    penalties: NDArray[np.float32]
+
+
 class Edits(NamedTuple):
-    places: NDArray[np.int64]  # [2, n]: the row and the token of each logit that changes
-    terms: NDArray[np.float64]  # [3, n]: its bias, repetition penalty and cost
+    """Changes to the logits, in their order. An offset's index is `row * vocab + token`."""
+
+    biases: Offsets | None
+    repetitions: Repetitions | None
+    count_penalties: Offsets | None  # presence and frequency
 
 
 class Masks(NamedTuple):
@@ -66,9 +85,9 @@ class Chance(NamedTuple):
     """The rows that are not greedy."""
 
     rows: Rows
-    sharpness: NDArray[np.float32]
+    inverse_temperatures: NDArray[np.float32]
     keys: NDArray[np.int64]  # of their noise
-    cuts: dict[int, Sampling]  # those with top_k, top_p or min_p, by their place in `rows`
+    truncated: dict[int, Sampling]  # those with top_k, top_p or min_p, by their place in `rows`
 
 
 class DrawTable:
@@ -77,7 +96,7 @@ class DrawTable:
     def __init__(self, draws: Sequence[Draw], vocab: int) -> None:
         self.rows = len(draws)
         others = {row: draw for row, draw in enumerate(draws) if not draw.is_plain}
-        self.edits = _edits({row: draw for row, draw in others.items() if draw.edits})
+        self.edits = _edits(others, vocab)
         self.masks = _masks({row: d.allowed for row, d in others.items() if d.allowed}, vocab)
         self.chance = _chance(draws)
         self.top_logprobs = {
@@ -108,13 +127,13 @@ class DrawTable:
 
 
 def _chance(draws: Sequence[Draw]) -> Chance | None:
-    sharpness = np.array([draw.sharpness for draw in draws], np.float32)
-    if not len(rows := sharpness.nonzero()[0]):
+    inverse_temperatures = np.array([draw.inverse_temperature for draw in draws], np.float32)
+    if not len(rows := inverse_temperatures.nonzero()[0]):
         return None
-    draws = [draw for draw in draws if draw.sharpness]
+    draws = [draw for draw in draws if draw.inverse_temperature]
     keys = stream_keys([d.sampling.seed for d in draws], [len(d.tokens) for d in draws])
-    cuts = {place: draw.sampling for place, draw in enumerate(draws) if draw.cuts}
-    return Chance(rows, sharpness[rows], keys, cuts)
+    truncated = {place: draw.sampling for place, draw in enumerate(draws) if draw.truncates}
+    return Chance(rows, inverse_temperatures[rows], keys, truncated)
 
 
 def _masks(allowed: dict[int, bytes], vocab: int) -> Masks | None:
@@ -125,27 +144,40 @@ def _masks(allowed: dict[int, bytes], vocab: int) -> Masks | None:
     return Masks(np.fromiter(allowed, np.int64), np.frombuffer(bits, np.uint8).reshape(-1, width))
 
 
-def _edits(draws: dict[int, Draw]) -> Edits | None:
-    if not draws:
+def _edits(draws: dict[int, Draw], vocab: int) -> Edits | None:
+    biases: dict[int, Offsets] = {}
+    seen_bits: dict[int, bytearray] = {}
+    count_penalties: dict[int, Offsets] = {}
+    for row, draw in draws.items():
+        if (penalties := draw.penalties) is None:
+            continue
+        sampling = draw.sampling
+        if sampling.logit_bias:
+            biases[row] = penalties.biases
+        if sampling.repetition_penalty != 1:
+            seen_bits[row] = penalties.seen_bits(draw.tokens, vocab)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            count_penalties[row] = penalties.count_penalties(draw.tokens)
+    if not (biases or seen_bits or count_penalties):
         return None
-    edits = [(row, *_edit(draw)) for row, draw in draws.items()]
-    places = np.concatenate([[np.full_like(ids, row), ids] for row, ids, _ in edits], axis=1)
-    return Edits(places, np.concatenate([terms for _, _, terms in edits], axis=1))
+    repetitions = _repetitions(seen_bits, draws)
+    return Edits(_joined(biases, vocab), repetitions, _joined(count_penalties, vocab))
 
 
-def _edit(draw: Draw) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """The tokens whose logits change [n], and their terms [3, n]."""
-    sampling = draw.sampling
-    counts_output = sampling.presence_penalty or sampling.frequency_penalty
-    biased = np.fromiter(sampling.logit_bias, np.int64)
-    seen = np.array(draw.tokens if sampling.repetition_penalty != 1 else (), np.int64)
-    output = np.array(draw.tokens[draw.prompt_tokens :] if counts_output else (), np.int64)
-    token_ids, slots = np.unique(np.concatenate([biased, seen, output]), return_inverse=True)
-    biased_slots, seen_slots, output_slots = np.split(slots, [len(biased), len(biased) + len(seen)])
-    counts = np.bincount(output_slots, minlength=len(token_ids))
-    terms = np.zeros((3, len(token_ids)))
-    terms[0, biased_slots] = list(sampling.logit_bias.values())
-    terms[1] = 1
-    terms[1, seen_slots] = sampling.repetition_penalty
-    terms[2] = counts * sampling.frequency_penalty + (counts > 0) * sampling.presence_penalty
-    return token_ids, terms
+def _repetitions(seen_bits: dict[int, bytearray], draws: dict[int, Draw]) -> Repetitions | None:
+    if not seen_bits:
+        return None
+    bits = np.frombuffer(bytearray().join(seen_bits.values()), np.uint8)
+    penalties = np.array([draws[row].sampling.repetition_penalty for row in seen_bits])
+    return Repetitions(
+        np.fromiter(seen_bits, np.int64),
+        bits.reshape(len(seen_bits), -1),
+        penalties.clip(1e-30, 1e30).astype(np.float32),
+    )
+
+
+def _joined(by_row: dict[int, Offsets], vocab: int) -> Offsets | None:
+    if not by_row:
+        return None
+    indices = np.concatenate([each.indices + row * vocab for row, each in by_row.items()])
+    return Offsets(indices, np.concatenate([each.values for each in by_row.values()]))

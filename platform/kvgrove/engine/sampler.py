@@ -12,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvgrove.engine.draws import Chance, Draw, DrawTable, Edits, Masks, Sampled
+from kvgrove.engine.draws import Chance, Draw, DrawTable, Edits, Masks, Repetitions, Sampled
 from kvgrove.engine.noise import exponential_noise
+from kvgrove.engine.penalties import Offsets
 from kvgrove.kernels.transfers import Download, upload
 from kvgrove.protocol import Sampling
 
@@ -68,11 +69,40 @@ def _finite(scores: Tensor) -> Tensor:
 
 
 def _biased_and_penalised(logits: Tensor, edits: Edits) -> Tensor:
-    rows, token_ids = upload(edits.places, logits.device)
-    bias, repetition, cost = upload(edits.terms, logits.device)
-    values = logits[rows, token_ids].double() + bias
-    values = torch.where(values > 0, values / repetition, values * repetition) - cost
-    return logits.index_put((rows, token_ids), values.clamp(-_LOGIT_LIMIT, _LOGIT_LIMIT).float())
+    scores = logits.clone(memory_format=torch.contiguous_format)
+    if edits.biases is not None:
+        _add(scores, edits.biases)
+    if edits.repetitions is not None:
+        penalise = penalise_row_by_row if scores.is_cpu else penalise_all_rows
+        penalise(scores, edits.repetitions)
+    if edits.count_penalties is not None:
+        _add(scores, edits.count_penalties)
+    return scores
+
+
+def _add(scores: Tensor, offsets: Offsets) -> None:
+    indices, values = upload(offsets.indices, scores.device), upload(offsets.values, scores.device)
+    scores.view(-1).index_add_(0, indices, values)
+
+
+def penalise_row_by_row(scores: Tensor, repetitions: Repetitions) -> None:
+    """Apply the repetition penalty in place, on a CPU. Only the seen tokens' scores are read."""
+    all_scores = scores.numpy()
+    with np.errstate(over="ignore", invalid="ignore"):
+        for row, bits, penalty in zip(*repetitions, strict=True):
+            row_scores = all_scores[row]
+            token_ids = np.flatnonzero(np.unpackbits(bits, bitorder="little").view(bool))
+            seen = row_scores[token_ids]
+            row_scores[token_ids] = np.where(seen > 0, seen / penalty, seen * penalty)
+
+
+def penalise_all_rows(scores: Tensor, repetitions: Repetitions) -> None:
+    """The same for all rows at once, without a wait for the device."""
+    rows = upload(repetitions.rows, scores.device)
+    is_seen = unpack_bits(upload(repetitions.seen_bits, scores.device))[:, : scores.shape[1]] == 1
+    penalties = torch.where(is_seen, upload(repetitions.penalties, scores.device)[:, None], 1.0)
+    some = scores.index_select(0, rows)
+    scores.index_copy_(0, rows, torch.where(some > 0, some / penalties, some * penalties))
 
 
 def _masked(scores: Tensor, masks: Masks) -> Tensor:
@@ -100,18 +130,18 @@ def _draw_tokens(scores: Tensor, chance: Chance) -> Tensor:
     padded[:, vocab:].zero_()
     weights = padded[:, :vocab]  # probabilities, scaled so that a row's largest is 1
     torch.nan_to_num(scores, -_LOGIT_LIMIT, _LOGIT_LIMIT, -_LOGIT_LIMIT, out=weights)
-    sharpness = upload(chance.sharpness, scores.device)[:, None]
-    weights.sub_(weights.amax(dim=1, keepdim=True)).mul_(sharpness)
+    inverse_temperatures = upload(chance.inverse_temperatures, scores.device)[:, None]
+    weights.sub_(weights.amax(dim=1, keepdim=True)).mul_(inverse_temperatures)
     weights.clamp_(min=_LOWEST_EXPONENT).exp_()
 
     if weights.is_cpu:
-        for row, sampling in chance.cuts.items():
+        for row, sampling in chance.truncated.items():
             values = weights[row].numpy()
             values *= values >= cutoff_by_selection(values, sampling)
-    elif chance.cuts:
-        cut = upload(np.fromiter(chance.cuts, np.int64), scores.device)
+    elif chance.truncated:
+        cut = upload(np.fromiter(chance.truncated, np.int64), scores.device)
         some = weights.index_select(0, cut)
-        cutoffs = cutoffs_by_sorting(some, list(chance.cuts.values()))
+        cutoffs = cutoffs_by_sorting(some, list(chance.truncated.values()))
         weights.index_copy_(0, cut, some.mul_(some >= cutoffs))
     return _race(padded.view(rows, groups, _GROUP_TOKENS), upload(chance.keys, scores.device))
 
