@@ -1,8 +1,12 @@
 """Who loses an entry when a tier is full. An entry here is one page of one byte."""
 
 from collections import Counter
+from random import Random
+
+import pytest
 
 from kvgrove.engine.tiers.entries import Entry, Standing
+from kvgrove.engine.tiers.fair_queue import FairQueue
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove.protocol import TierTerms
 from kvgrove_radix.cache import PrefixCache
@@ -17,7 +21,7 @@ def make_tier(pages, **shares):
 
 def put(tier, tenant_id, pages, kept_until=NOW):
     for page in pages:
-        tier.put(Entry(tenant_id, page, [b"%d" % page], Standing(kept_until)), lambda: None, NOW)
+        tier.put(Entry(tenant_id, page, [b"%d" % page], Standing(kept_until)), lambda: None)
 
 
 def kept(tier, tenant_id):
@@ -41,13 +45,43 @@ def test_the_oldest_goes_first_and_a_prefix_goes_from_its_end():
     assert kept(tier, "a") == [0, 1, 8, 9]
 
 
-def test_leases_outlast_other_traffic_but_not_a_reserve():
-    tier = make_tier(10, reserved=Share(reserved_tokens=30))
+def test_leases_rank_a_tenants_own_entries_and_add_nothing_to_its_share():
+    tier = make_tier(13, reserved=Share(reserved_tokens=31))
+    put(tier, "leased", range(20, 24))
     put(tier, "leased", range(9), NOW + 60)
-    put(tier, "busy", range(50))
-    assert len(kept(tier, "leased")) == 9
     put(tier, "reserved", range(50), NOW - 500)
-    assert [len(kept(tier, each)) for each in ("leased", "busy", "reserved")] == [7, 0, 3]
+    put(tier, "busy", range(50))
+    assert [len(kept(tier, each)) for each in ("busy", "reserved")] == [3, 4 + 3]
+    assert kept(tier, "leased") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_flood_or_lease_takes_an_entry_from_a_tenant_within_its_weighted_share(seed):
+    random = Random(seed)
+    weights = {name: random.choice([1, 3, 100]) for name in "abcd"}
+    tier = make_tier(200, **{name: Share(weight=weight) for name, weight in weights.items()})
+    for first_page in range(0, 4000, 100):
+        before = {name: tier.pages_of(name) for name in weights}
+        pages = range(first_page, first_page + random.randrange(100))
+        put(tier, random.choice("abcd"), pages, NOW + random.choice([-60, 0, 86400]))
+        for name, weight in weights.items():
+            assert tier.pages_of(name) >= min(before[name], 200 * weight // sum(weights.values()))
+    assert tier.report().evicted_tokens > 0
+
+
+def test_reads_and_writes_go_by_weight_and_a_late_tenant_has_saved_up_nothing():
+    queue = FairQueue(PrefixCache(100, 1, Rules(shares={"heavy": Share(weight=3)})).accounts)
+
+    def served(tenant_ids, count):
+        picks = Counter()
+        for _ in range(count):
+            tenant_id = queue.pick(tenant_ids)
+            queue.charge(tenant_id, 3)
+            picks[tenant_id] += 1
+        return picks
+
+    assert served(["light", "heavy"], 40) == {"light": 10, "heavy": 30}
+    assert served(["light", "heavy", "late"], 50) == {"light": 10, "heavy": 30, "late": 10}
 
 
 def test_a_cap_holds_at_once_and_0_keeps_a_tenant_out():

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from kvgrove.cluster.chains import Chains
 from kvgrove.cluster.desk import Desk
-from kvgrove.engine.tiers import disk, restoring
+from kvgrove.engine.tiers import disk, restoring, saving
 from kvgrove.engine.tiers.files import Folder
 from kvgrove.errors import StartError
 from kvgrove.protocol import (
@@ -228,6 +228,31 @@ def test_no_step_waits_for_a_stuck_writer(start, monkeypatch):
     stuck.set()
     assert engine.tier().dropped_tokens > 0
     assert reply.finish.cached_tokens == 192  # from the memory that waits to be written
+
+
+def test_a_flood_that_fills_the_writers_backlog_drops_only_its_own_entries(start, monkeypatch):
+    engine, stuck, write = start(), threading.Event(), Folder.write
+    monkeypatch.setattr(disk, "BACKLOG_BYTES", 36 * engine.engine.tiers.disk.page_bytes)
+    monkeypatch.setattr(Folder, "write", lambda *args: stuck.wait(120) and write(*args))
+    floods = [(prompt(seed, 250), "flood") for seed in range(10, 18)]
+    for tokens, tenant in [*floods[:6], (A, "a"), *floods[6:]]:
+        reply = engine.replies[engine.submit(tokens, tenant, max_tokens=1)]
+        while reply.finish is None:
+            engine.step()
+    stuck.set()
+    assert engine.tier().dropped_tokens > 0
+    assert engine.cached(A) == 192
+
+
+def test_a_flood_of_paths_to_persist_drops_only_its_own(start, monkeypatch):
+    monkeypatch.setattr(saving, "_WAITING_PATHS", 4)
+    engine = start(PERSISTS, kv_cache_tokens=2048)
+    for seed in range(10, 18):
+        engine.submit(prompt(seed, 32), "b", max_tokens=1)
+    engine.submit(A[:40], "a", max_tokens=1)
+    engine.drain()
+    assert engine.tier().dropped_tokens > 0
+    assert engine.restarted().cached(A) == 32
 
 
 @pytest.fixture

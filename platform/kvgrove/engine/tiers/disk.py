@@ -4,7 +4,7 @@ import fcntl
 import logging
 import os
 import shutil
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -19,7 +19,7 @@ from kvgrove.errors import StartError
 from kvgrove.protocol import TierTerms, session_mark
 from kvgrove_radix.accounts import Accounts
 
-# The most KV that waits in memory for the writer.
+# Once this much KV waits in memory for the writer, tenants are held to their shares of it.
 BACKLOG_BYTES = 2**29
 _NO_TERMS = TierTerms()
 _LOCK = "kvgrove.lock"
@@ -41,15 +41,29 @@ class DiskTier(Tier):
         self._stale: set[Entry] = set()  # their standing waits to be written
         self._is_failing = False
         self.backlog_bytes = 0
+        self._backlog_by_tenant: Counter[str] = Counter()
 
     def persists(self, tenant_id: str) -> bool:
         return bool(self._terms_of(tenant_id).key)
 
-    def put(self, entry: Entry, export: Callable[[], None], now: float) -> None:
-        if self.backlog_bytes >= BACKLOG_BYTES:
-            self.counted_pages["dropped"] += len(entry.digests)
+    def may_queue(self, tenant_id: str, limit_bytes: int) -> bool:
+        """Whether a tenant may add to the writer's backlog.
+
+        Up to the limit any may. Up to twice that, those under their weighted share of it may.
+        """
+        if self.backlog_bytes < limit_bytes:
+            return True
+        if self.backlog_bytes >= 2 * limit_bytes:
+            return False
+        total_weight = sum(map(self._weight, {*self._backlog_by_tenant, tenant_id}))
+        share_bytes = limit_bytes * self._weight(tenant_id) / total_weight
+        return self._backlog_by_tenant[tenant_id] < share_bytes
+
+    def put(self, entry: Entry, export: Callable[[], None]) -> None:
+        if self.may_queue(entry.tenant_id, BACKLOG_BYTES):
+            super().put(entry, export)
         else:
-            super().put(entry, export, now)
+            self.counted_pages["dropped"] += len(entry.digests)
 
     def renew(self, entry: Entry, standing: Standing) -> None:
         super().renew(entry, standing)
@@ -91,7 +105,7 @@ class DiskTier(Tier):
         super().advance(now)
         while self._writes and self._writes[0][1].done():
             entry, write = self._writes.popleft()
-            self.backlog_bytes -= self._bytes_of(entry)
+            self._add_to_backlog(entry.tenant_id, -self._bytes_of(entry))
             entry.data = None
             try:
                 write.result()
@@ -113,8 +127,14 @@ class DiskTier(Tier):
         folder, data = self._folder_of(entry.tenant_id), entry.data
         assert data is not None
         entry.name, entry.closes = files.new_name(), self._terms_of(entry.tenant_id).closes
-        self.backlog_bytes += self._bytes_of(entry)
+        self._add_to_backlog(entry.tenant_id, self._bytes_of(entry))
         self._writes.append((entry, self._writer.submit(_write, folder, entry, data)))
+
+    def _add_to_backlog(self, tenant_id: str, size_bytes: int) -> None:
+        self.backlog_bytes += size_bytes
+        self._backlog_by_tenant[tenant_id] += size_bytes
+        if not self._backlog_by_tenant[tenant_id]:
+            del self._backlog_by_tenant[tenant_id]
 
     def _discard(self, entry: Entry) -> None:
         super()._discard(entry)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kvgrove.engine.tiers.disk import BACKLOG_BYTES, DiskTier
 from kvgrove.engine.tiers.entries import Entry, Standing, page_digests
+from kvgrove.engine.tiers.fair_queue import FairQueue
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.node import OPERATOR, Namespace, Node, State
@@ -50,7 +51,9 @@ class Saver:
         self._copier = ThreadPoolExecutor(1, "page-copier")
         # By page of the pool: its digest, and the hash that the tree had for it at the time.
         self._digests: dict[int, tuple[int, bytes]] = {}
-        self.paths: deque[_Path] = deque()
+        self.paths: dict[str, deque[_Path]] = {}  # that wait to be persisted, by tenant id
+        self._path_count = 0
+        self._fair_queue = FairQueue(cache.accounts)
 
     @property
     def now(self) -> float:
@@ -74,24 +77,42 @@ class Saver:
                 break
 
     def write_behind(self, disk: DiskTier, namespace: Namespace, tokens: Tokens) -> None:
-        if len(self.paths) < _WAITING_PATHS:
-            self.paths.append(_Path(namespace, tokens))
-        else:
-            disk.counted_pages["dropped"] += len(tokens) // self._cache.page_tokens
+        """Queue a path. If too many wait, the tenant with the most for its weight loses one."""
+        self.paths.setdefault(namespace.tenant_id, deque()).append(_Path(namespace, tokens))
+        self._path_count += 1
+        if self._path_count > _WAITING_PATHS:
+            share_of = self._cache.accounts.rules.share_of
+            loser = max(self.paths, key=lambda each: len(self.paths[each]) / share_of(each).weight)
+            dropped = self._remove_path(loser, -1)
+            disk.counted_pages["dropped"] += len(dropped.tokens) // self._cache.page_tokens
 
     def work(self, disk: DiskTier) -> bool:
         """Export a little of what waits. Half of the writer's backlog is kept for evictions."""
         budget, has_worked = _ENTRIES_A_STEP, False
-        while self.paths and budget and disk.backlog_bytes < BACKLOG_BYTES // 2:
-            path, has_worked = self.paths[0], True
-            runs = self._missing_on(disk, path) if disk.persists(path.namespace.tenant_id) else []
+        while budget and (
+            ready := [each for each in self.paths if disk.may_queue(each, BACKLOG_BYTES // 2)]
+        ):
+            has_worked = True
+            tenant_id = self._fair_queue.pick(ready)
+            path = self.paths[tenant_id][0]
+            runs = self._missing_on(disk, path) if disk.persists(tenant_id) else []
             for run in runs[:budget]:
                 self._put(disk, run)
+                self._fair_queue.charge(tenant_id, len(run.pages))
                 path.done_pages = run.entry.first_page + len(run.pages)
             if len(runs) <= budget:
-                self.paths.popleft()
+                self._remove_path(tenant_id, 0)
             budget -= min(len(runs), budget)
         return has_worked
+
+    def _remove_path(self, tenant_id: str, index: int) -> _Path:
+        paths = self.paths[tenant_id]
+        path = paths[index]
+        del paths[index]
+        self._path_count -= 1
+        if not paths:
+            del self.paths[tenant_id]
+        return path
 
     def _missing_on(self, tier: Tier, path: _Path) -> list[_Run]:
         """From the prefix's start, so that whatever a crash leaves is of use."""
@@ -143,7 +164,7 @@ class Saver:
                 yield _Run(entry, node.pages[low:high])
 
     def _put(self, tier: Tier, run: _Run) -> bool:
-        tier.put(run.entry, partial(self._fill, run), self.now)
+        tier.put(run.entry, partial(self._fill, run))
         return run.entry.is_listed
 
     def _fill(self, run: _Run) -> None:

@@ -68,10 +68,10 @@ class Tier:
     def pages_of(self, tenant_id: str) -> int:
         return self.shelves[tenant_id].pages if tenant_id in self.shelves else 0
 
-    def put(self, entry: Entry, export: Callable[[], None], now: float) -> None:
+    def put(self, entry: Entry, export: Callable[[], None]) -> None:
         """Keep it, unless it would be the first to go. Only then must `export` set its `data`."""
         self._list(entry)
-        self._trim([entry.tenant_id], now, entry)
+        self._trim([entry.tenant_id], entry)
         if entry.is_listed:
             export()
             self._keep(entry)
@@ -101,7 +101,7 @@ class Tier:
                 for entry in shelf.entries:
                     self._set_deadline(entry)
         self.advance(now)
-        self._trim(list(self.shelves), now)
+        self._trim(list(self.shelves))
 
     def advance(self, now: float) -> None:
         if self._deadlines.earliest <= now:
@@ -122,7 +122,7 @@ class Tier:
     def _discard(self, entry: Entry) -> None:
         entry.data = None
 
-    def _trim(self, tenant_ids: list[str], now: float, newcomer: Entry | None = None) -> None:
+    def _trim(self, tenant_ids: list[str], newcomer: Entry | None = None) -> None:
         def evict(entry: Entry) -> None:
             if entry is newcomer:
                 self._unlist(entry)
@@ -135,19 +135,21 @@ class Tier:
                 while self.pages_of(tenant_id) * self._accounts.page_tokens > terms.max_tokens:
                     evict(self.shelves[tenant_id].oldest())
         while self._used_bytes > self._capacity_bytes:
-            evict(self.shelves[max(self.shelves, key=lambda each: self._debt(each, now))].oldest())
+            evict(self.shelves[max(self.shelves, key=self._borrowed_pages_per_weight)].oldest())
 
-    def _debt(self, tenant_id: str, now: float) -> tuple[bool, bool, float]:
-        """Borrowers lose first, unleased entries before leased ones, then who has most by weight.
+    def _borrowed_pages_per_weight(self, tenant_id: str) -> float:
+        """What a tenant has above its reserve, which is the same fraction as it is of the pool.
 
-        A tenant's reserve is the same fraction of the tier as it is of the pool.
+        The tenant with the most is above its weighted share of a full tier. Leases do not count
+        here: they only decide which of that tenant's entries goes.
         """
-        accounts, shelf = self._accounts, self.shelves[tenant_id]
+        accounts = self._accounts
         floor_pages = self._capacity_bytes // self.page_bytes * accounts.floor_pages(tenant_id)
-        borrowed_pages = shelf.pages - floor_pages // accounts.capacity_pages
-        is_unleased = shelf.oldest().standing.kept_until <= now
-        weight = accounts.rules.share_of(tenant_id).weight
-        return borrowed_pages > 0, is_unleased, borrowed_pages / weight
+        borrowed_pages = self.pages_of(tenant_id) - floor_pages // accounts.capacity_pages
+        return borrowed_pages / self._weight(tenant_id)
+
+    def _weight(self, tenant_id: str) -> float:
+        return self._accounts.rules.share_of(tenant_id).weight
 
     def _list(self, entry: Entry) -> None:
         shelf = self.shelves.setdefault(entry.tenant_id, _Shelf())

@@ -227,7 +227,7 @@ class Tiers(NoTiers):
         found = {disk.find(entry.tenant_id, digest) for digest in entry.digests}
         if all(each and each.standing.joined(entry.standing) == each.standing for each in found):
             return
-        disk.put(replace(entry), lambda: None, self._saver.now)
+        disk.put(replace(entry), lambda: None)
 
     def _note_cause(self, entry: Entry, fate: Fate) -> None:
         """The pool remembers these pages as evicted, which is no longer why they are missed."""
