@@ -15,6 +15,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = files
+        self.newer_files = None  # the names that a later commit lists
         self.requests = 0
         self.downloads = []
         self.gated = False
@@ -27,9 +28,10 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server
         hub.requests += 1
         path = self.path.partition("?")[0]
-        if path == f"/api/models/{REPO}":
-            siblings = [{"rfilename": name} for name in hub.files]
-            self._reply(200, json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode())
+        if path == f"/api/models/{REPO}" and hub.newer_files is not None:
+            self._list("f00d" * 10, hub.newer_files)
+        elif path in (f"/api/models/{REPO}", f"/api/models/{REPO}/revision/{COMMIT}"):
+            self._list(COMMIT, hub.files)
         elif not path.startswith(f"/{REPO}/resolve/"):
             self._reply(401, b"", error="RepoNotFound")
         elif hub.gated:
@@ -41,6 +43,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(200, hub.files[name], stall=name == hub.stalled_file)
 
     do_HEAD = do_GET
+
+    def _list(self, commit, names):
+        siblings = [{"rfilename": name} for name in names]
+        self._reply(200, json.dumps({"id": REPO, "sha": commit, "siblings": siblings}).encode())
 
     def _reply(self, status, body, error=None, stall=False):
         self.send_response(status)

@@ -2,7 +2,7 @@ import json
 import socket
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from kvgrove.errors import StartError
 from kvgrove.hub import fetch_config, locate_model
@@ -16,6 +16,7 @@ NEEDED = {
     "tokenizer.json": b'{"model": {}}',
     "tokenizer_config.json": b"{}",
     "chat_template.jinja": b"{{ messages }}",
+    "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
     INDEX: json.dumps({"weight_map": {"a": SHARDS[0], "b": SHARDS[1], "c": SHARDS[1]}}).encode(),
     **{name: name.encode() * 100 for name in SHARDS},
 }
@@ -53,7 +54,15 @@ def hub(tmp_path, monkeypatch):
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def cache_json_and_weights(hub):
+    for name in NEEDED:
+        if not name.endswith(".jinja"):
+            hf_hub_download(REPO, name)
+    hub.downloads.clear()
 
 
 def test_only_what_serving_needs_is_downloaded_and_the_config_first(hub):
@@ -87,6 +96,47 @@ def test_an_interrupted_download_fetches_only_the_rest_and_tidies_up(hub, missin
     assert contents(locate_model(REPO)) == NEEDED
     assert hub.downloads == [missing]
     assert not part.exists()
+
+
+@pytest.mark.parametrize("newer_files", [None, ["config.json"]])
+def test_a_cache_of_only_json_and_weights_is_completed_once(hub, newer_files):
+    cache_json_and_weights(hub)
+    hub.newer_files = newer_files
+    assert contents(locate_model(REPO)) == NEEDED
+    assert hub.downloads == [name for name in NEEDED if name.endswith(".jinja")]
+    hub.requests = 0
+    locate_model(REPO)
+    assert hub.requests == 0
+
+
+def test_a_cached_copy_that_cannot_be_completed_is_served_with_a_message(hub, monkeypatch, capsys):
+    cache_json_and_weights(hub)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert (locate_model(REPO) / SHARDS[0]).is_file()
+    assert "chat_template.jinja" in capsys.readouterr().err
+
+
+def test_every_start_tells_of_an_adapter_beside_a_model(hub, capsys):
+    folder = locate_model(REPO)
+    assert "adapter" not in capsys.readouterr().err.replace(str(folder.parent.parent), "")
+    (folder / "adapter_model.safetensors").touch()
+    locate_model(str(folder))
+    assert "holds an adapter (adapter_model.safetensors)" in capsys.readouterr().err
+
+
+def test_an_adapter_on_the_hub_is_told_of_from_the_cache_too(hub, capsys):
+    hub.files["adapter_config.json"] = b"{}"
+    for _ in range(2):
+        locate_model(REPO)
+        assert "holds an adapter (adapter_config.json)" in capsys.readouterr().err
+
+
+def test_an_adapter_without_a_base_model_is_refused(hub, tmp_path):
+    hub.files = {"adapter_config.json": b"{}"}
+    (tmp_path / "adapter_config.json").touch()
+    for model in (REPO, str(tmp_path)):
+        with pytest.raises(StartError, match="an adapter and no base model"):
+            locate_model(model)
 
 
 def test_a_download_shows_progress_in_a_log(hub, capsys, monkeypatch):

@@ -52,6 +52,15 @@ def test_one_bit_of_any_loaded_file_changes_the_hash(folder):
     assert len(set(hashes)) == len(hashes)
 
 
+def test_the_template_for_tools_counts(folder):
+    hashes = [hash_of(folder)]
+    (folder / "additional_chat_templates").mkdir()
+    for source in ("one", "two"):
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(source)
+        hashes.append(hash_of(folder))
+    assert len(set(hashes)) == 3
+
+
 def test_a_large_file_counts_on_both_sides_of_a_pieces_edge(folder):
     edge = 64 << 20
     os.truncate(folder / SHARDS[0], edge + 2)

@@ -9,7 +9,15 @@ from kvgrove.api.cache_hints import Breakpoint, CacheControl, PromptCacheOptions
 from kvgrove.api.images import image_text
 from kvgrove.api.openai_tools import allowed_choice, asks_for_json, require_function
 from kvgrove.intake.refusal import invalid, shown
-from kvgrove.prompts.conversation import JsonFormat, Message, Role, Tool, ToolCall, ToolChoice
+from kvgrove.prompts.conversation import (
+    JsonFormat,
+    Message,
+    Role,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    join_blocks,
+)
 from kvgrove_tenants.terms import Terms
 
 _ROLES: dict[str, Role] = {
@@ -22,6 +30,7 @@ _ROLES: dict[str, Role] = {
 }
 # The legacy `function_call` has no id, and templates want one that its response repeats.
 _LEGACY_CALL_ID = "function0"
+_IMAGE_TYPES = ("image_url", "image", "input_image")
 
 
 class Part(Struct, gc=False):
@@ -111,9 +120,8 @@ def read_message(
         raise invalid(f"{path}.tool_call_id", "is required in a message with the role `tool`")
     content = message.content
     parts = [Part("text", content)] if isinstance(content, str) else content or []
-    # Nothing goes between parts, so where a client splits its text never changes the tokens.
-    text = "".join(_text(part, f"{path}.content[{at}]", terms) for at, part in enumerate(parts))
-    thinking = "".join(part.thinking or "" for part in parts)
+    texts = [_text(part, f"{path}.content[{at}]", terms) for at, part in enumerate(parts)]
+    thinking = join_blocks(part.thinking or "" for part in parts)
     leases = [message.cache_control.seconds] if message.cache_control else []
     for part in parts:
         if part.cache_control:
@@ -122,17 +130,18 @@ def read_message(
             leases.append(part.prompt_cache_breakpoint.seconds(cache_options))
     return Message(
         _ROLES[message.role],
-        text or message.refusal or "",
+        join_blocks(texts) or message.refusal or "",
         tool_calls=_calls(message, path),
         tool_call_id=_LEGACY_CALL_ID if message.role == "function" else message.tool_call_id or "",
         name=message.name or "",
         reasoning=message.reasoning or message.reasoning_content or thinking,
         lease_seconds=longest(leases),
+        dropped_images=sum(part.type in _IMAGE_TYPES for part in parts),
     )
 
 
 def _text(part: Part, path: str, terms: Terms) -> str:
-    if part.type in ("image_url", "image", "input_image"):
+    if part.type in _IMAGE_TYPES:
         return image_text(path, part.type, terms)
     if part.type == "thinking":
         return ""

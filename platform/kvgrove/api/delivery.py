@@ -155,6 +155,8 @@ class Exchange:
         told = rate_headers(account.rates, for_anthropic=self._for_anthropic)
         if account.record.max_tokens_clamped_to is not None:
             told["x-max-tokens-clamped-to"] = str(account.record.max_tokens_clamped_to)
+        if account.record.dropped_images:
+            told["x-dropped-images"] = str(account.record.dropped_images)
         headers = [(name.encode(), value.encode()) for name, value in told.items()]
         if reply.streamed:
             stream = _EventStream(generation, self._send, self.gateway.limits, keep_alive)

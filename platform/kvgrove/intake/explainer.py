@@ -39,7 +39,7 @@ class Comparison(NamedTuple):
 
 
 class Explainer:
-    """A `Watcher` that completes each record's `cache`."""
+    """A `Watcher` that completes each record's `cache`, and notes how its prompt was rewritten."""
 
     def __init__(
         self,
@@ -108,11 +108,14 @@ class _RequestWatch:
         self._memory, self._tenant_id = memory, caller.tenant_id
         self._choices = prepared.choices_per_prompt
         self._canonical = any(prompt.rendered.canonical for prompt in prepared.prompts)
+        chats = [prompt.conversation for prompt in prepared.prompts if prompt.conversation]
+        self._dropped_images = sum(each.dropped_images for chat in chats for each in chat.messages)
         self._prompts = [_Prompt(memory, caller, p) for p in prepared.prompts[:_EXPLAINED_PROMPTS]]
 
     def admitted(self, record: RequestRecord) -> None:
         self._record = record
         record.canonical_tools = self._canonical
+        record.dropped_images = self._dropped_images
         self._memory.tenant_ids.add(self._tenant_id)
         for prompt in self._prompts:
             prompt.remember(record.id)

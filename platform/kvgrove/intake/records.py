@@ -68,6 +68,7 @@ class RequestRecord(Struct, kw_only=True):
     max_tokens_clamped_to: int | None = None
     cut_by_budget: bool = False
     canonical_tools: bool = False  # that setting rewrote the prompt
+    dropped_images: int = 0  # those that `on_image = placeholder` replaced with a sentence
     timings: Timings | None = None
     cache: CacheUse | None = None
 

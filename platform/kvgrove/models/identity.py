@@ -25,6 +25,7 @@ OPTIONAL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 )
 
 # Threads share out pieces, so one large file hashes as fast as many. Clients pin the hash, so
@@ -100,7 +101,7 @@ class CheckpointHash:
 
 def _stamps(folder: Path) -> dict[str, tuple[int, int, int]]:
     present = {file.name for file in folder.iterdir() if file.is_file()}
-    names = [name for name in (CONFIG, TOKENIZER, *OPTIONAL_FILES) if name in present]
+    names = [name for name in (CONFIG, TOKENIZER, *OPTIONAL_FILES) if (folder / name).is_file()]
     if WEIGHTS not in present:
         names.append(WEIGHT_INDEX)
     found = {name: (folder / name).stat() for name in (*names, *weight_files(folder, present))}

@@ -1,5 +1,6 @@
 """A chat as every dialect hands it over, and as it comes back rendered."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -22,6 +23,7 @@ class Message(Struct, frozen=True):
     reasoning: str = ""
     lease_seconds: float | None = None  # protects the prompt up to this message's end
     source: str = ""  # the client's name for it, if that is not `messages[its index]`
+    dropped_images: int = 0  # how many images a placeholder in `content` stands for
 
 
 class Tool(Struct, frozen=True):
@@ -42,6 +44,7 @@ class ToolChoice(Struct, frozen=True):
 
 class JsonFormat(Struct, frozen=True):
     schema: dict[str, Any] | None = None  # None is any object
+    strict: bool = False  # a schema that cannot be enforced exactly is refused
 
 
 class Conversation(Struct, frozen=True):
@@ -66,3 +69,16 @@ class Rendered(Struct, frozen=True):
     token_ids: list[int]
     spans: list[Span] = []  # in the prompt's order; one that cannot be located is left out
     canonical: bool = False  # `canonical_tools` rewrote something
+
+
+def join_blocks(texts: Iterable[str]) -> str:
+    """The text blocks of one message as one text, in which `12` and `34` stay two values.
+
+    A newline goes between two blocks, unless whitespace already separates them.
+    """
+    pieces: list[str] = []
+    for text in filter(None, texts):
+        if pieces and not pieces[-1][-1].isspace() and not text[0].isspace():
+            pieces.append("\n")
+        pieces.append(text)
+    return "".join(pieces)

@@ -97,7 +97,7 @@ def test_an_inputs_numbers_are_kept_as_written():
 
 def test_turns_of_one_role_in_a_row_are_one_turn():
     turns = [user(text("a"), text("b")), user(text("c")), assistant(text("d")), assistant(use())]
-    assert said(messages=turns) == [("user", "ab\n\nc"), ("assistant", "d")]
+    assert said(messages=turns) == [("user", "a\nb\n\nc"), ("assistant", "d")]
 
 
 def test_a_system_message_may_last_until_the_next_user_turn():

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 import msgspec
+from msgspec.structs import replace
 
 from kvgrove.api.body import not_supported
 from kvgrove.api.cache_hints import longest
@@ -11,7 +12,7 @@ from kvgrove.api.images import image_text
 from kvgrove.api.messages import signatures
 from kvgrove.api.messages.body import Block, Turn
 from kvgrove.intake.refusal import invalid, shown
-from kvgrove.prompts.conversation import Message, ToolCall
+from kvgrove.prompts.conversation import Message, Role, ToolCall, join_blocks
 from kvgrove_tenants.terms import Terms
 
 # Claude Code opens its system prompt with this line, and it differs in every request.
@@ -46,26 +47,31 @@ def neutral_messages(system: str | list[Block], turns: list[Turn], terms: Terms)
 
 
 class _Draft:
-    """One message, from the turns in a row that have its role.
-
-    Nothing goes between blocks, so where a client splits its text never changes the tokens.
-    """
+    """One message, from the turns in a row that have its role."""
 
     def __init__(self) -> None:
-        self.source = ""
-        self.lease_seconds: float | None = None
+        self._source = ""
+        self._lease_seconds: float | None = None
+        self._dropped_images = 0
         self._texts: dict[str, list[str]] = {}  # by turn
 
     def add(self, source: str, block: Block, text: str = "") -> None:
-        self.source = self.source or source
+        self._source = self._source or source
         if block.cache_control:
-            self.lease_seconds = longest([self.lease_seconds, block.cache_control.seconds])
+            self._lease_seconds = longest([self._lease_seconds, block.cache_control.seconds])
+        if block.type == "image":
+            self._dropped_images += 1
         if text:
             self._texts.setdefault(source, []).append(text)
 
-    @property
-    def text(self) -> str:
-        return _BETWEEN_TURNS.join(map("".join, self._texts.values()))
+    def message(self, role: Role) -> Message:
+        return Message(
+            role,
+            _BETWEEN_TURNS.join(map(join_blocks, self._texts.values())),
+            lease_seconds=self._lease_seconds,
+            source=self._source,
+            dropped_images=self._dropped_images,
+        )
 
 
 def _system(
@@ -77,8 +83,9 @@ def _system(
         draft.add(
             source, block, text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text
         )
-    if text := draft.text:
-        yield Message("system", text, lease_seconds=draft.lease_seconds, source=source)
+    message = draft.message("system")
+    if message.content:
+        yield message
 
 
 def _user(run: Iterable[tuple[str, Turn]], terms: Terms) -> list[Message]:
@@ -90,9 +97,10 @@ def _user(run: Iterable[tuple[str, Turn]], terms: Terms) -> list[Message]:
                 results.append(_result(block, source, at, terms))
             else:
                 draft.add(source, block, _text(block, at, terms))
-    if not (text := draft.text) and results:
+    message = draft.message("user")
+    if results and not message.content:
         return results
-    return [*results, Message("user", text, lease_seconds=draft.lease_seconds, source=draft.source)]
+    return [*results, message]
 
 
 def _result(block: Block, source: str, path: str, terms: Terms) -> Message:
@@ -105,13 +113,8 @@ def _result(block: Block, source: str, path: str, terms: Terms) -> Message:
     draft.add(source, block, "Error: " if block.is_error or block.status == "failed" else "")
     for at, part in _blocks(block.content, f"{path}.content"):
         draft.add(source, part, _text(part, at, terms))
-    return Message(
-        "tool",
-        draft.text,
-        tool_call_id=_required(block.tool_use_id, f"{path}.tool_use_id"),
-        lease_seconds=draft.lease_seconds,
-        source=source,
-    )
+    call_id = _required(block.tool_use_id, f"{path}.tool_use_id")
+    return replace(draft.message("tool"), tool_call_id=call_id)
 
 
 def _assistant(run: Iterable[tuple[str, Turn]], terms: Terms) -> Message:
@@ -126,14 +129,8 @@ def _assistant(run: Iterable[tuple[str, Turn]], terms: Terms) -> Message:
             elif block.type != "redacted_thinking":  # which only Anthropic can read
                 text = _text(block, at, terms)
             draft.add(source, block, text)
-    return Message(
-        "assistant",
-        draft.text,
-        tool_calls=tuple(calls),
-        reasoning="".join(thoughts),
-        lease_seconds=draft.lease_seconds,
-        source=draft.source,
-    )
+    message = draft.message("assistant")
+    return replace(message, tool_calls=tuple(calls), reasoning=join_blocks(thoughts))
 
 
 def _call(block: Block, path: str) -> ToolCall:

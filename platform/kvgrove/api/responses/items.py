@@ -21,6 +21,7 @@ class ContentPart(Struct, gc=False, omit_defaults=True):
     text: str | None = None
     refusal: str | None = None
     prompt_cache_breakpoint: Breakpoint | None = None
+    dropped_image: bool = False  # `text` is the placeholder for an image
 
 
 class _Item(Struct, kw_only=True, gc=False, omit_defaults=True):
@@ -79,7 +80,8 @@ def read_item(given: dict[str, Any], path: str, terms: Terms) -> Item | Referenc
 
 
 def _make_text(part: ContentPart, path: str, terms: Terms) -> None:
-    if part.type == "input_image":
+    part.dropped_image = part.type == "input_image"
+    if part.dropped_image:
         part.text, part.type = image_text(path, part.type, terms), "input_text"
     elif part.type == "refusal":
         part.text, part.refusal, part.type = part.refusal or "", None, "output_text"
@@ -91,11 +93,6 @@ def _make_text(part: ContentPart, path: str, terms: Terms) -> None:
 
 def parts_of(content: str | list[ContentPart] | None) -> list[ContentPart]:
     return [ContentPart("input_text", content)] if isinstance(content, str) else content or []
-
-
-def text_of(content: str | list[ContentPart] | None) -> str:
-    """Nothing goes between parts, so where a client splits its text never changes the tokens."""
-    return "".join(part.text or "" for part in parts_of(content))
 
 
 def identify(items: list[Item]) -> None:

@@ -12,10 +12,9 @@ from kvgrove.api.responses.items import (
     MessageItem,
     ReasoningItem,
     parts_of,
-    text_of,
 )
 from kvgrove.intake.refusal import invalid, shown
-from kvgrove.prompts.conversation import Message, Role, ToolCall
+from kvgrove.prompts.conversation import Message, Role, ToolCall, join_blocks
 
 
 @dataclass(slots=True)
@@ -37,12 +36,13 @@ class _Turn:
         breakpoints = (part.prompt_cache_breakpoint for part in self.parts)
         return Message(
             self.role,
-            text_of(self.parts),
+            join_blocks(part.text or "" for part in self.parts),
             tool_calls=tuple(self.calls),
             tool_call_id=self.call_id,
-            reasoning=text_of(self.thoughts),
+            reasoning=join_blocks(part.text or "" for part in self.thoughts),
             lease_seconds=longest(each.seconds(cache_options) for each in breakpoints if each),
             source=self.source,
+            dropped_images=sum(part.dropped_image for part in self.parts),
         )
 
 
