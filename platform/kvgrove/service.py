@@ -35,6 +35,7 @@ from kvgrove_tenants.dialects.sqlite import SQLite
 from kvgrove_tenants.erasure import erasing
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.master_key import check_form, unlock
+from kvgrove_tenants.peers.group import PeerGroup
 from kvgrove_tenants.responses.store import ResponseStore
 from kvgrove_tenants.responses.sweeping import sweeping
 from kvgrove_tenants.store import TenantStore
@@ -102,6 +103,7 @@ class Service:
         check_form(self._secrets.master_key, settings.master_key_file)
         database = await Database.connect(settings.database_url or SQLite(settings.database_file))
         opened.push_async_callback(database.close)
+        print(f"Opening the database {database.location}")
         had_key = self._secrets.master_key or settings.master_key_file.exists()
         vault = await unlock(database, self._secrets.master_key, settings.master_key_file)
         if not had_key:
@@ -110,6 +112,8 @@ class Service:
                 "server starts on this database without it."
             )
         store = TenantStore(database, vault)
+        peers = PeerGroup(database, vault.operator_key("gateway calls"))
+        await opened.enter_async_context(peers.running())
         authenticator = Authenticator(store, self._secrets.admin_key)
         spill_path = settings.database_file.with_name("unwritten-usage.jsonl")
         ledger = Ledger(database, spill_path, tenant_exists=authenticator.directory.has_tenant)
@@ -119,9 +123,9 @@ class Service:
         opened.push_async_callback(authenticator.close)
         await opened.enter_async_context(sweeping(ResponseStore(database), authenticator.directory))
         await opened.enter_async_context(erasing(database, store.tenants.deleted))
-        gateway = Gateway(store, authenticator, ledger, settings)
+        gateway = Gateway(store, authenticator, ledger, settings, peers=peers)
         gateway.warmups = Warmups(gateway, partial(read_chat, gateway.limits), scripts)
-        await opened.enter_async_context(gateway.peers.running())
+        await opened.enter_async_context(gateway.gossip.running())
         return gateway
 
     async def _serve(self, gateway: Gateway) -> None:
@@ -151,7 +155,7 @@ class Service:
     async def _warm(self, gateway: Gateway, fleet: Fleet) -> None:
         await fleet.ready()
         await gateway.warmups.start(print)
-        await gateway.peers.meet()
+        await gateway.gossip.meet()
         # A slow worker is shown as it last answered, which must not be from before its warmup.
         await asyncio.gather(*(each.tally.refresh(each.connected) for each in fleet.replicas))
 

@@ -118,7 +118,7 @@ _TOKENS = Kind(
 _GIBIBYTES = _number("a number of GiB from 0 to 1048576", 0, 2**20)
 _DATABASE_URL = Kind(
     "URL",
-    "a URL like postgresql://user:password@host/name or sqlite:///path/to/kvgrove.db",
+    "a URL like postgresql://user:password@host/name or sqlite:////path/to/kvgrove.db",
     lambda text: _matching(r"[\w+]+://[^\x00-\x1f]*", text)[0],
     secret=True,
 )

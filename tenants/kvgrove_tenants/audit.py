@@ -13,6 +13,7 @@ from kvgrove_tenants.callers import Admin
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.own_values import dumped, loaded
 from kvgrove_tenants.paging import Page, PageQuery, page_of
+from kvgrove_tenants.peers.changes import AUDIT, publish
 from kvgrove_tenants.tables import MAX_NAME_CHARS, AuditRow
 
 # As an entry's subject, it has gateways read all rows again. It is no row's id.
@@ -70,6 +71,7 @@ class AuditLog:
     async def change(self, admin: Admin) -> AsyncIterator[Change]:
         async with self.database.writing() as session:
             yield Change(session, admin, int(self.clock()))
+            await publish(session, AUDIT)
         for follow in self.followers:
             await follow()
 

@@ -1,18 +1,19 @@
 """Connections and transactions, alike on SQLite and PostgreSQL."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from typing import Literal, Self
 
+import psycopg
 from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 
 from kvgrove_migrations import schema
 from kvgrove_tenants.dialects import Location, locate
-from kvgrove_tenants.dialects.postgresql import DRIVER_ERRORS
 from kvgrove_tenants.errors import StoreError
+from kvgrove_tenants.peers.changes import ChangeFeed, has_published
 from kvgrove_tenants.tables import Row
 
 # The longest wait for a connection, a lock or PostgreSQL's answer to one statement.
@@ -20,13 +21,14 @@ TIMEOUT_SECONDS = 10.0
 # The same during a migration, which may rebuild a large table or wait for another start's.
 _MIGRATION_SECONDS = 3600.0
 
-_FAILURES: tuple[type[Exception], ...] = (SQLAlchemyError, OSError, *DRIVER_ERRORS)
+_FAILURES = (SQLAlchemyError, OSError, psycopg.Error)
 
 
 class Database:
     def __init__(self, location: Location, held: ExitStack, timeout_seconds: float) -> None:
         self.location = location  # as text, it has no password
         self.dialect: Literal["sqlite", "postgresql"] = location.dialect
+        self.changes = ChangeFeed(self.reading, self._notifications)
         self._held = held
         self._engine = location.engine(timeout_seconds)
         self._reader = location.for_reading(self._engine)
@@ -57,6 +59,7 @@ class Database:
 
     async def close(self) -> None:
         with self._held:
+            await self.changes.close()
             await self._engine.dispose()
 
     @asynccontextmanager
@@ -78,7 +81,7 @@ class Database:
                 async with self._transaction(self._writer, "write") as session:
                     yield session
             except StoreError as error:
-                if isinstance(error.__cause__, TimeoutError | OperationalError):
+                if isinstance(error.__cause__, OperationalError):
                     self._last_outage = error
                 raise
 
@@ -119,6 +122,14 @@ class Database:
             async with AsyncSession(engine) as session, session.begin():
                 await (await session.connection()).run_sync(self.location.exclude_writers)
                 yield session
+        if has_published(session):
+            self.location.notify()
+
+    async def _notifications(self) -> AsyncGenerator[None, None]:
+        with self._explaining("listen to"):
+            async with aclosing(self.location.notifications()) as notifications:
+                async for _ in notifications:
+                    yield
 
     @contextmanager
     def _explaining(self, action: str) -> Iterator[None]:
@@ -126,8 +137,6 @@ class Database:
             yield
         except _FAILURES as error:
             cause = str(error.orig if isinstance(error, DBAPIError) else error)
-            if isinstance(error, TimeoutError):
-                cause = "it did not answer in time"
             # PostgreSQL's later lines quote the values of rows.
             cause = cause.partition("\n")[0].rstrip(".")
             raise StoreError(f"Cannot {action} the database {self.location}: {cause}.") from error

@@ -14,24 +14,20 @@ from kvgrove.intake.standing import Standing
 from kvgrove.intake.ticket import Ticket
 from kvgrove.settings import Settings
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
+from kvgrove_tenants.database import Database
 from kvgrove_tenants.store import TenantStore
+from kvgrove_tenants.usage.ledger import Ledger
 from kvgrove_tenants.vault import Vault
 from tests.cluster.in_process import A, site
-from tests.tenants.usage.entries import opened
 
 
 async def gateway_on(stack, url):
-    ledger = await stack.enter_async_context(opened(url))
-    store = TenantStore(ledger.database, Vault(bytes(32)))
-    return Gateway(store, Authenticator(store, None), ledger, Settings())
-
-
-async def answered(asking, *gateways):
-    task = asyncio.ensure_future(asking)
-    while not task.done():
-        for gateway in gateways:
-            await gateway.peers.exchange()
-    return task.result()
+    database = await Database.open(url)
+    stack.push_async_callback(database.close)
+    store = TenantStore(database, Vault(bytes(32)))
+    gateway = Gateway(store, Authenticator(store, None), Ledger(database), Settings())
+    await stack.enter_async_context(gateway.peers.running())
+    return gateway
 
 
 def test_another_gateway_finds_lists_and_cancels_a_request(postgres):
@@ -40,11 +36,7 @@ def test_another_gateway_finds_lists_and_cancels_a_request(postgres):
             url = postgres.new_database()
             owner, other = await gateway_on(stack, url), await gateway_on(stack, url)
 
-            def ask(call, *words):
-                return answered(call(*words), owner, other)
-
-            while not (owner.peers.others and other.peers.others):
-                await ask(asyncio.sleep, 0)
+            assert other.peers.roster.others == {owner.peers.id}
             tenant = await owner.store.tenants.create(SUPPLIED_ADMIN, "acme", {})
             await owner.authenticator.directory.catch_up()
             standing = Standing(owner.authenticator.directory, tenant.api_key)
@@ -54,14 +46,14 @@ def test_another_gateway_finds_lists_and_cancels_a_request(postgres):
             owner.records.add(tenant.id, record)
 
             there = other.everywhere
-            assert await ask(there.record, tenant.id, "done") == record
-            assert await ask(there.record, "another tenant", "done") is None
-            assert [each.tenant for each in (await ask(there.open_requests)).data] == ["acme"]
-            assert (await ask(there.open_request, "open")).stage == "reading"
-            await ask(there.cancel, "open")
+            assert await there.record(tenant.id, "done") == record
+            assert await there.record("another tenant", "done") is None
+            assert [each.tenant for each in (await there.open_requests()).data] == ["acme"]
+            assert (await there.open_request("open")).stage == "reading"
+            await there.cancel("open")
             with pytest.raises(Refusal, match="operator cancelled"):
                 ticket.raise_if_aborted()
-            assert await ask(there.open_request, "open") is None
+            assert await there.open_request("open") is None
 
     asyncio.run(scenario())
 
@@ -76,7 +68,7 @@ def test_a_session_on_another_gateways_worker_is_closed_by_its_tenant_alone(tiny
         ):
             acme, rival = await owner.tenant("acme"), await owner.tenant("rival")
             await owner.complete(acme, A, "talk")
-            while not (owner.gateway.peers.others and other.gateway.peers.others):
+            while not (owner.gateway.peers.roster.others and other.gateway.peers.roster.others):
                 await asyncio.sleep(0.05)
 
             await other.call("DELETE", "/v1/sessions/talk", tenant=rival, status=404)

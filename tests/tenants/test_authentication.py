@@ -42,8 +42,8 @@ async def cause_of(check):
     return refusal.value.cause
 
 
-async def next_poll(auth):
-    """A key that nobody has is refused only after a whole poll."""
+async def next_refresh(auth):
+    """A key that nobody has is refused only after a whole refresh."""
     while await cause_of(auth.tenant(keys.new_tenant_key())) != Cause.INVALID_KEY:
         await asyncio.sleep(0.05)
 
@@ -60,12 +60,12 @@ def test_another_gateway_follows_every_kind_of_change(run, start_gateway, databa
 
     run(store.plans.update(ROOT, "free", {"requests_per_minute": 2}))
     run(store.admin_keys.revoke(ROOT, "viewer"))
-    run(next_poll(other))
+    run(next_refresh(other))
     assert at_once(other.tenant(tenant.api_key)).terms.requests_per_minute == 2
     assert run(cause_of(other.admin(admin_key, "read"))) == Cause.INVALID_KEY
 
     run(store.tenants.delete(ROOT, "acme"))
-    run(next_poll(other))
+    run(next_refresh(other))
     assert run(cause_of(other.tenant(tenant.api_key))) == Cause.INVALID_KEY
     assert deleted == [tenant.id]
 
@@ -123,7 +123,8 @@ def test_work_does_not_grow_with_tenants_or_wrong_keys(run, start_gateway, datab
         assert all("FROM audit" in statement for statement in seen)
         run(store.tenants.update(ROOT, ids[0], {"suspended": True}))
         unfiltered = [each for each in seen if "FROM" in each and "WHERE" not in each]
-        assert all("FROM cache_versions" in each and "LIMIT" in each for each in unfiltered)
+        small = ("FROM cache_versions", "FROM topics")
+        assert all("LIMIT" in each and any(table in each for table in small) for each in unfiltered)
     assert at_once(auth.tenant(ids[0])).terms.suspended
 
 
@@ -145,6 +146,8 @@ def test_known_keys_outlast_an_outage_for_the_stated_time(
         with pytest.raises(StoreError):
             run(store.tenants.create(ROOT, "lost", {}))
         assert run(cause_of(auth.tenant(keys.new_tenant_key()))) == Cause.STORE_FAILED
+        while auth.failing_since is None:
+            run(asyncio.sleep(0.05))
         assert run(cause_of(auth.tenant("wrong"))) == Cause.INVALID_KEY
         clock.now += OUTAGE_GRACE_SECONDS
         assert at_once(auth.tenant(tenant.api_key)).tenant_id == tenant.id
@@ -153,7 +156,7 @@ def test_known_keys_outlast_an_outage_for_the_stated_time(
         assert run(cause_of(auth.tenant(tenant.api_key))) == Cause.STORE_FAILED
         assert at_once(auth.admin("supplied", "operate")) == ROOT
 
-    run(next_poll(auth))
+    run(next_refresh(auth))
     assert at_once(auth.tenant(tenant.api_key)).tenant_id == tenant.id
     later = run(start_gateway(url)[0].tenants.create(ROOT, "lost", {}))
     assert run(auth.tenant(later.api_key)).tenant_name == "lost"

@@ -1,23 +1,28 @@
-"""Says who holds a key, from memory. One background poll is all that it asks of the database."""
+"""Says who holds a key, from memory. The database tells it when keys have changed."""
 
 import asyncio
 import hmac
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 from kvgrove.intake.refusal import Cause, Refusal
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
+from kvgrove_tenants.background import repeating
 from kvgrove_tenants.callers import Admin, AdminScope, Caller
 from kvgrove_tenants.directory import Directory, TenantSecret
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.keys import digest, is_well_formed
+from kvgrove_tenants.peers.changes import AUDIT, AVAILABILITY
 from kvgrove_tenants.store import TenantStore
 
-# How long known keys keep working after the database last answered.
+logger = logging.getLogger(__name__)
+
+# How long known keys keep working after the database has stopped answering.
 OUTAGE_GRACE_SECONDS = 3600
-_POLL_SECONDS = 0.25
+# The least time between two refreshes, and so the most queries that wrong keys can cause.
+_REFRESH_PAUSE_SECONDS = 0.1
 _UNKNOWN_KEY_WAIT_SECONDS = 2.0
 
 
@@ -35,24 +40,26 @@ class Authenticator:
         self._store = store
         self._admin_digest = digest(admin_key.strip()) if admin_key else ""
         self._clock = clock
-        self._current_at = clock()
-        self._failing = False
-        self._next_poll = asyncio.Event()  # set when a poll that has not yet begun is over
-        self._polling: asyncio.Task[None] | None = None
+        self.failing_since: float | None = None  # when the database's outage was noticed
+        self._refresh_wanted = asyncio.Event()
+        self._next_refresh = asyncio.Event()  # set when a refresh that has not yet begun is over
+        self._running = AsyncExitStack()
 
     async def start(self) -> None:
         """Load every key, or raise `StoreError`."""
+        changes = self._store.database.changes
+        changes.subscribe(AUDIT, self._want_refresh)
+        changes.subscribe(AVAILABILITY, self._want_refresh)
+        self._running.push_async_callback(changes.unsubscribe, self._want_refresh)
         await self.directory.catch_up()
-        self._current_at = self._clock()
+        await changes.start()
         self._store.log.followers.append(self._catch_up)
-        self._polling = asyncio.create_task(self._poll())
+        self._running.callback(self._store.log.followers.remove, self._catch_up)
+        refreshing = repeating(self._refresh, lambda: asyncio.sleep(_REFRESH_PAUSE_SECONDS))
+        await self._running.enter_async_context(refreshing)
 
     async def close(self) -> None:
-        if polling := self._polling:
-            self._polling = None
-            self._store.log.followers.remove(self._catch_up)
-            polling.cancel()
-            await asyncio.wait([polling])
+        await self._running.aclose()
 
     async def tenant(self, key: str | None) -> Caller:
         """A suspended tenant is returned too: some routes stay open to it."""
@@ -88,11 +95,12 @@ class Authenticator:
             return SUPPLIED_ADMIN
         holder = self.directory.holder(key_digest)
         if holder is None and is_well_formed(key):
-            await self._wait_for_news()
+            await self._wait_for_refresh()
             holder = self.directory.holder(key_digest)
         if holder is None:
             raise Refusal(Cause.INVALID_KEY, "The API key is not valid.")
-        if self._clock() - self._current_at > OUTAGE_GRACE_SECONDS:
+        failing_since = self.failing_since
+        if failing_since is not None and self._clock() - failing_since > OUTAGE_GRACE_SECONDS:
             raise _cannot_check()
         expires_at = holder.expires_at if isinstance(holder, TenantSecret) else None
         if expires_at is not None and expires_at <= self._store.clock():
@@ -100,41 +108,44 @@ class Authenticator:
             raise Refusal(Cause.INVALID_KEY, f"The API key expired at {when} UTC.")
         return holder
 
-    async def _wait_for_news(self) -> None:
-        """Another gateway may just have made the key. Waiting for the poll costs no query."""
-        if not self._failing:
+    async def _wait_for_refresh(self) -> None:
+        """Another gateway may just have made the key. All who wait share one query."""
+        if self.failing_since is None:
+            self._refresh_wanted.set()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_UNKNOWN_KEY_WAIT_SECONDS):
-                    await self._next_poll.wait()
-                if not self._failing:
+                    await self._next_refresh.wait()
+                if self.failing_since is None:
                     return
         raise _cannot_check()
 
-    async def _poll(self) -> None:
-        # The test is for a cancellation that a database driver turned into an error.
-        while self._polling is not None:
-            await asyncio.sleep(_POLL_SECONDS)
-            this_poll, self._next_poll = self._next_poll, asyncio.Event()
-            await self._catch_up()
-            this_poll.set()
+    async def _want_refresh(self) -> None:
+        self._refresh_wanted.set()
+
+    async def _refresh(self) -> None:
+        await self._refresh_wanted.wait()
+        self._refresh_wanted.clear()
+        this_refresh, self._next_refresh = self._next_refresh, asyncio.Event()
+        await self._catch_up()
+        this_refresh.set()
 
     async def _catch_up(self) -> None:
-        log = logging.getLogger(__name__)
         try:
             await self.directory.catch_up()
-        except Exception as error:  # whatever went wrong, the poll must go on
-            if not self._failing:
-                log.error(
+        except Exception as error:  # whatever went wrong, it must be tried again
+            self._refresh_wanted.set()
+            if self.failing_since is None:
+                self.failing_since = self._clock()
+                logger.error(
                     "%s Known keys keep working for %d minutes.",
                     error,
                     OUTAGE_GRACE_SECONDS // 60,
                     exc_info=not isinstance(error, StoreError),
                 )
-            self._failing = True
         else:
-            if self._failing:
-                log.warning("The database answers again, and keys are current.")
-            self._failing, self._current_at = False, self._clock()
+            if self.failing_since is not None:
+                logger.warning("The database answers again, and keys are current.")
+            self.failing_since = None
 
 
 def _cannot_check() -> Refusal:

@@ -10,14 +10,14 @@ from kvgrove.intake.cache_control import CacheControl
 from kvgrove.intake.records import RecordBook, RequestRecord
 from kvgrove.intake.refusal import Cause, Refusal
 from kvgrove.intake.ticket import Stage, Ticket
-from kvgrove_tenants.peers.exchange import Peers
-from kvgrove_tenants.peers.questions import (
-    MOST_OPEN_QUESTIONS,
-    Answer,
+from kvgrove_tenants.peers.rpc import (
+    MAX_OPEN_CALLS,
+    Method,
+    PeerRpc,
     Replies,
-    Subject,
-    TooManyQuestions,
-    Topic,
+    Request,
+    Response,
+    TooManyCalls,
 )
 
 _MAX_ID_CHARS = 64
@@ -39,40 +39,40 @@ class OpenRequests(Struct, kw_only=True):
     unanswered_gateways: int = 0  # their requests are missing
 
 
-_RECORD = Topic[tuple[str, str], RequestRecord]("record", tuple[str, str], RequestRecord)
-_LIST = Topic[None, list[OpenRequest]]("list", None, list[OpenRequest])
-_FIND = Topic[str, OpenRequest]("find", str, OpenRequest)
-_CANCEL = Topic[str, bool]("cancel", str, bool)
-_SESSION = Topic[tuple[str, str], bool]("session", tuple[str, str], bool)
-_PURGE = Topic[tuple[str | None, str], int]("purge", tuple[str | None, str], int)
+_RECORD = Method[tuple[str, str], RequestRecord]("record", tuple[str, str], RequestRecord)
+_LIST = Method[None, list[OpenRequest]]("list", None, list[OpenRequest])
+_FIND = Method[str, OpenRequest]("find", str, OpenRequest)
+_CANCEL = Method[str, bool]("cancel", str, bool)
+_SESSION = Method[tuple[str, str], bool]("session", tuple[str, str], bool)
+_PURGE = Method[tuple[str | None, str], int]("purge", tuple[str | None, str], int)
 
 
 class Everywhere:
     """What a gateway has itself, it answers without the database. Methods raise `Refusal`."""
 
     def __init__(
-        self, peers: Peers, records: RecordBook, tickets: Mapping[str, Ticket], cache: CacheControl
+        self, rpc: PeerRpc, records: RecordBook, tickets: Mapping[str, Ticket], cache: CacheControl
     ) -> None:
-        self._peers = peers
+        self._rpc = rpc
         self._records = records
         self._tickets = tickets
         self._cache = cache
-        peers.questions.handle(_RECORD, self._own_record)
-        peers.questions.handle(_LIST, self._own_list)
-        peers.questions.handle(_FIND, self._own_request)
-        peers.questions.handle(_CANCEL, self._cancel_own)
-        peers.questions.handle(_SESSION, self._has_session)
-        peers.questions.handle(_PURGE, self._purge_own)
+        rpc.handle(_RECORD, self._own_record)
+        rpc.handle(_LIST, self._own_list)
+        rpc.handle(_FIND, self._own_request)
+        rpc.handle(_CANCEL, self._cancel_own)
+        rpc.handle(_SESSION, self._has_session)
+        rpc.handle(_PURGE, self._purge_own)
 
     async def record(self, tenant_id: str, request_id: str) -> RequestRecord | None:
         if len(request_id) > _MAX_ID_CHARS:
             return None
-        subject = tenant_id, request_id
-        return await self._own_record(subject) or await self._from_one(_RECORD, subject, tenant_id)
+        request = tenant_id, request_id
+        return await self._own_record(request) or await self._from_one(_RECORD, request, tenant_id)
 
     async def open_requests(self) -> OpenRequests:
         """Oldest first."""
-        replies = await self._ask(_LIST, None)
+        replies = await self._call(_LIST, None)
         found = [each for part in (await self._own_list(None), *replies.answers) for each in part]
         found.sort(key=lambda each: -each.age_seconds)
         return OpenRequests(data=found, unanswered_gateways=replies.unanswered)
@@ -97,44 +97,44 @@ class Everywhere:
     async def purge(self, tenant_id: str | None, session_id: str, asker: str = "") -> int:
         """Each gateway has its own requests on their way, and its own tokenised text."""
         tokens = await self._cache.purge(tenant_id, session_id)
-        replies = await self._ask(_PURGE, (tenant_id, session_id), asker)
+        replies = await self._call(_PURGE, (tenant_id, session_id), asker)
         if replies.unanswered:
             raise _unanswered(replies.unanswered, "The cache was purged here, but")
         return tokens + sum(replies.answers)
 
     async def _from_one(
         self,
-        topic: Topic[Subject, Answer],
-        subject: Subject,
+        method: Method[Request, Response],
+        request: Request,
         asker: str = "",
         noun: str = "request",
-    ) -> Answer | None:
-        replies = await self._ask(topic, subject, asker, one_is_enough=True)
+    ) -> Response | None:
+        replies = await self._call(method, request, asker, first_answer=True)
         if not replies.answers and replies.unanswered:
             raise _unanswered(replies.unanswered, f"The {noun} is not known here, and")
         return next(iter(replies.answers), None)
 
-    async def _ask(
+    async def _call(
         self,
-        topic: Topic[Subject, Answer],
-        subject: Subject,
+        method: Method[Request, Response],
+        request: Request,
         asker: str = "",
         *,
-        one_is_enough: bool = False,
-    ) -> Replies[Answer]:
+        first_answer: bool = False,
+    ) -> Replies[Response]:
         try:
-            return await self._peers.ask(topic, subject, asker=asker, one_is_enough=one_is_enough)
-        except TooManyQuestions:
+            return await self._rpc.call(method, request, caller=asker, first_answer=first_answer)
+        except TooManyCalls:
             raise Refusal(
                 Cause.QUEUE_FULL,
-                f"{MOST_OPEN_QUESTIONS} of your calls are waiting for other gateways. Try again "
+                f"{MAX_OPEN_CALLS} of your calls are waiting for other gateways. Try again "
                 "shortly.",
             ) from None
 
-    # What any gateway asks of this one
+    # The methods that other gateways call
 
-    async def _own_record(self, subject: tuple[str, str]) -> RequestRecord | None:
-        return self._records.find(*subject)
+    async def _own_record(self, request: tuple[str, str]) -> RequestRecord | None:
+        return self._records.find(*request)
 
     async def _own_list(self, _: None) -> list[OpenRequest]:
         return [_described(ticket) for ticket in self._tickets.values() if not ticket.ended]
@@ -149,14 +149,14 @@ class Everywhere:
         ticket.abort(Refusal(Cause.CANCELLED, "The operator cancelled the request."))
         return True
 
-    async def _has_session(self, subject: tuple[str, str]) -> bool | None:
+    async def _has_session(self, request: tuple[str, str]) -> bool | None:
         with suppress(Refusal):  # it has none such, or has served nothing yet
-            return await self._cache.session(*subject) is not None
+            return await self._cache.session(*request) is not None
         return None
 
-    async def _purge_own(self, subject: tuple[str | None, str]) -> int | None:
+    async def _purge_own(self, request: tuple[str | None, str]) -> int | None:
         try:
-            return await self._cache.purge(*subject)
+            return await self._cache.purge(*request)
         except Refusal as refusal:
             if refusal.cause is not Cause.LOADING:
                 raise

@@ -38,6 +38,7 @@ from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import Urgency
 from kvgrove.settings import Settings
 from kvgrove_tenants.peers.exchange import Peers
+from kvgrove_tenants.peers.group import PeerGroup
 from kvgrove_tenants.quotas.book import Quotas
 from kvgrove_tenants.quotas.claim import end_user_hash
 from kvgrove_tenants.store import TenantStore
@@ -61,8 +62,13 @@ class Gateway:
         ledger: Ledger,
         settings: Settings,
         limits: Limits | None = None,
+        *,
+        peers: PeerGroup | None = None,
     ) -> None:
-        """`limits` stand in for the defaults, and for those that `settings` give."""
+        """`limits` stand in for the defaults, and for those that `settings` give.
+
+        Without `peers`, the gateway has a group of its own, which is alone until it runs.
+        """
         self.caches_prompts = caches_prompts = settings.enable_prefix_caching
         self.store = store
         self.authenticator = authenticator
@@ -89,8 +95,9 @@ class Gateway:
         self.cache = CacheControl(
             store, authenticator.directory, self.tickets, self.watchers, settings
         )
-        self.peers = Peers(self.quotas, ledger, store.vault.operator_key("gateway messages"))
-        self.everywhere = Everywhere(self.peers, self.records, self.tickets, self.cache)
+        self.peers = peers or PeerGroup(store.database, store.vault.operator_key("gateway calls"))
+        self.gossip = Peers(self.quotas, ledger, store.vault.operator_key("gateway messages"))
+        self.everywhere = Everywhere(self.peers.rpc, self.records, self.tickets, self.cache)
         self.warming = False  # while it is set, requests are refused as loading
         self.started_at = int(time.time())
         self._uploads = UploadBudget(self.limits)

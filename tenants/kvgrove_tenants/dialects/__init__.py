@@ -12,7 +12,7 @@ Location = SQLite | PostgreSQL
 def locate(url: str) -> Location:
     """Touches nothing. No message repeats the URL, because it may hold a password."""
     expected = (
-        "it must look like sqlite:///path/to/kvgrove.db or postgresql://user:password@host/name"
+        "it must look like sqlite:////path/to/kvgrove.db or postgresql://user:password@host/name"
     )
     parts = re.fullmatch(r"([a-z][a-z0-9]*)(?:\+\w+)?://(.*)", url.strip(), re.IGNORECASE)
     if parts is None:

@@ -1,10 +1,12 @@
 """SQLite: one private file in WAL mode, shared by the processes of one machine."""
 
+import asyncio
 import fcntl
 import os
 import sqlite3
 import time
-from contextlib import ExitStack, closing
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Final, Self
 
@@ -12,17 +14,22 @@ from sqlalchemy import URL, Connection, event, make_url
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
+from kvgrove_tenants.background import until_set
+from kvgrove_tenants.dialects import inotify
 from kvgrove_tenants.errors import StoreError
 
 # A batch's statements differ with its size, and are large. The driver would keep 128 a connection.
 _KEPT_STATEMENTS = 16
+# How often a listener looks at the time of the write-ahead log, with and without inotify.
+_STAT_SECONDS = 1.0
+_STAT_SECONDS_UNWATCHED = 0.1
 
 
 class SQLite:
     dialect: Final = "sqlite"
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path.absolute()
 
     @classmethod
     def from_url(cls, url: str) -> Self:
@@ -32,12 +39,16 @@ class SQLite:
             parsed = URL.create("sqlite")
         if parsed.host or not parsed.database or parsed.database == ":memory:":
             raise StoreError(
-                "The database URL names no file: it must look like sqlite:///path/to/kvgrove.db."
+                "The database URL names no file: it must look like sqlite:////path/to/kvgrove.db."
             )
         return cls(Path(os.path.expanduser(parsed.database)))
 
     def __str__(self) -> str:
         return str(self.path)
+
+    @property
+    def _lock_file(self) -> Path:
+        return Path(f"{self.path.resolve()}.lock")
 
     def prepare(self, timeout_seconds: float) -> ExitStack:
         """Create the file if need be and check it. Until the result is closed, it is in use."""
@@ -67,7 +78,7 @@ class SQLite:
         It is on a file of its own: closing a descriptor of the database would drop SQLite's locks.
         """
         with ExitStack() as held:
-            descriptor = os.open(f"{self.path.resolve()}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+            descriptor = os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o600)
             held.callback(os.close, descriptor)
             try:
                 fcntl.flock(descriptor, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
@@ -117,6 +128,43 @@ class SQLite:
 
     def exclude_writers(self, connection: Connection) -> None:
         """BEGIN IMMEDIATE has done so."""
+
+    def notify(self) -> None:
+        """Wake the listeners after a commit, by touching the lock file."""
+        with suppress(OSError):
+            os.utime(self._lock_file)
+
+    async def notifications(self) -> AsyncGenerator[None, None]:
+        """Yield once it listens, and then whenever a process may have published a change.
+
+        A writer may not notify, because it is killed or runs the previous release. So a write to
+        the log counts too, and counts twice, since it comes a moment before its commit.
+        """
+        log = Path(f"{self.path.resolve()}-wal")
+        touched = asyncio.Event()
+        with inotify.watching(self._lock_file, touched.set) as watched:
+            seen = _last_write(log)
+            written_before = False
+            yield
+            while True:
+                await until_set(touched, _STAT_SECONDS if watched else _STAT_SECONDS_UNWATCHED)
+                if touched.is_set():
+                    touched.clear()
+                    yield
+                    continue
+                latest = _last_write(log)
+                written = latest != seen
+                if written or written_before:
+                    yield
+                seen, written_before = latest, written
+
+
+def _last_write(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_mtime_ns, status.st_size
 
 
 def check_pages(connection: sqlite3.Connection, pragma: str) -> None:

@@ -1,1 +1,1 @@
-"""How the gateways on one database hear of each other. docs/gateways.md has the promises."""
+"""How the gateways on one database coordinate. docs/gateways.md has the promises."""

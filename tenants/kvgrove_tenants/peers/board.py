@@ -6,29 +6,15 @@ from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import BigInteger, Integer, LargeBinary, String, delete, insert, select
-from sqlalchemy.orm import Mapped, mapped_column
+from sqlalchemy import delete, insert, select
 
 from kvgrove_tenants.database import Database
+from kvgrove_tenants.peers.mailbox import MessageRow
 from kvgrove_tenants.quotas.news import QuotaNews
 from kvgrove_tenants.sealing import seal, unseal
-from kvgrove_tenants.tables import Row
 
 # A message is removed between one and two of these after it was first seen.
 KEPT_SECONDS = 10.0
-
-
-class MessageRow(Row):
-    """Writers exclude each other, so positions become visible in order."""
-
-    __tablename__ = "gateway_messages"
-    __table_args__ = ({"sqlite_autoincrement": True},)
-
-    position: Mapped[int] = mapped_column(
-        BigInteger().with_variant(Integer, "sqlite"), primary_key=True
-    )
-    sender: Mapped[str] = mapped_column(String(32))
-    sealed: Mapped[bytes] = mapped_column(LargeBinary)
 
 
 class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
