@@ -74,11 +74,11 @@ class Gateway:
 
 
 @contextmanager
-def small_disk(folder):
+def small_disk(folder, size="96m"):
     """A file system of its own, where this user may mount one. `is_mount` tells."""
     folder.mkdir()
     with suppress(OSError):
-        command = ["mount", "-t", "tmpfs", "-o", "size=96m", "tmpfs", folder]
+        command = ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder]
         subprocess.run(command, capture_output=True)
     try:
         yield folder
