@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 from typing import Any
 
 import uvicorn
 
-from kvgrove.listener import BACKLOG
+from kvgrove.acceptor import Acceptor
+from kvgrove.http_protocol import BoundedHttpProtocol
+from kvgrove.intake.limits import Limits
 from kvgrove.opening import OpeningApp
 
-# Longer than clients and load balancers keep an idle connection, so that they close it first and
-# never send a request into one that is closing.
-_KEEP_ALIVE_SECONDS = 75
 # After the drain, for last bytes to reach clients that are slow to read.
 _FLUSH_SECONDS = 2
 
@@ -24,35 +24,35 @@ class _HttpServer(uvicorn.Server):
         """uvicorn would stop listening on a signal, but probes need answers during the drain."""
         yield
 
-    def drop_connections(self) -> None:
-        """Handlers then end as for any disconnect. Cancelling them would log tracebacks."""
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-
 
 @contextlib.asynccontextmanager
-async def serving_http(listener: socket.socket, tls: dict[str, Any]) -> AsyncIterator[OpeningApp]:
+async def serving_http(
+    listener: socket.socket, tls: dict[str, Any], limits: Limits
+) -> AsyncIterator[OpeningApp]:
     app = OpeningApp()
     config = uvicorn.Config(
         app,
         lifespan="off",
-        http="httptools",
         ws="none",
-        backlog=BACKLOG,
         log_config=None,
-        log_level="warning",
+        log_level="error",  # anyone could fill the log with warnings of malformed requests
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=limits.idle_seconds,
         timeout_graceful_shutdown=3 * _FLUSH_SECONDS,
         **tls,
     )
+    config.load()
     server = _HttpServer(config)
-    serving = asyncio.create_task(server.serve([listener]))
+    new_protocol = partial(BoundedHttpProtocol, config, server.server_state, limits)
+    acceptor = Acceptor(listener, config.ssl, new_protocol, limits)
+    serving = asyncio.create_task(server.serve(sockets=[]))
+    acceptor.start()
     try:
         yield app
     finally:
+        acceptor.close()
         server.should_exit = True
-        asyncio.get_running_loop().call_later(_FLUSH_SECONDS, server.drop_connections)
+        asyncio.get_running_loop().call_later(_FLUSH_SECONDS, acceptor.drop_connections)
         await serving

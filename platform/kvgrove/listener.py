@@ -9,6 +9,7 @@ from kvgrove.errors import StartError
 
 BACKLOG = 2048
 _OPEN_FILES = 65536
+_OWN_FILES = 4096  # for the database, the workers and the logs
 _ADVICE = {
     errno.EADDRINUSE: "the port is already in use. Stop what uses it, or choose another --port",
     errno.EADDRNOTAVAIL: "this machine has no such address. Check --host",
@@ -43,6 +44,14 @@ def local_url(listener: socket.socket, *, secure: bool = False) -> str:
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
     host = f"[{address}]" if ":" in address else address
     return f"{'https' if secure else 'http'}://{host}:{port}"
+
+
+def connection_capacity(wanted: int) -> int:
+    """`wanted`, or fewer if the process may not open that many files beside its own."""
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if files == resource.RLIM_INFINITY:
+        return wanted
+    return min(wanted, files - min(_OWN_FILES, files // 4))
 
 
 def allow_many_connections() -> None:

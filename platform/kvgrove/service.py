@@ -22,6 +22,7 @@ from kvgrove.hub import locate_model
 from kvgrove.intake.authentication import Authenticator
 from kvgrove.intake.bootstrap import first_start
 from kvgrove.intake.gateway import Gateway
+from kvgrove.intake.limits import Limits
 from kvgrove.intake.warmup.files import read_scripts
 from kvgrove.intake.warmup.keeper import Warmups
 from kvgrove.listener import local_url
@@ -67,10 +68,11 @@ class Service:
 
     async def run(self) -> None:
         """Returns after a requested stop. Raises StartError if the start fails."""
+        limits = Limits(connections=self._settings.max_connections)
         try:
             async with (
                 contextlib.AsyncExitStack() as opened,
-                serving_http(self._listener, self._tls) as http,
+                serving_http(self._listener, self._tls, limits) as http,
             ):
                 observers = self._open_observers(opened)
                 gateway = await self._unless_stopped(self._open_gateway(opened))

@@ -328,6 +328,11 @@ class Settings:
         ),
         "Where to send OpenTelemetry spans, by OTLP over HTTP.",
     )
+    max_connections: int = _setting(
+        16_384,
+        _integer(16, 60_000),
+        "The most open connections. At the limit, the client that has most loses some.",
+    )
     max_queued_requests: int = _setting(
         1024, _integer(1, 1_000_000), "The most requests that may wait; more get 503."
     )

@@ -7,16 +7,20 @@ from litestar.types import ASGIApp
 
 from kvgrove.api import console, metrics, openapi, probes
 from kvgrove.api.admin_input import refuse_query
-from kvgrove.api.context import Connection, admin_guard, tenant_guard, with_request_ids
+from kvgrove.api.context import Connection, admin_guard, caller_of, tenant_guard, with_request_ids
 from kvgrove.api.errors import error_response
 from kvgrove.api.features import FEATURES, OPERATIONS
+from kvgrove.api.management_calls import ManagementCalls, is_management_call, management_calls_of
+from kvgrove.api.unread_replies import UnreadReplies, unread_replies_of
 from kvgrove.intake.gateway import Gateway
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
+    unread_replies = UnreadReplies(gateway.limits.unread_reply_bytes)
+    management_calls = ManagementCalls(gateway.limits)
     for_tenants = Router(
         "/v1",
-        guards=[tenant_guard],
+        guards=[tenant_guard, _share_guard],
         route_handlers=[route for feature in FEATURES for route in feature.for_tenants],
     )
     for_admins = Router(
@@ -36,12 +40,27 @@ def create_app(gateway: Gateway) -> ASGIApp:
             for_admins,
             for_scrapers,
         ],
-        state=State({"gateway": gateway}),
+        state=State(
+            {
+                "gateway": gateway,
+                "unread_replies": unread_replies,
+                "management_calls": management_calls,
+            }
+        ),
         exception_handlers={Exception: error_response},
         logging_config=None,
         openapi_config=None,
     )
-    return with_request_ids(app)
+    return with_request_ids(unread_replies.counting(management_calls.releasing(app)))
+
+
+async def _share_guard(connection: Connection, handler: BaseRouteHandler) -> None:
+    """Keeps a tenant within its share of what its quotas do not count."""
+    tenant_id = caller_of(connection).tenant_id
+    if is_management_call(connection.scope):
+        await management_calls_of(connection).enter(connection.scope, tenant_id)
+        await tenant_guard(connection, handler)  # its key may have been revoked while it waited
+    unread_replies_of(connection).require_room(tenant_id)
 
 
 async def _query_guard(connection: Connection, handler: BaseRouteHandler) -> None:

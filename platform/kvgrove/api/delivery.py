@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import NamedTuple, Protocol, TypeVar
 
-import msgspec
 from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec.structs import replace
 
@@ -20,12 +20,14 @@ from kvgrove.api.context import (
 from kvgrove.api.operation import SESSION_HEADERS
 from kvgrove.api.rate_headers import rate_headers
 from kvgrove.api.receiving import declared_bytes, receive_body, until_disconnect
+from kvgrove.api.unread_replies import unread_replies_of
 from kvgrove.intake.generation import Delta, Generation
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.preparation import count_tokens
 from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
 from kvgrove.intake.request import InferenceRequest
+from kvgrove.intake.request_metering import metered_refusal, metered_request
 from kvgrove.intake.ticket import Ticket
 from kvgrove.intake.validation import check_count, check_deadline
 from kvgrove_tenants.callers import Caller
@@ -33,6 +35,7 @@ from kvgrove_tenants.callers import Caller
 _DEADLINE_HEADER = "x-deadline-seconds"
 # A whole reply of more tokens and alternatives than this would keep other streams waiting.
 _INLINE_REPLY_TOKENS = 2048
+_INLINE_REPLY_CHARS = 128 * 1024
 _KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 _Headers = list[tuple[bytes, bytes]]
 
@@ -117,6 +120,8 @@ class Exchange:
         self._body = body
         self._session_id = _session_id(http, gateway.limits)
         self._for_anthropic = speaks_anthropic(http.scope)
+        self._unread_replies = unread_replies_of(http)
+        self._rate_headers: dict[str, str] = {}
         self._send = send
 
     def take_body(self) -> bytes:
@@ -137,11 +142,16 @@ class Exchange:
     async def admit(
         self, read: Callable[[], tuple[InferenceRequest, AnyReply]]
     ) -> tuple[Generation, AnyReply]:
-        def in_session() -> tuple[InferenceRequest, AnyReply]:
+        def complete_request() -> tuple[InferenceRequest, AnyReply]:
             request, reply = read()
-            return replace(request, session_id=self._session_id), reply
+            whole_reply = request.whole_reply or not reply.streamed
+            return replace(request, session_id=self._session_id, whole_reply=whole_reply), reply
 
-        return await self.gateway.admit(self.ticket, self.size_bytes, in_session)
+        gateway, ticket = self.gateway, self.ticket
+        if self.size_bytes <= gateway.limits.large_body_bytes:
+            return await gateway.admit(ticket, self.size_bytes, complete_request)
+        async with metered_refusal(gateway.quotas, ticket.standing):
+            return await gateway.admit(ticket, self.size_bytes, complete_request)
 
     async def answer(
         self,
@@ -157,37 +167,55 @@ class Exchange:
             told["x-max-tokens-clamped-to"] = str(account.record.max_tokens_clamped_to)
         if account.record.dropped_images:
             told["x-dropped-images"] = str(account.record.dropped_images)
-        headers = [(name.encode(), value.encode()) for name, value in told.items()]
+        headers = _encoded(told)
         if reply.streamed:
             stream = _EventStream(generation, self._send, self.gateway.limits, keep_alive)
             if failure := await stream.run(reply, headers, conclude):
                 self.gateway.rejections.count(account.caller.tenant_id, failure)
             return
-        choices = await generation.whole_choices()
-        usage = generation.usage()
-        await conclude(choices, usage)
-        alternatives = sum(len(entry.top) for choice in choices for entry in choice.logprobs)
-        if usage.output_tokens + alternatives > _INLINE_REPLY_TOKENS:
-            body = await asyncio.to_thread(reply.whole, choices, usage)
-        else:
-            body = reply.whole(choices, usage)
-        await _send_json(self._send, body, headers)
+        await _send_json(self._send, await self._whole_body(generation, reply, conclude), headers)
 
-    async def answer_count(
-        self, read: Callable[[], InferenceRequest], reply: Callable[[int], object]
-    ) -> None:
+    @asynccontextmanager
+    async def metered(self) -> AsyncIterator[None]:
+        """Run the block as one request of the quotas. `answer_json` then says what is left."""
+        async with metered_request(self.gateway.quotas, self.ticket.standing) as rates:
+            self._rate_headers = rate_headers(rates, for_anthropic=self._for_anthropic)
+            yield
+
+    async def count_tokens(self, read: Callable[[], InferenceRequest]) -> int:
+        """The tokens of the request's prompt. Call it inside `metered`."""
         gateway, caller = self.gateway, self.ticket.standing.require()
+        context = gateway.cache.context_limit(caller)
 
         def count() -> int:
             request = read()
             gateway.names.check(request.model)
-            return count_tokens(request, gateway.renderer, gateway.limits, caller)
+            return count_tokens(request, gateway.renderer, gateway.limits, caller, context)
 
-        tokens = await self.in_lane(count)
-        await self.answer_json(msgspec.json.encode(reply(tokens)))
+        return await self.in_lane(count)
 
     async def answer_json(self, body: bytes) -> None:
-        await _send_json(self._send, body, [])
+        await _send_json(self._send, body, _encoded(self._rate_headers))
+
+    async def _whole_body(self, generation: Generation, reply: Reply, conclude: Conclude) -> bytes:
+        """A method of its own, so that the choices are freed before the client reads."""
+        choices = await generation.whole_choices()
+        usage = generation.usage()
+        await conclude(choices, usage)
+        alternatives = sum(len(entry.top) for choice in choices for entry in choice.logprobs)
+        tokens = usage.output_tokens + alternatives
+        chars = sum(len(choice.text) for choice in choices)  # an echo is in no count of tokens
+        if tokens <= _INLINE_REPLY_TOKENS and chars <= _INLINE_REPLY_CHARS:
+            return reply.whole(choices, usage)
+        tenant_id = self.ticket.caller.tenant_id
+        body = await self.gateway.lanes.replies.run(tenant_id, lambda: reply.whole(choices, usage))
+        # It may have been admitted before the tenant's earlier replies piled up.
+        self._unread_replies.require_room(tenant_id)
+        return body
+
+
+def _encoded(headers: dict[str, str]) -> _Headers:
+    return [(name.encode(), value.encode()) for name, value in headers.items()]
 
 
 async def _conclude_nothing(_choices: list[Delta], _usage: Usage) -> None:

@@ -40,6 +40,7 @@ _STATUS = {
     Cause.BODY_TOO_LARGE: 413,
     Cause.RATE_LIMITED: 429,
     Cause.BUDGET_SPENT: 429,
+    Cause.HEADERS_TOO_LARGE: 431,
     Cause.INTERNAL: 500,
     Cause.LOADING: 503,
     Cause.DRAINING: 503,

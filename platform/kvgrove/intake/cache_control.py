@@ -12,7 +12,8 @@ from msgspec import structs
 from kvgrove.cluster.fleet import Fleet
 from kvgrove.intake.cache_bounds import CacheBounds
 from kvgrove.intake.context_limit import ContextLimit
-from kvgrove.intake.preparation import PreparedRequest, too_long
+from kvgrove.intake.preparation import PreparedRequest
+from kvgrove.intake.prompt_length import too_long
 from kvgrove.intake.refusal import Cause, Refusal, shown
 from kvgrove.intake.ticket import Ticket
 from kvgrove.intake.tier_control import TierControl

@@ -1,9 +1,13 @@
-"""The bounds on one request, and on all that wait. docs/api.md states them."""
+"""The bounds on connections, on one request, and on all that wait. docs/api.md states them."""
 
 from msgspec import Struct
 
 
 class Limits(Struct, frozen=True, kw_only=True):
+    connections: int = 16_384
+    header_bytes: int = 64 * 1024  # the request line and the headers; trailers have as much
+    headers: int = 128  # trailers included
+    pipelined_requests: int = 16
     body_bytes: int = 16 * 1024 * 1024
     # Decoding holds the interpreter's lock, so these bound how long a body can delay a stream.
     json_depth: int = 64
@@ -18,7 +22,13 @@ class Limits(Struct, frozen=True, kw_only=True):
     prompts: int = 1024
     sequences: int = 1024  # prompts times `n`
     submitted_tokens: int = 2**24  # prompt tokens, stop characters and biases, times `n`
-    counted_tokens: int = 2**19  # by a route that only counts
+    # A route that only counts goes past the context, for a prompt that is within both of these.
+    counted_tokens: int = 2**19
+    counted_bytes: int = 2**20
+    # All choices of a reply that is kept whole until its end.
+    reply_tokens: int = 2**21
+    reply_logprobs: int = 2**19  # one for each token, and one for each of its alternatives
+    echoed_chars: int = 2**25  # the prompts' characters, times `n`
     stop_strings: int = 64
     stop_chars: int = 1024
     stop_token_ids: int = 1024
@@ -29,15 +39,24 @@ class Limits(Struct, frozen=True, kw_only=True):
     end_user_chars: int = 1024
 
     small_body_bytes: int = 64 * 1024
+    large_body_bytes: int = 1024 * 1024  # past this, a refusal counts as a request
     upload_bytes: int = 64 * 1024 * 1024  # for the small bodies together, and again for the rest
+    unread_reply_bytes: int = 256 * 1024 * 1024
     queued_requests: int = 1024
     queued_choices_per_request: int = 64  # on average; each is a sequence in the worker's memory
     queued_tokens: int = 2**26
+    running_management_calls: int = 4  # of one tenant
+    open_management_calls: int = 1024  # of one tenant, with those that wait
 
     deadline_seconds: float = 3600.0
     keep_alive_seconds: float = 1.0
-    # How long a client may send none of its body, or read none of its stream.
+    # How long a client may take over its headers, send none of its body, or read none of a reply.
     stall_seconds: float = 30.0
+    # How much longer a stalled stream's connection stays open, for its client to read the error.
+    stalled_stream_seconds: float = 30.0
+    # Longer than clients and load balancers keep an idle connection, so that they close it first
+    # and never send a request into one that is closing.
+    idle_seconds: int = 75
     # After `stall_seconds`, a body must have kept up this pace.
     upload_bytes_per_second: int = 16 * 1024
     # Tokens and their alternatives that may wait for a reader whose socket is full.

@@ -1,5 +1,6 @@
 """Turns a checked request into what the worker takes. It is slow, so it runs in a thread."""
 
+from collections.abc import Callable
 from functools import partial
 
 from msgspec import Struct, field
@@ -9,8 +10,10 @@ from kvgrove.cluster.dispatch import Route
 from kvgrove.intake.caching import caching_for
 from kvgrove.intake.context_limit import ContextLimit
 from kvgrove.intake.limits import Limits
+from kvgrove.intake.prompt_length import check_length, size_bytes, too_long
 from kvgrove.intake.refusal import Cause, Refusal, TooLong, invalid, shown
 from kvgrove.intake.replies import ReplyPlan, planner_for
+from kvgrove.intake.reply_size import most_choice_tokens, reply_too_large
 from kvgrove.intake.request import InferenceRequest, Prompt
 from kvgrove.intake.validation import check_token_ids, sampling_for
 from kvgrove.prompts.conversation import Conversation, Rendered
@@ -19,10 +22,6 @@ from kvgrove.prompts.renderer import Renderer
 from kvgrove.prompts.replies.formats import ReplyShape
 from kvgrove.protocol import Caching, ModelInfo, Sampling
 from kvgrove_tenants.callers import Caller
-
-_PIECE_CHARS = 65_536
-# Text that fits the context is seldom longer than this for each token.
-_USUAL_CHARS_PER_TOKEN = 8
 
 
 class PreparedPrompt(Struct, frozen=True):
@@ -72,7 +71,8 @@ def prepare(
     option_tokens = (
         len(options.logit_bias) + len(options.stop_token_ids) + sum(map(len, options.stop))
     )
-    prompts, clamps, submitted_tokens = [], [], 0
+    prompts, clamps = [], []
+    submitted_tokens = echoed_chars = 0
     for prompt in request.prompts:
         rendered = render(prompt, param, renderer, caller, context, stores=request.cache_store)
         token_ids = rendered.token_ids
@@ -82,6 +82,14 @@ def prepare(
             if caller.terms.on_overflow == "refuse":
                 raise _overflow(request, len(token_ids), context)
             clamps.append(room_tokens)
+        if request.whole_reply:
+            most_tokens = most_choice_tokens(request, limits)
+            wanted_tokens = options.max_tokens or options.default_max_tokens or room_tokens
+            if min(wanted_tokens, room_tokens) > most_tokens:
+                if options.max_tokens:
+                    raise reply_too_large(request, min(wanted_tokens, room_tokens), limits)
+                room_tokens = most_tokens
+                clamps.append(room_tokens)
         conversation = prompt if isinstance(prompt, Conversation) else None
         plan = None
         if conversation is not None and not request.prompt_only:
@@ -98,6 +106,13 @@ def prepare(
         echo = ""
         if request.echo:
             echo = prompt if isinstance(prompt, str) else renderer.decode(token_ids)
+            echoed_chars += request.n * len(echo)
+            if echoed_chars > limits.echoed_chars:
+                raise invalid(
+                    "echo",
+                    f"would repeat at least {echoed_chars} characters in all choices together; "
+                    f"the limit is {limits.echoed_chars}",
+                )
         choices = [sampling_for(options, each, room_tokens, info) for each in range(request.n)]
         if conversation is not None and plan is not None:
             choices = [_constrained(each, conversation, plan) for each in choices]
@@ -115,13 +130,29 @@ def prepare(
 
 
 def count_tokens(
-    request: InferenceRequest, renderer: Renderer, limits: Limits, caller: Caller
+    request: InferenceRequest,
+    renderer: Renderer,
+    limits: Limits,
+    caller: Caller,
+    context: ContextLimit,
 ) -> int:
-    """The prompt tokens that `prepare` would find. The context does not limit them."""
-    most_tokens, param = limits.counted_tokens, request.spelt("prompt")
-    bound = ContextLimit(most_tokens, f"At most {most_tokens} tokens can be counted")
-    rendered = (render(each, param, renderer, caller, bound) for each in request.prompts)
-    return sum(len(each.token_ids) for each in rendered)
+    """The prompt tokens that `prepare` would find.
+
+    Clients count to learn how much to cut, so text that is cheap to tokenise may pass the context.
+    """
+    most_tokens, param = max(limits.counted_tokens, context.tokens), request.spelt("prompt")
+    counted = ContextLimit(most_tokens, f"At most {most_tokens} tokens can be counted")
+
+    def check_text(text: str) -> None:
+        is_cheap = size_bytes(text) <= limits.counted_bytes
+        check_length(text, param, renderer, counted if is_cheap else context)
+
+    tokens = 0
+    for prompt in request.prompts:
+        rendered = _tokenise(prompt, param, renderer, caller, check_text, request.cache_store)
+        _check_tokens(rendered, param, counted)
+        tokens += len(rendered.token_ids)
+    return tokens
 
 
 def _constrained(sampling: Sampling, conversation: Conversation, plan: ReplyPlan) -> Sampling:
@@ -144,15 +175,17 @@ def render(
     stores: bool = True,
 ) -> Rendered:
     """A prompt that leaves room for a reply, or a `Refusal`."""
-    try:
-        rendered = _tokenise(prompt, param, renderer, caller, context, stores)
-    except PromptError as error:
-        raise Refusal(Cause.INVALID_VALUE, str(error), param) from error
+    check_text = partial(check_length, param=param, renderer=renderer, context=context)
+    rendered = _tokenise(prompt, param, renderer, caller, check_text, stores)
+    _check_tokens(rendered, param, context)
+    return rendered
+
+
+def _check_tokens(rendered: Rendered, param: str, context: ContextLimit) -> None:
     if not (tokens := len(rendered.token_ids)):
         raise invalid(param, "must not be empty, and this one has no tokens")
     if tokens >= context.tokens:
         raise too_long(tokens, f"{tokens} tokens", param, context)
-    return rendered
 
 
 def _tokenise(
@@ -160,46 +193,21 @@ def _tokenise(
     param: str,
     renderer: Renderer,
     caller: Caller,
-    context: ContextLimit,
+    check_text: Callable[[str], None],
     stores: bool,
 ) -> Rendered:
+    """`check_text` sees the prompt's text before it is tokenised, and may raise."""
     if isinstance(prompt, list):
         return Rendered(prompt)
-    check_length = partial(_check_length, param=param, renderer=renderer, context=context)
-    if isinstance(prompt, str):
-        check_length(prompt)
-        return Rendered(renderer.text(prompt))
-    key, canonical = caller.prompt_hash_key, caller.terms.canonical_tools
-    return renderer.render(prompt, key, canonical, caller.tenant_id if stores else "", check_length)
-
-
-def _check_length(text: str, param: str, renderer: Renderer, context: ContextLimit) -> None:
-    """Refuse text that is far too long, without tokenising all of it."""
-    fewest_tokens = len(text) // renderer.max_token_bytes
-    suspect_chars = max(_PIECE_CHARS, _USUAL_CHARS_PER_TOKEN * context.tokens)
-    if fewest_tokens < context.tokens and len(text) > suspect_chars:
-        fewest_tokens = _fewest_tokens(text, renderer, context.tokens)
-    if fewest_tokens >= context.tokens:
-        size = f"at least {fewest_tokens} tokens ({len(text)} characters)"
-        raise too_long(fewest_tokens, size, param, context)
-
-
-def _fewest_tokens(text: str, renderer: Renderer, enough_tokens: int) -> int:
-    """Count piece by piece, since tokenising megabytes at once takes gigabytes.
-
-    Cuts and joins change the count a little, so only half of it is trusted.
-    """
-    tokens = 0
-    for start in range(0, len(text), _PIECE_CHARS):
-        tokens += len(renderer.text(text[start : start + _PIECE_CHARS])) // 2
-        if tokens >= enough_tokens:
-            break
-    return tokens
-
-
-def too_long(tokens: int, size: str, param: str, context: ContextLimit) -> Refusal:
-    problem = f"The prompt has {size}, and the reply needs at least 1. Shorten `{param}`."
-    return TooLong(f"{context.statement}. {problem}", param, tokens, context.tokens - 1)
+    try:
+        if isinstance(prompt, str):
+            check_text(prompt)
+            return Rendered(renderer.text(prompt))
+        key, canonical = caller.prompt_hash_key, caller.terms.canonical_tools
+        tenant_id = caller.tenant_id if stores else ""
+        return renderer.render(prompt, key, canonical, tenant_id, check_text)
+    except PromptError as error:
+        raise Refusal(Cause.INVALID_VALUE, str(error), param) from error
 
 
 def _overflow(request: InferenceRequest, prompt_tokens: int, context: ContextLimit) -> Refusal:

@@ -13,6 +13,7 @@ class Cause(StrEnum):
     UNSUPPORTED = "unsupported_parameter"
     TOO_LONG = "context_length_exceeded"
     BODY_TOO_LARGE = "body_too_large"
+    HEADERS_TOO_LARGE = "headers_too_large"
     INVALID_KEY = "invalid_api_key"
     FORBIDDEN = "forbidden"
     SCOPE_LACKING = "insufficient_scope"

@@ -35,6 +35,7 @@ class InferenceRequest(Struct, frozen=True, kw_only=True):
     options: SamplingOptions = SamplingOptions()
     n: int = 1
     echo: bool = False  # each choice's text begins with its prompt
+    whole_reply: bool = False  # the gateway keeps all of the reply until its end
     prompt_only: bool = False  # compute and cache the prompt, and generate nothing
     cache_salt: str = ""
     cache_store: bool = True

@@ -15,6 +15,9 @@ class SharedPool:
         held, left_free = self._held.get(tenant_id, 0), self._free - amount
         return left_free >= 0 and (not held or held + amount <= _HELD_PER_FREE * left_free)
 
+    def held_by(self, tenant_id: str) -> int:
+        return self._held.get(tenant_id, 0)
+
     def take(self, tenant_id: str, amount: int) -> None:
         self._free -= amount
         if held := self._held.pop(tenant_id, 0) + amount:

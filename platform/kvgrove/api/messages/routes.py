@@ -1,5 +1,6 @@
 """The two routes of Messages."""
 
+import msgspec
 from litestar import post
 from litestar.types import ASGIApp
 
@@ -44,7 +45,9 @@ async def count_message_tokens(request: HttpRequest) -> ASGIApp:
             body = decode(call.take_body(), CountTokensBody, UNSUPPORTED, limits)
             return request_to_count(body, limits, terms)
 
-        await call.answer_count(read, TokenCount)
+        async with call.metered():
+            tokens = await call.count_tokens(read)
+        await call.answer_json(msgspec.json.encode(TokenCount(tokens)))
 
     return exchange(request, handle)
 

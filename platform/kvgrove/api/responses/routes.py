@@ -8,6 +8,7 @@ import msgspec
 from litestar import delete, get, post
 from litestar.types import ASGIApp
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from kvgrove.api.body import convert, not_supported
 from kvgrove.api.context import HttpRequest
@@ -44,12 +45,15 @@ async def create_response(request: HttpRequest) -> ASGIApp:
 @post("/responses/input_tokens")
 async def count_response_tokens(request: HttpRequest) -> ASGIApp:
     async def handle(call: Exchange) -> None:
-        storage, draft = Storage(call), await _read(call, InputTokensBody)
-        draft.body.model = draft.body.model or call.gateway.names.listed[0]
-        history = await storage.load_history(draft)
-        await call.answer_count(
-            lambda: neutral_request(draft, storage.all_items(draft, history)), InputTokens
-        )
+        storage = Storage(call)
+        async with call.metered():
+            draft = await _read(call, InputTokensBody)
+            draft.body.model = draft.body.model or call.gateway.names.listed[0]
+            history = await storage.load_history(draft)
+            tokens = await call.count_tokens(
+                lambda: neutral_request(draft, storage.all_items(draft, history))
+            )
+        await call.answer_json(msgspec.json.encode(InputTokens(tokens)))
 
     return exchange(request, handle)
 
@@ -106,7 +110,8 @@ async def _admit(call: Exchange, storage: Storage) -> tuple[Generation, Response
 
     def translate() -> tuple[InferenceRequest, ResponseReply]:
         items = storage.all_items(draft, history)
-        request = neutral_request(draft, items)
+        # A stream's last event repeats all of the response.
+        request = replace(neutral_request(draft, items), whole_reply=True)
         reply = ResponseReply(draft, call.ticket.id, store=store)
         if store:
             storage.seal_input(reply.response.id, [item for _, item in items])
