@@ -106,6 +106,7 @@ class Caching(Struct, frozen=True, kw_only=True, omit_defaults=True):
     salt: str = ""
     session_id: str = ""
     store: bool = True
+    group: str = ""  # the same for the choices of one prompt, which share its KV even unstored
     leases: tuple[PromptLease, ...] = ()
     pin: str = ""  # pins the whole prompt, in place of the tenant's pin of this name
     blends: bool = False  # the tenant's reuse mode, which is part of the namespace

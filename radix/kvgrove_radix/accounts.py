@@ -13,6 +13,12 @@ from kvgrove_radix.rules import Rules, Share
 
 UNLIMITED = sys.maxsize
 _NAMED_EVICTORS = 32
+# Tenants' pins leave the rest of the pin budget to the operator's published prefixes.
+_TENANTS_PIN_FRACTION = 3 / 4
+# Of the tenants' part, what one may pin if it has no limit of its own.
+_DEFAULT_PIN_FRACTION = 1 / 2
+# Running requests may hold this much of the pool whatever is cached, so the device stays busy.
+_RUNNING_FRACTION = 1 / 4
 
 
 class Shortage(Enum):
@@ -22,6 +28,7 @@ class Shortage(Enum):
     REMAINDER = auto()  # those of the tenants that share what no partition takes
     OWED = auto()  # borrowers', which must yield: the tenant is inside its reserve
     POOL = auto()  # any that are outside a reserve
+    SHARE = auto()  # the tenant's: more would evict what others have cached within their shares
 
 
 class _Sums(NamedTuple):
@@ -33,6 +40,7 @@ class _Sums(NamedTuple):
     remainder_fixed_pages: int = 0
     remainder_pinned_pages: int = 0
     debtors: int = 0
+    borrowed_held_pages: int = 0  # held by running requests, beyond a reserve
 
 
 @dataclass(slots=True, eq=False)
@@ -48,6 +56,7 @@ class Account:
     used_pages: int = 0
     wanted_pages: int = 0  # while room is being made for them
     idle_pages: int = 0
+    stale_pages: int = 0  # the idle pages that were not used recently
     leased_pages: int = 0
     resting_pinned_pages: int = 0
     pinned_pages: int = 0  # held or not
@@ -91,6 +100,21 @@ class Account:
         """Whether its running requests hold pages beyond its reserve."""
         return self.handles > 0 and self.fixed_pages > self.floor_pages
 
+    @property
+    def level(self) -> float:
+        """Its pages for each unit of weight. The higher it is, the further over its share."""
+        return (self.used_pages + self.wanted_pages) / self.share.weight
+
+    def pages_at(self, level: float) -> int:
+        return int(level * self.share.weight)
+
+    @property
+    def lends_pins(self) -> bool:
+        """Whether it has pins that may yield: no reserve and no limit of its own covers them."""
+        is_tenant = self.tenant_id != OPERATOR.tenant_id
+        has_own_limit = self.share.max_pinned_tokens is not None
+        return is_tenant and not has_own_limit and self.pinned_pages > self.floor_pages
+
     def count_eviction(self, evictor_id: str, pages: int) -> None:
         if evictor_id not in self.evictors and len(self.evictors) >= _NAMED_EVICTORS:
             del self.evictors[min(self.evictors, key=self.evictors.__getitem__)]
@@ -112,7 +136,7 @@ class Accounts:
         self.rules = Rules()
         self._floors: dict[str, int] = {}
         self._unreserved_pages = capacity_pages
-        self._pinners: set[Account] = set()  # those with pinned pages
+        self.pinners: dict[Account, None] = {}  # the tenants with pinned pages
         self._lends = True
         self.operator = self[OPERATOR.tenant_id]
 
@@ -136,7 +160,10 @@ class Accounts:
     def count_pinned(self, account: Account, pages: int) -> None:
         account.pinned_pages += pages
         self.changed[account] = None
-        (self._pinners.add if account.pinned_pages else self._pinners.discard)(account)
+        if account.pinned_pages and account is not self.operator:
+            self.pinners[account] = None
+        else:
+            self.pinners.pop(account, None)
 
     def refresh(self) -> None:
         for account in self.changed:
@@ -149,6 +176,7 @@ class Accounts:
                 counts * fixed_pages,
                 counts * account.pinned_pages,
                 account.is_debtor,
+                max(fixed_pages - account.resting_pinned_pages - account.floor_pages, 0),
             )
             if after != before:
                 changes = zip(self.totals, after, before, strict=True)
@@ -161,6 +189,11 @@ class Accounts:
         if account is self.operator:
             return account.used_pages + self._unpledged_pages(account)
         return max(account.limit_pages, granted_pages)
+
+    def running_allowance_pages(self) -> int:
+        """How many more pages running requests may hold before cached pages can keep them out."""
+        pool_pages = min(self.capacity_pages, self.remainder_limit_pages)
+        return int(pool_pages * _RUNNING_FRACTION) - self.totals.borrowed_held_pages
 
     def shortage(
         self,
@@ -200,46 +233,57 @@ class Accounts:
             return Shortage.OWED
         return None if new_pages <= others_pages + evictable_pages else Shortage.POOL
 
-    def ceiling_pages(self, account: Account, granted_pages: int, published_pages: int) -> int:
+    def ceiling_pages(self, account: Account, granted_pages: int, taken_pages: int) -> int:
         """The most unpinned pages that one request could have charged to it if nothing else ran.
 
-        `published_pages` are the operator's unpinned pages that the request would hold as well.
+        `taken_pages` are the operator's unpinned pages that the request would hold as well, less
+        the pinned pages that would yield to it.
         """
         self.refresh()
         totals = self.totals
         kept_pages = totals.kept_pages - account.sums.kept_pages + account.pinned_pages
         ceilings = [
             self.limit_pages(account, granted_pages) - account.pinned_pages,
-            self.capacity_pages - kept_pages - published_pages,
+            self.capacity_pages - kept_pages - taken_pages,
         ]
         if account.in_remainder:
-            taken_pages = totals.remainder_pinned_pages + published_pages
-            ceilings.append(self._remainder_limit(granted_pages) - taken_pages)
+            unpinned_pages = self._remainder_limit(granted_pages) - totals.remainder_pinned_pages
+            ceilings.append(unpinned_pages - taken_pages)
         return max(min(ceilings), 0)
 
-    def pinnable_pages(self, account: Account) -> int:
-        """How many more of its pages may be pinned. Requests must still run beside pins."""
-        if account is self.operator:
-            bounds = [account.used_pages + self._unpledged_pages(account)]
+    @property
+    def tenants_pin_budget_pages(self) -> int:
+        """The most that all tenants may pin together."""
+        return int(self.capacity_pages * self.rules.max_pinned_fraction * _TENANTS_PIN_FRACTION)
+
+    def pin_limit_pages(self, account: Account) -> int:
+        """The most that a tenant may pin, whatever others have. Its requests need room too."""
+        if (own_tokens := account.share.max_pinned_tokens) is None:
+            pages = int(self.tenants_pin_budget_pages * _DEFAULT_PIN_FRACTION)
         else:
-            bounds = [account.pinned_pages + self._unpledged_pages(account)]
-            bounds.append(int(account.limit_pages * self.rules.max_pinned_fraction))
-            if account.share.max_pinned_tokens is not None:
-                bounds.append(account.share.max_pinned_tokens // self.page_tokens)
+            pages = own_tokens // self.page_tokens
+        return min(pages, int(account.limit_pages * self.rules.max_pinned_fraction))
+
+    def pin_room_pages(self, account: Account) -> int:
+        """What all pins so far leave it of the budgets that it shares. It may be negative."""
+        bounds = [self._unpledged_pages(account)]
+        if account is self.operator:
+            bounds[0] += account.used_pages - account.pinned_pages
+        else:
+            pinned_pages = sum(each.pinned_pages for each in self.pinners)
+            bounds.append(self.tenants_pin_budget_pages - pinned_pages)
         if account.in_remainder:
             self.refresh()
-            others_pages = self.totals.remainder_pinned_pages - account.pinned_pages
-            bounds.append(
-                int(self.remainder_limit_pages * self.rules.max_pinned_fraction) - others_pages
-            )
-        return max(min(bounds) - account.pinned_pages, 0)
+            budget_pages = int(self.remainder_limit_pages * self.rules.max_pinned_fraction)
+            bounds.append(budget_pages - self.totals.remainder_pinned_pages)
+        return min(bounds)
 
     def _unpledged_pages(self, account: Account) -> int:
         """What pins and published prefixes have left of their budget, and of the unreserved pool.
 
         It is negative after the rules have shrunk either.
         """
-        tenants = self._pinners - {self.operator}
+        tenants = self.pinners
         pinned_pages = sum(each.pinned_pages for each in tenants)
         budget_pages = int(self.capacity_pages * self.rules.max_pinned_fraction) - pinned_pages
         outside_reserves = sum(max(each.pinned_pages - each.floor_pages, 0) for each in tenants)

@@ -7,12 +7,14 @@ tree or still private to it.
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
 
 from kvgrove_radix.accounts import Account, Shortage
-from kvgrove_radix.claims import Claim, Handle, PageCopy
+from kvgrove_radix.claims import Claim, Group, Handle, PageCopy
 from kvgrove_radix.identity import PageHasher
 from kvgrove_radix.leases import Leases
-from kvgrove_radix.node import OPERATOR, Namespace, Node, State
+from kvgrove_radix.node import OPERATOR, Namespace, Node, PrivateNamespace, State
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.policies.base import EvictionPolicy
 from kvgrove_radix.pool import Pool
@@ -21,6 +23,22 @@ from kvgrove_radix.rules import Rules
 from kvgrove_radix.segments import SegmentIndex
 from kvgrove_radix.tokens import Tokens
 from kvgrove_radix.tree import Match
+
+
+class Demand(NamedTuple):
+    """What a request lacks, after all the cached pages that its tenant's share lets it take."""
+
+    missing_pages: int
+    level: float  # its tenant's, with the request
+    fits: bool  # it could run at once, at the cost of cached pages that should be kept
+
+
+class _Need(NamedTuple):
+    """The pages that a request would begin to hold."""
+
+    new_pages: int
+    own_path_pages: int = 0  # cached and evictable, of its tenant's
+    published_path_pages: int = 0  # likewise, of the operator's
 
 
 class PrefixCache:
@@ -37,13 +55,18 @@ class PrefixCache:
         self.leases = Leases(pool)
         self._hasher = PageHasher(hash_key, page_tokens)
         self.segments = SegmentIndex(pool, self._hasher)
+        self._groups: dict[tuple[Namespace, str], Group] = {}  # those that have an id
+        self._group_numbers = count()
         self.configure(rules)
 
     def configure(self, rules: Rules, policy: type[EvictionPolicy] | None = None) -> None:
         """Apply rules at once. `policy` stands in for the one that they name."""
         self.pool.configure(rules, policy or POLICIES[rules.policy])
+        self.leases.enforce_pin_limits()
         for account in self.accounts.by_tenant.values():
             self.leases.enforce_cap(account)
+            self.pool.trim_to_limit(account)
+        self.pool.trim_remainder()
 
     def advance(self, now_seconds: float) -> None:
         """Let time pass, and end what has expired."""
@@ -59,12 +82,16 @@ class PrefixCache:
     def purge(self, tenant_id: str | None) -> int:
         """Remove all that is not pinned, of one tenant or of all, and return its pages.
 
-        Sessions end, and requests that are open store nothing more.
+        Sessions end, and requests that are open store nothing more. They keep the private nodes
+        that continue nothing else, which no other request can read.
         """
-        pages = 0
+        pages, root = 0, self.tree.root
+        private = [each for each in root.children if isinstance(each, PrivateNamespace)]
+        spared = {node for each in private for node in self.tree.nodes_below(root, each)}
         # A published prefix can go only after the entries that continue it.
         for each in (None, OPERATOR.tenant_id) if tenant_id is None else (tenant_id,):
-            pages += self.pool.remove([n for n in self.tree.nodes(each) if not n.pins], "purged")
+            nodes = [node for node in self.tree.nodes(each) if not node.pins and node not in spared]
+            pages += self.pool.remove(nodes, "purged")
         for each in self.accounts.by_tenant if tenant_id is None else (tenant_id,):
             if account := self.accounts.by_tenant.get(each):
                 account.purges += 1
@@ -88,10 +115,41 @@ class PrefixCache:
         """How many tokens `acquire` would reuse."""
         return self._match(namespace, tokens).end_tokens
 
+    def reusable_tokens(self, claim: Claim, tokens: Tokens) -> int:
+        """As `lookup`, for a request that is open and so may have private nodes too."""
+        return self._match_for(claim, tokens).end_tokens
+
     def shortage(self, claim: Claim, tokens: Tokens, more_tokens: int = 0) -> Shortage | None:
         """What would keep `acquire` from them and so many more, if it had to leave room."""
-        match, all_tokens = self._match(claim.namespace, tokens), len(tokens) + more_tokens
-        return self._shortage(claim, match, all_tokens, leaves_room=True, borrows=True)
+        need = self._need(claim, self._match_for(claim, tokens), len(tokens) + more_tokens)
+        return self._shortage(claim, need, leaves_room=True)
+
+    def demand(self, claim: Claim, tokens: Tokens, *, overrides_shares: bool) -> Demand | None:
+        """What other tenants' running requests would have to give up for `acquire`, if anything."""
+        account, pool = claim.account, self.pool
+        if pool.has_room(account, self._pages_for(len(tokens)) + self.accounts.handles):
+            return None
+        need = self._need(claim, self._match_for(claim, tokens), len(tokens))
+        shortage = self._shortage(claim, need, leaves_room=True, overrides_shares=overrides_shares)
+        if shortage in (Shortage.OWN, Shortage.OWED):
+            return None
+        if shortage is None and not pool.policy.keeps_shares:
+            return None
+        # A request that cannot run gives up its tenant's cached pages before it asks for others'.
+        own_pages = account.evictable_pages - need.own_path_pages
+        if shortage is None:
+            own_pages = min(own_pages, pool.shares.unprotected_pages(account))
+        pages = account.used_pages - own_pages + need.new_pages
+        if pages > account.limit_pages:
+            pages, own_pages = account.limit_pages, own_pages + pages - account.limit_pages
+        level = pages / account.share.weight
+        missing_pages = need.new_pages + need.published_path_pages + self.accounts.handles
+        missing_pages -= pool.free_pages_for(account) + own_pages
+        if shortage is None or shortage is Shortage.SHARE:
+            missing_pages -= pool.shares.takeable_pages(account, level, missing_pages)
+        else:
+            missing_pages -= self.accounts.totals.spare_pages - account.spare_pages
+        return Demand(missing_pages, level, shortage is None) if missing_pages > 0 else None
 
     def room_tokens(self, namespace: Namespace, tokens: Tokens, granted_pages: int = 0) -> int:
         """How long a request that begins with `tokens` could get, if no other were running."""
@@ -101,8 +159,13 @@ class PrefixCache:
             is_own = self.pool.account_of(node) is account
             free_of_charge += pages if node.pins or not is_own else 0
             unpinned_published += 0 if node.pins or is_own else pages
-        pages = self.accounts.ceiling_pages(account, granted_pages, unpinned_published)
-        return (pages + free_of_charge) * self.page_tokens
+        ceiling_pages = self.accounts.ceiling_pages(account, granted_pages, unpinned_published)
+        charged_pages = self._pages_for(len(tokens)) - free_of_charge
+        if ceiling_pages < charged_pages and self.pool.policy.keeps_shares:
+            level = (account.pinned_pages + charged_pages) / account.share.weight
+            taken_pages = unpinned_published - self.leases.lent_pinned_pages(account, level)
+            ceiling_pages = self.accounts.ceiling_pages(account, granted_pages, taken_pages)
+        return (ceiling_pages + free_of_charge) * self.page_tokens
 
     def loss(self, handle: Handle, tokens: Tokens) -> Loss | None:
         """What a request that has just been acquired would have found, but for removals."""
@@ -135,26 +198,53 @@ class PrefixCache:
         session_id: str = "",
         *,
         stores: bool = True,
+        group_id: str = "",
     ) -> Claim:
-        """A request has arrived, which the caller has found to be within its tenant's limit."""
+        """A request has arrived, which the caller has found to be within its tenant's limit.
+
+        The choices of one prompt each open a claim, with the same `group_id`.
+        """
         account = self.accounts[namespace.tenant_id]
         account.claims += 1
         session = self.leases.join(account, session_id) if session_id else None
         limit_pages = max(account.limit_pages, self._pages_for(longest_tokens))
         stores = stores and self.shares_prefixes and not account.forgotten
-        return Claim(namespace, account, session, limit_pages, stores, account.purges)
+        if (group := self._groups.get((namespace, group_id))) is None:
+            private = PrivateNamespace.numbered(namespace.tenant_id, next(self._group_numbers))
+            group = Group(group_id, private)
+            if group_id:
+                self._groups[namespace, group_id] = group
+        group.claims += 1
+        return Claim(namespace, account, session, limit_pages, stores, account.purges, group)
 
     def acquire(
-        self, claim: Claim, tokens: Tokens, *, leaves_room: bool = False, borrows: bool = True
+        self,
+        claim: Claim,
+        tokens: Tokens,
+        *,
+        leaves_room: bool = False,
+        borrows: bool = True,
+        overrides_shares: bool = False,
     ) -> Handle | Shortage:
         """Hold the longest cached prefix, and take private pages for the rest of `tokens`.
 
-        A shortage changes nothing. With `leaves_room`, running requests keep a page each to grow.
-        Without `borrows`, the tenant's running requests must stay inside its reserve.
+        A shortage changes nothing, except that pins over their share may have become shorter.
+        With `leaves_room`, running requests keep a page each to grow. Without `borrows`, the
+        tenant's running requests must stay inside its reserve. With `overrides_shares`, there is
+        no `Shortage.SHARE`.
         """
-        match = self._match(claim.namespace, tokens)
-        if shortage := self._shortage(claim, match, len(tokens), leaves_room, borrows):
+        account = claim.account
+        match = self._match_for(claim, tokens)
+        need = self._need(claim, match, len(tokens))
+        fixed_pages = account.fixed_pages + need.own_path_pages + need.new_pages
+        if not borrows and fixed_pages > account.floor_pages:
+            return Shortage.POOL
+        if not self.pool.has_room(account, need.new_pages):
+            self.leases.yield_pins(account, fixed_pages, need.new_pages)
+        if shortage := self._shortage(claim, need, leaves_room, overrides_shares):
             return shortage
+        if claim.group.purges is None:
+            claim.group.purges = account.purges
         pool, all_pages = self.pool, self._pages_for(len(tokens))
         shared_pages, copied_tokens = divmod(match.end_tokens, self.page_tokens)
         source = match.node.pages[match.node_tokens // self.page_tokens] if copied_tokens else None
@@ -185,7 +275,7 @@ class PrefixCache:
             return True
         if shared_pages < first_page or not claim.stores:
             return False
-        if self._shortage(claim, match, len(tokens), leaves_room=True, borrows=True):
+        if self._shortage(claim, self._need(claim, match, len(tokens)), leaves_room=True):
             return False
         handle = self._hold(claim, match, len(tokens))
         handle.pages += self.pool.allocate(claim.account, new_pages, claim.limit_pages)
@@ -194,35 +284,46 @@ class PrefixCache:
         self._let_go(handle)
         return True
 
-    def grow(self, handle: Handle, total_tokens: int) -> Shortage | None:
+    def grow(
+        self, handle: Handle, total_tokens: int, *, overrides_shares: bool = False
+    ) -> Shortage | None:
         """Give the handle room for `total_tokens`."""
         if (new_pages := self._pages_for(total_tokens) - len(handle.pages)) <= 0:
             return None
         claim, pool = handle.claim, self.pool
         account, granted_pages = claim.account, claim.limit_pages
         if not pool.has_room(account, new_pages):
-            free_pages = pool.allocator.free_pages
-            if shortage := self.accounts.shortage(account, granted_pages, new_pages, free_pages):
+            self.leases.yield_pins(account, account.fixed_pages + new_pages, new_pages)
+            need = _Need(new_pages)
+            # A tenant's only request must be able to finish, however small the tenant's share.
+            overrides_shares = overrides_shares or account.handles == 1
+            if shortage := self._shortage(claim, need, False, overrides_shares):
                 return shortage
         handle.pages += pool.allocate(account, new_pages, granted_pages)
         return None
 
     def publish(self, handle: Handle, tokens: Tokens, computed_tokens: int) -> None:
-        """Offer the KV of tokens[:computed_tokens] for reuse, if the request stores any.
+        """Offer the KV of tokens[:computed_tokens] for reuse.
 
+        A request that stores nothing offers it to the other choices of its prompt alone.
         Where the tree has an equal page already, `handle.pages` is pointed at it and the handle's
         own is freed, so no step in flight may name the handle's pages.
         """
-        claim = handle.claim
-        if computed_tokens <= handle.tree_tokens or not claim.stores or handle.node.detached:
+        if handle.claim.stores or handle.claim.group.id:
+            self.set_aside(handle, tokens, computed_tokens)
+
+    def set_aside(self, handle: Handle, tokens: Tokens, computed_tokens: int) -> None:
+        """As `publish`, before a preemption: also a request that stores nothing finds it again."""
+        claim, namespaces = handle.claim, handle.claim.namespaces
+        if computed_tokens <= handle.tree_tokens or handle.node.detached:
             return
         self._take_back_open_page(handle)
         if not handle.node.children:
             self._append(handle, tokens, computed_tokens)
             return
         first = handle.tree_tokens // self.page_tokens
-        match = self.tree.match(
-            claim.namespace, tokens, computed_tokens, handle.node, handle.tree_tokens
+        match = self.tree.match_through(
+            namespaces, tokens, computed_tokens, handle.node, handle.tree_tokens
         )
         equal_pages = self._descend(handle, match)
         own = slice(first, first + len(equal_pages))
@@ -232,13 +333,12 @@ class PrefixCache:
         # What is left of the match lies inside the first page of a node off the handle's path.
         last = match.node
         last_page_is_idle = (
-            last.state is State.IDLE and len(last.pages) == 1 and last.namespace == claim.namespace
+            last.state is State.IDLE and len(last.pages) == 1 and last.namespace == namespaces[-1]
         )
         if match.end_tokens == computed_tokens:
             if last_page_is_idle:
                 self.pool.mark_user(last, claim.session)
-                for last.holds in (1, 0):
-                    self.pool.settle(last)
+                self.pool.touch(last)
             return
         if last_page_is_idle and len(last.tokens) == match.end_tokens - handle.tree_tokens:
             self.pool.cut(last, 1, None)  # the handle's page says the same and more
@@ -273,9 +373,18 @@ class PrefixCache:
     def close(self, claim: Claim) -> None:
         """The request has ended, and has released its handle."""
         claim.account.claims -= 1
+        claim.group.claims -= 1
+        if not claim.group.claims:
+            self._dissolve(claim.group, claim.namespace)
         if claim.session is not None:
             self.leases.leave(claim.session)
         self._drop_if_forgotten(claim.account)
+
+    def _dissolve(self, group: Group, namespace: Namespace) -> None:
+        self._groups.pop((namespace, group.id), None)
+        self.leases.drop_prompt(group)
+        for parent in group.parents:
+            self.pool.remove(self.tree.nodes_below(parent, group.namespace), None)
 
     def _drop_if_forgotten(self, account: Account) -> None:
         if account.forgotten and not account.claims:
@@ -288,30 +397,54 @@ class PrefixCache:
         stop = len(tokens) - self.recomputed_tokens
         return self.tree.match(namespace, tokens, stop, self.tree.root, 0)
 
-    def _shortage(
-        self, claim: Claim, match: Match, tokens: int, leaves_room: bool, borrows: bool
-    ) -> Shortage | None:
-        account = claim.account
+    def _match_for(self, claim: Claim, tokens: Tokens) -> Match:
+        stop = len(tokens) - self.recomputed_tokens
+        return self.tree.match_through(claim.namespaces, tokens, stop, self.tree.root, 0)
+
+    def _need(self, claim: Claim, match: Match, tokens: int) -> _Need:
         new_pages = self._pages_for(tokens) - match.end_tokens // self.page_tokens
         own_path_pages = published_path_pages = 0
         for node, pages in self._whole_pages(match):
             if node.holds or node.pins:
                 break
-            if node.namespace.tenant_id == account.tenant_id:
+            if node.namespace.tenant_id == claim.account.tenant_id:
                 own_path_pages += pages
             else:
                 published_path_pages += pages
-        if not borrows and account.fixed_pages + own_path_pages + new_pages > account.floor_pages:
-            return Shortage.POOL
-        return self.accounts.shortage(
+        return _Need(new_pages, own_path_pages, published_path_pages)
+
+    def _shortage(
+        self, claim: Claim, need: _Need, leaves_room: bool, overrides_shares: bool = False
+    ) -> Shortage | None:
+        account = claim.account
+        shortage = self.accounts.shortage(
             account,
             claim.limit_pages,
-            new_pages,
+            need.new_pages,
             self.pool.allocator.free_pages,
-            own_path_pages=own_path_pages,
-            published_path_pages=published_path_pages,
+            own_path_pages=need.own_path_pages,
+            published_path_pages=need.published_path_pages,
             leaves_room=leaves_room,
         )
+        if shortage or overrides_shares or not self._exceeds_share(account, need, leaves_room):
+            return shortage
+        return Shortage.SHARE
+
+    def _exceeds_share(self, account: Account, need: _Need, leaves_room: bool) -> bool:
+        """Whether a tenant that is running already would evict pages inside others' shares."""
+        pool = self.pool
+        if not (account.handles and pool.policy.keeps_shares):
+            return False
+        more_pages = need.own_path_pages + need.new_pages
+        fixed_pages = account.fixed_pages + more_pages
+        if fixed_pages <= account.floor_pages:
+            return False
+        if more_pages <= self.accounts.running_allowance_pages():
+            return False
+        missing_pages = more_pages + need.published_path_pages + leaves_room * account.handles
+        missing_pages -= pool.free_pages_for(account) + account.evictable_pages
+        level = fixed_pages / account.share.weight
+        return missing_pages > pool.shares.takeable_pages(account, level, missing_pages)
 
     def _hold(self, claim: Claim, match: Match, tokens: int) -> Handle:
         handle = Handle(claim, self.tree.root, 0, [], tokens, match.end_tokens)
@@ -355,7 +488,7 @@ class PrefixCache:
                 handle.node = leaf.parent
 
     def _append(self, handle: Handle, tokens: Tokens, stop: int) -> None:
-        node, start, namespace = handle.node, handle.tree_tokens, handle.claim.namespace
+        node, start, namespace = handle.node, handle.tree_tokens, handle.claim.namespaces[-1]
         session = handle.claim.session
         user = session if session is not None and session.listed else None
         pages = handle.pages[start // self.page_tokens : self._pages_for(stop)]
@@ -374,6 +507,8 @@ class PrefixCache:
                 user.nodes[leaf] = None
             if node.namespace == OPERATOR != namespace:
                 self.pool.add_pins(node, 1)
+            if node.namespace != namespace == handle.claim.group.namespace:
+                handle.claim.group.parents[node] = None
         handle.tree_tokens = stop
 
     def _pages_for(self, tokens: int) -> int:
@@ -381,7 +516,7 @@ class PrefixCache:
 
 
 class NoPrefixCache(PrefixCache):
-    """Caching turned off: no request stores anything, so nothing ever matches."""
+    """Caching turned off: no request stores anything, so none matches another's KV."""
 
     shares_prefixes = False
 

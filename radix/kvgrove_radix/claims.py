@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kvgrove_radix.node import Namespace, Node
+from kvgrove_radix.node import OPERATOR, Namespace, Node, PrivateNamespace
 
 if TYPE_CHECKING:
     from kvgrove_radix.accounts import Account
@@ -14,16 +14,17 @@ class Lease:
     """Protects the path from the root to `node`. A lease that yields pages gets shorter."""
 
     node: Node
-    pinned: bool = False  # a pin never yields
-    # A lease is one of a session's branches, a named pin, or only a deadline on a path.
+    pinned: bool = False  # a pin is not evicted
+    # A lease is a session's branch, a named pin, a group's prompt, or only a deadline on a path.
     session: "Session | None" = None
     prompt_tokens: int = 0  # of the request that a branch stands for
     superseded: bool = False  # a later request of the session went on from this one's prompt
+    group: "Group | None" = None
 
     @property
     def key(self) -> object:
         """Its place among those that end at its node. Mere deadlines share one."""
-        return self if self.pinned or self.session else None
+        return self if self.pinned or self.session or self.group else None
 
 
 @dataclass(slots=True, eq=False)
@@ -42,6 +43,21 @@ class Session:
 
 
 @dataclass(slots=True, eq=False)
+class Group:
+    """The choices of one prompt, which compute it once even if they may store nothing.
+
+    A request with one choice is a group of its own, and has no id.
+    """
+
+    id: str
+    namespace: PrivateNamespace
+    claims: int = 0
+    purges: int | None = None  # its account's count when its first choice got pages
+    parents: dict[Node, None] = field(default_factory=dict)  # those that its private nodes continue
+    prompt: Lease | None = None  # keeps the prompt for the choices that have yet to run
+
+
+@dataclass(slots=True, eq=False)
 class Claim:
     """A request's standing from its arrival to its end, through any preemption."""
 
@@ -52,6 +68,7 @@ class Claim:
     limit_pages: int
     wants_storing: bool
     purges: int  # the account's count at arrival
+    group: Group
 
     @property
     def stores(self) -> bool:
@@ -60,6 +77,16 @@ class Claim:
             and self.purges == self.account.purges
             and not (self.session and self.session.closed)
         )
+
+    @property
+    def namespaces(self) -> tuple[Namespace, ...]:
+        """Those that its path may run through, in order. It writes to the last."""
+        if self.stores:
+            return OPERATOR, self.namespace
+        if self.group.purges in (None, self.account.purges):
+            return OPERATOR, self.namespace, self.group.namespace
+        # Its KV must continue nothing that a purge removes, or each would cost the prompt again.
+        return (self.group.namespace,)
 
 
 class PageCopy(NamedTuple):

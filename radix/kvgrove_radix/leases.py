@@ -1,10 +1,11 @@
 """Protection that outlasts a request: deadlines on paths, pins, and sessions."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvgrove_radix.accounts import Account
-from kvgrove_radix.claims import Handle, Lease, Session
+from kvgrove_radix.claims import Group, Handle, Lease, Session
 from kvgrove_radix.clock import Deadlines
 from kvgrove_radix.node import Node, State
 from kvgrove_radix.pool import Pool
@@ -45,6 +46,18 @@ class Leases:
         if handle.claim.stores:
             self._begin(Lease(self._path_to(handle, tokens, stop)), self._clock.seconds + seconds)
 
+    def keep_prompt(self, handle: Handle, tokens: Tokens, stop: int) -> None:
+        """Lease tokens[:stop] for the choices of the handle's group that have yet to end."""
+        group = handle.claim.group
+        if group.claims > 1 and group.prompt is None:
+            group.prompt = Lease(self._path_to(handle, tokens, stop), group=group)
+            self._begin(group.prompt, None)
+
+    def drop_prompt(self, group: Group) -> None:
+        if group.prompt is not None:
+            self._end(group.prompt)
+            group.prompt = None
+
     # Pins
 
     def pin(self, handle: Handle, tokens: Tokens, stop: int, name: str) -> PinRefusal | None:
@@ -56,11 +69,14 @@ class Leases:
             self._end(old)  # its pages count toward what is left
         own = [node for node in end.path() if pool.account_of(node) is account]
         wanted_pages = sum(len(node.pages) for node in own if not node.pins)
-        left_pages = pool.accounts.pinnable_pages(account)
+        left_pages = self._pinnable_pages(account, wanted_pages)
+        missing_pages = wanted_pages - pool.accounts.pin_room_pages(account)
         new = Lease(end, pinned=True)
         self._begin(new, None)  # even if refused: a split node rejoins its queue by being claimed
         if wanted_pages <= left_pages:
             pins[name] = new
+            if wanted_pages:
+                self._take_pin_budget(account, missing_pages)
             return None
         if old:
             self._begin(old, None)
@@ -73,6 +89,92 @@ class Leases:
             self._end(lease)
             self._pool.trim_to_limit(self._pool.accounts[tenant_id])
             self._pool.trim_remainder()
+
+    def enforce_pin_limits(self) -> None:
+        """Shorten tenants' pins to what the rules allow."""
+        accounts = self._pool.accounts
+        for account in list(accounts.pinners):
+            self._shorten_pins(account, accounts.pin_limit_pages(account))
+        # Each keeps at most its weighted share of what those with fewer pins leave of the budget.
+        pinners = sorted(accounts.pinners, key=lambda each: each.pinned_pages / each.share.weight)
+        left_pages = accounts.tenants_pin_budget_pages
+        if sum(each.pinned_pages for each in pinners) <= left_pages:
+            return
+        left_weight = sum(each.share.weight for each in pinners)
+        for account in pinners:
+            weight = account.share.weight
+            self._shorten_pins(account, int(left_pages * weight / max(left_weight, weight)))
+            left_pages -= account.pinned_pages
+            left_weight -= weight
+
+    def lent_pinned_pages(self, taker: Account, level: float) -> int:
+        """The pinned pages that would yield to a tenant at `level`."""
+        return sum(pages for _, pages in self._lenders(taker, level))
+
+    def yield_pins(self, taker: Account, fixed_pages: int, new_pages: int) -> None:
+        """Shorten pins that are over their share, where they keep `new_pages` from a tenant.
+
+        With those, its requests and pins have `fixed_pages`. A pin yields only if the pages are
+        not to be had from tenants that are even further over their shares.
+        """
+        pool = self._pool
+        if not pool.policy.keeps_shares or not pool.accounts.pinners:
+            return
+        new_pages = min(new_pages, taker.limit_pages - taker.used_pages)
+        while lender := next(self._lenders(taker, fixed_pages / taker.share.weight), None):
+            pinner, lent_pages = lender
+            level = pinner.pinned_pages / pinner.share.weight
+            kept_pages = max(fixed_pages, taker.pages_at(level))
+            own_pages = taker.used_pages + new_pages - kept_pages
+            own_pages = max(own_pages, pool.shares.unprotected_pages(taker))
+            missing_pages = new_pages - pool.free_pages_for(taker) - own_pages
+            missing_pages -= pool.shares.takeable_pages(taker, level, missing_pages, running=True)
+            if missing_pages <= 0:
+                return
+            self._shorten_pins(pinner, pinner.pinned_pages - min(missing_pages, lent_pages))
+
+    def _pinnable_pages(self, account: Account, wanted_pages: int) -> int:
+        """How many more it may pin, counting the pins that would yield to `wanted_pages`."""
+        accounts = self._pool.accounts
+        pages = accounts.pin_room_pages(account)
+        if account is not accounts.operator:
+            level = (account.pinned_pages + wanted_pages) / account.share.weight
+            pages += self.lent_pinned_pages(account, level)
+            pages = min(pages, accounts.pin_limit_pages(account) - account.pinned_pages)
+        return max(pages, 0)
+
+    def _take_pin_budget(self, taker: Account, missing_pages: int) -> None:
+        level = taker.pinned_pages / taker.share.weight
+        for pinner, lent_pages in list(self._lenders(taker, level)):
+            if missing_pages <= 0:
+                break
+            self._shorten_pins(pinner, pinner.pinned_pages - min(missing_pages, lent_pages))
+            missing_pages -= lent_pages
+
+    def _lenders(self, taker: Account, level: float) -> Iterator[tuple[Account, int]]:
+        """The other tenants whose pins may yield, highest first, with their pages over `level`."""
+        self._pool.accounts.refresh()
+        for pinned_level, pinner in self._pool.shares.pinners:
+            if pinned_level <= level:
+                break
+            pages = pinner.pinned_pages - max(pinner.pages_at(level), pinner.floor_pages)
+            if pages > 0 and pinner is not taker and pinner.in_remainder == taker.in_remainder:
+                yield pinner, pages
+
+    def _shorten_pins(self, account: Account, kept_pages: int) -> None:
+        """Its newest pin goes first, from the end. The pages stay cached."""
+        pool, pins = self._pool, self.pins.get(account.tenant_id, {})
+        while (excess_pages := account.pinned_pages - kept_pages) > 0:
+            name, old = next(reversed(pins.items()))
+            node = old.node
+            is_only_pin = node.pins == 1 and pool.account_of(node) is account
+            end = pool.split(node, max(len(node.pages) - excess_pages, 0)) if is_only_pin else None
+            if end is not None and pool.account_of(end) is account:
+                pins[name] = Lease(end, pinned=True)
+                self._begin(pins[name], None)
+            else:
+                del pins[name]
+            self._end(old)
 
     # Sessions
 
@@ -175,8 +277,8 @@ class Leases:
     def _path_to(self, handle: Handle, tokens: Tokens, stop: int) -> Node:
         """The node that ends with the page of the last cached token of tokens[:stop]."""
         pool, page_tokens = self._pool, self._pool.tree.page_tokens
-        node, node_tokens, _ = pool.tree.match(
-            handle.claim.namespace, tokens, stop, pool.tree.root, 0
+        node, node_tokens, _ = pool.tree.match_through(
+            handle.claim.namespaces, tokens, stop, pool.tree.root, 0
         )
         pages = -(-node_tokens // page_tokens)
         if pages * page_tokens > len(node.tokens) and node.holds and node is not handle.node:

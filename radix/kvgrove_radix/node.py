@@ -19,6 +19,17 @@ class Namespace(NamedTuple):
     blends: bool = False  # its KV may be approximate
 
 
+class PrivateNamespace(Namespace):
+    """Holds the KV of one request that stores nothing, for as long as that request is open."""
+
+    __slots__ = ()
+
+    @classmethod
+    def numbered(cls, tenant_id: str, number: int) -> "PrivateNamespace":
+        # No client's salt equals this one: salts arrive as UTF-8, which has no lone surrogates.
+        return cls(tenant_id, f"\ud800{number}")
+
+
 # Published prefixes live here. Every tenant's path may begin in it, and none can write to it.
 OPERATOR = Namespace("")
 
@@ -27,7 +38,7 @@ class State(Enum):
     """The strongest claim on a node. Each runs along a whole path, so no child's is stronger."""
 
     IDLE = auto()
-    LEASED = auto()  # it goes only when no idle page can
+    LEASED = auto()  # it goes after its tenant's idle pages
     PINNED = auto()
     HELD = auto()
 
@@ -41,6 +52,7 @@ class Node:
         "ends",
         "hashes",
         "holds",
+        "is_stale",
         "leases",
         "namespace",
         "note",
@@ -75,6 +87,7 @@ class Node:
         self.state = State.HELD
         self.rested_at = 0.0  # when it last became idle or leased
         self.rested_tick = 0
+        self.is_stale = False  # idle, and for too long to count as recently used
         self.session: Session | None = None  # the only one that has used it
         self.detached = False  # purged, and freed once nothing holds it
         self.note: Any = None  # the policy's own. A split copies it; a merge keeps the child's

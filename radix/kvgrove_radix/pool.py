@@ -1,20 +1,23 @@
 """The tree's pages and their accounts, kept in step: states, eviction, expiry and removal."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from kvgrove_radix.accounts import Account, Accounts
 from kvgrove_radix.allocator import PageAllocator
 from kvgrove_radix.claims import Lease, Session
 from kvgrove_radix.clock import Clock, Deadlines
-from kvgrove_radix.node import Node, State
+from kvgrove_radix.node import OPERATOR, Node, PrivateNamespace, State
 from kvgrove_radix.policies.base import EvictionPolicy
 from kvgrove_radix.policies.lru import LruPolicy
-from kvgrove_radix.policies.weighted_lru import LeaseOrder
 from kvgrove_radix.removals import Cause, Removals
 from kvgrove_radix.rules import Rules
+from kvgrove_radix.shares import Shares
 from kvgrove_radix.tree import RadixTree
 
 _REMEMBERED_PAGES = range(2**15, 2**18)
+# An idle page counts as recently used for this long.
+RECENT_SECONDS = 300.0
 
 
 class Pool:
@@ -26,20 +29,22 @@ class Pool:
         self.accounts.on_change = self._tell_policies
         self.clock = Clock()
         self.policy: EvictionPolicy = LruPolicy(self.accounts, self.clock)
+        self.shares = Shares(self.accounts, self.clock, self.policy)
         self.lease_deadlines = Deadlines[Lease]()
         fewest, most = _REMEMBERED_PAGES.start, _REMEMBERED_PAGES.stop
         self.removals = Removals(min(max(2 * capacity_pages, fewest), most))
         # It gets a leaf whose last pages are about to be evicted, and how many. It changes nothing.
         self.on_evict: Callable[[Node, int], None] = lambda leaf, pages: None
-        self._lease_order = LeaseOrder(self.accounts, self.clock)
+        self._recent: OrderedDict[Node, None] = OrderedDict()  # idle and not stale, oldest first
         self._idle_deadlines = Deadlines[Account]()
 
     def configure(self, rules: Rules, policy: type[EvictionPolicy]) -> None:
-        """Nothing is lost, but for cached pages beyond a new cap or partition."""
+        """Nothing is lost. The caller then trims each account to its cap or partition."""
         self.accounts.configure(rules, keeps_reserves=policy.keeps_reserves, lends=policy.lends)
         accounts = self.accounts.by_tenant.values()
         if type(self.policy) is not policy:
             self.policy = policy(self.accounts, self.clock)
+            self.shares = Shares(self.accounts, self.clock, self.policy)
             for node in self.tree.nodes():
                 node.note = None
             idle = [node for account in accounts for node in account.idle]
@@ -47,8 +52,6 @@ class Pool:
                 self.policy.on_idle(node)
         for account in accounts:
             self._watch_idle_age(account)
-            self.trim_to_limit(account)
-        self.trim_remainder()
 
     def account_of(self, node: Node) -> Account:
         return self.accounts.by_tenant[node.namespace.tenant_id]
@@ -62,6 +65,13 @@ class Pool:
             and account.used_pages + count <= account.limit_pages
             and not (account.in_remainder or account is self.accounts.operator)
         )
+
+    def free_pages_for(self, account: Account) -> int:
+        """The free pages outside other tenants' partitions. It needs `Accounts.refresh` first."""
+        if not account.in_remainder:
+            return self.allocator.free_pages
+        unused_pages = self.accounts.remainder_limit_pages - self.accounts.totals.remainder_pages
+        return min(self.allocator.free_pages, unused_pages)
 
     def allocate(self, account: Account, count: int, granted_pages: int) -> list[int]:
         """Make room and charge it. The caller has found no `shortage`."""
@@ -111,6 +121,14 @@ class Pool:
             accounts.refresh()
 
     def expire_idle(self) -> None:
+        """Mark the idle nodes that have become stale, and free those past their tenant's limit."""
+        stale_at = self.clock.seconds - RECENT_SECONDS
+        while self._recent and (node := next(iter(self._recent))).rested_at <= stale_at:
+            del self._recent[node]
+            node.is_stale = True
+            account = self.account_of(node)
+            account.stale_pages += len(node.pages)
+            self.accounts.changed[account] = None
         for account in self._idle_deadlines.due(self.clock.seconds):
             while account.idle and self._idle_deadline(account) <= self.clock.seconds:
                 leaf = next(iter(account.idle))
@@ -119,9 +137,9 @@ class Pool:
 
     def _evict_borrowed(self, evictor: Account | None, pages: int) -> bool:
         self.accounts.refresh()
-        leaf = self.policy.victim() or self._lease_order.victim()
-        if leaf is None:
+        if (victim := self.shares.victim(evictor, pages)) is None:
             return False
+        leaf, pages = victim
         owner = self.account_of(leaf)
         if not owner.spare_pages:
             raise ValueError("the policy named a page inside a reserve")
@@ -129,8 +147,7 @@ class Pool:
         return True
 
     def _evict_own(self, account: Account, pages: int) -> None:
-        leaf = self.policy.own_victim(account) if account.idle else next(iter(account.leased))
-        self._evict(leaf, pages, account)
+        self._evict(self.shares.own_victim(account), pages, account)
 
     def _evict(self, leaf: Node, pages: int, evictor: Account) -> None:
         if leaf.state not in (State.IDLE, State.LEASED):
@@ -138,7 +155,8 @@ class Pool:
         idle = leaf.state is State.IDLE
         pages = min(pages, self.policy.cut_pages(leaf) if idle else len(leaf.pages))
         self.account_of(leaf).count_eviction(evictor.tenant_id, pages)
-        self.on_evict(leaf, pages)
+        if not isinstance(leaf.namespace, PrivateNamespace):
+            self.on_evict(leaf, pages)
         self.cut(leaf, pages, "evicted")
 
     def cut(self, leaf: Node, pages: int, cause: Cause | None) -> None:
@@ -146,17 +164,15 @@ class Pool:
         account, was_attached = self.account_of(leaf), not leaf.detached
         if leaf.state is State.IDLE:
             self.policy.on_cut(leaf, pages, cause == "evicted")
-        if cause is not None:
-            self.removals.add(leaf.hashes[-pages:], cause)
-            account.removed_pages[cause] += pages
-        self._count(account, leaf.state, -pages)
+        self._report_removal(leaf, pages, cause)
+        self._count(account, leaf, -pages)
         self.free(account, self.tree.trim(leaf, pages))
         if not leaf.pages:
             self._leave_state(account, leaf)
             if was_attached:
                 self.after_detaching(leaf)
 
-    def remove(self, nodes: Iterable[Node], cause: Cause) -> int:
+    def remove(self, nodes: Iterable[Node], cause: Cause | None) -> int:
         """Take out unpinned nodes, given with all their descendants. Returns their pages.
 
         A held one matches nothing from now on, and is freed when it is released.
@@ -169,8 +185,7 @@ class Pool:
                 del wanted[node]
                 pages += len(node.pages)
                 if node.holds:
-                    self.removals.add(node.hashes, cause)
-                    self.account_of(node).removed_pages[cause] += len(node.pages)
+                    self._report_removal(node, len(node.pages), cause)
                     for page in node.pages:
                         self.page_hashes[page] = 0
                     self.tree.detach(node)
@@ -179,6 +194,11 @@ class Pool:
                     self.cut(node, len(node.pages), cause)
         return pages
 
+    def _report_removal(self, leaf: Node, pages: int, cause: Cause | None) -> None:
+        if cause is not None and not isinstance(leaf.namespace, PrivateNamespace):
+            self.removals.add(leaf.hashes[-pages:], cause)
+            self.account_of(leaf).removed_pages[cause] += pages
+
     def after_detaching(self, node: Node) -> None:
         parent = node.parent
         assert parent is not None
@@ -186,7 +206,7 @@ class Pool:
         ends, node.ends, node.leases = node.ends or {}, None, 0
         for lease in ends.values():
             self.end_at(lease, parent)
-        if node.namespace != parent.namespace:
+        if parent.namespace == OPERATOR != node.namespace:
             self.add_pins(parent, -1)
 
     # States
@@ -204,14 +224,23 @@ class Pool:
         account = self.account_of(node)
         self._leave_state(account, node)
         node.state, node.rested_at, node.rested_tick = state, self.clock.seconds, self.clock.ticks
-        self._count(account, state, len(node.pages))
+        node.is_stale = False
+        self._count(account, node, len(node.pages))
         if state is State.LEASED:
             account.leased[node] = None
         elif state is State.IDLE:
             account.idle[node] = None
+            self._recent[node] = None
             self.policy.on_idle(node)
             if account not in self._idle_deadlines.by_item:
                 self._watch_idle_age(account)
+
+    def touch(self, node: Node) -> None:
+        """Count an idle leaf as just used."""
+        node.holds = 1
+        self.settle(node)
+        node.holds = 0
+        self.settle(node)
 
     def add_pins(self, end: Node, change: int) -> None:
         for node in end.path():
@@ -252,6 +281,8 @@ class Pool:
                 self.account_of(head).leased[head] = None
             elif head.state is State.IDLE:
                 self.account_of(head).idle[head] = None
+                if not head.is_stale:
+                    self._recent[head] = None
                 self.policy.on_split(head, node)
         return head
 
@@ -262,16 +293,20 @@ class Pool:
             node.session = None
 
     def _leave_state(self, account: Account, node: Node) -> None:
-        self._count(account, node.state, -len(node.pages))
+        self._count(account, node, -len(node.pages))
         if node.state is State.LEASED:
             del account.leased[node]
         elif node.state is State.IDLE:
             del account.idle[node]
+            self._recent.pop(node, None)
             self.policy.on_wake(node)
 
-    def _count(self, account: Account, state: State, change: int) -> None:
+    def _count(self, account: Account, node: Node, change: int) -> None:
+        state = node.state
         if state is State.IDLE:
             account.idle_pages += change
+            if node.is_stale:
+                account.stale_pages += change
         elif state is State.LEASED:
             account.leased_pages += change
         elif state is State.PINNED:
@@ -280,7 +315,7 @@ class Pool:
 
     def _tell_policies(self, account: Account) -> None:
         self.policy.on_account(account)
-        self._lease_order.on_account(account)
+        self.shares.on_account(account)
 
     def _idle_deadline(self, account: Account) -> float:
         max_idle_seconds = account.share.max_idle_seconds

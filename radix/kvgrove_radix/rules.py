@@ -10,7 +10,7 @@ class Share:
     weight: float = 1.0
     reserved_tokens: int = 0
     max_tokens: int | None = None
-    max_pinned_tokens: int | None = None
+    max_pinned_tokens: int | None = None  # None is a default part of the pin budget
     max_idle_seconds: float | None = None  # for pages that nothing leases
     session_ttl_seconds: float = 1200.0
     max_sessions: int = 1000

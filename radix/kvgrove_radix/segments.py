@@ -43,6 +43,8 @@ class SegmentIndex:
 
         The earliest is the likeliest to have been computed in full.
         """
+        if not handle.claim.stores:
+            return
         size = self._page_tokens
         last = -(-stop // size) if stop <= handle.tree_tokens else handle.tree_tokens // size
         page_hashes = self._pool.page_hashes

@@ -32,17 +32,26 @@ class RadixTree:
     ) -> Match:
         """Follow tokens[start:stop] down from `node`, which ends at `start`. Changes nothing.
 
-        A path may leave a published prefix for `namespace` after any of its nodes. The longest
-        match wins, and among equals the one that stays longest with the operator.
+        The path may begin in a published prefix, and go on in `namespace`.
         """
-        best = self._follow(namespace, tokens, stop, node, start)
-        while node.namespace == OPERATOR and (
-            step := self._step(OPERATOR, tokens, stop, node, start)
-        ):
+        return self.match_through((OPERATOR, namespace), tokens, stop, node, start)
+
+    def match_through(
+        self, namespaces: tuple[Namespace, ...], tokens: Tokens, stop: int, node: Node, start: int
+    ) -> Match:
+        """As `match`, for a path that may leave each namespace for a later one after any node.
+
+        The longest match wins, and among equals the one that stays longest in the earlier ones.
+        """
+        first, later = namespaces[0], namespaces[1:]
+        if not later:
+            return self._follow(first, tokens, stop, node, start)
+        best = self.match_through(later, tokens, stop, node, start)
+        while step := self._step(first, tokens, stop, node, start):
             node, common, start = step
             if common < len(node.tokens):
                 return step if start >= best.end_tokens else best
-            further = self._follow(namespace, tokens, stop, node, start)
+            further = self.match_through(later, tokens, stop, node, start)
             if further.end_tokens >= best.end_tokens:
                 best = further
         return best
@@ -85,6 +94,7 @@ class RadixTree:
         head.holds, head.leases, head.pins = node.holds, node.leases, node.pins
         head.state, head.session, head.note = node.state, node.session, node.note
         head.rested_at, head.rested_tick = node.rested_at, node.rested_tick
+        head.is_stale = node.is_stale
         parent.children[node.namespace].by_key[self._key(head)] = head
         del node.tokens[:cut], node.pages[:pages], node.hashes[:pages]
         node.parent = head
@@ -140,6 +150,14 @@ class RadixTree:
                     yield from siblings.by_key.values()
                 if wanted or namespace == OPERATOR:
                     stack.extend(siblings.by_key.values())
+
+    def nodes_below(self, parent: Node, namespace: Namespace) -> Iterator[Node]:
+        """The nodes of `namespace` that continue `parent`, parents first."""
+        stack = [parent]
+        while stack:
+            if siblings := stack.pop().children.get(namespace):
+                yield from siblings.by_key.values()
+                stack.extend(siblings.by_key.values())
 
     def _key(self, node: Node) -> bytes:
         return node.tokens[: self.page_tokens].tobytes()

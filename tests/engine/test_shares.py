@@ -28,6 +28,8 @@ class Traffic:
         self.cache = self.engine.cache
         self.history, self.granted, self.pins, self.purged = [], {}, {}, {}
         self.now = 0.0
+        # With a limit of their own, tenants' pins yield to nothing but a change of the rules.
+        self.pin_limit = self.pages * page_tokens if seed % 3 else None
         self.engine.on_read = self.check_read
         self.cache.pool._evict = self.watched(self.cache.pool._evict)
         self.change_rules()
@@ -41,12 +43,19 @@ class Traffic:
                 weight=rng.choice([1, 1, 3, 10]),
                 reserved_tokens=reserve * self.size,
                 max_tokens=rng.choice([None, None, rng.randint(reserve, self.pages) * self.size]),
+                max_pinned_tokens=self.pin_limit,
                 max_idle_seconds=rng.choice([None, None, 5]),
                 session_ttl_seconds=rng.choice([3, 1000]),
                 max_sessions=rng.choice([0, 2, 9]),
             )
         self.rules = Rules(rng.choice(list(POLICIES)), shares=shares, session_branches=3)
+        pins = self.cache.leases.pins
+        before = {(owner, name): pins[owner].get(name) for owner, name in self.pins}
         self.cache.configure(self.rules)
+        for (owner, name), lease in before.items():
+            if owner and pins[owner].get(name) is not lease:
+                del self.pins[owner, name]
+                self.seen["pin shortened"] += 1
         for each, _ in self.engine.live.values():
             self.granted[each] = max(self.granted[each], self.limit(each.namespace.tenant_id))
 
@@ -73,6 +82,9 @@ class Traffic:
 
     def check_read(self, reader, writer):
         assert reader.id < self.purged.get(writer, reader.id + 1), "a purged page came back"
+        if not writer.caching.store and reader is not writer:
+            assert reader.caching.group == writer.caching.group != "", "unstored KV was read"
+            self.seen["read unstored"] += 1
         self.seen["read published"] += writer.namespace != reader.namespace
 
     def submit(self):
@@ -92,11 +104,14 @@ class Traffic:
             lease = PromptLease(rng.randint(1, len(prompt)), rng.choice([2, 1000]))
             caching = {
                 "session_id": rng.choice(["", "s", "t", "u"]),
-                "store": rng.random() < 0.9,
+                "store": rng.random() < 0.7,
                 "leases": rng.choice([(), (lease,)]),
             }
-        self.history.append(self.engine.submit(prompt, max_tokens, namespace, **caching))
-        self.granted[self.history[-1]] = self.limit(namespace.tenant_id)
+        choices = rng.choice([1, 1, 1, 3]) if max_tokens else 1
+        caching["group"] = str(len(self.history)) if choices > 1 else ""
+        for _ in range(choices):
+            self.history.append(self.engine.submit(prompt, max_tokens, namespace, **caching))
+            self.granted[self.history[-1]] = self.limit(namespace.tenant_id)
 
     def administer(self):
         rng, leases = self.rng, self.cache.leases
@@ -125,7 +140,7 @@ class Traffic:
 
     def step(self):
         warming = [each for each, _ in self.engine.live.values() if each.caching.pin]
-        self.now += 0.25
+        self.now += 200 if self.rng.random() < 0.03 else 0.25
         self.cache.advance(self.now)
         self.engine.step()
         for each in warming:
@@ -135,7 +150,9 @@ class Traffic:
         self.check()
 
     def check(self):
-        for each in self.pins.values():
+        for (owner, _), each in self.pins.items():
+            if owner and self.pin_limit is None:
+                continue
             whole_pages = each.prompt_tokens // self.size * self.size
             assert cached(self.cache, each.tokens, each.namespace) >= whole_pages
             self.seen["pin"] += 1
@@ -146,11 +163,8 @@ class Traffic:
             if account.used_pages > self.limit(name):
                 assert account.evictable_pages == 0
                 assert account.used_pages - account.pinned_pages <= most
-                assert most > self.limit(name) or self.pinned_under_a_higher_limit(name)
-
-    def pinned_under_a_higher_limit(self, name):
-        pins = (each for (owner, _), each in self.pins.items() if owner == name)
-        return any(self.granted[each] > self.limit(name) for each in pins)
+                assert most > self.limit(name)
+            assert account.pinned_pages <= self.limit(name) // 2
 
     def run(self):
         for _ in range(120):
@@ -182,6 +196,7 @@ def test_reserves_caps_and_pins_hold_while_the_rules_change(page_tokens):
         Traffic(seed, page_tokens, seen).run()
     expected = {"took IDLE from another", "took LEASED from another", "read published", "pin"}
     expected |= {"pin refused", "stranded", "preemption", "evicted", "expired", "purged"}
+    expected |= {"pin shortened", "read unstored"}
     assert expected <= set(+seen), "the traffic no longer reaches every path"
 
 
@@ -228,13 +243,13 @@ def test_a_lowered_cap_lets_open_requests_finish():
 
 
 def test_requests_still_run_when_sessions_and_pins_would_cover_the_pool():
-    engine = engine_with("elastic")
+    engine = engine_with("elastic", a=Share(max_pinned_tokens=80))
     pins = [engine.submit([index] * 16, 0, pin=f"p{index}") for index in range(5)]
     for index in range(10, 20):
         engine.submit([index] * 16, session_id=str(index))
     engine.drain()
-    fits, too_long = engine.submit([30] * 47, 2, B), engine.submit([31] * 49, 1, B)
+    fits, too_long = engine.submit([30] * 63, 2, B), engine.submit([31] * 65, 1, B)
     engine.drain()
 
-    assert [each.pin_refusal for each in pins] == [None, None, (16, 8), (16, 8), (16, 8)]
+    assert [each.pin_refusal for each in pins] == [None, *[(16, 12)] * 4]
     assert (fits.output_tokens, engine.stranded) == (2, [too_long])

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kvgrove_radix.node import OPERATOR, State
+from kvgrove_radix.node import OPERATOR, PrivateNamespace, State
 
 
 def check_cache(cache, handles):
@@ -15,7 +15,10 @@ def check_cache(cache, handles):
     for node in attached:
         assert not node.detached
         assert node.parent.children[node.namespace].by_key[node.tokens[:size].tobytes()] is node
-        assert node.parent.namespace in (node.namespace, OPERATOR)
+        if isinstance(node.namespace, PrivateNamespace):
+            assert node.parent.namespace.tenant_id in (node.namespace.tenant_id, OPERATOR.tenant_id)
+        else:
+            assert node.parent.namespace in (node.namespace, OPERATOR)
         previous = node.parent.hashes[-1] if node.parent.hashes else 0
         hashes = cache._hasher.chain(node.namespace, node.tokens, 0, len(node.tokens), previous)
         assert node.hashes == list(hashes)
@@ -41,7 +44,8 @@ def check_cache(cache, handles):
         path_pages = [page for node in path for page in node.pages]
         assert handle.pages[: len(path_pages)] == path_pages
         assert handle.tree_tokens == sum(len(node.tokens) for node in path)
-        assert all(node.namespace in (handle.claim.namespace, OPERATOR) for node in path)
+        readable = (OPERATOR, handle.claim.namespace, handle.claim.group.namespace)
+        assert all(node.namespace in readable for node in path)
         for page in handle.pages[len(path_pages) :]:
             assert page not in owners
             owners[page] = handle.claim.namespace.tenant_id
@@ -53,6 +57,7 @@ def check_cache(cache, handles):
     for tenant_id, account in cache.accounts.by_tenant.items():
         assert (account.used_pages, account.pinned_pages) == (used[tenant_id], pinned[tenant_id])
         assert account.idle_pages == by_state[tenant_id, State.IDLE]
+        assert account.stale_pages == sum(len(node.pages) for node in account.idle if node.is_stale)
         assert account.leased_pages == by_state[tenant_id, State.LEASED]
         assert account.resting_pinned_pages == by_state[tenant_id, State.PINNED]
         for queue, pages in (
@@ -72,9 +77,12 @@ def _claims(cache, attached):
     for node in [cache.tree.root, *attached]:
         for lease in (node.ends or {}).values():
             assert lease.node is node
-            ends.add(lease)
+            if lease.group is None:
+                ends.add(lease)
+            else:
+                assert lease.group.claims
             (pins if lease.pinned else leases).update(node.path())
-        if node.parent is not None and node.namespace != node.parent.namespace:
+        if node.parent is not None and node.parent.namespace == OPERATOR != node.namespace:
             pins.update(node.parent.path())
     named = {lease for pins in cache.leases.pins.values() for lease in pins.values()}
     assert ends == named | set(cache.pool.lease_deadlines.by_item)

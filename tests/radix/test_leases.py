@@ -141,15 +141,15 @@ def test_a_purge_of_all_does_not_walk_the_tree_for_each_tenant(monkeypatch):
 
 
 def test_a_pin_outlasts_pressure_and_purges_and_is_replaced_by_name():
-    cache = new_cache()
+    cache = new_cache(a=Share(max_pinned_tokens=256))
     insert(cache, range(30))
     insert(cache, range(30), pin="p")
     flood(cache, A)
     cache.purge(None)
     assert cached(cache, range(30)) == 30
-    assert insert(cache, [5] * 4 * 33, pin="p") == (4 * 33, 4 * 32)
-    insert(cache, [5] * 4 * 32, pin="p")
-    assert cache.accounts["a"].pinned_pages == 32
+    assert insert(cache, [5] * 4 * 25, pin="p") == (4 * 25, 4 * 24)
+    insert(cache, [5] * 4 * 24, pin="p")
+    assert cache.accounts["a"].pinned_pages == 24
     cache.forget("a")
     assert cache.pool.allocator.free_pages == 64
 
@@ -180,7 +180,7 @@ def test_an_unpinned_published_prefix_goes_only_after_the_entries_that_continue_
     insert(cache, range(24))
     flood(cache)
     assert cached(cache, range(24)) == 24
-    cache.configure(Rules())
+    cache.configure(Rules("weighted_lru"))
     flood(cache)
     assert cached(cache, range(24)) == 0
 

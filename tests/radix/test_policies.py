@@ -5,6 +5,7 @@ import pytest
 from kvgrove_radix.accounts import Shortage
 from kvgrove_radix.age_race import AgeRace
 from kvgrove_radix.policies import POLICIES
+from kvgrove_radix.pool import RECENT_SECONDS
 from kvgrove_radix.report import tenant_report
 from kvgrove_radix.rules import Rules, Share
 from tests.radix.driving import A, B, C, acquire, cached, insert, new_cache
@@ -81,6 +82,7 @@ def test_a_switch_of_policy_loses_nothing_and_keeps_the_order(first, second):
     cache = new_cache(pages=6, policy=first)
     for namespace in (B, A, C):
         insert(cache, range(8), namespace)
+    cache.advance(RECENT_SECONDS)
     cache.configure(Rules(second))
     assert cache.pool.allocator.free_pages == 0
     insert(cache, range(100, 108), C)

@@ -3,9 +3,9 @@
 One token budget covers the step. Decodes go first. Prompts get what is left of the tokens, and of
 the time that `pacing` allows, in the turns that `order` gives them.
 
-A sequence is admitted with pages for all the tokens it has, so only a decode can run out of
-memory. It then preempts a sequence that stands in its way, whose KV stays cached for as long as it
-can. A tenant inside its reserve preempts borrowers, at admission too. `slots` says who yields.
+A sequence is admitted with pages for all the tokens it has. One that lacks pages, at admission or
+for a decode, may preempt another, whose KV stays cached for as long as it can. `pages` says who
+yields then, and `slots` who yields when every slot is taken.
 """
 
 import math
@@ -21,9 +21,10 @@ from msgspec import Struct
 from kvgrove.engine.blending import moves_ahead, offer_segments
 from kvgrove.engine.order import FairOrder, FirstCome, Order
 from kvgrove.engine.pacing import Pacer
+from kvgrove.engine.pages import FairPageRules, PageRules
 from kvgrove.engine.plan import Chunk, Plan
 from kvgrove.engine.sequence import Sequence
-from kvgrove.engine.slots import FullSlots, first_to_yield
+from kvgrove.engine.slots import FullSlots
 from kvgrove.engine.speculation import LONGEST_DRAFT_TOKENS, choose_drafts
 from kvgrove.engine.waiting import Waiting, by_arrival
 from kvgrove.engine.worksheet import Worksheet
@@ -78,11 +79,11 @@ class Scheduler:
         self.preemptions = 0
         self.in_flight: deque[list[Flight]] = deque()  # by step, oldest first
         self.pacer = Pacer(limits.target_itl_seconds, limits.step_tokens)
-        self._order: Order = (
-            FairOrder(self.waiting, cache, limits.step_tokens)
-            if limits.policy == "fair"
-            else FirstCome(self.waiting)
-        )
+        self._order: Order = FirstCome(self.waiting)
+        self._page_rules = PageRules(cache)
+        if limits.policy == "fair":
+            self._order = FairOrder(self.waiting, cache, limits.step_tokens)
+            self._page_rules = FairPageRules(cache, limits.step_tokens)
         # Since the last plan. A request's choices and prompts, which may be a thousand, share one.
         self._forecasts: dict[tuple[Namespace, Urgency], float] = {}
         self._lacks_pages = False  # for a prompt, in the last plan
@@ -98,6 +99,7 @@ class Scheduler:
             sequence.prompt_tokens + sequence.max_output_tokens,
             sequence.caching.session_id,
             stores=sequence.caching.store,
+            group_id=sequence.caching.group,
         )
 
     def add(self, sequence: Sequence) -> None:
@@ -144,10 +146,11 @@ class Scheduler:
 
     def plan(self) -> Plan:
         self._forecasts.clear()
-        sheet = Worksheet(self.limits.step_tokens)
+        sheet = Worksheet(self.limits.step_tokens, self._page_rules)
         self._plan_decodes(sheet)
         self._order.decoded(sheet.grants)
         self._plan_prompts(sheet)
+        self._page_rules.planned(self.limits.step_tokens - sheet.budget_tokens)
         flights = [self._flight(sequence, tokens) for sequence, tokens in sheet.grants.items()]
         if self.limits.speculates and not sheet.has_prompt:
             self._add_drafts(flights, sheet.budget_tokens)
@@ -236,7 +239,9 @@ class Scheduler:
         """Get a slot for the newest token. Returns False if the sequence sits out or yields."""
         handle = _handle(sequence)
         held_pages = len(handle.pages)
-        while shortage := self.cache.grow(handle, sequence.scheduled_tokens + 1):
+        total_tokens = sequence.scheduled_tokens + 1
+        overrides = self._page_rules.overrides_shares(sequence)
+        while shortage := self.cache.grow(handle, total_tokens, overrides_shares=overrides):
             if sequence.awaited_row is not None:
                 return False  # the token in flight may be its last, and must not be lost
             victim = self._in_the_way(sheet, sequence.claim.account, shortage) or sequence
@@ -247,22 +252,8 @@ class Scheduler:
         return True
 
     def _in_the_way(self, sheet: Worksheet, needy: Account, shortage: Shortage) -> Sequence | None:
-        """The first to yield of the running sequences whose pages would relieve the shortage."""
-
-        def helps(account: Account) -> bool:
-            match shortage:
-                case Shortage.OWN:
-                    return account is needy
-                case Shortage.REMAINDER:
-                    return account.in_remainder
-                case Shortage.OWED:
-                    return account.is_debtor
-                case Shortage.POOL:
-                    return account.is_debtor or account is needy
-
-        return first_to_yield(
-            [s for s in self.running if helps(s.claim.account) and s not in sheet.admitted]
-        )
+        running = (each for each in self.running if each not in sheet.admitted)
+        return self._page_rules.in_the_way(needy, shortage, running)
 
     def _prefilling(self) -> list[Sequence]:
         return [each for each in self.running if len(each.tokens) > each.scheduled_tokens + 1]
@@ -290,7 +281,7 @@ class Scheduler:
                 self._order.granted(runner, sheet.grant(runner, runner.pending_tokens))
             if sheet.is_full:
                 break
-        self._lacks_pages = not sheet.may_borrow
+        self._lacks_pages = sheet.pool_rank is not None
 
     def _runner_for(self, sheet: Worksheet, sequence: Sequence) -> Sequence | None:
         """Who gets this sequence's turn: itself, admitted if need be, or the one it waits for."""
@@ -302,7 +293,7 @@ class Scheduler:
 
     def _may_admit(self, sheet: Worksheet, sequence: Sequence) -> bool:
         return (
-            sheet.may_admit(sequence.claim.account)
+            sheet.may_admit(sequence)
             and sequence in self.waiting
             and (self._has_free_slot or self._displaced_by(sheet, sequence) is not None)
         )
@@ -329,6 +320,8 @@ class Scheduler:
         sequence.handle = handle
         sequence.note_pages(handle.pages, 0)
         sequence.computed_tokens = sequence.scheduled_tokens = handle.matched_tokens
+        sequence.recomputed_tokens += max(sequence.preempted_at_tokens - handle.matched_tokens, 0)
+        self._page_rules.admitted(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = handle.matched_tokens
             published = (node for node in handle.node.path() if node.namespace == OPERATOR)
@@ -342,14 +335,25 @@ class Scheduler:
         return True
 
     def _acquire(self, sheet: Worksheet, sequence: Sequence) -> Handle | None:
-        claim, tokens = sequence.claim, sequence.tokens
+        """Get its pages, preempting the sequences that owe it some."""
+        claim, tokens, rules = sequence.claim, sequence.tokens, self._page_rules
         while True:
             if self.diverts(sequence):
                 self.waiting.remove(sequence)
                 self._order.ended(sequence)
                 return None
+            borrows = sheet.may_borrow(sequence)
+            if borrows and (victim := rules.owed_to(sequence, self.running, sheet.admitted)):
+                self._preempt(sheet, victim)
+                continue
             # Leave each running sequence a page to decode into, or the newcomer is soon preempted.
-            got = self.cache.acquire(claim, tokens, leaves_room=True, borrows=sheet.may_borrow)
+            got = self.cache.acquire(
+                claim,
+                tokens,
+                leaves_room=True,
+                borrows=borrows,
+                overrides_shares=rules.overrides_shares(sequence),
+            )
             if isinstance(got, Handle):
                 return got
             if got is not Shortage.OWED or not (
@@ -362,28 +366,33 @@ class Scheduler:
             self.waiting.remove(sequence)
             self.stranded.append(sequence)
         else:
-            sheet.blocked.add(claim.account)
-            sheet.shortages.add(got)
+            rules.lacked_pages(sequence)
+            sheet.block(sequence, got)
         return None
 
     def _leader_of(self, sequence: Sequence) -> Sequence | None:
         """A running prompt that is computing this one's next tokens, and is worth waiting for.
 
-        The two must share a page beyond what the leader found cached. Otherwise a burst of
-        requests that merely open with the same word would be admitted one step after another.
+        Unless they are choices of one prompt, the two must share a page beyond what the leader
+        found cached. Otherwise a burst of requests that merely open with the same word would be
+        admitted one step after another.
         """
+        group = sequence.claim.group
         leaders = [
             leader
             for leader in self.running
             if leader.computed_tokens < leader.prompt_tokens
             and leader.namespace == sequence.namespace
-            and leader.claim.stores
+            and (leader.claim.stores or leader.claim.group is group)
+            and not _handle(leader).node.detached
         ]
         if not leaders:
             return None
-        cached_tokens = self.cache.lookup(sequence.namespace, sequence.tokens)
+        cached_tokens = self.cache.reusable_tokens(sequence.claim, sequence.tokens)
         for leader in leaders:
-            stop = max(cached_tokens + 1, _handle(leader).matched_tokens + self.cache.page_tokens)
+            stop = cached_tokens + 1
+            if leader.claim.group is not group:
+                stop = max(stop, _handle(leader).matched_tokens + self.cache.page_tokens)
             if (
                 leader.computed_tokens < stop <= min(leader.prompt_tokens, len(sequence.tokens) - 1)
                 and leader.tokens[:stop] == sequence.tokens[:stop]
@@ -396,6 +405,7 @@ class Scheduler:
         sheet.full_slots = None
         self._release(sequence)
         sequence.measure(self.cache)
+        sequence.preempted_at_tokens = sequence.scheduled_tokens
         sequence.computed_tokens = sequence.scheduled_tokens = 0
         sequence.awaited_row = None
         self.waiting.add(sequence)
@@ -404,7 +414,8 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         """The one way out of `running`. What was computed stays cached."""
         handle = _handle(sequence)
-        self.cache.publish(handle, sequence.tokens, sequence.computed_tokens)
+        store = self.cache.publish if sequence.ended else self.cache.set_aside
+        store(handle, sequence.tokens, sequence.computed_tokens)
         offer_segments(self.cache.segments, sequence, handle)
         if sequence.ended:
             self._lease(sequence, handle)
@@ -413,10 +424,13 @@ class Scheduler:
             self.cache.close(sequence.claim)
         sequence.handle = None
         self.running.remove(sequence)
+        self._page_rules.released(sequence)
 
     def _lease(self, sequence: Sequence, handle: Handle) -> None:
         leases, tokens, stop = self.cache.leases, sequence.tokens, sequence.computed_tokens
         leases.add_branch(handle, tokens, stop, sequence.prompt_tokens)
+        if stop >= sequence.prompt_tokens:
+            leases.keep_prompt(handle, tokens, sequence.prompt_tokens)
         for lease in sequence.caching.leases:
             leases.protect(handle, tokens, min(lease.tokens, stop), lease.seconds)
         if (name := sequence.caching.pin) and sequence.stores and stop >= sequence.prompt_tokens:

@@ -39,6 +39,7 @@ class Sequence:
     arrival: int | None = None  # rank among the scheduler's sequences; lower is older
     queued_at_tokens: float = math.inf  # all that the engine had computed by then
     outranked_at_tokens: float = math.inf  # likewise, once it is its tenant's oldest
+    lacks_pages_since: float = math.inf  # likewise, while none of its tenant's runs
     uncached_tokens: int = 0  # as of the last `measure`
     began_long: bool = False
     handle: Handle | None = None  # while running
@@ -49,6 +50,8 @@ class Sequence:
     cached_tokens: int | None = None  # fixed at first admission
     reached_tokens: int = 0  # the most ever computed; preemption does not lower it
     forward_tokens: int = 0  # put through the model or moved in, recomputation and drafts included
+    preempted_at_tokens: int = 0  # how many had KV, or were about to, at its last preemption
+    recomputed_tokens: int = 0  # lost to preemptions, since it was last guaranteed its pages
     blended_tokens: int = 0  # copied from behind another prefix, each counted once
     published_tokens: int = 0  # of `cached_tokens`, in the operator's pages
     loss: Loss | None = None  # fixed at first admission
@@ -62,7 +65,7 @@ class Sequence:
     def measure(self, cache: PrefixCache) -> None:
         """Work out what it has yet to compute before its next token."""
         if self.handle is None:
-            self.uncached_tokens = len(self.tokens) - cache.lookup(self.namespace, self.tokens)
+            self.uncached_tokens = len(self.tokens) - cache.reusable_tokens(self.claim, self.tokens)
         else:
             self.uncached_tokens = self.pending_tokens
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from kvgrove.engine.pacing import Pacer
+from kvgrove.engine.pages import FIRST_RANK, PageRules, Rank
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.slots import FullSlots
 from kvgrove_radix.accounts import Account, Shortage
@@ -16,30 +17,45 @@ _LEAST_CHUNK_TOKENS = 16
 @dataclass
 class Worksheet:
     budget_tokens: int
+    page_rules: PageRules
     prompt_seconds: float = math.inf  # what prompts may still add to the step
     has_prompt: bool = False
     grants: dict[Sequence, int] = field(default_factory=dict)
     copies: list[PageCopy] = field(default_factory=list)
     admitted: set[Sequence] = field(default_factory=set)
     full_slots: FullSlots | None = None  # dropped whenever a sequence starts or stops running
-    # Later turns must not take the pages that an earlier one is waiting for.
+    # A later turn takes the pages that an earlier one is waiting for only if it outranks that one.
     blocked: set[Account] = field(default_factory=set)
-    shortages: set[Shortage] = field(default_factory=set)
+    pool_rank: Rank | None = None  # the best that found no pages in the pool
+    remainder_rank: Rank | None = None  # likewise, in what no partition takes
 
     @property
     def is_full(self) -> bool:
         return self.budget_tokens <= 0 or (self.has_prompt and self.prompt_seconds <= 0)
 
-    def may_admit(self, account: Account) -> bool:
-        if account in self.blocked or (
-            account.in_remainder and Shortage.REMAINDER in self.shortages
-        ):
+    def may_admit(self, sequence: Sequence) -> bool:
+        account = sequence.claim.account
+        if account in self.blocked:
             return False
-        return self.may_borrow or account.fixed_pages < account.floor_pages
+        if account.in_remainder and not self._outranks(sequence, self.remainder_rank):
+            return False
+        return account.fixed_pages < account.floor_pages or self.may_borrow(sequence)
 
-    @property
-    def may_borrow(self) -> bool:
-        return Shortage.POOL not in self.shortages and Shortage.OWED not in self.shortages
+    def may_borrow(self, sequence: Sequence) -> bool:
+        """Whether it may take pages beyond its tenant's reserve."""
+        return self._outranks(sequence, self.pool_rank)
+
+    def block(self, sequence: Sequence, shortage: Shortage) -> None:
+        """It found no pages at its turn."""
+        self.blocked.add(sequence.claim.account)
+        rank = FIRST_RANK if shortage is Shortage.OWED else self.page_rules.rank(sequence)
+        if shortage is Shortage.REMAINDER:
+            self.remainder_rank = min(rank, self.remainder_rank or rank)
+        elif shortage in (Shortage.POOL, Shortage.OWED):
+            self.pool_rank = min(rank, self.pool_rank or rank)
+
+    def _outranks(self, sequence: Sequence, rank: Rank | None) -> bool:
+        return rank is None or self.page_rules.rank(sequence) < rank
 
     def grant_chunk(self, sequence: Sequence, pacer: Pacer) -> int:
         """As much of its prompt as tokens and time allow. Returns the tokens."""

@@ -1,5 +1,6 @@
 """How a request's prompts use the cache, from what it asks and what its tenant is allowed."""
 
+import secrets
 from collections.abc import Iterator
 
 from kvgrove.intake.request import InferenceRequest, Prompt
@@ -24,6 +25,7 @@ def caching_for(
         salt=request.cache_salt,
         session_id=request.session_id,
         store=request.cache_store,
+        group=secrets.token_hex(16) if request.n > 1 else "",
         leases=tuple(leases),
         pin=request.pin,
         blends=blends,

@@ -15,8 +15,8 @@ from kvgrove_radix.node import Node
 class EvictionPolicy(ABC):
     """Ranks the idle nodes: those that nothing holds, leases or pins.
 
-    The cache enforces reserves, caps and leases, so no ranking can break them. A policy keeps its
-    own structure, and changes nothing but the `note` of a node or a handle.
+    The cache enforces shares, reserves, caps and leases, so no ranking can break them. A policy
+    keeps its own structure, and changes nothing but the `note` of a node or a handle.
 
     A node goes idle after all its descendants have. While idle it may lose pages at either end,
     but keeps its identity. A policy that takes over a filled cache hears `on_idle` for each idle
@@ -26,6 +26,10 @@ class EvictionPolicy(ABC):
     name: ClassVar[str]
     keeps_reserves: ClassVar[bool] = False
     lends: ClassVar[bool] = True  # whether a tenant may use more than its reserve
+    # Whether a tenant's leases protect its pages only within its weighted share.
+    keeps_shares: ClassVar[bool] = False
+    # Whether its recently used pages are protected within that share too, with no lease.
+    protects_recent: ClassVar[bool] = False
 
     def __init__(self, accounts: Accounts, clock: Clock) -> None:
         self.accounts = accounts

@@ -4,7 +4,11 @@ from kvgrove_radix.policies.weighted_lru import WeightedLruPolicy
 
 
 class ElasticPolicy(WeightedLruPolicy):
-    """Only pages beyond a reserve are spare, so only borrowers lose any, by weighted LRU."""
+    """Only pages beyond a reserve are spare, so only borrowers lose any.
+
+    Pages that were used recently go by weighted share, and older ones by weighted LRU.
+    """
 
     name = "elastic"
     keeps_reserves = True
+    protects_recent = True

@@ -1,7 +1,5 @@
 """The leaf with the greatest idle time ÷ its tenant's weight goes first."""
 
-from collections import OrderedDict
-
 from kvgrove_radix.accounts import Account, Accounts
 from kvgrove_radix.age_race import AgeRace
 from kvgrove_radix.clock import Clock
@@ -13,6 +11,7 @@ class WeightedLruPolicy(EvictionPolicy):
     """A tenant's oldest leaf is its only candidate, so the race is among tenants."""
 
     name = "weighted_lru"
+    keeps_shares = True
 
     def __init__(self, accounts: Accounts, clock: Clock) -> None:
         super().__init__(accounts, clock)
@@ -20,20 +19,10 @@ class WeightedLruPolicy(EvictionPolicy):
 
     def victim(self) -> Node | None:
         account = self._race.oldest(self.clock.ticks)
-        return None if account is None else next(iter(self._queue(account)))
+        return None if account is None else next(iter(account.idle))
 
     def on_account(self, account: Account) -> None:
-        if (queue := self._queue(account)) and account.spare_pages:
-            self._race.enter(account, next(iter(queue)).rested_tick, account.share.weight)
+        if account.idle and account.spare_pages:
+            self._race.enter(account, next(iter(account.idle)).rested_tick, account.share.weight)
         else:
             self._race.withdraw(account)
-
-    def _queue(self, account: Account) -> OrderedDict[Node, None]:
-        return account.idle
-
-
-class LeaseOrder(WeightedLruPolicy):
-    """How leases yield under every policy, once no borrower has an idle page."""
-
-    def _queue(self, account: Account) -> OrderedDict[Node, None]:
-        return account.leased

@@ -14,7 +14,7 @@ from kvgrove_radix.claims import Claim, Handle
 from kvgrove_radix.clock import Clock
 from kvgrove_radix.node import Node
 from kvgrove_radix.policies.base import EvictionPolicy
-from kvgrove_radix.rules import Rules
+from kvgrove_radix.rules import Rules, Share
 from kvgrove_radix.simulation.foresight import Reuse, foresee
 from kvgrove_radix.simulation.replay import Outcome, Replay
 from kvgrove_radix.simulation.trace import Request, Trace
@@ -29,7 +29,12 @@ def replay_optimal(trace: Trace, capacity_tokens: int, rules: Rules | None = Non
         structs.replace(event, session="", leases=()) if isinstance(event, Request) else event
         for event in trace.events
     ]
-    unbound = Rules(max_pinned_fraction=(rules or trace.rules).max_pinned_fraction)
+    rules = rules or trace.rules
+    pin_limits = {
+        tenant: Share(max_pinned_tokens=share.max_pinned_tokens)
+        for tenant, share in rules.shares.items()
+    }
+    unbound = Rules(shares=pin_limits, max_pinned_fraction=rules.max_pinned_fraction)
     return _OptimalReplay(replace(trace, events=events), capacity_tokens, unbound).run()
 
 

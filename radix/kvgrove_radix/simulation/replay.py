@@ -145,7 +145,9 @@ class Replay:
         if not prompt:
             return
         namespace = Namespace(request.tenant, request.salt)
-        claim = cache.open(namespace, 0, request.session, stores=request.store)
+        claim = cache.open(
+            namespace, 0, request.session, stores=request.store, group_id=request.group
+        )
         if (handle := self._acquire(number, claim, prompt)) is None:
             tally.refused_requests += 1
             cache.close(claim)
@@ -170,10 +172,11 @@ class Replay:
         _, _, request, symbols, handle = running
         prompt_symbols = handle.asked_tokens
         stop = len(symbols) - trace.symbols_for(request.uncomputed_tokens)
-        if cache.grow(handle, stop):
+        if cache.grow(handle, stop, overrides_shares=True):
             # The server cuts an output short where the room ends.
-            while not cache.grow(handle, len(handle.pages) * cache.page_tokens + 1):
-                pass
+            for length in range(len(handle.pages) * cache.page_tokens + 1, stop, cache.page_tokens):
+                if cache.grow(handle, length, overrides_shares=True):
+                    break
             stop = min(stop, len(handle.pages) * cache.page_tokens)
         cache.publish(handle, symbols, stop)
         leases.add_branch(handle, symbols, stop, prompt_symbols)

@@ -39,6 +39,7 @@ class RequestFacts(Event, frozen=True, kw_only=True):
     store: bool = True
     leases: tuple[tuple[Count, Seconds], ...] = ()  # tokens from the prompt's start, and how long
     pin: str = ""
+    group: str = ""  # the same for the choices of one prompt
 
 
 class Request(RequestFacts, frozen=True, kw_only=True):

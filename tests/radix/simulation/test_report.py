@@ -58,9 +58,10 @@ def test_a_recommendation_gives_up_no_reserve_however_much_that_would_gain():
 
 def test_a_setting_that_patch_would_refuse_is_not_recommended_however_well_it_does():
     quiet = TenantSetting(cache_reserved_tokens=48, cache_max_tokens=40)
-    result = ask(neighbours(), Rules(), setting=Setting(tenants={"quiet": quiet}))
+    setting = Setting(policy="elastic", tenants={"quiet": quiet})
+    result = ask(neighbours(), Rules("lru"), setting=setting)
     assert result.hit_rate > result.hit_rate_now
-    assert result.recommendation.setting.tenants["quiet"] != quiet
+    assert result.recommendation.setting.tenants.get("quiet") != quiet
 
 
 def test_a_longer_ttl_is_recommended_for_sessions_that_come_back_late():

@@ -177,6 +177,7 @@ class TraceRecorder:
                 store=caching.store and (finish.stored or finish.reason == "no_room"),
                 leases=tuple((lease.tokens, lease.seconds) for lease in caching.leases),
                 pin=name(caching.pin),
+                group=name(caching.group),
                 blocks=in_blocks(symbols),
             )
             self._ring.add(request)

@@ -1,4 +1,4 @@
-"""As `elastic`, but the page with the least expected reuse goes first while that beats LRU."""
+"""Keeps reserves, and evicts the page with the least expected reuse while that beats LRU."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -24,6 +24,7 @@ class AdaptivePolicy(ElasticPolicy):
     """
 
     name = "adaptive"
+    protects_recent = False  # what it learns says better which pages a tenant wants
 
     def __init__(self, accounts: Accounts, clock: Clock) -> None:
         super().__init__(accounts, clock)

@@ -1,0 +1,213 @@
+"""Who gives way when KV pages run out. docs/scheduling.md gives the rules and their reasons.
+
+A tenant's level is its pages divided by its weight, as in `kvgrove_radix.shares`.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from kvgrove.engine.sequence import Sequence
+from kvgrove.engine.slots import first_to_yield
+from kvgrove_radix.accounts import Account, Shortage
+from kvgrove_radix.cache import Demand, PrefixCache
+
+# A waiting sequence's claim to pages. It overtakes one that found none only if its own is lower.
+Rank = tuple[float, float]
+FIRST_RANK: Rank = (-math.inf, 0.0)
+
+# In full steps' tokens: how long a sequence waits to be guaranteed, and then decodes as such.
+_GUARANTEE_STEPS = 64
+_SMALL_STEPS_PER_STEP = 16  # however few tokens they have
+
+
+class PageRules:
+    """First come, first served: only a reserve takes pages from a running sequence."""
+
+    def __init__(self, cache: PrefixCache) -> None:
+        self._cache = cache
+
+    def rank(self, sequence: Sequence) -> Rank:
+        return FIRST_RANK
+
+    def overrides_shares(self, sequence: Sequence) -> bool:
+        """Whether it may evict what other tenants have cached within their shares."""
+        return False
+
+    def owed_to(
+        self, newcomer: Sequence, running: list[Sequence], spared: Collection[Sequence]
+    ) -> Sequence | None:
+        """The next running sequence to preempt, if a waiting one is owed the pages it lacks."""
+        return None
+
+    def in_the_way(
+        self, needy: Account, shortage: Shortage, running: Iterable[Sequence]
+    ) -> Sequence | None:
+        """The first to yield of the running sequences whose pages would relieve the shortage."""
+        helpful = [each for each in running if _helps(each.claim.account, needy, shortage)]
+        return self._first_to_yield(helpful)
+
+    def lacked_pages(self, sequence: Sequence) -> None:
+        """A waiting sequence found no pages at its turn."""
+
+    def admitted(self, sequence: Sequence) -> None:
+        """A sequence has begun to run."""
+
+    def released(self, sequence: Sequence) -> None:
+        """A sequence has stopped running."""
+
+    def planned(self, tokens: int) -> None:
+        """A step of so many tokens has been planned."""
+
+    def _first_to_yield(self, sequences: list[Sequence]) -> Sequence | None:
+        return first_to_yield(sequences)
+
+
+class FairPageRules(PageRules):
+    """Pages go by tenant priority, and then by weighted max-min share.
+
+    A tenant takes pages only from tenants that stay above the level which it reaches with them, so
+    no preemption can be undone by another.
+
+    Under these rules alone, a request that is larger than its tenant's share might never finish.
+    So one sequence at a time is *guaranteed*: nobody overtakes it or takes its pages.
+    """
+
+    def __init__(self, cache: PrefixCache, step_tokens: int) -> None:
+        super().__init__(cache)
+        self._least_step_tokens = max(step_tokens // _SMALL_STEPS_PER_STEP, 1)
+        self._guarantee_tokens = _GUARANTEE_STEPS * step_tokens
+        self._running_priorities: Counter[int] = Counter()
+        self._guaranteed: Sequence | None = None
+        # Time is counted in the tokens that the engine has computed.
+        self._now = 0
+        self._guarantee_ends_at = 0
+        self._last_guaranteed_at = 0
+
+    def rank(self, sequence: Sequence) -> Rank:
+        if sequence is self._guaranteed:
+            return FIRST_RANK
+        account = sequence.claim.account
+        pages = account.fixed_pages + len(sequence.tokens) / self._cache.page_tokens
+        return -sequence.urgency.tenant_priority, pages / account.share.weight
+
+    def overrides_shares(self, sequence: Sequence) -> bool:
+        priority = sequence.urgency.tenant_priority
+        outranks_another = priority > min(self._running_priorities, default=priority)
+        return outranks_another or sequence is self._guaranteed
+
+    def owed_to(
+        self, newcomer: Sequence, running: list[Sequence], spared: Collection[Sequence]
+    ) -> Sequence | None:
+        claim, cache = newcomer.claim, self._cache
+        if cache.accounts.handles == claim.account.handles:
+            return None
+        overrides_shares = self.overrides_shares(newcomer)
+        demand = cache.demand(claim, newcomer.tokens, overrides_shares=overrides_shares)
+        if demand is None:
+            return None
+        # Cached pages are not worth the pages that running requests may always hold.
+        if demand.fits and demand.missing_pages > -cache.accounts.running_allowance_pages():
+            return None
+
+        by_tenant: dict[Account, list[Sequence]] = {}
+        for sequence in running:
+            by_tenant.setdefault(sequence.claim.account, []).append(sequence)
+        by_tenant.pop(claim.account, None)
+        owed_pages = 0
+        candidates: list[Sequence] = []
+        for sequences in by_tenant.values():
+            kept = [each for each in sequences if each in spared or each is self._guaranteed]
+            if demand.fits and not kept:
+                kept = sequences[:1]  # a tenant's only request would be admitted again at once
+            if pages := _yielding_pages(sequences, kept, newcomer, demand):
+                owed_pages += pages
+                candidates += [each for each in sequences if each not in kept]
+        return self._first_to_yield(candidates) if owed_pages >= demand.missing_pages else None
+
+    def in_the_way(
+        self, needy: Account, shortage: Shortage, running: Iterable[Sequence]
+    ) -> Sequence | None:
+        if shortage is not Shortage.OWED:  # only a reserve goes before the guarantee
+            running = (each for each in running if each is not self._guaranteed)
+        return super().in_the_way(needy, shortage, running)
+
+    def lacked_pages(self, sequence: Sequence) -> None:
+        if sequence.claim.account.handles:
+            sequence.lacks_pages_since = math.inf  # its tenant is being served
+            return
+        sequence.lacks_pages_since = min(sequence.lacks_pages_since, self._now)
+        since = max(sequence.lacks_pages_since, self._last_guaranteed_at)
+        if self._now - since > self._guarantee_tokens:
+            self._guarantee(sequence)
+
+    def admitted(self, sequence: Sequence) -> None:
+        self._running_priorities[sequence.urgency.tenant_priority] += 1
+        sequence.lacks_pages_since = math.inf
+        if sequence.recomputed_tokens >= len(sequence.tokens):
+            self._guarantee(sequence)
+
+    def released(self, sequence: Sequence) -> None:
+        priority = sequence.urgency.tenant_priority
+        self._running_priorities[priority] -= 1
+        if not self._running_priorities[priority]:
+            del self._running_priorities[priority]
+
+    def planned(self, tokens: int) -> None:
+        self._now += max(tokens, self._least_step_tokens)
+        if (guaranteed := self._guaranteed) is None:
+            return
+        self._last_guaranteed_at = self._now
+        if guaranteed.handle is None or guaranteed.computed_tokens < len(guaranteed.tokens) - 1:
+            self._guarantee_ends_at = self._now + self._guarantee_tokens  # it has yet to decode
+        if guaranteed.ended or self._now > self._guarantee_ends_at:
+            self._guaranteed = None
+
+    def _guarantee(self, sequence: Sequence) -> None:
+        if self._guaranteed is None:
+            self._guaranteed = sequence
+            self._guarantee_ends_at = self._now + self._guarantee_tokens
+            sequence.recomputed_tokens = 0
+
+    def _first_to_yield(self, sequences: list[Sequence]) -> Sequence | None:
+        """One of the tenant with the lowest priority, and then the highest level."""
+
+        def order(sequence: Sequence) -> tuple[int, float]:
+            account = sequence.claim.account
+            return sequence.urgency.tenant_priority, -account.fixed_pages / account.share.weight
+
+        if not sequences:
+            return None
+        account = min(reversed(sequences), key=order).claim.account
+        return first_to_yield([each for each in sequences if each.claim.account is account])
+
+
+def _helps(account: Account, needy: Account, shortage: Shortage) -> bool:
+    """Whether preempting one of the account's sequences would relieve another's shortage."""
+    match shortage:
+        case Shortage.OWN:
+            return account is needy
+        case Shortage.REMAINDER:
+            return account.in_remainder
+        case Shortage.OWED:
+            return account.is_debtor
+        case Shortage.POOL | Shortage.SHARE:
+            return account.is_debtor or account is needy
+
+
+def _yielding_pages(
+    sequences: list[Sequence], kept: list[Sequence], newcomer: Sequence, demand: Demand
+) -> int:
+    """What one tenant's running `sequences` must give up for a newcomer, while `kept` go on."""
+    account = sequences[0].claim.account
+    lead = newcomer.urgency.tenant_priority - sequences[-1].urgency.tenant_priority
+    if lead < 0 or len(kept) == len(sequences):
+        return 0
+    if account.in_remainder != newcomer.claim.account.in_remainder:
+        return 0
+    share_pages = math.ceil(demand.level * account.share.weight)
+    if lead > 0 and not demand.fits:
+        share_pages = 0
+    kept_pages = sum(len(each.handle.pages) for each in kept if each.handle is not None)
+    least_pages = max(share_pages, account.floor_pages, account.pinned_pages + kept_pages)
+    return max(account.fixed_pages - least_pages, 0)
