@@ -336,6 +336,9 @@ class Settings:
     max_queued_requests: int = _setting(
         1024, _integer(1, 1_000_000), "The most requests that may wait; more get 503."
     )
+    max_stored_responses_gb: float = _setting(
+        64.0, _GIBIBYTES, "The most that all tenants' stored responses may take, in GiB."
+    )
     request_deadline_seconds: float = _setting(
         3600.0,
         _number("a number of seconds above 0 and at most 604800", math.ulp(0), 604800),

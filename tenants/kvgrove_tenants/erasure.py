@@ -15,6 +15,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from kvgrove_tenants.background import repeating, until_set
 from kvgrove_tenants.cache_versions import CacheVersionRow, version_of
 from kvgrove_tenants.database import Database
+from kvgrove_tenants.disk_space import DiskSpace
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.own_values import dumped, loaded
 from kvgrove_tenants.tables import AuditRow, ErasureRow, TenantRow
@@ -53,11 +54,14 @@ async def finish_erasures(database: Database) -> None:
     """Any gateway may do it, and several at once. Raises `StoreError`."""
     async with database.reading() as session:
         ids = list(await session.scalars(select(ErasureRow.tenant_id).filter_by(finished=False)))
-    if not ids:
-        return
+    if ids:
+        await DiskSpace(database).freeing(lambda: _finish(database, ids))
+
+
+async def _finish(database: Database, ids: list[str]) -> None:
     for tenant_id in ids:
         await erase_usage(database, tenant_id)
-    await database.compact()
+    await DiskSpace(database).compact()
     async with database.writing() as session:
         await session.execute(
             update(ErasureRow), [{"tenant_id": id, "finished": True} for id in ids]
@@ -65,12 +69,16 @@ async def finish_erasures(database: Database) -> None:
 
 
 def erasing(database: Database, deleted: asyncio.Event) -> AbstractAsyncContextManager[None]:
-    """Finish erasures now, whenever `deleted` is set, and from time to time for other gateways."""
+    """Finish erasures now, whenever `deleted` is set, and from time to time for other gateways.
+
+    It also keeps the reserve file that lets a deletion through on a full disk.
+    """
     began = 0.0
 
     async def erase() -> None:
         nonlocal began
         deleted.clear()
+        await DiskSpace(database).keep_reserve()
         began = time.monotonic()
         try:
             await finish_erasures(database)

@@ -12,6 +12,7 @@ from kvgrove_tenants import keys, names
 from kvgrove_tenants.audit import AuditLog, Change
 from kvgrove_tenants.cache_versions import CacheDifference, add_version, difference
 from kvgrove_tenants.callers import Admin
+from kvgrove_tenants.disk_space import DiskSpace
 from kvgrove_tenants.erasure import begin_erasure
 from kvgrove_tenants.idempotency import Attempt
 from kvgrove_tenants.master_key import recorded_fingerprint
@@ -19,6 +20,7 @@ from kvgrove_tenants.own_values import Values, changed, loaded, terms_of
 from kvgrove_tenants.paging import Page, PageQuery, page_of
 from kvgrove_tenants.refusals import Conflict, InvalidField
 from kvgrove_tenants.reserves import Reserves
+from kvgrove_tenants.responses.store import ResponseStore
 from kvgrove_tenants.tables import PlanRow, TenantKeyRow, TenantRow
 from kvgrove_tenants.tenant_keys import NewKey, insert_key
 from kvgrove_tenants.terms import Terms
@@ -111,12 +113,20 @@ class Tenants:
 
     async def delete(self, admin: Admin, name: str) -> None:
         """Its keys, data key, responses and warmups go with it, and the log forgets its name."""
+        database = self._log.database
+        async with database.reading() as session:
+            tenant_id = (await names.require(session, TenantRow, name)).id
+        # In batches: all at once could hold up other writers, and need more log than a disk has.
+        await ResponseStore(database).remove_all_of(tenant_id)
+        await DiskSpace(database).freeing(lambda: self._delete_row(admin, name))
+        self.deleted.set()
+
+    async def _delete_row(self, admin: Admin, name: str) -> None:
         async with self._log.change(admin) as change:
             row = await names.require(change.session, TenantRow, name)
             await begin_erasure(change.session, row)
             await change.session.delete(row)
             change.note("tenant.delete", row.id, {}, row.id)
-        self.deleted.set()
 
 
 def edit_tenant(

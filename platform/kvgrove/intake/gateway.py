@@ -83,6 +83,7 @@ class Gateway:
         self.limits = limits or Limits(
             queued_requests=settings.max_queued_requests,
             deadline_seconds=settings.request_deadline_seconds,
+            stored_response_bytes=int(settings.max_stored_responses_gb * 2**30),
         )
         self.names = ServedNames(settings.model_names, self.limits.model_name_chars)
         self.records = RecordBook(self.limits.records_per_tenant)

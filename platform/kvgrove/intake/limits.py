@@ -64,3 +64,4 @@ class Limits(Struct, frozen=True, kw_only=True):
     # How long a shutdown waits for the worker to account for what was cancelled.
     last_step_seconds: float = 3.0
     records_per_tenant: int = 1000
+    stored_response_bytes: int = 64 * 2**30  # of all tenants together

@@ -5,11 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
-from sqlalchemy import ColumnElement, and_, delete, insert, select, update
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, and_, delete, func, insert, select, update
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from kvgrove_tenants.callers import Caller
 from kvgrove_tenants.database import Database
+from kvgrove_tenants.disk_space import DiskSpace
 from kvgrove_tenants.responses.parts import PartName, SealedPart
 from kvgrove_tenants.responses.tables import ResponseRow, ResponseTotalsRow
 from kvgrove_tenants.tables import TenantRow
@@ -17,6 +19,9 @@ from kvgrove_tenants.terms import Terms
 
 # Rows that one transaction removes. All other writers wait for it.
 BATCH_ROWS = 100
+# A tenant may hold this share of its own responses' space and the free space together, so that it
+# always leaves some for the others.
+_TENANT_SHARE = 3 / 4
 _Footprint = tuple[int, str, int]  # position, tenant id, stored bytes
 _FOOTPRINTS = select(ResponseRow.position, ResponseRow.tenant_id, ResponseRow.stored_bytes)
 
@@ -24,41 +29,56 @@ _FOOTPRINTS = select(ResponseRow.position, ResponseRow.tenant_id, ResponseRow.st
 class ResponseStore:
     """It keeps nothing in memory, so every gateway on the database sees the same responses."""
 
-    def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self,
+        database: Database,
+        clock: Callable[[], float] = time.time,
+        *,
+        total_bytes: float = math.inf,
+    ) -> None:
+        """`total_bytes` bounds all tenants' responses together."""
         self._database = database
+        self._disk = DiskSpace(database)
         self._clock = clock
+        self._total_bytes = total_bytes
 
     async def add(self, caller: Caller, parts: Sequence[SealedPart]) -> bool:
         """Store one response, in place of the tenant's oldest if need be.
 
-        False if it alone passes a cap, or the tenant is gone.
+        False if it alone passes the tenant's caps or its share of the space, or the tenant is gone.
         """
-        terms, stored_bytes = caller.terms, sum(len(part.data) for part in parts)
-        if not within_caps(1, stored_bytes, terms):
+        tenant_id, terms = caller.tenant_id, caller.terms
+        stored_bytes = sum(len(part.data) for part in parts)
+        if not within_caps(1, stored_bytes, terms) or not self._disk.has_room(stored_bytes):
             return False
         row = insert(ResponseRow).values(
             id=parts[0].response_id,
-            tenant_id=caller.tenant_id,
+            tenant_id=tenant_id,
             expires_at=math.ceil(self._clock() + terms.response_ttl_seconds),
             stored_bytes=stored_bytes,
             **{f"{part.name}_bytes": part.opened_bytes for part in parts},
             **{f"sealed_{part.name}": part.data for part in parts},
         )
         async with self._database.writing() as session:
-            totals = await _add_to_totals(session, caller.tenant_id, 1, stored_bytes)
+            most_bytes = await self._share_bytes(session, tenant_id, stored_bytes)
+            if stored_bytes > most_bytes:
+                return False
+            terms = replace(
+                terms, max_stored_response_bytes=min(terms.max_stored_response_bytes, most_bytes)
+            )
+            totals = await _add_to_totals(session, tenant_id, 1, stored_bytes)
             if totals is None:
-                if await session.get(TenantRow, caller.tenant_id) is None:
+                if await session.get(TenantRow, tenant_id) is None:
                     return False
                 totals = (1, stored_bytes)
                 session.add(
-                    ResponseTotalsRow(
-                        tenant_id=caller.tenant_id, responses=1, stored_bytes=stored_bytes
-                    )
+                    ResponseTotalsRow(tenant_id=tenant_id, responses=1, stored_bytes=stored_bytes)
                 )
+            # The old ones go first, so that the new one can take their pages.
+            done = await self._trim_batch(session, tenant_id, *totals, terms)
             await session.execute(row)
-            done = await _trim(session, caller.tenant_id, *totals, terms)
         if not done:
-            await self.trim(caller.tenant_id, terms)
+            await self.trim(tenant_id, terms)
         return True
 
     async def find(
@@ -84,20 +104,14 @@ class ResponseStore:
 
     async def delete(self, tenant_id: str, response_id: str) -> bool:
         """False if the tenant has no such response."""
-        wanted = _FOOTPRINTS.where(self._visible_to(tenant_id), ResponseRow.id == response_id)
-        async with self._database.writing() as session:
-            rows = (await session.execute(wanted)).all()
-            await _remove(session, rows)
-        return bool(rows)
+        wanted = and_(self._visible_to(tenant_id), ResponseRow.id == response_id)
+        return bool(await self._remove_where(wanted))
 
     async def remove_expired(self) -> None:
-        expired = _FOOTPRINTS.where(ResponseRow.expires_at <= int(self._clock())).limit(BATCH_ROWS)
-        while True:
-            async with self._database.writing() as session:
-                rows = (await session.execute(expired)).all()
-                await _remove(session, rows)
-            if len(rows) < BATCH_ROWS:
-                return
+        await self._remove_where(ResponseRow.expires_at <= int(self._clock()))
+
+    async def remove_all_of(self, tenant_id: str) -> None:
+        await self._remove_where(ResponseRow.tenant_id == tenant_id)
 
     async def totals(self) -> list[tuple[str, int, int]]:
         """Each tenant's id, responses and stored bytes, if it has any."""
@@ -106,47 +120,83 @@ class ResponseStore:
         async with self._database.reading() as session:
             return list(await session.execute(rows))
 
+    async def has_room(self, size_bytes: int) -> bool:
+        """Whether the total bound and the disk allow this much more."""
+        async with self._database.reading() as session:
+            return self._disk.has_room(size_bytes) and size_bytes <= await self._free_bytes(session)
+
     async def trim(self, tenant_id: str, terms: Terms) -> None:
         """Remove the tenant's oldest responses until it is within its caps."""
-        done = False
-        while not done:
+
+        async def trim_batch() -> bool:
             async with self._database.writing() as session:
                 totals = await _add_to_totals(session, tenant_id, 0, 0)
-                done = totals is None or await _trim(session, tenant_id, *totals, terms)
+                return totals is None or await self._trim_batch(session, tenant_id, *totals, terms)
+
+        while not await self._disk.freeing(trim_batch):
+            pass
 
     def _visible_to(self, tenant_id: str) -> ColumnElement[bool]:
         return and_(ResponseRow.tenant_id == tenant_id, ResponseRow.expires_at > int(self._clock()))
+
+    async def _share_bytes(self, session: AsyncSession, tenant_id: str, new_bytes: int) -> int:
+        """The most that the tenant may hold, with a new response."""
+        own = select(ResponseTotalsRow.stored_bytes).filter_by(tenant_id=tenant_id)
+        own_bytes = await session.scalar(own) or 0
+        share_bytes = _TENANT_SHARE * (own_bytes + await self._free_bytes(session))
+        # One that is past its share gives up twice what it adds, and not all the excess at once.
+        return int(min(max(share_bytes, own_bytes - new_bytes), own_bytes + new_bytes))
+
+    async def _free_bytes(self, session: AsyncSession) -> float:
+        sums = select(func.sum(ResponseTotalsRow.stored_bytes))
+        stored_bytes = int(await session.scalar(sums) or 0)
+        return min(self._total_bytes - stored_bytes, await self._disk.growth_bytes(session))
+
+    async def _trim_batch(
+        self, session: AsyncSession, tenant_id: str, responses: int, stored_bytes: int, terms: Terms
+    ) -> bool:
+        """False if another batch may be needed."""
+        if within_caps(responses, stored_bytes, terms):
+            return True
+        own = _FOOTPRINTS.where(ResponseRow.tenant_id == tenant_id)
+        surplus: list[_Footprint] = []
+        for row in await session.execute(own.order_by(ResponseRow.position).limit(BATCH_ROWS)):
+            if not within_caps(responses, stored_bytes, terms):
+                surplus.append(row)
+                responses, stored_bytes = responses - 1, stored_bytes - row[2]
+        await self._remove(session, surplus)
+        return len(surplus) < BATCH_ROWS
+
+    async def _remove_where(self, wanted: ColumnElement[bool]) -> int:
+        """Returns how many there were."""
+
+        async def remove_batch() -> int:
+            async with self._database.writing() as session:
+                rows = (await session.execute(_FOOTPRINTS.where(wanted).limit(BATCH_ROWS))).all()
+                await self._remove(session, rows)
+            return len(rows)
+
+        removed = 0
+        while True:
+            batch = await self._disk.freeing(remove_batch)
+            removed += batch
+            if batch < BATCH_ROWS:
+                return removed
+
+    async def _remove(self, session: AsyncSession, rows: Sequence[_Footprint]) -> None:
+        if not rows:
+            return
+        removal = delete(ResponseRow).where(ResponseRow.position.in_([row[0] for row in rows]))
+        await self._disk.delete(session, removal, sum(row[2] for row in rows))
+        for tenant_id, count in Counter(owner for _, owner, _ in rows).items():
+            freed_bytes = sum(size_bytes for _, owner, size_bytes in rows if owner == tenant_id)
+            await _add_to_totals(session, tenant_id, -count, -freed_bytes)
 
 
 def within_caps(responses: int, stored_bytes: int, terms: Terms) -> bool:
     return (
         responses <= terms.max_stored_responses and stored_bytes <= terms.max_stored_response_bytes
     )
-
-
-async def _trim(
-    session: AsyncSession, tenant_id: str, responses: int, stored_bytes: int, terms: Terms
-) -> bool:
-    """One batch. False if another may be needed."""
-    if within_caps(responses, stored_bytes, terms):
-        return True
-    oldest = _FOOTPRINTS.where(ResponseRow.tenant_id == tenant_id).order_by(ResponseRow.position)
-    surplus: list[_Footprint] = []
-    for row in await session.execute(oldest.limit(BATCH_ROWS)):
-        if not within_caps(responses, stored_bytes, terms):
-            surplus.append(row)
-            responses, stored_bytes = responses - 1, stored_bytes - row[2]
-    await _remove(session, surplus)
-    return len(surplus) < BATCH_ROWS
-
-
-async def _remove(session: AsyncSession, rows: Sequence[_Footprint]) -> None:
-    if not rows:
-        return
-    await session.execute(delete(ResponseRow).where(ResponseRow.position.in_([r[0] for r in rows])))
-    for tenant_id, count in Counter(owner for _, owner, _ in rows).items():
-        freed_bytes = sum(size_bytes for _, owner, size_bytes in rows if owner == tenant_id)
-        await _add_to_totals(session, tenant_id, -count, -freed_bytes)
 
 
 async def _add_to_totals(

@@ -12,6 +12,7 @@ from kvgrove_tenants.responses.store import ResponseStore, within_caps
 logger = logging.getLogger(__name__)
 
 _SWEEP_EVERY_SECONDS = 60
+_LOW_ROOM_BYTES = 2**20
 
 
 async def sweep(store: ResponseStore, directory: Directory) -> None:
@@ -21,6 +22,11 @@ async def sweep(store: ResponseStore, directory: Directory) -> None:
         if terms is not None and not within_caps(responses, stored_bytes, terms):
             await store.trim(tenant_id, terms)
         await asyncio.sleep(0)  # with thousands of tenants, streams would notice this loop
+    if not await store.has_room(_LOW_ROOM_BYTES):
+        logger.warning(
+            "Stored responses are out of room, so new ones replace their tenant's oldest or are "
+            "not stored. Free space on the database's disk, or raise --max-stored-responses-gb."
+        )
 
 
 def sweeping(store: ResponseStore, directory: Directory) -> AbstractAsyncContextManager[None]:

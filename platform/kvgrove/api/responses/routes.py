@@ -1,4 +1,4 @@
-"""The routes of Responses. All run under a ticket, which budgets the bytes that they load."""
+"""The routes of Responses. A ticket budgets the bytes that each loads."""
 
 import re
 from functools import partial
@@ -11,13 +11,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from kvgrove.api.body import convert, not_supported
-from kvgrove.api.context import HttpRequest
+from kvgrove.api.context import HttpRequest, caller_of, gateway_of, request_id_of
 from kvgrove.api.delivery import Exchange, exchange
 from kvgrove.api.responses.body import Draft, InputTokensBody, ResponseBody, read_draft
 from kvgrove.api.responses.items import Item, listed
 from kvgrove.api.responses.reply import ResponseReply
 from kvgrove.api.responses.shapes import DeletedResponse, InputItems, InputTokens
-from kvgrove.api.responses.storage import Storage
+from kvgrove.api.responses.storage import Storage, delete_stored
 from kvgrove.api.responses.translation import neutral_request
 from kvgrove.intake.generation import Generation
 from kvgrove.intake.refusal import invalid, shown
@@ -87,14 +87,11 @@ async def list_response_input_items(request: HttpRequest) -> ASGIApp:
 
 
 @delete("/responses/{response_id:str}", status_code=200)
-async def delete_response(request: HttpRequest) -> ASGIApp:
-    response_id = request.path_params["response_id"]
-
-    async def handle(call: Exchange) -> None:
-        await Storage(call).delete(response_id)
-        await call.answer_json(msgspec.json.encode(DeletedResponse(response_id)))
-
-    return exchange(request, handle)
+async def delete_response(request: HttpRequest) -> DeletedResponse:
+    """It takes no ticket, so that it works while a full disk makes the server refuse requests."""
+    response_id, tenant_id = request.path_params["response_id"], caller_of(request).tenant_id
+    await delete_stored(gateway_of(request), tenant_id, response_id, request_id_of(request))
+    return DeletedResponse(response_id)
 
 
 async def _read(call: Exchange, shape: type[ResponseBody]) -> Draft:

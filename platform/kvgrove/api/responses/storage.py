@@ -1,6 +1,5 @@
 """A request's dealings with its tenant's stored responses."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from kvgrove.api.responses import ids
 from kvgrove.api.responses.body import Draft
 from kvgrove.api.responses.items import Item, Reference, identify
 from kvgrove.api.responses.reply import ResponseReply
+from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.generation import Delta
 from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
@@ -25,6 +25,7 @@ from kvgrove_tenants.responses.store import ResponseStore
 logger = logging.getLogger(__name__)
 
 _PREVIOUS = "previous_response_id"
+_TOKEN_BYTES = 16  # about what a token, or one of its alternatives, adds to a stored response
 _UNREADABLE = "The stored response could not be read"
 
 
@@ -42,7 +43,7 @@ class Storage:
     def __init__(self, call: Exchange) -> None:
         self._call = call
         self._caller = call.ticket.caller
-        self._store = ResponseStore(call.gateway.store.database)
+        self._store = _response_store(call.gateway)
         self._sealed_input: SealedPart | None = None
 
     async def load(self, response_id: str, name: PartName) -> SealedPart:
@@ -62,7 +63,7 @@ class Storage:
         return History([inputs[previous_id], outputs[previous_id]], outputs)
 
     def open(self, part: SealedPart) -> bytes:
-        with self._explaining(_UNREADABLE):
+        with _explaining(_UNREADABLE, self._call.ticket.id):
             return part.open(self._caller)
 
     def open_items(self, part: SealedPart) -> list[Item]:
@@ -99,7 +100,7 @@ class Storage:
         self._sealed_input = seal_part(self._caller, response_id, "input", encoded)
 
     async def keep(self, reply: ResponseReply, choices: list[Delta], usage: Usage) -> None:
-        """After `seal_input`. A response that its tenant has no room for says `store: false`."""
+        """After `seal_input`. A response that there is no room for says `store: false`."""
 
         def seal() -> list[SealedPart]:
             assert self._sealed_input is not None
@@ -111,17 +112,14 @@ class Storage:
                 seal_part(self._caller, response.id, "reply", encode(response)),
             ]
 
-        parts = await asyncio.to_thread(seal)
+        tokens = usage.output_tokens * (1 + reply.response.top_logprobs)
+        # A response repeats its request's instructions and tools.
+        lane = self._call.gateway.lanes.for_body(self._call.size_bytes + tokens * _TOKEN_BYTES)
+        parts = await lane.run(self._caller.tenant_id, seal)
         caller = self._call.ticket.standing.current() or self._caller
-        with self._explaining("The response could not be stored, which `store: false` avoids"):
+        problem = "The response could not be stored, which `store: false` avoids"
+        with _explaining(problem, self._call.ticket.id):
             reply.response.store = await self._store.add(caller, parts)
-
-    async def delete(self, response_id: str) -> None:
-        with self._explaining("The response could not be deleted"):
-            tenant_id = self._caller.tenant_id
-            if ids.is_response_id(response_id) and await self._store.delete(tenant_id, response_id):
-                return
-        raise _no_such_response(response_id)
 
     async def _find(
         self, name: PartName, response_ids: Collection[str], make_room: Callable[[int], None]
@@ -129,7 +127,7 @@ class Storage:
         if not (possible := list(filter(ids.is_response_id, response_ids))):
             return {}
         async with self._call.ticket.interruptible():
-            with self._explaining(_UNREADABLE):
+            with _explaining(_UNREADABLE, self._call.ticket.id):
                 return await self._store.find(self._caller.tenant_id, name, possible, make_room)
 
     def _make_room(self, size_bytes: int) -> None:
@@ -145,15 +143,30 @@ class Storage:
             )
         self._call.grow_by(size_bytes)
 
-    @contextmanager
-    def _explaining(self, problem: str) -> Iterator[None]:
-        try:
-            yield
-        except StoreError as error:
-            # The message has the database's path, which is the operator's business.
-            logger.error("A request failed. %s", error, extra=request_fields(self._call.ticket.id))
-            cause = "The database failed, and the server's log has the cause."
-            raise Refusal(Cause.STORE_FAILED, f"{problem}. {cause}") from error
+
+async def delete_stored(
+    gateway: Gateway, tenant_id: str, response_id: str, request_id: str
+) -> None:
+    if ids.is_response_id(response_id):
+        with _explaining("The response could not be deleted", request_id):
+            if await _response_store(gateway).delete(tenant_id, response_id):
+                return
+    raise _no_such_response(response_id)
+
+
+def _response_store(gateway: Gateway) -> ResponseStore:
+    return ResponseStore(gateway.store.database, total_bytes=gateway.limits.stored_response_bytes)
+
+
+@contextmanager
+def _explaining(problem: str, request_id: str) -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        # The message has the database's path, which is the operator's business.
+        logger.error("A request failed. %s", error, extra=request_fields(request_id))
+        cause = "The database failed, and the server's log has the cause."
+        raise Refusal(Cause.STORE_FAILED, f"{problem}. {cause}") from error
 
 
 def _no_such_response(response_id: str, param: str | None = None) -> Refusal:
