@@ -47,6 +47,8 @@ def check(program, server, api_format, model, *options, **terms):
     command = [program, "--json", "--format", api_format, "--base-url", f"{server.url}/v1"]
     command += ["--api-key", server.new_tenant(**terms), "--model", model, "--timeout", "1800"]
     if api_format == "anthropic":
+        # Its schema requires `citations` in a text block, which Anthropic itself leaves out.
+        options = (*options, "--ignore", "'type': 'text'")
         command += ["--auth-header", "x-api-key", "--no-bearer"]
     done = subprocess.run([*command, *options], capture_output=True, text=True)
     assert done.stdout, done.stderr

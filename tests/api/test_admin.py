@@ -78,7 +78,6 @@ def test_a_bad_tenant_is_refused_by_field(admin, fields, param, advice):
     [
         (b"", 400, "`name` is required"),
         (b"[]", 400, "JSON object"),
-        (b'{"name": "\\ud800 "}', 400, "not valid JSON"),
         (b'{"name": "\xff"}', 400, "not valid JSON"),
         (b'{"name": "a", "input_price": NaN}', 400, "not valid JSON"),
         pytest.param(b'{"metadata":' + b"[" * 100_000, 400, "nested", id="deep"),

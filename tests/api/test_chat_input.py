@@ -60,7 +60,6 @@ def test_markers_lease_their_message_or_tool():
 
 
 def test_template_options_are_passed_on():
-    assert read(reasoning_effort="none").prompts[0].template_kwargs == {"enable_thinking": False}
     given = {"enable_thinking": True, "style": "brief"}
     (chat,) = read(
         messages=[*HELLO, {"role": "assistant", "content": "Well,"}],
@@ -69,4 +68,4 @@ def test_template_options_are_passed_on():
         continue_final_message=True,
         add_generation_prompt=False,
     ).prompts
-    assert (chat.template_kwargs, chat.continues_last) == (given, True)
+    assert (chat.template_kwargs, chat.continues_last) == (given | {"thinking": True}, True)

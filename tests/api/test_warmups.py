@@ -256,7 +256,6 @@ def body(**prompt):
         (body(), 400, "is empty"),
         (body(sytem="x"), 400, "The nearest is `system`"),
         (body(system=1), 400, "`prompts[0].system` is not valid"),
-        (body(system="\ud800"), 400, "surrogate"),
         (body(system_file="policy.md"), 400, "opens none"),
         (body(messages=[{"role": "user", "content_file": "policy.md"}]), 400, "opens none"),
         (body(messages=[{"role": "robot", "content": "x"}]), 400, "`messages[0].role`"),

@@ -54,6 +54,13 @@ def test_llama_3_70b_has_its_published_size():
     assert whole["kv_bytes_per_token"] == 320 * 1024
 
 
+def test_a_float32_checkpoint_is_planned_in_bfloat16_unless_float32_is_asked_for():
+    Path("wide.json").write_text(json.dumps({**LLAMA_3_70B, "torch_dtype": "float32"}))
+    planned = plan("wide.json --gpu h200")
+    assert (planned["dtype"], planned["estimates"]) == ("bfloat16", figures("70b --gpu h200"))
+    assert figures("wide.json --gpu h200 --dtype float32")["weight_bytes"] == 4 * 70_553_706_496
+
+
 def test_eight_ranks_split_weights_and_kv_and_sixteen_repeat_kv_heads():
     eight = figures(EIGHT)
     assert eight["weight_bytes"] == pytest.approx(141_107_412_992 / 8, rel=1e-3)

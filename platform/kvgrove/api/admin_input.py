@@ -5,6 +5,7 @@ A setting that was ignored would leave the operator believing that it holds.
 
 import difflib
 import json
+import math
 import re
 from functools import cache
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -12,7 +13,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 from msgspec import Struct, structs
 
-from kvgrove.api.body import not_json
+from kvgrove.api.body import not_json, without_lone_surrogates
 from kvgrove.api.context import Connection, HttpRequest, gateway_of
 from kvgrove.api.receiving import declared_bytes, receive_body
 from kvgrove.intake.refusal import Cause, Refusal, invalid
@@ -66,7 +67,8 @@ async def _read_object(request: HttpRequest) -> dict[str, Any]:
     data = await receive_body(request, limits, _check_size)
     try:
         text = data.decode(json.detect_encoding(data))
-        fields = msgspec.json.decode(text if text.strip() else "{}")
+        mended = without_lone_surrogates(text.encode()) if text.strip() else b"{}"
+        fields = msgspec.json.Decoder(float_hook=_number).decode(mended)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise not_json(str(error).removeprefix("JSON is malformed: ")) from error
     except RecursionError as error:
@@ -74,6 +76,14 @@ async def _read_object(request: HttpRequest) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise Refusal(Cause.INVALID_VALUE, "The request body must be a JSON object.")
     return fields
+
+
+def _number(text: str) -> int | float:
+    """JSON has one kind of number, so 2.0 serves where an integer is needed."""
+    value = float(text)
+    if math.isinf(value):
+        raise not_json("a number is out of range")
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _check_size(size_bytes: int) -> None:

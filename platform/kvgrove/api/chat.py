@@ -5,8 +5,8 @@ from typing import Any, Literal
 from litestar import post
 from litestar.types import ASGIApp
 
-from kvgrove.api import chat_input, openai_common, reply_shapes
-from kvgrove.api.body import Unsupported, decode, not_supported
+from kvgrove.api import chat_input, reply_shapes
+from kvgrove.api.body import decode, not_supported
 from kvgrove.api.cache_hints import (
     CacheControl,
     PromptCacheOptions,
@@ -14,43 +14,29 @@ from kvgrove.api.cache_hints import (
     longest,
     prompt_lease_seconds,
 )
-from kvgrove.api.chat_input import ChatMessage, ChatToolChoice, FunctionName, ResponseFormat
+from kvgrove.api.chat_input import ChatMessage, ChatToolChoice, FunctionName
 from kvgrove.api.context import HttpRequest
+from kvgrove.api.conversation_body import ConversationBody, with_verbosity
 from kvgrove.api.delivery import Origin, deliver
 from kvgrove.api.feature import Feature
-from kvgrove.api.openai_common import CommonBody, OpenAIReply, finite_logprob, token_text
-from kvgrove.api.openai_tools import template_kwargs
+from kvgrove.api.json_formats import ResponseFormat, read_format
+from kvgrove.api.openai_common import OpenAIReply, finite_logprob, token_text
 from kvgrove.api.operation import inference
+from kvgrove.api.refused_fields import refused_fields
 from kvgrove.intake.generation import CallDelta, Delta
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import invalid
 from kvgrove.intake.request import InferenceRequest
 from kvgrove.intake.validation import check_count
-from kvgrove.prompts.conversation import Conversation, Tool, ToolChoice
+from kvgrove.prompts.conversation import Conversation, JsonFormat, Tool, ToolChoice
 from kvgrove.protocol import Logprob
 from kvgrove_tenants.terms import Terms
 
-_UNSUPPORTED: Unsupported = {
-    "modalities": (["text"], []),
-    "audio": (),
-    "moderation": (),
-    "web_search_options": (),
-    # vLLM's extras
-    "add_special_tokens": (False,),
-    "chat_template": (),
-    "documents": ([],),
-    "echo": (False,),
-    **openai_common.UNSUPPORTED,
-}
-_SPELLINGS = {
-    "prompt": "messages",
-    "json_format": "response_format",
-    "template_kwargs": "chat_template_kwargs",
-}
+_SPELLINGS = {"prompt": "messages", "template_kwargs": "chat_template_kwargs"}
 _LEGACY_SPELLINGS = {"tools": "functions", "tool_choice": "function_call"}
 
 
-class ChatBody(CommonBody, kw_only=True):
+class ChatBody(ConversationBody, kw_only=True):
     messages: list[ChatMessage]
     logprobs: bool = False
     top_logprobs: int = 0
@@ -60,8 +46,6 @@ class ChatBody(CommonBody, kw_only=True):
     functions: list[dict[str, Any]] = []  # noqa: RUF012
     function_call: Literal["auto", "none"] | FunctionName = "auto"
     response_format: ResponseFormat | None = None
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
-    reasoning_effort: str | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     prompt_cache_options: PromptCacheOptions | None = None
@@ -71,6 +55,9 @@ class ChatBody(CommonBody, kw_only=True):
     @property
     def is_legacy(self) -> bool:
         return bool(self.functions) or isinstance(self.function_call, FunctionName)
+
+
+_UNSUPPORTED = refused_fields(ChatBody)
 
 
 @post("/chat/completions")
@@ -93,41 +80,38 @@ def _neutral_request(body: ChatBody, terms: Terms) -> InferenceRequest:
         prompt_lease_seconds(body.prompt_cache_options, body.prompt_cache_retention),
         body.cache_control.seconds if body.cache_control else None,
     )
-    return InferenceRequest(
-        model=body.model,
-        prompts=[_conversation(body, terms)],
-        options=body.options(None, body.top_logprobs if body.logprobs else None),
-        n=body.n,
-        cache_salt=body.cache_salt,
-        cache_store=body.cache_store,
+    own_format = read_format(body.response_format, "response_format", "json_schema")
+    format_field, json_format = body.json_format({"response_format": own_format})
+    return body.request(
+        [_conversation(body, json_format, terms)],
+        _SPELLINGS | {"json_format": format_field} | (_LEGACY_SPELLINGS if body.is_legacy else {}),
+        top_logprobs=body.top_logprobs if body.logprobs else None,
         lease_seconds=longest(leases),
-        end_user=body.safety_identifier or body.user,
-        deadline_seconds=body.deadline_seconds,
-        priority=body.priority,
-        system_fingerprint=body.system_fingerprint,
-        spellings=_SPELLINGS | body.spellings | (_LEGACY_SPELLINGS if body.is_legacy else {}),
     )
 
 
-def _conversation(body: ChatBody, terms: Terms) -> Conversation:
+def _conversation(body: ChatBody, json_format: JsonFormat | None, terms: Terms) -> Conversation:
     messages = [
         chat_input.read_message(each, f"messages[{index}]", terms, body.prompt_cache_options)
         for index, each in enumerate(body.messages)
     ]
-    if body.continue_final_message:
+    continues = body.continue_final_message or any(each.prefix for each in body.messages[-1:])
+    if continues:
         if messages and messages[-1].role != "assistant":
-            raise invalid("continue_final_message", "needs the last message to be an assistant's")
+            marked = f"messages[{len(messages) - 1}].prefix"
+            param = "continue_final_message" if body.continue_final_message else marked
+            raise invalid(param, "needs the last message to be an assistant's")
     elif not body.add_generation_prompt:
         what = "`add_generation_prompt: false` without `continue_final_message`"
         raise not_supported("add_generation_prompt", what)
     tools, choice = _legacy_tools(body) if body.is_legacy else _tools(body)
     return Conversation(
-        messages,
+        with_verbosity(messages, body.verbosity),
         tuple(tools),
         choice,
-        chat_input.read_format(body.response_format),
-        template_kwargs(body.reasoning_effort, body.chat_template_kwargs),
-        body.continue_final_message,
+        json_format,
+        body.template_kwargs(),
+        continues,
     )
 
 
@@ -156,6 +140,7 @@ class ChatReply(OpenAIReply):
         super().__init__(body, origin)
         self._with_logprobs = body.logprobs
         self._is_legacy = body.is_legacy
+        self._shows_reasoning = body.shows_reasoning and not body.omits_thinking
         self._opened = 0
 
     def whole_choice(self, choice: Delta) -> object:
@@ -196,7 +181,7 @@ class ChatReply(OpenAIReply):
 
     def _beside_content(self, delta: Delta) -> dict[str, object]:
         fields: dict[str, object] = {}
-        if delta.reasoning:
+        if delta.reasoning and self._shows_reasoning:
             # Clients are divided over the name.
             fields["reasoning"] = fields["reasoning_content"] = delta.reasoning
         if delta.calls and self._is_legacy:

@@ -7,13 +7,15 @@ from typing import cast
 from litestar import post
 from litestar.types import ASGIApp
 
-from kvgrove.api import openai_common, reply_shapes
-from kvgrove.api.body import Unsupported, decode, not_supported
+from kvgrove.api import reply_shapes
+from kvgrove.api.body import decode, not_supported
+from kvgrove.api.common_body import CommonBody
 from kvgrove.api.context import HttpRequest
 from kvgrove.api.delivery import Origin, deliver
 from kvgrove.api.feature import Feature
-from kvgrove.api.openai_common import CommonBody, OpenAIReply, finite_logprob, token_text
+from kvgrove.api.openai_common import OpenAIReply, finite_logprob, token_text
 from kvgrove.api.operation import inference
+from kvgrove.api.refused_fields import refused_fields
 from kvgrove.intake.generation import Delta
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import invalid
@@ -21,14 +23,6 @@ from kvgrove.intake.request import InferenceRequest, Prompt
 from kvgrove.protocol import TokenLogprobs
 
 _DEFAULT_MAX_TOKENS = 16
-_UNSUPPORTED: Unsupported = {
-    "suffix": ("",),
-    "response_format": ({"type": "text"}, {}),
-    # vLLM's extras
-    "add_special_tokens": (True,),
-    "prompt_embeds": (),
-    **openai_common.UNSUPPORTED,
-}
 
 
 class CompletionBody(CommonBody, kw_only=True):
@@ -37,12 +31,15 @@ class CompletionBody(CommonBody, kw_only=True):
     logprobs: int | None = None
 
 
+_UNSUPPORTED = refused_fields(CompletionBody) | {"add_special_tokens": (True,)}
+
+
 @post("/completions")
 async def create_completion(request: HttpRequest) -> ASGIApp:
-    return deliver(request, _translate)
+    return deliver(request, translate)
 
 
-def _translate(
+def translate(
     data: bytes, limits: Limits, origin: Origin
 ) -> tuple[InferenceRequest, "CompletionReply"]:
     body = decode(data, CompletionBody, _UNSUPPORTED, limits)
@@ -52,19 +49,13 @@ def _translate(
 def _neutral_request(body: CompletionBody) -> InferenceRequest:
     if body.echo and body.logprobs is not None:
         raise not_supported("echo", "`echo` together with `logprobs`")
-    return InferenceRequest(
-        model=body.model,
-        prompts=_prompts(body.prompt),
-        options=body.options(_DEFAULT_MAX_TOKENS, body.logprobs),
-        n=body.n,
+    return body.request(
+        _prompts(body.prompt),
+        {"top_logprobs": "logprobs"},
+        default_max_tokens=_DEFAULT_MAX_TOKENS,
+        top_logprobs=body.logprobs,
         echo=body.echo,
-        cache_salt=body.cache_salt,
-        cache_store=body.cache_store,
-        end_user=body.safety_identifier or body.user,
-        deadline_seconds=body.deadline_seconds,
-        priority=body.priority,
-        system_fingerprint=body.system_fingerprint,
-        spellings={"top_logprobs": "logprobs", **body.spellings},
+        prompt_only=body.output_limit() in (("max_tokens", 0), ("n_predict", 0)),
     )
 
 

@@ -1,104 +1,21 @@
-"""What chat completions and completions share: sampling fields, usage and the stream's frame."""
+"""What chat completions and completions share: usage and the stream's frame."""
 
 import time
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
 import msgspec
-from msgspec import Struct
 
-from kvgrove.api.body import Unsupported, not_supported
+from kvgrove.api.common_body import CommonBody
 from kvgrove.api.delivery import Origin
 from kvgrove.api.errors import error_body
 from kvgrove.intake.generation import Delta
 from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Refusal
-from kvgrove.intake.request import SamplingOptions
 from kvgrove.protocol import Logprob
-
-UNSUPPORTED: Unsupported = {
-    # vLLM's extras
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "include_stop_str_in_output": (False,),
-    "min_tokens": (0,),
-    "prompt_logprobs": (),
-    "skip_special_tokens": (True,),
-    "structured_outputs": ({},),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-}
 
 # JSON has no infinity; this is OpenAI's value for a token that could not have been chosen.
 _LOWEST_LOGPROB = -9999.0
-
-
-class StreamOptions(Struct):
-    include_usage: bool | None = None
-
-
-class CommonBody(Struct, kw_only=True):
-    model: str
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    n: int = 1
-    best_of: int = 1
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    seed: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}
-    stop: str | tuple[str, ...] = ()
-    stop_token_ids: tuple[int, ...] = ()
-    ignore_eos: bool = False
-    cache_salt: str = ""
-    cache_store: bool = True
-    user: str = ""
-    safety_identifier: str = ""
-    deadline_seconds: float | None = None
-    priority: int = 0
-    system_fingerprint: str | None = None
-
-    @property
-    def spellings(self) -> dict[str, str]:
-        end_user = "safety_identifier" if self.safety_identifier else "user"
-        return {"max_tokens": self.limit_field, "end_user": end_user}
-
-    @property
-    def limit_field(self) -> str:
-        """Which of the two fields limits the output. The newer one wins."""
-        return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-
-    def options(self, default_max_tokens: int | None, top_logprobs: int | None) -> SamplingOptions:
-        if self.best_of > max(self.n, 1):
-            raise not_supported("best_of", "`best_of` above `n`")
-        return SamplingOptions(
-            max_tokens=getattr(self, self.limit_field),
-            default_max_tokens=default_max_tokens,
-            seed=self.seed,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias=self.logit_bias,
-            top_logprobs=top_logprobs,
-            stop=(self.stop,) if isinstance(self.stop, str) else self.stop,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-        )
 
 
 class OpenAIReply(ABC):

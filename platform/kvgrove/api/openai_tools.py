@@ -1,6 +1,6 @@
-"""Tool choices, formats and reasoning, which chat completions and Responses nest differently."""
+"""Tools and tool choices, which chat completions and Responses nest differently."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from kvgrove.api.body import not_supported
 from kvgrove.intake.refusal import invalid, shown
@@ -20,11 +20,7 @@ def allowed_choice(
     return ToolChoice(mode if names else "none", tuple(names), parallel)
 
 
-def asks_for_json(kind: str, path: str) -> bool:
-    if kind not in ("text", "json_object", "json_schema"):
-        raise not_supported(f"{path}.type", f"A format of the type {shown(kind)}")
-    return kind != "text"
-
-
-def template_kwargs(effort: str | None, given: dict[str, Any]) -> dict[str, Any]:
-    return ({} if effort is None else {"enable_thinking": effort != "none"}) | given
+def require_direct_calls(allowed_callers: list[str] | None, path: str) -> None:
+    """Hosted APIs let a tool be called by a program that the model writes, and by nothing else."""
+    if allowed_callers and "direct" not in allowed_callers:
+        raise not_supported(f"{path}.allowed_callers", "`allowed_callers` without `direct`")

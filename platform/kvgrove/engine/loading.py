@@ -21,7 +21,8 @@ from kvgrove.kernels.selection import select_backend
 from kvgrove.models.checkpoint import load_decoder
 from kvgrove.models.config import ModelConfig, read_config
 from kvgrove.models.identity import CheckpointHash
-from kvgrove.protocol import EngineSettings, ModelInfo
+from kvgrove.models.sampling_defaults import read_sampling_defaults, sampling_notes
+from kvgrove.protocol import EngineSettings, ModelInfo, SamplingDefaults
 from kvgrove_radix.cache import NoPrefixCache, PrefixCache
 from kvgrove_radix.rules import Rules
 
@@ -75,6 +76,8 @@ def load_engine(
     checkpoint = CheckpointHash(folder)
     config = read_config(folder)
     max_model_len = sizing.max_model_len(settings, config)
+    uses_file = settings.generation_config == "auto"
+    sampling_defaults = read_sampling_defaults(folder) if uses_file else SamplingDefaults()
     detokenizer = Detokenizer(folder)
     leader = _load_rank(settings, config, 0, meeting_file)
     backend, pages, notes = leader.backend, leader.pages, leader.notes
@@ -85,6 +88,7 @@ def load_engine(
     cache = cache_type(pages, page_tokens, Rules(settings.eviction_policy), hash_key)
     limits = sizing.step_limits(settings, backend.device)
 
+    notes += sampling_notes(sampling_defaults)
     if config.context_note:
         notes.append(config.context_note)
     if pages * page_tokens < max_model_len:
@@ -109,6 +113,7 @@ def load_engine(
         kv_cache_dtype=settings.kv_cache_dtype,
         quantization=settings.quantization,
         tensor_parallel_size=settings.tensor_parallel_size,
+        sampling_defaults=sampling_defaults,
         host_bytes=sizing.host_bytes(settings, backend.device, leader.pool_bytes),
         spare_gpu_workers=sizing.spare_gpu_workers(settings, backend.device),
         notes=tuple(notes),

@@ -13,18 +13,20 @@ class SamplingOptions(Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None
     default_max_tokens: int | None = None  # the dialect's; None runs to the end of the context
     seed: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
+    # For these five, None takes the model's default.
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
     top_logprobs: int | None = None  # None reports no logprobs; 0 only the chosen token's
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
+    thinking_token_budget: int | None = None  # the most tokens of reasoning; at least 0
 
 
 class InferenceRequest(Struct, frozen=True, kw_only=True):

@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 from collections.abc import Collection
+from typing import TypeVar
 
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
@@ -14,6 +15,8 @@ from kvgrove_tenants.terms import MAX_PRIORITY
 
 # Dividing logits by less than this can overflow, and the result is greedy in any case.
 _GREEDY_BELOW = 1e-5
+
+_Number = TypeVar("_Number", int, float)
 
 
 def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) -> None:
@@ -39,16 +42,14 @@ def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) ->
     _check_range("min_p", options.min_p, 0, 1)
     _check_range("presence_penalty", options.presence_penalty, -2, 2)
     _check_range("frequency_penalty", options.frequency_penalty, -2, 2)
-    _check_range("repetition_penalty", options.repetition_penalty, 0.01, 100)
-    if options.top_k < -1:
+    _check_range(request.spelt("repetition_penalty"), options.repetition_penalty, 0.01, 100)
+    if options.top_k is not None and options.top_k < -1:
         raise invalid("top_k", f"must be positive, or 0 or -1 for off; got {shown(options.top_k)}")
     if options.max_tokens is not None and options.max_tokens < 1 and not request.prompt_only:
         problem = f"must be at least 1; got {shown(options.max_tokens)}"
         raise invalid(request.spelt("max_tokens"), problem)
-    if options.seed is not None:
-        _check_range("seed", options.seed, -(2**63), 2**64 - 1)
-    if options.top_logprobs is not None:
-        _check_range(request.spelt("top_logprobs"), options.top_logprobs, 0, limits.top_logprobs)
+    _check_range("seed", options.seed, -(2**63), 2**64 - 1)
+    _check_range(request.spelt("top_logprobs"), options.top_logprobs, 0, limits.top_logprobs)
 
     check_count(request.spelt("stop"), options.stop, limits.stop_strings, "strings")
     for stop in options.stop:
@@ -80,25 +81,33 @@ def sampling_for(
     options: SamplingOptions, choice: int, room_tokens: int, info: ModelInfo
 ) -> Sampling:
     """The engine's settings for one choice of a checked request whose prompt fits."""
-    greedy = options.temperature < _GREEDY_BELOW or options.top_p == 0
+    defaults = info.sampling_defaults
+    temperature = _given_or(options.temperature, defaults.temperature)
+    top_p = _given_or(options.top_p, defaults.top_p)
+    top_k = _given_or(options.top_k, defaults.top_k)
+    greedy = temperature < _GREEDY_BELOW or top_p == 0
     return Sampling(
         max_tokens=min(
             options.max_tokens or options.default_max_tokens or room_tokens, room_tokens
         ),
         seed=_choice_seed(options.seed, choice),
-        temperature=0.0 if greedy else options.temperature,
-        top_p=options.top_p or 1.0,
-        top_k=options.top_k if 0 < options.top_k < info.vocab_size else 0,
-        min_p=options.min_p,
+        temperature=0.0 if greedy else temperature,
+        top_p=top_p or 1.0,
+        top_k=top_k if 0 < top_k < info.vocab_size else 0,
+        min_p=_given_or(options.min_p, defaults.min_p),
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
-        repetition_penalty=options.repetition_penalty,
+        repetition_penalty=_given_or(options.repetition_penalty, defaults.repetition_penalty),
         logit_bias=options.logit_bias,
         top_logprobs=options.top_logprobs,
         stop=tuple(stop for stop in options.stop if stop),
         stop_token_ids=options.stop_token_ids,
         ignore_eos=options.ignore_eos,
     )
+
+
+def _given_or(value: _Number | None, default: _Number) -> _Number:
+    return default if value is None else value
 
 
 def _choice_seed(seed: int | None, choice: int) -> int:
@@ -127,8 +136,8 @@ def _check_prompts(request: InferenceRequest, limits: Limits) -> None:
             check_tools(prompt, request, limits)
 
 
-def _check_range(param: str, value: float, lowest: float, highest: float) -> None:
-    if not lowest <= value <= highest:
+def _check_range(param: str, value: float | None, lowest: float, highest: float) -> None:
+    if value is not None and not lowest <= value <= highest:
         raise invalid(param, f"must be between {lowest} and {highest}; got {shown(value)}")
 
 

@@ -26,7 +26,8 @@ class Costs:
             raise StartError(
                 f"num_hidden_layers is {config.layers:,}; the limit is {_MAX_LAYERS:,}."
             )
-        self.dtype = config.dtype if settings.dtype == "auto" else settings.dtype
+        auto_dtype = "bfloat16" if config.dtype == "float32" else config.dtype
+        self.dtype = auto_dtype if settings.dtype == "auto" else settings.dtype
         self._config = config
         self._ranks = settings.tensor_parallel_size
         self._shard = shard = Shard(config, 0, self._ranks)

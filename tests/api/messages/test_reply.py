@@ -6,8 +6,9 @@ import anthropic
 import httpx2
 import pytest
 
+from kvgrove.api.conversation_body import Thinking
 from kvgrove.api.messages import signatures
-from kvgrove.api.messages.body import MessagesBody, Thinking
+from kvgrove.api.messages.body import MessagesBody
 from kvgrove.api.messages.reply import PING, MessagesReply
 from kvgrove.intake.generation import CallDelta, Delta
 from kvgrove.intake.records import Usage
@@ -31,7 +32,9 @@ PIECES = [
 
 
 def writer(display=None):
-    body = MessagesBody(model="m", messages=[], max_tokens=9, thinking=Thinking("enabled", display))
+    body = MessagesBody(
+        model="m", messages=[], max_tokens=9, thinking=Thinking("enabled", display=display)
+    )
     return MessagesReply(body, "req_1")
 
 

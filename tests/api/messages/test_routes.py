@@ -45,7 +45,7 @@ def test_a_reply_is_that_of_chat_completions_streamed_or_not(claude, http):
 
     assert cold.content[0].text == warm.content[0].text == other["choices"][0]["message"]["content"]
     assert (cold.stop_reason, warm.stop_reason) == ("max_tokens", "max_tokens")
-    assert (cold.usage.input_tokens, cold.usage.cache_creation_input_tokens) == (0, tokens)
+    assert (cold.usage.input_tokens, cold.usage.cache_creation_input_tokens) == (tokens, 0)
     for usage in (opening, warm.usage):
         assert (usage.cache_read_input_tokens, prompt_tokens(usage)) == (tokens - 1, tokens)
     assert (opening.output_tokens, warm.usage.output_tokens) == (0, 8)

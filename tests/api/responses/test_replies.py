@@ -12,6 +12,7 @@ from kvgrove.api.responses.reply import ResponseReply
 from kvgrove.intake.generation import Delta
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.protocol import SamplingDefaults
 from kvgrove_tenants.terms import Terms
 from tests.api.calls import chat, error_of, ok
 from tests.api.responses.asking import (
@@ -126,7 +127,7 @@ def test_a_failure_closes_the_open_item_and_ends_the_stream():
     draft = read_draft(
         json.dumps(DEFAULTS | {"stream": True}).encode(), ResponseBody, Limits(), Terms()
     )
-    reply = ResponseReply(draft, "req_" + "0" * 32, store=True)
+    reply = ResponseReply(draft, "req_" + "0" * 32, SamplingDefaults(), store=True)
     sent = reply.events([]) + reply.events([Delta(0, "Half a", [])])
     events = read_events((sent + reply.failure(Refusal(Cause.DEADLINE, "Too late."))).decode())
     assert outline(events)[-3:] == ["output_item.done", "error", "failed"]

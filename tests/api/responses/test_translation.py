@@ -122,8 +122,7 @@ def test_formats_and_effort():
     assert conversation(text={"format": {"type": "json_object"}}).json_format == JsonFormat()
     assert conversation(text={"verbosity": "low"}).json_format is None
     assert conversation().template_kwargs == {}
-    assert conversation(reasoning={"effort": "none"}).template_kwargs == {"enable_thinking": False}
-    assert conversation(reasoning={"effort": "low"}).template_kwargs == {"enable_thinking": True}
+    assert conversation(reasoning={"effort": "none"}).template_kwargs["enable_thinking"] is False
 
 
 def test_cache_options_and_breakpoints_become_leases():

@@ -4,16 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct, field
 
-from kvgrove.api.body import Unsupported
 from kvgrove.api.cache_hints import CacheControl
-
-UNSUPPORTED: Unsupported = {
-    "compaction": (),
-    "container": (),
-    "mcp_servers": ([],),
-    "resumption": ({"type": "disabled"},),
-    "thread": (),
-}
+from kvgrove.api.conversation_body import ConversationBody
+from kvgrove.api.refused_fields import refused_fields
 
 
 class Block(Struct, gc=False):
@@ -35,10 +28,22 @@ class Block(Struct, gc=False):
     status: str | None = None
 
 
+class OutputFormat(Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class OutputConfig(Struct):
+    format: OutputFormat | None = None
+    effort: str | None = None
+    task_budget: dict[str, Any] | None = None  # refused
+
+
 class Turn(Struct, gc=False):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block] | None = None
     clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: OutputConfig | None = None  # a system turn's changes the effort from there on
 
 
 class ToolDefinition(Struct, gc=False):
@@ -48,6 +53,7 @@ class ToolDefinition(Struct, gc=False):
     input_schema: dict[str, Any] | None = None
     input_examples: list[Any] | None = None
     strict: bool | None = None
+    allowed_callers: list[str] | None = None
     cache_control: CacheControl | None = None
 
 
@@ -55,20 +61,6 @@ class ToolUseChoice(Struct):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
-
-
-class Thinking(Struct):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    display: str | None = None
-
-
-class OutputFormat(Struct):
-    type: Literal["json_schema"]
-    schema: dict[str, Any]
-
-
-class OutputConfig(Struct):
-    format: OutputFormat | None = None
 
 
 class ContextEdit(Struct):
@@ -87,35 +79,29 @@ class DiagnosticsRequest(Struct):
     previous_message_id: str | None = None
 
 
-class CountTokensBody(Struct, kw_only=True):
-    model: str
+class CountTokensBody(ConversationBody, kw_only=True):
     messages: list[Turn]
     system: str | list[Block] = ""
-    tools: list[ToolDefinition] = []
+    tools: list[ToolDefinition] = []  # noqa: RUF012
     tool_choice: ToolUseChoice | None = None
-    thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # the older name of `output_config.format`
     context_management: ContextManagement | None = None
     cache_control: CacheControl | None = None
-    chat_template_kwargs: dict[str, Any] = {}
 
 
 class MessagesBody(CountTokensBody, kw_only=True):
     max_tokens: int
-    stream: bool = False
-    stop_sequences: tuple[str, ...] = ()
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
     metadata: Metadata | None = None
     diagnostics: DiagnosticsRequest | None = None
-    # As in chat completions
-    seed: int | None = None
-    min_p: float = 0.0
-    logit_bias: dict[int, float] = {}
-    ignore_eos: bool = False
-    cache_salt: str = ""
-    cache_store: bool = True
-    deadline_seconds: float | None = None
-    priority: int = 0
+
+    def output_limit(self) -> tuple[str, int]:
+        return "max_tokens", self.max_tokens
+
+    def end_user(self) -> tuple[str, str]:
+        if self.metadata and self.metadata.user_id:
+            return "metadata.user_id", self.metadata.user_id
+        return super().end_user()
+
+
+UNSUPPORTED = refused_fields(MessagesBody)

@@ -38,7 +38,8 @@ class MessagesReply:
         self.previous_request_id = previous_id and "req_" + previous_id.removeprefix("msg_")
         self.diagnostics: Diagnostics | None = None
         self._model = body.model
-        self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
+        self._has_thinking_blocks = body.shows_reasoning
+        self._hides_thinking = body.omits_thinking
         self._request_id = request_id
         self._last: Delta | None = None
         self._block: ReplyBlock | None = None  # the open one, as it was announced
@@ -48,7 +49,7 @@ class MessagesReply:
     def whole(self, choices: list[Delta], usage: Usage) -> bytes:
         (choice,) = choices
         message = self._message(usage)
-        if choice.reasoning:
+        if choice.reasoning and self._has_thinking_blocks:
             shown = "" if self._hides_thinking else choice.reasoning
             message.content.append(ThinkingBlock(shown, self._signature(choice.reasoning)))
         if choice.text:
@@ -88,7 +89,7 @@ class MessagesReply:
         if self._last is None:
             yield _event("message_start", message=self._message(delta.prompt_usage or _NO_USAGE))
         self._last = delta
-        if delta.reasoning:
+        if delta.reasoning and self._has_thinking_blocks:
             if not isinstance(self._block, ThinkingBlock):
                 yield from self._open_block(ThinkingBlock("", ""))
             if self._hides_thinking:
@@ -146,9 +147,10 @@ def _ending(choice: Delta) -> tuple[StopReason, str | None]:
 
 
 def _usage(usage: Usage) -> MessageUsage:
+    """Every prompt is cached, but clients take only what they marked for cache creation."""
     return MessageUsage(
-        input_tokens=usage.prompt_tokens - usage.cached_tokens - usage.cache_write_tokens,
-        cache_creation_input_tokens=usage.cache_write_tokens,
+        input_tokens=usage.prompt_tokens - usage.cached_tokens - usage.marked_write_tokens,
+        cache_creation_input_tokens=usage.marked_write_tokens,
         cache_read_input_tokens=usage.cached_tokens,
         output_tokens=usage.output_tokens,
         output_tokens_details=OutputTokensDetails(usage.reasoning_tokens),

@@ -1,6 +1,7 @@
 """The replies of Messages, as they are encoded and as the OpenAPI document shows them.
 
-Fields that are always null are there because Anthropic's schema requires them.
+Fields that are always null are there because Anthropic's schema requires them. A text block has no
+`citations`, as at Anthropic: Vercel's AI SDK rejects a null there.
 """
 
 from typing import Literal
@@ -12,7 +13,6 @@ StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
 
 class TextBlock(Struct, tag="text"):
     text: str
-    citations: None = None
 
 
 class ThinkingBlock(Struct, tag="thinking"):

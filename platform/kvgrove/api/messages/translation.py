@@ -3,57 +3,41 @@
 import json
 
 from kvgrove.api.body import not_supported
+from kvgrove.api.conversation_body import with_verbosity
 from kvgrove.api.messages.body import CountTokensBody, MessagesBody, ToolDefinition, ToolUseChoice
 from kvgrove.api.messages.turns import neutral_messages
+from kvgrove.api.openai_tools import require_direct_calls
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import invalid, shown
-from kvgrove.intake.request import InferenceRequest, SamplingOptions
+from kvgrove.intake.request import InferenceRequest
 from kvgrove.intake.validation import check_count
 from kvgrove.prompts.conversation import Conversation, JsonFormat, Tool, ToolChoice
 from kvgrove_tenants.terms import Terms
 
-_SPELLINGS = {
-    "prompt": "messages",
-    "end_user": "metadata.user_id",
-    "stop": "stop_sequences",
-    "json_format": "output_config.format",
-}
+_SPELLINGS = {"prompt": "messages"}
 
 
 def request_to_run(body: MessagesBody, limits: Limits, terms: Terms) -> InferenceRequest:
     if body.max_tokens < 0:
         raise invalid("max_tokens", f"must be at least 0; got {shown(body.max_tokens)}")
-    return InferenceRequest(
-        model=body.model,
-        prompts=[_conversation(body, limits, terms)],
-        options=SamplingOptions(
-            max_tokens=body.max_tokens,
-            seed=body.seed,
-            temperature=body.temperature,
-            top_p=body.top_p,
-            top_k=body.top_k,
-            min_p=body.min_p,
-            logit_bias=body.logit_bias,
-            stop=body.stop_sequences,
-            ignore_eos=body.ignore_eos,
-        ),
+    body.require_one_choice()
+    format_field, json_format = _json_format(body)
+    return body.request(
+        [_conversation(body, json_format, limits, terms)],
+        _SPELLINGS | {"json_format": format_field},
         prompt_only=body.max_tokens == 0,
-        cache_salt=body.cache_salt,
-        cache_store=body.cache_store,
         lease_seconds=body.cache_control.seconds if body.cache_control else None,
-        end_user=(body.metadata and body.metadata.user_id) or "",
-        deadline_seconds=body.deadline_seconds,
-        priority=body.priority,
-        spellings=_SPELLINGS,
     )
 
 
 def request_to_count(body: CountTokensBody, limits: Limits, terms: Terms) -> InferenceRequest:
-    prompt = _conversation(body, limits, terms)
+    prompt = _conversation(body, _json_format(body)[1], limits, terms)
     return InferenceRequest(model=body.model, prompts=[prompt], spellings=_SPELLINGS)
 
 
-def _conversation(body: CountTokensBody, limits: Limits, terms: Terms) -> Conversation:
+def _conversation(
+    body: CountTokensBody, json_format: JsonFormat | None, limits: Limits, terms: Terms
+) -> Conversation:
     check_count("messages", body.messages, limits.messages, "messages")
     check_count("tools", body.tools, limits.tools, "tools")
     _check_context_edits(body)
@@ -65,16 +49,33 @@ def _conversation(body: CountTokensBody, limits: Limits, terms: Terms) -> Conver
         prefilled = False
     if not body.messages or not messages:
         raise invalid("messages", "must not be empty")
-    thinking = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
-    output_format = (body.output_config and body.output_config.format) or body.output_format
     return Conversation(
-        messages,
+        with_verbosity(messages, body.verbosity),
         tools=tuple(_tool(tool, f"tools[{at}]") for at, tool in enumerate(body.tools)),
         tool_choice=_tool_choice(body.tool_choice),
-        json_format=JsonFormat(output_format.schema) if output_format else None,
-        template_kwargs=thinking | body.chat_template_kwargs,
+        json_format=json_format,
+        template_kwargs=body.template_kwargs(_effort(body)),
         continues_last=prefilled,
     )
+
+
+def _json_format(body: CountTokensBody) -> tuple[str, JsonFormat | None]:
+    given = (body.output_config and body.output_config.format) or body.output_format
+    # Anthropic guarantees the format, and has no flag to ask for less.
+    own_format = JsonFormat(given.schema, strict=True) if given else None
+    return body.json_format({"output_config.format": own_format})
+
+
+def _effort(body: CountTokensBody) -> str | None:
+    """The last one that the request or one of its turns sets."""
+    effort = None
+    for config in (body.output_config, *(turn.output_config for turn in body.messages)):
+        if config is None:
+            continue
+        if config.task_budget:
+            raise not_supported("output_config.task_budget")
+        effort = config.effort or effort
+    return effort
 
 
 def _check_context_edits(body: CountTokensBody) -> None:
@@ -89,6 +90,7 @@ def _tool(tool: ToolDefinition, path: str) -> Tool:
         raise not_supported(path, f"A tool of the type {shown(tool.type)}")
     if tool.name is None:
         raise invalid(f"{path}.name", "is required")
+    require_direct_calls(tool.allowed_callers, path)
     description = tool.description
     if tool.input_examples:
         examples = json.dumps(tool.input_examples, ensure_ascii=False)

@@ -4,28 +4,21 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from kvgrove.api import openai_common
-from kvgrove.api.body import Unsupported, convert, decode, not_supported
+from kvgrove.api.body import convert, decode
 from kvgrove.api.cache_hints import PromptCacheOptions, Retention
-from kvgrove.api.openai_common import CommonBody
-from kvgrove.api.openai_tools import require_function
+from kvgrove.api.conversation_body import ConversationBody
+from kvgrove.api.json_formats import read_format
+from kvgrove.api.openai_tools import require_direct_calls, require_function
+from kvgrove.api.refused_fields import refused_fields
 from kvgrove.api.responses.ids import response_id_in
 from kvgrove.api.responses.items import Item, MessageItem, Reference, read_item
-from kvgrove.api.responses.shapes import FunctionTool, ReasoningOptions, TextOptions
+from kvgrove.api.responses.shapes import FunctionTool, TextOptions
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import invalid
 from kvgrove.intake.validation import check_count
+from kvgrove.prompts.conversation import JsonFormat
 from kvgrove_tenants.terms import Terms
 
-_UNSUPPORTED: Unsupported = {
-    "background": (False,),
-    "context_management": ([],),
-    "conversation": (),
-    "moderation": (),
-    "prompt": (),
-    "response_format": ({"type": "text"}, {}),  # a chat completion's name for `text.format`
-    **openai_common.UNSUPPORTED,
-}
 # OpenAI's limits.
 _METADATA_KEYS, _METADATA_KEY_CHARS, _METADATA_VALUE_CHARS = 16, 64, 512
 
@@ -40,33 +33,34 @@ class ResponseToolChoice(NamedTool):
     tools: list[NamedTool] = []
 
 
+class _Callers(Struct):
+    allowed_callers: list[str] | None = None
+
+
 class ResponseCacheOptions(PromptCacheOptions, frozen=True):
     prewarm: bool | None = None
 
 
-class ResponseBody(CommonBody, kw_only=True):
+class ResponseBody(ConversationBody, kw_only=True):
     input: str | list[dict[str, Any]] = []  # noqa: RUF012
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    max_output_tokens: int | None = None
     max_tool_calls: int | None = None  # it limits only hosted tools
     tools: list[dict[str, Any]] = []  # noqa: RUF012
     tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
     include: list[str] = []  # noqa: RUF012
     top_logprobs: int = 0
     metadata: dict[str, str] = {}  # noqa: RUF012
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
     prompt_cache_key: str | None = None
     prompt_cache_options: ResponseCacheOptions | None = None
     prompt_cache_retention: Retention | None = None
 
-    @property
-    def limit_field(self) -> str:
-        return "max_output_tokens"
+    def reply_format(self) -> tuple[str, JsonFormat | None]:
+        own_format = read_format(self.text.format, "text.format", "schema")
+        return self.json_format({"text.format": own_format})
 
     @property
     def with_logprobs(self) -> bool:
@@ -75,6 +69,9 @@ class ResponseBody(CommonBody, kw_only=True):
     @property
     def prewarms(self) -> bool:
         return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
+
+
+_UNSUPPORTED = refused_fields(ResponseBody) | {"prompt": ()}
 
 
 class InputTokensBody(ResponseBody, kw_only=True):
@@ -92,11 +89,7 @@ class Draft(NamedTuple):
 
 def read_draft(data: bytes, shape: type[ResponseBody], limits: Limits, terms: Terms) -> Draft:
     body = decode(data, shape, _UNSUPPORTED, limits)
-    if body.n != 1:
-        raise not_supported("n", "More than one choice in a response")
-    for name in ("max_tokens", "max_completion_tokens"):
-        if body.max_output_tokens is None:
-            body.max_output_tokens = getattr(body, name)
+    body.require_one_choice()
     _check_echoed(body, limits)
     check_count("tools", body.tools, limits.tools, "tools")
     tools = [_read_tool(each, f"tools[{index}]") for index, each in enumerate(body.tools)]
@@ -114,6 +107,7 @@ def _read_tool(given: dict[str, Any], path: str) -> FunctionTool:
     if "function" in given and "name" not in given:
         problem = "is how a chat completion spells a tool; here its fields stand beside `type`"
         raise invalid(f"{path}.function", problem)
+    require_direct_calls(convert(given, _Callers, path).allowed_callers, path)
     return convert(given, FunctionTool, path)
 
 

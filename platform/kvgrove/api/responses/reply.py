@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from kvgrove.api.errors import error_body
+from kvgrove.api.json_formats import ResponseFormat
 from kvgrove.api.reply_shapes import PromptTokensDetails
 from kvgrove.api.responses import ids
 from kvgrove.api.responses.body import Draft, ResponseBody
@@ -14,6 +15,7 @@ from kvgrove.api.responses.output import Output
 from kvgrove.api.responses.shapes import (
     IncompleteDetails,
     OutputTokensDetails,
+    ReasoningOptions,
     ResponseError,
     ResponseObject,
     ResponseUsage,
@@ -22,18 +24,23 @@ from kvgrove.api.responses.shapes import (
 from kvgrove.intake.generation import Delta
 from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Refusal
+from kvgrove.protocol import SamplingDefaults
 
 
 class ResponseReply:
     """A `delivery.Reply`."""
 
-    def __init__(self, draft: Draft, request_id: str, *, store: bool) -> None:
+    def __init__(
+        self, draft: Draft, request_id: str, defaults: SamplingDefaults, *, store: bool
+    ) -> None:
         body, response_id = draft.body, ids.response_id(request_id)
         self.streamed = body.stream
         self._prewarms = body.prewarms
         self._cut_short = False
         self._events = Events(wanted=body.stream)
-        summarised = body.reasoning.summary not in (None, "none")
+        self._shows_reasoning = body.shows_reasoning and not body.omits_thinking
+        summary = body.reasoning.summary or body.reasoning.generate_summary
+        summarised = summary not in (None, "none")
         self._output = Output(response_id, self._events, reasoning_as_summary=summarised)
         self.response = ResponseObject(
             id=response_id,
@@ -46,12 +53,12 @@ class ResponseReply:
             tools=draft.tools,
             tool_choice=_echoed_choice(body),
             parallel_tool_calls=body.parallel_tool_calls,
-            text=body.text if body.text.format else TextOptions(),
-            reasoning=body.reasoning,
-            max_output_tokens=body.max_output_tokens,
+            text=_echoed_text(body),
+            reasoning=ReasoningOptions(body.reasoning.effort, summary),
+            max_output_tokens=body.output_limit()[1],
             max_tool_calls=body.max_tool_calls,
-            temperature=body.temperature,
-            top_p=body.top_p,
+            temperature=defaults.temperature if body.temperature is None else body.temperature,
+            top_p=defaults.top_p if body.top_p is None else body.top_p,
             top_logprobs=body.top_logprobs,
             presence_penalty=body.presence_penalty,
             frequency_penalty=body.frequency_penalty,
@@ -110,8 +117,26 @@ class ResponseReply:
 
     def _take(self, deltas: list[Delta]) -> None:
         for delta in deltas:
+            if not self._shows_reasoning:
+                delta.reasoning = ""
             self._output.add(delta)
             self._cut_short = delta.finish_reason == "length"
+
+
+def _echoed_text(body: ResponseBody) -> TextOptions:
+    """The format in OpenAI's shape, wherever the client put its schema."""
+    given = body.text.format or ResponseFormat()
+    _, json_format = body.reply_format()
+    if json_format is None:
+        echoed = ResponseFormat("text")
+    elif json_format.schema is None:
+        echoed = ResponseFormat("json_object")
+    else:
+        name = given.name or "response"
+        echoed = ResponseFormat(
+            "json_schema", name, given.description, json_format.schema, given.strict
+        )
+    return TextOptions(echoed, body.verbosity or body.text.verbosity)
 
 
 def _echoed_choice(body: ResponseBody) -> str | dict[str, Any]:

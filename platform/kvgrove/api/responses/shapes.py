@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from kvgrove.api.conversation_body import Effort, Summary, Verbosity
+from kvgrove.api.json_formats import ResponseFormat
 from kvgrove.api.reply_shapes import PromptTokensDetails, TokenLogprob
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
@@ -16,21 +18,14 @@ class FunctionTool(Struct, tag="function"):
     strict: bool | None = None
 
 
-class TextFormat(Struct, frozen=True, omit_defaults=True):
-    type: str
-    name: str | None = None
-    description: str | None = None
-    schema: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class TextOptions(Struct, frozen=True):
-    format: TextFormat | None = TextFormat("text")
+class TextOptions(Struct, frozen=True, omit_defaults=True):
+    format: ResponseFormat | None = None
+    verbosity: Verbosity | None = None
 
 
 class ReasoningOptions(Struct, frozen=True):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    summary: Literal["auto", "concise", "detailed", "none"] | None = None
+    effort: Effort | None = None
+    summary: Summary | None = None
 
 
 class OutputText(Struct, tag="output_text"):

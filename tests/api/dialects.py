@@ -1,0 +1,50 @@
+"""One small request in each of the four dialects, sent to a server or only translated."""
+
+import json
+from types import SimpleNamespace
+
+from kvgrove.api import chat, completions
+from kvgrove.api.body import decode
+from kvgrove.api.delivery import Origin
+from kvgrove.api.messages.body import UNSUPPORTED, MessagesBody
+from kvgrove.api.messages.translation import request_to_run
+from kvgrove.api.responses.body import ResponseBody, read_draft
+from kvgrove.api.responses.translation import neutral_request
+from kvgrove.intake.limits import Limits
+from kvgrove_tenants.terms import Terms
+
+PATHS = {
+    "chat": "/v1/chat/completions",
+    "completions": "/v1/completions",
+    "messages": "/v1/messages",
+    "responses": "/v1/responses",
+}
+CONVERSATIONS = ("chat", "messages", "responses")
+
+
+def body_for(dialect, words="Hello", **fields):
+    turns = [{"role": "user", "content": words}]
+    own = {
+        "chat": {"messages": turns},
+        "completions": {"prompt": words},
+        "messages": {"messages": turns, "max_tokens": 64},
+        "responses": {"input": words},
+    }
+    return {"model": "tiny", **own[dialect], **fields}
+
+
+def post(http, dialect, words="Hello", **fields):
+    """With escapes for all but ASCII, as JavaScript and Python write a lone surrogate."""
+    return http.post(PATHS[dialect], content=json.dumps(body_for(dialect, words, **fields)))
+
+
+def translated(dialect, **fields):
+    """The neutral request. Raises the `Refusal` that the route would."""
+    data, limits, terms = json.dumps(body_for(dialect, **fields)).encode(), Limits(), Terms()
+    if dialect == "messages":
+        return request_to_run(decode(data, MessagesBody, UNSUPPORTED, limits), limits, terms)
+    if dialect == "responses":
+        draft = read_draft(data, ResponseBody, limits, terms)
+        return neutral_request(draft, draft.items)
+    translate = chat.translate if dialect == "chat" else completions.translate
+    return translate(data, limits, Origin("req_1", "", SimpleNamespace(terms=terms)))[0]
