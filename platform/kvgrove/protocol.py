@@ -17,6 +17,7 @@ DType = Literal["auto", "float32", "bfloat16", "float16"]
 KVType = Literal["auto", "fp8"]
 Quantization = Literal["none", "int8"]
 Kernels = Literal["auto", "reference", "cpu", "triton"]
+GenerationConfig = Literal["auto", "none"]
 SchedulingPolicy = Literal["fair", "fcfs"]
 # `no_room`: the prompt cannot fit beside pins and other tenants' reserves, even if nothing ran.
 # `too_complex`: its grammar ran into a limit of llguidance's.
@@ -35,6 +36,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     model_folder: str
     device: str = "auto"
     dtype: DType = "auto"
+    generation_config: GenerationConfig = "auto"
     quantization: Quantization = "none"
     kernels: Kernels = "auto"
     kv_cache_tokens: int | None = None
@@ -270,6 +272,16 @@ class Pulse(Struct, frozen=True, tag=True):
     """Answers an empty list of commands at once, whatever the engine is doing."""
 
 
+class SamplingDefaults(Struct, frozen=True, kw_only=True):
+    """What a request gets when it gives no value. These are OpenAI's; a model may have its own."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
 class ModelInfo(Struct, frozen=True, kw_only=True):
     """What the engine settled on at start."""
 
@@ -287,6 +299,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     kv_cache_dtype: KVType = "auto"
     quantization: Quantization = "none"
     tensor_parallel_size: int = 1  # `device` and `kernels` are those of rank 0
+    sampling_defaults: SamplingDefaults = SamplingDefaults()
     host_bytes: int = 0  # the memory of all its ranks, once the pool is full
     spare_gpu_workers: int = 0  # how many more like it fit on its GPU
     notes: tuple[str, ...] = ()  # what the operator should know, such as a fallback that was taken

@@ -18,7 +18,15 @@ from typing import Any, Literal, get_args
 from kvgrove.errors import StartError
 from kvgrove.logs import LogFormat
 from kvgrove.models.sharding import MAX_RANKS
-from kvgrove.protocol import DType, EngineSettings, Kernels, KVType, Quantization, SchedulingPolicy
+from kvgrove.protocol import (
+    DType,
+    EngineSettings,
+    GenerationConfig,
+    Kernels,
+    KVType,
+    Quantization,
+    SchedulingPolicy,
+)
 from kvgrove.tomlfile import read_toml
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules
@@ -176,11 +184,16 @@ class Settings:
         Kind("FILE", "a file or a template's text", _parse_template),
         "A Jinja chat template, as a file or as text. Default: the model's own.",
     )
+    generation_config: GenerationConfig = _setting(
+        "auto",
+        _choice(*get_args(GenerationConfig), vllm="none"),
+        "Sampling defaults: auto takes those of the model's generation_config.json, none OpenAI's.",
+    )
     device: str = _setting("auto", _DEVICE, "Where the model runs; auto prefers a GPU.")
     dtype: DType = _setting(
         "auto",
         _choice(*get_args(DType), half="float16", float="float32"),
-        "The type of the weights; auto is the checkpoint's.",
+        "The type of the weights; auto is the checkpoint's, but bfloat16 for float32 on a GPU.",
     )
     quantization: Quantization = _setting(
         "none",

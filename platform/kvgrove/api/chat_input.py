@@ -7,17 +7,9 @@ from msgspec import Struct
 from kvgrove.api.body import convert, not_supported
 from kvgrove.api.cache_hints import Breakpoint, CacheControl, PromptCacheOptions, longest
 from kvgrove.api.images import image_text
-from kvgrove.api.openai_tools import allowed_choice, asks_for_json, require_function
+from kvgrove.api.openai_tools import allowed_choice, require_function
 from kvgrove.intake.refusal import invalid, shown
-from kvgrove.prompts.conversation import (
-    JsonFormat,
-    Message,
-    Role,
-    Tool,
-    ToolCall,
-    ToolChoice,
-    join_blocks,
-)
+from kvgrove.prompts.conversation import Message, Role, Tool, ToolCall, ToolChoice, join_blocks
 from kvgrove_tenants.terms import Terms
 
 _ROLES: dict[str, Role] = {
@@ -65,6 +57,8 @@ class ChatMessage(Struct, gc=False):
     function_call: FunctionCall | None = None
     cache_control: CacheControl | None = None
     audio: object = None
+    tools: object = None  # SGLang's
+    prefix: bool | None = None  # Mistral's and DeepSeek's `continue_final_message`
 
 
 class FunctionName(Struct):
@@ -83,15 +77,6 @@ class AllowedTools(Struct):
 
 class ChatToolChoice(ToolName):
     allowed_tools: AllowedTools | None = None
-
-
-class JsonSchema(Struct):
-    schema: dict[str, Any] | None = None
-
-
-class ResponseFormat(Struct):
-    type: str = "text"
-    json_schema: JsonSchema | None = None
 
 
 class _Function(Struct):
@@ -116,6 +101,8 @@ def read_message(
         )
     if message.audio:
         raise not_supported(f"{path}.audio")
+    if message.tools:
+        raise not_supported(f"{path}.tools")
     if message.role == "tool" and message.tool_call_id is None:
         raise invalid(f"{path}.tool_call_id", "is required in a message with the role `tool`")
     content = message.content
@@ -213,13 +200,3 @@ def _name(tool: ToolName, path: str) -> str:
     if tool.function is None:
         raise invalid(f"{path}.function", "is required")
     return tool.function.name
-
-
-def read_format(given: ResponseFormat | None) -> JsonFormat | None:
-    if given is None or not asks_for_json(given.type, "response_format"):
-        return None
-    if given.type == "json_object":
-        return JsonFormat()
-    if given.json_schema is None:
-        raise invalid("response_format.json_schema", "is required")
-    return JsonFormat(given.json_schema.schema)

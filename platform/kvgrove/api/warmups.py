@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 
 from kvgrove.api import chat
 from kvgrove.api.admin_input import read_query, refuse_query
+from kvgrove.api.body import without_lone_surrogates
 from kvgrove.api.context import (
     OPERATE,
     READ,
@@ -163,7 +164,7 @@ def _fields(data: bytes, limits: Limits) -> dict[str, Any]:
         if not (text := as_text(data)).lstrip().startswith("{"):
             return parse_toml(data, "The request body")
         check_json_size(text.encode(), limits)
-        return dict(json.loads(text))
+        return dict(json.loads(without_lone_surrogates(text.encode())))
     except StartError as error:
         raise Refusal(Cause.INVALID_VALUE, str(error)) from None
     except UnicodeError:

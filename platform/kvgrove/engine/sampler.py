@@ -86,14 +86,20 @@ def _add(scores: Tensor, offsets: Offsets) -> None:
 
 
 def penalise_row_by_row(scores: Tensor, repetitions: Repetitions) -> None:
-    """Apply the repetition penalty in place, on a CPU. Only the seen tokens' scores are read."""
+    """Apply the repetition penalty in place, on a CPU.
+
+    No operation branches on a score or a bit, so a row costs the same however much it has seen.
+    """
     all_scores = scores.numpy()
+    bits_of_byte = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
     with np.errstate(over="ignore", invalid="ignore"):
         for row, bits, penalty in zip(*repetitions, strict=True):
             row_scores = all_scores[row]
-            token_ids = np.flatnonzero(np.unpackbits(bits, bitorder="little").view(bool))
-            seen = row_scores[token_ids]
-            row_scores[token_ids] = np.where(seen > 0, seen / penalty, seen * penalty)
+            factors_of_byte = np.where(bits_of_byte, penalty, np.float32(1))
+            factors = factors_of_byte.take(bits, axis=0).ravel()[: len(row_scores)]
+            # A positive score is divided and a negative one multiplied: above 1, the lower result.
+            choose = np.minimum if penalty > 1 else np.maximum
+            choose(row_scores / factors, row_scores * factors, out=row_scores)
 
 
 def penalise_all_rows(scores: Tensor, repetitions: Repetitions) -> None:

@@ -187,7 +187,11 @@ class Generation:
 
     def _prompt_usage(self, tokens: int, cached_tokens: int, stores: bool) -> Usage:
         written_tokens = tokens - cached_tokens if stores and self._caches_prompts else 0
-        return Usage(tokens, cached_tokens, written_tokens, output_tokens=0)
+        # Only a conversation has markers, and it is its request's only prompt.
+        leases = self._prepared.prompts[0].caching.leases
+        marked_tokens = max((lease.tokens for lease in leases), default=0)
+        marked_written = min(max(marked_tokens - cached_tokens, 0), written_tokens)
+        return Usage(tokens, cached_tokens, written_tokens, 0, marked_write_tokens=marked_written)
 
     def _refusal(self, index: int, finish: Finish) -> Refusal:
         if finish.reason == "no_room":

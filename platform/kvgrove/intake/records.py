@@ -52,6 +52,7 @@ class Usage(Struct, frozen=True):
     cache_write_tokens: int
     output_tokens: int
     reasoning_tokens: int = 0  # a part of `output_tokens`
+    marked_write_tokens: int = 0  # the part of `cache_write_tokens` under a client's marker
 
 
 class RequestRecord(Struct, kw_only=True):

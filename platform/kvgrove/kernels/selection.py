@@ -39,6 +39,12 @@ def select_backend(settings: EngineSettings, checkpoint_dtype: str) -> tuple[Bac
         kernels = "reference"
 
     dtype = DTYPES[checkpoint_dtype if settings.dtype == "auto" else settings.dtype]
+    if device.type == "cuda" and dtype == torch.float32 and settings.dtype == "auto":
+        notes.append(
+            "Rounding the float32 weights to 16 bits, which a GPU multiplies many times faster. "
+            "--dtype float32 keeps them."
+        )
+        dtype = torch.bfloat16
     if device.type == "cuda" and dtype == torch.bfloat16 and _lacks_bfloat16(device):
         if settings.dtype != "auto":
             raise StartError("This GPU has no bfloat16. Use --dtype float16.")

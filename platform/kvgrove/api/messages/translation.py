@@ -61,8 +61,7 @@ def _conversation(
 
 def _json_format(body: CountTokensBody) -> tuple[str, JsonFormat | None]:
     given = (body.output_config and body.output_config.format) or body.output_format
-    # Anthropic guarantees the format, and has no flag to ask for less.
-    own_format = JsonFormat(given.schema, strict=True) if given else None
+    own_format = JsonFormat(given.schema) if given else None
     return body.json_format({"output_config.format": own_format})
 
 

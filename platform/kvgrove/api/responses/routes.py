@@ -104,12 +104,13 @@ async def _admit(call: Exchange, storage: Storage) -> tuple[Generation, Response
     draft = await _read(call, ResponseBody)
     history = await storage.load_history(draft)
     store = draft.body.store and within_caps(1, 1, call.ticket.caller.terms)
+    defaults = call.gateway.fleet.info.sampling_defaults
 
     def translate() -> tuple[InferenceRequest, ResponseReply]:
         items = storage.all_items(draft, history)
         # A stream's last event repeats all of the response.
         request = replace(neutral_request(draft, items), whole_reply=True)
-        reply = ResponseReply(draft, call.ticket.id, store=store)
+        reply = ResponseReply(draft, call.ticket.id, defaults, store=store)
         if store:
             storage.seal_input(reply.response.id, [item for _, item in items])
         return request, reply
