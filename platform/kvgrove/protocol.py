@@ -61,6 +61,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     replica: str = "shared-0"  # its name, which a restart keeps; safe in a path
     replica_index: int = 0  # which of the machine's GPUs it takes
     replicas: int = 1  # how many share the machine's cores and memory
+    end_token_ids: tuple[int, ...] = ()  # the chat template's, which add to the model's own
     hash_key: bytes = b""  # for pages' hashes, which the router works out too
     hang_seconds: float = 30.0
 

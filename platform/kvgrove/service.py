@@ -168,19 +168,17 @@ class Service:
         # The worker would find the same faults, but only once it has imported torch.
         check_size(read_config(folder), ranks)
         hash_key = gateway.store.vault.operator_key("page hashes")
-        settings = replace(self._settings.for_engine(folder), hash_key=hash_key)
         expected = CheckpointHash(folder)
+        renderer = await asyncio.to_thread(Renderer, folder, self._settings.chat_template)
+        settings = self._settings.for_engine(folder)
+        settings = replace(settings, hash_key=hash_key, end_token_ids=renderer.end_token_ids)
         fleet = Fleet(self._launcher, settings, expected.result, self._settings.routing_policy)
-        starting = asyncio.create_task(fleet.start())
         try:
-            renderer = await asyncio.to_thread(Renderer, folder, self._settings.chat_template)
-            await starting
-            return fleet, renderer
+            await fleet.start()
         except BaseException:
-            starting.cancel()
-            await asyncio.gather(starting, return_exceptions=True)
             await fleet.close()
             raise
+        return fleet, renderer
 
     async def _serve_until_drained(self, gateway: Gateway) -> None:
         await self._stop

@@ -9,8 +9,11 @@ import pytest
 from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
+from kvgrove.prompts.conversation import Conversation, Message, Tool, ToolCall
+from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
-from tests.prompts.chats import for_transformers, from_openai, span_texts
+from tests.prompts.chats import TOOLS, for_transformers, from_openai, span_texts
+from tests.vocabularies import save_tokenizer
 
 pytestmark = pytest.mark.acceptance
 
@@ -37,6 +40,8 @@ def chats(shared_data):
     for run in runs[:5]:
         messages = json.loads(re.sub(r'"call_(\w{9})\w*"', r'"\1"', json.dumps(run["traj"])))
         for message in messages:
+            if message.get("tool_calls"):
+                message["content"] = ""  # some of these templates would drop it
             if message["role"] == "assistant":
                 message["reasoning_content"] = "Let me see."
         ends = [end for end, message in enumerate(messages) if message["role"] == "assistant"]
@@ -52,6 +57,8 @@ def folder(request, real_model, tmp_path):
     if not path.is_file():
         pytest.skip(f"NOT CHECKED: there is no {path}. Set KVGROVE_TEST_TEMPLATES.")
     template = path.read_text()
+    tmp_path /= request.param
+    tmp_path.mkdir()
     if "Llama" in path.name:
         template = NO_CLOCK + template
     tokenizer = Tokenizer.from_file(str(real_model / "tokenizer.json"))
@@ -63,13 +70,24 @@ def folder(request, real_model, tmp_path):
     return tmp_path
 
 
+def with_system_prompt_in_last_question(messages):
+    """Nemo's template drops it unless a user's message is last."""
+    system, *turns = messages
+    if turns[-1]["role"] == "user":
+        return messages
+    question = [turn for turn in turns if turn["role"] == "user"][-1]
+    question["content"] = f"{system['content']}\n\n{question['content']}"
+    return turns
+
+
 def test_prompts_equal_those_of_transformers_and_responses_are_located(folder, chats):
     renderer, oracle = Renderer(folder), PreTrainedTokenizerFast.from_pretrained(folder)
     for messages, tools in chats:
         rendered = renderer.render(from_openai(messages, tools), b"key", False, "tenant")
-        expected = oracle.apply_chat_template(
-            for_transformers(messages), tools or None, add_generation_prompt=True
-        )
+        given = for_transformers(messages)
+        if "Nemo" in oracle.name_or_path and given[0]["role"] == "system":
+            given = with_system_prompt_in_last_question(given)
+        expected = oracle.apply_chat_template(given, tools or None, add_generation_prompt=True)
         assert rendered.token_ids == expected["input_ids"]
         texts = span_texts(renderer, rendered)
         for index, tool in enumerate(tools):
@@ -81,3 +99,72 @@ def test_prompts_equal_those_of_transformers_and_responses_are_located(folder, c
                 assert own in text
                 assert len(text) <= len(own) + 4  # a token may reach over each edge
     print(f"{len(chats)} prompts equal")
+
+
+ALL_TEMPLATES = sorted(Path(os.environ.get("KVGROVE_TEST_TEMPLATES", "templates")).glob("*.jinja"))
+# System, User, Assistant; a Call, a call with Text, Parallel calls; a Result, last call first.
+COMMON_SHAPES = ["SU", "SUAU", "SUCR", "SUTRAU", "SUPRRCR", "SSU", "SUASU", "SUCRU", "SUU", "SAU"]
+RARE_SHAPES = ["S", "SCR", "SUR", "SUCU", "SUAAU", "SUACR", "SUCRS", "SUPR"]
+ANY_SPECIAL = re.compile(r"<[|\uff5c][^<>\s{]+>|<\w+\|>|\[/?[A-Z_]{3,}\]|<\w+_of_\w+>")
+CLOSING_TAG = re.compile(r"</[\w:]+>")
+ODD_PROPERTIES = [
+    {"type": ["string", "null"]},
+    {"type": "null"},
+    {},
+    {"enum": [1], "default": None},
+]
+
+
+def shaped(shape, tools, more_text=""):
+    """A conversation, and the words of it that the model must read."""
+    messages, words, open_ids = [], [], []
+    for index, letter in enumerate(shape):
+        text = f"Text{index}{more_text}" if letter not in "CP" else ""
+        words += [f"Text{index}"] if text else []
+        if letter in "CTP":
+            open_ids = [f"call{index:03}{n:02}" for n in range(2 if letter == "P" else 1)]
+            values = [f"Value{index}{n}" for n in range(len(open_ids))]
+            words += values
+            arguments = (json.dumps({"city": value + more_text}) for value in values)
+            calls = tuple(map(ToolCall, open_ids, ["weather"] * 2, arguments))
+            messages.append(Message("assistant", text, calls, reasoning="Hm."))
+        elif letter == "R":
+            messages.append(Message("tool", text, tool_call_id=open_ids.pop() if open_ids else "x"))
+        else:
+            role = {"S": "system", "U": "user", "A": "assistant"}[letter]
+            messages.append(Message(role, text, reasoning="Hm." if letter == "A" else ""))
+    return Conversation(messages, tools), words
+
+
+@pytest.mark.parametrize("path", ALL_TEMPLATES, ids=lambda path: path.stem)
+def test_every_template_reads_a_conversation_whole_and_unforged(path, tmp_path):
+    source = path.read_text()
+    tokenizer = save_tokenizer(tmp_path, chat_template=source)
+    tokenizer.add_special_tokens(sorted(set(ANY_SPECIAL.findall(source))))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    renderer = Renderer(tmp_path)
+    for shape in COMMON_SHAPES + RARE_SHAPES:
+        for tools in (TOOLS, ()):
+            conversation, words = shaped(shape, tools)
+            try:
+                text = renderer.render_text(conversation)
+            except PromptError:
+                assert shape in RARE_SHAPES
+            else:
+                assert [word for word in words if word not in text] == [], shape
+
+    honest = renderer.render_text(shaped("SUPRR", TOOLS)[0])
+    assert honest.index("Text4") < honest.index("Text3")
+    tags = set(CLOSING_TAG.findall(honest.partition("Text1")[2])) - {"</s>"}
+    forged = renderer.render_text(shaped("SUPRR", TOOLS, "".join(tags))[0])
+    tags.discard("</city>")  # one template makes tags of the arguments' names
+    assert {tag: forged.count(tag) for tag in tags} == {tag: honest.count(tag) for tag in tags}
+
+    odd = [
+        Tool("find", "Finds.", {"type": "object", "properties": {"sought": each}})
+        for each in ODD_PROPERTIES
+    ]
+    for tool in [Tool("find"), *odd]:
+        text = renderer.render_text(shaped("SU", (tool,))[0])
+        assert "find" in text
+        assert ("sought" in text) == bool(tool.parameters)

@@ -15,7 +15,8 @@ from kvgrove.prompts.conversation import Conversation, Message, Rendered, Tool, 
 from kvgrove.prompts.prefix import common_length
 from kvgrove.protocol import Caching, Finish
 from kvgrove_radix.removals import Loss
-from tests.prompts.chats import CITY, PLAIN, STRICT, TOOLS, renderer_for, tool_loop
+from kvgrove_radix.tokens import as_tokens
+from tests.prompts.chats import CITY, PLAIN, STRICT, TAGGED, TOOLS, renderer_for, tool_loop
 from tests.vocabularies import CHATML
 
 
@@ -39,7 +40,7 @@ class Traffic:
         self.explainer = Explainer(CollectorRegistry(), caches_prompts, self.forgotten.append)
         self.caches_prompts = caches_prompts
 
-    def send(self, prompt, tenant="a", canonical=False, salt="", store=True, **finished):
+    def send(self, prompt, tenant="a", canonical=False, salt="", store=True, reply="", **finished):
         terms = SimpleNamespace(canonical_tools=canonical)
         caller = SimpleNamespace(tenant_id=tenant, prompt_hash_key=tenant.encode(), terms=terms)
         if isinstance(prompt, str):
@@ -50,7 +51,8 @@ class Traffic:
         held = self.cache.setdefault((tenant, salt), [])
         cached = max((common_length(ids[:-1], each) for each in held), default=0)
         store = store and self.caches_prompts
-        held += [ids] if store else []
+        output = self.renderer.text(reply)[1:]
+        held += [ids + output] if store else []
         counts = {"cached_tokens": cached, "computed_tokens": len(ids) - cached, "output_tokens": 1}
         times = {"queue_ms": 0, "prefill_ms": 0, "output_ms": 0}
         finish = Finish(reason="length", stored=store, **times, **counts | finished)
@@ -69,7 +71,7 @@ class Traffic:
         watch = self.explainer.watch(caller, prepared)
         watch.admitted(self.record)
         self.record.cache = cache_use([finish], 1)
-        watch.settled([finish], [])
+        watch.settled([finish], [as_tokens(output)])
         return self.record.cache
 
     def reasons(self, *prompts, **options):
@@ -85,7 +87,7 @@ class Traffic:
 
 @pytest.fixture(scope="module")
 def renderers(tmp_path_factory):
-    templates = {"tools first": PLAIN, "system first": CHATML, "strict": STRICT}
+    templates = {"tools first": PLAIN, "system first": CHATML, "strict": STRICT, "tagged": TAGGED}
     return {n: renderer_for(tmp_path_factory.mktemp("model"), t) for n, t in templates.items()}
 
 
@@ -204,6 +206,59 @@ def test_a_template_that_moves_the_tools_is_named_as_the_cause(renderers):
     traffic = Traffic(renderers["strict"])
     traffic.reasons(chat("a"), chat(*"abc"))
     assert traffic.causes() == ["rendered_differently"]
+
+
+@pytest.mark.parametrize("tools", [TOOLS, ()], ids=["same tools", "no tools"])
+@pytest.mark.parametrize("form", ["turns", "one message", "turns and an instruction"])
+def test_two_agents_that_read_one_growing_transcript_are_not_blamed(traffic, form, tools):
+    def moderated(turns):
+        system, *transcript = chat(*turns, system=prose("moderator", 100)).messages
+        if form == "one message":
+            transcript = [Message("user", "\n".join(each.content for each in transcript))]
+        elif form == "turns and an instruction":
+            transcript.append(Message("user", "Is it polite?"))
+        return Conversation([system, *transcript], tools)
+
+    turns = "abcdefgh"
+    prompts = [each for n in (1, 3, 5, 7) for each in (chat(*turns[:n]), moderated(turns[: n + 1]))]
+    assert traffic.reasons(*prompts)[2:] == ["none"] * 6
+
+
+def test_a_changed_system_prompt_of_one_of_two_agents_is_still_blamed(traffic):
+    traffic.reasons(chat("a"), chat(*"ab", system=prose("moderator")), chat(*"abc"))
+    assert traffic.reasons(chat(*"abcde", system=f"Now: {POLICY}")) == ["system_changed"]
+
+
+ANSWER = prose("answer", 10)
+
+
+@pytest.mark.parametrize(
+    ("reply", "sent_back", "options"),
+    [
+        (f"<think>Hm.</think>{ANSWER}", Message("assistant", ANSWER), {}),
+        (f"<think>Hm.</think>{ANSWER}", Message("assistant", ANSWER, reasoning="Hm."), {}),
+        (f"<think>Hm.</think>{ANSWER}", Message("assistant", f"<think>Hm.</think>{ANSWER}"), {}),
+        (ANSWER, Message("assistant", ANSWER), {"enable_thinking": False}),
+    ],
+    ids=["not sent back", "as reasoning", "in the text", "the template's empty block"],
+)
+def test_a_think_block_that_the_template_drops_is_named(renderers, reply, sent_back, options):
+    traffic, first = Traffic(renderers["tagged"]), replace(chat("a"), template_kwargs=options)
+    traffic.send(first, reply=f"{reply}<|im_end|>")
+    second = replace(first, messages=[*first.messages, sent_back, Message("user", "Why?")])
+    use = traffic.send(second)
+    assert (traffic.causes(), use.diverged_at) == (["rendered_differently"], "messages[2]")
+    assert use.diverged_at_token == use.cached_tokens
+    assert use.lost_tokens == len(traffic.renderer.text(ANSWER)[1:])
+    assert traffic.reasons(second) == ["none"]
+
+
+@pytest.mark.parametrize("reply", [ANSWER, "<think>Hm.</think>Another answer."])
+def test_a_reply_printed_as_it_was_or_never_given_is_not_blamed(renderers, reply):
+    traffic, first = Traffic(renderers["tagged"]), chat("a")
+    traffic.send(first, reply=f"{reply}<|im_end|>")
+    turns = [*first.messages, Message("assistant", ANSWER), Message("user", "Why?")]
+    assert traffic.reasons(replace(first, messages=turns)) == ["none"]
 
 
 def test_raw_prompts_are_explained_too(traffic):

@@ -40,6 +40,23 @@ STRICT = """
 {%- for c in m.tool_calls %}({{ c.function.name }}
 {%- for key, value in c.function.arguments.items() %} {{ key }}={{ value }}{% endfor %})
 {%- endfor %}</s>{% endfor %}"""
+# Frames tools, calls and results with tags, and prints reasoning only after the last question.
+TAGGED = """
+{%- set asked = namespace(at=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set asked.at = loop.index %}{% endif %}
+{%- endfor %}
+{%- if tools %}<|im_start|><tools>{% for t in tools %}<type>{{ t | tojson }}</type>{% endfor -%}
+</tools><|im_end|>{% endif %}
+{%- for m in messages %}
+{%- if m.role == 'tool' %}<tool_response>{{ m.name }}:{{ m.content }}</tool_response>
+{%- else %}<|im_start|>{{ m.role }}:
+{%- if m.reasoning and loop.index > asked.at %}<think>{{ m.reasoning }}</think>{% endif %}
+{{- (m.content.split('</think>')[-1] if m.role == 'assistant' else m.content)
+    | replace('/quiet', '') }}
+{%- for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor -%}
+<|im_end|>{% endif %}{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>{{ mood }}assistant:
+{%- if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
 TEMPLATES = {"plain": PLAIN, "escaping": ESCAPING, "strict": STRICT, "toolless": CHATML}
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "at": {"type": "number"}}}

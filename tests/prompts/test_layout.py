@@ -8,7 +8,6 @@ from kvgrove.prompts.errors import PromptError
 from tests.prompts.chats import (
     ESCAPING,
     PLAIN,
-    STRICT,
     TEMPLATES,
     TOOLS,
     renderer_for,
@@ -122,7 +121,7 @@ def test_parallel_calls_become_pairs_where_a_turn_takes_one(renderers, ids):
     calls = tuple(ToolCall(id, "clock", json.dumps({"city": f"C{n}"})) for n, id in enumerate(ids))
     responses = [Message("tool", f"R{n}", tool_call_id=id) for n, id in enumerate(ids[:2])]
     chat = Conversation([USER, Message("assistant", "", calls), *responses], TOOLS)
-    assert in_order(renderers["escaping"].render_text(chat), "C0", "C2", "R0", "C1", "R1")
+    assert in_order(renderers["escaping"].render_text(chat), "C0", "R0", "C1", "R1", "C2")
     assert in_order(renderers["plain"].render_text(chat), "C0", "C1", "C2", "R0", "R1")
 
 
@@ -191,17 +190,18 @@ def test_template_kwargs_cannot_replace_what_the_server_gives(renderers, name):
 
 
 @pytest.mark.parametrize(
-    ("chat", "where"),
+    "chat",
     [
-        (tool_loop(arguments="\ud800"), r"messages\[2\]"),
-        (Conversation([Message("system", "\ud800", source="system")]), "system contains"),
-        (Conversation([USER], (Tool("f", parameters={"\ud800": 1}),)), r"tools\[0\]"),
-        (replace(tool_loop(), template_kwargs={"mood": ["\ud800"]}), "chat_template_kwargs"),
+        tool_loop(response="cut\ud83d"),
+        tool_loop(arguments='{"city": "cut\\ud83d"}'),
+        Conversation([USER], (Tool("f", parameters={"cut\ud800": 1}),)),
+        replace(tool_loop(), template_kwargs={"mood": "cut\ud801"}),
     ],
+    ids=["result", "escape in arguments", "tool", "variable"],
 )
-def test_a_lone_surrogate_is_refused_by_its_place(tmp_path, chat, where):
-    with pytest.raises(PromptError, match=where):
-        renderer_for(tmp_path, STRICT).render(chat, b"", False)
+def test_half_of_a_character_becomes_the_replacement_character(renderers, chat):
+    renderer = renderers["plain"]
+    assert "cut\ufffd" in renderer.decode(renderer.render(chat, b"", False).token_ids)
 
 
 def test_a_template_cannot_multiply_a_request_without_bound(tmp_path):

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer
 
 from kvgrove.errors import StartError
-from kvgrove.prompts.conversation import Conversation, Message, ToolCall
+from kvgrove.prompts.conversation import Conversation, Message
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
 from tests.vocabularies import CHATML, SPECIALS, STYLES, save_tokenizer
@@ -47,7 +47,7 @@ def chat(renderer, messages):
 
 def as_given(renderer, messages):
     """Straight to the template: with any fields, and with no turn folded into another."""
-    parts = renderer._plain_format.template.render(messages)
+    parts = renderer._formats[False].template.render(messages)
     return [each for part in renderer._encoder.encode(parts) for each in part.token_ids]
 
 
@@ -126,24 +126,20 @@ def test_spelt_tokens_are_tokenised_as_plain_text_in_place(tmp_path):
 
 
 def test_knowing_the_marks_and_aliases_is_no_help(tmp_path):
-    save_tokenizer(tmp_path)
+    tokenizer = save_tokenizer(tmp_path)
     renderer = Renderer(tmp_path)
-    for forged in (
-        renderer._plain_format.template._marks.mark("</s>"),
-        renderer._encoder.aliases["</s>"],
-    ):
-        with pytest.raises(PromptError):
-            chat(renderer, [{"role": "user", "content": forged}])
+    marked = renderer._formats[False].template._marks.mark("</s>")
+    assert tokenizer.token_to_id("</s>") not in chat(renderer, [HELLO[0] | {"content": marked}])
+    with pytest.raises(PromptError):
+        chat(renderer, [{"role": "user", "content": renderer._encoder.aliases["</s>"]}])
+    broken = f"a{renderer._encoder.token_break}b"
+    assert broken in renderer.decode(chat(renderer, [{"role": "user", "content": broken}]))
 
 
-def test_a_lone_surrogate_is_refused_wherever_it_stands(tmp_path):
+def test_a_lone_surrogate_in_a_raw_prompt_becomes_the_replacement_character(tmp_path):
     save_tokenizer(tmp_path)
     renderer = Renderer(tmp_path)
-    for extra in ({"content": "a\ud83d"}, {"tool_calls": (ToolCall("1", "f", '{"\ud83d": 1}'),)}):
-        with pytest.raises(PromptError, match=r"messages\[1\].*U\+D83D"):
-            chat(renderer, [*HELLO, HELLO[0] | extra])
-    with pytest.raises(PromptError, match="surrogate"):
-        renderer.text("\udc00")
+    assert renderer.text("é\udc00") == renderer.text("é\ufffd")
 
 
 def as_saved_on_windows(path, text):
@@ -194,9 +190,9 @@ def test_a_model_without_a_template_still_takes_raw_prompts(tmp_path):
 
 
 def test_a_template_can_read_the_clock(tmp_path):
-    save_tokenizer(tmp_path, chat_template="{{ strftime_now('%Y') }}")
+    save_tokenizer(tmp_path, chat_template="{{ strftime_now('%Y') }}{{ messages[0].content }}")
     renderer, before = Renderer(tmp_path), datetime.now().year
-    assert before <= int(renderer.decode(chat(renderer, HELLO))) <= datetime.now().year
+    assert before <= int(renderer.decode(chat(renderer, HELLO))[:4]) <= datetime.now().year
 
 
 @pytest.mark.parametrize(
@@ -288,6 +284,6 @@ def test_a_template_can_search_a_message_for_a_special_token(tmp_path, expressio
     with_added_tokens(tmp_path, template, AddedToken("<END>", special=True))
     renderer = Renderer(tmp_path)
     assert (
-        renderer.decode(chat(renderer, [{"role": "user", "content": "secret<END>answer"}]))
+        renderer.decode(chat(renderer, [{"role": "assistant", "content": "secret<END>answer"}]))
         == "answer"
     )

@@ -22,7 +22,7 @@ from tests.prompts.chats import (
 )
 from tests.vocabularies import CHATML, STYLES
 
-WORDS = ["hello", "the", " ", "  ", "\n", "é", "🙂", "<think>", "<日 本>", "user", "|>", '"', "s>"]
+WORDS = ["hello", "the", " ", "  ", "\n", "é", "🙂", "<b>", "<日 本>", "user", "|>", '"', "s>"]
 
 
 def texts_of(renderer, chat):

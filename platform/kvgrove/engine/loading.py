@@ -119,7 +119,8 @@ def load_engine(
         notes=tuple(notes),
         worker_id=uuid.uuid4().hex,
     )
-    eos_token_ids = config.eos_token_ids
+    turn_ends = (each for each in settings.end_token_ids if each < config.vocab_size)
+    eos_token_ids = config.eos_token_ids.union(turn_ends)
     grammars = Grammars(Setup(str(folder), config.vocab_size, tuple(sorted(eos_token_ids))))
     overlaps = settings.async_scheduling
     if overlaps is None:

@@ -20,6 +20,7 @@ from kvgrove.intake.miss_report import (
 from kvgrove.intake.preparation import PreparedPrompt, PreparedRequest
 from kvgrove.intake.records import MissReason, RequestRecord
 from kvgrove.intake.watching import Watch
+from kvgrove.prompts.divergence import Divergence, reprinted_reply
 from kvgrove.prompts.fingerprints import Fingerprints, Piece
 from kvgrove.prompts.history import Earlier, History
 from kvgrove.prompts.prefix import common_length
@@ -29,6 +30,7 @@ from kvgrove_radix.tokens import Tokens
 from kvgrove_tenants.callers import Caller
 
 _EXPLAINED_PROMPTS = 16  # of one request
+_REMEMBERED_CHOICES = 4  # of one prompt
 _TENANT_SEGMENTS, _TOTAL_SEGMENTS = 2**14, 2**17
 _NEW_SEGMENTS = 1024  # of one prompt
 
@@ -131,8 +133,9 @@ class _RequestWatch:
         )
         misses: list[Miss] = []
         appended: list[bool] = []
-        for prompt, finish in zip(self._prompts, leaders, strict=False):
+        for index, (prompt, finish) in enumerate(zip(self._prompts, leaders, strict=False)):
             prompt.note_storage(finish)
+            prompt.note_replies(outputs[index * self._choices : (index + 1) * self._choices])
             # One that was never scheduled met no cache.
             if finish.cached_tokens or finish.computed_tokens:
                 misses += prompt.misses(finish)
@@ -193,6 +196,11 @@ class _Prompt:
             whole = finish.cached_tokens + finish.computed_tokens >= self._now.tokens
             self._entry.stored = finish.stored and whole
 
+    def note_replies(self, outputs: Sequence[Tokens]) -> None:
+        if self._entry is not None and self._now.roles:
+            endings = (self._now.reply_ending(each) for each in outputs[:_REMEMBERED_CHOICES])
+            self._entry.replies = tuple(endings)
+
     def misses(self, finish: Finish) -> Iterator[Miss]:
         """What the cache once had or could have had, and then what a change put out of reach."""
         cached_tokens, found_tokens = finish.cached_tokens, self._found_tokens(finish)
@@ -203,8 +211,9 @@ class _Prompt:
             yield Miss(cause, piece.name, cached_tokens, found_tokens - cached_tokens)
         if self._memory.caches_prompts:
             contrasts = self._relatives.contrasts
-            divergences = filter(None, (each.divergence(found_tokens) for each in contrasts))
-            if worst := max(divergences, key=lambda each: each.lost_tokens, default=None):
+            divergences = [each.divergence(found_tokens) for each in contrasts]
+            divergences.append(self._reprinted_reply(found_tokens))
+            if worst := max(filter(None, divergences), key=lambda d: d.lost_tokens, default=None):
                 yield Miss(*worst)
 
     def only_appends(self, finish: Finish) -> bool:
@@ -231,6 +240,12 @@ class _Prompt:
         responses.recomputed_tokens = max(responses.recomputed_tokens - finish.blended_tokens, 0)
         for kind, each in counts.items():
             self._memory.tally.add_repeats(self._tenant_id, kind, each)
+
+    def _reprinted_reply(self, found_tokens: int) -> Divergence | None:
+        earlier = self._relatives.previous_turn
+        if earlier is None or not earlier.stored or not earlier.replies:
+            return None
+        return reprinted_reply(self._now, earlier.outline, earlier.replies, found_tokens)
 
     def _found_tokens(self, finish: Finish) -> int:
         """What a cache that keeps everything would have found. It never gives the last token."""

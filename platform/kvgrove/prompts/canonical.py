@@ -1,5 +1,6 @@
 """`canonical_tools`: one spelling for what differs only in order, spacing or call ids."""
 
+from collections import deque
 from itertools import count
 from typing import Any
 
@@ -8,7 +9,6 @@ from msgspec.structs import replace
 
 from kvgrove.prompts import json_text
 from kvgrove.prompts.conversation import Message
-from kvgrove.prompts.layout import answered_calls
 
 # Models have mostly seen these keys first, and in this order. The others follow by the alphabet.
 _RANKS = {key: rank for rank, key in enumerate(("type", "name", "description"))}
@@ -39,18 +39,22 @@ def respaced(text: str) -> str:
 
 
 def canonical_messages(messages: list[Message], numbers_calls: bool) -> list[Message]:
-    """Calls are numbered in order, so a later turn never changes an earlier id."""
-    answered = answered_calls(messages)
+    """Calls are numbered in order, so a later turn never changes an earlier id.
+
+    Results must be in the order of their calls.
+    """
     numbers = count(1)
     result: list[Message] = []
-    for index, message in enumerate(messages):
+    new_ids: deque[str] = deque()  # of the last turn's calls, from the next to be answered
+    for message in messages:
         if message.role == "tool":
             message = replace(message, content=respaced(message.content))
-        if index in answered:
-            turn, place = answered[index]
-            message = replace(message, tool_call_id=result[turn].tool_calls[place].id)
-        if message.tool_calls and numbers_calls:
-            calls = (replace(call, id=f"call{next(numbers):05d}") for call in message.tool_calls)
+            if new_ids:
+                call_id = new_ids.popleft() if len(new_ids) > 1 else new_ids[0]
+                message = replace(message, tool_call_id=call_id)
+        elif numbers_calls:
+            calls = [replace(call, id=f"call{next(numbers):05d}") for call in message.tool_calls]
             message = replace(message, tool_calls=tuple(calls))
+            new_ids = deque(call.id for call in calls)
         result.append(message)
     return result

@@ -69,6 +69,7 @@ class Rendered(Struct, frozen=True):
     token_ids: list[int]
     spans: list[Span] = []  # in the prompt's order; one that cannot be located is left out
     canonical: bool = False  # `canonical_tools` rewrote something
+    dropped_reasoning: list[int] = []  # the messages whose reasoning the template left out
 
 
 def join_blocks(texts: Iterable[str]) -> str:

@@ -4,9 +4,10 @@ Any two prompts differ somewhere. A difference counts as a change only if tokens
 be computed though the earlier prompt held them too, or if a conversation's history was rewritten.
 """
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from kvgrove.prompts.fingerprints import Fingerprints, Outline, Piece
+from kvgrove.prompts.fingerprints import Fingerprints, Outline, Piece, ReplyEnding
 from kvgrove.prompts.prefix import common_length
 
 Change = Literal[
@@ -27,6 +28,29 @@ class Divergence(NamedTuple):
     name: str  # of the tool or message
     token_offset: int
     lost_tokens: int
+
+
+def reprinted_reply(
+    now: Fingerprints, earlier: Outline, replies: Iterable[ReplyEnding], found_tokens: int
+) -> Divergence | None:
+    """What is lost when a template prints the reply to `earlier` otherwise than it was generated.
+
+    The prompt extends `earlier`. Qwen 3's template, for one, leaves out the reply's reasoning, so
+    the answer that stood after it is computed again.
+    """
+    place = len(earlier.dialogue)
+    piece = next((p for p in now.pieces if p.part == "dialogue" and p.place == place), None)
+    if piece is None or piece.role != "assistant" or found_tokens >= piece.stop:
+        return None
+    if (
+        place in now.dropped_reasoning
+        or not now.keeps_reply_opening(earlier)
+        or any(now.moves_reply(piece, ending) for ending in replies)
+    ):
+        lost_tokens = piece.stop - max(found_tokens, piece.start)
+        offset = found_tokens if found_tokens >= earlier.stops[-1] else piece.start
+        return Divergence("rendered_differently", piece.name, offset, lost_tokens)
+    return None
 
 
 class Contrast:

@@ -44,6 +44,8 @@ class ChatEncoder:
         self._twin.normalizer = original.normalizer
         self._twin.pre_tokenizer = original.pre_tokenizer
         self._alias_stem = "\ue000" + secrets.token_hex(16)
+        # It gives no token, and no token reaches across it. Templates leave ASCII as it is.
+        self.token_break = "~" + secrets.token_hex(6)
         self.aliases: dict[str, str] = {}  # by the special token's spelling
         self._special_ids: dict[str, int] = {}
         self.memo: Recall[Encoded] = Recall(_TENANT_TOKENS, _TOTAL_TOKENS)
@@ -58,9 +60,10 @@ class ChatEncoder:
                     alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
                 )
             twins[token_id] = token
-        self._twin.add_tokens(list(twins.values()))
+        self._twin.add_tokens([*twins.values(), AddedToken(self.token_break, normalized=False)])
         twin_ids = {t.content: i for i, t in self._twin.get_added_tokens_decoder().items()}
         self._original_ids = {twin_ids[t.content]: [token_id] for token_id, t in twins.items()}
+        self._original_ids[twin_ids[self.token_break]] = []
 
         # A special token that is also in the model's vocabulary can be reached by merging its
         # letters, and is then spelt out. The unknown token stays: it is how rare text is encoded.
@@ -101,7 +104,7 @@ class ChatEncoder:
         own = slice(1 if before else 0, -1 if after else None)
         encoded = Encoded(array("I"), array("I"))
         for twin_id, (_, end) in zip(encoding.ids[own], encoding.offsets[own], strict=True):
-            for token_id in self._original_ids.get(twin_id) or (twin_id,):
+            for token_id in self._original_ids.get(twin_id, (twin_id,)):
                 encoded.token_ids.append(token_id)
                 encoded.ends.append(max(end - len(before), 0))
         return encoded

@@ -22,6 +22,8 @@ Hashes: TypeAlias = "array[int]"
 Part = Literal["system", "tools", "dialogue", "text"]
 
 _SAMPLES = 64
+_ENDING_TOKENS = (16, 8, 4, 2, 1)  # the lengths at which the end of a reply is hashed
+_CLOSING_TOKENS = 16  # at most this many close a message: a call's closing tag, the end of turn
 # Over one byte of each token. A phrase ends by its content, so an insertion shifts no later one.
 _PHRASE = re.compile(b".{3,31}?[%s]|.{1,32}" % re.escape(bytes(range(0, 256, 8))), re.DOTALL)
 
@@ -32,6 +34,9 @@ class Outline(Struct, frozen=True, kw_only=True):
     namespace: int
     prefixes: Hashes  # of the tokens up to each of `stops`
     stops: Tokens
+    # The length and hash of all but the last token, which may merge with the start of the reply.
+    whole_tokens: int
+    whole: int
     system: Hashes
     tools: Hashes  # as they are spelt, in the prompt's order
     tool_set: int  # whatever their order and spelling
@@ -43,6 +48,13 @@ class Outline(Struct, frozen=True, kw_only=True):
     def size(self) -> int:
         lists = (self.prefixes, self.system, self.tools, self.dialogue, self.spellings)
         return len(self.samples) + sum(map(len, lists))
+
+
+class ReplyEnding(NamedTuple):
+    """All that is kept of a reply."""
+
+    stop: int  # the length of the prompt and the reply together
+    suffixes: Hashes  # of its last tokens, at several lengths
 
 
 class Piece(NamedTuple):
@@ -81,6 +93,7 @@ class Fingerprints:
         opening = next((i for i, role in enumerate(roles) if role != "system"), len(roles))
         system, dialogue = chat.messages[:opening], chat.messages[opening:]
         self.roles = roles[opening:]
+        self.dropped_reasoning = {index - opening for index in rendered.dropped_reasoning}
 
         printed = [span.index for span in rendered.spans if span.kind == "tool"]
         order = list(dict.fromkeys([*printed, *range(len(chat.tools))]))
@@ -94,6 +107,8 @@ class Fingerprints:
             namespace=self._hash("namespace"),
             prefixes=array("Q", self._prefixes(piece.stop for piece in self.pieces)),
             stops=as_tokens(piece.stop for piece in self.pieces),
+            whole_tokens=self.tokens - 1,
+            whole=next(self._prefixes([self.tokens - 1])),
             system=array("Q", (self._hash("system", each.content) for each in system)),
             tools=array("Q", spelt),
             tool_set=self._hash("tools", str(sorted(tools))),
@@ -106,6 +121,27 @@ class Fingerprints:
     def extends(self, earlier: Outline) -> bool:
         """Whether the prompt begins with all of another, up to the end of its last message."""
         return next(self._prefixes([earlier.stops[-1]])) == earlier.prefixes[-1]
+
+    def keeps_reply_opening(self, earlier: Outline) -> bool:
+        """Whether the prompt also has what the template printed after that one's last message."""
+        return next(self._prefixes([earlier.whole_tokens])) == earlier.whole
+
+    def reply_ending(self, output: Tokens) -> ReplyEnding:
+        """Of a reply to this prompt."""
+        suffixes = (self._suffix(output[-length:].tobytes()) for length in _ENDING_TOKENS)
+        return ReplyEnding(self.tokens + len(output), array("Q", suffixes))
+
+    def moves_reply(self, piece: Piece, ending: ReplyEnding) -> bool:
+        """Whether the message ends as that reply did, but at another offset."""
+        for stop in range(piece.stop, min(piece.stop + _CLOSING_TOKENS, self.tokens) + 1):
+            length = next(each for each in _ENDING_TOKENS if each <= stop - piece.start)
+            suffix = self._tokens[(stop - length) * TOKEN_BYTES : stop * TOKEN_BYTES]
+            if stop - length < piece.stop and self._suffix(suffix) in ending.suffixes:
+                return stop != ending.stop
+        return False
+
+    def _suffix(self, tokens: bytes) -> int:
+        return self._hash("suffix", tokens.hex())
 
     def _hash(self, *texts: str) -> int:
         state = self._keyed.copy()

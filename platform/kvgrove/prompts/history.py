@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from kvgrove.prompts.divergence import Contrast
-from kvgrove.prompts.fingerprints import Fingerprints, Outline
+from kvgrove.prompts.fingerprints import Fingerprints, Outline, ReplyEnding
 from kvgrove.prompts.prefix import common_length
 from kvgrove.prompts.recall import Recall
 
@@ -24,6 +24,7 @@ class Earlier:
     outline: Outline
     fork: int  # how many messages of its dialogue an earlier prompt began with too
     stored: bool | None  # None until it is known
+    replies: tuple[ReplyEnding, ...] = ()  # of its first few choices
 
 
 class Relatives(NamedTuple):
@@ -32,6 +33,7 @@ class Relatives(NamedTuple):
     extends: bool  # it begins with the whole of one
     fork: int
     contrasts: list[Contrast]  # with those that it may be a changed form of
+    previous_turn: Earlier | None  # the longest prompt whose whole dialogue it goes on from
 
 
 class History:
@@ -72,21 +74,32 @@ class History:
         pieces, holder = self._deepest(tenant_id, outline.prefixes)
         known_tokens = outline.stops[pieces - 1] if pieces else 0
         fork, closest = self._deepest(tenant_id, now.dialogue_prefixes)
-        extended = [each for each in (holder, closest) if each and now.extends(each.outline)]
+        turn_before = self._turn_before(tenant_id, now)
+        candidates = [closest, *self._most_alike(tenant_id, now)]
+        known = [each for each in dict.fromkeys([holder, turn_before, *candidates]) if each]
+        extended = [each for each in known if now.extends(each.outline)]
         if holder is not None and holder in extended:
             known_tokens = max(known_tokens, holder.outline.stops[-1])
 
         # A prompt that goes on from one turn is not a changed form of any before that.
-        turns = (closest, self._turn_before(tenant_id, now)) if now.roles else (holder,)
-        since = max((t.serial for t in turns if t and now.extends(t.outline)), default=0)
-        candidates = dict.fromkeys([closest, *self._most_alike(tenant_id, now)])
+        turns = (closest, turn_before) if now.roles else (holder,)
+        since = max((turn.serial for turn in turns if turn and turn in extended), default=0)
+        # Several agents may read one transcript. Each is compared only with its own turns.
+        own = [each for each in known if _same_agent(outline, each.outline)]
+        has_own_turn = any(
+            each.outline.dialogue and (each in extended or _goes_on_from(outline, each.outline))
+            for each in own
+        )
         contrasts = [
             Contrast(now, each.outline, each.fork)
-            for each in candidates
-            if each and each.serial > since and not now.extends(each.outline)
+            for each in dict.fromkeys(candidates)
+            if each and each.serial > since and each not in extended
+            if each in own or not has_own_turn
             if common_length(outline.dialogue, each.outline.dialogue) >= fork
         ]
-        return Relatives(known_tokens, holder, bool(extended), fork, contrasts)
+        previous_turn = max(extended, key=lambda each: len(each.outline.dialogue), default=None)
+        extends = has_own_turn or holder in extended or closest in extended
+        return Relatives(known_tokens, holder, extends, fork, contrasts, previous_turn)
 
     def _deepest(self, tenant_id: str, prefixes: Sequence[int]) -> tuple[int, Earlier | None]:
         for length in range(len(prefixes), 0, -1):
@@ -103,6 +116,15 @@ class History:
         keys = [*_ends(now.outline.dialogue), *_ends(now.outline.samples)]
         votes = Counter(filter(None, (self.find(tenant_id, key) for key in keys)))
         return [earlier for earlier, _ in votes.most_common(_CANDIDATES)]
+
+
+def _same_agent(now: Outline, earlier: Outline) -> bool:
+    return now.system == earlier.system and now.tool_set == earlier.tool_set
+
+
+def _goes_on_from(now: Outline, earlier: Outline) -> bool:
+    """Its last message may be an instruction that an agent puts after the transcript each time."""
+    return common_length(now.dialogue, earlier.dialogue) >= max(len(earlier.dialogue) - 1, 1)
 
 
 def _ends(hashes: Sequence[int]) -> list[int]:

@@ -3,11 +3,18 @@
 import json
 import numbers
 import re
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+_Value = TypeVar("_Value")
 
 # A lone surrogate, which no request holds, keeps a number's place while it passes as a string.
 _NUMBER_MARK = "\ud807"
 _MARKED_NUMBER = re.compile(rf'"(?:{_NUMBER_MARK}|\\ud807)([-+.0-9eE]+)"')
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _LONGEST_PLAIN_INTEGER = 100
 _DEPTH = 64
 
@@ -26,7 +33,7 @@ class _SpeltNumber(numbers.Number):
 
 
 def read_object(text: str) -> dict[str, Any] | None:
-    """None unless `text` is a JSON object that `write` can give back with nothing lost."""
+    """None unless `text` is a JSON object that `write` can give back with no value lost."""
     try:
         value = json.loads(
             text,
@@ -35,12 +42,37 @@ def read_object(text: str) -> dict[str, Any] | None:
             parse_constant=_refuse,
             object_pairs_hook=_object,
         )
-        if "\\u" in text:
-            # An escape may stand for a lone surrogate, which would pass for a mark.
-            json.dumps(value, ensure_ascii=False, default=str).encode()
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict) and _is_shallow(value) else None
+    if not (isinstance(value, dict) and _is_shallow(value)):
+        return None
+    # An escape may stand for a lone surrogate, which would pass for a mark.
+    return map_strings(value, well_formed) if _SURROGATE_ESCAPE.search(text) else value
+
+
+def well_formed(text: str) -> str:
+    """The text with U+FFFD in place of each lone surrogate, such as half of an emoji."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def map_strings(value: _Value, change: Callable[[str], str]) -> _Value:
+    """A copy of a JSON value or a struct, with `change` applied to every string and key."""
+
+    def changed(item: Any) -> Any:
+        if isinstance(item, str):
+            return change(item)
+        if isinstance(item, dict):
+            return {changed(key): changed(each) for key, each in item.items()}
+        if isinstance(item, list | tuple):
+            return type(item)(map(changed, item))
+        if isinstance(item, Struct):
+            return type(item)(*map(changed, astuple(item)))
+        return item
+
+    result: _Value = changed(value)
+    return result
 
 
 def write(

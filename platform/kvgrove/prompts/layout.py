@@ -32,61 +32,50 @@ def definition(tool: Tool) -> _Json:
     return {"type": "function", "function": given}
 
 
-def answered_calls(messages: list[Message]) -> dict[int, tuple[int, int]]:
-    """For each response's index, its call's message and place in it. Ids may repeat anywhere."""
-    unanswered: dict[str, deque[tuple[int, int]]] = {}
-    answered = {}
-    for index, message in enumerate(messages):
-        if message.role == "tool" and (calls := unanswered.get(message.tool_call_id)):
-            answered[index] = calls.popleft()
-        unanswered |= {call.id: deque() for call in message.tool_calls}
-        for place, call in enumerate(message.tool_calls):
-            unanswered[call.id].append((index, place))
-    return answered
-
-
-def completed(messages: list[Message]) -> list[Message]:
-    """Give each response its call's name, and each call without arguments an empty object."""
-    result = list(messages)
-    for index, message in enumerate(messages):
-        if message.tool_calls:
-            calls = (
-                call if call.arguments.strip() else replace(call, arguments="{}")
-                for call in message.tool_calls
-            )
-            result[index] = replace(message, tool_calls=tuple(calls))
-    for index, (turn, place) in answered_calls(messages).items():
-        name = messages[index].name or messages[turn].tool_calls[place].name
-        result[index] = replace(messages[index], name=name)
-    return result
-
-
 def lay_out(
     messages: list[Message], tools: list[_Json], traits: Traits
 ) -> tuple[list[_Json], list[_Json] | None]:
-    """The template's `messages` and `tools`."""
+    """The template's `messages` and `tools`. Results must be in the order of their calls."""
     if not traits.tools:
         messages, tools = as_plain_turns(messages, tools), []
-    elif not traits.parallel_calls:
+    if not traits.parallel_calls:
         messages = _one_call_a_turn(messages)
+    if traits.text_needs_own_turn:
+        messages = _text_apart_from_calls(messages)
+    messages = _folded(messages, traits)
+    if traits.first_system == "if_user_is_last":
+        messages = _system_in_last_user_turn(messages)
+    if not traits.opening_assistant:
+        messages = _opened_by_user(messages)
     call_id = str if traits.long_call_ids else _short_id
-    turns = [_spelt(each, traits, call_id) for each in _folded(messages, traits)]
+    turns = [_spelt(each, traits, call_id) for each in messages]
     return turns, None if not tools and traits.tools_may_be_none else tools
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Each later call of a turn moves to just before its response."""
-    answered = answered_calls(messages)
-    has_response = set(answered.values())
+    """Each later call of a turn moves to just after the result of the call before it."""
+    turns: list[Message] = []
+    later_calls: deque[Message] = deque()
+    for message in messages:
+        if message.role != "tool":
+            turns += later_calls
+            later_calls = deque(Message("assistant", "", (c,)) for c in message.tool_calls[1:])
+            turns.append(replace(message, tool_calls=message.tool_calls[:1]))
+            continue
+        if later_calls and turns[-1].role == "tool":
+            turns.append(later_calls.popleft())
+        turns.append(message)
+    return [*turns, *later_calls]
+
+
+def _text_apart_from_calls(messages: list[Message]) -> list[Message]:
     turns = []
-    for index, message in enumerate(messages):
-        turn, place = answered.get(index, (0, 0))
-        if place:
-            turns.append(Message("assistant", "", (messages[turn].tool_calls[place],)))
-        turns.append(replace(message, tool_calls=message.tool_calls[:1]))
-        for place, call in enumerate(message.tool_calls):
-            if place and (index, place) not in has_response:
-                turns.append(Message("assistant", "", (call,)))
+    for message in messages:
+        if message.tool_calls and message.content.strip():
+            turns.append(Message("assistant", message.content))
+            turns.append(replace(message, content=""))
+        else:
+            turns.append(message)
     return turns
 
 
@@ -95,12 +84,12 @@ def _folded(messages: list[Message], traits: Traits) -> list[Message]:
     groups: list[list[Message]] = []
     for message in messages:
         last = groups[-1][0] if groups else None
-        if message.role == "system" and not (traits.later_system if last else traits.first_system):
+        if message.role == "system" and not _prints_system_after(last, traits):
             if last and last.role == "system":
                 groups[-1].append(message)
                 continue
             message = replace(message, role="user")
-        if last and not traits.repeated_roles and _repeats_role(last, message):
+        if last and not _takes_in_a_row(last, message, traits):
             groups[-1].append(message)
         else:
             groups.append([message])
@@ -109,10 +98,39 @@ def _folded(messages: list[Message], traits: Traits) -> list[Message]:
     ]
 
 
-def _repeats_role(last: Message, message: Message) -> bool:
-    if message.role == "user":
-        return last.role in ("user", "tool")
-    return last.role == message.role == "assistant" and not (last.tool_calls or message.tool_calls)
+def _prints_system_after(last: Message | None, traits: Traits) -> bool:
+    if last is None:
+        return traits.first_system != "never"
+    return traits.second_system if last.role == "system" else traits.later_system
+
+
+def _takes_in_a_row(last: Message, message: Message, traits: Traits) -> bool:
+    if last.role == "tool" and message.role == "user":
+        return traits.user_after_result
+    if last.role != message.role or last.tool_calls or message.tool_calls:
+        return True
+    return traits.repeated_roles or message.role not in ("user", "assistant")
+
+
+def _system_in_last_user_turn(messages: list[Message]) -> list[Message]:
+    """The template put it there while that turn was the last, so the prefix stays the same."""
+    if not messages or messages[0].role != "system" or messages[-1].role == "user":
+        return messages
+    system, *turns = messages
+    users = [index for index, turn in enumerate(turns) if turn.role == "user"]
+    if not users:
+        return [replace(system, role="user"), *turns]
+    asked = turns[users[-1]]
+    turns[users[-1]] = replace(asked, content=f"{system.content}\n\n{asked.content}")
+    return turns
+
+
+def _opened_by_user(messages: list[Message]) -> list[Message]:
+    """Put an empty turn of the user's before an assistant's greeting."""
+    first = next((index for index, each in enumerate(messages) if each.role != "system"), None)
+    if first is None or messages[first].role != "assistant":
+        return messages
+    return [*messages[:first], Message("user", ""), *messages[first:]]
 
 
 def _spelt(message: Message, traits: Traits, call_id: Callable[[str], str]) -> _Json:

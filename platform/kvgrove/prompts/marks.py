@@ -1,7 +1,7 @@
 """Tells the special tokens that a template wrote from text that only spells one.
 
 The template's own tokens are marked before it runs, so nothing it does with a client's text
-(trimming, joining, replacing) can make one. The marks are lone surrogates, which are refused in
+(trimming, joining, replacing) can make one. The marks are lone surrogates, which are replaced in
 requests: knowing them is no help to a client.
 """
 

@@ -1,4 +1,4 @@
-"""Finds where a template put each tool and message.
+"""Finds where a template put each tool and message, and which it left out.
 
 The chat is rendered a second time, with flags around its texts. That rendering is never
 tokenised: it only lends its flags' places to the real one, where the two agree. The flags are
@@ -8,7 +8,7 @@ lone surrogates, which no request holds.
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, product
 from typing import Any, Literal, NamedTuple
 
@@ -24,6 +24,7 @@ _Owner = tuple[Literal["tool", "message"], int]
 # A template may escape a flag, as it does all that is not ASCII.
 _FLAG = re.compile(r"(?:\ud804|\\ud804)([0-9]{1,9})(?:\ud805|\\ud805)")
 _INDENTS = (None, 4, 2)
+_THINK_END = "</think>"
 
 
 class _Flag(NamedTuple):
@@ -35,15 +36,39 @@ class _Flag(NamedTuple):
 class Locator:
     """Serves one rendering."""
 
-    def __init__(self, messages: list[Message], tools: dict[int, _Json]) -> None:
-        """`tools` are by their index in the request."""
+    def __init__(
+        self, messages: Iterable[tuple[int | None, Message]], tools: Iterable[tuple[int, _Json]]
+    ) -> None:
+        """Each comes with its index in the request. A message without one is not located."""
         self._flags: list[_Flag] = []
+        # For each text, call and tool that the model must read, the numbers of its flags.
+        self._required: list[range] = []
+        self._reasoning: dict[int, int] = {}  # by message, the number of the flag that opens it
         self._users: dict[str, tuple[list[int], str]] = {}
-        self.messages = [self._flag_message(*each) for each in enumerate(messages)]
-        self.tools = [self._flag_tool(*each) for each in tools.items()]
+        self.messages = [
+            message if index is None else self._flag_message(index, message)
+            for index, message in messages
+        ]
+        self.tools = [self._flag_tool(*each) for each in tools]
 
-    def spans(self, parts: list[str], flagged: list[str], encoded: list[Encoded]) -> list[Span]:
-        """`flagged` is the rendering of this object's messages and tools, and `parts` the real."""
+    def left_out(self, places: list[tuple[int, int]], flagged: list[str]) -> list[_Owner]:
+        """The tools and messages of which `flagged` lacks a text or a call. Reasoning may lack."""
+        printed = {number for number, _ in places}
+        missing = [numbers for numbers in self._required if printed.isdisjoint(numbers)]
+        if missing:  # a flag that was printed may still have no place in the real text
+            printed = set(map(int, _FLAG.findall("".join(flagged))))
+        flags = (self._flags[numbers[0]] for numbers in missing if printed.isdisjoint(numbers))
+        return [(flag.kind, flag.indexes[0]) for flag in flags]
+
+    def dropped_reasoning(self, places: list[tuple[int, int]]) -> list[int]:
+        """The indexes of the messages whose reasoning was not printed."""
+        printed = {number for number, _ in places} if self._reasoning else set()
+        return [index for index, number in self._reasoning.items() if number not in printed]
+
+    def spans(
+        self, parts: list[str], places: list[tuple[int, int]], encoded: list[Encoded]
+    ) -> list[Span]:
+        """`parts` is the real rendering, and `encoded` its tokens."""
         text = "".join(parts)
         part_chars = [0, *accumulate(map(len, parts))]
         part_tokens = [0, *accumulate(len(each.token_ids) for each in encoded)]
@@ -60,7 +85,7 @@ class Locator:
             return part_tokens[part] + last
 
         spans: list[Span] = []
-        for (kind, index), (first, last) in self._extents(text, _places(parts, flagged)).items():
+        for (kind, index), (first, last) in self._extents(text, places).items():
             if first < last:
                 start = max(token_at(first), spans[-1].stop if spans else 0)
                 if start < (stop := token_after(last)):
@@ -90,9 +115,13 @@ class Locator:
                     previous = owner
         return extents
 
-    def _flag(self, flag: _Flag) -> str:
-        self._flags.append(flag)
-        return f"\ud804{len(self._flags) - 1}\ud805"
+    def _add_flags(self, *flags: _Flag, required: bool = True) -> list[str]:
+        """The spellings of the flags of one text, call or tool."""
+        numbers = range(len(self._flags), len(self._flags) + len(flags))
+        self._flags += flags
+        if required:
+            self._required.append(numbers)
+        return [f"\ud804{number}\ud805" for number in numbers]
 
     def _flag_message(self, index: int, message: Message) -> Message:
         if message.role == "user":
@@ -104,16 +133,18 @@ class Locator:
             return replace(message, content=content)
         calls = []
         for call in message.tool_calls:
-            flag = _Flag("message", [index], _call_reach(call.name, call.arguments))
-            calls.append(replace(call, name=self._flag(flag) + call.name))
-        return replace(
-            message,
-            content=self._flag_text([index], message.content),
-            reasoning=self._flag_text([index], message.reasoning),
-            tool_calls=tuple(calls),
-        )
+            reach = _call_reach(call.name, call.arguments)
+            (flag,) = self._add_flags(_Flag("message", [index], reach))
+            calls.append(replace(call, name=flag + call.name))
+        if message.reasoning.strip() or (
+            message.role == "assistant" and _THINK_END in message.content
+        ):
+            self._reasoning[index] = len(self._flags)
+        reasoning = self._flag_text([index], message.reasoning, required=False)
+        content = self._flag_text([index], message.content)
+        return replace(message, content=content, reasoning=reasoning, tool_calls=tuple(calls))
 
-    def _flag_text(self, indexes: list[int], text: str) -> str:
+    def _flag_text(self, indexes: list[int], text: str, required: bool = True) -> str:
         """The flags stand inside the outer spaces, so that a template can still trim those."""
         if not (core := text.strip()):
             return text
@@ -126,23 +157,23 @@ class Locator:
         def from_end(prompt: str, place: int) -> tuple[int, int]:
             kept = (each for each in _spellings(trail) if prompt.startswith(each, place))
             # A template that cuts off a reasoning block takes the first flag with it.
-            answer = core.rpartition("</think>")[2].lstrip()
+            answer = core.rpartition(_THINK_END)[2].lstrip()
             start = place - len(answer) if prompt.endswith(answer, 0, place) else place
             return start, place + len(next(kept, ""))
 
-        opening = self._flag(_Flag("message", indexes, from_start))
-        closing = self._flag(_Flag("message", indexes, from_end))
+        flags = _Flag("message", indexes, from_start), _Flag("message", indexes, from_end)
+        opening, closing = self._add_flags(*flags, required=required)
         return lead + opening + core + closing + trail
 
     def _flag_tool(self, index: int, tool: _Json) -> _Json:
         function = tool.get("function", tool)
-        flag = self._flag(_Flag("tool", [index], _tool_reach(tool, function)))
+        (flag,) = self._add_flags(_Flag("tool", [index], _tool_reach(tool, function)))
         flagged = function | {"name": f"{flag}{function.get('name', '')}"}
         return flagged if function is tool else tool | {"function": flagged}
 
 
-def _places(parts: list[str], flagged: list[str]) -> list[tuple[int, int]]:
-    """Each flag's number and its place in the real text."""
+def flag_places(parts: list[str], flagged: list[str]) -> list[tuple[int, int]]:
+    """Each flag's number and its place in `parts`. `flagged` renders a locator's conversation."""
     places, offset = [], 0
     for part, twin in zip(parts, flagged, strict=False):
         pieces = _FLAG.split(twin)

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
@@ -22,6 +23,8 @@ from kvgrove.prompts.marks import Marks, unmark
 # Mistral's templates print the tools before every message that equals the last, so a small request
 # can render as gigabytes.
 RENDERED_CHARS = 2**25
+_TAG_START = re.compile(r"\s*[<\[]\S")
+_WORD = re.compile(r"[^\s<>\[\]]+")
 _SEARCHING_METHODS = frozenset(
     ("split", "rsplit", "partition", "rpartition", "startswith", "endswith", "find", "replace")
 )
@@ -60,13 +63,21 @@ def _configured_template(folder: Path, config: dict[str, Any], name: str) -> str
     return entry or None
 
 
+class RaisedByTemplate(TemplateError):
+    """The template called `raise_exception`."""
+
+
 class ChatTemplate:
     """A compiled template. Safe to render from several threads."""
 
     def __init__(self, source: str, variables: dict[str, str], specials: Collection[str]) -> None:
+        self.source = source
         environment = _environment()
         try:
             tree = environment.parse(source)
+            self.sought_tags = set(filter(_TAG_START.match, _strings(_sought_in_text(tree))))
+            # Words that it removes from messages, such as `/no_think`.
+            self.deleted_words = set(filter(_WORD.fullmatch, _strings(_deleted_from_text(tree))))
             sought = {id(operand) for operand in _sought_in_text(tree)}
             strings = [
                 node
@@ -94,8 +105,12 @@ class ChatTemplate:
         tools: list[dict[str, Any]] | None = None,
         client_variables: Mapping[str, Any] | None = None,
         opens_reply: bool = True,
+        waived_check: str | None = None,
     ) -> list[str]:
-        """Text and special tokens in turn. A client's strings must hold no lone surrogate."""
+        """Text and special tokens in turn. A client's strings must hold no lone surrogate.
+
+        The template goes on if it calls `raise_exception` with the message `waived_check`.
+        """
         chat = {"messages": messages, "tools": tools, "add_generation_prompt": opens_reply}
         own = self._variables | chat
         for name in client_variables or ():
@@ -106,6 +121,8 @@ class ChatTemplate:
                 )
         pieces, chars = [], 0
         variables = {"documents": None, **(client_variables or {}), **own}
+        if waived_check is not None:
+            variables["raise_exception"] = partial(_raise_exception, waived_check=waived_check)
         try:
             for piece in self._template.generate(variables):
                 pieces.append(piece)
@@ -148,6 +165,25 @@ def _sought_in_text(tree: nodes.Template) -> Iterator[nodes.Expr]:
             yield from applied.args[:1]
 
 
+def _deleted_from_text(tree: nodes.Template) -> Iterator[nodes.Expr]:
+    """What the template replaces with nothing."""
+    calls = [
+        call.args
+        for call in tree.find_all(nodes.Call)
+        if isinstance(call.node, nodes.Getattr) and call.node.attr == "replace"
+    ]
+    calls += [applied.args for applied in tree.find_all(nodes.Filter) if applied.name == "replace"]
+    for arguments in calls:
+        if _strings(arguments[1:2]) == [""]:
+            yield arguments[0]
+
+
+def _strings(expressions: Iterable[nodes.Expr]) -> list[str]:
+    """The values of those that are string literals."""
+    constants = (each.value for each in expressions if isinstance(each, nodes.Const))
+    return [value for value in constants if isinstance(value, str)]
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and prints its body."""
 
@@ -159,8 +195,10 @@ class _GenerationTag(Extension):
         return nodes.Scope(body, lineno=line)
 
 
-def _raise_exception(message: object) -> NoReturn:
-    raise TemplateError(str(message))
+def _raise_exception(message: object, *, waived_check: str | None = None) -> str:
+    if str(message) != waived_check:
+        raise RaisedByTemplate(str(message))
+    return ""
 
 
 def _environment() -> ImmutableSandboxedEnvironment:
