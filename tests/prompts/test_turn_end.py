@@ -33,6 +33,19 @@ def test_the_end_of_an_assistants_turn_is_found(tmp_path, template, ends):
     assert [renderer.decode([token_id]) for token_id in renderer.end_token_ids] == ends
 
 
+@pytest.mark.parametrize(
+    ("turn", "texts"),
+    [
+        ("<|begin|>{{ m.role }} {{ m.content }} <|finish|>\n", ("<|finish|>",)),
+        ("### {{ m.role }}:\n{{ m.content }}\n\n", ("\n\n### user:",)),
+        ("{{ m.role }}: {{ m.content }}</s>", ()),
+        ("{{ m.content }}\n", ()),
+    ],
+)
+def test_plain_text_ends_a_turn_where_no_token_does(tmp_path, turn, texts):
+    assert renderer_for(tmp_path, TURNS.replace("TURN", turn + "{{ '' }}")).end_texts == texts
+
+
 def test_the_templates_end_of_turn_ends_a_reply_though_no_file_names_it(tmp_path):
     model = make_model(tmp_path / "model", eos_token_id=0)
     config = model / "tokenizer_config.json"

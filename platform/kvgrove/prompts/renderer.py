@@ -13,7 +13,7 @@ from kvgrove.prompts.encoder import ChatEncoder, encode
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.json_text import map_strings, well_formed
 from kvgrove.prompts.template import ChatTemplate, find_template, find_tool_template
-from kvgrove.prompts.turn_end import end_of_turn
+from kvgrove.prompts.turn_end import find_turn_end
 from kvgrove.tokenizer import load_tokenizer, named_tokens, pipeline_steps, read_tokenizer_config
 
 _TAG = re.compile(r"<.+>|\[.+\]")
@@ -46,9 +46,11 @@ class Renderer:
             token_break = self._encoder.token_break
             self._formats[False] = ChatFormat(plain, False, tags - specials, token_break)
             self._formats[True] = ChatFormat(for_tools, True, tags - specials, token_break)
-        ends = {end_of_turn(form.template, specials | tags) for form in self._formats.values()}
-        # The tokens that end an assistant's turn in the templates.
-        self.end_token_ids = tuple(sorted(self._tokenizer.token_to_id(end) for end in ends if end))
+        ends = [find_turn_end(form.template, specials | tags) for form in self._formats.values()]
+        # What ends an assistant's turn in the templates: tokens, or else plain text.
+        end_tokens = sorted({end.token for end in ends if end.token})
+        self.end_token_ids = tuple(map(self._tokenizer.token_to_id, end_tokens))
+        self.end_texts = tuple(sorted({end.text for end in ends if end.text}))
 
     def render(
         self,
