@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.slots import first_to_yield
+from kvgrove.engine.waiting import Waiting
 from kvgrove_radix.accounts import Account, Shortage
 from kvgrove_radix.cache import Demand, PrefixCache
 
@@ -18,6 +19,7 @@ FIRST_RANK: Rank = (-math.inf, 0.0)
 
 # In full steps' tokens: how long a sequence waits to be guaranteed, and then decodes as such.
 _GUARANTEE_STEPS = 64
+_CONTEST_STEPS = 16  # how long a tenant counts as short of pages after it last was
 _SMALL_STEPS_PER_STEP = 16  # however few tokens they have
 
 
@@ -26,12 +28,17 @@ class PageRules:
 
     def __init__(self, cache: PrefixCache) -> None:
         self._cache = cache
+        self.guaranteed: Sequence | None = None  # nobody overtakes it or takes its pages
 
     def rank(self, sequence: Sequence) -> Rank:
         return FIRST_RANK
 
     def overrides_shares(self, sequence: Sequence) -> bool:
         """Whether it may evict what other tenants have cached within their shares."""
+        return False
+
+    def must_wait(self, newcomer: Sequence, running: list[Sequence]) -> bool:
+        """Whether a tenant that waits for pages would soon take back those that it got now."""
         return False
 
     def owed_to(
@@ -49,6 +56,9 @@ class PageRules:
 
     def lacked_pages(self, sequence: Sequence) -> None:
         """A waiting sequence found no pages at its turn."""
+
+    def took_pages(self, sequence: Sequence) -> None:
+        """A waiting sequence has preempted one that owed it pages."""
 
     def admitted(self, sequence: Sequence) -> None:
         """A sequence has begun to run."""
@@ -73,19 +83,21 @@ class FairPageRules(PageRules):
     So one sequence at a time is *guaranteed*: nobody overtakes it or takes its pages.
     """
 
-    def __init__(self, cache: PrefixCache, step_tokens: int) -> None:
+    def __init__(self, cache: PrefixCache, waiting: Waiting, step_tokens: int) -> None:
         super().__init__(cache)
+        self._waiting = waiting
+        self._contest_tokens = _CONTEST_STEPS * step_tokens
         self._least_step_tokens = max(step_tokens // _SMALL_STEPS_PER_STEP, 1)
         self._guarantee_tokens = _GUARANTEE_STEPS * step_tokens
         self._running_priorities: Counter[int] = Counter()
-        self._guaranteed: Sequence | None = None
         # Time is counted in the tokens that the engine has computed.
         self._now = 0
         self._guarantee_ends_at = 0
         self._last_guaranteed_at = 0
+        self._short_at: dict[Account, int] = {}  # when each last lacked pages, oldest first
 
     def rank(self, sequence: Sequence) -> Rank:
-        if sequence is self._guaranteed:
+        if sequence is self.guaranteed:
             return FIRST_RANK
         account = sequence.claim.account
         pages = account.fixed_pages + len(sequence.tokens) / self._cache.page_tokens
@@ -94,7 +106,22 @@ class FairPageRules(PageRules):
     def overrides_shares(self, sequence: Sequence) -> bool:
         priority = sequence.urgency.tenant_priority
         outranks_another = priority > min(self._running_priorities, default=priority)
-        return outranks_another or sequence is self._guaranteed
+        return outranks_another or sequence is self.guaranteed
+
+    def must_wait(self, newcomer: Sequence, running: list[Sequence]) -> bool:
+        account, cache = newcomer.claim.account, self._cache
+        if not (self._short_at and running and (awaited_pages := self._awaited_pages(newcomer))):
+            return False
+        own_pages = len(newcomer.tokens) // cache.page_tokens + 1
+        if account.fixed_pages + own_pages <= account.floor_pages:
+            return False
+        cache.accounts.refresh()
+        room_pages = cache.pool.free_pages_for(account) + cache.accounts.totals.spare_pages
+        missing_pages = own_pages + int(awaited_pages) + len(running) - room_pages
+        if missing_pages <= 0:
+            return False
+        demand = Demand(missing_pages, self.rank(newcomer)[1], fits=False)
+        return not self._owing(newcomer, demand, running, ())
 
     def owed_to(
         self, newcomer: Sequence, running: list[Sequence], spared: Collection[Sequence]
@@ -109,30 +136,20 @@ class FairPageRules(PageRules):
         # Cached pages are not worth the pages that running requests may always hold.
         if demand.fits and demand.missing_pages > -cache.accounts.running_allowance_pages():
             return None
-
-        by_tenant: dict[Account, list[Sequence]] = {}
-        for sequence in running:
-            by_tenant.setdefault(sequence.claim.account, []).append(sequence)
-        by_tenant.pop(claim.account, None)
-        owed_pages = 0
-        candidates: list[Sequence] = []
-        for sequences in by_tenant.values():
-            kept = [each for each in sequences if each in spared or each is self._guaranteed]
-            if demand.fits and not kept:
-                kept = sequences[:1]  # a tenant's only request would be admitted again at once
-            if pages := _yielding_pages(sequences, kept, newcomer, demand):
-                owed_pages += pages
-                candidates += [each for each in sequences if each not in kept]
-        return self._first_to_yield(candidates) if owed_pages >= demand.missing_pages else None
+        return self._first_to_yield(self._owing(newcomer, demand, running, spared))
 
     def in_the_way(
         self, needy: Account, shortage: Shortage, running: Iterable[Sequence]
     ) -> Sequence | None:
         if shortage is not Shortage.OWED:  # only a reserve goes before the guarantee
-            running = (each for each in running if each is not self._guaranteed)
+            running = (each for each in running if each is not self.guaranteed)
         return super().in_the_way(needy, shortage, running)
 
+    def took_pages(self, sequence: Sequence) -> None:
+        self._note_shortage(sequence.claim.account)
+
     def lacked_pages(self, sequence: Sequence) -> None:
+        self._note_shortage(sequence.claim.account)
         if sequence.claim.account.handles:
             sequence.lacks_pages_since = math.inf  # its tenant is being served
             return
@@ -155,17 +172,67 @@ class FairPageRules(PageRules):
 
     def planned(self, tokens: int) -> None:
         self._now += max(tokens, self._least_step_tokens)
-        if (guaranteed := self._guaranteed) is None:
+        while self._short_at:
+            account, short_at = next(iter(self._short_at.items()))
+            if self._now - short_at <= self._contest_tokens:
+                break
+            del self._short_at[account]
+        if (guaranteed := self.guaranteed) is None:
             return
         self._last_guaranteed_at = self._now
         if guaranteed.handle is None or guaranteed.computed_tokens < len(guaranteed.tokens) - 1:
             self._guarantee_ends_at = self._now + self._guarantee_tokens  # it has yet to decode
         if guaranteed.ended or self._now > self._guarantee_ends_at:
-            self._guaranteed = None
+            self.guaranteed = None
+
+    def _owing(
+        self,
+        newcomer: Sequence,
+        demand: Demand,
+        running: list[Sequence],
+        spared: Collection[Sequence],
+    ) -> list[Sequence]:
+        """The sequences that may be preempted for it. Empty if they could not meet its demand."""
+        by_tenant: dict[Account, list[Sequence]] = {}
+        for sequence in running:
+            by_tenant.setdefault(sequence.claim.account, []).append(sequence)
+        by_tenant.pop(newcomer.claim.account, None)
+        owed_pages = 0
+        owing: list[Sequence] = []
+        for sequences in by_tenant.values():
+            kept = [each for each in sequences if each in spared or each is self.guaranteed]
+            if demand.fits and not kept:
+                kept = sequences[:1]  # a tenant's only request would be admitted again at once
+            if pages := _yielding_pages(sequences, kept, newcomer, demand):
+                owed_pages += pages
+                owing += [each for each in sequences if each not in kept]
+        return owing if owed_pages >= demand.missing_pages else []
+
+    def _note_shortage(self, account: Account) -> None:
+        self._short_at.pop(account, None)
+        self._short_at[account] = self._now
+
+    def _awaited_pages(self, newcomer: Sequence) -> float:
+        """What tenants that are short of pages wait for, and would be owed by the newcomer."""
+        rank, pages = self.rank(newcomer), 0.0
+        for account in self._short_at:
+            lanes = self._waiting.lanes.get(account)
+            if not lanes or account is newcomer.claim.account:
+                continue
+            if account.in_remainder != newcomer.claim.account.in_remainder:
+                continue
+            if (their_rank := min(self.rank(lane.oldest[0]) for lane in lanes.values())) >= rank:
+                continue
+            most_pages = account.limit_pages
+            if their_rank[0] == rank[0]:
+                most_pages = min(most_pages, account.pages_at(rank[1]))
+            waiting_pages = self._waiting.tokens[account] / self._cache.page_tokens
+            pages += max(min(waiting_pages, most_pages - account.fixed_pages), 0)
+        return pages
 
     def _guarantee(self, sequence: Sequence) -> None:
-        if self._guaranteed is None:
-            self._guaranteed = sequence
+        if self.guaranteed is None:
+            self.guaranteed = sequence
             self._guarantee_ends_at = self._now + self._guarantee_tokens
             sequence.recomputed_tokens = 0
 

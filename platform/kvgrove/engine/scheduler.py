@@ -80,10 +80,10 @@ class Scheduler:
         self.in_flight: deque[list[Flight]] = deque()  # by step, oldest first
         self.pacer = Pacer(limits.target_itl_seconds, limits.step_tokens)
         self._order: Order = FirstCome(self.waiting)
-        self._page_rules = PageRules(cache)
+        self.page_rules = PageRules(cache)
         if limits.policy == "fair":
             self._order = FairOrder(self.waiting, cache, limits.step_tokens)
-            self._page_rules = FairPageRules(cache, limits.step_tokens)
+            self.page_rules = FairPageRules(cache, self.waiting, limits.step_tokens)
         # Since the last plan. A request's choices and prompts, which may be a thousand, share one.
         self._forecasts: dict[tuple[Namespace, Urgency], float] = {}
         self._lacks_pages = False  # for a prompt, in the last plan
@@ -146,11 +146,11 @@ class Scheduler:
 
     def plan(self) -> Plan:
         self._forecasts.clear()
-        sheet = Worksheet(self.limits.step_tokens, self._page_rules)
+        sheet = Worksheet(self.limits.step_tokens, self.page_rules)
         self._plan_decodes(sheet)
         self._order.decoded(sheet.grants)
         self._plan_prompts(sheet)
-        self._page_rules.planned(self.limits.step_tokens - sheet.budget_tokens)
+        self.page_rules.planned(self.limits.step_tokens - sheet.budget_tokens)
         flights = [self._flight(sequence, tokens) for sequence, tokens in sheet.grants.items()]
         if self.limits.speculates and not sheet.has_prompt:
             self._add_drafts(flights, sheet.budget_tokens)
@@ -240,7 +240,7 @@ class Scheduler:
         handle = _handle(sequence)
         held_pages = len(handle.pages)
         total_tokens = sequence.scheduled_tokens + 1
-        overrides = self._page_rules.overrides_shares(sequence)
+        overrides = self.page_rules.overrides_shares(sequence)
         while shortage := self.cache.grow(handle, total_tokens, overrides_shares=overrides):
             if sequence.awaited_row is not None:
                 return False  # the token in flight may be its last, and must not be lost
@@ -253,7 +253,7 @@ class Scheduler:
 
     def _in_the_way(self, sheet: Worksheet, needy: Account, shortage: Shortage) -> Sequence | None:
         running = (each for each in self.running if each not in sheet.admitted)
-        return self._page_rules.in_the_way(needy, shortage, running)
+        return self.page_rules.in_the_way(needy, shortage, running)
 
     def _prefilling(self) -> list[Sequence]:
         return [each for each in self.running if len(each.tokens) > each.scheduled_tokens + 1]
@@ -321,7 +321,7 @@ class Scheduler:
         sequence.note_pages(handle.pages, 0)
         sequence.computed_tokens = sequence.scheduled_tokens = handle.matched_tokens
         sequence.recomputed_tokens += max(sequence.preempted_at_tokens - handle.matched_tokens, 0)
-        self._page_rules.admitted(sequence)
+        self.page_rules.admitted(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = handle.matched_tokens
             published = (node for node in handle.node.path() if node.namespace == OPERATOR)
@@ -336,7 +336,13 @@ class Scheduler:
 
     def _acquire(self, sheet: Worksheet, sequence: Sequence) -> Handle | None:
         """Get its pages, preempting the sequences that owe it some."""
-        claim, tokens, rules = sequence.claim, sequence.tokens, self._page_rules
+        claim, tokens, rules = sequence.claim, sequence.tokens, self.page_rules
+        if rules.must_wait(sequence, self.running):
+            rules.lacked_pages(sequence)
+            sheet.block(
+                sequence, Shortage.REMAINDER if claim.account.in_remainder else Shortage.POOL
+            )
+            return None
         while True:
             if self.diverts(sequence):
                 self.waiting.remove(sequence)
@@ -345,6 +351,7 @@ class Scheduler:
             borrows = sheet.may_borrow(sequence)
             if borrows and (victim := rules.owed_to(sequence, self.running, sheet.admitted)):
                 self._preempt(sheet, victim)
+                rules.took_pages(sequence)
                 continue
             # Leave each running sequence a page to decode into, or the newcomer is soon preempted.
             got = self.cache.acquire(
@@ -424,7 +431,7 @@ class Scheduler:
             self.cache.close(sequence.claim)
         sequence.handle = None
         self.running.remove(sequence)
-        self._page_rules.released(sequence)
+        self.page_rules.released(sequence)
 
     def _lease(self, sequence: Sequence, handle: Handle) -> None:
         leases, tokens, stop = self.cache.leases, sequence.tokens, sequence.computed_tokens

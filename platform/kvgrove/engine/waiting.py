@@ -1,6 +1,7 @@
 """The sequences that wait for admission, filed so that a step need not look at them all."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 
@@ -40,6 +41,7 @@ class Waiting:
     def __init__(self) -> None:
         self.lanes: dict[Account, dict[bool, Lane]] = {}  # by `is_long`
         self.tenant_priorities: dict[Account, int] = {}
+        self.tokens: Counter[Account] = Counter()
         self._all: list[Sequence] = []
         self._members: set[Sequence] = set()
 
@@ -59,16 +61,18 @@ class Waiting:
         insort(lane.most_urgent, sequence, key=_by_urgency)
         insort(self._all, sequence, key=by_arrival)
         self._members.add(sequence)
+        self.tokens[account] += len(sequence.tokens)
         self.tenant_priorities[account] = sequence.urgency.tenant_priority
 
     def remove(self, sequence: Sequence) -> None:
         self._members.remove(sequence)
         lanes = self.lanes[account := sequence.claim.account]
         lane = lanes[sequence.is_long]
+        self.tokens[account] -= len(sequence.tokens)
         for line in (lane.oldest, self._all):
             del line[bisect_left(line, by_arrival(sequence), key=by_arrival)]
         del lane.most_urgent[bisect_left(lane.most_urgent, _by_urgency(sequence), key=_by_urgency)]
         if not lane.oldest:
             del lanes[sequence.is_long]
         if not lanes:
-            del self.lanes[account], self.tenant_priorities[account]
+            del self.lanes[account], self.tenant_priorities[account], self.tokens[account]
