@@ -65,7 +65,7 @@ cache_salt logprobs top_logprobs tools tool_choice response_format user"""
         {"messages": conversation(content=None, tool_calls=None, refusal=None, audio=None)},
         {"messages": conversation(content=[], tool_calls=[], name="bot")},
         {"messages": conversation(user=[{"type": "text", "text": "Hi there", "other": 1}])},
-        {"messages": conversation(user=[{"type": "text", "text": t} for t in ("Hi th", "ere")])},
+        {"messages": conversation(user=[{"type": "text", "text": t} for t in ("Hi ", "there")])},
         {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}},
         {"unknown": {"deep": [1]}, "user": "u", "prompt_cache_key": "k"},
         {"stop": "never said", "stream_options": {"include_usage": True}},

@@ -115,6 +115,7 @@ PEER_FIELDS = [
     ("dynatemp_range", 0.5, 0.0),
     ("grammar", 'root ::= "a"', ""),
     ("json_schema", SCHEMA),
+    ("logit_bias", [[5, 1.0]], []),
     ("lora", [{"id": 0, "scale": 1}], []),
     ("min_keep", 5, 0),
     ("mirostat", 2, 0),
