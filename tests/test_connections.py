@@ -131,7 +131,8 @@ def test_headers_past_their_limits_get_431(serving):
         for request, problem in [
             (b"GET /small HTTP/1.1\r\nx: " + filler, "headers are longer than 65536 bytes"),
             (b"GET /small HTTP/1.1\r\n" + filler, "headers are longer than 65536 bytes"),
-            (b"GET /" + filler, "URL and headers are longer"),
+            (b"GET /" + filler, "URL is longer than 16384 bytes"),
+            (b"GET /small?" + b"a&" * 200 + b" HTTP/1.1\r\n\r\n", "128 query parameters"),
             (b"GET /small HTTP/1.1\r\n" + b"x: y\r\n" * 129 + b"\r\n", "more than 128 fields"),
             (CHUNKED + b"0\r\nx: " + filler, "trailers are longer"),
             (CHUNKED + b"1;" + filler, "are longer"),

@@ -76,7 +76,9 @@ class BoundedHttpProtocol(HttpToolsProtocol):
             self._header_bytes += len(piece)
             super().data_received(piece)
             if self._header_bytes >= self._limits.header_bytes:
-                self._refuse(f"are longer than {self._limits.header_bytes} bytes")
+                self._refuse(
+                    f"{self._fields_name} are longer than {self._limits.header_bytes} bytes"
+                )
         if was_idle and not self._open_cycles and not self._is_idle:
             self._abort_after(self._limits.stall_seconds)
 
@@ -85,10 +87,18 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         self._is_idle = False
         super().on_message_begin()
 
+    def on_url(self, url: bytes) -> None:
+        super().on_url(url)
+        # The router keeps its last thousand paths and queries, parsed.
+        if len(self.url) > self._limits.url_bytes:
+            self._refuse(f"URL is longer than {self._limits.url_bytes} bytes")
+        elif self.url.partition(b"?")[2].count(b"&") >= self._limits.query_parameters:
+            self._refuse(f"URL has more than {self._limits.query_parameters} query parameters")
+
     def on_header(self, name: bytes, value: bytes) -> None:
         self._header_count += 1
         if self._header_count > self._limits.headers:
-            self._refuse(f"have more than {self._limits.headers} fields")
+            self._refuse(f"{self._fields_name} have more than {self._limits.headers} fields")
         elif not self._in_body:  # a trailer must not pass for a header
             super().on_header(name, value)
 
@@ -142,6 +152,10 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         if self._write_timer is not None:
             self._write_timer.cancel()
 
+    @property
+    def _fields_name(self) -> str:
+        return "trailers" if self._in_body else "URL and headers"
+
     def _become_idle(self) -> None:
         """uvicorn closes an idle connection in good order, which waits for unread bytes."""
         self._is_idle = True
@@ -175,8 +189,7 @@ class BoundedHttpProtocol(HttpToolsProtocol):
             return
         self._disconnect_handlers()
         self._open_cycles.clear()
-        what = "trailers" if self._in_body else "URL and headers"
-        body = error_body(Refusal(Cause.HEADERS_TOO_LARGE, f"The request's {what} {problem}."))
+        body = error_body(Refusal(Cause.HEADERS_TOO_LARGE, f"The request's {problem}."))
         self.transport.write(_REFUSAL_HEAD % len(body) + body)
         # Closing a socket that has unread bytes resets it, and the client may lose the answer.
         if self.transport.can_write_eof():

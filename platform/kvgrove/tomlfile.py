@@ -24,6 +24,10 @@ _STRING_OR_COMMENT_OR_SPACE = re.compile(
     re.DOTALL,
 )
 
+# tomllib's time and memory grow with the square of a dotted key's parts.
+_KEY_PARTS = 32
+_LONG_KEY = re.compile(rf"(?:\.[\w \t-]++){{{_KEY_PARTS}}}")
+
 # What follows a URL's scheme or a secret's name, and any word that is as long as a key.
 _MAYBE_SECRET = re.compile(
     r"(://|database.url|(?:admin|master|api).?key|password|secret|hf.token).+|[\w+/-]{40,}",
@@ -56,6 +60,8 @@ def as_text(data: bytes, errors: str = "strict") -> str:
 def parse_toml(data: bytes, name: str) -> dict[str, Any]:
     """`name` is what errors call it."""
     text = _plain_spaces(as_text(data, errors="replace"))
+    if _LONG_KEY.search(_STRING_OR_COMMENT_OR_SPACE.sub("_", text)):
+        raise StartError(f"{name} has a dotted key of more than {_KEY_PARTS} parts.")
     try:
         table = tomllib.loads(text)
     except ValueError as error:

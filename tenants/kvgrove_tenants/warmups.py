@@ -12,6 +12,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from kvgrove_tenants.audit import AuditLog
 from kvgrove_tenants.callers import Admin
+from kvgrove_tenants.disk_space import DiskSpace
 from kvgrove_tenants.master_key import recorded_fingerprint
 from kvgrove_tenants.names import is_name
 from kvgrove_tenants.refusals import Conflict, NotFound
@@ -92,6 +93,9 @@ class WarmupStore:
 
     async def put(self, key: ScriptKey, parts: Mapping[str, bytes], admin: Admin | None) -> str:
         """Store it in place of the script with this key, and return its version."""
+        size_bytes = sum(map(len, parts.values()))
+        if key.owner_id and not DiskSpace(self._database).has_room(size_bytes):
+            raise Conflict("The server's disk is too full to store a script. Tell its operator.")
         version = uuid.uuid4().hex
         async with self._changing(key, admin, "warmup.store") as session:
             await _check_room(session, key)

@@ -9,6 +9,8 @@ import pytest
 from kvgrove.api.management_calls import ManagementCalls
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import Refusal
+from kvgrove.prompts import template
+from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
 from tests.api.calls import HELLO, bearer, chat, complete, error_of, events, ok
 from tests.api.test_delivery import own_tenant, rig  # noqa: F401
@@ -128,6 +130,23 @@ def test_unread_replies_count_against_their_tenant_until_they_are_read(rig, own_
 
         assert json.load(unread)["usage"]["completion_tokens"] == 800
         wait_until(lambda: complete(http).status_code == 200, "the tenant's room to be free")
+
+
+@pytest.mark.parametrize("part", ["a.", '"a" . ', "'#'."])
+def test_a_script_with_an_endless_dotted_key_is_refused(http, part):
+    error = error_of(http.post("/v1/warmup", content=part * 5000 + "a = 1"), 400)
+    assert "dotted key of more than 32 parts" in error["message"]
+    dots = "a." * 100
+    script = f'name = "dots" # {dots}\n[[prompts]]\nsystem = """\n{dots}"""'
+    ok(http.post("/v1/warmup", content=script))
+
+
+def test_a_template_that_takes_too_long_is_stopped(monkeypatch):
+    source = "{% for a in messages %}{% for b in messages %}{% endfor %}{{ a.content }}{% endfor %}"
+    quadratic = template.ChatTemplate(source, {}, [])
+    monkeypatch.setattr(template, "RENDER_SECONDS", 0.01)
+    with pytest.raises(PromptError, match="seconds to render"):
+        quadratic.render(HELLO * 16_384)
 
 
 def test_a_tenants_management_calls_wait_only_for_its_own():

@@ -11,10 +11,13 @@ from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ROOT
 from kvgrove_tenants.disk_space import DiskSpace
 from kvgrove_tenants.erasure import finish_erasures
 from kvgrove_tenants.errors import StoreError
+from kvgrove_tenants.refusals import Conflict
+from kvgrove_tenants.responses.parts import SealedPart
 from kvgrove_tenants.responses.store import ResponseStore
 from kvgrove_tenants.responses.sweeping import sweep
+from kvgrove_tenants.warmups import ScriptKey, WarmupStore
 from tests.acceptance.chaos import small_disk
-from tests.tenants.test_responses import Shelf
+from tests.tenants.test_responses import PARTS, Shelf
 
 # Each of a response's three parts holds the text, and noise does not compress.
 noise = random.Random(0).randbytes
@@ -72,20 +75,28 @@ def fill(disk):
 
 
 def test_responses_leave_a_floor_and_deleting_works_on_a_full_disk(disk, run, start_gateway, clock):
-    shelf = Shelf(run, start_gateway(f"sqlite:///{disk}/kvgrove.db"), clock)
+    store, authenticator = start_gateway(f"sqlite:///{disk}/kvgrove.db")
+    shelf, scripts = Shelf(run, (store, authenticator), clock), WarmupStore(store.log, store.vault)
     run(DiskSpace(shelf.database).keep_reserve())
     greedy, other = shelf.tenant("greedy"), shelf.tenant("other")
     text = noise(1_400_000)
+
+    def add_large(caller, response_id):
+        parts = [SealedPart(response_id, name, len(text), text) for name in PARTS]
+        return run(shelf.store.add(caller, parts))
+
     for number in range(18):
-        assert shelf.add(greedy, f"g{number}", text)
+        assert add_large(greedy, f"g{number}")
     assert shutil.disk_usage(disk).free > shutil.disk_usage(disk).total / 4
     assert shelf.add(other, "kept")
 
     for response_id in ("g17", "g16"):
         fill(disk)
-        assert not shelf.add(other, "refused", text * 5)
+        assert not add_large(other, "refused")
         assert run(shelf.store.delete(greedy.tenant_id, response_id))
     fill(disk)
+    with pytest.raises(Conflict, match="too full"):
+        run(scripts.put(ScriptKey(other.tenant_id, "script"), {other.tenant_id: text * 10}, None))
     with pytest.raises(StoreError, match="full"):
         shelf.tenant("refused")
     run(shelf.tenants.delete(ROOT, "greedy"))

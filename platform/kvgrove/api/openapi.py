@@ -26,11 +26,11 @@ _KEY_HEADER = {"type": "apiKey", "in": "header", "name": "x-api-key"}
 
 
 @get("/schema")
-async def retrieve_schema(request: HttpRequest) -> dict[str, object]:
-    # It needs no key, so it is built only once.
+async def retrieve_schema(request: HttpRequest) -> Response[bytes]:
+    # It needs no key, so it is built and encoded only once.
     if "openapi" not in request.app.state:
-        request.app.state["openapi"] = document(request.app)
-    return dict(request.app.state["openapi"])
+        request.app.state["openapi"] = msgspec.json.encode(document(request.app))
+    return Response(request.app.state["openapi"], media_type=_JSON)
 
 
 def document(app: Litestar) -> Json:

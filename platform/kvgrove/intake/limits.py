@@ -7,6 +7,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     connections: int = 16_384
     header_bytes: int = 64 * 1024  # the request line and the headers; trailers have as much
     headers: int = 128  # trailers included
+    url_bytes: int = 16 * 1024
+    query_parameters: int = 128
     pipelined_requests: int = 16
     body_bytes: int = 16 * 1024 * 1024
     # Decoding holds the interpreter's lock, so these bound how long a body can delay a stream.

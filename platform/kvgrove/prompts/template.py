@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -23,6 +24,9 @@ from kvgrove.prompts.marks import Marks, unmark
 # Mistral's templates print the tools before every message that equals the last, so a small request
 # can render as gigabytes.
 RENDERED_CHARS = 2**25
+# Others look through all messages for each message. This is the thread's processor time.
+RENDER_SECONDS = 10.0
+_PIECES_PER_CLOCK_READING = 64
 _TAG_START = re.compile(r"\s*[<\[]\S")
 _WORD = re.compile(r"[^\s<>\[\]]+")
 _SEARCHING_METHODS = frozenset(
@@ -120,6 +124,7 @@ class ChatTemplate:
                     "template itself. Leave it out."
                 )
         pieces, chars = [], 0
+        due_at = time.thread_time() + RENDER_SECONDS
         variables = {"documents": None, **(client_variables or {}), **own}
         if waived_check is not None:
             variables["raise_exception"] = partial(_raise_exception, waived_check=waived_check)
@@ -128,6 +133,8 @@ class ChatTemplate:
                 pieces.append(piece)
                 if (chars := chars + len(piece)) > RENDERED_CHARS:
                     raise TemplateError(f"they make more than {RENDERED_CHARS} characters")
+                if len(pieces) % _PIECES_PER_CLOCK_READING == 0 and time.thread_time() > due_at:
+                    raise TemplateError(f"they take more than {RENDER_SECONDS:g} seconds to render")
         except Exception as error:  # a template is a program, and may fail in any way
             reason = unmark(str(error))[:500] or type(error).__name__
             raise PromptError(
