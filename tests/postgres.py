@@ -1,10 +1,11 @@
-"""A real PostgreSQL in a temporary folder, reached only through a private Unix socket."""
+"""A real PostgreSQL in a temporary folder, reached through a private Unix socket."""
 
 import itertools
 import os
 import pwd
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 PASSWORD = "secret-of-the-test-database"
 _USER = "kvgrove"
@@ -37,8 +39,10 @@ def find_programs():
 class Postgres:
     def __init__(self, programs, folder):
         self.programs = programs
-        self._folder = folder
+        self.folder = folder
         self._names = (f"test_{number}" for number in itertools.count())
+        self.port = 5432
+        self._listening = ["-h", ""]
         self._process = None
         self._account = {"cwd": folder}
         (folder / "password").write_text(PASSWORD)
@@ -57,23 +61,73 @@ class Postgres:
         return result.stdout
 
     def url(self, name):
-        return f"postgresql://{_USER}:{PASSWORD}@/{name}?host={self._folder}&port=5432"
+        return f"postgresql://{_USER}:{PASSWORD}@/{name}?host={self.folder}&port={self.port}"
 
-    def new_database(self):
+    def new_database(self, name=None):
         """Create an empty database and return its URL."""
-        name = next(self._names)
+        name = name or next(self._names)
         self.run("psql", "-X", "-c", f"CREATE DATABASE {name}", self.url("postgres"))
         return self.url(name)
+
+    def sql(self, url, statement):
+        return self.run("psql", "-XAtc", statement, url).strip()
+
+    def set_read_only(self, value):
+        """Sessions that are open turn read-only too, as on a primary that a failover fences."""
+        url = self.url("postgres")
+        self.sql(url, f"ALTER SYSTEM SET default_transaction_read_only = {value}")
+        self.sql(url, "SELECT pg_reload_conf()")
+        while self.sql(url, "SHOW default_transaction_read_only") != value:
+            time.sleep(0.02)
+
+    @contextmanager
+    def behind_pgbouncer(self):
+        """A PgBouncer in transaction mode. Yields what turns a database's URL into its own."""
+        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        if program is None:
+            problem = "PgBouncer is not installed (apt-get install pgbouncer)"
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"NOT CHECKED: {problem}")
+        (self.folder / "users").write_text(f'"{_USER}" "{PASSWORD}"\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host={self.folder} port=5432\n"
+            f"[pgbouncer]\nunix_socket_dir = {self.folder}\nlisten_port = 6432\n"
+            "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+            "auth_type = plain\nauth_file = users\n"
+        )
+        with subprocess.Popen([program, "-q", "pgbouncer.ini"], **self._account) as process:
+            try:
+                while not (self.folder / ".s.PGSQL.6432").exists():
+                    assert process.poll() is None
+                    time.sleep(0.02)
+                yield lambda url: url.replace("port=5432", "port=6432")
+            finally:
+                process.terminate()
+
+    def serve_tls(self, certificate, key):
+        """Restart, and also listen on a free loopback port, for TLS and SCRAM alone."""
+        self.stop()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self._listening = ["-h", "127.0.0.1", "-l"]
+        data = self.folder / "data"
+        (data / "pg_hba.conf").write_text(
+            "local all all password\nhostssl all all 127.0.0.1/32 scram-sha-256\n"
+        )
+        for path, content in ((data / "server.crt", certificate), (data / "server.key", key)):
+            path.write_bytes(content)
+            path.chmod(0o600)
+            os.chown(path, data.stat().st_uid, data.stat().st_gid)
+        self.start()
 
     def start(self):
         """Does nothing if it runs."""
         if self._process:
             return
-        command = [self.programs / "postgres", "-D", "data", "-k", self._folder, "-p", "5432"]
-        log = self._folder / "log"
+        command = [self.programs / "postgres", "-D", "data", "-k", self.folder]
+        log = self.folder / "log"
         with log.open("ab") as output:
             self._process = subprocess.Popen(
-                [*command, "-h", "", "-F"], stdout=output, stderr=output, **self._account
+                [*command, "-p", str(self.port), *self._listening, "-F"], stdout=output, stderr=output, **self._account
             )
         probe = [self.programs / "pg_isready", "-q", "-d", self.url("postgres")]
         while subprocess.run(probe).returncode:

@@ -116,7 +116,7 @@ class Service:
         store = TenantStore(database, vault)
         peers = PeerGroup(database, vault.operator_key("gateway calls"))
         await opened.enter_async_context(peers.running())
-        authenticator = Authenticator(store, self._secrets.admin_key)
+        authenticator = Authenticator(store, self._secrets.admin_key, data_dir=settings.data_dir)
         spill_path = settings.database_file.with_name("unwritten-usage.jsonl")
         ledger = Ledger(database, spill_path, tenant_exists=authenticator.directory.has_tenant)
         await ledger.start()

@@ -47,7 +47,7 @@ class AdminKeys:
         self._log = log
 
     async def create(self, admin: Admin, new: NewAdminKey) -> CreatedAdminKey:
-        _check_within(admin, new.scopes, "create")
+        check_within(admin, new.scopes, "create")
         if new.name in (SUPPLIED_ADMIN.name, FIRST_START.name, DB_COMMAND.name, THE_TENANT.name):
             raise NameTaken(f"The name {new.name!r} is reserved for the audit log.")
         async with self._log.change(admin) as change:
@@ -63,15 +63,22 @@ class AdminKeys:
     async def revoke(self, admin: Admin, name: str, *, even_last: bool = False) -> None:
         async with self._log.change(admin) as change:
             row = await names.require(change.session, AdminKeyRow, name)
-            key = _key_of(row)
-            _check_within(admin, key.scopes, "revoke")
+            check_within(admin, scopes_of(row.scopes_json), "revoke")
             if not even_last and await all_scope_names(change.session) == [name]:
-                raise Conflict(
-                    f"{name!r} is the last admin key with every scope, and no other key could "
-                    "create one. Create another first, or repeat this with `force=true`."
-                )
-            await change.session.delete(row)
-            change.record("admin_key.revoke", name, row.id, key, None)
+                raise last_key_conflict(name)
+            await delete_admin_key(change, row)
+
+
+def last_key_conflict(name: str) -> Conflict:
+    return Conflict(
+        f"{name!r} is the last admin key with every scope, and no other key could "
+        "create one. Create another first, or repeat this with `force=true`."
+    )
+
+
+async def delete_admin_key(change: Change, row: AdminKeyRow) -> None:
+    await change.session.delete(row)
+    change.record("admin_key.revoke", row.name, row.id, _key_of(row), None)
 
 
 async def insert_admin_key(change: Change, new: NewAdminKey) -> CreatedAdminKey:
@@ -100,7 +107,7 @@ def scopes_of(scopes_json: str) -> list[AdminScope]:
     return [scope for scope in SCOPES if scope in stored]
 
 
-def _check_within(admin: Admin, scopes: Iterable[AdminScope], verb: str) -> None:
+def check_within(admin: Admin, scopes: Iterable[AdminScope], verb: str) -> None:
     if lacking := sorted(set(scopes) - admin.scopes):
         raise ScopeLacking(
             f"The admin key {admin.name!r} cannot {verb} a key with a scope that it lacks: "

@@ -1,18 +1,21 @@
 """Copies of a SQLite database: taken while it is in use, and checked before they are put back."""
 
+import asyncio
 import os
 import sqlite3
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-from sqlalchemy import URL, NullPool, create_engine, select
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, select
 from sqlalchemy.exc import DBAPIError
 
 from kvgrove_migrations import schema
-from kvgrove_tenants.database import TIMEOUT_SECONDS
+from kvgrove_tenants.carry_over import Report, carry_over, clear_runtime_tables
+from kvgrove_tenants.database import TIMEOUT_SECONDS, Database
 from kvgrove_tenants.dialects.sqlite import SQLite, check_pages
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.files import sync
@@ -21,6 +24,11 @@ from kvgrove_tenants.tables import Row
 
 # SQLite finds these by their names, and would apply them to whatever file has the database's.
 _JOURNALS = ("-wal", "-shm", "-journal")
+
+
+class Restored(NamedTuple):
+    replaced_file: Path | None  # where the old database is kept, if there was one
+    report: Report
 
 
 def back_up(database: SQLite, target: Path) -> None:
@@ -34,9 +42,13 @@ def back_up(database: SQLite, target: Path) -> None:
 
 
 def restore(
-    database: SQLite, backup: Path, check_fingerprint: Callable[[str | None], None]
-) -> Path | None:
-    """Put `backup` in the database's place, and return where the old file is now, if any.
+    database: SQLite,
+    backup: Path,
+    check_fingerprint: Callable[[str | None], None],
+    *,
+    as_is: bool = False,
+) -> Restored:
+    """Put `backup` in the database's place, with what `carry_over` keeps unless `as_is`.
 
     `check_fingerprint` gets that of the backup's master key, and may raise to refuse it.
     """
@@ -47,15 +59,32 @@ def restore(
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with _draft(path) as draft:
             _checked_copy(backup, draft)
-            check_fingerprint(_fingerprint_if_usable(draft, backup))
+            with _engine(draft).begin() as connection:
+                check_fingerprint(_fingerprint_if_usable(connection, backup))
+                clear_runtime_tables(connection)
             with database.claim(alone=True):
+                report = Report()
+                if path.exists() and not as_is:
+                    report = asyncio.run(_carry_over(path, draft))
+                _fold_log(draft)
                 if os.geteuid() == 0 and path.exists():
                     # After `sudo`, the server's own user must still be able to open it.
                     os.chown(draft, path.stat().st_uid, path.stat().st_gid)
                 kept = _set_aside(path)
                 draft.replace(path)
                 sync(path.parent)
-    return kept
+    return Restored(kept, report)
+
+
+async def _carry_over(path: Path, draft: Path) -> Report:
+    # Not `Database.connect`, which refuses a damaged file: parts of one may still be readable.
+    replaced = Database(SQLite(path, read_only=True), ExitStack(), TIMEOUT_SECONDS)
+    restored = await Database.open(SQLite(draft))
+    try:
+        return await carry_over(replaced, restored)
+    finally:
+        await replaced.close()
+        await restored.close()
 
 
 def _checked_copy(source: Path, draft: Path) -> None:
@@ -73,21 +102,30 @@ def _checked_copy(source: Path, draft: Path) -> None:
     sync(draft)
 
 
-def _fingerprint_if_usable(draft: Path, backup: Path) -> str | None:
-    engine = create_engine(URL.create("sqlite", database=str(draft)), poolclass=NullPool)
-    with engine.connect() as connection:
-        state = schema.state(connection)
-        if state.revision is None:
-            raise StoreError(f"{backup} is not a backup of a kvgrove database.")
-        if state.standing == "incompatible":
-            raise StoreError(
-                f"{backup} is from a newer kvgrove: its schema is at revision "
-                f"{state.revision!r}, and this release knows up to {state.release_revision!r}."
-            )
-        if state.standing != "older":
-            for table in Row.metadata.sorted_tables:
-                connection.execute(select(table).limit(1)).all()
-        return schema.installation_value(connection, FINGERPRINT)
+def _fold_log(draft: Path) -> None:
+    """Make the file whole without its write-ahead log, or raise."""
+    with closing(sqlite3.connect(draft)) as connection:
+        connection.execute("PRAGMA journal_mode=DELETE")
+    sync(draft)
+
+
+def _engine(path: Path) -> Engine:
+    return create_engine(URL.create("sqlite", database=str(path)), poolclass=NullPool)
+
+
+def _fingerprint_if_usable(connection: Connection, backup: Path) -> str | None:
+    state = schema.state(connection)
+    if state.revision is None:
+        raise StoreError(f"{backup} is not a backup of a kvgrove database.")
+    if state.standing == "incompatible":
+        raise StoreError(
+            f"{backup} is from a newer kvgrove: its schema is at revision "
+            f"{state.revision!r}, and this release knows up to {state.release_revision!r}."
+        )
+    if state.standing != "older":
+        for table in Row.metadata.sorted_tables:
+            connection.execute(select(table).limit(1)).all()
+    return schema.installation_value(connection, FINGERPRINT)
 
 
 def _set_aside(path: Path) -> Path | None:

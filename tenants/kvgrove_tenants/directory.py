@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 from sqlalchemy import select
@@ -27,6 +28,15 @@ from kvgrove_tenants.vault import Vault
 # Further behind than this, reading everything is the cheaper way to catch up.
 _MAX_ENTRIES = 1000
 
+RevocationKind = Literal["key", "admin_key", "tenant"]
+
+
+class Revocation(NamedTuple):
+    """Access that is taken away: a tenant's key or an admin key is revoked, a tenant suspended."""
+
+    kind: RevocationKind
+    id: str
+
 
 @dataclass(eq=False)
 class _Plan:
@@ -46,6 +56,7 @@ class _Tenant:
     cache_values: Values
     purges: Purges
     digests: list[str] = field(default_factory=list)
+    key_rows: list[Any] = field(default_factory=list)
 
 
 class CacheValues(NamedTuple):
@@ -103,9 +114,43 @@ class Directory:
         self._plans: WeakValueDictionary[str | None, _Plan] = WeakValueDictionary()
         self._admin_digests: dict[str, str] = {}
         self._holders: dict[str, TenantSecret | Admin] = {}
+        self._enforced: Counter[Revocation] = Counter()  # ahead of the database
 
     def holder(self, key_digest: str) -> TenantSecret | Admin | None:
+        if self._enforced and self.is_revoked(key_digest):
+            return None
         return self._holders.get(key_digest)
+
+    def enforce(self, revocation: Revocation) -> None:
+        """Act as if the database held the revocation, until `lift` has been called as often."""
+        self._enforced[revocation] += 1
+        self._rebuild_callers(revocation)
+
+    def lift(self, revocation: Revocation) -> None:
+        self._enforced -= Counter([revocation])
+        self._rebuild_callers(revocation)
+
+    def _rebuild_callers(self, revocation: Revocation) -> None:
+        if (tenant := self._tenants.get(revocation.id)) is None:
+            return
+        for digest in tenant.digests:
+            if isinstance(secret := self._holders.get(digest), TenantSecret):
+                secret.caller = None
+        self.revision += 1
+        self.on_cache_change({tenant.id}, ())
+
+    def is_revoked(self, key_digest: str) -> bool:
+        """Whether the key is known, and a revocation is enforced against it."""
+        holder = self._holders.get(key_digest)
+        if isinstance(holder, TenantSecret):
+            return Revocation("key", holder.key_id) in self._enforced
+        return any(self._admin_digests.get(each.id) == key_digest for each in self._enforced)
+
+    def _terms(self, tenant: _Tenant) -> Terms:
+        layers = [tenant.plan.own_json, tenant.own_json]
+        if Revocation("tenant", tenant.id) in self._enforced:
+            layers.append('{"suspended": true}')
+        return terms_of(*layers)
 
     def caller(self, secret: TenantSecret) -> Caller:
         tenant = secret.tenant
@@ -124,7 +169,7 @@ class Directory:
         return Caller(
             tenant_id=tenant.id,
             tenant_name=tenant.name,
-            terms=terms_of(tenant.plan.own_json, tenant.own_json),
+            terms=self._terms(tenant),
             key_id=key_id,
             key_quota=quota_of(loaded(quota_json)),
             end_user_hash_key=derive("end user"),
@@ -139,9 +184,22 @@ class Directory:
         """By id."""
         return {tenant.id: tenant.name for tenant in self._tenants.values()}
 
+    def tenant_id(self, name: str) -> str | None:
+        return next((tenant.id for tenant in self._tenants.values() if tenant.name == name), None)
+
+    def key_rows(self, tenant_name: str) -> Sequence[Any] | None:
+        """The tenant's rows of `tenant_keys` as they were last read, or None for no tenant."""
+        tenant_id = self.tenant_id(tenant_name)
+        return None if tenant_id is None else self._tenants[tenant_id].key_rows
+
+    def admins(self) -> dict[str, Admin]:
+        """The stored admin keys as they were last read, by id."""
+        holders = {each: self._holders[digest] for each, digest in self._admin_digests.items()}
+        return {each: holder for each, holder in holders.items() if isinstance(holder, Admin)}
+
     def tenant_terms(self, tenant_id: str) -> Terms | None:
         tenant = self._tenants.get(tenant_id)
-        return None if tenant is None else terms_of(tenant.plan.own_json, tenant.own_json)
+        return None if tenant is None else self._terms(tenant)
 
     def is_dedicated(self, tenant_id: str) -> bool:
         if (tenant := self._tenants.get(tenant_id)) is None:
@@ -260,6 +318,7 @@ class Directory:
     def _add_key(self, key: Any) -> None:
         if (tenant := self._tenants.get(key.tenant_id)) is None:
             return
+        tenant.key_rows.append(key)
         ends = {old: min(at, key.expires_at or at) for old, at in loaded(key.retired_json).items()}
         for digest, expires_at in {**ends, key.digest: key.expires_at}.items():
             tenant.digests.append(digest)

@@ -71,13 +71,13 @@ class TenantKeys:
         async with self._log.database.reading() as session:
             tenant = await names.require(session, TenantRow, tenant_name)
             rows = rows.filter_by(tenant_id=tenant.id).limit(query.limit + 1)
-            found = [_key_of(row, now) for row in await session.scalars(rows)]
+            found = [key_of(row, now) for row in await session.scalars(rows)]
         return page_of(found, query, lambda key: key.id)
 
     async def update(self, admin: Admin, tenant_name: str, key_id: str, changes: KeyChanges) -> Key:
         async with self._log.change(admin) as change:
             row = await _require(change, tenant_name, key_id)
-            before = _key_of(row, change.now)
+            before = key_of(row, change.now)
             if changes.name is not UNSET:
                 names.check_name(changes.name)
                 row.name = changes.name
@@ -85,7 +85,7 @@ class TenantKeys:
                 row.expires_at = _in_future(changes.expires_at, change.now)
             if changes.quota is not UNSET:
                 row.quota_json = dumped(changes.quota or Quota())
-            after = _key_of(row, change.now)
+            after = key_of(row, change.now)
             change.record("key.update", tenant_name, row.tenant_id, before, after)
             return after
 
@@ -95,7 +95,7 @@ class TenantKeys:
         """Give the key a new secret. No earlier one outlives the grace period or its own end."""
         async with self._log.change(admin) as change:
             row = await _require(change, tenant_name, key_id)
-            before = _key_of(row, change.now)
+            before = key_of(row, change.now)
             end = change.now + rotation.grace_seconds
             end = min(end, row.expires_at or end)
             ends = {old: min(at, end) for old, at in loaded(row.retired_json).items()}
@@ -110,7 +110,7 @@ class TenantKeys:
             api_key = keys.new_tenant_key()
             row.digest, row.hint = keys.digest(api_key), keys.hint(api_key)
             row.retired_json = dumped(retired)
-            after = _key_of(row, change.now)
+            after = key_of(row, change.now)
             # Not `record`: two secrets can share a hint, and the entry must not depend on that.
             details = {"before": before, "after": after}
             change.note("key.rotate", tenant_name, details, row.tenant_id)
@@ -118,9 +118,13 @@ class TenantKeys:
 
     async def revoke(self, admin: Admin, tenant_name: str, key_id: str) -> None:
         async with self._log.change(admin) as change:
-            row = await _require(change, tenant_name, key_id)
-            await change.session.delete(row)
-            change.record("key.revoke", tenant_name, row.tenant_id, _key_of(row, change.now), None)
+            await delete_key(change, await _require(change, tenant_name, key_id))
+
+
+async def delete_key(change: Change, row: TenantKeyRow) -> None:
+    tenant = await change.session.get_one(TenantRow, row.tenant_id)
+    await change.session.delete(row)
+    change.record("key.revoke", tenant.name, tenant.id, key_of(row, change.now), None)
 
 
 def insert_key(change: Change, tenant: TenantRow, new: NewKey, api_key: str) -> CreatedKey:
@@ -137,7 +141,7 @@ def insert_key(change: Change, tenant: TenantRow, new: NewKey, api_key: str) -> 
         retired_json="{}",
     )
     change.session.add(row)
-    key = _key_of(row, change.now)
+    key = key_of(row, change.now)
     change.record("key.create", tenant.name, tenant.id, None, key)
     return CreatedKey(**structs.asdict(key), api_key=api_key)
 
@@ -159,7 +163,7 @@ def _in_future(expires_at: int | None, now: int) -> int | None:
     return expires_at
 
 
-def _key_of(row: TenantKeyRow, now: int) -> Key:
+def key_of(row: TenantKeyRow, now: int) -> Key:
     ends = (min(at, row.expires_at or at) for at in loaded(row.retired_json).values())
     grace_ends_at = max((at for at in ends if at > now), default=None)
     quota = quota_of(loaded(row.quota_json))

@@ -139,6 +139,11 @@ def edit_tenant(
     return difference("tenant", row.id, row.name, before_json, row.own_json)
 
 
+async def suspend_tenant(change: Change, row: TenantRow) -> None:
+    plan = _name_of(await _plan_of(change.session, row))
+    edit_tenant(change, row, {"suspended": True}, plan, plan)
+
+
 async def _repeated(session: AsyncSession, row: TenantRow, api_key: str) -> CreatedTenant:
     if not await session.scalar(select(TenantKeyRow.id).filter_by(digest=keys.digest(api_key))):
         raise Conflict(

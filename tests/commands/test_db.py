@@ -178,3 +178,19 @@ def test_a_backup_from_before_a_rotation_is_restored_with_the_retired_key(kvgrov
     kvgrove("db", "restore", backup)
     assert asyncio.run(start()) == old
     assert f"from fingerprint {old}" in kvgrove("db", "rotate-key").output
+
+
+def test_a_start_prints_the_absolute_path_of_its_database(server):
+    assert f"Opening the database {server.log_path.parent}/data/kvgrove.db\n" in server.log()
+
+
+def test_the_command_revokes_a_key_while_the_database_is_locked(admin, server, status_with):
+    key = server.new_tenant("acme")
+    folder = server.log_path.parent / "data"
+    with closing(sqlite3.connect(folder / "kvgrove.db")) as connection:
+        connection.execute("BEGIN IMMEDIATE")
+        assert "in force on this gateway" in admin("key", "revoke", "acme", "default").stderr
+        assert status_with(key) == 401
+        assert list(folder.glob("pending-revocation.*"))
+    wait_until(lambda: not list(folder.glob("pending-revocation.*")), "the revocation's storing")
+    assert sql(folder / "kvgrove.db", "SELECT id FROM tenant_keys") == []

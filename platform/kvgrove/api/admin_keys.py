@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from kvgrove.api.admin_input import read_query, read_struct
 from kvgrove.api.context import PROVISION, READ, HttpRequest, admin_of, gateway_of
+from kvgrove.api.deferred import MAY_DEFER
 from kvgrove.api.feature import Feature
 from kvgrove.api.operation import Operation
 from kvgrove_tenants.admin_keys import AdminKey, CreatedAdminKey, NewAdminKey
@@ -28,7 +29,8 @@ async def create_key(request: HttpRequest) -> CreatedKey:
 @get("/tenants/{name:str}/keys", opt=READ)
 async def list_keys(request: HttpRequest) -> Page[Key]:
     query = read_query(request, PageQuery)
-    return await gateway_of(request).store.keys.page(request.path_params["name"], query)
+    revocations = gateway_of(request).authenticator.revocations
+    return await revocations.list_keys(request.path_params["name"], query)
 
 
 @patch("/tenants/{name:str}/keys/{key_id:str}", opt=PROVISION)
@@ -43,9 +45,10 @@ async def rotate_key(request: HttpRequest) -> CreatedKey:
     return await gateway_of(request).store.keys.rotate(admin_of(request), *_key(request), rotation)
 
 
-@delete("/tenants/{name:str}/keys/{key_id:str}", opt=PROVISION)
+@delete("/tenants/{name:str}/keys/{key_id:str}", opt=PROVISION, exception_handlers=MAY_DEFER)
 async def revoke_key(request: HttpRequest) -> None:
-    await gateway_of(request).store.keys.revoke(admin_of(request), *_key(request))
+    revocations = gateway_of(request).authenticator.revocations
+    await revocations.revoke_key(admin_of(request), *_key(request))
 
 
 @post("/keys", opt=PROVISION)
@@ -59,12 +62,12 @@ async def list_admin_keys(request: HttpRequest) -> Page[AdminKey]:
     return await gateway_of(request).store.admin_keys.page(read_query(request, PageQuery))
 
 
-@delete("/keys/{name:str}", opt=PROVISION)
+@delete("/keys/{name:str}", opt=PROVISION, exception_handlers=MAY_DEFER)
 async def revoke_admin_key(request: HttpRequest) -> None:
-    gateway = gateway_of(request)
-    even_last = read_query(request, RevokeQuery).force or gateway.authenticator.has_supplied_key
+    authenticator = gateway_of(request).authenticator
+    even_last = read_query(request, RevokeQuery).force or authenticator.has_supplied_key
     name = request.path_params["name"]
-    await gateway.store.admin_keys.revoke(admin_of(request), name, even_last=even_last)
+    await authenticator.revocations.revoke_admin_key(admin_of(request), name, even_last=even_last)
 
 
 def _key(request: HttpRequest) -> tuple[str, str]:

@@ -5,6 +5,7 @@ from msgspec import UNSET, UnsetType
 
 from kvgrove.api.admin_input import read_fields, read_query
 from kvgrove.api.context import PROVISION, READ, HttpRequest, admin_of, gateway_of
+from kvgrove.api.deferred import MAY_DEFER
 from kvgrove.api.feature import Feature
 from kvgrove.api.operation import Operation
 from kvgrove.intake.refusal import invalid
@@ -42,11 +43,17 @@ async def retrieve_tenant(request: HttpRequest) -> Tenant:
     return await gateway_of(request).store.tenants.get(request.path_params["name"])
 
 
-@patch("/tenants/{name:str}", opt=PROVISION)
+@patch("/tenants/{name:str}", opt=PROVISION, exception_handlers=MAY_DEFER)
 async def update_tenant(request: HttpRequest) -> Tenant:
     changes = await read_fields(request, TenantChanges)
-    tenants = gateway_of(request).store.tenants
-    return await tenants.update(admin_of(request), request.path_params["name"], changes)
+    gateway = gateway_of(request)
+    name = request.path_params["name"]
+    revocations = gateway.authenticator.revocations
+    if changes == {"suspended": True}:
+        return await revocations.suspend(admin_of(request), name)
+    if "suspended" in changes:
+        await revocations.store_pending()  # an earlier suspension must not overtake this
+    return await gateway.store.tenants.update(admin_of(request), name, changes)
 
 
 @delete("/tenants/{name:str}", opt=PROVISION)

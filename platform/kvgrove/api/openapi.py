@@ -14,6 +14,7 @@ from msgspec import structs
 from kvgrove.api.context import MESSAGES_PATH, HttpRequest, admin_guard, tenant_guard
 from kvgrove.api.features import OPERATIONS
 from kvgrove.api.messages.shapes import MessagesErrorReply
+from kvgrove.api.deferred import MAY_DEFER, Deferred
 from kvgrove.api.operation import Operation
 from kvgrove.api.reply_shapes import ErrorReply
 
@@ -104,6 +105,11 @@ def _describe(route: HTTPRoute, handler: HTTPRouteHandler, schemas: _Schemas) ->
             },
         },
     }
+    if handler.exception_handlers == MAY_DEFER:
+        described["responses"]["202"] = {
+            "description": "In force on this gateway, and stored once the database answers",
+            "content": {_JSON: {"schema": schemas.of(Deferred)}},
+        }
     if operation.body:
         example = {"example": operation.example} if operation.example else {}
         content = {_JSON: {"schema": schemas.of(operation.body), **example}}

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import os
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from kvgrove.errors import StartError
 from kvgrove.settings import MASTER_KEY_VARIABLE, Settings, load_settings, read_secrets
 from kvgrove_migrations.schema import Standing, State
 from kvgrove_tenants import backup as backups
+from kvgrove_tenants.carry_over import Report, carry_over
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.dialects import Location, locate
 from kvgrove_tenants.dialects.sqlite import SQLite
@@ -87,9 +89,13 @@ def backup(settings: Settings, location: Location, file: Path) -> None:
 
 @db.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--as-is", is_flag=True, help="Also undo deletions, revocations and usage.")
 @_on_database
-def restore(settings: Settings, location: Location, file: Path) -> None:
-    """Replace a SQLite database with the backup in FILE. The old one is kept."""
+def restore(settings: Settings, location: Location, file: Path, as_is: bool) -> None:
+    """Replace a SQLite database with the backup in FILE. The old one is kept.
+
+    Tenants that were deleted since the backup and keys that were revoked stay gone, and are listed.
+    """
 
     def check_fingerprint(expected: str | None) -> None:
         given = read_secrets(os.environ).master_key
@@ -102,11 +108,56 @@ def restore(settings: Settings, location: Location, file: Path) -> None:
                 err=True,
             )
 
-    database = _sqlite(location, "pg_restore --single-transaction --no-owner --dbname=URL FILE")
-    kept = backups.restore(database, file, check_fingerprint)
+    database = _sqlite(
+        location,
+        "pg_restore --single-transaction --no-owner --dbname=URL FILE",
+        "Restore into a new database, and run `kvgrove db carry-over` before a server starts. ",
+    )
+    kept, report = backups.restore(database, file, check_fingerprint, as_is=as_is)
     click.echo(f"Restored {location} from {file}.")
     if kept:
         click.echo(f"The database that it replaced is kept as {kept}.")
+    _show_report(report)
+    if as_is or not kept or report.failures:
+        click.echo(
+            "Warning: tenants that were deleted since the backup, and keys that were revoked or "
+            "rotated, may work again. Delete and revoke them once more.",
+            err=True,
+        )
+
+
+@db.command("carry-over")
+@click.argument("replaced_url")
+@_on_database
+def carry_over_command(settings: Settings, location: Location, replaced_url: str) -> None:
+    """After pg_restore, keep the deletions, revocations and usage of the database at REPLACED_URL.
+
+    Stop the servers first. `kvgrove db restore` does this by itself for SQLite.
+    """
+    replaced = locate(replaced_url)
+    _require_existing(location)
+    _require_existing(replaced)
+    report = asyncio.run(_carry_over(replaced, location))
+    click.echo(f"Compared {location} with {replaced}.")
+    _show_report(report)
+    if report.failures:
+        raise SystemExit(1)
+
+
+async def _carry_over(replaced_location: Location, location: Location) -> Report:
+    async with AsyncExitStack() as opened:
+        replaced = await Database.connect(replaced_location)
+        opened.push_async_callback(replaced.close)
+        restored = await Database.open(location)
+        opened.push_async_callback(restored.close)
+        return await carry_over(replaced, restored)
+
+
+def _show_report(report: Report) -> None:
+    for line in report.kept:
+        click.echo(line)
+    for line in report.failures:
+        click.echo(f"Warning: {line}", err=True)
 
 
 @db.command("rotate-key")
@@ -164,7 +215,7 @@ def _require_existing(location: Location) -> None:
         )
 
 
-def _sqlite(location: Location, own_tool: str) -> SQLite:
+def _sqlite(location: Location, own_tool: str, advice: str = "") -> SQLite:
     if not isinstance(location, SQLite):
-        raise StoreError(f"{location} is PostgreSQL, which has its own tool: {own_tool}")
+        raise StoreError(f"{location} is PostgreSQL. {advice}It has its own tool: {own_tool}")
     return location

@@ -114,6 +114,8 @@ class Remote:
             return {}
         try:
             body = dict(reply.json())
+            if reply.status_code == 202 and body.get("stored") is False:
+                click.echo(f"Warning: {body['message']}", err=True)
             if reply.is_success:
                 return body
             message = str(body["error"]["message"])

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 
 from kvgrove.intake.refusal import Cause, Refusal
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
@@ -15,6 +16,7 @@ from kvgrove_tenants.directory import Directory, TenantSecret
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.keys import digest, is_well_formed
 from kvgrove_tenants.peers.changes import AUDIT, AVAILABILITY
+from kvgrove_tenants.revocations import Revocations
 from kvgrove_tenants.store import TenantStore
 
 logger = logging.getLogger(__name__)
@@ -34,8 +36,12 @@ class Authenticator:
         store: TenantStore,
         admin_key: str | None,
         clock: Callable[[], float] = time.monotonic,
+        *,
+        data_dir: Path | None = None,
     ) -> None:
+        """Revocations that the database cannot store yet are kept in `data_dir`."""
         self.directory = Directory(store.database, store.vault)
+        self.revocations = Revocations(store, self.directory, data_dir)
         self.has_supplied_key = bool(admin_key)
         self._store = store
         self._admin_digest = digest(admin_key.strip()) if admin_key else ""
@@ -57,6 +63,7 @@ class Authenticator:
         self._running.callback(self._store.log.followers.remove, self._catch_up)
         refreshing = repeating(self._refresh, lambda: asyncio.sleep(_REFRESH_PAUSE_SECONDS))
         await self._running.enter_async_context(refreshing)
+        await self._running.enter_async_context(self.revocations.running())
 
     async def close(self) -> None:
         await self._running.aclose()
@@ -94,7 +101,7 @@ class Authenticator:
         if hmac.compare_digest(key_digest, self._admin_digest):
             return SUPPLIED_ADMIN
         holder = self.directory.holder(key_digest)
-        if holder is None and is_well_formed(key):
+        if holder is None and is_well_formed(key) and not self.directory.is_revoked(key_digest):
             await self._wait_for_refresh()
             holder = self.directory.holder(key_digest)
         if holder is None:

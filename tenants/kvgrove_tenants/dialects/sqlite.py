@@ -28,8 +28,9 @@ _STAT_SECONDS_UNWATCHED = 0.1
 class SQLite:
     dialect: Final = "sqlite"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
         self.path = path.absolute()
+        self._read_only = read_only
 
     @classmethod
     def from_url(cls, url: str) -> Self:
@@ -102,8 +103,11 @@ class SQLite:
             raise StoreError(f"Cannot compact the database {self}: a long read is in the way.")
 
     def engine(self, timeout_seconds: float, *, migrates: bool = False) -> AsyncEngine:
+        url = URL.create("sqlite+aiosqlite", database=str(self.path))
+        if self._read_only:
+            url = url.set(database=self.path.as_uri(), query={"mode": "ro", "uri": "true"})
         engine = create_async_engine(
-            URL.create("sqlite+aiosqlite", database=str(self.path)),
+            url,
             # With no isolation level the driver opens no transactions, and `_begin` does. That
             # makes schema changes transactional too.
             connect_args={
