@@ -103,6 +103,10 @@ class Segment(Struct, frozen=True, array_like=True):
     stop: int
 
 
+# Of the purge generation of a tenant that has never been purged. Files on disk are keyed with it.
+_FIRST_GENERATION_ID = "/"
+
+
 class Caching(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How one sequence uses the cache."""
 
@@ -115,6 +119,9 @@ class Caching(Struct, frozen=True, kw_only=True, omit_defaults=True):
     blends: bool = False  # the tenant's reuse mode, which is part of the namespace
     segments: tuple[Segment, ...] = ()  # in order; only with `blends`
     blend_recompute_fraction: float = 0.0  # of each segment, from its start
+    # From its tenant's `PurgeGeneration`, as that was when the request arrived.
+    generation_id: str = _FIRST_GENERATION_ID
+    closes: int = 0
 
     def namespace(self, tenant_id: str) -> Namespace:
         return Namespace(tenant_id, self.salt, self.blends)
@@ -183,13 +190,55 @@ class TierTerms(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     max_tokens: int | None = None  # in each tier
     key: bytes = b""  # with it, entries outlast a restart. Without, the worker makes one up
-    generation: str = ""  # changes with each purge, and is mixed into the key
-    closes: int = 0  # how many sessions have been closed
-    closed_sessions: tuple[bytes, ...] = ()  # the `session_mark` of the last few, oldest first
 
 
 def session_mark(key: bytes, session_id: str) -> bytes:
     return blake2b(session_id.encode(), key=key, person=b"session", digest_size=8).digest()
+
+
+class PurgeGeneration(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """All purges of one tenant so far. Whoever holds its data compares this with what it had."""
+
+    id: str = _FIRST_GENERATION_ID  # changes with each purge of the tenant, or of all tenants
+    closes: int = 0  # how many sessions have been closed
+    closed_sessions: tuple[bytes, ...] = ()  # the `session_mark` of the last few, oldest first
+    mark_key: bytes = b""
+
+    def closed_since(self, closes: int, session_id: str) -> bool:
+        """Whether a session was closed after the first `closes`. True if too many were to tell."""
+        missed = self.closes - closes
+        if missed <= 0 or not session_id:
+            return False
+        if missed > len(self.closed_sessions):
+            return True
+        return session_mark(self.mark_key, session_id) in self.closed_sessions[-missed:]
+
+    def overtakes(self, caching: Caching) -> bool:
+        """Whether a purge has come since the request arrived."""
+        is_purged = caching.generation_id != self.id
+        return is_purged or self.closed_since(caching.closes, caching.session_id)
+
+
+NEVER_PURGED = PurgeGeneration()
+
+
+class SyncPurges(Query, frozen=True):
+    """Tenants' purge generations. A gateway sends all of them before anything else, then changes.
+
+    The operator's is that of the purges of all tenants. None is a tenant that was deleted or has
+    moved to another worker, and so is one that a complete list lacks.
+    """
+
+    generations: dict[str, PurgeGeneration | None]  # by tenant id
+    is_complete: bool
+    version: int = 0  # as in `Configure`
+
+
+class PurgedQuery(Query, frozen=True):
+    """Ask what a purge of all tenants, of one or of one of its sessions has removed."""
+
+    tenant_id: str | None
+    session_id: str
 
 
 class Configure(Query, frozen=True):
@@ -216,7 +265,22 @@ class Unpin(Query, frozen=True):
     names: list[str]
 
 
+class RetainWarmups(Query, frozen=True):
+    """Remove the published prefixes, and end the pins, that no warmup script has any longer."""
+
+    published: dict[str, list[int]]  # the prompts that stay, by name
+    pins: dict[str, list[str]] | None = None  # the names that stay, by tenant id. None keeps all
+
+
+class WarmupsLost(Answer, frozen=True):
+    """The pins and published prompts that lost pages with a prefix that was removed."""
+
+    prompts: list[tuple[str, str]]  # tenant id and name
+
+
 class Purge(Query, frozen=True):
+    """A worker gives it to its engine when a purge generation has changed."""
+
     tenant_id: str | None  # None is all
     forget: bool = False  # the tenant was deleted: its pins and counters go too
 
@@ -414,11 +478,12 @@ AnyQuery = (
     | CacheQuery
     | Configure
     | Unpin
+    | RetainWarmups
     | Purge
     | SessionsQuery
     | SessionQuery
     | OutlineQuery
 )
-AnyAnswer = Answer | Stats | CacheAnswer | Sessions | Purged | Outlined
-Command = Submit | Cancel | PagesQuery | Vacate | AnyQuery
+AnyAnswer = Answer | Stats | CacheAnswer | Sessions | Purged | Outlined | WarmupsLost
+Command = Submit | Cancel | PagesQuery | Vacate | SyncPurges | PurgedQuery | AnyQuery
 Event = Ready | Failed | Pulse | Output | Report | Pages | AnyAnswer

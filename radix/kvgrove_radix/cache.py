@@ -5,8 +5,6 @@ then `close`. Every page is free, cached (in the tree, and not held) or held by 
 tree or still private to it.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
@@ -119,9 +117,9 @@ class PrefixCache:
         """As `lookup`, for a request that is open and so may have private nodes too."""
         return self._match_for(claim, tokens).end_tokens
 
-    def shortage(self, claim: Claim, tokens: Tokens, more_tokens: int = 0) -> Shortage | None:
-        """What would keep `acquire` from them and so many more, if it had to leave room."""
-        need = self._need(claim, self._match_for(claim, tokens), len(tokens) + more_tokens)
+    def shortage(self, claim: Claim, tokens: Tokens) -> Shortage | None:
+        """What would keep `acquire` from them, if it had to leave room."""
+        need = self._need(claim, self._match_for(claim, tokens), len(tokens))
         return self._shortage(claim, need, leaves_room=True)
 
     def demand(self, claim: Claim, tokens: Tokens, *, overrides_shares: bool) -> Demand | None:
@@ -258,31 +256,6 @@ class PrefixCache:
         if source is not None:
             handle.copy = PageCopy(source, handle.pages[shared_pages], copied_tokens)
         return handle
-
-    def restore(
-        self, claim: Claim, tokens: Tokens, first_page: int, fill: Callable[[int, list[int]], None]
-    ) -> bool:
-        """Cache `tokens`, whole pages, whose KV is to be had elsewhere from `first_page` on.
-
-        `fill` gets the place of the first page that the tree lacks, and the pages to write. They
-        are taken as the request's own would be, and end up idle. False if they do not fit, if a
-        page before `first_page` is missing, or if a purge has overtaken the request.
-        """
-        claim = replace(claim, wants_storing=True)  # nothing is stored that was not before
-        match = self.tree.match(claim.namespace, tokens, len(tokens), self.tree.root, 0)
-        shared_pages = match.end_tokens // self.page_tokens
-        if not (new_pages := len(tokens) // self.page_tokens - shared_pages):
-            return True
-        if shared_pages < first_page or not claim.stores:
-            return False
-        if self._shortage(claim, self._need(claim, match, len(tokens)), leaves_room=True):
-            return False
-        handle = self._hold(claim, match, len(tokens))
-        handle.pages += self.pool.allocate(claim.account, new_pages, claim.limit_pages)
-        fill(shared_pages, handle.pages[shared_pages:])
-        self.publish(handle, tokens, len(tokens))
-        self._let_go(handle)
-        return True
 
     def grow(
         self, handle: Handle, total_tokens: int, *, overrides_shares: bool = False

@@ -1,10 +1,11 @@
-"""What a worker's disk must hear of purges, even if it was offline when they were made."""
+"""Each tenant's purge generation. It reaches the workers and disks that missed a purge."""
 
 import uuid
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from sqlalchemy import BigInteger, ForeignKey, LargeBinary, String, delete, select
+from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Mapped, mapped_column
 
 from kvgrove_tenants.admin_keys import THE_TENANT
@@ -33,7 +34,6 @@ class CachePurgeRow(Row):
 class Purges(NamedTuple):
     """One tenant's, as `COLUMNS` reads them. Each is None until there has been one."""
 
-    generation_of_all: str | None
     generation: str | None
     closes: int | None
     closed_sessions: bytes | None
@@ -44,12 +44,13 @@ class Purges(NamedTuple):
         return tuple(marks[at : at + _MARK_BYTES] for at in range(0, len(marks), _MARK_BYTES))
 
 
-COLUMNS = (
-    select(InstallationRow.value).filter_by(name=_GENERATION).scalar_subquery(),
-    CachePurgeRow.generation,
-    CachePurgeRow.closes,
-    CachePurgeRow.closed_sessions,
-)
+COLUMNS = (CachePurgeRow.generation, CachePurgeRow.closes, CachePurgeRow.closed_sessions)
+
+
+async def generation_of_all(session: AsyncSession) -> str:
+    """It changes with each purge of all tenants, and is empty before the first."""
+    row = await session.get(InstallationRow, _GENERATION)
+    return row.value if row else ""
 
 
 async def record_purge(

@@ -92,6 +92,7 @@ class _Rows:
     plans: Sequence[Any]
     admins: Sequence[Any]
     cache_version: tuple[int, str]
+    generation_of_all: str
 
 
 class Directory:
@@ -101,8 +102,8 @@ class Directory:
         self.on_cache_change: Callable[[Collection[str], Collection[str]], object] = (
             lambda tenant_ids, new_ids: None
         )
-        self.revision = 0  # grows whenever anything may have changed
         self.log_position = 0  # how far it has read the audit log; compares between servers
+        self.generation_of_all = ""  # changes with each purge of all tenants
         self.cache_version = 0
         self.cache_settings: Values = {}  # those that were set over REST
         self._database = database
@@ -210,10 +211,14 @@ class Directory:
         tenant = self._tenants.get(tenant_id)
         return None if tenant is None else _cache_values_of(tenant)
 
-    def disk_secrets(self, tenant_id: str) -> tuple[bytes, Purges]:
-        """The key of a known tenant's cache on disk, and its purges. May raise StoreError."""
+    def purges(self, tenant_id: str) -> Purges:
+        """Of a known tenant."""
+        return self._tenants[tenant_id].purges
+
+    def cache_key(self, tenant_id: str) -> bytes:
+        """The key of a known tenant's cache on disk and closed sessions. May raise StoreError."""
         tenant = self._tenants[tenant_id]
-        return self._vault.derive(tenant.id, tenant.wrapped_data_key, "cache"), tenant.purges
+        return self._vault.derive(tenant.id, tenant.wrapped_data_key, "cache")
 
     def all_cache_values(self) -> dict[str, CacheValues]:
         """By tenant id."""
@@ -275,7 +280,7 @@ class Directory:
             self._admin_digests[admin_id] = digest
             self._holders[digest] = Admin(name, frozenset(scopes_of(scopes_json)))
 
-        self.revision += 1
+        self.generation_of_all = rows.generation_of_all
         self.cache_version, settings_json = rows.cache_version
         self.cache_settings = settings_of(settings_json)
 
@@ -350,4 +355,5 @@ async def _read(session: AsyncSession, ids: set[str] | None) -> _Rows:
         await rows(select(plan.id, plan.own_json), plan.id),
         await rows(select(admin.id, admin.name, admin.digest, admin.scopes_json), admin.id),
         await last_version(session),
+        await cache_purges.generation_of_all(session),
     )

@@ -15,16 +15,17 @@ from kvgrove_tenants.callers import Admin
 from kvgrove_tenants.disk_space import DiskSpace
 from kvgrove_tenants.master_key import recorded_fingerprint
 from kvgrove_tenants.names import is_name
+from kvgrove_tenants.peers.changes import publish
 from kvgrove_tenants.refusals import Conflict, NotFound
 from kvgrove_tenants.sealing import seal, unseal
-from kvgrove_tenants.tables import MAX_NAME_CHARS, Identified, InstallationRow, Row, TenantRow
+from kvgrove_tenants.tables import MAX_NAME_CHARS, Identified, Row, TenantRow
 from kvgrove_tenants.vault import Vault
 
 MAX_OPERATOR_SCRIPTS = 256
 MAX_TENANT_SCRIPTS = 16
 
-# Gateways follow this and not the audit log, which a tenant must not be able to fill.
-_MARK = "warmups_mark"
+# Gateways follow this topic and not the audit log, which a tenant must not be able to fill.
+WARMUPS = "warmups"
 
 
 class WarmupRow(Identified, Row):
@@ -58,12 +59,6 @@ class WarmupStore:
         self._vault = vault
         self._log = log
         self._database = log.database
-
-    async def mark(self) -> str:
-        """It differs after every `put` and `delete`, but not when a tenant takes its rows along."""
-        async with self._database.reading() as session:
-            row = await session.get(InstallationRow, _MARK)
-            return row.value if row else ""
 
     async def versions(self) -> dict[ScriptKey, str]:
         """Scripts that publish come first, since others may continue their prefixes."""
@@ -136,7 +131,7 @@ class WarmupStore:
         """A transaction in which the script's rows are gone."""
         async with self._log.change(admin or Admin("", frozenset())) as change:
             await change.session.execute(delete(WarmupRow).filter_by(**key._asdict()))
-            await change.session.merge(InstallationRow(name=_MARK, value=uuid.uuid4().hex))
+            await publish(change.session, WARMUPS)
             yield change.session
             if admin is not None:
                 change.note(action, key.name, {"owner_id": key.owner_id or None})

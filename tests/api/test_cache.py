@@ -244,18 +244,16 @@ def test_pins_outlast_a_purge_and_narrow_the_context_of_others(admin, tenant):
     assert hit(other, fresh(room_tokens - 1)) == 0
 
 
-def test_a_published_prompt_that_the_old_one_leaves_no_room_for_names_the_remedy(admin, tenant):
+def test_a_published_prompt_takes_the_room_of_the_one_that_it_replaces(admin, tenant):
     def publish(system):
         prompts = [{"system": system, "publish": True}]
         return admin.post("/admin/warmup", json={"name": "policy", "prompts": prompts})
 
     ok(publish("q" * 300))
     ok(chat(tenant("a"), messages=[{"role": "system", "content": "q" * 300}, *HELLO]))
-    assert "DELETE /admin/cache" in error_of(publish("x" * 300), 400)["message"]
-    ok(admin.delete("/admin/cache"))
     ok(publish("x" * 300))
     admin.delete("/admin/warmup/policy").raise_for_status()
-    ok(admin.delete("/admin/cache"))
+    assert ok(admin.get("/admin/cache"))["published"]["cached_tokens"] == 0
 
 
 def test_a_parent_that_idles_through_eight_forks_hits_until_its_time_is_up(admin, tenant):

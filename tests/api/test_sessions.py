@@ -92,7 +92,7 @@ def test_a_purge_reaches_as_far_as_it_was_asked_and_is_audited(server, http, adm
     ):
         assert (ok(purge()), hits()) == ({"purged_tokens": 64}, [63, 0])
     log = ok(admin.get("/admin/audit", params={"target": name}))["data"]
-    assert [entry["action"] for entry in log].count("cache.purge") == 2
+    assert [entry["action"] for entry in log].count("cache.purge") == 4
 
     for slip, status in [
         (admin.delete("/admin/cache?tenant="), 400),

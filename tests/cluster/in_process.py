@@ -52,10 +52,10 @@ async def until(condition):
 class Worker:
     """A Link. It takes commands, and steps while `steps_left` is not 0."""
 
-    def __init__(self, engine):
+    def __init__(self, engine, desk=None, steps_left=-1):
         self.engine, self.pings = engine, 0
-        self.submits, self.steps_left, self.silent = [], -1, False
-        self._desk, self._frames = Desk(self.engine), asyncio.Queue()
+        self.submits, self.steps_left, self.silent = [], steps_left, False
+        self._desk, self._frames = desk or Desk(self.engine), asyncio.Queue()
         self._settings = None
         self._stepping = asyncio.create_task(self._step())
 
@@ -99,7 +99,9 @@ class Worker:
 
 
 class Launcher:
-    def __init__(self):
+    def __init__(self, steps_left=-1):
+        self.steps_left = steps_left  # of each new worker
+        self._desks = {}  # by engine
         self.workers = {}  # the latest, by name
         self.broken = False
         self.no_room = ""
@@ -108,11 +110,16 @@ class Launcher:
     async def open(self, settings, dedicated):
         if self.broken:
             raise StartError("The model is gone.")
-        self.workers[settings.replica] = Worker(self.attach_to or load_engine(settings))
+        engine = self.attach_to or load_engine(settings)
+        desk = self._desks.setdefault(engine, Desk(engine))
+        self.workers[settings.replica] = Worker(engine, desk, self.steps_left)
         return self.workers[settings.replica], settings
 
     def release(self, name):
         self.workers.pop(name, None)
+
+    async def unused(self, known):
+        return []
 
     def obstacle(self, info, dedicated, added):
         return self.no_room
@@ -195,7 +202,9 @@ def sited(**options):
 
 
 @asynccontextmanager
-async def site(model, folder, replicas=2, policy="cache_aware", hang_seconds=3600, **settings):
+async def site(
+    model, folder, replicas=2, policy="cache_aware", hang_seconds=3600, launcher=None, **settings
+):
     async with AsyncExitStack() as stack:
         database = await Database.open(f"sqlite:///{folder}/kvgrove.db")
         stack.push_async_callback(database.close)
@@ -203,7 +212,7 @@ async def site(model, folder, replicas=2, policy="cache_aware", hang_seconds=360
         authenticator = Authenticator(store, "admin")
         await authenticator.start()
         stack.push_async_callback(authenticator.close)
-        launcher = Launcher()
+        launcher = launcher or Launcher()
         # The engines share this process, whose threads are not theirs to divide.
         stack.callback(_restore_threads())
         sizes = {"replicas": replicas, "kv_cache_tokens": POOL_TOKENS, "hang_seconds": hang_seconds}
@@ -216,6 +225,7 @@ async def site(model, folder, replicas=2, policy="cache_aware", hang_seconds=360
         fleet.warm = gateway.warmups.repeat
         gateway.attach(fleet, Renderer(model))
         await fleet.ready()
+        await gateway.warmups.start(print)
         transport = httpx.ASGITransport(create_app(gateway))
         http = httpx.AsyncClient(transport=transport, base_url="http://gateway")
         yield Site(gateway, launcher, await stack.enter_async_context(http))

@@ -116,8 +116,8 @@ async def test_requests_wait_for_the_only_replica_but_not_for_ever(s):
     s.launcher.broken = False
     assert (await waiting)["status"] == "completed"
     await s.call("GET", "/health")
-    (submit,) = s.workers["shared-0"].submits
-    assert not submit.caching.store  # the purge came after it
+    assert len(s.workers["shared-0"].submits) == 1
+    assert s.workers["shared-0"].engine.stats(0).cached_tokens == 0  # the purge came after it
     assert s.workers["shared-0"].engine.stats(0).tenants[acme["id"]].limit_tokens == 512
 
 
@@ -181,16 +181,14 @@ def test_a_step_that_computes_gets_longer_than_one_that_stands_still(was_busy, s
 
 @sited(replicas=1)
 async def test_a_worker_that_outlives_its_link_gets_the_purges_that_it_missed(s):
-    acme, other = await s.tenant("acme"), await s.tenant("other")
+    acme, other = await s.tenant("acme"), await s.tenant("other", persist_cache=True)
     for tenant, prompt, session in [(acme, A, ""), (other, A, "talk"), (other, B, "")]:
         await s.complete(tenant, prompt, session)
-    worker = s.workers["shared-0"]
+    worker, purges = s.workers["shared-0"], s.gateway.cache.purges
     s.launcher.attach_to, s.launcher.broken, worker.silent = worker.engine, True, True
-    unanswered = asyncio.create_task(s.fleet.purge(acme["id"]))
-    await asyncio.sleep(0)
+    await purges.purge(None, acme["id"], "acme", "", is_alone=True)
     worker.kill()
-    await unanswered
-    await s.fleet.session(other["id"], "talk", "close")
+    await s.call("DELETE", "/v1/sessions/talk", tenant=other)
     s.launcher.broken = False
     await s.restarted("shared-0")
     records = [await s.complete(*each) for each in [(acme, A), (other, A), (other, B)]]
@@ -208,30 +206,6 @@ async def test_a_worker_that_outlives_its_link_is_counted_once(s):
     after = await s.fleet.stats()
     assert after.forward_tokens == before.forward_tokens > 0
     assert after.tenants[acme["id"]].prompt_tokens == len(A)
-
-
-@sited(replicas=1)
-async def test_a_worker_that_is_found_running_forgets_only_the_tenants_that_are_gone(s):
-    gone, kept = await s.tenant("gone"), await s.tenant("kept")
-    for tenant in (gone, kept):
-        await s.complete(tenant, A, "talk")
-    await s.call("POST", "/admin/warmup", script("Shared", publish=True, pin=True))
-    worker, directory = s.workers["shared-0"], s.gateway.authenticator.directory
-    directory.on_tenant_deleted = lambda tenant_id: None  # as with no gateway attached
-    await s.call("DELETE", "/admin/tenants/gone")
-    before = worker.engine.stats(0).tenants
-    assert before.pop(gone["id"]).cached_tokens
-
-    # As if another gateway had just made `kept`.
-    del directory._tenants[kept["id"]]
-    directory._last_entry = None
-    s.launcher.attach_to = worker.engine
-    worker.kill()
-    await s.restarted("shared-0")
-    after = worker.engine.stats(0).tenants
-    assert {k: v.cached_tokens for k, v in after.items()} == {
-        k: v.cached_tokens for k, v in before.items()
-    }
 
 
 @sited(replicas=1)

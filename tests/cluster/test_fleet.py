@@ -95,7 +95,7 @@ async def test_warmups_reach_every_replica_and_its_next_worker_and_are_billed_on
     billed = await s.billed("acme")
     s.workers["shared-0"].kill()
     await s.restarted("shared-0")
-    assert pools() == [first, first]
+    await until(lambda: pools() == [first, first])
     assert await s.billed("acme") == billed
     assert billed[0]["prompt_tokens"] == prompt["tokens"]
     assert len(billed) == 2

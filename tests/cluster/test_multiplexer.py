@@ -24,11 +24,12 @@ from kvgrove.protocol import (
     Pages,
     PagesQuery,
     Pulse,
-    Purge,
     Purged,
+    PurgedQuery,
     Report,
     Sampling,
     Submit,
+    SyncPurges,
     Vacate,
 )
 from kvgrove.settings import Settings, load_settings
@@ -86,7 +87,7 @@ def wire():
 
 def test_equal_ids_of_two_gateways_stay_apart(wire):
     (of_a, query_a), (of_b, query_b) = (
-        wire.send(guest, submit(7), Purge(1, None)) for guest in (wire.a, wire.b)
+        wire.send(guest, submit(7), PurgedQuery(1, None, "")) for guest in (wire.a, wire.b)
     )
     assert wire.send(wire.b, Cancel(7)) == [Cancel(of_b.sequence_id)]
     assert wire.emit(
@@ -132,6 +133,12 @@ def test_older_rules_never_replace_newer_ones_unless_every_gateway_goes_back(wir
     assert wire.send(wire.b, configure(9))
     assert not wire.send(wire.a, configure(2))  # the database was restored from a backup
     assert wire.send(wire.b, configure(2))[0].rules.session_branches == 2
+
+
+def test_older_purge_generations_never_replace_newer_ones_and_hold_back_no_rules(wire):
+    assert wire.send(wire.a, SyncPurges(1, {}, True, 9))
+    assert not wire.send(wire.b, SyncPurges(1, {}, True, 8))
+    assert wire.send(wire.b, configure(8))
 
 
 def test_vacating_waits_for_the_others_sequences_and_holds_back_their_new_ones(wire):

@@ -277,23 +277,6 @@ def test_a_request_that_has_aged_keeps_its_slot_even_if_nothing_of_it_is_stored(
     assert sum(steps) < 40
 
 
-def test_a_request_that_comes_back_from_a_restore_keeps_its_age():
-    device, restoring = Device(), []
-    report = device.submit(2000)
-
-    def takes(sequence):
-        restoring.append(sequence)
-        return sequence is report
-
-    device.scheduler.diverts = takes
-    while report not in restoring:
-        device.top_up(5, "a", 600)
-        device.step()
-    device.scheduler.diverts = lambda sequence: False
-    device.scheduler.add(report)
-    assert len(device.until_first_token(report, lambda: device.top_up(5, "a", 600))) <= 5
-
-
 @pytest.mark.parametrize("policy", ["fair", "fcfs"])
 def test_planning_and_cancelling_do_not_look_at_every_waiting_sequence(policy, monkeypatch):
     def reads(waiting):

@@ -14,6 +14,9 @@ class SlowWorker:
     def configure(self, rules, tiers, log_position):
         pass
 
+    def sync_purges(self, changes, log_position):
+        pass
+
     def rules_of(self, tenant_id):
         return Rules()
 
@@ -27,9 +30,13 @@ def test_a_tenants_many_listings_reach_the_worker_one_at_a_time_and_hold_up_no_o
     async def scenario():
         store = SimpleNamespace(reserves=SimpleNamespace())
         directory = SimpleNamespace(
-            cache_settings={}, tenant_names=dict, is_dedicated=None, log_position=0
+            cache_settings={},
+            tenant_names=dict,
+            is_dedicated=None,
+            log_position=0,
+            generation_of_all="",
         )
-        cache, worker = CacheControl(store, directory, {}, []), SlowWorker()
+        cache, worker = CacheControl(store, directory, [], None), SlowWorker()
         cache.attach(worker)
         listings = asyncio.gather(*(cache.sessions(each, "", 1000) for each in "aaab"))
         await asyncio.sleep(0)

@@ -28,7 +28,7 @@ def start(start_gateway, database_url):
 
     def start(pool_tokens=1000, settings=None):
         store, auth = start_gateway(database_url)
-        cache, sent = CacheControl(store, auth.directory, {}, [], settings), []
+        cache, sent = CacheControl(store, auth.directory, [], None, settings), []
         if pool_tokens:
             sizes = dict.fromkeys(
                 ("capacity_tokens", "max_model_len", "context_tokens"), pool_tokens
@@ -36,6 +36,7 @@ def start(start_gateway, database_url):
             info = SimpleNamespace(**sizes)
             fleet = SimpleNamespace(info=info, rules_of=lambda tenant_id: sent[-1])
             fleet.configure = lambda rules, tiers, log_position: sent.append(rules)
+            fleet.sync_purges = lambda changes, log_position: None
             cache.attach(fleet)
         return SimpleNamespace(**vars(store), directory=auth.directory, control=cache, sent=sent)
 

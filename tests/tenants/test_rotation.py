@@ -57,7 +57,7 @@ class Site:
             (await server.store.tenants.create(ROOT, "acme", {}, "signup")).api_key,
             (await server.scripts.get(OPERATORS)).parts,
             (await server.scripts.get(ScriptKey(caller.tenant_id, "own"))).parts,
-            server.auth.directory.disk_secrets(caller.tenant_id),
+            server.auth.directory.cache_key(caller.tenant_id),
             server.store.vault.operator_key("anything"),
         )
 

@@ -11,14 +11,9 @@ def test_a_script_is_sealed_to_its_place_and_its_parts_go_with_their_tenants(run
 
     async def scenario():
         a, b = [(await store.tenants.create(SUPPLIED_ADMIN, each, {})).id for each in "ab"]
-        parts, marks = (
-            {"": b"public text", a: b"text of a", b: b"text of b"},
-            [await scripts.mark()],
-        )
+        parts = {"": b"public text", a: b"text of a", b: b"text of b"}
         for _ in range(2):
             version = await scripts.put(name, {**parts, "gone": b""}, SUPPLIED_ADMIN)
-            marks.append(await scripts.mark())
-        assert len(set(marks)) == 3
         assert await scripts.versions() == {name: version}
         assert (await scripts.get(name)).parts == parts
 

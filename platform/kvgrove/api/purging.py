@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from kvgrove.api.context import HttpRequest, admin_of, caller_of, gateway_of
 from kvgrove.intake.gateway import Gateway
+from kvgrove_tenants.callers import Admin
 
 
 class Purged(Struct):
@@ -11,11 +12,9 @@ class Purged(Struct):
 
 
 async def purge_own(request: HttpRequest, session_id: str) -> Purged:
-    gateway, tenant_id = gateway_of(request), caller_of(request).tenant_id
-    await _require_session(gateway, tenant_id, session_id, asker=tenant_id)
-    name = caller_of(request).tenant_name
-    await gateway.cache.tiers.record_purge(None, tenant_id, name, session_id)
-    return Purged(await gateway.everywhere.purge(tenant_id, session_id, asker=tenant_id))
+    gateway, caller = gateway_of(request), caller_of(request)
+    gateway.cache.require_worker()
+    return await _purge(gateway, None, caller.tenant_id, caller.tenant_name, session_id)
 
 
 async def purge_as_admin(request: HttpRequest, tenant_name: str, session_id: str) -> Purged:
@@ -23,16 +22,17 @@ async def purge_as_admin(request: HttpRequest, tenant_name: str, session_id: str
     gateway = gateway_of(request)
     gateway.cache.require_worker()
     tenant_id = await gateway.store.tenant_id(tenant_name) if tenant_name else None
-    if tenant_id:
-        await _require_session(gateway, tenant_id, session_id)
-    # The log comes first: while the database is down, no admin change goes unrecorded.
-    await gateway.cache.tiers.record_purge(admin_of(request), tenant_id, tenant_name, session_id)
-    return Purged(await gateway.everywhere.purge(tenant_id, session_id))
+    return await _purge(gateway, admin_of(request), tenant_id, tenant_name, session_id)
 
 
-async def _require_session(
-    gateway: Gateway, tenant_id: str, session_id: str, asker: str = ""
-) -> None:
-    """One that was persisted may be known only to a replica that is offline."""
-    if session_id and not gateway.cache.tiers.persists(tenant_id):
+async def _purge(
+    gateway: Gateway, admin: Admin | None, tenant_id: str | None, tenant_name: str, session_id: str
+) -> Purged:
+    """Record the purge, and then wait until every running gateway has followed it."""
+    asker = (tenant_id or "") if admin is None else ""
+    # A session that was persisted may be known only to a replica that is offline.
+    if tenant_id and session_id and not gateway.cache.tiers.persists(tenant_id):
         await gateway.everywhere.require_session(tenant_id, session_id, asker)
+    is_alone = not gateway.peers.roster.others
+    await gateway.cache.purges.purge(admin, tenant_id, tenant_name, session_id, is_alone=is_alone)
+    return Purged(await gateway.everywhere.purged_tokens(tenant_id, session_id, asker))

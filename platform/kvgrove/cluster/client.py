@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Self, TypeVar, cast
 
 import msgspec
@@ -26,11 +25,11 @@ from kvgrove.protocol import (
     ModelInfo,
     Output,
     PagesQuery,
-    Purge,
+    PurgedQuery,
     Ready,
     Report,
-    SessionQuery,
     Submit,
+    SyncPurges,
     Vacate,
 )
 
@@ -38,15 +37,15 @@ logger = logging.getLogger(__name__)
 
 Kind = TypeVar("Kind", bound=Answer)
 Sink = Callable[[Output], None]
-MakeQuery = Callable[[int], AnyQuery | PagesQuery | Vacate]  # from its id
+MakeQuery = Callable[
+    [int], AnyQuery | PagesQuery | Vacate | SyncPurges | PurgedQuery
+]  # from its id
 
 STOPPED = "The model worker has stopped."
 # Silence is counted in pings and not by the clock, so a gateway that was paused blames no worker.
 _UNANSWERED_PINGS = 5
 # Loading a library holds the interpreter's lock, for long if the disk is slow.
 _LOADING_PATIENCE = 4
-# Past this, a purge of its tenant stands for each closed session.
-_MOST_OWED_PURGES = 1024
 
 
 class WorkerUnavailable(Exception):
@@ -73,10 +72,6 @@ def unaccounted(reason: FinishReason, output_tokens: int = 0, error: str = "") -
     )
 
 
-def _with_id(purge: Purge | SessionQuery, query_id: int) -> Purge | SessionQuery:
-    return msgspec.structs.replace(purge, query_id=query_id)
-
-
 class WorkerClient:
     info: ModelInfo
 
@@ -92,7 +87,6 @@ class WorkerClient:
         self._sequences: dict[int, _OpenSequence] = {}
         self._queries: dict[int, asyncio.Future[Answer]] = {}
         self._asked_at: dict[int, float] = {}  # by query id, oldest first
-        self._owed_purges: dict[Purge | SessionQuery, int] = {}  # the latest query id of each
         self._patience_seconds = settings.hang_seconds / _UNANSWERED_PINGS
         self._ready = asyncio.Future[ModelInfo | None]()
         self._unanswered_pings = 0
@@ -161,18 +155,12 @@ class WorkerClient:
 
     def tell(self, make: MakeQuery) -> None:
         """It holds for all that is sent afterwards."""
-        query = self._query(make)
         if self.alive:
-            self._send(query)
-
-    def hand_over(self, successor: "WorkerClient") -> None:
-        """Repeat the purges that were never answered: the worker may have outlived this link."""
-        for purge in self._owed_purges:
-            successor.tell(partial(_with_id, purge))
+            self._send(make(next(self._query_ids)))
 
     def ask(self, make: MakeQuery, kind: type[Kind]) -> asyncio.Future[Kind]:
         """The question is sent at once. The answer may raise `WorkerUnavailable`."""
-        query, answer = self._query(make), asyncio.Future[Answer]()
+        query, answer = make(next(self._query_ids)), asyncio.Future[Answer]()
         if self.alive:
             self._send(query)
             self._queries[query.query_id] = answer
@@ -196,14 +184,6 @@ class WorkerClient:
         """As `kill`, but a worker that serves other gateways goes on."""
         self._link.close()
         await asyncio.shield(self._listener)
-
-    def _query(self, make: MakeQuery) -> AnyQuery | PagesQuery | Vacate:
-        match query := make(next(self._query_ids)):
-            case SessionQuery(action="close") if len(self._owed_purges) >= _MOST_OWED_PURGES:
-                self._owed_purges[Purge(0, query.tenant_id)] = query.query_id
-            case Purge() | SessionQuery(action="close"):
-                self._owed_purges[_with_id(query, 0)] = query.query_id
-        return query
 
     def _send(self, command: Command) -> None:
         """Commands sent in one turn of the loop travel together, and so reach the same step."""
@@ -255,7 +235,6 @@ class WorkerClient:
             self.on_report(event)
         elif isinstance(event, Answer):
             self._asked_at.pop(event.query_id, None)
-            self._owed_purges = {k: v for k, v in self._owed_purges.items() if v != event.query_id}
             answer = self._queries.pop(event.query_id, None)
             if answer is not None and not answer.done():
                 answer.set_result(event)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from kvgrove.cluster.purge_follower import PurgeFollower
 from kvgrove.protocol import (
     Answer,
     Cancel,
@@ -10,8 +11,11 @@ from kvgrove.protocol import (
     Event,
     Pages,
     PagesQuery,
+    Purged,
+    PurgedQuery,
     Report,
     Submit,
+    SyncPurges,
     Vacate,
 )
 from kvgrove_radix.journal import HashJournal, journal_of
@@ -25,6 +29,7 @@ class Desk:
 
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
+        self._purges = PurgeFollower(engine)
         self._journal: HashJournal | None = None  # kept only once a router has asked
         self._prompts: dict[int, int] = {}  # the tokens of each open sequence's prompt
         self._reported_sequences = 0
@@ -39,7 +44,7 @@ class Desk:
             match command:
                 case Submit():
                     self._prompts[command.sequence_id] = len(command.prompt)
-                    engine.submit(command)
+                    self._purges.submit(command)
                 case Cancel(sequence_id):
                     engine.cancel(sequence_id)
                 case PagesQuery(query_id):
@@ -49,6 +54,12 @@ class Desk:
                         engine.tiers.report_to(self._journal.note)
                         self._journal.changes()
                     answers.append(Pages(query_id, list(self._journal.copies)))
+                case SyncPurges(query_id):
+                    self._purges.sync(command)
+                    answers.append(Answer(query_id))
+                case PurgedQuery(query_id, tenant_id, session_id):
+                    tokens = self._purges.take_result(tenant_id, session_id)
+                    answers.append(Purged(query_id, tokens))
                 case Vacate(query_id):
                     answers.append(Answer(query_id))
                 case _:

@@ -92,17 +92,6 @@ class Dispatcher:
         session = _session(tenant_id, session_id)
         return serving[self._router.choose(list(serving), route.chains, session).replica]
 
-    def has_open(self, tenant_id: str, replica: Replica) -> bool:
-        return any(
-            each.submit.tenant_id == tenant_id and each.client is replica.client
-            for each in self._sequences.values()
-        )
-
-    def revise(self, change: Callable[[Submit], Submit]) -> None:
-        """For what must also hold for sequences that are sent, or sent again, later."""
-        for sequence in self._sequences.values():
-            sequence.submit = change(sequence.submit)
-
     def wake(self) -> None:
         """A replica may have begun to serve."""
         for sequence in list(self._waiting.values()):

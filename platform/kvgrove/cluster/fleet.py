@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -22,8 +21,8 @@ from kvgrove.protocol import (
     CacheQuery,
     Caching,
     EngineSettings,
-    Purge,
     Purged,
+    PurgedQuery,
     Sampling,
     SessionQuery,
     Sessions,
@@ -39,7 +38,7 @@ _NOT_URGENT = Urgency()
 
 
 class Fleet(Roster):
-    """Lives on the event loop. A replica that is down fails no question, and is purged later.
+    """Lives on the event loop. A replica that is down fails no question.
 
     One that is overdue is not waited for if the others can answer. It takes its commands in order,
     so it will have followed a purge before it serves anything that was sent later.
@@ -160,16 +159,12 @@ class Fleet(Roster):
     async def unpin(self, tenant_id: str, names: list[str]) -> None:
         await self.ask(lambda id_: Unpin(id_, tenant_id, names), Answer, tenant_id)
 
-    async def purge(self, tenant_id: str | None) -> int:
-        """Remove all that is not pinned, of one tenant or of all. Returns the tokens."""
-        self._dispatcher.revise(partial(_after_purge, tenant_id, ""))
-        answers = await self.ask(lambda id_: Purge(id_, tenant_id), Purged, tenant_id)
+    async def purged_tokens(self, tenant_id: str | None, session_id: str) -> int:
+        """Wait for the workers to follow a purge that they were sent, and count what it removed."""
+        answers = await self.ask(
+            lambda id_: PurgedQuery(id_, tenant_id, session_id), Purged, tenant_id
+        )
         return sum(answer.tokens for answer in answers)
-
-    def forget(self, tenant_id: str) -> None:
-        """Remove all that a deleted tenant has."""
-        for replica in self.holders(tenant_id):
-            self._forget(replica, tenant_id)
 
     async def sessions(self, tenant_id: str, after_id: str, limit: int) -> list[SessionReport]:
         answers = await self.ask(
@@ -181,11 +176,9 @@ class Fleet(Roster):
         self,
         tenant_id: str,
         session_id: str,
-        action: Literal["get", "extend", "close"],
+        action: Literal["get", "extend"],
         seconds: float | None = None,
     ) -> SessionReport | None:
-        if action == "close":
-            self._dispatcher.revise(partial(_after_purge, tenant_id, session_id))
         answers = await _answers(
             self.holders(tenant_id),
             lambda id_: SessionQuery(id_, tenant_id, session_id, action, seconds),
@@ -225,10 +218,3 @@ async def _until_overdue(asked: Mapping[asyncio.Future[Any], WorkerClient]) -> N
 def _whole_sessions(answers: list[Sessions]) -> list[SessionReport]:
     parts = sorted((each for answer in answers for each in answer.sessions), key=lambda s: s.id)
     return [whole_session(list(same)) for _, same in itertools.groupby(parts, lambda s: s.id)]
-
-
-def _after_purge(tenant_id: str | None, session_id: str, submit: Submit) -> Submit:
-    """A worker that gets a sequence after the purge does not know that it came before."""
-    if tenant_id in (None, submit.tenant_id) and session_id in ("", submit.caching.session_id):
-        return replace(submit, caching=submit.caching.without_storing())
-    return submit

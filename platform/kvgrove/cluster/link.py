@@ -1,6 +1,6 @@
 """Where workers run, and how a gateway reaches them. The rest of the fleet knows neither."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from kvgrove.protocol import EngineSettings, ModelInfo
@@ -39,6 +39,9 @@ class Launcher(Protocol):
 
     def release(self, name: str) -> None:
         """The replica is gone for good, so its place is free."""
+
+    async def unused(self, known: Collection[str]) -> list[str]:
+        """The replicas, other than `known`, that have a place and no gateway."""
 
     def obstacle(self, info: ModelInfo, dedicated: int, added: int) -> str:
         """Why `added` dedicated workers do not fit beside `dedicated` others. Empty if they do.

@@ -1,7 +1,7 @@
 """Workers as child processes of the gateway, each at the other end of a socket pair."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -81,6 +81,9 @@ class LocalLauncher:
     def release(self, name: str) -> None:
         self._gpus.pop(name, None)
         self._processes.pop(name, None)
+
+    async def unused(self, known: Collection[str]) -> list[str]:
+        return []  # a worker ends with its gateway
 
     def obstacle(self, info: ModelInfo, dedicated: int, added: int) -> str:
         if self._dedicated_gpus:

@@ -14,7 +14,7 @@ from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
 from kvgrove.cluster.link import Launcher
 from kvgrove.cluster.totals import Tally
 from kvgrove.errors import StartError
-from kvgrove.protocol import Answer, EngineSettings, Flush, ModelInfo, Purge, Purged, Vacate
+from kvgrove.protocol import Answer, EngineSettings, Flush, ModelInfo, Vacate
 
 logger = logging.getLogger(__name__)
 
@@ -90,8 +90,6 @@ class Replica:
         link, settings = await self._launcher.open(self._settings, bool(self.tenant_id))
         client = await WorkerClient.start(link, settings, self._checkpoint)
         client.on_idle = self._changed.set
-        if self.client is not None:
-            self.client.hand_over(client)
         self.client, self._warm, self.loaded_at = client, False, time.monotonic()
         self.load_seconds = self.loaded_at - began_at
         if client.info.device == "cpu":
@@ -160,9 +158,6 @@ class Replica:
         with suppress(WorkerUnavailable):
             await client.ask(Vacate, Answer)
         await self.tally.refresh(client)
-        if self.order == "retire":
-            forgetting = client.ask(lambda id_: Purge(id_, self.tenant_id, forget=True), Purged)
-            await asyncio.gather(forgetting, return_exceptions=True)
         await self.flush()
         self._ended_at = time.monotonic()
         await client.kill()

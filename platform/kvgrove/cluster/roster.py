@@ -2,11 +2,13 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 from msgspec.structs import replace
 
+from kvgrove.cluster.client import WorkerClient
 from kvgrove.cluster.dispatch import Dispatcher
 from kvgrove.cluster.link import Launcher
 from kvgrove.cluster.replica import Replica
@@ -17,9 +19,10 @@ from kvgrove.protocol import (
     ModelInfo,
     Pages,
     PagesQuery,
-    Purge,
+    PurgeGeneration,
     Report,
     Stats,
+    SyncPurges,
     TierTerms,
 )
 from kvgrove_radix.node import OPERATOR
@@ -27,7 +30,9 @@ from kvgrove_radix.rules import Rules
 
 # With no replica to go to, a request waits for this long, and for two starts.
 WAIT_SECONDS = 120.0
-_LEAVING_POLL_SECONDS = 0.1
+# How often to look for workers that no gateway uses, and how long to wait before ending one: its
+# tenant may have just become dedicated through another gateway.
+STRAY_SECONDS = 10.0
 
 
 class Roster:
@@ -42,9 +47,7 @@ class Roster:
     ) -> None:
         """`checkpoint` returns the hash that workers must have loaded, and may block."""
         self.router = Router(settings.block_size, policy)
-        # Awaited in turn for each new worker, once it has the rules, and again
-        # when a tenant comes back to it. `warm` follows, with that tenant if there is one.
-        self.greeters: list[Callable[[Replica], Awaitable[None]]] = []
+        # Awaited for each new worker once it has the rules, and for each tenant that comes back.
         self.warm: Callable[[Replica, str | None], Awaitable[None]] | None = None
         self.shared = [
             Replica(
@@ -62,6 +65,9 @@ class Roster:
         self._rules = Rules(settings.eviction_policy)
         self._tier_terms: dict[str, TierTerms] = {}
         self._rules_version = 0
+        self._generations: dict[str, PurgeGeneration] = {}  # empty until `sync_purges`
+        self._generations_version = 0
+        self._synced: WeakSet[WorkerClient] = WeakSet()  # those that have had all generations
         self._tasks: set[asyncio.Task[None]] = set()
         self._supervising = False
         self._changed = asyncio.Event()
@@ -89,6 +95,7 @@ class Roster:
         for replica in self.shared:
             self.router.reset(replica.name)
             self._spawn(replica.supervise(self._prepare, self._note_change))
+        self._spawn(self._end_strays())
 
     async def ready(self) -> None:
         """Wait until no shared replica is being readied, and one serves."""
@@ -147,6 +154,20 @@ class Roster:
             own = self.rules_of(replica.tenant_id) if replica.tenant_id else shared_rules
             self._configure(replica, own)
 
+    def sync_purges(self, changes: Mapping[str, PurgeGeneration | None], version: int) -> None:
+        """Take tenants' purge generations: at first all, then those that change. None is deleted.
+
+        They hold for all that is sent afterwards, and for workers that start or attach later.
+        """
+        self._generations_version = version
+        for tenant_id, generation in changes.items():
+            if generation is None:
+                self._generations.pop(tenant_id, None)
+            else:
+                self._generations[tenant_id] = generation
+        for replica in self.replicas:
+            self._sync_purges(replica, changes)
+
     def rules_of(self, tenant_id: str) -> Rules:
         """On that tenant's dedicated replica, or with no tenant on the shared ones."""
         shares = self._rules.shares
@@ -163,7 +184,7 @@ class Roster:
     def isolate(self, tenant_id: str, dedicated: bool) -> None:
         """From now on the tenant's requests go to a worker of its own, or to the shared ones.
 
-        Those that are open finish where they are. Call `configure` next.
+        Those that are open finish where they are, and store nothing more. Call `configure` next.
         """
         if dedicated == self.is_dedicated(tenant_id):
             return
@@ -177,8 +198,8 @@ class Roster:
             else:
                 self._spawn(self._keep_dedicated(self._add_dedicated(tenant_id)))
             self._dedicated[tenant_id].give("serve")
-            for replica in self.shared:
-                self._spawn(self._see_off(replica, tenant_id))
+        for replica in self.holders(tenant_id):
+            self._sync_purges(replica, [tenant_id])
         # Those that wait must not overtake the rules.
         asyncio.get_running_loop().call_soon(self._dispatcher.wake)
 
@@ -205,16 +226,15 @@ class Roster:
             # This erases its folder, which a worker that died could not do.
             self._configure(self.shared[0], self.rules_of(""))
 
-    async def _see_off(self, replica: Replica, tenant_id: str) -> None:
-        """Its pages leave a shared replica: at once, and those of open requests after these."""
-        if (client := replica.connected) is None:
-            return
-        client.tell(lambda query_id: Purge(query_id, tenant_id))
-        while self.is_dedicated(tenant_id):
-            if not self._dispatcher.has_open(tenant_id, replica):
-                self._forget(replica, tenant_id)
-                return
-            await asyncio.sleep(_LEAVING_POLL_SECONDS)
+    async def _end_strays(self) -> None:
+        """End the workers of tenants that were deleted or made shared while no gateway watched."""
+        unused: set[str] = set()
+        while True:
+            known = {replica.name for replica in self.replicas}
+            were_unused, unused = unused, set(await self._launcher.unused(known))
+            for name in (were_unused & unused) - {replica.name for replica in self.replicas}:
+                self._launcher.release(name)
+            await asyncio.sleep(STRAY_SECONDS)
 
     async def _welcome_back(self, replica: Replica, tenant_id: str) -> None:
         if (client := replica.connected) is None:
@@ -229,11 +249,8 @@ class Roster:
         client = replica.client
         assert client is not None
         self._configure(replica, self.rules_of(replica.tenant_id))
-        if not replica.tenant_id:
-            for tenant_id in filter(self.is_dedicated, self._dedicated):
-                self._forget(replica, tenant_id)
-            if len(self.shared) > 1:
-                await self._follow(replica)
+        if not replica.tenant_id and len(self.shared) > 1:
+            await self._follow(replica)
         await replica.tally.refresh(client)
         await self._greet(replica, None)
         await replica.tally.refresh(client)  # or it could be shown as serving, and cold
@@ -253,8 +270,6 @@ class Roster:
             report(event)
 
     async def _greet(self, replica: Replica, tenant_id: str | None) -> None:
-        for greet in self.greeters:
-            await greet(replica)
         if self.warm is not None:
             await self.warm(replica, tenant_id)
 
@@ -265,13 +280,30 @@ class Roster:
         self._dispatcher.wake()
         self._changed.set()
 
-    def _forget(self, replica: Replica, tenant_id: str) -> None:
-        replica.tally.forget(tenant_id)
-        if replica.client is not None:
-            replica.client.tell(lambda query_id: Purge(query_id, tenant_id, forget=True))
+    def _sync_purges(self, replica: Replica, tenant_ids: Iterable[str]) -> None:
+        """Send these tenants' generations, or all on a new link. A tenant that left is None."""
+        generations = {
+            tenant_id: self._generations.get(tenant_id)
+            if self.is_home(replica, tenant_id)
+            else None
+            for tenant_id in tenant_ids
+            if not replica.tenant_id or tenant_id in (replica.tenant_id, OPERATOR.tenant_id)
+        }
+        for tenant_id, generation in generations.items():
+            if generation is None:
+                replica.tally.forget(tenant_id)
+        if (client := replica.connected) is None or not self._generations:
+            return
+        if is_new := client not in self._synced:
+            self._synced.add(client)
+            generations = {k: v for k, v in self._generations.items() if self.is_home(replica, k)}
+        if generations:
+            version = self._generations_version
+            client.tell(lambda query_id: SyncPurges(query_id, generations, is_new, version))
 
     def _configure(self, replica: Replica, rules: Rules) -> None:
         """A worker gets the keys of only the tenants that it serves."""
+        self._sync_purges(replica, [])  # the disk is opened with the generations
         if replica.client is not None:
             tiers = {k: v for k, v in self._tier_terms.items() if self.is_home(replica, k)}
             names = [each.name for each in self.replicas] if replica is self.shared[0] else []

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from heapq import nsmallest
 
+from kvgrove.engine.unpublishing import unpublish_all_but
 from kvgrove.protocol import (
     Answer,
     AnyAnswer,
@@ -14,10 +15,12 @@ from kvgrove.protocol import (
     OutlineQuery,
     Purge,
     Purged,
+    RetainWarmups,
     SessionQuery,
     Sessions,
     SessionsQuery,
     Unpin,
+    WarmupsLost,
 )
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.outline import outline
@@ -37,6 +40,11 @@ def answer(cache: PrefixCache, query: AnyQuery) -> AnyAnswer:
         case Unpin(_, tenant_id, names):
             for name in names:
                 cache.leases.unpin(tenant_id, name)
+        case RetainWarmups(query_id, published, pins):
+            if pins is not None:
+                _unpin_all_but(cache, pins)
+            prompts = {name: as_tokens(prompt) for name, prompt in published.items()}
+            return WarmupsLost(query_id, unpublish_all_but(cache, prompts))
         case Purge(query_id, tenant_id, forget):
             pages = cache.forget(tenant_id) if forget and tenant_id else cache.purge(tenant_id)
             return Purged(query_id, pages * cache.page_tokens)
@@ -49,6 +57,12 @@ def answer(cache: PrefixCache, query: AnyQuery) -> AnyAnswer:
         case OutlineQuery(query_id, tenant_id, most_nodes):
             return Outlined(query_id, outline(cache, tenant_id, most_nodes))
     return Answer(query.query_id)
+
+
+def _unpin_all_but(cache: PrefixCache, kept: dict[str, list[str]]) -> None:
+    for tenant_id, pins in list(cache.leases.pins.items()):
+        for name in pins.keys() - set(kept.get(tenant_id, ())):
+            cache.leases.unpin(tenant_id, name)
 
 
 def _act_on_session(cache: PrefixCache, query: SessionQuery) -> list[SessionReport]:

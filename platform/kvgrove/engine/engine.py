@@ -27,7 +27,6 @@ from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.sampler import Samples
 from kvgrove.engine.scheduler import Flight, Scheduler
-from kvgrove.engine.tiers.tiers import NoTiers
 from kvgrove.engine.verifier import Verifier
 from kvgrove.protocol import (
     AnyAnswer,
@@ -72,7 +71,6 @@ class Engine:
         clock: Callable[[], float] = time.monotonic,
         *,
         overlaps: bool = False,
-        tiers: NoTiers | None = None,
         announce: Callable[[Plan], None] = lambda plan: None,
     ) -> None:
         """With `overlaps`, a step is planned and begun before the one before it is committed.
@@ -81,8 +79,7 @@ class Engine:
         """
         self.info = info
         self._scheduler = scheduler
-        self.tiers = tiers or NoTiers()
-        scheduler.diverts = self.tiers.takes
+        self.tiers = scheduler.tiers
         self._runner = runner
         self._detokenizer = detokenizer
         self._eos_token_ids = eos_token_ids
@@ -139,14 +136,15 @@ class Engine:
         self._queue_compiled()
         self._sample_late()
         now = self._advance()
-        for sequence in self.tiers.work(len(self._generations)):
-            self._scheduler.add(sequence)
+        self.tiers.work()
         plan = self._scheduler.plan()
         for sequence in list(self._scheduler.stranded):
             room_tokens = self.cache.room_tokens(sequence.namespace, sequence.tokens)
             self._emit(self._generations[sequence.id].strand(now, room_tokens))
         if plan.chunks:
             self._launch(plan, now)
+        elif not (self._scheduler.in_flight or self._outputs):
+            self.tiers.wait()
         self._commit()
         if plan.chunks:
             self._sample()
@@ -201,7 +199,7 @@ class Engine:
         self._scheduler.add(generation.sequence)
         if (left_seconds := max(generation.deadline_at - now, 0)) < _FORESEEN_SECONDS:
             seconds = self._scheduler.least_wait_seconds(generation.sequence)
-            if seconds > left_seconds and not self.tiers.could_take(generation.sequence):
+            if seconds > left_seconds and not self.tiers.could_restore(generation.sequence):
                 wait = f"{seconds:.3g} seconds or more, and {left_seconds:.3g} are left"
                 self._emit(generation.abort("too_late", now, wait))
 

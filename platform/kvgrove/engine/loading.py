@@ -125,15 +125,14 @@ def load_engine(
     overlaps = settings.async_scheduling
     if overlaps is None:
         overlaps = backend.device.type == "cuda" and not limits.speculates
-    scheduler = Scheduler(cache, limits)
+    tiers = open_tiers(settings, info, cache, leader.runner.pool)
     return Engine(
         info,
-        scheduler,
+        Scheduler(cache, limits, tiers),
         leader.runner,
         detokenizer,
         eos_token_ids,
         grammars,
         overlaps=overlaps,
-        tiers=open_tiers(settings, info, scheduler, leader.runner.pool),
         announce=announce,
     )

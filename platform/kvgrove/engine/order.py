@@ -118,8 +118,7 @@ class FairOrder(Order):
         self._computed_tokens = 0
 
     def queued(self, sequence: Sequence) -> None:
-        # One that comes back from a restore keeps its age.
-        sequence.queued_at_tokens = min(sequence.queued_at_tokens, self._computed_tokens)
+        sequence.queued_at_tokens = self._computed_tokens
         self._open[sequence.claim.account] += 1
         sequence.began_long = self._begins_long(sequence)
 

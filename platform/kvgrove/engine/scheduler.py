@@ -11,7 +11,7 @@ yields then, and `slots` who yields when every slot is taken.
 import math
 from bisect import insort
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
@@ -26,6 +26,7 @@ from kvgrove.engine.plan import Chunk, Plan
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.slots import FullSlots
 from kvgrove.engine.speculation import LONGEST_DRAFT_TOKENS, choose_drafts
+from kvgrove.engine.tiers.tiers import NoTiers
 from kvgrove.engine.waiting import Waiting, by_arrival
 from kvgrove.engine.worksheet import Worksheet
 from kvgrove.protocol import SchedulingPolicy, Urgency
@@ -69,8 +70,9 @@ class Scheduler:
     page that one in flight names can be freed: only a later step will write to it.
     """
 
-    def __init__(self, cache: PrefixCache, limits: Limits) -> None:
+    def __init__(self, cache: PrefixCache, limits: Limits, tiers: NoTiers | None = None) -> None:
         self.cache = cache
+        self.tiers = tiers or NoTiers()
         self.limits = limits
         self.waiting = Waiting()
         self.running: list[Sequence] = []  # oldest first
@@ -88,8 +90,6 @@ class Scheduler:
         self._forecasts: dict[tuple[Namespace, Urgency], float] = {}
         self._lacks_pages = False  # for a prompt, in the last plan
         self._arrivals = count()
-        # It may take one that is about to be admitted out of the queue, and `add` it again later.
-        self.diverts: Callable[[Sequence], bool] = lambda sequence: False
 
     def open(self, sequence: Sequence) -> None:
         """One has arrived that, at its longest, is within its tenant's limit. Purges reach it."""
@@ -256,7 +256,7 @@ class Scheduler:
         return self.page_rules.in_the_way(needy, shortage, running)
 
     def _prefilling(self) -> list[Sequence]:
-        return [each for each in self.running if len(each.tokens) > each.scheduled_tokens + 1]
+        return [each for each in self.running if len(each.tokens) > each.scheduled_tokens + 1 and not each.restoring]
 
     def _plan_prompts(self, sheet: Worksheet) -> None:
         prefilling, chunked = self._prefilling(), self.limits.chunked_prefill
@@ -273,7 +273,9 @@ class Scheduler:
                 if sequence.uncached_tokens > sheet.budget_tokens:
                     break
             runner = self._runner_for(sheet, sequence)
-            if runner is None or runner in sheet.grants or runner.pending_tokens <= 0:
+            if runner is None or runner.restoring:
+                continue
+            if runner in sheet.grants or runner.pending_tokens <= 0:
                 continue
             if chunked:
                 self._order.granted(runner, sheet.grant_chunk(runner, self.pacer))
@@ -313,8 +315,6 @@ class Scheduler:
             return False
         if displaced is not None and not self._has_free_slot:
             self._preempt(sheet, displaced)
-        if handle.copy is not None:
-            sheet.copies.append(handle.copy)
         sheet.admitted.add(sequence)
         sheet.full_slots = None
         sequence.handle = handle
@@ -332,6 +332,9 @@ class Scheduler:
                 sequence.claim.account.hit_tokens += handle.matched_tokens
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=by_arrival)
+        is_restoring = self.tiers.begin_restore(sequence, self.pacer.chunk_seconds)
+        if handle.copy is not None and not is_restoring:
+            sheet.copies.append(handle.copy)
         return True
 
     def _acquire(self, sheet: Worksheet, sequence: Sequence) -> Handle | None:
@@ -344,15 +347,12 @@ class Scheduler:
             )
             return None
         while True:
-            if self.diverts(sequence):
-                self.waiting.remove(sequence)
-                self._order.ended(sequence)
-                return None
             borrows = sheet.may_borrow(sequence)
             if borrows and (victim := rules.owed_to(sequence, self.running, sheet.admitted)):
                 self._preempt(sheet, victim)
                 rules.took_pages(sequence)
                 continue
+            self.tiers.protect(sequence)
             # Leave each running sequence a page to decode into, or the newcomer is soon preempted.
             got = self.cache.acquire(
                 claim,
@@ -430,6 +430,7 @@ class Scheduler:
         if sequence.ended:
             self.cache.close(sequence.claim)
         sequence.handle = None
+        sequence.restoring = False
         self.running.remove(sequence)
         self.page_rules.released(sequence)
 

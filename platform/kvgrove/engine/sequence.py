@@ -43,6 +43,7 @@ class Sequence:
     uncached_tokens: int = 0  # as of the last `measure`
     began_long: bool = False
     handle: Handle | None = None  # while running
+    restoring: bool = False  # it gets no tokens while the tiers fill its pages
     page_table: bytes = b""  # the handle's pages
     computed_tokens: int = 0
     scheduled_tokens: int = 0

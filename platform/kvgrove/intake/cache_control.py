@@ -3,19 +3,17 @@
 import asyncio
 import copy
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
-
-from msgspec import structs
 
 from kvgrove.cluster.fleet import Fleet
 from kvgrove.intake.cache_bounds import CacheBounds
 from kvgrove.intake.context_limit import ContextLimit
 from kvgrove.intake.preparation import PreparedRequest
 from kvgrove.intake.prompt_length import too_long
+from kvgrove.intake.purge_control import Changes, PurgeControl
 from kvgrove.intake.refusal import Cause, Refusal, shown
-from kvgrove.intake.ticket import Ticket
 from kvgrove.intake.tier_control import TierControl
 from kvgrove.intake.watching import Watcher
 from kvgrove.protocol import Stats
@@ -63,14 +61,12 @@ class CacheControl:
         self,
         store: TenantStore,
         directory: Directory,
-        tickets: Mapping[str, Ticket],
         watchers: Sequence[Watcher],
+        forget_tokens: Callable[[str], None],
         settings: Settings | None = None,
     ) -> None:
-        """`tickets` and `watchers` are the gateway's own, and go on changing."""
+        """`forget_tokens` drops a tenant's tokenised text."""
         self._directory = directory
-        self._tickets = tickets
-        self._watchers = watchers
         self._startup = settings or Settings()
         self.page_tokens = self._startup.block_size
         # What each of the pool's settings goes back to when it is reset.
@@ -86,8 +82,11 @@ class CacheControl:
         self._timer: asyncio.TimerHandle | None = None
         self._listings: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._settings = self.settings().values
-        self.tiers = TierControl(store, directory, self._startup.disk_cache_gb > 0)
+        self.tiers = TierControl(directory, self._startup.disk_cache_gb > 0)
         self.tiers.update(directory.tenant_names())
+        self.purges = PurgeControl(
+            store, directory, self.tiers, watchers, forget_tokens, self._send_purges, self._startup
+        )
         self._update_shares(directory.tenant_names())
         self._update_isolation(directory.tenant_names())
         directory.on_cache_change = self._follow
@@ -97,6 +96,7 @@ class CacheControl:
     def attach(self, fleet: Fleet) -> None:
         """Call it before anything is submitted."""
         self._fleet = fleet
+        self._send_purges(self.purges.generations)
         self._bounds[_SHARED] = CacheBounds(fleet.info, self.page_tokens, self.rules)
         self._move(self._dedicated)
         self._send()
@@ -181,18 +181,6 @@ class CacheControl:
                 for each in self._bounds.values():
                     each.expect_pin(len(prompt.token_ids))
 
-    def after_purges(self, ticket: Ticket, prepared: PreparedRequest) -> PreparedRequest:
-        """The request as it must be submitted. Await nothing until it has been."""
-        if not ticket.purges:
-            return prepared
-        prompts = [
-            structs.replace(each, caching=each.caching.without_storing())
-            if ticket.was_purged(each.caching.session_id)
-            else each
-            for each in prepared.prompts
-        ]
-        return structs.replace(prepared, prompts=prompts)
-
     # Sessions and purges
 
     async def sessions(self, tenant_id: str, after_id: str, limit: int) -> list[SessionReport]:
@@ -209,31 +197,18 @@ class CacheControl:
         extending = self.fleet.session(tenant_id, session_id, "extend", seconds)
         return _found(session_id, await extending)
 
-    async def purge(self, tenant_id: str | None, session_id: str = "") -> int:
-        """Remove what only a session has used, or all that is not pinned, of one tenant or of all.
-
-        Returns the tokens.
-        """
-        fleet = self.fleet
-        self._announce_purge(tenant_id, session_id)
-        if tenant_id is None or not session_id:
-            return await fleet.purge(tenant_id)
-        closed = await fleet.session(tenant_id, session_id, "close")
-        return closed.own_tokens if closed else 0
-
-    def _announce_purge(self, tenant_id: str | None, session_id: str) -> None:
-        """The worker sees to the requests that it has. These are still on their way to it."""
-        for ticket in self._tickets.values():
-            if ticket.generation is None and tenant_id in (None, ticket.caller.tenant_id):
-                ticket.note_purge(session_id)
-        for watcher in self._watchers:
-            watcher.purged(tenant_id, session_id)
+    async def purged_tokens(self, tenant_id: str | None, session_id: str) -> int:
+        """Once this gateway has read a purge: wait for its workers, and count what they removed."""
+        if tenant_id is not None and session_id:
+            self.purges.note_closed(tenant_id, session_id)
+        return await self.fleet.purged_tokens(tenant_id, session_id)
 
     # Following changes
 
     def _follow(self, tenant_ids: Collection[str], new_ids: Collection[str]) -> None:
         changed, moved = self._update_shares(tenant_ids), self._update_isolation(tenant_ids)
         changed |= self.tiers.update(tenant_ids)
+        self.purges.follow(tenant_ids)
         settings, self._settings = self._settings, self.settings().values
         if not changed and not moved and settings == self._settings:
             return
@@ -290,6 +265,10 @@ class CacheControl:
         self.fleet.configure(self.rules, dict(self.tiers.terms), self._directory.log_position)
         for tenant_id, bounds in self._bounds.items():
             bounds.configure(self.fleet.rules_of(tenant_id))
+
+    def _send_purges(self, changes: Changes) -> None:
+        if self._fleet is not None:
+            self._fleet.sync_purges(changes, self._directory.log_position)
 
     def _bounds_of(self, tenant_id: str) -> CacheBounds:
         self.require_worker()

@@ -1,4 +1,4 @@
-"""Finds, lists and cancels requests and purges the cache, on this gateway and on all the others."""
+"""Finds, lists and cancels requests and waits for purges, on this gateway and on all the others."""
 
 import time
 from collections.abc import Mapping
@@ -44,7 +44,7 @@ _LIST = Method[None, list[OpenRequest]]("list", None, list[OpenRequest])
 _FIND = Method[str, OpenRequest]("find", str, OpenRequest)
 _CANCEL = Method[str, bool]("cancel", str, bool)
 _SESSION = Method[tuple[str, str], bool]("session", tuple[str, str], bool)
-_PURGE = Method[tuple[str | None, str], int]("purge", tuple[str | None, str], int)
+_PURGED = Method[tuple[str | None, str], int]("purged", tuple[str | None, str], int)
 
 
 class Everywhere:
@@ -62,7 +62,7 @@ class Everywhere:
         rpc.handle(_FIND, self._own_request)
         rpc.handle(_CANCEL, self._cancel_own)
         rpc.handle(_SESSION, self._has_session)
-        rpc.handle(_PURGE, self._purge_own)
+        rpc.handle(_PURGED, self._follow_purge)
 
     async def record(self, tenant_id: str, request_id: str) -> RequestRecord | None:
         if len(request_id) > _MAX_ID_CHARS:
@@ -94,10 +94,10 @@ class Everywhere:
             if not await self._from_one(_SESSION, (tenant_id, session_id), asker, "session"):
                 raise
 
-    async def purge(self, tenant_id: str | None, session_id: str, asker: str = "") -> int:
-        """Each gateway has its own requests on their way, and its own tokenised text."""
-        tokens = await self._cache.purge(tenant_id, session_id)
-        replies = await self._call(_PURGE, (tenant_id, session_id), asker)
+    async def purged_tokens(self, tenant_id: str | None, session_id: str, asker: str = "") -> int:
+        """Wait until every running gateway has followed a purge, and count what it removed."""
+        tokens = await self._cache.purged_tokens(tenant_id, session_id)
+        replies = await self._call(_PURGED, (tenant_id, session_id), asker)
         if replies.unanswered:
             raise _unanswered(replies.unanswered, "The cache was purged here, but")
         return tokens + sum(replies.answers)
@@ -154,9 +154,10 @@ class Everywhere:
             return await self._cache.session(*request) is not None
         return None
 
-    async def _purge_own(self, request: tuple[str | None, str]) -> int | None:
+    async def _follow_purge(self, request: tuple[str | None, str]) -> int | None:
+        await self._cache.purges.catch_up()
         try:
-            return await self._cache.purge(*request)
+            return await self._cache.purged_tokens(*request)
         except Refusal as refusal:
             if refusal.cause is not Cause.LOADING:
                 raise

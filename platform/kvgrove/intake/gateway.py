@@ -15,7 +15,6 @@ from kvgrove.intake.everywhere import Everywhere
 from kvgrove.intake.explainer import Explainer
 from kvgrove.intake.generation import Generation
 from kvgrove.intake.lanes import Lanes
-from kvgrove.intake.leftovers import forget_deleted_tenants
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.metrics import Metrics
 from kvgrove.intake.preparation import PreparedRequest, prepare
@@ -94,7 +93,7 @@ class Gateway:
         # The explainer is first, since it completes the record that others read.
         self.watchers: list[Watcher] = [self.explainer, self.trace]
         self.cache = CacheControl(
-            store, authenticator.directory, self.tickets, self.watchers, settings
+            store, authenticator.directory, self.watchers, self._forget_tokens, settings
         )
         self.peers = peers or PeerGroup(store.database, store.vault.operator_key("gateway calls"))
         self.gossip = Peers(self.quotas, ledger, store.vault.operator_key("gateway messages"))
@@ -124,7 +123,6 @@ class Gateway:
         """Begin to serve. Until now, all that needs the model is refused as loading."""
         self.cache.attach(fleet)
         self._renderer = renderer
-        fleet.greeters.append(partial(forget_deleted_tenants, self.authenticator.directory, fleet))
         fleet.supervise()
 
     def begin_drain(self) -> None:
@@ -142,7 +140,7 @@ class Gateway:
             generation.settle()
 
     def _forget_tenant(self, tenant_id: str) -> None:
-        """Cancel a deleted tenant's work, and drop its cache and records. What ran is billed."""
+        """Cancel a deleted tenant's work, and drop its records. What ran is billed."""
         for ticket in list(self.tickets.values()):
             if ticket.caller.tenant_id == tenant_id:
                 ticket.abort(Refusal(Cause.CANCELLED, "The tenant was deleted."))
@@ -150,8 +148,6 @@ class Gateway:
         self.metrics.forget(tenant_id)
         for watcher in self.watchers:
             watcher.forget(tenant_id)
-        if self._renderer is not None:
-            self.fleet.forget(tenant_id)
 
     def check_health(self) -> None:
         """Raise the `Refusal` that a new request would get for the server's state."""
@@ -186,7 +182,12 @@ class Gateway:
         upload = Upload(self._uploads, caller.tenant_id, declared_bytes)
         on_abort = partial(self.rejections.count, caller.tenant_id)
         ticket = self.tickets[request_id] = Ticket(
-            request_id, standing, received_at, upload, on_abort
+            request_id,
+            standing,
+            received_at,
+            upload,
+            on_abort,
+            self.cache.purges.current(caller.tenant_id),
         )
         try:
             ticket.shorten_deadline(self.limits.deadline_seconds)
@@ -258,7 +259,7 @@ class Gateway:
         except Refusal:
             reservation.withdraw()
             raise
-        prepared = self.cache.after_purges(ticket, prepared)
+        prepared = self.cache.purges.stamped(prepared, caller.tenant_id, ticket.purge_generation)
         record = RequestRecord(
             id=ticket.id,
             created=int(time.time()),

@@ -10,11 +10,9 @@ from kvgrove.intake.generation import Generation
 from kvgrove.intake.refusal import Cause, Refusal
 from kvgrove.intake.standing import Standing
 from kvgrove.intake.uploads import Upload
+from kvgrove.protocol import NEVER_PURGED, PurgeGeneration
 
 Stage = Literal["reading", "preparing", "queued", "running"]
-
-_EVERY_SESSION = ""
-_REMEMBERED_PURGES = 256
 
 
 class Ticket:
@@ -25,6 +23,7 @@ class Ticket:
         received_at: float,
         upload: Upload,
         on_abort: Callable[[Refusal], None],
+        purge_generation: PurgeGeneration = NEVER_PURGED,
     ) -> None:
         """`received_at` is a `time.monotonic()`."""
         self.id = request_id
@@ -35,7 +34,7 @@ class Ticket:
         self.body_read = False
         self.generation: Generation | None = None
         self.deadline_seconds = float("inf")  # from `received_at`
-        self.purges: set[str] = set()  # the sessions closed since it arrived
+        self.purge_generation = purge_generation  # its tenant's, as of arrival
         self._on_abort = on_abort
         self._failure: Refusal | None = None
         self._closed = False
@@ -58,14 +57,6 @@ class Ticket:
     @property
     def left_seconds(self) -> float:
         return self.received_at + self.deadline_seconds - time.monotonic()
-
-    def note_purge(self, session_id: str) -> None:
-        """Without an id, all of its tenant's cache was purged. Too many count as that too."""
-        is_full = len(self.purges) >= _REMEMBERED_PURGES
-        self.purges.add(_EVERY_SESSION if is_full else session_id)
-
-    def was_purged(self, session_id: str) -> bool:
-        return _EVERY_SESSION in self.purges or session_id in self.purges
 
     def shorten_deadline(self, seconds: float) -> None:
         if self.ended or seconds >= self.deadline_seconds:

@@ -7,7 +7,8 @@ from pathlib import Path
 from random import Random
 from unittest.mock import patch
 
-from kvgrove.protocol import Caching, Configure, Flush, TierTerms
+from kvgrove.cluster.purge_follower import PurgeFollower
+from kvgrove.protocol import Caching, Configure, Flush, SyncPurges, TierTerms
 from kvgrove_radix.rules import Rules
 from tests.engine.driving import Driver
 from tests.tiny import VOCAB_SIZE
@@ -21,18 +22,27 @@ def prompt(seed, length=200):
 
 
 class Tiered(Driver):
-    def __init__(self, model, folder, terms=None, rules=None, later_seconds=0.0, **settings):
+    def __init__(
+        self, model, folder, terms=None, rules=None, later_seconds=0.0, generations=None, **settings
+    ):
         self.model, self.folder, self.later_seconds = model, Path(folder), later_seconds
         self.settings = {"kv_cache_tokens": POOL_TOKENS, "disk_cache_gb": 0.1, **settings}
         with patch("time.time", return_value=time.time() + later_seconds):
             super().__init__(model, disk_cache_folder=str(folder), **self.settings)
         self._skipped_seconds = 0.0
         self.engine._clock = lambda: time.monotonic() + self._skipped_seconds
+        self._purges = PurgeFollower(self.engine)
+        self.sync_purges(generations or {})
         self.configure(terms or {}, rules or Rules())
 
     def configure(self, terms, rules=None):
         self.terms, self.rules = terms, rules or self.rules
         self.ask(Configure(0, self.rules, terms))
+
+    def sync_purges(self, generations):
+        self.generations = generations
+        self._purges.sync(SyncPurges(0, generations, is_complete=True))
+        self.engine.answer(Flush(0, 120))
 
     def ask(self, query):
         answer = self.engine.answer(query)
@@ -43,13 +53,13 @@ class Tiered(Driver):
         self._skipped_seconds += seconds
         self.ask(Flush(0, 120))
 
-    def restarted(self, terms=None, later_seconds=0.0, model=None, **settings):
+    def restarted(self, terms=None, later_seconds=0.0, model=None, generations=None, **settings):
         """A new engine on a copy of the folder as it is now."""
         copy = Path(tempfile.mkdtemp(dir=self.folder.parent), "copy")
         shutil.copytree(self.folder, copy)
         later_seconds += self.later_seconds + self._skipped_seconds
         terms = self.terms if terms is None else terms
-        settings = self.settings | settings
+        settings = self.settings | settings | {"generations": generations or self.generations}
         return Tiered(model or self.model, copy, terms, self.rules, later_seconds, **settings)
 
     def flood(self):

@@ -20,6 +20,8 @@ from kvgrove.protocol import (
     PagesQuery,
     PromptLease,
     Purge,
+    PurgeGeneration,
+    RetainWarmups,
     SessionQuery,
     TierTerms,
     session_mark,
@@ -140,7 +142,7 @@ def test_a_start_erases_what_its_keys_weights_and_kv_type_do_not_open(start, tmp
     changes = [
         {"terms": {}},
         {"terms": {"b": PERSISTS["a"]}},
-        {"terms": {"a": structs.replace(PERSISTS["a"], generation="purged meanwhile")}},
+        {"generations": {"a": PurgeGeneration(id="purged meanwhile")}},
         {"model": make_model(tmp_path / "other", seed=1)},
         {"kv_cache_dtype": "fp8"},
         {"dtype": "bfloat16"},
@@ -258,13 +260,13 @@ def test_a_flood_of_paths_to_persist_drops_only_its_own(start, monkeypatch):
 @pytest.fixture
 def stuck_read(start, monkeypatch):
     """An engine, a sequence that waits for the disk, and the event that lets the disk answer."""
-    engine, stuck, read = start(), threading.Event(), Folder.read_data
+    engine, stuck, read = start(kv_cache_tokens=320), threading.Event(), Folder.read_data
     engine.one(A)
-    engine.flood()
+    engine.one(prompt(999, 319), tenant="flood", max_tokens=1, store=False)
     monkeypatch.setattr(Folder, "read_data", lambda *args: stuck.wait(120) and read(*args))
     sequence_id = engine.submit(A, max_tokens=4)
     engine.step()
-    assert engine.engine.stats(0).waiting_sequences == 1
+    assert engine.engine.stats(0).held_tokens == 208
     yield engine, sequence_id, stuck
     stuck.set()
 
@@ -315,11 +317,84 @@ def test_choices_of_one_prompt_share_one_load(start):
     assert len(reads) == 1
 
 
+@pytest.mark.parametrize("policy", ["fair", "fcfs"])
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_six_tenants_that_restore_at_once_each_load_their_entries_once_and_use_them(
+    start, cold, monkeypatch, policy, overlaps
+):
+    monkeypatch.setattr(saving, "MOST_ENTRY_PAGES", 3)
+    prompts = {name: prompt(seed) for seed, name in enumerate("abcdef")}
+    engine = start({name: TierTerms(key=name.encode() * 32) for name in prompts})
+    for name, tokens in prompts.items():
+        engine.one(tokens, name)
+    engine = engine.restarted(
+        kv_cache_tokens=480, scheduling_policy=policy, async_scheduling=overlaps
+    )
+    reads, read = [], Folder.read_data
+    monkeypatch.setattr(Folder, "read_data", lambda *args: reads.append(args[1]) or read(*args))
+    asked = {engine.submit(each, name, max_tokens=4): each for name, each in prompts.items()}
+    engine.drain()
+    for sequence_id, tokens in asked.items():
+        reply = engine.replies[sequence_id]
+        assert (reply.finish.cached_tokens, reply.token_ids) == (192, cold(tokens))
+    assert len(reads) == len(set(reads)) == 6 * 4
+    assert engine.tier().restored_tokens == 6 * 192
+    assert all(engine.engine.stats(0).tenants[name].hit_tokens == 192 for name in prompts)
+    check_cache(engine.engine.cache, [])
+
+
+def test_a_flood_of_restores_gets_only_its_weighted_share_of_the_reads(start, monkeypatch):
+    monkeypatch.setattr(saving, "MOST_ENTRY_PAGES", 1)
+    monkeypatch.setattr(restoring, "READ_AHEAD_BYTES", 1)
+    engine = start(PERSISTS, Rules(shares={"a": Share(weight=3)}), kv_cache_tokens=2048)
+    asked = [*((prompt(seed), "b") for seed in range(10, 16)), (A, "a")]
+    for tokens, tenant in asked:
+        engine.one(tokens, tenant)
+    engine, readers, read = engine.restarted(), [], Folder.read_data
+    monkeypatch.setattr(
+        Folder, "read_data", lambda *args: readers.append(args[1].tenant_id) or read(*args)
+    )
+    for tokens, tenant in asked:
+        engine.submit(tokens, tenant, max_tokens=1)
+    engine.drain()
+    assert readers[:17].count("a") == 12
+
+
+@pytest.mark.parametrize("tokens", [192, 193, 200])
+@pytest.mark.parametrize("in_pool", [0, 40])
+def test_a_restore_continues_a_partly_matched_page_and_leaves_the_last_token(
+    start, cold, tokens, in_pool
+):
+    engine = start(PERSISTS)
+    engine.one(A)
+    engine = engine.restarted()
+    if in_pool:
+        engine.one(A[:in_pool], max_tokens=1)
+    reply = engine.one(A[:tokens])
+    assert (reply.finish.cached_tokens, reply.token_ids) == (min(tokens - 1, 192), cold(A[:tokens]))
+    assert reply.finish.forward_tokens == reply.finish.computed_tokens + 3
+    check_cache(engine.engine.cache, [])
+
+
+def test_a_restore_yields_its_pages_to_a_tenant_that_is_owed_them_and_resumes(stuck_read, cold):
+    engine, sequence_id, stuck = stuck_read
+    engine.rules = Rules(shares={"b": Share(weight=100)})
+    engine.engine.answer(Configure(0, engine.rules))
+    heavy = engine.replies[engine.submit(B, "b")]
+    for _ in range(20):
+        engine.step()
+    assert heavy.finish is not None
+    stuck.set()
+    engine.drain()
+    reply = engine.replies[sequence_id]
+    assert (reply.finish.cached_tokens, reply.token_ids) == (192, cold(A))
+
+
 def test_a_prefix_is_computed_while_loading_measures_slower(start):
     engine = start()
     engine.one(A)
     tiers = engine.engine.tiers
-    tiers.restorer._compute_seconds = lambda start, tokens: tokens * 0.001
+    engine.engine._scheduler.pacer.chunk_seconds = lambda start, tokens: tokens * 0.001
     for seconds_a_token, cached_tokens in [(0.002, 0), (0.0, 192)]:
         engine.flood()
         tiers.restorer.loading[tiers.disk].add(10**9, seconds_a_token * 10**9)
@@ -348,6 +423,35 @@ def test_an_entry_continues_a_published_prefix_that_is_itself_never_stored(start
     assert reply.token_ids == cold(A)
 
 
+@pytest.mark.parametrize("where", ["host", "disk", "disk after a restart"])
+def test_entries_that_continue_a_published_prefix_go_with_it_and_no_others(start, where):
+    engine = start(PERSISTS, **(HOST_ONLY if where == "host" else {}))
+    for tokens in (A, B):
+        engine.one(tokens[:40], OPERATOR.tenant_id, 0)
+        engine.one(tokens[:150])
+    engine.one(prompt(3, 150))
+    engine.one(prompt(4, 180), "flood", store=False)
+    engine.flood()
+    if where.endswith("restart"):
+        engine = engine.restarted()
+    name = where.split()[0]
+    assert engine.tier(name).cached_tokens == 112 + 112 + 144
+    engine.ask(RetainWarmups(0, {"kept": B[:40]}))
+    assert engine.tier(name).cached_tokens == 112 + 144
+    assert len(engine.files()) == (2 if name == "disk" else 0)
+    engine.one(B[:40], OPERATOR.tenant_id, 0)
+    assert (engine.cached(B[:150]), engine.cached(A[:150])) == (144, 0)
+
+
+def test_what_is_cached_after_a_purge_is_persisted_under_the_new_generation(start):
+    engine = start(PERSISTS, generations={"a": PurgeGeneration()})
+    engine.one(A)
+    engine.sync_purges({"a": PurgeGeneration(id="/next")})
+    engine.one(B)
+    later = engine.restarted()
+    assert (len(later.files()), later.cached(A), later.cached(B)) == (1, 0, 192)
+
+
 @EACH_TIER
 @pytest.mark.parametrize("purge", [Purge(0, "a"), Purge(0, "a", True), Purge(0, None)], ids=str)
 def test_a_purge_reaches_each_tier(start, tier, purge):
@@ -363,15 +467,15 @@ def test_a_purge_reaches_each_tier(start, tier, purge):
 
 
 def test_closing_a_session_erases_what_only_it_used_even_after_a_restart(start):
-    engine = start(PERSISTS)
+    engine = start(PERSISTS, generations={"a": PurgeGeneration()})
     engine.one(A, session_id="one")
     engine.one(A[:100] + B[:100], session_id="two")
-    mark = session_mark(PERSISTS["a"].key, "one")
-    closed = {"a": structs.replace(PERSISTS["a"], closes=1, closed_sessions=(mark,))}
-    offline, revived = engine.restarted(closed), engine.restarted()
+    marks = (session_mark(b"key", "one"),)
+    closed = {"a": PurgeGeneration(closes=1, closed_sessions=marks, mark_key=b"key")}
+    offline, revived = engine.restarted(generations=closed), engine.restarted()
     engine.flood()
     for each in (engine, revived):
-        assert each.ask(SessionQuery(0, "a", "one", "close")).sessions
+        each.sync_purges(closed)
     for each in (engine, revived, offline):
         assert each.cached(A, store=False) == 96
         assert each.cached(A[:100] + B[:100], store=False) == 192
@@ -379,7 +483,7 @@ def test_closing_a_session_erases_what_only_it_used_even_after_a_restart(start):
     offline.one(A, session_id="one")  # the id is free again
     assert offline.restarted().cached(A) == 192
     forgotten = {"a": structs.replace(closed["a"], closes=5)}
-    assert offline.restarted(forgotten).cached(A) == 96
+    assert offline.restarted(generations=forgotten).cached(A) == 96
 
 
 @EACH_TIER

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.metadata import version
@@ -64,6 +65,16 @@ class RayLauncher:
 
     def release(self, name: str) -> None:
         self._thread.submit(self._deployment.remove, name)
+
+    async def unused(self, known: Collection[str]) -> list[str]:
+        def find() -> list[str]:
+            others = [name for name in self._deployment.replicas() if name not in known]
+            return [name for name, count in self._deployment.gateways(others).items() if not count]
+
+        try:
+            return await asyncio.wrap_future(self._thread.submit(find))
+        except RayError:
+            return []
 
     def obstacle(self, info: ModelInfo, dedicated: int, added: int) -> str:
         asking = self._thread.submit(self._deployment.free, info.host_bytes)

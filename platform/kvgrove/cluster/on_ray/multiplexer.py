@@ -21,6 +21,7 @@ from kvgrove.protocol import (
     Ready,
     Report,
     Submit,
+    SyncPurges,
     Vacate,
 )
 
@@ -40,7 +41,7 @@ class Guest:
     sequences: dict[int, int] = field(default_factory=dict)  # the worker's ids, by its own
     held: dict[int, Submit] = field(default_factory=dict)  # while the worker is vacated
     vacates: bool = False
-    rules_version: int = 0
+    versions: dict[type, int] = field(default_factory=dict)  # its last, by kind of command
     follows_pages: bool = False
 
     def read(self) -> list[bytes]:
@@ -141,10 +142,11 @@ class Multiplexer:
                 guest.vacates = True
                 self._vacating.append((guest, own_id))
                 return None
-            case Configure(own_id):
+            case Configure(own_id) | SyncPurges(own_id):
                 # Only those that are here count: a database from a backup has older versions.
-                guest.rules_version = command.version
-                if any(each.rules_version > command.version for each in self.guests):
+                kind = type(command)
+                guest.versions[kind] = command.version
+                if any(each.versions.get(kind, 0) > command.version for each in self.guests):
                     self._post(guest, [Answer(own_id)])
                     return None
                 self.is_configured = True

@@ -16,7 +16,7 @@ from kvgrove.engine.tiers.entries import Entry, Standing
 from kvgrove.engine.tiers.files import Folder
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove.errors import StartError
-from kvgrove.protocol import TierTerms, session_mark
+from kvgrove.protocol import NEVER_PURGED, PurgeGeneration, TierTerms
 from kvgrove_radix.accounts import Accounts
 
 # Once this much KV waits in memory for the writer, tenants are held to their shares of it.
@@ -34,6 +34,7 @@ class DiskTier(Tier):
         super().__init__(capacity_bytes, stored_bytes, accounts, files.FRAME_BYTES)
         self._path, self._origin, self._kv_bytes = path, origin, page_bytes
         _lock(path)
+        self.generations: Mapping[str, PurgeGeneration] = {}  # by tenant id
         self._folders: dict[str, Folder] = {}
         self._is_open = False
         self._writer = ThreadPoolExecutor(1, "disk-writer")
@@ -67,7 +68,7 @@ class DiskTier(Tier):
 
     def renew(self, entry: Entry, standing: Standing) -> None:
         super().renew(entry, standing)
-        entry.closes = self._terms_of(entry.tenant_id).closes
+        entry.closes = self._generation_of(entry.tenant_id).closes
         if self.persists(entry.tenant_id) and entry not in self._stale:
             self._stale.add(entry)
             self._writer.submit(self._write_standing, self._folders[entry.tenant_id], entry)
@@ -80,22 +81,19 @@ class DiskTier(Tier):
     def configure(self, terms: Mapping[str, TierTerms], now: float) -> None:
         before, self.terms = self.terms, terms
         for tenant_id in list(self._folders):
-            old, new = before.get(tenant_id, _NO_TERMS), self._terms_of(tenant_id)
-            if (old.key, old.generation) != (new.key, new.generation):
+            if before.get(tenant_id, _NO_TERMS).key != self._terms_of(tenant_id).key:
                 self.erase(tenant_id)
-            elif old.closes != new.closes:
-                closed = [each for each in self.entries(tenant_id) if _was_closed(each, new)]
-                self.remove(closed, "purged")
         if not self._is_open:
             self._is_open = True
             self._open()
         super().configure(terms, now)
 
-    def erase(self, tenant_id: str) -> None:
-        """Remove a tenant's folder. If its key was made up here, that is gone at once."""
-        self.remove(self.entries(tenant_id), "purged")
-        if folder := self._folders.pop(tenant_id, None):
-            self._writer.submit(shutil.rmtree, folder.path, ignore_errors=True)
+    def erase(self, tenant_id: str | None) -> None:
+        """Remove a tenant's folder, or all. A key that was made up here is gone at once."""
+        super().erase(tenant_id)
+        for each in list(self._folders) if tenant_id is None else [tenant_id]:
+            if folder := self._folders.pop(each, None):
+                self._writer.submit(shutil.rmtree, folder.path, ignore_errors=True)
 
     def erase_other_replicas(self, names: Collection[str]) -> None:
         """Remove the folders beside this one of the replicas that are no longer among `names`."""
@@ -126,7 +124,7 @@ class DiskTier(Tier):
     def _keep(self, entry: Entry) -> None:
         folder, data = self._folder_of(entry.tenant_id), entry.data
         assert data is not None
-        entry.name, entry.closes = files.new_name(), self._terms_of(entry.tenant_id).closes
+        entry.name, entry.closes = files.new_name(), self._generation_of(entry.tenant_id).closes
         self._add_to_backlog(entry.tenant_id, self._bytes_of(entry))
         self._writes.append((entry, self._writer.submit(_write, folder, entry, data)))
 
@@ -148,10 +146,13 @@ class DiskTier(Tier):
     def _terms_of(self, tenant_id: str) -> TierTerms:
         return self.terms.get(tenant_id, _NO_TERMS)
 
+    def _generation_of(self, tenant_id: str) -> PurgeGeneration:
+        return self.generations.get(tenant_id, NEVER_PURGED)
+
     def _folder_of(self, tenant_id: str) -> Folder:
         if tenant_id not in self._folders:
-            terms = self._terms_of(tenant_id)
-            key, origin = terms.key or os.urandom(32), f"{terms.generation} {self._origin}"
+            key = self._terms_of(tenant_id).key or os.urandom(32)
+            origin = f"{self._generation_of(tenant_id).id} {self._origin}"
             self._folders[tenant_id] = Folder(self._path, tenant_id, key, origin)
         return self._folders[tenant_id]
 
@@ -161,11 +162,11 @@ class DiskTier(Tier):
         for tenant_id in filter(self.persists, self.terms):
             if (folder := self._folder_of(tenant_id)).path in unknown:
                 unknown.remove(folder.path)
-                self._open_folder(folder, self.terms[tenant_id])
+                self._open_folder(folder, self._generation_of(tenant_id))
         for path in unknown:
             self._writer.submit(shutil.rmtree, path, ignore_errors=True)
 
-    def _open_folder(self, folder: Folder, terms: TierTerms) -> None:
+    def _open_folder(self, folder: Folder, generation: PurgeGeneration) -> None:
         entries = []
         for path in folder.path.glob(files.NAME_PATTERN):
             if entry := folder.read_entry(path.name, self._kv_bytes):
@@ -177,10 +178,8 @@ class DiskTier(Tier):
         # Of two that hold a page, the shorter was written for the prefix that others share.
         for entry in sorted(entries, key=lambda each: -len(each.digests)):
             self._list(entry)
-        # Past the closes that are remembered, any session may have been among them.
-        known_from = terms.closes - len(terms.closed_sessions)
-        doubtful = [e for e in entries if e.standing.session_id and e.closes < known_from]
-        self.remove([*doubtful, *(e for e in entries if _was_closed(e, terms))], "purged")
+        closed = [e for e in entries if generation.closed_since(e.closes, e.standing.session_id)]
+        self.remove(closed, "purged")
 
 
 def _write(folder: Folder, entry: Entry, data: Future[memoryview]) -> None:
@@ -197,13 +196,6 @@ def _erase_all_but(parent: Path, names: Collection[str]) -> None:
             with suppress(OSError):
                 lock.unlink()
                 lock.parent.rmdir()
-
-
-def _was_closed(entry: Entry, terms: TierTerms) -> bool:
-    session_id, closes_since = entry.standing.session_id, terms.closes - entry.closes
-    if not session_id or closes_since <= 0:
-        return False
-    return session_mark(terms.key, session_id) in terms.closed_sessions[-closes_since:]
 
 
 def _lock(path: Path) -> None:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import NamedTuple
 
-from kvgrove_radix.node import Namespace
+from kvgrove_radix.node import OPERATOR, Namespace
 from kvgrove_radix.tokens import TOKEN_BYTES, Tokens
 
 # The tree's hashes only explain and rank. These decide which KV a request gets, so they are long.
 DIGEST_BYTES = 20
+PUBLISHED_DIGEST_BYTES = 8  # these only decide what is erased
 
 
 class Standing(NamedTuple):
@@ -31,9 +32,15 @@ class Entry:
     standing: Standing
     hashes: list[int] = field(default_factory=list)  # the tree's, for miss reasons and the router
     closes: int = 0  # how many sessions its tenant had closed when it was last used
+    published: bytes = b""  # the digest of the published prefix that it continues, if any
     data: Future[memoryview] | None = None  # while its KV is in memory
     name: str = ""  # of its file
     is_listed: bool = False
+
+
+def published_digests(tokens: Tokens, page_tokens: int) -> list[bytes]:
+    """For each whole page of a published prompt, how entries that continue it there name it."""
+    return [each[:PUBLISHED_DIGEST_BYTES] for each in page_digests(OPERATOR, tokens, page_tokens)]
 
 
 def page_digests(namespace: Namespace, tokens: Tokens, page_tokens: int) -> list[bytes]:

@@ -13,15 +13,16 @@ import struct
 from hashlib import blake2b
 from pathlib import Path
 
-from kvgrove.engine.tiers.entries import DIGEST_BYTES, Entry, Standing
+from kvgrove.engine.tiers.entries import DIGEST_BYTES, PUBLISHED_DIGEST_BYTES, Entry, Standing
 
 VERSION = 1
 NAME_PATTERN = "[0-9a-f]" * 32  # of folders and of files
 
 _MAGIC = b"kvgrove"
 _PREAMBLE = struct.Struct("<7sBI")
-# The first page, `kept_until`, `closes` and the session's id. A fixed size lets it be rewritten.
-_STANDING = struct.Struct("<IdQH1024s")
+# The first page, `kept_until`, `closes`, the session's id and `published`, which is zeros if there
+# is none. A fixed size lets it be rewritten.
+_STANDING = struct.Struct(f"<IdQH1016s{PUBLISHED_DIGEST_BYTES}s")
 _PAGE = struct.Struct(f"<{DIGEST_BYTES}sQ")
 PAGE_HEADER_BYTES = _PAGE.size
 _NONCE_BYTES, _TAG_BYTES, _BLOCK_BYTES = 12, 16, 16
@@ -67,10 +68,14 @@ class Folder:
             return None
         if (header := _unseal(self._file_key(name), preamble, memoryview(sealed))) is None:
             return None
-        first_page, kept_until, closes, id_bytes, session_id = _STANDING.unpack_from(header)
+        fields = _STANDING.unpack_from(header)
+        first_page, kept_until, closes, id_bytes, session_id, published = fields
+        published = published if any(published) else b""
         digests, hashes = map(list, zip(*_PAGE.iter_unpack(header[_STANDING.size :]), strict=True))
         standing = Standing(kept_until, session_id[:id_bytes].decode())
-        return Entry(self._tenant_id, first_page, digests, standing, hashes, closes, name=name)
+        return Entry(
+            self._tenant_id, first_page, digests, standing, hashes, closes, published, name=name
+        )
 
     def read_data(self, entry: Entry, page_bytes: int) -> memoryview | None:
         """None unless it is exactly what was written for these prefixes."""
@@ -86,7 +91,9 @@ class Folder:
         preamble = _PREAMBLE.pack(_MAGIC, VERSION, len(entry.digests))
         kept_until, session_id = entry.standing
         text = session_id.encode()
-        standing = _STANDING.pack(entry.first_page, kept_until, entry.closes, len(text), text)
+        standing = _STANDING.pack(
+            entry.first_page, kept_until, entry.closes, len(text), text, entry.published
+        )
         header = memoryview(standing + b"".join(map(_PAGE.pack, entry.digests, entry.hashes)))
         return b"".join([preamble, *_seal(self._file_key(entry.name), preamble, header)])
 

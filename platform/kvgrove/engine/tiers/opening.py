@@ -3,20 +3,20 @@
 import time
 from pathlib import Path
 
-from kvgrove.engine.scheduler import Scheduler
 from kvgrove.engine.tiers.disk import DiskTier
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove.engine.tiers.tiers import NoTiers, Pages, Tiers
 from kvgrove.protocol import EngineSettings, ModelInfo
+from kvgrove_radix.cache import PrefixCache
 
 GIB = 2**30
 
 
 def open_tiers(
-    settings: EngineSettings, info: ModelInfo, scheduler: Scheduler, pages: Pages
+    settings: EngineSettings, info: ModelInfo, cache: PrefixCache, pages: Pages
 ) -> NoTiers:
     """Raises StartError if the folder cannot be used."""
-    cache, host, disk = scheduler.cache, None, None
+    host = disk = None
     if host_bytes := int(settings.host_cache_gb * GIB):
         host = Tier(host_bytes, pages.page_bytes, cache.accounts)
     if disk_bytes := int(settings.disk_cache_gb * GIB):
@@ -26,4 +26,4 @@ def open_tiers(
     if host is None and disk is None:
         return NoTiers()
     wall_offset_seconds = time.time() - time.monotonic()
-    return Tiers(cache, pages, host, disk, scheduler.pacer.chunk_seconds, wall_offset_seconds)
+    return Tiers(cache, pages, host, disk, wall_offset_seconds)

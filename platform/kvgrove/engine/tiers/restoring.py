@@ -1,30 +1,32 @@
-"""The way up: a sequence leaves the queue while its prefix is loaded, if that beats computing it.
+"""The way up: a sequence's prefix is loaded from the tiers, if that beats computing it.
 
-A restore holds no page between steps. Each entry goes into the tree as it arrives, as any idle
-pages would, so caps, reserves and the scheduler's sums know nothing of it.
+The sequence has been admitted, so it holds a slot and pages for its whole prompt under the rules
+that share those among tenants. It gets no tokens in a step while its pages are filled, and nothing
+can evict them before it runs.
 """
 
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.tiers.entries import Entry, page_digests
+from kvgrove.engine.tiers.fair_queue import FairQueue
 from kvgrove.engine.tiers.rates import Rate
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.claims import Handle
 
 Import = Callable[[list[int], memoryview], None]
 # The time to compute, from a position, so many tokens. 0 if unknown.
 Forecast = Callable[[int, int], float]
 
-_READ_AHEAD_BYTES = 2**25  # of one restore
-_MOST_RESTORES = 8  # that read at once
+# Of all restores together: what is being read, or waits to be copied into the pool.
+READ_AHEAD_BYTES = 2**27
 _READERS = 2
-_MOST_ATTEMPTS = 3  # that one sequence owns, whose pages may be evicted again before it runs
 # A restore ends, with what it has, when no entry has come for this long.
 PATIENCE_SECONDS = 10.0
 # A few small reads say more about the threads' luck than about the disk.
@@ -37,14 +39,22 @@ class _Piece(NamedTuple):
     stop_page: int  # of the prefix; the entry may go on with other tokens
 
 
+class _Read(NamedTuple):
+    piece: _Piece
+    result: Future[tuple[memoryview | None, float]]  # the KV, and the seconds that it took
+
+
 @dataclass(slots=True, eq=False)
 class _Restore:
-    """The first sequence owns it. The others want its entries too, or the room that it takes."""
+    sequence: Sequence
+    handle: Handle
+    unread: deque[_Piece]
+    reads: deque[_Read] = field(default_factory=deque)
 
-    sequences: list[Sequence]
-    pieces: deque[_Piece]
-    moved_at: float
-    reads: deque[Future[tuple[memoryview | None, float]]] = field(default_factory=deque)
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether its sequence has ended or been preempted."""
+        return self.sequence.handle is not self.handle
 
 
 class Restorer:
@@ -54,7 +64,6 @@ class Restorer:
         tiers: list[Tier],
         fill: Import,
         page_bytes: int,
-        compute_seconds: Forecast,
     ) -> None:
         """`tiers` has the fastest first."""
         self._cache = cache
@@ -62,94 +71,83 @@ class Restorer:
         self._fill = fill
         self._page_bytes = page_bytes
         self._readers = ThreadPoolExecutor(_READERS, "tier-reader")
-        self._restores: list[_Restore] = []
-        self._attempts: Counter[int] = Counter()  # by sequence id
-        self._compute_seconds = compute_seconds
+        self._fair_queue = FairQueue(cache.accounts)
+        self._restores: list[_Restore] = []  # oldest first
+        self._progress_at = 0.0  # when an entry last came, or none was being read
         trusted_tokens = _TRUSTED_BYTES * cache.page_tokens / page_bytes
         self.loading = {tier: Rate(trusted_tokens) for tier in tiers}
         self.restored_pages: Counter[str] = Counter()  # by tenant
 
     @property
-    def waiting_sequences(self) -> int:
-        return sum(len(restore.sequences) for restore in self._restores)
+    def is_busy(self) -> bool:
+        return bool(self._restores)
 
-    def could_take(self, sequence: Sequence) -> bool:
-        return self._has_any(sequence) and bool(self._pieces(sequence))
+    def could_restore(self, sequence: Sequence) -> bool:
+        return self._has_entries(sequence) and bool(self._pieces_beyond_pool(sequence))
 
-    def takes(self, sequence: Sequence, now: float) -> bool:
-        """For one that is about to be admitted. If so, `work` gives it back."""
-        if (
-            not self._has_any(sequence)
-            or self._attempts[sequence.id] >= _MOST_ATTEMPTS
-            # Pages that came now would only be evicted again while it waits for room.
-            or self._cache.shortage(sequence.claim, sequence.tokens)
-            or not (pieces := self._pieces(sequence))
-            or not self._is_worth_it(sequence, pieces)
-        ):
-            return False
-        # Or the pages that make way for these would push them out of their tier first.
-        for tier, entry, stop_page in pieces:
+    def protect(self, sequence: Sequence, now: float) -> None:
+        """Renew the entries that a sequence is about to load.
+
+        The pages that are evicted to admit it would otherwise push those out of their tier first.
+        """
+        if not self._has_entries(sequence) or self._cache.shortage(sequence.claim, sequence.tokens):
+            return
+        for tier, entry, stop_page in self._pieces_beyond_pool(sequence):
             if stop_page == entry.first_page + len(entry.digests):
                 tier.renew(entry, entry.standing.joined(entry.standing._replace(kept_until=now)))
-        if ahead := self._to_wait_for(sequence, pieces[0].entry):
-            ahead.sequences.append(sequence)
-        else:
-            self._attempts[sequence.id] += 1
-            self._restores.append(_Restore([sequence], pieces, self._cache.pool.clock.seconds))
+
+    def begin(self, sequence: Sequence, compute_seconds: Forecast) -> bool:
+        """Called on admission. Returns true if the sequence must wait for a restore."""
+        if not self._has_entries(sequence):
+            return False
+        handle = sequence.handle
+        assert handle is not None
+        pieces = self._pieces(sequence, handle.matched_tokens)
+        if not pieces:
+            return False
+        gained_tokens = pieces[-1].stop_page * self._cache.page_tokens - handle.matched_tokens
+        if not self._is_faster(pieces, compute_seconds(handle.matched_tokens, gained_tokens)):
+            return False
+        sequence.restoring = True
+        _set_restored(sequence, handle.tree_tokens)  # a page that matched in part is read whole
+        self._restores.append(_Restore(sequence, handle, pieces))
         return True
 
-    def forget(self, sequence: Sequence) -> None:
-        del self._attempts[sequence.id]
+    def work(self) -> None:
+        """Copy what has been read into the pool, let finished sequences run, and read on."""
+        if not self._restores:
+            return
+        now = self._cache.pool.clock.seconds
+        if not any(each.reads and not each.is_abandoned for each in self._restores):
+            self._progress_at = now
         for restore in self._restores:
-            if sequence in restore.sequences:
-                if sequence is restore.sequences[0]:
-                    restore.pieces.clear()
-                restore.sequences.remove(sequence)
-        self._restores = [restore for restore in self._restores if restore.sequences]
-
-    def work(self) -> list[Sequence]:
-        """Import what has been read, and return the sequences that wait no longer."""
-        now, done = self._cache.pool.clock.seconds, []
-        for place, restore in enumerate(list(self._restores)):
-            while restore.pieces and restore.reads and restore.reads[0].done():
-                restore.moved_at = now
-                if not self._import(restore):
-                    restore.pieces.clear()
-            if place < _MOST_RESTORES:
-                if not restore.reads:  # the time so far was not the disk's
-                    restore.moved_at = now
-                self._read_ahead(restore)
-            if not restore.pieces or now - restore.moved_at > PATIENCE_SECONDS:
-                for read in restore.reads:
-                    read.cancel()
-                if restore.pieces:
-                    self._attempts.update({each.id: _MOST_ATTEMPTS for each in restore.sequences})
-                self._restores.remove(restore)
-                done += restore.sequences
-        return done
+            while not restore.is_abandoned and restore.reads and restore.reads[0].result.done():
+                self._progress_at = now
+                if not self._import(restore, restore.reads.popleft()):
+                    _drop_pieces(restore)
+        is_stuck = now - self._progress_at > PATIENCE_SECONDS
+        for restore in self._restores:
+            if is_stuck or restore.is_abandoned:
+                _drop_pieces(restore)
+        self._read_ahead()
+        for restore in [each for each in self._restores if not (each.reads or each.unread)]:
+            self._finish(restore)
 
     def wait(self, seconds: float) -> None:
-        wait([each.reads[0] for each in self._restores if each.reads], seconds, FIRST_COMPLETED)
+        """Until an entry has been read, or for this long."""
+        results = [each.reads[0].result for each in self._restores if each.reads]
+        wait(results, seconds, FIRST_COMPLETED)
 
-    def _has_any(self, sequence: Sequence) -> bool:
+    def _has_entries(self, sequence: Sequence) -> bool:
         tenant_id, is_on = sequence.namespace.tenant_id, self._cache.shares_prefixes
         return is_on and any(tenant_id in tier.shelves for tier in self._tiers)
 
-    def _to_wait_for(self, sequence: Sequence, entry: Entry) -> _Restore | None:
-        """One of its tenant's that loads the entry, or whose pages this one's would evict."""
-        account = sequence.claim.account
-        own = [each for each in self._restores if each.sequences[0].claim.account is account]
-        for restore in own:
-            if any(piece.entry is entry for piece in restore.pieces):
-                return restore
-        awaited_tokens = sum(len(each.sequences[0].tokens) for each in own)
-        if own and self._cache.shortage(sequence.claim, sequence.tokens, awaited_tokens):
-            return own[-1]
-        return None
+    def _pieces_beyond_pool(self, sequence: Sequence) -> deque[_Piece]:
+        return self._pieces(sequence, self._cache.reusable_tokens(sequence.claim, sequence.tokens))
 
-    def _pieces(self, sequence: Sequence) -> deque[_Piece]:
+    def _pieces(self, sequence: Sequence, cached_tokens: int) -> deque[_Piece]:
+        """The entries that continue its first `cached_tokens`, in order."""
         namespace, tokens, size = sequence.namespace, sequence.tokens, self._cache.page_tokens
-        cached_tokens = self._cache.lookup(namespace, tokens)
         pieces: deque[_Piece] = deque()
         if cached_tokens >= min(len(tokens) // size * size, len(tokens) - 1):
             return pieces
@@ -163,53 +161,89 @@ class Restorer:
             pieces.append(piece)
         return pieces
 
-    def _is_worth_it(self, sequence: Sequence, pieces: deque[_Piece]) -> bool:
+    def _is_faster(self, pieces: deque[_Piece], computing_seconds: float) -> bool:
         """An entry is read whole, however little of it is wanted. What is unmeasured is tried."""
         size = self._cache.page_tokens
-        start = self._cache.lookup(sequence.namespace, sequence.tokens)
-        computing = self._compute_seconds(start, pieces[-1].stop_page * size - start)
         loading = [self.loading[tier].seconds(len(each.digests) * size) for tier, each, _ in pieces]
-        if not computing or sum(loading) < computing:
+        if not computing_seconds or sum(loading) < computing_seconds:
             return True
         for tier in {piece.tier for piece in pieces}:
             self.loading[tier].age()
         return False
 
-    def _read_ahead(self, restore: _Restore) -> None:
+    def _read_ahead(self) -> None:
+        """Tenants share the reads by weight. Of one tenant's restores, the oldest goes first."""
+        queues: defaultdict[str, deque[_Restore]] = defaultdict(deque)
         pages = 0
-        for index, (tier, entry, _) in enumerate(list(restore.pieces)):
-            if pages * self._page_bytes >= _READ_AHEAD_BYTES:
-                break
-            pages += len(entry.digests)
-            if index < len(restore.reads):
-                continue
-            if not entry.is_listed:
-                while len(restore.pieces) > index:
-                    restore.pieces.pop()
-                break
-            restore.reads.append(self._readers.submit(_timed, tier.reader(entry)))
+        for restore in self._restores:
+            pages += sum(len(read.piece.entry.digests) for read in restore.reads)
+            if restore.unread:
+                queues[restore.sequence.namespace.tenant_id].append(restore)
+        while queues and pages * self._page_bytes < READ_AHEAD_BYTES:
+            tenant_id = self._fair_queue.pick(queues)
+            restore = queues[tenant_id][0]
+            tier, entry, _ = piece = restore.unread.popleft()
+            if entry.is_listed:
+                restore.reads.append(_Read(piece, self._readers.submit(_timed, tier.reader(entry))))
+                self._fair_queue.charge(tenant_id, len(entry.digests))
+                pages += len(entry.digests)
+            else:
+                restore.unread.clear()
+            if not restore.unread:
+                queues[tenant_id].popleft()
+            if not queues[tenant_id]:
+                del queues[tenant_id]
 
-    def _import(self, restore: _Restore) -> bool:
-        tier, entry, stop_page = restore.pieces.popleft()
-        data, seconds = restore.reads.popleft().result()
+    def _import(self, restore: _Restore, read: _Read) -> bool:
+        """Returns false if the entry is damaged, or has been removed since it was found."""
+        (tier, entry, stop_page), (data, seconds) = read.piece, read.result.result()
         if data is None:
             tier.remove([entry], "damaged")
         if data is None or not entry.is_listed:
             return False
-        sequence, size = restore.sequences[0], self._cache.page_tokens
-
-        def fill(first_page: int, pages: list[int]) -> None:
-            start = (first_page - entry.first_page) * self._page_bytes
-            self._fill(pages, data[start : start + len(pages) * self._page_bytes])
-            tier.counted_pages["restored"] += len(pages)
-            self.restored_pages[entry.tenant_id] += len(pages)
-
+        sequence, handle, size = restore.sequence, restore.handle, self._cache.page_tokens
         started_at = time.perf_counter()
-        tokens = sequence.tokens[: stop_page * size]
-        fits = self._cache.restore(sequence.claim, tokens, entry.first_page, fill)
+        first_page = sequence.computed_tokens // size
+        pages = handle.pages[first_page:stop_page]
+        start = (first_page - entry.first_page) * self._page_bytes
+        self._fill(pages, data[start : start + len(pages) * self._page_bytes])
+        tier.counted_pages["restored"] += len(pages)
+        self.restored_pages[entry.tenant_id] += len(pages)
+
+        # The last token is always computed, for its logits.
+        _set_restored(sequence, min(stop_page * size, len(sequence.tokens) - 1))
+        settled_pages = handle.tree_tokens // size
+        self._cache.publish(handle, sequence.tokens, sequence.computed_tokens)
+        sequence.note_pages(handle.pages, settled_pages)
         seconds += time.perf_counter() - started_at
         self.loading[tier].add(len(entry.digests) * size, seconds)
-        return fits
+        return True
+
+    def _finish(self, restore: _Restore) -> None:
+        self._restores.remove(restore)
+        if restore.is_abandoned:
+            return
+        sequence = restore.sequence
+        sequence.restoring = False
+        if not sequence.forward_tokens:
+            restored = replace(restore.handle, matched_tokens=sequence.computed_tokens)
+            sequence.loss = self._cache.loss(restored, sequence.tokens)
+
+
+def _set_restored(sequence: Sequence, tokens: int) -> None:
+    """Its first `tokens` have KV. They count as cached, unless it has run before."""
+    sequence.computed_tokens = sequence.scheduled_tokens = tokens
+    if not sequence.forward_tokens:
+        if sequence.counts_hits:
+            sequence.claim.account.hit_tokens += tokens - (sequence.cached_tokens or 0)
+        sequence.cached_tokens = tokens
+
+
+def _drop_pieces(restore: _Restore) -> None:
+    for read in restore.reads:
+        read.result.cancel()
+    restore.reads.clear()
+    restore.unread.clear()
 
 
 def _timed(read: Callable[[], memoryview | None]) -> tuple[memoryview | None, float]:

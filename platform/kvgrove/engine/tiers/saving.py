@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from kvgrove.engine.tiers.disk import BACKLOG_BYTES, DiskTier
-from kvgrove.engine.tiers.entries import Entry, Standing, page_digests
+from kvgrove.engine.tiers.entries import Entry, Standing, page_digests, published_digests
 from kvgrove.engine.tiers.fair_queue import FairQueue
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove_radix.cache import PrefixCache
@@ -161,6 +161,7 @@ class Saver:
                 low, high = indexes[0], indexes[-1] + 1
                 own_digests, hashes = digests[low - start : high - start], node.hashes[low:high]
                 entry = Entry(tenant_id, first_page + low, own_digests, each, hashes)
+                entry.published = self._published_digest(node)
                 yield _Run(entry, node.pages[low:high])
 
     def _put(self, tier: Tier, run: _Run) -> bool:
@@ -183,6 +184,14 @@ class Saver:
         digests = page_digests(node.namespace, tokens, size)[first_page:]
         self._digests.update(zip(node.pages, zip(node.hashes, digests, strict=False), strict=False))
         return digests[start:]
+
+    def _published_digest(self, node: Node) -> bytes:
+        """Of the published prefix that the node continues. Empty if there is none."""
+        tokens = as_tokens()
+        for each in reversed(list(node.path())):
+            if each.namespace == OPERATOR:
+                tokens += each.tokens
+        return published_digests(tokens, self._cache.page_tokens)[-1] if tokens else b""
 
     def _lease_end(self, node: Node) -> float | None:
         """The latest deadline of the leases that end at this node."""

@@ -88,6 +88,10 @@ class Tier:
                 self.on_removed(entry, fate)
                 self._discard(entry)
 
+    def erase(self, tenant_id: str | None) -> None:
+        """Purge one tenant's entries, or all."""
+        self.remove(self.entries(tenant_id), "purged")
+
     def reader(self, entry: Entry) -> Callable[[], memoryview | None]:
         """For another thread. It gives the entry's KV, or None if that is damaged."""
         assert entry.data is not None

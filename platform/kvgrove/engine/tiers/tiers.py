@@ -1,7 +1,7 @@
 """What the engine sees of the tiers. Only the engine's thread calls it."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -10,7 +10,7 @@ from msgspec import structs
 
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.tiers.disk import DiskTier
-from kvgrove.engine.tiers.entries import Entry
+from kvgrove.engine.tiers.entries import Entry, published_digests
 from kvgrove.engine.tiers.restoring import Forecast, Restorer
 from kvgrove.engine.tiers.saving import Saver
 from kvgrove.engine.tiers.tier import Fate, Tier
@@ -19,11 +19,14 @@ from kvgrove.protocol import (
     Configure,
     Flush,
     Purge,
+    PurgeGeneration,
+    RetainWarmups,
     SessionQuery,
     Stats,
     TierTerms,
 )
 from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.tokens import as_tokens
 
 # How long a step that has nothing else to do waits for the disk. Commands wait meanwhile.
 _IDLE_SECONDS = 0.005
@@ -48,23 +51,35 @@ class NoTiers:
     def has_work(self) -> bool:
         return False
 
-    def could_take(self, sequence: Sequence) -> bool:
+    def could_restore(self, sequence: Sequence) -> bool:
         """Whether the tiers have more of its prefix than the pool has."""
         return False
 
-    def takes(self, sequence: Sequence) -> bool:
-        """Whether a sequence that is about to be admitted should first wait for its prefix."""
+    def protect(self, sequence: Sequence) -> None:
+        """Called before a sequence gets pages, which may evict others into a full tier."""
+
+    def begin_restore(self, sequence: Sequence, compute_seconds: Forecast) -> bool:
+        """Called on admission. Returns true if the sequence is `restoring`, and must wait."""
         return False
 
-    def work(self, open_sequences: int) -> list[Sequence]:
-        """Before each plan. Returns the sequences that were taken and wait no longer."""
-        return []
+    def work(self) -> None:
+        """Before each plan: save and restore a little."""
+
+    def wait(self) -> None:
+        """Called when a step has nothing to run. Waits briefly for the disk, if that is busy."""
 
     def ended(self, sequence: Sequence) -> None:
         """After the scheduler has let go of it."""
 
     def follow(self, query: AnyQuery) -> None:
         """Do to the tiers what the query has just done to the pool."""
+
+    def use_generations(self, generations: Mapping[str, PurgeGeneration]) -> None:
+        """Tenants' purge generations, under which files are written and opened from now on."""
+
+    def session_ids(self, tenant_id: str) -> set[str]:
+        """Those of a tenant's sessions that have entries of their own."""
+        return set()
 
     def added_to(self, stats: Stats) -> Stats:
         return stats
@@ -83,7 +98,6 @@ class Tiers(NoTiers):
         pages: Pages,
         host: Tier | None,
         disk: DiskTier | None,
-        compute_seconds: Forecast,
         wall_offset_seconds: float,
     ) -> None:
         """It needs a tier. The offset takes the cache's clock to one that outlasts a restart."""
@@ -92,9 +106,8 @@ class Tiers(NoTiers):
         self._by_name = {name: tier for name, tier in [("host", host), ("disk", disk)] if tier}
         self._tiers = list(self._by_name.values())
         self._saver = Saver(cache, pages.export_pages, pages.page_bytes, wall_offset_seconds)
-        self.restorer = Restorer(
-            cache, self._tiers, pages.import_pages, pages.page_bytes, compute_seconds
-        )
+        self.restorer = Restorer(cache, self._tiers, pages.import_pages, pages.page_bytes)
+        self._has_saved = False  # in the last call of `work`
         self._is_configured = False
         cache.pool.on_evict = partial(self._saver.evicted, self._tiers)
         for tier in self._tiers:
@@ -103,26 +116,31 @@ class Tiers(NoTiers):
     @property
     def has_work(self) -> bool:
         has_backlog = self.disk is not None and self.disk.backlog_bytes > 0
-        return bool(self._saver.paths) or has_backlog
+        return bool(self._saver.paths) or has_backlog or self.restorer.is_busy
 
-    def could_take(self, sequence: Sequence) -> bool:
-        return self.restorer.could_take(sequence)
+    def could_restore(self, sequence: Sequence) -> bool:
+        return self.restorer.could_restore(sequence)
 
-    def takes(self, sequence: Sequence) -> bool:
-        return self.restorer.takes(sequence, self._saver.now)
+    def protect(self, sequence: Sequence) -> None:
+        self.restorer.protect(sequence, self._saver.now)
 
-    def work(self, open_sequences: int) -> list[Sequence]:
+    def begin_restore(self, sequence: Sequence, compute_seconds: Forecast) -> bool:
+        return self.restorer.begin(sequence, compute_seconds)
+
+    def work(self) -> None:
         self.advance()
-        has_worked = self.disk is not None and self._saver.work(self.disk)
-        if not has_worked and open_sequences == self.restorer.waiting_sequences:
-            if open_sequences:
-                self.restorer.wait(_IDLE_SECONDS)
-            elif self.disk is not None and self.disk.backlog_bytes:
-                time.sleep(_IDLE_SECONDS)
-        return self.restorer.work()
+        self._has_saved = self.disk is not None and self._saver.work(self.disk)
+        self.restorer.work()
+
+    def wait(self) -> None:
+        if self._has_saved:
+            return
+        if self.restorer.is_busy:
+            self.restorer.wait(_IDLE_SECONDS)
+        elif self.disk is not None and self.disk.backlog_bytes:
+            time.sleep(_IDLE_SECONDS)
 
     def ended(self, sequence: Sequence) -> None:
-        self.restorer.forget(sequence)
         if self.disk and sequence.stores and self.disk.persists(sequence.namespace.tenant_id):
             self._saver.write_behind(self.disk, sequence.namespace, sequence.tokens)
 
@@ -135,18 +153,26 @@ class Tiers(NoTiers):
                     self.disk.erase_other_replicas(query.replicas)
             case Purge(_, tenant_id, forget):
                 for tier in self._tiers:
-                    tier.remove(tier.entries(tenant_id), "purged")
+                    tier.erase(tenant_id)
                 if tenant_id is not None and forget:
                     del self.restorer.restored_pages[tenant_id]
-                    if self.disk is not None:
-                        self.disk.erase(tenant_id)
             case SessionQuery(_, tenant_id, session_id, "close") if session_id:
                 for tier in self._tiers:
                     tier.remove(tier.entries(tenant_id, session_id), "purged")
             case SessionQuery(_, tenant_id, session_id, "extend"):
                 self._extend(tenant_id, session_id)
+            case RetainWarmups(_, published):
+                self._unpublish_all_but(published.values())
             case Flush(_, seconds) if self.disk is not None:
                 self._flush(self.disk, seconds)
+
+    def use_generations(self, generations: Mapping[str, PurgeGeneration]) -> None:
+        if self.disk is not None:
+            self.disk.generations = generations
+
+    def session_ids(self, tenant_id: str) -> set[str]:
+        entries = (entry for tier in self._tiers for entry in tier.entries(tenant_id))
+        return {entry.standing.session_id for entry in entries} - {""}
 
     def added_to(self, stats: Stats) -> Stats:
         self.advance()
@@ -161,7 +187,6 @@ class Tiers(NoTiers):
         return structs.replace(
             stats,
             tenants=reports,
-            waiting_sequences=stats.waiting_sequences + self.restorer.waiting_sequences,
             tiers={name: tier.report() for name, tier in self._by_name.items()},
         )
 
@@ -201,6 +226,15 @@ class Tiers(NoTiers):
         for page in free:
             self._pages.import_pages([page], zeros)
         allocator.free(free)
+
+    def _unpublish_all_but(self, prompts: Iterable[list[int]]) -> None:
+        """Remove the entries that continue any other published prefix. Nothing could match them."""
+        kept = {b""}
+        for prompt in prompts:
+            kept.update(published_digests(as_tokens(prompt), self._cache.page_tokens))
+        for tier in self._tiers:
+            orphans = [entry for entry in tier.entries(None) if entry.published not in kept]
+            tier.remove(orphans, "purged")
 
     def _extend(self, tenant_id: str, session_id: str) -> None:
         if (session := self._cache.leases.find(tenant_id, session_id)) is None:

@@ -1,23 +1,21 @@
 """One script in this server's workers: its state and its pins, and how another takes its place."""
 
-import asyncio
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvgrove.intake.refusal import Cause, Refusal
-from kvgrove.intake.standing import Standing
 from kvgrove.intake.warmup.runner import Run, Runner
 from kvgrove.intake.warmup.script import WarmupPrompt
 from kvgrove.intake.warmup.state import PromptState, ScriptState
 from kvgrove_tenants.warmups import ScriptKey
 
 Progress = Callable[[PromptState], object]
+Compute = Callable[[Run], Awaitable[object]]  # raises `Refusal`
 
-# How long a tenant's prompt waits for rate limits that the ones before it have used up.
-_RATE_WAIT_SECONDS = 120
+# The mode of a tenant whose prompts do not run.
+SUSPENDED = "suspended"
 
 
 class Task(NamedTuple):
@@ -28,12 +26,16 @@ class Task(NamedTuple):
 
 @dataclass
 class Placement:
+    """With `strict`, a method raises at the first fault. Without, faults stay in the state."""
+
     runner: Runner
     key: ScriptKey
     state: ScriptState
     # What it was made from. It is out of date once that has changed.
     version: str = ""
     modes: dict[str, object] = field(default_factory=dict)  # by tenant id
+    lost_pages: bool = False  # with a published prefix that was removed, so it must run again
+    runs: list[Run] = field(default_factory=list)  # all its prompts, warm or not
     pinned: dict[tuple[str, str], Run] = field(default_factory=dict)
     unpinned: list[Run] = field(default_factory=list)  # its other prompts that are warm
 
@@ -41,41 +43,32 @@ class Placement:
     def warm(self) -> list[Run]:
         return [*self.pinned.values(), *self.unpinned]
 
-    async def replace(
-        self, old: "Placement", tasks: Sequence[Task], payer: Standing | None, progress: Progress
-    ) -> None:
-        """Run all of it, or raise at the first fault. `give_back` then undoes it."""
-        self.pinned = dict(old.pinned)
+    async def prepare(self, tasks: Sequence[Task], *, strict: bool) -> None:
+        """Render the prompts, and end the pins that are not among them."""
         runs = []
         for state, tenant_id, prompt in tasks:
-            with naming(state):
+            with self._noting_faults(state, tenant_id, strict):
                 runs.append(await self.runner.prepare(self.key, tenant_id, prompt, state))
+        self.runs = runs
         await self.keep_pins(run.pin for run in runs)
-        for run in runs:
+
+    async def compute(self, compute: Compute, progress: Progress, *, strict: bool) -> None:
+        self.lost_pages = False
+        for run in self.runs:
             progress(run.state)
-        for run in runs:
-            with naming(run.state):
-                await self._compute(run, payer, progress, may_wait=run is not runs[0])
+        for run in self.runs:
+            with self._noting_faults(run.state, run.caller.tenant_id, strict):
+                await self._compute(run, compute, progress)
         self.state.conclude()
 
-    async def give_back(self, old: "Placement") -> None:
-        """Leave the pins as `old` had them."""
-        await self.keep_pins(old.pinned)
-        for pin in old.pinned.keys() - self.pinned.keys():
-            with suppress(Refusal), naming((run := old.pinned.pop(pin)).state):
-                await old._compute(run, None, lambda _: None)
-        old.state.conclude()
-
-    async def rerun(self, tasks: Sequence[Task], progress: Progress) -> None:
-        """Run what can be run. Faults stay in the state."""
-        runs = []
-        for state, tenant_id, prompt in tasks:
-            with suppress(Refusal), naming(state):
-                runs.append(await self.runner.prepare(self.key, tenant_id, prompt, state))
-        await self.keep_pins(run.pin for run in runs)
-        for run in runs:
-            with suppress(Refusal), naming(run.state):
-                await self._compute(run, None, progress)
+    async def restore(self, failed: "Placement", compute: Compute) -> None:
+        """Pin and publish again what made way for a replacement that failed."""
+        unpinned = [self.pinned.pop(pin) for pin in list(self.pinned) if pin not in failed.pinned]
+        published = [run for run in self.unpinned if run.is_published]
+        self.unpinned = [run for run in self.unpinned if not run.is_published]
+        for run in [*published, *unpinned]:
+            with self._noting_faults(run.state, run.caller.tenant_id, strict=False):
+                await self._compute(run, compute, lambda _: None)
         self.state.conclude()
 
     async def keep_pins(self, wanted: Iterable[tuple[str, str]]) -> None:
@@ -84,29 +77,33 @@ class Placement:
             del self.pinned[pin]
             await self.runner.unpin(pin)
 
-    async def _compute(
-        self, run: Run, payer: Standing | None, progress: Progress, may_wait: bool = False
-    ) -> None:
+    async def _compute(self, run: Run, compute: Compute, progress: Progress) -> None:
         run.state.state = "running"
         progress(run.state)
-        give_up_at = time.monotonic() + _RATE_WAIT_SECONDS * may_wait
-        while True:
-            try:
-                await self.runner.compute(run, payer)
-                break
-            except Refusal as refusal:
-                seconds = refusal.retry_seconds if refusal.cause is Cause.RATE_LIMITED else None
-                if seconds is None or time.monotonic() + seconds >= give_up_at:
-                    if run.state.pin and run.pin not in self.pinned:
-                        await self.runner.unpin(run.pin)  # some replicas may have had room
-                    raise
-                await asyncio.sleep(max(seconds, 0.1))
+        try:
+            await compute(run)
+        except Refusal:
+            if run.state.pin and run.pin not in self.pinned:
+                await self.runner.unpin(run.pin)  # some replicas may have had room
+            raise
         if run.state.pin:
             self.pinned[run.pin] = run
         else:
             self.unpinned.append(run)
         run.state.state = "warm"
         progress(run.state)
+
+    @contextmanager
+    def _noting_faults(self, state: PromptState, tenant_id: str, strict: bool) -> Iterator[None]:
+        """A suspended tenant's prompt waits. That fails only a script that the tenant sends."""
+        with nullcontext() if strict else suppress(Refusal), naming(state):
+            try:
+                yield
+            except Refusal as refusal:
+                if refusal.cause is not Cause.SUSPENDED or (strict and self.key.owner_id):
+                    raise
+                state.state, state.error = "waiting", refusal.message
+                self.modes[tenant_id] = SUSPENDED
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Lets a trace show where a tenant's prompt begins with a published one."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterable
 
 from kvgrove.intake.what_if.hashing import TraceHasher
 from kvgrove_radix.node import OPERATOR, Namespace
@@ -31,6 +32,11 @@ class PublishedPrefixes:
             shared = max(common_tokens(key, each) for each in neighbours)
             symbols[:shared] = public[:shared]
         return symbols
+
+    def keep_only(self, prompts: Iterable[Tokens]) -> None:
+        kept = {self._hasher.symbols(OPERATOR, tokens).tobytes() for tokens in prompts}
+        self._by_age = {prefix: None for prefix in self._by_age if prefix in kept}
+        self._sorted = sorted(self._by_age)
 
     def _add(self, prefix: bytes) -> None:
         if self._by_age.pop(prefix, True):

@@ -98,6 +98,10 @@ class TraceRecorder:
             pin = self._hasher.name(tenant_id, name)
             self._note(Unpin(at_seconds=self._now(), tenant=tenant_id, pin=pin))
 
+    def published_only(self, prompts: Sequence[list[int]]) -> None:
+        """All other published prefixes were removed, so later requests do not begin with them."""
+        self._later(partial(self._published.keep_only, map(as_tokens, prompts)))
+
     def forget(self, tenant_id: str) -> None:
         self._open -= [watch for watch in self._open if watch.tenant_id == tenant_id]
         self._thread.submit(self._ring.forget, tenant_id).add_done_callback(_log_failure)
