@@ -34,6 +34,22 @@ def _script(prompt):
     return reply if isinstance(reply, str) else "".join(text * times for text, times in reply)
 
 
+def _next_token(script, output, tokenizer):
+    """If the engine closed the reasoning early, the script goes on after its own closing tag."""
+    at = len(output)
+    if output != script[:at]:
+        closer = tokenizer.encode("</think>").ids
+        own, forced = _end_of(closer, script), _end_of(closer, output)
+        if own and forced:
+            at += own - forced
+    return script[min(at, len(script) - 1)]
+
+
+def _end_of(part, token_ids):
+    ends = range(len(part), len(token_ids) + 1)
+    return next((end for end in ends if token_ids[end - len(part) : end] == part), 0)
+
+
 def steer_the_engine():
     """Runs in the worker. It biases each draw toward the script's next token."""
     from msgspec.structs import replace
@@ -49,7 +65,8 @@ def steer_the_engine():
             self.script = None if text is None else tokenizer.encode(text + "<|im_end|>").ids
         if self.script is None:
             return drawn
-        token_id = self.script[min(len(drawn.tokens) - drawn.prompt_tokens, len(self.script) - 1)]
+        output = drawn.tokens[drawn.prompt_tokens :].tolist()
+        token_id = _next_token(self.script, output, tokenizer)
         sampling = replace(drawn.sampling, logit_bias={token_id: 1e4})
         return dataclasses.replace(drawn, sampling=sampling)
 

@@ -9,6 +9,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 # Compiling recurses once for each level of a schema. Only the pages that it touches take memory.
 _STACK_BYTES = 256 * 1024 * 1024
 _STACK_SIZE_LOCK = threading.Lock()
+# Where a key begins, the parser has an item for each property of each alternative of a union.
+_ITEMS_IN_ROW = 20_000
 
 
 class _Vocabulary:
@@ -42,7 +44,8 @@ def compile_grammar(trie: LLTokenizer, source: str) -> LLMatcher:
     """A matcher at its start, or in its error state. Other threads run meanwhile."""
 
     def work() -> LLMatcher:
-        matcher = LLMatcher(trie, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(max_items_in_row=_ITEMS_IN_ROW, verbose_errors=False)
+        matcher = LLMatcher(trie, source, log_level=0, limits=limits)
         # A schema that only refers to itself compiles, and then allows no token.
         matcher.compute_bitmask()
         return matcher

@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
+from kvgrove.reply_parser.shape import ReplyShape
 from kvgrove_radix.leases import PinRefusal
 from kvgrove_radix.node import Namespace
 from kvgrove_radix.outline import Outline
@@ -89,6 +90,9 @@ class Sampling(Struct, frozen=True, kw_only=True):
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     grammar: Grammar | None = None  # it decides where an end token may come, despite `ignore_eos`
+    # How a chat reply is read, if that decides where it or its reasoning ends. With it, the engine
+    # matches `stop` in the content alone, and leaves it to the gateway's parser to cut the text.
+    reply: ReplyShape | None = None
 
 
 class PromptLease(Struct, frozen=True, array_like=True):
@@ -400,6 +404,10 @@ class Logprob(Struct, frozen=True, array_like=True):
 class TokenLogprobs(Struct, frozen=True, array_like=True):
     chosen: Logprob
     top: list[Logprob]
+    # The characters [start, end) of the sequence's text that the token is a part of. None at all
+    # for a token that is not shown, such as the end token.
+    start: int
+    end: int
 
 
 class Finish(Struct, frozen=True, kw_only=True):
@@ -426,7 +434,7 @@ class Finish(Struct, frozen=True, kw_only=True):
 class Output(Struct, frozen=True, tag=True, omit_defaults=True):
     """What a step added to a sequence. Each sequence gets exactly one Output with `finish`.
 
-    `text` holds whole characters and never a part of a stop string, so it may lag the tokens.
+    `text` holds whole characters and waits for a stop string to match, so it may lag the tokens.
     """
 
     sequence_id: int

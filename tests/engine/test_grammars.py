@@ -2,12 +2,14 @@ import math
 import os
 import re
 import signal
+from types import SimpleNamespace
 
 import pytest
 
 from kvgrove.engine.detokenizer import Detokenizer
 from kvgrove.engine.grammar_messages import Setup
 from kvgrove.engine.grammar_process import CACHED_GRAMMARS, GrammarCache, model_trie
+from kvgrove.engine.grammars import Grammars, _Process
 from kvgrove.guidance import compile_grammar
 from kvgrove.protocol import Grammar, Purge
 from tests.engine.driving import Driver
@@ -18,7 +20,7 @@ def grammar(source):
     return Grammar(source.encode(), f"start: {source}")
 
 
-PATIENCE = "kvgrove.engine.engine._PATIENCE_SECONDS"
+PATIENCE = "kvgrove.engine.grammars._PATIENCE_SECONDS"
 DIGITS = {"grammar": grammar('"<" /[0-9]{60}/ ">"'), "max_tokens": 80, "temperature": 1.0}
 
 
@@ -82,14 +84,14 @@ def test_a_late_mask_holds_up_only_its_own_sequence(driver, monkeypatch, overlap
             engine.cancel(late)
         if fate == "stuck":
             monkeypatch.setattr(PATIENCE, -1)
-            driver.drain()
+            engine._grammars.exchange()
+            monkeypatch.setattr(PATIENCE, math.inf)
+            assert child.poll() is not None
     finally:
         child.send_signal(signal.SIGCONT)
     driver.drain()
     reply = driver.replies[late]
-    if fate == "stuck":
-        assert "stopped answering" in reply.finish.error
-    elif fate == "cancelled":
+    if fate == "cancelled":
         assert reply.finish.reason == "cancelled"
     else:
         assert reply.text == expected
@@ -109,26 +111,71 @@ def test_a_grammar_that_fails_ends_only_its_own_sequence(driver):
     assert driver.replies[good].finish.reason == "stop"
 
 
-def test_a_crash_of_the_grammar_process_spares_plain_sequences_and_later_ones(driver):
-    lost = driver.submit([5], **DIGITS)
-    while not driver.replies[lost].token_ids:
+def test_replies_go_on_unchanged_when_the_grammar_process_dies(driver):
+    expected = driver.one([5], **DIGITS).text
+    guided = [driver.submit([5], tenant, **DIGITS) for tenant in "ab"]
+    while not all(len(driver.replies[each].token_ids) > 3 for each in guided):
         driver.step()
-    plain = driver.submit([6])
     driver.engine._grammars._process._child.kill()
+    plain = driver.submit([6])
     driver.drain()
-    assert "crashed" in driver.replies[lost].finish.error
+    assert [driver.replies[each].text for each in guided] == [expected] * 2
     assert driver.replies[plain].finish.reason == "length"
-    assert driver.one([5], **DIGITS).finish.reason == "stop"
 
 
-def test_the_cache_is_per_tenant_and_the_largest_holder_yields():
+def test_a_grammar_that_kills_the_process_fails_only_its_own_tenant(driver, monkeypatch):
+    expected, send = driver.one([5], **DIGITS).text, _Process.send
+    deadly = grammar('"deadly"')
+
+    def send_or_die(process, message):
+        orders = message if isinstance(message, list) else []
+        if any(getattr(order, "grammar", None) == deadly for order in orders):
+            if not process.is_ready:
+                process.connection.poll(None)
+            process._child.kill()
+            process._child.wait()
+        send(process, message)
+
+    monkeypatch.setattr(_Process, "send", send_or_die)
+    neighbours = [driver.submit([5], tenant, **DIGITS) for tenant in "bc"]
+    while not all(driver.replies[each].token_ids for each in neighbours):
+        driver.step()
+    culprit = driver.submit([5], "a", grammar=deadly)
+    driver.drain()
+    assert "crashed" in driver.replies[culprit].finish.error
+    assert [driver.replies[each].text for each in neighbours] == [expected] * 2
+
+
+def test_a_tenant_whose_masks_are_late_is_not_waited_for_again(monkeypatch):
+    grammars, waits = Grammars(Setup("", 0, ())), []
+    clock = [0.0]
+
+    def receive(seconds):
+        waits.append(seconds)
+        clock[0] += seconds
+        return False
+
+    monkeypatch.setattr("kvgrove.engine.grammars.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(grammars, "exchange", lambda: None)
+    monkeypatch.setattr(grammars, "_receive", receive)
+    grammars.open(1, "slow", 1.0, grammar("a"))
+    for _ in range(1000):
+        grammars.wait_for([1], 0.02, 0.0)
+        clock[0] += 0.01
+    assert 0.04 < sum(waits) / clock[0] < 0.06
+
+
+def test_the_cache_is_per_tenant_and_shared_by_weight():
     cache, kept = GrammarCache(), grammar("kept")
-    cache.add("quiet", kept, "matcher")
+    cache.add("quiet", 1, kept, "matcher")
     assert cache.get("other", kept) is None
-    for number in range(CACHED_GRAMMARS):
-        cache.add("busy", grammar(str(number)), "matcher")
-    assert cache.get("busy", grammar("0")) is None
-    assert cache.get("busy", grammar("1")) == cache.get("quiet", kept) == "matcher"
+    grammars = [grammar(str(number)) for number in range(CACHED_GRAMMARS)]
+    for tenant, weight in (("heavy", 3), ("light", 1)):
+        for each in grammars:
+            cache.add(tenant, weight, each, "matcher")
+    held = [sum(bool(cache.get(t, each)) for each in grammars) for t in ("heavy", "light")]
+    assert held == pytest.approx([CACHED_GRAMMARS * 3 / 4, CACHED_GRAMMARS / 4], abs=1)
+    assert cache.get("quiet", kept) == "matcher"
     cache.forget("quiet")
     assert cache.get("quiet", kept) is None
 

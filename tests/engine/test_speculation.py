@@ -230,7 +230,7 @@ def test_masks_that_do_not_come_only_waste_the_draft(plain, drafting, foresee, f
     guided, engine = drafting.submit([5], **DIGITS), drafting.engine
     while not drafting.replies[guided].token_ids:
         drafting.step()
-    engine._grammars.wait_for([guided], 60)
+    engine._grammars.wait_for([guided], 60, 60)
     child, before = engine._grammars._process._child, engine.stats(0)
     child.send_signal(signal.SIGSTOP)
     os.waitpid(child.pid, os.WUNTRACED)

@@ -10,6 +10,7 @@ from kvgrove.protocol import REPLY_MARKERS
 from kvgrove.tokenizer import load_tokenizer, pipeline_steps
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TAG = re.compile(r"<[^<>]*>|\[[^\[\]]*\]")
 _ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
 
 
@@ -29,6 +30,8 @@ class Detokenizer:
         self._special_ids = {token_id for token_id, token in added.items() if token.special}
         markers = {token_id for token_id, token in added.items() if token.content in REPLY_MARKERS}
         self._hidden_in_replies = self._special_ids - markers
+        self._marker_texts = {added[token_id].content for token_id in self._special_ids}
+        self._marker_texts.update(REPLY_MARKERS)
         self._alphabet: dict[int, int] | None = None  # bytes by code point
         self._replacements: list[tuple[str, str]] = []
         self._byte_fallback = False
@@ -75,6 +78,20 @@ class Detokenizer:
         token_ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         return token_ids
 
+    def spell(self, text: bytes) -> list[int] | None:
+        """The tokenizer's own tokens for text in the middle of a reply, if they give it exactly."""
+        # SentencePiece would put a space before a text's first word.
+        for lead in ("", "\n"):
+            own = self.encode(lead + text.decode(errors="ignore"))
+            for start in range(min(len(own), 3)):
+                if b"".join(self.reply_bytes(each) or b"\xff" for each in own[start:]) == text:
+                    return own[start:]
+        return None
+
+    def has_marker(self, text: str) -> bool:
+        """Whether `text` spells out a special token, or a marker of reasoning or of a call."""
+        return not self._marker_texts.isdisjoint([text, *_TAG.findall(text)])
+
     def _bytes(self, token_id: int, drop_spaces: bool) -> bytes:
         token: str = self._tokenizer.id_to_token(token_id) or ""
         if token_id in self._special_ids:
@@ -112,6 +129,13 @@ class TextStream:
         errors = "surrogateescape" if source._byte_fallback else "replace"
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors)
         self._is_plain = False  # past the text's opening, and not inside a character
+
+    @property
+    def is_inside_character(self) -> bool:
+        return bool(self._utf8.getstate()[0])
+
+    def hides(self, token_id: int) -> bool:
+        return token_id in self._hidden_ids
 
     def push(self, token_id: int) -> str:
         """Return the characters that this token completes."""

@@ -45,8 +45,9 @@ from kvgrove_radix.report import tenant_report
 _IDLE_SECONDS = 0.005
 # How long all the sequences of a step wait for the masks of some.
 _MASK_SECONDS = 0.02
-# A mask takes milliseconds. A grammar process that owes one for this long is stuck.
-_PATIENCE_SECONDS = 30
+# How much of that no other tenant notices, without overlap and with it, when the device is busy.
+_FREE_MASK_SECONDS = 0.001
+_FREE_OVERLAPPED_MASK_SECONDS = 0.005
 # A deadline that is further off than this is not worth a forecast.
 _FORESEEN_SECONDS = 600
 
@@ -54,7 +55,6 @@ _FORESEEN_SECONDS = 600
 class _Late(NamedTuple):
     flight: Flight
     logits: Tensor
-    since: float
 
 
 class Engine:
@@ -125,7 +125,8 @@ class Engine:
             self._queue(generation, now)
         else:
             self._scheduler.open(generation.sequence)
-            self._grammars.open(submit.sequence_id, submit.tenant_id, grammar)
+            weight = self.cache.accounts[submit.tenant_id].share.weight
+            self._grammars.open(submit.sequence_id, submit.tenant_id, weight, grammar)
             self._compiling[submit.sequence_id] = generation
 
     def cancel(self, sequence_id: int) -> None:
@@ -240,15 +241,24 @@ class Engine:
         flights = [flight for flight in flights if flight.chunk.samples]
         draws = [self._generations[f.sequence.id].draw() if f.counts else IGNORED for f in flights]
         guided = {row: flights[row] for row, draw in enumerate(draws) if draw.sampling.grammar}
-        self._grammars.wait_for([flight.sequence.id for flight in guided.values()], _MASK_SECONDS)
+        if guided:
+            self._wait_for_masks([flight.sequence.id for flight in guided.values()])
         for row, flight in guided.items():
             if (mask := self._grammars.peek(flight.sequence.id)) is not None:
                 draws[row] = self._generations[flight.sequence.id].draw(mask.bits)
             else:
                 draws[row], logits = IGNORED, self._runner.set_aside(row)
-                self._late[flight.sequence.id] = _Late(flight, logits, self._clock())
+                self._late[flight.sequence.id] = _Late(flight, logits)
                 self._scheduler.postpone(flight.sequence)
         self._samples = self._runner.sample(draws + self._verifier.draws())
+
+    def _wait_for_masks(self, sequence_ids: list[int]) -> None:
+        tenant_ids = {each.sequence.namespace.tenant_id for each in self._generations.values()}
+        if len(tenant_ids) == 1:
+            free_seconds = _MASK_SECONDS
+        else:
+            free_seconds = _FREE_OVERLAPPED_MASK_SECONDS if self._overlaps else _FREE_MASK_SECONDS
+        self._grammars.wait_for(sequence_ids, _MASK_SECONDS, free_seconds)
 
     def _sample_late(self) -> None:
         if not self._late:
@@ -258,10 +268,8 @@ class Engine:
         now, ready = self._advance(), {}
         for key, late in self._late.items():
             sequence = late.flight.sequence
-            if (mask := self._grammars.peek(key)) is None:
-                if now - late.since > _PATIENCE_SECONDS:
-                    self._grammars.give_up()
-            elif sequence.computed_tokens == len(sequence.tokens):  # its step has been committed
+            is_committed = sequence.computed_tokens == len(sequence.tokens)
+            if (mask := self._grammars.peek(key)) is not None and is_committed:
                 ready[key] = self._generations[key].draw(mask.bits)
         if ready:
             logits = [self._late.pop(key).logits for key in ready]

@@ -13,12 +13,18 @@ class Setup(Struct, frozen=True):
     end_token_ids: tuple[int, ...]
 
 
+class Ready(Struct, frozen=True, tag=True):
+    """The process has loaded the vocabulary, and reads orders from here on."""
+
+
 class Open(Struct, frozen=True, tag=True):
-    """Answered with the sequence's first mask, once its grammar is compiled."""
+    """Answered with the mask for the token after `token_ids`, once the grammar is compiled."""
 
     sequence_id: int
     tenant_id: str
+    weight: float  # the tenant's
     grammar: Grammar
+    token_ids: list[int]  # what the sequence wrote under a process that has died
 
 
 class Advance(Struct, frozen=True, tag=True):
@@ -56,4 +62,5 @@ class DraftMasks(Struct, frozen=True, tag=True):
     bits: list[bytes]  # the mask after each of its first tokens, as far as the grammar follows it
 
 
+Answer = Ready | Mask | DraftMasks
 Order = Open | Advance | Explore | Close | Forget

@@ -1,7 +1,8 @@
 """The worker's child that compiles and follows grammars.
 
 It is a process because llguidance holds the interpreter's lock while it builds the token trie.
-Masks are then also computed while the model runs, and a crash in here spares all other requests.
+Masks are then also computed while the model runs, and the worker outlives a crash in here.
+Tenants share the time for compiling, the time for masks and the cache by their weights.
 
     python -m kvgrove.engine.grammar_process FD
 """
@@ -11,9 +12,11 @@ import sys
 import threading
 import time
 import traceback
-from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -23,6 +26,7 @@ from llguidance import LLMatcher, LLTokenizer
 from kvgrove.engine.detokenizer import Detokenizer
 from kvgrove.engine.grammar_messages import (
     Advance,
+    Answer,
     Close,
     DraftMasks,
     Explore,
@@ -30,9 +34,12 @@ from kvgrove.engine.grammar_messages import (
     Mask,
     Open,
     Order,
+    Ready,
     Setup,
 )
+from kvgrove.fair_executor import FairExecutor
 from kvgrove.guidance import compile_grammar, token_trie
+from kvgrove.machine import usable_cores
 from kvgrove.protocol import Grammar
 
 CACHED_GRAMMARS = 512
@@ -41,13 +48,15 @@ CACHED_SOURCE_CHARS = 8 * 1024 * 1024
 _FORCED_BYTES = 128
 # Of processor time, after which a draft gets no more masks. Other sequences wait for theirs.
 _EXPLORING_SECONDS = 0.01
+_TOO_COMPLEX = "following it takes more work for one token than the server allows"
 
 
 class GrammarCache:
-    """Compiled grammars. When it is full, the tenant that holds most loses its least recent."""
+    """Compiled grammars. When it is full, the tenant that holds most for its weight loses one."""
 
     def __init__(self) -> None:
         self._by_tenant: dict[str, OrderedDict[bytes, tuple[LLMatcher, int]]] = {}
+        self._weights: dict[str, float] = {}
 
     def get(self, tenant_id: str, grammar: Grammar) -> LLMatcher | None:
         own = self._by_tenant.get(tenant_id)
@@ -56,101 +65,111 @@ class GrammarCache:
         own.move_to_end(grammar.fingerprint)
         return own[grammar.fingerprint][0]
 
-    def add(self, tenant_id: str, grammar: Grammar, matcher: LLMatcher) -> None:
+    def add(self, tenant_id: str, weight: float, grammar: Grammar, matcher: LLMatcher) -> None:
         cost = max(len(grammar.source), CACHED_SOURCE_CHARS // CACHED_GRAMMARS)
         self._by_tenant.setdefault(tenant_id, OrderedDict())[grammar.fingerprint] = matcher, cost
+        self._weights[tenant_id] = weight
         while sum(map(self._cost, self._by_tenant)) > CACHED_SOURCE_CHARS:
-            largest = max(self._by_tenant, key=self._cost)
+            largest = max(self._by_tenant, key=lambda each: self._cost(each) / self._weights[each])
             self._by_tenant[largest].popitem(last=False)
             if not self._by_tenant[largest]:
                 self.forget(largest)
 
     def forget(self, tenant_id: str | None) -> None:
         """None is all."""
-        if tenant_id is None:
-            self._by_tenant.clear()
-        else:
-            self._by_tenant.pop(tenant_id, None)
+        for each in list(self._by_tenant) if tenant_id is None else [tenant_id]:
+            self._by_tenant.pop(each, None)
+            self._weights.pop(each, None)
 
     def _cost(self, tenant_id: str) -> int:
         return sum(cost for _, cost in self._by_tenant[tenant_id].values())
 
 
-class _Follower:
-    """The main thread answers orders. Each tenant with something to compile has a thread for it."""
+@dataclass(slots=True)
+class _Sequence:
+    order: Open
+    matcher: LLMatcher | None = None  # once its grammar is compiled
+    is_closed: bool = False
+
+
+class _GrammarServer:
+    """The main thread takes orders, and hands their work to threads that tenants share."""
 
     def __init__(self, connection: Connection, trie: LLTokenizer) -> None:
         self._connection = connection
         self._trie = trie
         self._cache = GrammarCache()
-        self._matchers: dict[int, LLMatcher | None] = {}  # None until it is opened
-        self._waiting: dict[str, deque[Open]] = {}  # by tenant that has a thread
-        self._state = threading.Lock()
+        self._sequences: dict[int, _Sequence] = {}
+        threads = max(usable_cores() // 8, 1)  # the model needs the cores
+        self._compiling = FairExecutor(threads)
+        self._masking = FairExecutor(threads)
+        self._cache_lock = threading.Lock()
         self._sending = threading.Lock()
 
     def obey(self, order: Order) -> None:
-        if isinstance(order, Advance):
-            matcher = self._matchers[order.sequence_id]
-            assert matcher is not None
-            matcher.consume_tokens(order.token_ids)
-            return self._send_mask(order.sequence_id, matcher)
-        if isinstance(order, Explore):
-            # One that was lost with an earlier process is unknown here.
-            matcher = self._matchers.get(order.sequence_id)
-            bits = [] if matcher is None else _masks_along(matcher, order.draft)
-            return self._send(DraftMasks(order.sequence_id, order.draft, bits))
-        with self._state:
-            match order:
-                case Open():
-                    self._matchers[order.sequence_id] = None
-                    compiled = self._cache.get(order.tenant_id, order.grammar)
-                    if compiled is not None:
-                        self._begin(order, compiled)
-                    elif order.tenant_id in self._waiting:
-                        self._waiting[order.tenant_id].append(order)
-                    else:
-                        self._waiting[order.tenant_id] = deque([order])
-                        threading.Thread(target=self._compile, args=[order.tenant_id]).start()
-                case Close():
-                    self._matchers.pop(order.sequence_id, None)
-                case Forget():
-                    self._cache.forget(order.tenant_id)
-        return None
+        match order:
+            case Open():
+                self._open(_Sequence(order))
+            case Advance(sequence_id, token_ids):
+                sequence = self._sequences[sequence_id]
+                self._run(self._masking, sequence, partial(self._advance, sequence, token_ids))
+            case Explore(sequence_id, draft):
+                sequence = self._sequences[sequence_id]
+                self._run(self._masking, sequence, partial(self._explore, sequence, draft))
+            case Close(sequence_id):
+                self._sequences.pop(sequence_id).is_closed = True
+            case Forget(tenant_id):
+                with self._cache_lock:
+                    self._cache.forget(tenant_id)
 
-    def _compile(self, tenant_id: str) -> None:
-        with _exiting_on_failure():
-            while self._open_next(tenant_id):
-                pass
-
-    def _open_next(self, tenant_id: str) -> bool:
-        with self._state:
-            if not self._waiting[tenant_id]:
-                del self._waiting[tenant_id]
-                return False
-            order = self._waiting[tenant_id].popleft()
-            if order.sequence_id not in self._matchers:
-                return True
-            compiled = self._cache.get(tenant_id, order.grammar)
-        compiled = compiled or compile_grammar(self._trie, order.grammar.source)
-        with self._state:
-            # A tenant that was deleted meanwhile has no sequence left, and must leave nothing.
-            if order.sequence_id in self._matchers:
-                self._cache.add(tenant_id, order.grammar, compiled)
-                self._begin(order, compiled)
-        return True
-
-    def _begin(self, order: Open, compiled: LLMatcher) -> None:
-        matcher = self._matchers[order.sequence_id] = compiled.deep_copy()
-        self._send_mask(order.sequence_id, matcher)
-
-    def _send_mask(self, sequence_id: int, matcher: LLMatcher) -> None:
-        bits = matcher.compute_bitmask()
-        error = matcher.get_error().partition("\n")[0][:300]
-        self._send(Mask(sequence_id, b"" if error else bits, error))
-
-    def _send(self, answer: Mask | DraftMasks) -> None:
+    def send(self, answer: Answer) -> None:
         with self._sending:
             self._connection.send_bytes(msgspec.msgpack.encode(answer))
+
+    def _run(self, executor: FairExecutor, sequence: _Sequence, work: Callable[[], None]) -> None:
+        def job() -> None:
+            with _exiting_on_failure():
+                if not sequence.is_closed:
+                    work()
+
+        executor.submit(sequence.order.tenant_id, sequence.order.weight, job)
+
+    def _open(self, sequence: _Sequence) -> None:
+        """A grammar that is cached does not wait for its tenant's others to compile."""
+        self._sequences[sequence.order.sequence_id] = sequence
+        executor = self._compiling if self._cached(sequence.order) is None else self._masking
+        self._run(executor, sequence, partial(self._begin, sequence))
+
+    def _cached(self, order: Open) -> LLMatcher | None:
+        with self._cache_lock:
+            return self._cache.get(order.tenant_id, order.grammar)
+
+    def _begin(self, sequence: _Sequence) -> None:
+        order = sequence.order
+        if (compiled := self._cached(order)) is None:
+            compiled = compile_grammar(self._trie, order.grammar.source)
+            with self._cache_lock:
+                # A tenant that was deleted meanwhile has no sequence left, and must leave nothing.
+                if not sequence.is_closed:
+                    self._cache.add(order.tenant_id, order.weight, order.grammar, compiled)
+        sequence.matcher = compiled.deep_copy()
+        self._advance(sequence, order.token_ids)
+
+    def _advance(self, sequence: _Sequence, token_ids: list[int]) -> None:
+        matcher, sequence_id = sequence.matcher, sequence.order.sequence_id
+        assert matcher is not None
+        if token_ids:
+            matcher.consume_tokens(token_ids)
+        bits = matcher.compute_bitmask()
+        if matcher.is_error():
+            self.send(Mask(sequence_id, b"", _TOO_COMPLEX))
+        else:
+            self.send(Mask(sequence_id, bits))
+
+    def _explore(self, sequence: _Sequence, draft: tuple[int, ...]) -> None:
+        assert sequence.matcher is not None
+        masks = _masks_along(sequence.matcher, draft)
+        self.send(DraftMasks(sequence.order.sequence_id, draft, masks))
 
 
 def _masks_along(matcher: LLMatcher, draft: tuple[int, ...]) -> list[bytes]:
@@ -180,13 +199,9 @@ def model_trie(setup: Setup) -> LLTokenizer:
     def encode(text: bytes) -> list[int]:
         """The tokenizer's own tokens where they spell the text, or else the longest that do."""
         text = text[:_FORCED_BYTES]
-        # SentencePiece would put a space before a text's first word.
-        for lead in ("", "\n"):
-            own = detokenizer.encode(lead + text.decode(errors="ignore"))
-            own = [token_id for token_id in own if token_id < len(tokens)]
-            for start in range(min(len(own), 3)):
-                if b"".join(tokens[i] or b"\xff" for i in own[start:]) == text:
-                    return own[start:]
+        own = detokenizer.spell(text)
+        if own is not None and all(each < len(tokens) and tokens[each] for each in own):
+            return own
         longest = []
         while text:
             size = next((n for n in range(len(text), 0, -1) if text[:n] in ids), 0)
@@ -214,11 +229,12 @@ def main() -> None:
     connection = Connection(int(sys.argv[1]))
     with _exiting_on_failure():
         trie = model_trie(msgspec.msgpack.decode(connection.recv_bytes(), type=Setup))
-        follower = _Follower(connection, trie)
+        server = _GrammarServer(connection, trie)
+        server.send(Ready())
         decoder = msgspec.msgpack.Decoder(list[Order])
         while True:
             for order in decoder.decode(connection.recv_bytes()):
-                follower.obey(order)
+                server.obey(order)
 
 
 if __name__ == "__main__":

@@ -56,5 +56,7 @@ class Verifier:
             for token_id, sampled in zip(draft, drawn, strict=False):
                 if sequence.ended or sequence.tokens[-1] != token_id:
                     break
+                if generation.next_token_is_forced:
+                    break
                 self.accepted_tokens += 1
                 yield generation, sampled

@@ -14,6 +14,7 @@ from kvgrove.intake.cache_control import CacheControl
 from kvgrove.intake.everywhere import Everywhere
 from kvgrove.intake.explainer import Explainer
 from kvgrove.intake.generation import Generation
+from kvgrove.intake.grammars import GrammarWriter
 from kvgrove.intake.lanes import Lanes
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.metrics import Metrics
@@ -102,6 +103,7 @@ class Gateway:
         self.started_at = int(time.time())
         self._uploads = UploadBudget(self.limits)
         self.lanes = Lanes(self.limits.small_body_bytes)
+        self._grammars = GrammarWriter(self.limits)
         self._queue = Queue(self.limits)
         self._renderer: Renderer | None = None  # it comes with the fleet
         self._draining = False
@@ -229,6 +231,7 @@ class Gateway:
                 prepared, watches, end_user, extra = await lane.run(
                     caller.tenant_id, check_and_prepare
                 )
+                prepared = await self._grammars.add_to(prepared, caller)
                 return await self.start(ticket, prepared, watches, end_user, body_bytes), extra
         finally:
             ticket.upload.release()

@@ -11,8 +11,8 @@ from kvgrove.intake.deltas import ChoiceReader, Delta
 from kvgrove.intake.preparation import PreparedPrompt, PreparedRequest
 from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Cause, Refusal, TooLong
-from kvgrove.prompts.replies.parser import CallDelta
 from kvgrove.protocol import Finish, Output, Urgency
+from kvgrove.reply_parser.pieces import CallDelta
 
 __all__ = ["CallDelta", "Delta", "Generation"]
 

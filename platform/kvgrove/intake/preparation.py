@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from kvgrove.cluster.dispatch import Route
 from kvgrove.intake.caching import caching_for
@@ -19,8 +18,8 @@ from kvgrove.intake.validation import check_token_ids, sampling_for
 from kvgrove.prompts.conversation import Conversation, Rendered
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
-from kvgrove.prompts.replies.formats import ReplyShape
 from kvgrove.protocol import Caching, ModelInfo, Sampling
+from kvgrove.reply_parser.shape import ReplyShape
 from kvgrove_tenants.callers import Caller
 
 
@@ -30,12 +29,16 @@ class PreparedPrompt(Struct, frozen=True):
     caching: Caching
     echo: str  # what precedes the output in each choice
     choices: list[Sampling]
-    shape: ReplyShape | None = None  # without one, the output is all text
+    plan: ReplyPlan | None = None  # without one, the output is all text
     route: Route = field(default_factory=Route)
 
     @property
     def token_ids(self) -> list[int]:
         return self.rendered.token_ids
+
+    @property
+    def shape(self) -> ReplyShape | None:
+        return self.plan.shape if self.plan else None
 
 
 class PreparedRequest(Struct, frozen=True, kw_only=True):
@@ -93,14 +96,12 @@ def prepare(
         conversation = prompt if isinstance(prompt, Conversation) else None
         plan = None
         if conversation is not None and not request.prompt_only:
-            key = caller.prompt_hash_key
-            plan = planner_for(renderer).plan(request, conversation, token_ids, key, limits)
-        grammar_chars = len(plan.grammar.source) if plan and plan.grammar else 0
-        submitted_tokens += request.n * (len(token_ids) + option_tokens + grammar_chars)
+            plan = planner_for(renderer).plan(request, conversation, token_ids)
+        submitted_tokens += request.n * (len(token_ids) + option_tokens)
         if submitted_tokens > limits.submitted_tokens:
             raise invalid(
                 "n",
-                f"of {request.n} times the prompts' tokens, stops, biases and schemas is at least "
+                f"of {request.n} times the prompts' tokens, stops and biases is at least "
                 f"{submitted_tokens}; the limit is {limits.submitted_tokens}",
             )
         echo = ""
@@ -114,11 +115,10 @@ def prepare(
                     f"the limit is {limits.echoed_chars}",
                 )
         choices = [sampling_for(options, each, room_tokens, info) for each in range(request.n)]
-        if conversation is not None and plan is not None:
-            choices = [_constrained(each, conversation, plan) for each in choices]
+        if plan is not None:
+            choices = list(map(plan.applied_to, choices))
         caching = caching_for(request, prompt, rendered, caller.terms)
-        shape = plan.shape if plan else None
-        prompts.append(PreparedPrompt(rendered, conversation, caching, echo, choices, shape))
+        prompts.append(PreparedPrompt(rendered, conversation, caching, echo, choices, plan))
     return PreparedRequest(
         model=request.model,
         prompts=prompts,
@@ -153,16 +153,6 @@ def count_tokens(
         _check_tokens(rendered, param, counted)
         tokens += len(rendered.token_ids)
     return tokens
-
-
-def _constrained(sampling: Sampling, conversation: Conversation, plan: ReplyPlan) -> Sampling:
-    if conversation.tool_choice.mode == "required":
-        # A stop could only keep the client from the call that it was promised.
-        return replace(sampling, grammar=plan.grammar, stop=(), stop_token_ids=())
-    if sampling.ignore_eos and not plan.shape.names and conversation.json_format is None:
-        return sampling  # a benchmark's fixed length counts for more than keeping calls out of text
-    stops = () if sampling.ignore_eos else plan.shape.stops
-    return replace(sampling, grammar=plan.grammar, stop=(*sampling.stop, *stops))
 
 
 def render(

@@ -5,16 +5,18 @@ import os
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from kvgrove.guidance import compile_grammar, token_trie
+from kvgrove.intake.grammars import GrammarWriter
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import Refusal
-from kvgrove.intake.replies import ReplyPlanner
+from kvgrove.intake.replies import ReplyPlan, ReplyPlanner
 from kvgrove.intake.request import InferenceRequest
 from kvgrove.prompts.conversation import Conversation, JsonFormat, Message, Tool, ToolChoice
 from kvgrove.prompts.renderer import Renderer
-from kvgrove.prompts.replies.formats import CallFormat, ModelFormat, probe, reply_shape
-from kvgrove.prompts.replies.grammar import write_grammar
+from kvgrove.prompts.replies.formats import ModelFormat, probe, reply_shape
+from kvgrove.reply_parser.shape import CallFormat
 from tests.vocabularies import save_tokenizer
 
 HERMES, LLAMA, ARRAY, ARGS = CallFormat
@@ -28,6 +30,7 @@ UNIT = {
 TOOLS = (Tool("get", parameters=UNIT, strict=True), Tool("get.all"))
 GOOD, BAD = '{"unit": "c"}', '{"unit": "k"}'
 REQUIRED = ToolChoice("required")
+WRITER = GrammarWriter(Limits())
 
 
 def written(form, *calls):
@@ -40,10 +43,14 @@ def written(form, *calls):
     return f"[TOOL_CALLS][{', '.join(objects)}]" if form is ARRAY else "; ".join(objects)
 
 
-def language(form=HERMES, reasons=False, prompt_end="", **fields):
+def source(form=HERMES, reasons=False, prompt_end="", **fields):
     conversation = Conversation(HELLO, **fields)
-    shape = reply_shape(ModelFormat(form), conversation, prompt_end)
-    compiled = compile_grammar(TRIE, write_grammar(conversation, shape, reasons, lambda _: None))
+    shape = replace(reply_shape(ModelFormat(form), conversation, prompt_end), enforced=True)
+    return WRITER.write(ReplyPlan(conversation, shape, reasons, "tools", "json_format"), b"").source
+
+
+def language(*args, **fields):
+    compiled = compile_grammar(TRIE, source(*args, **fields))
     assert not compiled.get_error()
 
     def allows(text):
@@ -87,8 +94,21 @@ def test_with_strict_tools_text_is_free_and_a_call_is_valid(form):
     assert allows(lead + written(form, ("get.all", '{"any": 1}')))
     assert not allows(lead + written(form, ("get", BAD)))
     assert not allows(lead + written(form, ("get", GOOD), ("get", GOOD)))
-    assert allows(f"<think>{form.opener} maybe</think>\n\n" + written(form, ("get", GOOD)))
+    mention = "" if form is ARGS else form.opener
+    assert allows(f"<think>{mention} maybe</think>\n\n" + written(form, ("get", GOOD)))
     assert not allows("<think>a</think>\n\n" + written(form, ("get", BAD)))
+
+
+@pytest.mark.parametrize("form", [HERMES, ARRAY, ARGS])
+@pytest.mark.parametrize("choice", [REQUIRED, ToolChoice()])
+def test_a_reply_may_end_with_a_valid_call_inside_its_reasoning(form, choice):
+    allows = language(form, reasons=True, tools=TOOLS, tool_choice=choice)
+    call = written(form, ("get", GOOD))
+    assert allows(f"<think>Hm.\n{call}")
+    assert allows(f"<think>Hm.\n{call}\n{call}")
+    assert allows(f"<think>Like {call}, then.</think>\n\n{call}")
+    assert not allows(f"<think>Hm.\n{written(form, ('get', BAD))}")
+    assert not allows("<think>Hm.")
 
 
 @pytest.mark.parametrize("form", CallFormat)
@@ -138,7 +158,7 @@ def plan(folder, template=None, **fields):
     conversation = Conversation(HELLO, **fields)
     request = InferenceRequest(model="m", prompts=[conversation])
     planner = ReplyPlanner(Renderer(folder, template))
-    return planner.plan(request, conversation, [5], b"key", Limits())
+    return planner.plan(request, conversation, [5])
 
 
 def chain(links):
@@ -150,10 +170,10 @@ def chain(links):
     ("schema", "cause"),
     [
         ({"type": "nope"}, "nope"),
-        ({"$ref": "#"}, "no value"),
+        ({"$ref": "#"}, "No value"),
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"type": "string", "pattern": "("}, "regex"),
+        ({"type": "string", "pattern": "("}, "not a regular expression"),
         ({"type": "string", "pattern": "a" * 3000}, "the limit is 2048"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"enum": [10**30]}, "63 bits"),
@@ -162,21 +182,19 @@ def chain(links):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(folder, schema, cause):
+def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(schema, cause):
     with pytest.raises(Refusal, match=cause) as refused:
-        plan(folder, json_format=JsonFormat(schema))
+        source(json_format=JsonFormat(schema, strict=True))
     assert refused.value.param == "json_format"
 
 
-def test_a_chain_of_references_too_long_for_an_ordinary_stack_compiles(folder):
-    assert plan(folder, json_format=JsonFormat(chain(2000))).grammar
+def test_a_chain_of_references_too_long_for_an_ordinary_stack_compiles():
+    assert source(json_format=JsonFormat(chain(2000)))
 
 
 def test_text_without_end_is_forced_a_token_at_a_time():
     schema = {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}
-    conversation = Conversation(HELLO, json_format=JsonFormat(schema))
-    shape = reply_shape(ModelFormat(HERMES), conversation, "")
-    matcher = compile_grammar(TRIE, write_grammar(conversation, shape, False, lambda _: None))
+    matcher = compile_grammar(TRIE, source(json_format=JsonFormat(schema)))
     for token_id in b'"aaa':
         assert matcher.compute_logit_bias()[token_id]
         matcher.consume_token(token_id)
@@ -186,16 +204,16 @@ def test_text_without_end_is_forced_a_token_at_a_time():
     ("field", "cause"),
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"anyOf": [{"type": "string", "pattern": r"^(?!\.)\w+@\w+$"}]}, "regex"),
-        ({"type": "array", "items": {"type": "string", "pattern": r"\bword\b"}}, "regex"),
+        ({"anyOf": [{"type": "string", "pattern": r"^(?!\.)\w+@\w+$"}]}, "looks ahead"),
+        ({"type": "array", "items": {"type": "string", "pattern": r"\bword\b"}}, "looks ahead"),
         ({"type": "number", "maximum": 1.7976931348623157e308}, "range"),
     ],
 )
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(folder, field, cause):
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(field, cause):
     schema = {"properties": {"a": field}}
-    assert plan(folder, tools=(Tool("f", parameters=schema),), tool_choice=REQUIRED).grammar
-    with pytest.raises(Refusal, match=rf"tools\[1\].*{cause}"):
-        plan(folder, tools=(Tool("f"), Tool("g", parameters=schema, strict=True)))
+    assert source(tools=(Tool("f", parameters=schema),), tool_choice=REQUIRED)
+    with pytest.raises(Refusal, match=rf"tools\[1\].*At `properties\.a.*{cause}"):
+        source(tools=(Tool("f"), Tool("g", parameters=schema, strict=True)))
 
 
 def test_what_schema_libraries_add_and_rules_out_nothing_is_accepted():

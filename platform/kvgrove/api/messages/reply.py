@@ -52,10 +52,11 @@ class MessagesReply:
         if choice.reasoning and self._has_thinking_blocks:
             shown = "" if self._hides_thinking else choice.reasoning
             message.content.append(ThinkingBlock(shown, self._signature(choice.reasoning)))
-        if choice.text:
-            message.content.append(TextBlock(choice.text))
-        for call in choice.calls:
-            message.content.append(ToolUseBlock(call.id, call.name, _input(call.arguments)))
+        for part in choice.parts or (choice,):
+            if part.text:
+                message.content.append(TextBlock(part.text))
+            for call in part.calls:
+                message.content.append(ToolUseBlock(call.id, call.name, _input(call.arguments)))
         message.stop_reason, message.stop_sequence = _ending(choice)
         return msgspec.json.encode(message)
 

@@ -74,7 +74,7 @@ class ResponseReply:
         response = self.response
         if response.status != "in_progress":
             return response
-        self._take(choices)
+        self._take([part for choice in choices for part in choice.parts or (choice,)])
         if self._cut_short and not self._prewarms:
             response.status, response.incomplete_details = "incomplete", IncompleteDetails()
         else:

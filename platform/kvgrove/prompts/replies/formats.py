@@ -2,58 +2,20 @@
 
 import re
 from contextlib import suppress
-from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct
 
 from kvgrove.prompts.conversation import Conversation, Message, Tool, ToolCall
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
-
-
-class CallFormat(Enum):
-    HERMES = auto()  # <tool_call>{"name": "f", "arguments": {}}</tool_call>
-    LLAMA = auto()  # {"name": "f", "parameters": {}} as the whole reply
-    MISTRAL_ARRAY = auto()  # [TOOL_CALLS][{"name": "f", "arguments": {}}]
-    MISTRAL_ARGS = auto()  # [TOOL_CALLS]f[ARGS]{}
-
-    @property
-    def opener(self) -> str:
-        if self is CallFormat.HERMES:
-            return "<tool_call>"
-        return "<|python_tag|>" if self is CallFormat.LLAMA else "[TOOL_CALLS]"
-
-
-class ThinkTags(NamedTuple):
-    opener: str = "<think>"
-    closer: str = "</think>"
+from kvgrove.reply_parser.shape import CallFormat, ReplyShape, ThinkTags
 
 
 class ModelFormat(Struct, frozen=True):
     calls: CallFormat | None  # None is a format that cannot be read
     tags: ThinkTags = ThinkTags()
     reasons: bool = False
-
-
-class ReplyShape(Struct, frozen=True, kw_only=True):
-    """What the parser of one reply looks for."""
-
-    tags: ThinkTags = ThinkTags()
-    reasoning: Literal["absent", "possible", "open"] = "possible"  # at the reply's start
-    continues: bool = False  # it goes on from text of the prompt's
-    calls: CallFormat = CallFormat.HERMES
-    names: frozenset[str] = frozenset()  # of the tools that may be called
-    parallel: bool = True
-    calls_follow_text: bool = True
-    enforced: bool = False  # a grammar sees to it that every call parses
-
-    @property
-    def stops(self) -> tuple[str, ...]:
-        """These end the turn of a model that goes on to make up its call's response."""
-        if not self.names or self.calls is not CallFormat.HERMES or self.enforced:
-            return ()
-        return tuple(f"</tool_call>{gap}<tool_response>" for gap in ("", "\n", "\n\n"))
 
 
 _CALL_PATTERNS = {
@@ -108,6 +70,7 @@ def reply_shape(model: ModelFormat, conversation: Conversation, prompt_end: str)
         # Under a grammar, any model can write this format.
         calls=model.calls or CallFormat.HERMES,
         names=frozenset(() if choice.mode == "none" else names),
+        strict_names=frozenset(tool.name for tool in conversation.tools if tool.strict),
         parallel=choice.parallel and not is_named,
         calls_follow_text=conversation.json_format is None,
     )

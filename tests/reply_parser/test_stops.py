@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from kvgrove.engine.stops import StopMatcher
+from kvgrove.reply_parser.stops import StopMatcher
 
 
 def every_split(text):
@@ -38,6 +38,14 @@ def test_every_split_gives_the_same_reply(stops, text, expected):
 def test_only_a_possible_start_of_a_stop_is_held_back():
     matcher = StopMatcher(("END!",))
     assert [matcher.push(piece) for piece in ("the E", "N", "D", "?")] == ["the ", "", "", "END?"]
+
+
+def test_hidden_text_can_match_and_is_never_passed_on():
+    matcher = StopMatcher(("\n<s>user",))
+    pieces = [("a\n", False), ("<s>", True), ("us", False), ("!\n", False), ("<s>", True)]
+    passed = [matcher.push(text, is_hidden=is_hidden) for text, is_hidden in pieces]
+    assert passed == ["a", "", "", "\nus!", ""]
+    assert (matcher.push("user"), matcher.match) == ("", "\n<s>user")
 
 
 def test_random_stops_cut_where_a_reader_of_single_letters_would():

@@ -1,0 +1,58 @@
+import re
+
+import pytest
+
+from kvgrove.engine.ngrams import NgramMatch
+from kvgrove.engine.step_times import StepTimes, Terms
+from kvgrove.protocol import Grammar
+from kvgrove.reply_parser.shape import ReplyShape
+from tests.engine.driving import Driver
+
+THEN_DIGITS = Grammar(b"digits", 'start: t /[0-9]{5}/\nt[lazy]: /(?s:.*)/ "</think>"')
+
+
+def thinking(tokens):
+    return ReplyShape(reasoning="open", thinking_token_budget=tokens)
+
+
+@pytest.fixture(scope="module")
+def driver(tiny_model):
+    return Driver(tiny_model, dtype="float32")
+
+
+def token_of(driver, text):
+    (token_id,) = driver.engine._detokenizer.encode(text)
+    return token_id
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("grammar", [None, THEN_DIGITS])
+@pytest.mark.parametrize("budget", [0, 1, 9])
+def test_reasoning_is_closed_at_the_budget(driver, monkeypatch, overlaps, grammar, budget):
+    monkeypatch.setattr(driver.engine, "_overlaps", overlaps)
+    bias = {token_of(driver, "~"): 100.0}
+    reply = driver.one([5], reply=thinking(budget), grammar=grammar, logit_bias=bias, max_tokens=30)
+    assert re.fullmatch("~" * budget + "</think>" + (r"\d{5}" if grammar else "~+"), reply.text)
+
+
+@pytest.mark.parametrize("grammar", [None, THEN_DIGITS])
+def test_a_draft_does_not_carry_reasoning_past_the_budget(tiny_model, monkeypatch, grammar):
+    driver = Driver(tiny_model, enable_speculation=True)
+    token_id = token_of(driver, "~")
+    monkeypatch.setattr(NgramMatch, "predict", lambda _, tokens, most: [(token_id, 0.9)] * most)
+    monkeypatch.setattr(StepTimes, "costs", Terms(step=0.01))
+    monkeypatch.setattr("kvgrove.engine.engine._MASK_SECONDS", 60)
+    for budget in range(6, 12):
+        options = {"grammar": grammar, "logit_bias": {token_id: 100.0}, "max_tokens": 40}
+        reply = driver.one([5], reply=thinking(budget), **options)
+        assert reply.text.startswith("~" * budget + "</think>")
+    assert driver.engine.stats(0).accepted_tokens > 20
+
+
+def test_a_character_is_completed_before_the_reasoning_is_closed(driver):
+    accents = Grammar(b"accents", 'start: t "!"\nt[lazy]: /ñ*/ "</think>"')
+    lead_byte = driver.engine._detokenizer.encode("ñ")[0]
+    reply = driver.one(
+        [5], reply=thinking(3), grammar=accents, logit_bias={lead_byte: 100.0}, max_tokens=30
+    )
+    assert reply.text == "ññ</think>!"
