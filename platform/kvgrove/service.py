@@ -67,7 +67,7 @@ class Service:
         self._loop.call_soon_threadsafe(self._stop.set_result, None)
 
     async def run(self) -> None:
-        """Returns after a requested stop. Raises StartError if the start fails."""
+        """Returns after a requested stop. Raises StartError if the start fails or usage is lost."""
         limits = Limits(connections=self._settings.max_connections)
         try:
             async with (
@@ -117,8 +117,8 @@ class Service:
         peers = PeerGroup(database, vault.operator_key("gateway calls"))
         await opened.enter_async_context(peers.running())
         authenticator = Authenticator(store, self._secrets.admin_key, data_dir=settings.data_dir)
-        spill_path = settings.database_file.with_name("unwritten-usage.jsonl")
-        ledger = Ledger(database, spill_path, tenant_exists=authenticator.directory.has_tenant)
+        has_tenant = authenticator.directory.has_tenant
+        ledger = Ledger(database, settings.data_dir.absolute(), peers.id, tenant_exists=has_tenant)
         await ledger.start()
         opened.push_async_callback(ledger.close)
         await authenticator.start()
@@ -128,7 +128,7 @@ class Service:
         await opened.enter_async_context(erasing(database, store.tenants.deleted))
         gateway = Gateway(store, authenticator, ledger, settings, peers=peers)
         gateway.warmups = Warmups(gateway, partial(read_chat, gateway.limits), scripts)
-        await opened.enter_async_context(gateway.gossip.running())
+        await opened.enter_async_context(gateway.quotas.running())
         return gateway
 
     async def _serve(self, gateway: Gateway) -> None:
@@ -158,7 +158,6 @@ class Service:
     async def _warm(self, gateway: Gateway, fleet: Fleet) -> None:
         await fleet.ready()
         await gateway.warmups.start(print)
-        await gateway.gossip.meet()
         # A slow worker is shown as it last answered, which must not be from before its warmup.
         await asyncio.gather(*(each.tally.refresh(each.connected) for each in fleet.replicas))
 

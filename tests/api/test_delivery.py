@@ -459,7 +459,7 @@ def test_other_requests_are_served_while_a_large_reply_is_written(rig, monkeypat
 
 def test_usage_and_overhead_add_up_to_what_the_engine_ran(rig, monkeypatch):
     entries = []
-    monkeypatch.setattr(rig.ledger, "record", entries.append)
+    monkeypatch.setattr(rig.ledger, "record", lambda entry, levels: entries.append(entry))
     before = rig.run(rig.worker.stats())
     with rig.serving() as http:
         outgrowing_the_pool = {"n": 8, "max_tokens": 300, "temperature": 1, "ignore_eos": True}

@@ -22,7 +22,8 @@ def whole_choice(reason, **fields):
         clamped_to_tokens=None,
     )
     worker = Mock()
-    generation = Generation(worker, prepared, Mock(settled=False), Mock(), caches_prompts=True)
+    account = Mock(settled=False, shortfall=lambda index, output: None)
+    generation = Generation(worker, prepared, account, Mock(), caches_prompts=True)
     counts = {"cached_tokens": 30, "computed_tokens": 70, "output_tokens": 0}
     finish = Finish(reason=reason, queue_ms=0, prefill_ms=0, output_ms=0, **counts, **fields)
     worker.submit.call_args.kwargs["sink"](Output(1, finish=finish))

@@ -17,7 +17,7 @@ from kvgrove_tenants.tables import Row, TenantRow
 from kvgrove_tenants.tenant_keys import NewKey
 from kvgrove_tenants.usage import batches
 from kvgrove_tenants.usage.ledger import Ledger
-from kvgrove_tenants.usage.spill import find_spills
+from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.warmups import ScriptKey, WarmupRow, WarmupStore
 from tests.tenants.usage.entries import entry, report, rows
 from tests.tenants.usage.entries import store as write
@@ -120,23 +120,31 @@ def test_only_billing_totals_stay(run, gateway, monkeypatch):
 
 @pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 @pytest.mark.parametrize("deleted_first", [True, False])
-def test_a_spill_brings_back_no_end_user_of_a_deleted_tenant(run, gateway, tmp_path, deleted_first):
+def test_a_journal_brings_back_no_end_user_of_a_deleted_tenant(
+    run, gateway, tmp_path, monkeypatch, deleted_first
+):
     store, _ = gateway
-    spill = tmp_path / "spill.jsonl"
+    folder = tmp_path / "data"
+
+    def failing():
+        raise StoreError("The database is down.")
 
     async def scenario():
         tenant = await store.tenants.create(ROOT, "acme", {})
-        stopping = Ledger(store.database, spill, tenant_exists=lambda _: not deleted_first)
-        stopping.record(entry(tenant_id=tenant.id, end_user="somebody"))
-        await stopping.close()
-        (written,) = find_spills(spill)
+        stopping = Ledger(store.database, folder, tenant_exists=lambda _: not deleted_first)
+        await stopping.start()
+        with monkeypatch.context() as patch:
+            patch.setattr(store.database, "writing", failing)
+            stopping.record(entry(tenant_id=tenant.id, end_user="somebody"))
+            await stopping.close()
+        (written,) = folder.iterdir()
         assert (b"somebody" in written.read_bytes()) != deleted_first
 
         await store.tenants.delete(ROOT, "acme")
-        starting = Ledger(store.database, spill)
+        starting = Ledger(store.database, folder)
         await starting.start()
         await starting.close()
-        assert find_spills(spill) == []
+        assert list(folder.iterdir()) == []
         assert holding(await tables(store.database), b"somebody") == set()
         assert (await report(starting)).total.requests == 1
 

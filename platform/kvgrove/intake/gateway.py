@@ -37,7 +37,6 @@ from kvgrove.intake.what_if.simulator import Simulator
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import Urgency
 from kvgrove.settings import Settings
-from kvgrove_tenants.peers.exchange import Peers
 from kvgrove_tenants.peers.group import PeerGroup
 from kvgrove_tenants.quotas.book import Quotas
 from kvgrove_tenants.quotas.claim import end_user_hash
@@ -79,7 +78,6 @@ class Gateway:
         )
         self.recent = RecentTraffic()
         self.rejections = Rejections(self.metrics, self.recent)
-        self.quotas = Quotas(ledger)
         self.limits = limits or Limits(
             queued_requests=settings.max_queued_requests,
             deadline_seconds=settings.request_deadline_seconds,
@@ -97,7 +95,7 @@ class Gateway:
             store, authenticator.directory, self.watchers, self._forget_tokens, settings
         )
         self.peers = peers or PeerGroup(store.database, store.vault.operator_key("gateway calls"))
-        self.gossip = Peers(self.quotas, ledger, store.vault.operator_key("gateway messages"))
+        self.quotas = Quotas(ledger, self.peers)
         self.everywhere = Everywhere(self.peers.rpc, self.records, self.tickets, self.cache)
         self.warming = False  # while it is set, requests are refused as loading
         self.started_at = int(time.time())
@@ -158,10 +156,8 @@ class Gateway:
         self.cache.require_worker()
         if self.warming:
             raise Refusal(Cause.LOADING, "The cache is being warmed. Try again shortly.")
-        if not self.ledger.accepting:
-            raise Refusal(
-                Cause.STORE_FAILED, "The database is down, and no more usage can be kept for it."
-            )
+        if (problem := self.ledger.problem) is not None:
+            raise Refusal(Cause.STORE_FAILED, problem)
 
     def check_ready(self) -> None:
         """For load balancers. A request that comes all the same waits for a replica."""

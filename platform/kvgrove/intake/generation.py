@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from kvgrove.cluster.fleet import Fleet
 from kvgrove.intake.account import Account
 from kvgrove.intake.deltas import ChoiceReader, Delta
+from kvgrove.intake.output_gate import OutputGate
 from kvgrove.intake.preparation import PreparedPrompt, PreparedRequest
 from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Cause, Refusal, TooLong
@@ -45,6 +46,7 @@ class Generation:
         self._failure: Refusal | None = None
         self._changed = asyncio.Event()
         self._ended = asyncio.Event()
+        self._gate = OutputGate(account, self._receive)
         for prompt in prepared.prompts:
             for choice, sampling in enumerate(prompt.choices):
                 index = len(self._sequence_ids)
@@ -58,7 +60,7 @@ class Generation:
                     choice=choice,
                     urgency=urgency,
                     route=prompt.route,
-                    sink=partial(self._receive, index),
+                    sink=partial(self._gate.put, index),
                     take_back=partial(self._take_back, index),
                 )
                 self._sequence_ids.append(sequence_id)
@@ -72,11 +74,13 @@ class Generation:
 
     async def next_deltas(self) -> list[Delta] | None:
         """All that is new, or nothing after a `wake`. None is the end; an abort is raised."""
+        self.account.note_sent()
         if not self._pending and not self._ended.is_set():
             self._changed.clear()
             await self._changed.wait()
         if self._pending:
             deltas, self._pending = self._pending, []
+            self.account.note_sending()
             return deltas
         if self._failure:
             raise self._failure
@@ -141,6 +145,7 @@ class Generation:
             return False
         self._pending = [delta for delta in self._pending if delta.index != index]
         self._begun.discard(index)
+        self._gate.discard(index)
         self._open(index)
         self.account.take_back(index)
         return True

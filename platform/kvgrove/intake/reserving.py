@@ -15,8 +15,7 @@ from kvgrove_tenants.quotas.status import Rates
 
 # A client that hangs up and sends again at once may be heard in the other order.
 _HANG_UP_SECONDS = 0.02
-# The same, if its last request went to another gateway: a second, for the news of its end.
-_NEWS_WAITS = 50
+_CAUSES = {Obstacle.BUDGET_SPENT: Cause.BUDGET_SPENT, Obstacle.NO_DATABASE: Cause.STORE_FAILED}
 
 
 async def reserve(
@@ -32,36 +31,33 @@ async def reserve(
     """
     cached = [0] * len(prepared.prompts)
     may_ask_cache = may_wait = True
-    news_waits = 0
+
+    def prompt_cost(caller: Caller) -> int:
+        return discounted(prepared.prompt_tokens, sum(cached), caller.terms.cached_token_discount)
+
     while True:
-        caller = standing.require()
-        await quotas.load(caller, end_user)
-        if standing.current() is not caller:
-            continue
-        discount = caller.terms.cached_token_discount
-        prompt_tokens = discounted(prepared.prompt_tokens, sum(cached), discount)
         try:
-            reserved = quotas.reserve(caller, end_user, prompt_tokens, prepared.max_output_tokens)
-            return caller, reserved, cached
+            caller, reservation = await quotas.reserve(
+                standing.require, end_user, prompt_cost, prepared.max_output_tokens
+            )
+            return caller, reservation, cached
         except Denial as denial:
-            if may_ask_cache and discount and denial.about_tokens:
+            caller = standing.require()
+            if may_ask_cache and caller.terms.cached_token_discount and denial.about_tokens:
                 may_ask_cache = False
                 cached = await _cached_tokens(fleet, caller, prepared)
             elif may_wait and denial.obstacle is Obstacle.CONCURRENCY:
                 may_wait = False
                 await asyncio.sleep(_HANG_UP_SECONDS)
-            elif denial.by_hearsay and news_waits < _NEWS_WAITS:
-                news_waits += 1
-                await asyncio.sleep(_HANG_UP_SECONDS)
             else:
                 rates = quotas.rates(caller, end_user)
-                raise _refusal(denial, prepared.prompt_param, prompt_tokens, rates) from None
+                raise refusal_of(denial, prepared.prompt_param, prompt_cost(caller), rates) from None
 
 
-def _refusal(denial: Denial, prompt_param: str, prompt_tokens: int, rates: Rates) -> Refusal:
+def refusal_of(denial: Denial, prompt_param: str, prompt_tokens: int, rates: Rates) -> Refusal:
     if denial.obstacle is Obstacle.PROMPT_TOO_LARGE:
         return TooLong(str(denial), prompt_param, prompt_tokens, denial.most_tokens, rates=rates)
-    cause = Cause.BUDGET_SPENT if denial.obstacle is Obstacle.BUDGET_SPENT else Cause.RATE_LIMITED
+    cause = _CAUSES.get(denial.obstacle, Cause.RATE_LIMITED)
     return Refusal(cause, str(denial), retry_seconds=denial.retry_seconds, rates=rates)
 
 

@@ -1,62 +1,105 @@
-"""A limit of so many a minute."""
+"""A limit of so many a minute, and this gateway's share of it."""
 
 import math
 
-_MINUTE_SECONDS = 60
+from kvgrove_tenants.quotas.lease import MINUTE_SECONDS, NO_SHARE, RateShare
 
 
 class Bucket:
-    """Use fills it, and it drains at `limit` a minute. Filled past `limit`, it is in debt.
+    """Use fills it, and it drains at `size` a minute. Filled past `size`, it is in debt."""
 
-    Call `drain` before anything else; the other methods act at the time last given to it.
-    """
-
-    __slots__ = ("_drained_at", "_empty_at", "_untold", "level", "limit")
+    __slots__ = ("_drained_at", "_empty_at", "level", "size")
 
     def __init__(self) -> None:
-        self.limit: int | None = None
+        self.size = 0
         self.level = 0.0
-        self._untold = 0.0
         self._drained_at = self._empty_at = -math.inf
 
     def drain(self, now: float) -> None:
-        if self.limit and self.level:
-            self.level -= (now - self._drained_at) * self.limit / _MINUTE_SECONDS
+        if self.size and self.level:
+            self.level -= (now - self._drained_at) * self.size / MINUTE_SECONDS
         if self.level <= 0:
             self.level, self._empty_at = 0.0, now
         self._drained_at = now
 
-    def set_limit(self, limit: int | None) -> None:
-        """What was used under another limit costs at most a minute under the new one."""
-        if limit != self.limit:
-            self.limit = limit
-            self.level = min(self.level, limit or 0)
-
-    def add(self, amount: int) -> None:
-        if self.limit:
-            self.level += amount
-            self._untold += amount
-
     def give_back(self, amount: int, added_at: float) -> None:
         """If it has been empty since, the amount has drained, and what it holds is another's."""
         if self._empty_at <= added_at:
-            returned = min(self.level, amount)
-            self.level -= returned
-            self._untold -= returned
+            self.level -= min(self.level, amount)
 
-    def take_untold(self) -> float:
-        """What this gateway has added since the last call, less what it gave back."""
-        untold, self._untold = self._untold, 0.0
-        return untold
 
-    def hear(self, limit: int | None, added: float, level: float) -> None:
-        """Another gateway has added this much, and its bucket holds at least `level`."""
-        self.set_limit(limit)
-        if limit:
-            self.level = max(self.level + added, level)
+class RateLimit:
+    """A per-minute limit as one gateway has it.
+
+    `own` is the gateway's leased share, and decides what it may admit. `total` is the whole limit
+    with every gateway's use as of the last renewal, and decides what clients are told.
+
+    Call `drain` before anything else; the other methods act at the time last given to it.
+    """
+
+    __slots__ = ("limit", "own", "total")
+
+    def __init__(self) -> None:
+        self.limit: int | None = None
+        self.own = Bucket()
+        self.total = Bucket()
+
+    @property
+    def is_held_whole(self) -> bool:
+        return self.own.size == self.total.size
+
+    @property
+    def remaining(self) -> int:
+        return max(0, math.floor(self.total.size - self.total.level))
+
+    def drain(self, now: float) -> None:
+        if self.limit:
+            self.own.drain(now)
+            self.total.drain(now)
+
+    def set_limit(self, limit: int | None, now: float) -> None:
+        """The share keeps its proportion. Earlier use costs at most a minute under a new limit."""
+        if limit == self.limit:
+            return
+        size = limit or 0
+        self.own.size = self.own.size * size // self.limit if self.limit else 0
+        self.total.size = size
+        self.limit = limit
+        for bucket in (self.own, self.total):
+            bucket.level = min(bucket.level, size)
+            bucket.drain(now)
+
+    def hold_whole(self, inherited_level: float = 0.0) -> None:
+        self.own.size = self.total.size
+        self.own.level += inherited_level
+        self.total.level = self.own.level
+
+    def add(self, amount: int) -> None:
+        if self.limit:
+            self.own.level += amount
+            self.total.level += amount
+
+    def give_back(self, amount: int, added_at: float) -> None:
+        self.own.give_back(amount, added_at)
+        self.total.give_back(amount, added_at)
+
+    def covers(self, amount: int) -> bool:
+        """Whether this gateway's share has room."""
+        return self.limit is None or self.own.level + amount <= self.own.size
 
     def seconds_until_room(self, amount: int) -> float:
-        """For an amount within the limit."""
+        """In the whole limit, for an amount within it."""
         if not self.limit:
             return 0.0
-        return max(0.0, self.level + amount - self.limit) * _MINUTE_SECONDS / self.limit
+        return max(0.0, self.total.level + amount - self.limit) * MINUTE_SECONDS / self.limit
+
+    def share(self) -> RateShare:
+        return RateShare(self.limit, self.own.size, self.own.level) if self.limit else NO_SHARE
+
+    def renew(self, asked: RateShare, granted: RateShare, level_elsewhere: float) -> None:
+        """Take in a renewal, keeping the use that came while it was under way."""
+        if not self.limit or not asked.limit:
+            return
+        self.own.size = granted.share * self.limit // asked.limit
+        self.own.level = max(self.own.level + granted.level - asked.level, 0.0)
+        self.total.level = self.own.level + level_elsewhere

@@ -8,6 +8,8 @@ class Obstacle(Enum):
     TOKEN_RATE = auto()
     CONCURRENCY = auto()
     BUDGET_RESERVED = auto()  # by running requests, which may give some back
+    NOT_LEASED = auto()  # the limit has room, but this gateway's lease has none
+    NO_DATABASE = auto()  # the same, and the lease cannot be renewed
     # Waiting helps with none of these.
     NOTHING_ALLOWED = auto()
     BUDGET_SPENT = auto()
@@ -18,6 +20,7 @@ _ABOUT_TOKENS = (
     Obstacle.TOKEN_RATE,
     Obstacle.BUDGET_RESERVED,
     Obstacle.BUDGET_SPENT,
+    Obstacle.NO_DATABASE,
     Obstacle.PROMPT_TOO_LARGE,
 )
 
@@ -32,17 +35,17 @@ class Denial(Exception):
         retry_seconds: float | None,
         most_tokens: int = 0,
         *,
-        by_hearsay: bool = False,
+        is_certain: bool = True,
     ) -> None:
         """`most_tokens` is the largest prompt that could run, for PROMPT_TOO_LARGE.
 
-        `by_hearsay`: only other gateways' requests are in the way, and they may have ended.
+        Unless it `is_certain`, renewing the lease may remove the obstacle.
         """
         super().__init__(message)
         self.obstacle = obstacle
         self.retry_seconds = retry_seconds
         self.most_tokens = most_tokens
-        self.by_hearsay = by_hearsay
+        self.is_certain = is_certain
 
     @property
     def about_tokens(self) -> bool:

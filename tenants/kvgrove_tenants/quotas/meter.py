@@ -1,181 +1,229 @@
-"""What one tenant, key or end user has in use, and whether a further request fits."""
+"""What one tenant, key or end user has in use on this gateway, and what is leased for it."""
 
 import math
-from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime
-from typing import Literal, Protocol
+from collections.abc import Sequence
 
-from kvgrove_tenants.quotas.bucket import Bucket
-from kvgrove_tenants.quotas.denial import Denial, Obstacle
-from kvgrove_tenants.quotas.news import Hold, RateUse, sum_of
-from kvgrove_tenants.quotas.status import Allowance, Allowances
+from kvgrove_tenants.quotas.bucket import RateLimit
+from kvgrove_tenants.quotas.lease import (
+    BUDGET_LEASE_SECONDS,
+    Demand,
+    Elsewhere,
+    Grant,
+    Lease,
+    LeaseRequest,
+    sole_budget_tokens,
+    total_level,
+)
 from kvgrove_tenants.terms import Quota
-from kvgrove_tenants.usage.scopes import END_USER_PREFIX, key_scope, month_of
+from kvgrove_tenants.usage.scopes import month_of
+from kvgrove_tenants.usage.spending import Spending
 
-Holder = Literal["tenant", "key", "end user"]
-
-# Nobody knows when a running request will end, so this is only a fair time to ask again.
-_UNKNOWN_WAIT_SECONDS = 1.0
-
-
-class Totals(Protocol):
-    """The part of the ledger that budgets rest on."""
-
-    def spent_tokens(self, scope: str, month: str) -> int: ...
-    async def load(self, scope: str, month: str) -> None: ...
+_NO_LIMITS = Quota()
+_NOWHERE = Elsewhere()
+# After a recall, it leases nothing ahead of demand for this long, so that the caller gets its turn.
+_YIELD_SECONDS = 1.0
 
 
 class Meter:
+    """Call `advance` before anything else; the other methods act at the time last given to it."""
+
     def __init__(
-        self, scope: str, totals: Totals, elsewhere: Mapping[str, Mapping[str, Hold]]
+        self, scope: str, tenant_id: str, spending: Spending, changed: set["Meter"]
     ) -> None:
-        """`elsewhere` has the other gateways' holds, and goes on changing."""
+        """It adds itself to `changed` when its lease is to be renewed."""
         self.scope = scope
-        self.quota = Quota()
-        self.requests = Bucket()
-        self.tokens = Bucket()
+        self.tenant_id = tenant_id
+        self.quota = _NO_LIMITS
+        self.is_limited = False
+        self.requests = RateLimit()
+        self.tokens = RateLimit()
         self.running_requests = 0
         self.unsettled_requests = 0  # the running ones, and those whose account is still to come
         self.reserved_tokens = 0  # by unsettled requests; not yet in the totals
-        self._holder = _holder_of(scope)
-        self._elsewhere = elsewhere
-        self._totals = totals
+        self.demands: list[Demand] = []  # of the requests that wait for a renewal
+        self.elsewhere = _NOWHERE
+        self.is_sole = False  # whether no other gateway holds any of it
+        self.has_row = False  # whether the database may hold a lease for it
+        self.used_at = -math.inf
+        self.unix_now = 0.0
+        self._now = -math.inf
+        self._spending = spending
+        self._changed = changed
+        self._leased_tokens = 0
+        self._leased_concurrency = 0
+        self._lease_ends_at = math.inf
+        self._was_used = False  # since the last renewal
+        self._is_recalled = False
+        self._yields_until = -math.inf
+        self._includes_pool = False
 
-    @property
-    def idle(self) -> bool:
-        """Whether a new meter would say the same."""
-        return not (self.unsettled_requests or self.requests.level or self.tokens.level)
-
-    def drain(self, now: float) -> None:
+    def advance(self, now: float, unix_now: float) -> None:
+        self._now, self.unix_now = now, unix_now
         self.requests.drain(now)
         self.tokens.drain(now)
+        if now > self._lease_ends_at:
+            self._leased_tokens = 0
 
     def apply(self, quota: Quota) -> None:
+        """Put limits in force. A lease from before a limit was lowered cannot be relied on."""
+        if quota is self.quota:
+            return
+        if _is_tighter(quota.monthly_token_budget, self.quota.monthly_token_budget):
+            self._leased_tokens = 0
+        if _is_tighter(quota.max_concurrent_requests, self.quota.max_concurrent_requests):
+            self._leased_concurrency = 0
         self.quota = quota
-        self.requests.set_limit(quota.requests_per_minute)
-        self.tokens.set_limit(quota.tokens_per_minute)
+        self.requests.set_limit(quota.requests_per_minute, self._now)
+        self.tokens.set_limit(quota.tokens_per_minute, self._now)
+        self.is_limited = any(getattr(quota, name) is not None for name in Quota.__struct_fields__)
 
-    def hold(self) -> Hold | None:
-        """None if no other gateway has a use for it."""
-        quota = self.quota
-        limited = quota.max_concurrent_requests or quota.monthly_token_budget
-        if not limited or not self.unsettled_requests:
-            return None
-        return Hold(self.running_requests, self.reserved_tokens)
+    # What is left.
 
-    def rate_use(self, requests: float, tokens: float) -> RateUse:
-        return RateUse(self.requests.limit, self.tokens.limit, requests, tokens)
+    def spent_tokens(self) -> int:
+        """This month's. Other gateways may have stored more since the last renewal."""
+        return self._spending.tokens((self.scope, month_of(self.unix_now)))
 
-    def free_budget_tokens(self, unix_now: float) -> float:
+    def free_budget_tokens(self) -> float:
         """Neither spent nor reserved. Infinite without a budget, and negative past it."""
         budget = self.quota.monthly_token_budget
         if budget is None:
             return math.inf
-        return budget - self._spent_tokens(unix_now) - self._held().reserved_tokens
+        return budget - self.spent_tokens() - self.reserved_tokens - self.elsewhere.used_tokens
 
-    def denials(self, prompt_tokens: int, output_tokens: int, unix_now: float) -> Iterator[Denial]:
-        """Every limit that stands in the way of a request with this estimate of its output."""
-        yield from self._budget_denials(prompt_tokens, unix_now)
-        quota, whose = self.quota, f"This {self._holder}"
-        tokens = prompt_tokens + output_tokens
-        if quota.tokens_per_minute is not None and prompt_tokens > quota.tokens_per_minute:
-            limit = f"{quota.tokens_per_minute} tokens a minute"
-            yield self._too_large(prompt_tokens, quota.tokens_per_minute, limit)
-        elif wait_seconds := self.tokens.seconds_until_room(tokens):
-            yield Denial(
-                Obstacle.TOKEN_RATE,
-                f"{whose} may use {quota.tokens_per_minute} tokens a minute and has "
-                f"{_remaining(self.tokens)} left. The request needs {prompt_tokens} for its prompt "
-                f"and {output_tokens} to begin its reply.",
-                wait_seconds,
-            )
-        if wait_seconds := self.requests.seconds_until_room(1):
-            problem = f"{whose} has reached its `requests_per_minute` of {self.requests.limit}."
-            yield Denial(Obstacle.REQUEST_RATE, problem, wait_seconds)
-        for name in ("requests_per_minute", "tokens_per_minute", "max_concurrent_requests"):
-            if getattr(quota, name) == 0:
-                problem = f"{whose}'s `{name}` is 0, which allows nothing."
-                yield Denial(Obstacle.NOTHING_ALLOWED, problem, None)
-        if 0 < (most := quota.max_concurrent_requests or 0) <= self._held().running_requests:
-            problem = f"{whose} has reached its `max_concurrent_requests` of {most}."
-            hearsay = self.running_requests < most
-            yield Denial(Obstacle.CONCURRENCY, problem, _UNKNOWN_WAIT_SECONDS, by_hearsay=hearsay)
+    def spendable_tokens(self) -> float:
+        """The part of `free_budget_tokens` that this gateway has leased."""
+        if self.quota.monthly_token_budget is None:
+            return math.inf
+        return min(self._leased_tokens - self._used_tokens(), self.free_budget_tokens())
 
-    def allowances(self, unix_now: float) -> Allowances:
-        concurrency = budget = None
-        if (limit := self.quota.max_concurrent_requests) is not None:
-            concurrency = Allowance(limit, max(0, limit - self._held().running_requests))
-        if (limit := self.quota.monthly_token_budget) is not None:
-            resets_at = int(_next_month(unix_now).timestamp())
-            remaining = int(max(0, self.free_budget_tokens(unix_now)))
-            budget = Allowance(limit, remaining, round(resets_at - unix_now, 3), resets_at)
-        return Allowances(
-            rate_allowance(self.requests, unix_now),
-            rate_allowance(self.tokens, unix_now),
-            concurrency,
-            budget,
+    def covers(self, demand: Demand) -> bool:
+        """Whether this gateway's lease has room."""
+        if self.spendable_tokens() < demand.min_budget_tokens:
+            return False
+        if not demand.requests:
+            return True
+        is_capped = self.quota.max_concurrent_requests is not None
+        if is_capped and self.running_requests >= self._leased_concurrency:
+            return False
+        return self.requests.covers(1) and self.tokens.covers(demand.tokens)
+
+    def fits(self, demand: Demand) -> bool:
+        """Whether the limits have room, on all gateways together, as of the last renewal."""
+        if self.free_budget_tokens() < demand.min_budget_tokens:
+            return False
+        if not demand.requests:
+            return True
+        most = self.quota.max_concurrent_requests
+        if most is not None and self.running_requests + self.elsewhere.running_requests >= most:
+            return False
+        waits = self.requests.seconds_until_room(1), self.tokens.seconds_until_room(demand.tokens)
+        return not any(waits)
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether forgetting it would lose anything but its lease."""
+        if self.unsettled_requests or self.demands:
+            return True
+        if not self.is_limited:
+            return False
+        if self._spending.unstored_tokens(self.scope):
+            return True
+        return any(rate.own.size and rate.own.level for rate in (self.requests, self.tokens))
+
+    # The lease.
+
+    def note_use(self) -> None:
+        """A request was admitted or topped up. Other gateways learn of it at the next renewal."""
+        self.used_at = self._now
+        self._was_used = True
+        if not self.is_sole:
+            self.schedule_renewal()
+
+    def schedule_renewal(self) -> None:
+        if self.is_limited or self.has_row:
+            self._changed.add(self)
+
+    def recall(self) -> None:
+        """Give back what is not in use, at the next renewal."""
+        self._is_recalled = True
+        self.schedule_renewal()
+
+    def hold_as_sole(self, inherited: Sequence[Lease] = ()) -> None:
+        """Hold what the lease for every scope gives. `inherited` have earlier gateways' levels."""
+        self.is_sole = True
+        self.elsewhere = _NOWHERE
+        self._includes_pool |= bool(inherited)
+        self._leased_concurrency = self.quota.max_concurrent_requests or 0
+        for name, rate in (("requests", self.requests), ("tokens", self.tokens)):
+            level = total_level(inherited, name, rate.limit or 0, self.unix_now) if inherited else 0
+            rate.hold_whole(level)
+        limit = self.quota.monthly_token_budget
+        if limit is not None and not self.has_row:
+            stored = self._spending.stored_tokens((self.scope, month_of(self.unix_now)))
+            self._leased_tokens = 0 if stored is None else sole_budget_tokens(limit, stored)
+            self._lease_ends_at = math.inf
+
+    def levels(self) -> Lease | None:
+        """The state of its per-minute limits, for the journal. None if it has none."""
+        if not (self.requests.limit or self.tokens.limit):
+            return None
+        return Lease(at=self.unix_now, requests=self.requests.share(), tokens=self.tokens.share())
+
+    def begin_renewal(self, storing_tokens: int) -> LeaseRequest:
+        """`storing_tokens` are in the batch of usage that the same transaction stores.
+
+        What is given back is given up here, before the database hears of it. So the meter never
+        holds more than its row, whatever becomes of the transaction.
+        """
+        quota, is_recalled = self.quota, self._is_recalled
+        used_tokens = 0 if quota.monthly_token_budget is None else self._used_tokens()
+        running_requests = 0 if quota.max_concurrent_requests is None else self.running_requests
+        if is_recalled:
+            self._leased_tokens = min(self._leased_tokens, used_tokens)
+            self._leased_concurrency = min(self._leased_concurrency, running_requests)
+            self.requests.own.size = self.tokens.own.size = 0
+            self._yields_until = self._now + _YIELD_SECONDS
+        held = Lease(
+            at=self.unix_now,
+            budget_tokens=max(self._leased_tokens - storing_tokens, 0),
+            used_tokens=max(used_tokens - storing_tokens, 0),
+            concurrency=self._leased_concurrency,
+            running_requests=running_requests,
+            requests=self.requests.share(),
+            tokens=self.tokens.share(),
+        )
+        is_busy = self._was_used or bool(self.demands)
+        self.has_row = True
+        self._was_used = self._is_recalled = False
+        return LeaseRequest(
+            scope=self.scope,
+            tenant_id=self.tenant_id,
+            quota=quota,
+            held=held,
+            demands=() if is_recalled else tuple(self.demands),
+            takes_spare=is_busy and self._now >= self._yields_until,
+            includes_pool=self._includes_pool,
         )
 
-    def _budget_denials(self, prompt_tokens: int, unix_now: float) -> Iterator[Denial]:
-        budget = self.quota.monthly_token_budget
-        if budget is None or prompt_tokens < self.free_budget_tokens(unix_now):
-            return
-        unspent = max(0, budget - self._spent_tokens(unix_now))
-        problem = (
-            f"This {self._holder} has {unspent} of its monthly budget of {budget} tokens left, and "
-            f"the request needs at least {prompt_tokens + 1}."
-        )
-        if prompt_tokens < unspent:
-            problem += f" Running requests have reserved {self._held().reserved_tokens}."
-            hearsay = prompt_tokens < unspent - self.reserved_tokens
-            yield Denial(
-                Obstacle.BUDGET_RESERVED, problem, _UNKNOWN_WAIT_SECONDS, by_hearsay=hearsay
-            )
-        elif unspent and prompt_tokens >= budget:
-            limit = f"{budget} tokens a month, replies included"
-            yield self._too_large(prompt_tokens, budget - 1, limit)
-        else:
-            problem += f" The budget resets on {_next_month(unix_now):%Y-%m-%d} at 00:00 UTC."
-            yield Denial(Obstacle.BUDGET_SPENT, problem, None)
+    def finish_renewal(self, request: LeaseRequest, grant: Grant) -> None:
+        lease, quota = grant.lease, self.quota
+        budget_fell = _is_tighter(quota.monthly_token_budget, request.quota.monthly_token_budget)
+        self._leased_tokens = 0 if budget_fell else lease.budget_tokens
+        self._lease_ends_at = self._now + BUDGET_LEASE_SECONDS
+        cap_fell = _is_tighter(quota.max_concurrent_requests, request.quota.max_concurrent_requests)
+        self._leased_concurrency = 0 if cap_fell else lease.concurrency
+        self.requests.renew(request.held.requests, lease.requests, grant.elsewhere.requests_level)
+        self.tokens.renew(request.held.tokens, lease.tokens, grant.elsewhere.tokens_level)
+        self.elsewhere = grant.elsewhere
+        self.has_row = not lease.is_empty or bool(lease.used_tokens or lease.running_requests)
+        if request.includes_pool:
+            self._includes_pool = False
+        if self.is_sole:
+            self.hold_as_sole()
 
-    def _too_large(self, prompt_tokens: int, most_tokens: int, limit: str) -> Denial:
-        return Denial(
-            Obstacle.PROMPT_TOO_LARGE,
-            f"The prompt counts as {prompt_tokens} tokens, and this {self._holder} may use "
-            f"{limit}, so it can never run. Shorten it.",
-            None,
-            most_tokens,
-        )
-
-    def _held(self) -> Hold:
-        """On all gateways together."""
-        others = sum_of(self._elsewhere, self.scope)
-        return Hold(
-            self.running_requests + others.running_requests,
-            self.reserved_tokens + others.reserved_tokens,
-        )
-
-    def _spent_tokens(self, unix_now: float) -> int:
-        return self._totals.spent_tokens(self.scope, month_of(unix_now))
+    def _used_tokens(self) -> int:
+        return self.reserved_tokens + self._spending.unstored_tokens(self.scope)
 
 
-def rate_allowance(bucket: Bucket, unix_now: float) -> Allowance | None:
-    if bucket.limit is None:
-        return None
-    seconds = math.ceil(bucket.seconds_until_room(bucket.limit) * 1000) / 1000
-    return Allowance(bucket.limit, _remaining(bucket), seconds, math.ceil(unix_now + seconds))
-
-
-def _holder_of(scope: str) -> Holder:
-    if scope.startswith(END_USER_PREFIX):
-        return "end user"
-    return "key" if scope.startswith(key_scope("")) else "tenant"
-
-
-def _remaining(bucket: Bucket) -> int:
-    return max(0, math.floor((bucket.limit or 0) - bucket.level))
-
-
-def _next_month(unix_now: float) -> datetime:
-    today = datetime.fromtimestamp(unix_now, UTC)
-    return datetime(today.year + today.month // 12, today.month % 12 + 1, 1, tzinfo=UTC)
+def _is_tighter(limit: int | None, before: int | None) -> bool:
+    return limit is not None and (before is None or limit < before)

@@ -1,190 +1,247 @@
-"""Takes each request's usage without waiting, and writes it to the database in batches."""
+"""Takes each request's usage without waiting, journals it, and stores it in batches."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from contextlib import suppress
+import uuid
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from kvgrove_tenants.background import repeating
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.usage.batches import remove_requests, write_batch
+from kvgrove_tenants.quotas.lease import Lease
+from kvgrove_tenants.quotas.lease_store import expire_leases, release_leases, renew_leases
+from kvgrove_tenants.quotas.meter_table import MeterTable
+from kvgrove_tenants.usage.batches import (
+    BATCH_ROWS,
+    remove_end_user_totals,
+    remove_requests,
+    store_entries,
+)
+from kvgrove_tenants.usage.coalescing import Coalesced
 from kvgrove_tenants.usage.entry import UsageEntry
+from kvgrove_tenants.usage.recorder import JournalRecord, Recorder
+from kvgrove_tenants.usage.recovery import Recovery
 from kvgrove_tenants.usage.scopes import month_of
-from kvgrove_tenants.usage.spending import Spending
-from kvgrove_tenants.usage.spill import find_spills, read_spill, write_spill
-from kvgrove_tenants.usage.tables import UsageMonthRow
-from kvgrove_tenants.usage.totals import TotalsReader
+from kvgrove_tenants.usage.spending import Spending, read_totals
 
 logger = logging.getLogger(__name__)
 
 REQUEST_ROW_DAYS = 90
-BATCH_ROWS = 500
-# Leaves most of the promised second to the write itself.
 _WRITE_EVERY_SECONDS = 0.25
-_ROLL_UP_EVERY_SECONDS = 3600
-_CLOSE_PATIENCE_SECONDS = 3
+# Requests that wait for a lease cause writes, and must leave other writers their turn.
+_WRITE_PAUSE_SECONDS = 0.005
+_RECOVER_EVERY_SECONDS = 1.0
+_EXPIRE_EVERY_SECONDS = 3600
+_CLOSE_PATIENCE_SECONDS = 5
 
 
 class Ledger:
-    """Lives on the event loop."""
+    """One gateway's usage, from the end of a request to the database. Lives on the event loop.
+
+    The transaction that stores a batch also renews the leases of `meters`, so tokens move from a
+    lease to a monthly total in one step.
+    """
 
     def __init__(
         self,
         database: Database,
-        spill_path: Path | None = None,
+        folder: Path | None = None,
+        gateway_id: str | None = None,
         *,
         most_buffered: int = 100_000,
         most_end_users: int = 100_000,
         clock: Callable[[], float] = time.time,
+        monotonic_clock: Callable[[], float] = time.monotonic,
         tenant_exists: Callable[[str], bool] = lambda tenant_id: True,
     ) -> None:
-        """What `close` cannot write waits for a `start`, in a file named after `spill_path`.
-
-        Of a deleted tenant's entries, the file keeps only what is billed.
-        """
+        """The journal goes in `folder`. `gateway_id` is this gateway's in the roster."""
         self.database = database
-        self._spill_path = spill_path
+        self.spending = Spending(most_end_users)
+        self.meters = MeterTable(self.spending, monotonic_clock, clock)
+        self.is_failing = False  # whether the last write failed
+        self._gateway_id = gateway_id or uuid.uuid4().hex
+        self._recorder = Recorder(folder, self._gateway_id)
+        self._recovery = None if folder is None else Recovery(database, folder, self.spending)
         self._most_buffered = most_buffered
         self._clock = clock
-        self._spending = Spending(month_of(clock()), most_end_users)
-        self._totals = TotalsReader(database, self._spending)
-        self._buffer: list[UsageEntry] = []
         self._tenant_exists = tenant_exists
-        self._written_entries = 0
-        self._write_turn = asyncio.Lock()
-        self._failing = False
-        self._roll_up_at = 0.0
-        self._closing = asyncio.Event()
-        self._writer: asyncio.Task[None] | None = None
+        self._buffer: list[UsageEntry] = []
+        self._stored_entries = 0
+        self._writes = Coalesced(self._write, _WRITE_PAUSE_SECONDS)
+        self._expire_at = 0.0
+        self._background = AsyncExitStack()
 
     @property
     def backlog(self) -> int:
-        """Entries that are recorded and not yet written."""
+        """Entries that are recorded and not yet stored."""
         return len(self._buffer)
 
     @property
-    def accepting(self) -> bool:
-        """Whether new requests may be admitted. Those already admitted are always recorded."""
-        return len(self._buffer) < self._most_buffered
+    def problem(self) -> str | None:
+        """Why new requests must be refused, in words for a client. Admitted ones may end."""
+        problem = self._recorder.problem
+        if len(self._buffer) >= self._most_buffered:
+            problem = "the database is down, and no more can be kept for it"
+        return problem and f"The server cannot record usage: {problem}."
 
     async def start(self) -> None:
-        """Take up spilled entries and load the totals. On `StoreError` the spill stays."""
-        for path in find_spills(self._spill_path) if self._spill_path else ():
-            spilled = read_spill(path)
-            for start in range(0, len(spilled), BATCH_ROWS):
-                await write_batch(self.database, spilled[start : start + BATCH_ROWS])
-            path.unlink(missing_ok=True)
-        await self._totals.catch_up()
-        self._writer = asyncio.create_task(self._keep_writing())
+        """Recover what other gateways have left, and open the journal. Raises `StoreError`."""
+        if self._recovery is not None:
+            await self._recovery.import_spills()
+        # This comes first, since on a full disk a dead gateway's journal has the room for ours.
+        await _ignoring_outages(self._recover)
+        await self._recorder.start()
+        self.meters.try_for_sole()
+        await _ignoring_outages(self.renew_leases)
+        if not self.meters.is_sole:
+            # With these, a spent budget is refused as such even in an outage.
+            async with self.database.reading() as session:
+                month, most = month_of(self._clock()), self.spending.max_end_users
+                totals = await read_totals(await session.connection(), month, most)
+            self.spending.replace_stored(totals)
+        await self._repeat(self._write_behind, _WRITE_EVERY_SECONDS)
+        await self._repeat(self._recover, _RECOVER_EVERY_SECONDS)
 
     async def close(self) -> None:
-        """Write what is buffered, or else spill it."""
-        self._closing.set()
-        if self._writer is not None:
-            # A database that hangs could outlast a supervisor's patience, so the spill goes first.
-            # Should the write succeed after all, the next start skips what it stored.
-            await asyncio.wait([self._writer], timeout=_CLOSE_PATIENCE_SECONDS)
+        """Store what is buffered and release the leases, or else leave both to the journal.
+
+        Raises `StoreError` if usage is in neither place.
+        """
+        await self._background.aclose()
+        # A database that hangs could outlast a supervisor's patience, and the journal has it all.
+        patience = None if self._unjournaled() else _CLOSE_PATIENCE_SECONDS
+        is_done = False
+        with suppress(StoreError, TimeoutError):
+            await asyncio.wait_for(self._store_all_and_release(), patience)
+            is_done = True
+        await self._writes.cancel()
+        for entry in self._buffer:
+            if not self._tenant_exists(entry.tenant_id):
+                self._recorder.write(JournalRecord(replace(entry, end_user="")))
+        lost = self._unjournaled()
+        await self._recorder.close(delete=is_done)
+        if lost:
+            raise StoreError(
+                f"The usage of {len(lost)} requests is lost: neither the database nor the journal "
+                f"could be written. They counted as {sum(e.quota_tokens for e in lost)} tokens."
+            )
         if self._buffer:
-            self._spill()
-        if self._writer is not None:
-            await self._writer
+            count, path = len(self._buffer), self._recorder.path
+            logger.warning("The usage of %d requests waits in %s for the next start.", count, path)
 
-    def record(self, entry: UsageEntry) -> None:
-        """Never blocks or raises. The entry counts against budgets at once."""
+    def record(self, entry: UsageEntry, levels: Mapping[str, Lease] | None = None) -> None:
+        """Take an ended request's usage. It counts at once, and from here on survives a crash."""
         self._buffer.append(entry)
-        self._spending.add_unwritten(entry)
+        self.spending.add_unstored(entry)
+        self._recorder.write(JournalRecord(entry, dict(levels or {})))
 
-    def spent_tokens(self, scope: str, month: str) -> int:
-        """From memory, buffered entries included. An end user's total needs a `load` first."""
-        return self._spending.tokens((scope, month))
-
-    async def load(self, scope: str, month: str) -> None:
-        """Make a total available. While the database is down, an unknown one stays at what is
-        buffered: the tenant's and the key's budgets still hold."""
-        if self._spending.knows((scope, month)) or self._failing:
-            return
-        with suppress(StoreError):
-            async with self.database.reading() as session:
-                row = await session.get(UsageMonthRow, {"scope": scope, "month": month})
-                # A batch that was written meanwhile brought a newer total.
-                if not self._spending.knows((scope, month)):
-                    self._spending.set_stored((scope, month), row.quota_tokens if row else 0)
-
-    async def follow(self) -> None:
-        """Take in what other gateways have written. Raises `StoreError`."""
-        # A batch that is being written, or whose fate is unknown, could be counted twice.
-        async with self._write_turn:
-            if not self._failing:
-                await self._totals.catch_up()
+    def note_progress(self, request_id: str, snapshot: Callable[[], JournalRecord]) -> None:
+        """An open request has more to bill. `snapshot` is called and journaled shortly."""
+        self._recorder.note_progress(request_id, snapshot)
 
     async def flush(self) -> None:
-        """Write all that was recorded before this call, or raise `StoreError` and keep the rest."""
-        goal = self._written_entries + len(self._buffer)
-        while self._written_entries < goal:
-            if self._failing and self._write_turn.locked():
-                # In a queue, each caller would wait out the time limits of all before it.
-                raise StoreError("Usage cannot be written while the database is down.")
-            async with self._write_turn:
-                if self._written_entries < goal:
-                    await self._write(self._buffer[:BATCH_ROWS])
+        """Store all that was recorded before this call, or raise `StoreError` and keep the rest."""
+        goal = self._stored_entries + len(self._buffer)
+        while self._stored_entries < goal:
+            await self._next_write()
 
-    async def _write(self, batch: list[UsageEntry]) -> None:
-        try:
-            totals = await write_batch(self.database, batch)
-        except StoreError as error:
-            if not self._failing:
-                logger.warning("Usage is kept in memory until the database is back. %s", error)
-            self._failing = True
-            raise
-        if self._failing:
-            logger.warning("The database takes usage again.")
-        self._failing = False
-        del self._buffer[: len(batch)]
-        self._written_entries += len(batch)
-        for entry in batch:
-            self._spending.remove_unwritten(entry)
-        for budget, tokens in totals.items():
-            self._spending.set_stored(budget, tokens)
+    async def renew_leases(self) -> None:
+        """Renew the leases that were scheduled for it before this call. Raises `StoreError`."""
+        if self.meters.needs_renewal:
+            await self._next_write()
 
-    async def _roll_up(self) -> None:
-        """One batch a turn, so that new rows never wait behind many old ones."""
-        now = self._clock()
-        if now >= self._roll_up_at:
-            cutoff = now - REQUEST_ROW_DAYS * 86_400
-            if await remove_requests(self.database, cutoff, BATCH_ROWS) < BATCH_ROWS:
-                self._roll_up_at = now + _ROLL_UP_EVERY_SECONDS
+    async def _next_write(self) -> None:
+        if self.is_failing and self._writes.is_busy:
+            # Each caller would otherwise wait out the database's time limit.
+            raise StoreError("Usage cannot be stored while the database is down.")
+        await self._writes.run()
 
-    async def _keep_writing(self) -> None:
-        last_turn = False
-        while not last_turn:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), _WRITE_EVERY_SECONDS)
-            last_turn = self._closing.is_set()
-            try:
-                await self.flush()
-                if not last_turn:
-                    await self._roll_up()
-            except StoreError:
-                continue
-            except Exception:
-                logger.exception("Could not write usage; it is kept for another try.")
-
-    def _spill(self) -> None:
-        count = len(self._buffer)
-        if self._spill_path is None:
-            logger.error("The usage of %d requests is lost.", count)
+    async def _write(self) -> None:
+        batch = self._buffer[:BATCH_ROWS]
+        if not batch and not self.meters.needs_renewal:
             return
-        entries = [
-            entry if self._tenant_exists(entry.tenant_id) else replace(entry, end_user="")
-            for entry in self._buffer
-        ]
+        renewal = self.meters.begin_renewal(batch)
+        all_totals = None
         try:
-            path = write_spill(self._spill_path, entries)
-        except OSError as error:
-            logger.error("The usage of %d requests is lost: %s", count, error)
+            async with self.database.writing() as session:
+                connection = await session.connection()
+                totals = await store_entries(connection, batch)
+                renewed = await renew_leases(connection, self._gateway_id, renewal, totals)
+                if renewed.inherited is not None:
+                    month, most = month_of(renewal.unix_now), self.spending.max_end_users
+                    all_totals = await read_totals(connection, month, most)
+        except BaseException as error:
+            self.meters.retry_renewal(renewal)
+            if isinstance(error, StoreError):
+                if not self.is_failing:
+                    logger.warning("Usage waits in the journal for the database. %s", error)
+                self.is_failing = True
+            raise
+        if self.is_failing:
+            logger.warning("The database takes usage again.")
+        self.is_failing = False
+        del self._buffer[: len(batch)]
+        self._stored_entries += len(batch)
+        for entry in batch:
+            self.spending.remove_unstored(entry)
+            self._recorder.forget(entry.request_id)
+        if all_totals is not None:
+            self.spending.replace_stored(all_totals)
+        self.spending.update_stored(renewed.totals)
+        self.meters.finish_renewal(renewal, renewed)
+
+    async def _write_behind(self) -> None:
+        if self._buffer:
+            await self.flush()
         else:
-            logger.warning("The usage of %d requests waits in %s for the next start.", count, path)
+            await self.renew_leases()
+        now = self._clock()
+        if now >= self._expire_at and await self._expire(now):
+            self._expire_at = now + _EXPIRE_EVERY_SECONDS
+
+    async def _expire(self, now: float) -> bool:
+        """Remove one batch of old rows, so that new ones never wait long. True if that was all."""
+        cutoff = now - REQUEST_ROW_DAYS * 86_400
+        async with self.database.writing() as session:
+            connection = await session.connection()
+            await expire_leases(connection, self._gateway_id, now)
+            requests = await remove_requests(connection, cutoff, BATCH_ROWS)
+            totals = await remove_end_user_totals(connection, month_of(cutoff), BATCH_ROWS)
+        return max(requests, totals) < BATCH_ROWS
+
+    async def _recover(self) -> None:
+        if self._recovery is None:
+            return
+        if await self._recovery.recover_journals(self._recorder.path, self._clock()):
+            self.meters.try_for_sole()
+
+    async def _store_all_and_release(self) -> None:
+        # Not `flush`, which would give up at once behind a write that is still failing.
+        await self._writes.run()
+        while self._buffer:
+            await self._writes.run()
+        async with self.database.writing() as session:
+            await release_leases(await session.connection(), self._gateway_id, (), self._clock())
+
+    def _unjournaled(self) -> list[UsageEntry]:
+        return [entry for entry in self._buffer if not self._recorder.holds(entry.request_id)]
+
+    async def _repeat(self, work: Callable[[], Awaitable[None]], pause_seconds: float) -> None:
+        await self._background.enter_async_context(
+            repeating(lambda: _ignoring_outages(work), lambda: asyncio.sleep(pause_seconds))
+        )
+
+
+async def _ignoring_outages(work: Callable[[], Awaitable[None]]) -> None:
+    """For work that is tried again soon."""
+    try:
+        await work()
+    except StoreError:
+        pass
+    except Exception:
+        logger.exception("Could not store usage; it is kept for another try.")

@@ -5,6 +5,7 @@ import time
 from kvgrove_tenants.usage.entry import UsageEntry
 
 END_USER_PREFIX = "user:"
+Budget = tuple[str, str]  # a scope and a month
 
 
 def tenant_scope(tenant_id: str) -> str:
@@ -26,14 +27,10 @@ def month_of(unix_seconds: float) -> str:
     return f"{moment.tm_year:04}-{moment.tm_mon:02}"
 
 
-def budgets_of(entry: UsageEntry) -> list[tuple[str, str]]:
+def budgets_of(entry: UsageEntry) -> list[Budget]:
     """Each scope and month that the entry counts against."""
-    return budgets(entry.tenant_id, entry.key_id, entry.end_user, entry.ended_at)
-
-
-def budgets(tenant_id: str, key_id: str, end_user: str, ended_at: float) -> list[tuple[str, str]]:
-    scopes = [tenant_scope(tenant_id), key_scope(key_id)]
-    if end_user:
-        scopes.append(end_user_scope(tenant_id, end_user))
-    month = month_of(ended_at)
+    scopes = [tenant_scope(entry.tenant_id), key_scope(entry.key_id)]
+    if entry.end_user:
+        scopes.append(end_user_scope(entry.tenant_id, entry.end_user))
+    month = month_of(entry.ended_at)
     return [(scope, month) for scope in scopes]

@@ -1,53 +1,88 @@
-"""What each scope has spent in a month, in memory: the stored total plus the unwritten entries."""
+"""What each scope has spent in a month, in memory: the stored total plus the unstored entries."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from typing import TypeVar
+
+from sqlalchemy import select
+from sqlalchemy.ext.asyncio import AsyncConnection
 
 from kvgrove_tenants.usage.entry import UsageEntry
-from kvgrove_tenants.usage.scopes import END_USER_PREFIX, budgets_of
+from kvgrove_tenants.usage.scopes import END_USER_PREFIX, Budget, budgets_of
+from kvgrove_tenants.usage.tables import UsageMonthRow
 
-Budget = tuple[str, str]  # a scope and a month
+Key = TypeVar("Key")
 
 
 class Spending:
-    """Tenants and keys are all held from `first_month` on; other totals only while in use."""
+    """A stored total is exact on the only gateway. On one of several it may be too low."""
 
-    def __init__(self, first_month: str, most_on_demand: int) -> None:
-        self.first_month = first_month
-        self._most_on_demand = most_on_demand
-        self._resident: dict[Budget, int] = {}
-        self._on_demand: OrderedDict[Budget, int] = OrderedDict()
-        self._unwritten: Counter[Budget] = Counter()
+    def __init__(self, max_end_users: int) -> None:
+        self.max_end_users = max_end_users
+        self._stored: dict[Budget, int] = {}  # of tenants and keys
+        self._end_users: OrderedDict[Budget, int] = OrderedDict()  # least recently stored first
+        self._has_all_end_users = False
+        self._unstored: Counter[Budget] = Counter()
+        self._unstored_by_scope: Counter[str] = Counter()
 
-    def knows(self, budget: Budget) -> bool:
-        return self._is_resident(budget) or budget in self._on_demand
+    def stored_tokens(self, budget: Budget) -> int | None:
+        """None for an end user whose total may be in the database and is not in memory."""
+        if budget[0].startswith(END_USER_PREFIX):
+            return self._end_users.get(budget, 0 if self._has_all_end_users else None)
+        return self._stored.get(budget, 0)
 
-    def on_demand(self) -> list[Budget]:
-        return list(self._on_demand)
+    def unstored_tokens(self, scope: str) -> int:
+        """Of any month."""
+        return self._unstored_by_scope[scope]
 
     def tokens(self, budget: Budget) -> int:
-        if budget in self._on_demand:
-            self._on_demand.move_to_end(budget)
-            return self._on_demand[budget] + self._unwritten[budget]
-        return self._resident.get(budget, 0) + self._unwritten[budget]
+        return (self.stored_tokens(budget) or 0) + self._unstored[budget]
 
-    def set_stored(self, budget: Budget, tokens: int) -> None:
-        if self._is_resident(budget):
-            self._resident[budget] = tokens
-            return
-        self._on_demand[budget] = tokens
-        if len(self._on_demand) > self._most_on_demand:
-            self._on_demand.popitem(last=False)
+    def replace_stored(self, totals: Mapping[Budget, int]) -> None:
+        """Take in what `read_totals` returned."""
+        self._stored.clear()
+        self._end_users.clear()
+        self._has_all_end_users = True
+        self.update_stored(totals)
 
-    def add_unwritten(self, entry: UsageEntry) -> None:
+    def update_stored(self, totals: Mapping[Budget, int]) -> None:
+        """A total only grows, so an older value never replaces a newer one."""
+        for budget, tokens in totals.items():
+            if budget[0].startswith(END_USER_PREFIX):
+                self._end_users[budget] = max(tokens, self._end_users.pop(budget, 0))
+            else:
+                self._stored[budget] = max(tokens, self._stored.get(budget, 0))
+        while len(self._end_users) > self.max_end_users:
+            self._end_users.popitem(last=False)
+            self._has_all_end_users = False
+
+    def add_unstored(self, entry: UsageEntry) -> None:
+        self._count_unstored(entry, entry.quota_tokens)
+
+    def remove_unstored(self, entry: UsageEntry) -> None:
+        self._count_unstored(entry, -entry.quota_tokens)
+
+    def _count_unstored(self, entry: UsageEntry, tokens: int) -> None:
         for budget in budgets_of(entry):
-            self._unwritten[budget] += entry.quota_tokens
+            _add(self._unstored, budget, tokens)
+            _add(self._unstored_by_scope, budget[0], tokens)
 
-    def remove_unwritten(self, entry: UsageEntry) -> None:
-        for budget in budgets_of(entry):
-            self._unwritten[budget] -= entry.quota_tokens
-            if not self._unwritten[budget]:
-                del self._unwritten[budget]
 
-    def _is_resident(self, budget: Budget) -> bool:
-        scope, month = budget
-        return month >= self.first_month and not scope.startswith(END_USER_PREFIX)
+async def read_totals(
+    connection: AsyncConnection, first_month: str, max_end_users: int
+) -> dict[Budget, int]:
+    """Every tenant's and key's totals. Of end users, one more than fit, if there are so many."""
+    row = UsageMonthRow
+    query = select(row.scope, row.month, row.quota_tokens).where(row.month >= first_month)
+    is_end_user = row.scope.startswith(END_USER_PREFIX)
+    totals = {}
+    for part in (query.where(~is_end_user), query.where(is_end_user).limit(max_end_users + 1)):
+        for scope, month, tokens in await connection.execute(part):
+            totals[scope, month] = tokens
+    return totals
+
+
+def _add(counts: Counter[Key], key: Key, amount: int) -> None:
+    counts[key] += amount
+    if not counts[key]:
+        del counts[key]

@@ -1,23 +1,18 @@
-"""The files that carry unwritten usage from a stop to the next start, an entry a line.
-
-Servers may share the folder. So each stop makes a file of its own, which never changes, and whoever
-has stored its entries may remove it.
+"""Reads `unwritten-usage*.jsonl`: the files in which releases without a journal left the usage
+that they could not store, an entry a line.
 """
 
 import codecs
-import uuid
-from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.files import replace_file
 from kvgrove_tenants.usage.entry import UsageEntry
 
 
-def find_spills(base: Path) -> list[Path]:
-    return sorted(base.parent.glob(f"{base.stem}*{base.suffix}"))
+def find_spills(folder: Path) -> list[Path]:
+    return sorted(folder.glob("unwritten-usage*.jsonl"))
 
 
 def read_spill(path: Path) -> list[UsageEntry]:
@@ -38,11 +33,3 @@ def read_spill(path: Path) -> list[UsageEntry]:
                 "Repair or remove the line."
             ) from error
     return entries
-
-
-def write_spill(base: Path, entries: Sequence[UsageEntry]) -> Path:
-    """Make a new file that is named after `base`, wholly or not at all. Raises `OSError`."""
-    path = base.with_stem(f"{base.stem}-{uuid.uuid4().hex}")
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    replace_file(path, msgspec.json.Encoder().encode_lines(entries))
-    return path

@@ -1,5 +1,7 @@
 """Usage entries with small defaults, and a ledger on a real database."""
 
+import asyncio
+import inspect
 import uuid
 from contextlib import asynccontextmanager
 from datetime import UTC, date, datetime
@@ -39,10 +41,10 @@ def entry(**fields):
 
 
 @asynccontextmanager
-async def opened(url, spill_path=None, now=NOW, **options):
+async def opened(url, folder=None, now=NOW, **options):
     database = await Database.open(url)
     try:
-        ledger = Ledger(database, spill_path, clock=lambda: now, **options)
+        ledger = Ledger(database, folder, clock=lambda: now, **options)
         await ledger.start()
         try:
             yield ledger
@@ -50,6 +52,24 @@ async def opened(url, spill_path=None, now=NOW, **options):
             await ledger.close()
     finally:
         await database.close()
+
+
+async def crash(ledger):
+    """What `kill -9` leaves: the journal as it stands, and no lock on it."""
+    recorder = ledger._recorder
+    journal, recorder._journal = recorder._journal, None
+    recorder._closing.set()
+    await ledger._background.aclose()
+    await ledger._writes.cancel()
+    await asyncio.gather(*recorder._tasks)
+    journal.close(delete=False)
+
+
+async def until(condition):
+    """`condition` may be asynchronous."""
+    async with asyncio.timeout(120):
+        while not (await met if inspect.isawaitable(met := condition()) else met):
+            await asyncio.sleep(0.02)
 
 
 async def store(ledger, entries):

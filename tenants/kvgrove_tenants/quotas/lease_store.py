@@ -1,0 +1,283 @@
+"""Renews and releases leases in the database.
+
+Each function runs inside a `Database.writing()` transaction, which excludes other writers. Each
+stores whole values, not differences, so it may be repeated after a commit whose answer was lost.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, bindparam, delete, select, update
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from kvgrove_tenants.peers.roster import GatewayRow
+from kvgrove_tenants.quotas.lease import (
+    ABANDONED_LEASE_SECONDS,
+    Grant,
+    Lease,
+    LeaseRequest,
+    RateShare,
+    grant,
+    sole_budget_tokens,
+)
+from kvgrove_tenants.quotas.tables import EVERY_SCOPE, POOL, QuotaLeaseRow
+from kvgrove_tenants.tables import ErasureRow
+from kvgrove_tenants.terms import Quota
+from kvgrove_tenants.usage.scopes import Budget, month_of
+from kvgrove_tenants.usage.tables import UsageMonthRow
+
+_VALUES_A_QUERY = 1000
+_decode_lease = msgspec.json.Decoder(Lease).decode
+
+
+class StoredLease(NamedTuple):
+    scope: str
+    gateway_id: str
+    tenant_id: str
+    lease: Lease
+    abandoned_at: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Renewal:
+    """What a gateway asks of the database in one transaction."""
+
+    unix_now: float
+    requests: Sequence[LeaseRequest]
+    # Remove all of its rows first, the one for every scope among them. `requests` has what stays.
+    gives_up_sole: bool
+    tries_for_sole: bool
+
+
+@dataclass(slots=True)
+class Renewed:
+    grants: dict[str, Grant] = field(default_factory=dict)  # by scope
+    totals: dict[Budget, int] = field(default_factory=dict)
+    lost_sole: bool = False
+    # Set if it has become the only gateway: by scope, the unowned leases that have not drained.
+    inherited: dict[str, list[Lease]] | None = None
+
+
+async def renew_leases(
+    connection: AsyncConnection, gateway_id: str, renewal: Renewal, totals: Mapping[Budget, int]
+) -> Renewed:
+    """`totals` are the monthly totals that this transaction has read already."""
+    renewed = Renewed(totals=dict(totals))
+    if renewal.gives_up_sole:
+        await connection.execute(delete(QuotaLeaseRow).filter_by(gateway_id=gateway_id))
+    if not (renewal.requests or renewal.tries_for_sole):
+        return renewed
+    peers = set(await connection.scalars(select(GatewayRow.id))) - {gateway_id}
+    if renewal.requests:
+        await _renew_scopes(connection, gateway_id, peers, renewal, renewed)
+    if renewal.tries_for_sole and not peers:
+        renewed.inherited = await _become_sole(connection, gateway_id, renewal.unix_now)
+    return renewed
+
+
+async def release_leases(
+    connection: AsyncConnection, gateway_id: str, newer: Iterable[StoredLease], unix_now: float
+) -> None:
+    """Free all that a gateway holds, once all of its usage is stored.
+
+    The levels of its per-minute limits stay until they have drained. `newer` are levels from its
+    journal, and replace those that were stored before them.
+    """
+    own = QuotaLeaseRow.gateway_id == gateway_id
+    latest: dict[str, StoredLease] = {}
+    for row in sorted([*await _read(connection, own), *newer], key=lambda row: row.lease.at):
+        if row.lease.requests.limit or row.lease.tokens.limit:
+            latest[row.scope] = row
+    undrained = [row for row in latest.values() if not row.lease.is_drained(unix_now)]
+    erased = await _erased_tenants(connection, {row.tenant_id for row in undrained})
+    await connection.execute(delete(QuotaLeaseRow).where(own))
+    released = [
+        row._replace(lease=replace(row.lease, budget_tokens=0), abandoned_at=int(unix_now))
+        for row in undrained
+        if row.tenant_id not in erased
+    ]
+    await _store(connection, released)
+
+
+async def expire_leases(connection: AsyncConnection, gateway_id: str, unix_now: float) -> None:
+    """Note which leases have lost their holder, and remove those that lost it long ago."""
+    row = QuotaLeaseRow
+    gone = row.gateway_id.not_in(select(GatewayRow.id)) & (row.gateway_id != gateway_id)
+    unmarked = update(row).where(gone, row.abandoned_at.is_(None))
+    await connection.execute(unmarked.values(abandoned_at=int(unix_now)))
+    expired = row.abandoned_at < int(unix_now) - ABANDONED_LEASE_SECONDS
+    await connection.execute(delete(row).where(expired))
+
+
+async def _renew_scopes(
+    connection: AsyncConnection,
+    gateway_id: str,
+    peers: Collection[str],
+    renewal: Renewal,
+    renewed: Renewed,
+) -> None:
+    now, month = int(renewal.unix_now), month_of(renewal.unix_now)
+    before: list[StoredLease] = []
+    for scopes in _chunks([EVERY_SCOPE, *(request.scope for request in renewal.requests)]):
+        before += await _read(connection, QuotaLeaseRow.scope.in_(scopes))
+    own_sole = [row for row in before if row[:2] == (EVERY_SCOPE, gateway_id)]
+    renewed.lost_sole = not own_sole or own_sole[0].abandoned_at is not None
+
+    foreign: defaultdict[str, list[StoredLease]] = defaultdict(list)
+    for row in before:
+        if row.gateway_id == gateway_id:
+            continue
+        if row.abandoned_at is None and row.gateway_id not in peers:
+            foreign[row.scope].append(row._replace(abandoned_at=now))
+        elif row.abandoned_at is None or row.abandoned_at >= now - ABANDONED_LEASE_SECONDS:
+            foreign[row.scope].append(row)
+
+    budgeted = [each for each in renewal.requests if each.quota.monthly_token_budget is not None]
+    unread = [each.scope for each in budgeted if (each.scope, month) not in renewed.totals]
+    renewed.totals |= await _read_totals(connection, unread, month)
+    erased = await _erased_tenants(connection, {each.tenant_id for each in renewal.requests})
+
+    after = [*own_sole, *foreign[EVERY_SCOPE]]
+    for request in renewal.requests:
+        spent_tokens = renewed.totals.get((request.scope, month), 0)
+        renewed.grants[request.scope], rows = _renew_scope(
+            gateway_id, request, spent_tokens, foreign[request.scope], foreign[EVERY_SCOPE], peers
+        )
+        if request.tenant_id not in erased:
+            after += rows
+    await _remove(connection, {row[:2] for row in before} - {row[:2] for row in after})
+    await _store(connection, set(after) - set(before))
+
+
+def _renew_scope(
+    gateway_id: str,
+    request: LeaseRequest,
+    spent_tokens: int,
+    foreign: Sequence[StoredLease],
+    foreign_sole: Sequence[StoredLease],
+    peers: Collection[str],
+) -> tuple[Grant, list[StoredLease]]:
+    """Returns the grant, and all of the scope's rows as they are to be."""
+    scope, tenant_id, unix_now = request.scope, request.tenant_id, request.held.at
+    budget = request.quota.monthly_token_budget
+    rows = [row for row in foreign if row.abandoned_at is None]
+    abandoned = [row for row in foreign if row.abandoned_at is not None]
+    others = [row.lease for row in rows]
+    for sole in foreign_sole:
+        if sole.abandoned_at is None:
+            others.append(_whole(request.quota, unix_now))
+        elif budget is not None and all(row.gateway_id != sole.gateway_id for row in foreign):
+            # It gets a row, since the amount must not shrink as the total grows.
+            implied = Lease(at=0, budget_tokens=sole_budget_tokens(budget, spent_tokens))
+            abandoned.append(sole._replace(scope=scope, tenant_id=tenant_id, lease=implied))
+
+    unowned = [row.lease for row in abandoned]
+    granted = grant(request, spent_tokens, others, unowned, len(peers) + 1)
+
+    # The abandoned rows' levels have gone into the pool.
+    for row in abandoned:
+        if row.lease.budget_tokens:
+            rows.append(row._replace(lease=Lease(at=0, budget_tokens=row.lease.budget_tokens)))
+    if not granted.pool.is_drained(unix_now):
+        rows.append(StoredLease(scope, POOL, tenant_id, granted.pool, int(unix_now)))
+    # What was admitted before a limit was lowered is held too, until it ends.
+    lease = replace(
+        granted.lease,
+        budget_tokens=max(granted.lease.budget_tokens, granted.lease.used_tokens),
+        concurrency=max(granted.lease.concurrency, granted.lease.running_requests),
+    )
+    if not lease.is_empty:
+        rows.append(StoredLease(scope, gateway_id, tenant_id, lease))
+    return granted, rows
+
+
+def _whole(quota: Quota, unix_now: float) -> Lease:
+    return Lease(
+        at=unix_now,
+        budget_tokens=quota.monthly_token_budget or 0,
+        concurrency=quota.max_concurrent_requests or 0,
+        requests=RateShare(share=quota.requests_per_minute or 0),
+        tokens=RateShare(share=quota.tokens_per_minute or 0),
+    )
+
+
+async def _become_sole(
+    connection: AsyncConnection, gateway_id: str, unix_now: float
+) -> dict[str, list[Lease]] | None:
+    """None while a gateway that has gone may have spent from a budget without storing it."""
+    await expire_leases(connection, gateway_id, unix_now)
+    foreign = await _read(connection, QuotaLeaseRow.gateway_id != gateway_id)
+    if any(row.scope == EVERY_SCOPE or row.lease.budget_tokens for row in foreign):
+        return None
+    await _store(connection, [StoredLease(EVERY_SCOPE, gateway_id, "", Lease(at=unix_now))])
+    inherited: dict[str, list[Lease]] = {}
+    for row in foreign:
+        if not row.lease.is_drained(unix_now):
+            inherited.setdefault(row.scope, []).append(row.lease)
+    return inherited
+
+
+async def _read(connection: AsyncConnection, condition: ColumnElement[bool]) -> list[StoredLease]:
+    row = QuotaLeaseRow
+    query = select(row.scope, row.gateway_id, row.tenant_id, row.lease_json, row.abandoned_at)
+    found = await connection.execute(query.where(condition))
+    return [
+        StoredLease(scope, gateway_id, tenant_id, _decode_lease(text), abandoned_at)
+        for scope, gateway_id, tenant_id, text, abandoned_at in found
+    ]
+
+
+async def _store(connection: AsyncConnection, rows: Collection[StoredLease]) -> None:
+    if not rows:
+        return
+    insert = postgresql.insert if connection.dialect.name == "postgresql" else sqlite.insert
+    upsert = insert(QuotaLeaseRow)
+    changes = {name: upsert.excluded[name] for name in ("lease_json", "abandoned_at")}
+    values = [
+        {
+            "scope": row.scope,
+            "gateway_id": row.gateway_id,
+            "tenant_id": row.tenant_id,
+            "lease_json": msgspec.json.encode(row.lease).decode(),
+            "abandoned_at": row.abandoned_at,
+        }
+        for row in rows
+    ]
+    await connection.execute(
+        upsert.on_conflict_do_update(index_elements=["scope", "gateway_id"], set_=changes), values
+    )
+
+
+async def _remove(connection: AsyncConnection, keys: Collection[tuple[str, str]]) -> None:
+    if keys:
+        one = delete(QuotaLeaseRow).filter_by(scope=bindparam("s"), gateway_id=bindparam("g"))
+        await connection.execute(one, [{"s": scope, "g": gateway} for scope, gateway in keys])
+
+
+async def _read_totals(
+    connection: AsyncConnection, scopes: Sequence[str], month: str
+) -> dict[Budget, int]:
+    totals = {(scope, month): 0 for scope in scopes}
+    query = select(UsageMonthRow.scope, UsageMonthRow.quota_tokens).filter_by(month=month)
+    for some in _chunks(scopes):
+        for scope, tokens in await connection.execute(query.where(UsageMonthRow.scope.in_(some))):
+            totals[scope, month] = tokens
+    return totals
+
+
+async def _erased_tenants(connection: AsyncConnection, tenant_ids: Collection[str]) -> set[str]:
+    erased: set[str] = set()
+    for some in _chunks(list(tenant_ids)):
+        query = select(ErasureRow.tenant_id).where(ErasureRow.tenant_id.in_(some))
+        erased.update(await connection.scalars(query))
+    return erased
+
+
+def _chunks(values: Sequence[str]) -> Iterator[Sequence[str]]:
+    for start in range(0, len(values), _VALUES_A_QUERY):
+        yield values[start : start + _VALUES_A_QUERY]
