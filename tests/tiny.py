@@ -7,13 +7,24 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
+# Each family's architecture, and the keys that its tiny model has beyond the shared ones.
+FAMILIES = {
+    "granite": (
+        "GraniteForCausalLM",
+        {
+            "embedding_multiplier": 3,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.7,
+            "logits_scaling": 1.5,
+        },
+    ),
+    "llama": ("LlamaForCausalLM", {}),
+    "mistral": ("MistralForCausalLM", {"sliding_window": None}),
+    "qwen2": ("Qwen2ForCausalLM", {}),
+    "qwen3": ("Qwen3ForCausalLM", {"head_dim": 32}),
+    "smollm3": ("SmolLM3ForCausalLM", {"no_rope_layer_interval": 2, "pad_token_id": None}),
 }
-FAMILIES = tuple(ARCHITECTURES)
+ARCHITECTURES = {family: architecture for family, (architecture, _) in FAMILIES.items()}
 # For what needs only a config.
 LLAMA_3_70B = {
     "architectures": ["LlamaForCausalLM"],
@@ -69,7 +80,7 @@ def make_model(folder: Path, family="llama", *, seed=0, dtype=torch.float32, **c
         "bos_token_id": 0,
         "eos_token_id": EOS_TOKEN_ID,
         "torch_dtype": str(dtype).removeprefix("torch."),
-        **{"mistral": {"sliding_window": None}, "qwen3": {"head_dim": 32}}.get(family, {}),
+        **FAMILIES[family][1],
         **config_overrides,
     }
     folder.mkdir(parents=True, exist_ok=True)
@@ -85,9 +96,9 @@ def _random_weights(config, generator, dtype):
     head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
     query_size = config["num_attention_heads"] * head_dim
     kv_size = config["num_key_value_heads"] * head_dim
-    out_bias = family in ("llama", "qwen3") and config.get("attention_bias", False)
+    out_bias = config.get("attention_bias", False)
     qkv_bias = out_bias or family == "qwen2"
-    mlp_bias = family == "llama" and config.get("mlp_bias", False)
+    mlp_bias = config.get("mlp_bias", False)
     weights = {}
 
     def normal(name, *shape, std, mean=0.0):

@@ -1,14 +1,17 @@
 """Reads the text and JSON files of a model folder, with errors that name the file."""
 
 import json
+import sys
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from kvgrove.errors import StartError
 
 T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 
 
 def read_text(path: Path) -> str:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import cross_entropy
 
-from kvgrove.kernels.interface import Batch, KVShape
+from kvgrove.kernels.formats import DENSE
+from kvgrove.kernels.interface import Batch
 from kvgrove.tokenizer import load_tokenizer
 
 TEXT_TOKENS = 1700
@@ -35,12 +36,10 @@ def tokenize(folder, texts):
 
 
 @torch.inference_mode()
-def read(decoder, text, scales=None):
+def read(decoder, text, kv_format=DENSE):
     """Attention reads every key and value from the pool, those of its own chunk too."""
-    config, pages = decoder.config, range(-(-len(text) // PAGE_TOKENS))
-    shape = KVShape(
-        config.layers, config.heads, config.kv_heads, config.head_dim, PAGE_TOKENS, scales
-    )
+    pages = range(-(-len(text) // PAGE_TOKENS))
+    shape = decoder.kv_shape(PAGE_TOKENS, kv_format)
     pool, losses, likeliest = decoder.backend.kv_pool(shape, len(pages)), [], []
     for start in range(0, len(text) - 1, CHUNK_TOKENS):
         window = torch.tensor(text[start : start + CHUNK_TOKENS + 1])

@@ -5,9 +5,10 @@ import time
 import pytest
 
 from kvgrove.engine.kv_scales import find_scales
+from kvgrove.kernels.formats import DENSE
 from kvgrove.kernels.selection import select_backend
-from kvgrove.models.checkpoint import load_decoder
 from kvgrove.models.config import read_config
+from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import EngineSettings
 from tests.acceptance.scoring import perplexity, prose, read, tokenize
 
@@ -24,7 +25,7 @@ def test_fp8_kv_raises_perplexity_by_under_two_percent(real_model, shared_data):
     scales = find_scales(real_model, decoder)
     calibration_seconds = time.process_time() - started
     plain, fp8 = (
-        perplexity([read(decoder, text, each) for text in texts]) for each in (None, scales)
+        perplexity([read(decoder, text, each) for text in texts]) for each in (DENSE, scales)
     )
     print(
         f"\n{backend.name}, {backend.dtype}, texts of {[len(text) for text in texts]} tokens: "

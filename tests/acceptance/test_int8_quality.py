@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
-from kvgrove.kernels.selection import select_backend
-from kvgrove.models.checkpoint import load_decoder
+from kvgrove.kernels.selection import WEIGHT_FORMATS, select_backend
 from kvgrove.models.config import read_config
+from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import EngineSettings
 from tests.acceptance.scoring import perplexity, prose, read, tokenize
 
@@ -27,7 +27,8 @@ def conversation(shared_data):
 def read_all(folder, texts, quantization):
     config = read_config(folder)
     settings = EngineSettings(model_folder="", device="cpu", quantization=quantization)
-    decoder = load_decoder(folder, config, select_backend(settings, config.dtype)[0])
+    backend, _ = select_backend(settings, config.dtype)
+    decoder = load_decoder(folder, config, backend, weight_format=WEIGHT_FORMATS[quantization])
     print(f"\n{decoder.backend.name}, {decoder.backend.dtype}, quantization {quantization}")
     return [read(decoder, text) for text in texts]
 

@@ -231,7 +231,7 @@ def test_a_mistake_is_explained(line, message):
     [
         ("{", "not valid JSON"),
         (" " * 2**21, "too large for a config"),
-        (json.dumps(LLAMA_3_70B | {"num_hidden_layers": 2**30}), "the limit is 1,024"),
+        (json.dumps(LLAMA_3_70B | {"num_hidden_layers": 2**30}), "<= 1024"),
     ],
     ids=["cut", "huge", "deep"],
 )

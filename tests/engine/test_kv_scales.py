@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 from kvgrove.engine import sizing
 from kvgrove.engine.kv_scales import find_scales
 from kvgrove.errors import StartError
-from kvgrove.kernels.interface import FP8_MAX, Batch
+from kvgrove.kernels.formats import FP8_MAX
+from kvgrove.kernels.interface import Batch
 from kvgrove.kernels.reference import ReferenceBackend
-from kvgrove.models.checkpoint import load_decoder
 from kvgrove.models.config import read_config
+from kvgrove.models.weights.loader import load_decoder
 from tests.engine.driving import Driver
 from tests.models.running import load, new_pool, random_tokens
 from tests.models.test_sharding import ThreadGroup
@@ -38,7 +39,7 @@ def scales_of(folder, group=None):
     """[2, layers, KH]"""
     backend = ReferenceBackend(torch.device("cpu"), torch.float32)
     scales = find_scales(folder, load_decoder(folder, read_config(folder), backend, group))
-    return torch.stack((scales.keys, scales.values))
+    return scales.stacked_scales()
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])

@@ -7,10 +7,9 @@ import torch
 
 from kvgrove.engine import graphs, loading, sizing
 from kvgrove.errors import StartError
-from kvgrove.kernels.interface import KVShape
 from kvgrove.kernels.reference import ReferenceBackend
-from kvgrove.models.checkpoint import load_decoder
 from kvgrove.models.config import read_config
+from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import EngineSettings
 from tests.engine.driving import Driver
 
@@ -36,7 +35,7 @@ def test_the_margin_stays_free(tiny_model, monkeypatch, free_gib, pool_gib):
     config, backend = read_config(tiny_model), ReferenceBackend(torch.device("cpu"), torch.float32)
     decoder = load_decoder(tiny_model, config, backend)
     settings = EngineSettings(model_folder="", gpu_memory_utilization=0.75)
-    shape = KVShape(config.layers, config.heads, config.kv_heads, config.head_dim, 16)
+    shape = decoder.kv_shape(16)
     assert sizing._available_gpu_bytes(settings, decoder, shape) == pool_gib * GIB
     assert not recorded
 

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from kvgrove.engine.loading import load_engine
-from kvgrove.kernels.interface import Batch, KVShape
+from kvgrove.kernels.interface import Batch
 from kvgrove.kernels.reference import ReferenceBackend
-from kvgrove.models.checkpoint import load_decoder
 from kvgrove.models.config import read_config
+from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import Caching, EngineSettings, Finish, Sampling, Submit
 from tests.kernels.backends import DEVICE, ON_GPU, needs_triton
 from tests.tiny import VOCAB_SIZE, make_model
@@ -92,14 +92,13 @@ class Reference:
 
     def __init__(self, folder):
         self._backend = ReferenceBackend(DEVICE, torch.float32)
-        self._config = read_config(folder)
-        self._decoder = load_decoder(folder, self._config, self._backend)
+        self._decoder = load_decoder(folder, read_config(folder), self._backend)
 
     @torch.inference_mode()
     def logprobs(self, reply):
-        tokens, config = reply.prompt + reply.tokens[:-1], self._config
+        tokens = reply.prompt + reply.tokens[:-1]
         pages = -(-len(tokens) // PAGE_TOKENS)
-        shape = KVShape(config.layers, config.heads, config.kv_heads, config.head_dim, PAGE_TOKENS)
+        shape = self._decoder.kv_shape(PAGE_TOKENS)
         logits = self._decoder.forward(
             torch.tensor(tokens),
             Batch.pack([(0, len(tokens), range(pages))], PAGE_TOKENS),

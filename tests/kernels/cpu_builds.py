@@ -20,11 +20,11 @@ EMULATED = {
 }
 
 
-def cpu_backend(isa, dtype, kind=CpuBackend):
+def cpu_backend(isa, dtype, **options):
     if isa in supported_builds():
-        return kind(dtype, isa, supported_builds()[isa])
+        return CpuBackend(dtype, isa, supported_builds()[isa], **options)
     if isa in EMULATED and (build := emulated_build(isa)):
-        return kind(dtype, isa, build)
+        return CpuBackend(dtype, isa, build, **options)
     return pytest.skip(f"the {isa} kernels can be neither run nor emulated here")
 
 

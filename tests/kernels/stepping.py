@@ -68,7 +68,7 @@ class Stepper:
 
     def attend(self, chunks, qkv, layer=0):
         attention, queries = self.write(chunks, qkv, layer)
-        output = attention.attend(layer, queries)
+        output = attention.attend(layer, queries, self.shape.head_dim**-0.5)
         assert output.dtype == self.backend.activation_dtype
         assert output.is_contiguous()
         return output

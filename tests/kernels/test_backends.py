@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvgrove.kernels.interface import KVScales, KVShape, Rotary
+from kvgrove.kernels.formats import DENSE, Fp8KV
+from kvgrove.kernels.interface import KVShape, Rotary
 from tests.kernels.backends import BACKENDS, ON_GPU, TORCH_BACKENDS
 from tests.kernels.stepping import (
     NORM_EPS,
@@ -64,7 +65,8 @@ def test_moved_slots_read_as_if_written_at_their_new_positions(backend, head_dim
     moved, written = Stepper(backend, shape, 6), Stepper(backend, shape, 6)
     front, run, last = (random_qkv(shape, tokens, seed=tokens) for tokens in (3, 20, 1))
     moved.write([(26, 20, [0, 4, 5])], run, layer=1)
-    angles = angles_at(torch.tensor([3 - 26]), head_dim).to(backend.device)
+    # Each layer has angles of its own. Those of layer 0 would give a wrong result.
+    angles = angles_at(torch.tensor([5, 3 - 26]), head_dim).to(backend.device)
     moved.pool.move(np.arange(74, 94), np.arange(19, 39), Rotary(angles.cos(), angles.sin()))
     written.write([(3, 20, [1, 2])], run, layer=1)
 
@@ -77,7 +79,7 @@ def test_moved_slots_read_as_if_written_at_their_new_positions(backend, head_dim
 
 @pytest.mark.parametrize("scale", [None, 0.5], ids=["plain", "fp8"])
 def test_exported_pages_read_the_same_in_another_pool(backend, scale):
-    scales = scale and KVScales(*torch.full((2, 2, 1), scale))
+    scales = Fp8KV(*torch.full((2, 2, 1), scale)) if scale else DENSE
     shape = KVShape(2, 2, 1, 32, 16, scales)
     source, target = (Stepper(backend, shape, 4, dirty_pages=[0]) for _ in range(2))
     source.write([(0, 32, [3, 1])], random_qkv(shape, 32), layer=1)
@@ -88,7 +90,7 @@ def test_exported_pages_read_the_same_in_another_pool(backend, scale):
     assert len(exported()) == 2 * source.pool.page_bytes
     target.pool.import_pages([0, 2], exported())
     assert torch.equal(target.attend([(32, 1, [0, 2, 3])], last, layer=1), expected)
-    rescaled = KVShape(2, 2, 1, 32, 16, KVScales(*torch.ones(2, 2, 1)))
+    rescaled = KVShape(2, 2, 1, 32, 16, Fp8KV(*torch.ones(2, 2, 1)))
     assert source.pool.page_format == target.pool.page_format
     assert source.pool.page_format != backend.kv_pool(rescaled, 1).page_format
 

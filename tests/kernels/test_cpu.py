@@ -95,7 +95,7 @@ def test_every_finite_16_bit_value_is_stored_and_read_exactly(backend):
     attention = backend.kv_pool(KVShape(1, 1, 1, 512, 16), tokens).attention(batch)
     qkv = torch.cat([torch.zeros(tokens, 1024), values], dim=1)
     rotary = Rotary(torch.ones(tokens, 256), torch.zeros(tokens, 256))
-    output = attention.attend(0, attention.rotate_and_write(0, qkv, rotary, None))
+    output = attention.attend(0, attention.rotate_and_write(0, qkv, rotary, None), 0.25)
     assert torch.equal(output, values.to(backend.dtype).float())
 
 
@@ -126,7 +126,9 @@ def test_scores_may_climb_or_fall_along_the_context(backend, rise):
     outputs = []
     for each in (backend, exact_backend()):
         attention = each.kv_pool(shape, 40).attention(batch)
-        outputs.append(attention.attend(0, attention.rotate_and_write(0, qkv.clone(), still, None)))
+        outputs.append(
+            attention.attend(0, attention.rotate_and_write(0, qkv.clone(), still, None), 0.25)
+        )
     assert_close(*outputs, backend.dtype)
 
 

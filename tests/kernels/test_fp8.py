@@ -9,7 +9,8 @@ import torch
 
 from kvgrove.errors import StartError
 from kvgrove.kernels.cpu.library import ISAS
-from kvgrove.kernels.interface import FP8, KVScales, KVShape, Rotary
+from kvgrove.kernels.formats import DENSE, FP8, Fp8KV
+from kvgrove.kernels.interface import KVShape, Rotary
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.kernels.selection import select_backend
 from kvgrove.protocol import EngineSettings
@@ -17,11 +18,11 @@ from tests.kernels.backends import DEVICE, ON_GPU
 from tests.kernels.cpu_builds import cpu_backend
 from tests.kernels.stepping import Stepper, Twins, assert_close, exact_backend, random_qkv
 
-SCALES = KVScales(
-    keys=torch.tensor([[0.011, 0.5], [0.03, 0.07]]),
-    values=torch.tensor([[0.3, 0.013], [0.09, 0.02]]),
+SCALES = Fp8KV(
+    key_scales=torch.tensor([[0.011, 0.5], [0.03, 0.07]]),
+    value_scales=torch.tensor([[0.3, 0.013], [0.09, 0.02]]),
 )
-SHAPE = KVShape(layers=2, heads=6, kv_heads=2, head_dim=48, page_tokens=16, fp8_scales=SCALES)
+SHAPE = KVShape(layers=2, heads=6, kv_heads=2, head_dim=48, page_tokens=16, format=SCALES)
 MAKERS = {
     "reference": partial(ReferenceBackend, DEVICE),
     **{f"cpu-{isa}": partial(cpu_backend, isa) for isa in ([] if ON_GPU else ISAS)},
@@ -44,7 +45,7 @@ def test_numbers_round_to_the_nearest_e4m3_and_saturate(backend):
     given, expected = (torch.cat((x, -x)).view(-1, 32) / 4 for x in (given, expected))
 
     # A token that sees only itself gets its own value back.
-    shape = KVShape(1, 1, 1, 32, 16, KVScales(torch.ones(1, 1), torch.full((1, 1), 0.25)))
+    shape = KVShape(1, 1, 1, 32, 16, Fp8KV(torch.ones(1, 1), torch.full((1, 1), 0.25)))
     qkv = torch.cat((torch.zeros(len(given), 64), given), dim=1)
     chunks = [(0, 1, [page]) for page in range(len(given))]
     assert torch.equal(Stepper(backend, shape, len(given)).attend(chunks, qkv).cpu(), expected)
@@ -65,7 +66,7 @@ def test_a_ragged_batch_among_nan_leftovers(backend, layer):
 
 def test_attention_stays_near_that_over_exact_kv(backend):
     qkv, chunks = random_qkv(SHAPE, 40), [(0, 40, [2, 0, 1])]
-    exact = Stepper(exact_backend(), replace(SHAPE, fp8_scales=None), 3).attend(chunks, qkv, 1)
+    exact = Stepper(exact_backend(), replace(SHAPE, format=DENSE), 3).attend(chunks, qkv, 1)
     error = Stepper(backend, SHAPE, 3).attend(chunks, qkv, 1).cpu() - exact
     assert 0.01 < error.norm() / exact.norm() < 0.06
 

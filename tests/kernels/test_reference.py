@@ -98,7 +98,7 @@ def peak_attention_bytes(context_tokens, chunk_tokens):
     chunk = (context_tokens - chunk_tokens, chunk_tokens, pages)
     attention, queries = stepper.write([chunk], random_qkv(shape, chunk_tokens))
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        attention.attend(0, queries)
+        attention.attend(0, queries, 0.25)
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return torch.tensor(changes).cumsum(0).max().item()

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvgrove.kernels.interface import Batch, KVScales, KVShape, Rotary
+from kvgrove.kernels.formats import Fp8KV
+from kvgrove.kernels.interface import Batch, KVShape, Rotary
 from tests.kernels.backends import ON_GPU, TRITON_DTYPES, dtype_name, needs_triton, triton_backend
 from tests.kernels.stepping import (
     Stepper,
@@ -103,7 +104,7 @@ def test_the_same_fixed_launches_serve_batch_after_batch(backend):
         ):
             rotary = Rotary(angles.cos().to(each.device), angles.sin().to(each.device))
             queries = attention.rotate_and_write(0, activation(each, qkv), rotary, None)
-            outputs.append(attention.attend(0, queries)[: 5 - chunks.count(padding)])
+            outputs.append(attention.attend(0, queries, 0.125)[: 5 - chunks.count(padding)])
         assert_close(*outputs, backend.dtype)
 
 
@@ -117,7 +118,7 @@ def test_a_batch_of_another_size_is_not_loaded():
 def test_fp8_is_stored_and_read_as_by_the_reference(backend):
     if backend.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no e4m3")
-    scales = KVScales(torch.tensor([[1, 1], [0.013, 0.5]]), torch.tensor([[1, 1], [2**-8, 3.0]]))
+    scales = Fp8KV(torch.tensor([[1, 1], [0.013, 0.5]]), torch.tensor([[1, 1], [2**-8, 3.0]]))
     shape, table = KVShape(2, 4, 2, 64, 16, scales), [*TRUNK, 3, 4]
     # Every tie between two e4m3 values below 256, and values that saturate or vanish.
     grid = torch.arange(121, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
@@ -140,7 +141,7 @@ def test_fp8_is_stored_and_read_as_by_the_reference(backend):
             queries = attention.rotate_and_write(
                 1, activation(each, rows), Rotary(cos, cos * 0), None
             )
-        results.append((pool.storage.cpu().float(), attention.attend(1, queries)))
+        results.append((pool.storage.cpu().float(), attention.attend(1, queries, 0.125)))
     (stored, output), (expected_stored, expected) = results
     torch.testing.assert_close(stored, expected_stored, atol=0, rtol=0, equal_nan=True)
     assert_close(output, expected, backend.dtype)

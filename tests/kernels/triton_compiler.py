@@ -13,7 +13,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvgrove.kernels.interface import Batch, KVScales, KVShape
+from kvgrove.kernels.formats import DENSE, Fp8KV
+from kvgrove.kernels.interface import Batch, KVShape
 from kvgrove.kernels.triton.backend import TritonBackend
 from tests.kernels.stepping import Stepper, activation, random_qkv
 
@@ -56,7 +57,7 @@ def compile_kernels(capability, cases):
     for case in cases:
         dtype, head_dim, *fp8 = case.split(":")
         # With 2 KV heads, the second layer's scales are not aligned as the first's are.
-        scales = KVScales(torch.ones(2, 2), torch.ones(2, 2)) if fp8 else None
+        scales = Fp8KV(torch.ones(2, 2), torch.ones(2, 2)) if fp8 else DENSE
         shape = KVShape(2, 8, 2, int(head_dim), 16, scales)
         backend = TritonBackend(torch.device("cpu"), getattr(torch, dtype))
         kernels.clear()
@@ -79,11 +80,11 @@ def serve(stepper, weight, gated):
     for index, chunks in enumerate(BATCHES):
         tokens = sum(count for _, count, _ in chunks)
         attention, queries = stepper.write(chunks, random_qkv(shape, tokens), index % 2)
-        attention.attend(index % 2, queries)
+        attention.attend(index % 2, queries, 0.125)
         if tokens == len(chunks):
             fixed = pool.fixed_attention(tokens, PAGES)
             fixed.load(Batch.pack(chunks, shape.page_tokens))
-            fixed.attend(index % 2, queries)
+            fixed.attend(index % 2, queries, 0.125)
         residual = activation(backend, torch.zeros(tokens, HIDDEN))
         backend.add_norm(residual, residual.clone() if index % 2 else None, weight, 1e-5)
         gated(activation(backend, torch.zeros(tokens, 1)))

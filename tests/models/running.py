@@ -4,10 +4,10 @@ import random
 
 import torch
 
-from kvgrove.kernels.interface import Batch, KVShape
+from kvgrove.kernels.interface import Batch
 from kvgrove.kernels.reference import ReferenceBackend
-from kvgrove.models.checkpoint import load_decoder
 from kvgrove.models.config import read_config
+from kvgrove.models.weights.loader import load_decoder
 
 PAGE_TOKENS = 16
 
@@ -17,9 +17,7 @@ def load(folder, dtype=torch.float32):
 
 
 def new_pool(decoder, pages):
-    config, shard = decoder.config, decoder.shard
-    shape = KVShape(config.layers, shard.heads, shard.kv_heads, config.head_dim, PAGE_TOKENS)
-    return decoder.backend.kv_pool(shape, pages)
+    return decoder.backend.kv_pool(decoder.kv_shape(PAGE_TOKENS), pages)
 
 
 def random_tokens(count, seed=0):

@@ -6,7 +6,8 @@ import pytest
 from transformers import AutoConfig
 
 from kvgrove.errors import StartError
-from kvgrove.models.config import LinearScaling, Llama3Scaling, read_config
+from kvgrove.models.config import known_families, read_config
+from kvgrove.models.layers.rope import LinearScaling, Llama3Scaling, Rope
 from tests.tiny import ARCHITECTURES, FAMILIES, make_model
 
 LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
@@ -22,27 +23,37 @@ def read(tmp_path):
     return read
 
 
+def first_attention(config):
+    return config.model.blocks[0].layer
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_absent_keys_take_the_defaults_of_transformers(read, tmp_path, family):
     ours = read(family, num_attention_heads=64)
     theirs = AutoConfig.from_pretrained(tmp_path)
-    assert ours.vocab_size == theirs.vocab_size
-    assert ours.hidden_size == theirs.hidden_size
-    assert ours.intermediate_size == theirs.intermediate_size
-    assert ours.layers == theirs.num_hidden_layers
-    assert ours.kv_heads == theirs.num_key_value_heads
-    assert ours.head_dim == getattr(theirs, "head_dim", 64)
-    assert ours.norm_eps == theirs.rms_norm_eps
-    assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
-    assert ours.tied_embeddings == theirs.tie_word_embeddings
+    model = ours.model
+    attention, mlp = (block.layer for block in model.blocks[:2])
+    assert model.vocab_size == theirs.vocab_size
+    assert model.hidden_size == theirs.hidden_size
+    assert len(model.blocks) == 2 * theirs.num_hidden_layers
+    assert model.final_norm.eps == theirs.rms_norm_eps
+    assert model.tied_embeddings == theirs.tie_word_embeddings
+    assert mlp.intermediate_size == theirs.intermediate_size
+    assert attention.num_kv_heads == theirs.num_key_value_heads
+    assert attention.head_dim == getattr(theirs, "head_dim", theirs.hidden_size // 64)
+    assert attention.rope.theta == theirs.rope_parameters["rope_theta"]
     assert ours.eos_token_ids == {theirs.eos_token_id} - {None}
     window = getattr(theirs, "sliding_window", None)
     assert ours.max_context_tokens == (window or theirs.max_position_embeddings)
 
 
+def test_every_family_has_a_tiny_model():
+    assert {each.model_type: each.architecture for each in known_families()} == ARCHITECTURES
+
+
 def test_null_head_counts_and_sizes_are_derived(read):
-    config = read("mistral", num_key_value_heads=None, head_dim=None)
-    assert (config.kv_heads, config.head_dim) == (32, 128)
+    attention = first_attention(read("mistral", num_key_value_heads=None, head_dim=None))
+    assert (attention.num_kv_heads, attention.head_dim) == (32, 128)
 
 
 @pytest.mark.parametrize(
@@ -57,12 +68,14 @@ def test_null_head_counts_and_sizes_are_derived(read):
 )
 def test_every_spelling_of_rope_reads_alike(read, keys):
     config = read(max_position_embeddings=8192, **keys)
-    assert (config.rope_theta, config.rope_scaling) == (5e5, Llama3Scaling(8, 1, 4, 8192))
+    assert first_attention(config).rope == Rope(128, 5e5, Llama3Scaling(8, 1, 4, 8192))
 
 
 def test_linear_and_default_rope(read):
-    assert read(rope_scaling={"type": "linear", "factor": 2}).rope_scaling == LinearScaling(2)
-    assert read(rope_scaling={"type": "default"}, partial_rotary_factor=1.0).rope_scaling is None
+    linear = read(rope_scaling={"type": "linear", "factor": 2})
+    assert first_attention(linear).rope.scaling == LinearScaling(2)
+    default = read(rope_scaling={"type": "default"}, partial_rotary_factor=1.0)
+    assert first_attention(default).rope.scaling is None
 
 
 def test_the_type_comes_from_either_key(read):
@@ -87,6 +100,8 @@ def test_old_folders_name_their_family_in_other_ways(read):
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 31}, 100),
         ("qwen3", {"use_sliding_window": True, "layer_types": ["full_attention"] * 32}, 1000),
         ("qwen3", {"use_sliding_window": True, "layer_types": ["sliding_attention"] * 32}, 100),
+        ("smollm3", {}, 1000),
+        ("smollm3", {"use_sliding_window": True}, 100),
     ],
 )
 def test_only_a_window_in_effect_caps_the_context(read, family, keys, context_tokens):
@@ -130,7 +145,7 @@ def test_the_tokenizers_end_token_replaces_the_family_default(read, tmp_path, na
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*Supported: LlamaForCausalLM"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*Supported: .*LlamaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": None, "model_type": "gemma"}, "gemma"),
         ({"model_type": "granite"}, "granite"),
@@ -143,6 +158,7 @@ def test_the_tokenizers_end_token_replaces_the_family_default(read, tmp_path, na
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ({"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "auto_map"),
         ({"layer_types": ["linear_attention"]}, "linear_attention"),
+        ({"layer_types": ["full_attention"]}, "layer_types.*each of the 32 layers"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
         ({"rope_scaling": {"type": "default", "mrope_section": [16, 24]}}, "mrope_section"),
@@ -155,7 +171,7 @@ def test_the_tokenizers_end_token_replaces_the_family_default(read, tmp_path, na
         ({"torch_dtype": "float8_e4m3fn"}, "torch_dtype.*float8_e4m3fn"),
         ({"hidden_size": "4096"}, "hidden_size"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
-        ({"num_key_value_heads": 5}, r"\(32\) is not a multiple of num_key_value_heads \(5\)"),
+        ({"num_key_value_heads": 5}, "num_key_value_heads = 5.*num_attention_heads, which is 32"),
         ({"head_dim": 15}, "head_dim = 15"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
     ],

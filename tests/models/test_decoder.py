@@ -1,10 +1,15 @@
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from kvgrove.kernels.interface import Batch
+from kvgrove.kernels.selection import select_backend
 from kvgrove.models.config import read_config
-from kvgrove.models.rope import frequencies, rotary_at
+from kvgrove.models.rotary import frequencies, rotary_at
+from kvgrove.models.weights.loader import load_decoder
+from kvgrove.protocol import EngineSettings
+from tests.kernels.backends import needs_triton
 from tests.models.running import PAGE_TOKENS, all_logits, load, new_pool, random_tokens
 from tests.tiny import FAMILIES, VOCAB_SIZE, make_model
 
@@ -30,6 +35,8 @@ VARIANTS = {
     "one-layer": ("llama", {"num_hidden_layers": 1, "num_key_value_heads": 1}),
     "mistral-window": ("mistral", {"sliding_window": 70, "head_dim": 8}),
     "qwen2-tied": ("qwen2", {"tie_word_embeddings": True, "rope_theta": 1e6}),
+    "granite-biases": ("granite", {"attention_bias": True, "mlp_bias": True}),
+    "smollm3-listed": ("smollm3", {"no_rope_layers": [0, 1], "tie_word_embeddings": True}),
     "qwen3-bias": ("qwen3", {"attention_bias": True, "rms_norm_eps": 0.01}),
 }
 PROMPTS = [random_tokens(count, seed=count) for count in (70, 1, 16, 33)]
@@ -48,15 +55,47 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
+def load_on(folder, kernels):
+    settings = EngineSettings(model_folder="", device="cpu", kernels=kernels)
+    backend, notes = select_backend(settings, "float32")
+    if notes:
+        pytest.skip(f"NOT CHECKED: {notes[0]}")
+    return load_decoder(folder, read_config(folder), backend)
+
+
+@pytest.mark.parametrize("kernels", ["reference", "auto"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_match_transformers_whole_chunked_and_batched(tmp_path, variant):
+def test_logits_match_transformers_whole_chunked_and_batched(tmp_path, variant, kernels):
     family, overrides = VARIANTS[variant]
     folder = make_model(tmp_path, family, **overrides)
-    model, decoder = oracle(folder), load(folder)
+    model, decoder = oracle(folder), load_on(folder, kernels)
     expected = [oracle_logits(model, prompt) for prompt in PROMPTS]
     assert_close(all_logits(decoder, PROMPTS[:1]), expected[:1])
     for chunk_tokens in (None, 1, 7, 16):
         assert_close(all_logits(decoder, PROMPTS, chunk_tokens), expected)
+
+
+@needs_triton
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_transformers_on_the_triton_kernels(tmp_path, family):
+    folder, prompts = make_model(tmp_path, family), [random_tokens(18), random_tokens(3, seed=1)]
+    expected = [oracle_logits(oracle(folder), prompt) for prompt in prompts]
+    assert_close(all_logits(load_on(folder, "triton"), prompts, chunk_tokens=17), expected)
+
+
+@pytest.mark.parametrize("kernels", ["reference", "auto"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_moved_kv_is_that_of_the_same_tokens_at_their_new_positions(tmp_path, family, kernels):
+    """Attention depends only on distances, so a whole context may move, with its next token."""
+    decoder, prompt = load_on(make_model(tmp_path, family), kernels), random_tokens(11)
+    [expected] = all_logits(decoder, [prompt])
+    pool, no_rows = new_pool(decoder, 2), torch.tensor([], dtype=torch.int64)
+    attention = pool.attention(Batch.pack([(0, 10, [0])], PAGE_TOKENS))
+    decoder.run(torch.tensor(prompt[:10]), torch.arange(100, 110), attention, no_rows)
+    pool.move(np.arange(10), np.arange(16, 26), decoder.key_rotation(-100))
+    last = Batch.pack([(10, 1, [1])], PAGE_TOKENS)
+    logits = decoder.forward(torch.tensor(prompt[10:]), last, pool, torch.tensor([0]))
+    assert_close(logits, expected[10:])
 
 
 def test_a_long_prompt_matches_transformers(tiny_model):
@@ -102,7 +141,7 @@ def test_rotary_angles_match_transformers_far_into_the_context(tmp_path, rope):
     folder = make_model(tmp_path, head_dim=128, max_position_embeddings=131072, **rope)
     positions = torch.tensor([0, 1, 8191, 100_000, 131_071])
     cos, sin = oracle(folder).model.rotary_emb(torch.zeros(1), positions[None])
-    rotary = rotary_at(positions, frequencies(read_config(folder)))
+    rotary = rotary_at(positions, frequencies(read_config(folder).model.blocks[0].layer.rope))
     torch.testing.assert_close(rotary.cos, cos[0, :, :64], atol=1e-6, rtol=0)
     torch.testing.assert_close(rotary.sin, sin[0, :, :64], atol=1e-6, rtol=0)
 

@@ -5,9 +5,10 @@ import torch
 
 from kvgrove import banner
 from kvgrove.intake.bootstrap import FirstKeys
+from kvgrove.kernels.formats import INT8
 from kvgrove.kernels.selection import select_backend
-from kvgrove.models.checkpoint import load_decoder
 from kvgrove.models.config import read_config
+from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import EngineSettings
 from kvgrove.settings import load_settings
 from tests.commands.test_plan import invoke
@@ -19,7 +20,8 @@ from tests.tiny import make_model
 
 def load_int8(folder, **options):
     settings = EngineSettings(model_folder="", device="cpu", quantization="int8", **options)
-    return load_decoder(folder, read_config(folder), select_backend(settings, "float32")[0])
+    backend, _ = select_backend(settings, "float32")
+    return load_decoder(folder, read_config(folder), backend, weight_format=INT8)
 
 
 def assert_near(logits, exact):

@@ -9,11 +9,11 @@ import torch
 
 from kvgrove.engine import ranks
 from kvgrove.errors import StartError
-from kvgrove.kernels.selection import select_backend
-from kvgrove.models.checkpoint import load_decoder
+from kvgrove.kernels.selection import WEIGHT_FORMATS, select_backend
 from kvgrove.models.config import read_config
 from kvgrove.models.group import Group
 from kvgrove.models.sharding import Shard
+from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import EngineSettings
 from kvgrove.settings import load_settings
 from tests.models.running import all_logits, load, random_tokens
@@ -41,7 +41,7 @@ class ThreadGroup(Group):
         self._barrier.wait()
         return parts
 
-    def add_up(self, partial):
+    def all_reduce(self, partial):
         return self.gather(partial).sum(0)
 
 
@@ -53,9 +53,9 @@ def logits_of_ranks(folder, size, kernels, **options):
         try:
             backend, _ = select_backend(settings, "float32")
             group = ThreadGroup(rank, parts, barrier)
-            return all_logits(
-                load_decoder(folder, read_config(folder), backend, group), PROMPTS, 16
-            )
+            weight_format = WEIGHT_FORMATS[settings.quantization]
+            decoder = load_decoder(folder, read_config(folder), backend, group, weight_format)
+            return all_logits(decoder, PROMPTS, 16)
         except threading.BrokenBarrierError:
             return None  # another rank has the error to show
         except BaseException:
@@ -108,12 +108,12 @@ def test_the_production_configuration_gives_each_of_eight_gpus_an_eighth(tmp_pat
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     ranks.check_ranks(settings)
-    assert Shard(config).values == 70_553_706_496
+    assert Shard(config).parameters == 70_553_706_496
     for rank in range(8):
         assert ranks.take_place(settings, rank).device == f"cuda:{rank}"
         shard = Shard(config, rank, 8)
-        assert (shard.heads, shard.kv_heads) == (8, 1)
-        assert {name.split(".")[-2]: part.shape for name, part in shard.parts()} == {
+        assert (shard.num_heads, list(shard.kv_heads)) == (8, [rank])
+        assert {name.split(".")[-2]: part.shape for name, part in shard.graph.parts.items()} == {
             **dict.fromkeys(("embed_tokens", "lm_head"), (16032, 8192)),
             **dict.fromkeys(("norm", "input_layernorm", "post_attention_layernorm"), (8192,)),
             "q_proj": (1024, 8192),

@@ -8,10 +8,11 @@ from safetensors import safe_open
 from torch import Tensor
 
 from kvgrove.errors import StartError
-from kvgrove.kernels.interface import FP8_MAX, Batch, KVScales, KVShape
+from kvgrove.kernels.formats import FP8_MAX, Fp8KV
+from kvgrove.kernels.interface import Batch
 from kvgrove.kernels.reference import ReferencePool
 from kvgrove.models.decoder import Decoder
-from kvgrove.models.weights import StoredTensor, list_tensors
+from kvgrove.models.weights.files import StoredTensor, list_tensors
 from kvgrove.tokenizer import load_tokenizer
 
 # e4m3 keeps its precision over a range of 28,000 to 1, so room at the top costs next to nothing.
@@ -36,12 +37,12 @@ Où est la gare ? Der Zug fährt gleich ab. Спасибо! 明天会下雨吗�
 _STORED_SCALE = re.compile(r"model\.layers\.(\d+)\.self_attn\.(?:\w+\.)?([kv])_scale")
 
 
-def find_scales(folder: Path, decoder: Decoder) -> KVScales:
+def find_scales(folder: Path, decoder: Decoder) -> Fp8KV:
     """For this rank's KV heads. Every rank calls it, since calibration runs the model."""
     return _stored_scales(folder, decoder) or _calibrated_scales(folder, decoder)
 
 
-def _stored_scales(folder: Path, decoder: Decoder) -> KVScales | None:
+def _stored_scales(folder: Path, decoder: Decoder) -> Fp8KV | None:
     stored = {
         (match[2], int(match[1])): tensor
         for name, tensor in list_tensors(folder).items()
@@ -49,8 +50,7 @@ def _stored_scales(folder: Path, decoder: Decoder) -> KVScales | None:
     }
     if not stored:
         return None
-    config, shard = decoder.config, decoder.shard
-    first_head = shard.rank * config.kv_heads // shard.size
+    shard = decoder.shard
 
     def of_layer(kind: str, layer: int) -> Tensor:
         if (kind, layer) not in stored:
@@ -58,10 +58,11 @@ def _stored_scales(folder: Path, decoder: Decoder) -> KVScales | None:
                 f"{folder} has KV scales, but no {kind}_scale for layer {layer}. "
                 "Give every layer a k_scale and a v_scale, or none."
             )
-        return _read(stored[kind, layer], config.kv_heads).narrow(0, first_head, shard.kv_heads)
+        scales = _read(stored[kind, layer], shard.total_kv_heads)
+        return scales[shard.kv_heads.start : shard.kv_heads.stop]
 
-    layers = range(config.layers)
-    return KVScales(*(torch.stack([of_layer(kind, layer) for layer in layers]) for kind in "kv"))
+    layers = range(shard.num_layers)
+    return Fp8KV(*(torch.stack([of_layer(kind, layer) for layer in layers]) for kind in "kv"))
 
 
 def _read(stored: StoredTensor, kv_heads: int) -> Tensor:
@@ -76,15 +77,15 @@ def _read(stored: StoredTensor, kv_heads: int) -> Tensor:
 
 
 @torch.inference_mode()
-def _calibrated_scales(folder: Path, decoder: Decoder) -> KVScales:
-    config, shard, backend = decoder.config, decoder.shard, decoder.backend
+def _calibrated_scales(folder: Path, decoder: Decoder) -> Fp8KV:
+    backend = decoder.backend
     token_ids = _calibration_tokens(folder, decoder)
     tokens = len(token_ids)
     # The reference's pool works beside any back end, compiles nothing, and has a known layout.
-    shape = KVShape(config.layers, shard.heads, shard.kv_heads, config.head_dim, tokens)
-    pool = ReferencePool(shape, 1, backend.device, backend.activation_dtype)
+    pool = ReferencePool(decoder.kv_shape(tokens), 1, backend.device, backend.activation_dtype)
     no_rows = torch.empty(0, dtype=torch.int64)
-    decoder.forward(torch.tensor(token_ids), Batch.pack([(0, tokens, [0])], tokens), pool, no_rows)
+    batch = Batch.pack([(0, tokens, [0])], tokens)
+    decoder.unfused().forward(torch.tensor(token_ids), batch, pool, no_rows)
 
     keys, values = pool.storage.float()  # each [layers, tokens, KH, D]
     # At some position, either element of a pair that turns together has the pair's whole length.
@@ -97,7 +98,7 @@ def _calibrated_scales(folder: Path, decoder: Decoder) -> KVScales:
         )
     # Powers of two hide the rounding differences between back ends, devices and numbers of ranks.
     wanted = torch.where(peaks > 0, peaks * HEADROOM / FP8_MAX, 1.0)
-    return KVScales(*wanted.log2().ceil().exp2())
+    return Fp8KV(*wanted.log2().ceil().exp2())
 
 
 def _calibration_tokens(folder: Path, decoder: Decoder) -> list[int]:

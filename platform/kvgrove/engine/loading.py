@@ -16,12 +16,13 @@ from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.scheduler import Scheduler
 from kvgrove.engine.tiers.opening import open_tiers
-from kvgrove.kernels.interface import Backend, KVShape
-from kvgrove.kernels.selection import select_backend
-from kvgrove.models.checkpoint import load_decoder
+from kvgrove.kernels.formats import DENSE
+from kvgrove.kernels.interface import Backend
+from kvgrove.kernels.selection import WEIGHT_FORMATS, select_backend
 from kvgrove.models.config import ModelConfig, read_config
 from kvgrove.models.identity import CheckpointHash
 from kvgrove.models.sampling_defaults import read_sampling_defaults, sampling_notes
+from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import EngineSettings, ModelInfo, SamplingDefaults
 from kvgrove_radix.cache import NoPrefixCache, PrefixCache
 from kvgrove_radix.rules import Rules
@@ -45,14 +46,11 @@ def _load_rank(
     backend, notes = select_backend(settings, config.dtype)
     group = ranks.join(rank, settings.tensor_parallel_size, meeting_file, backend.device)
     folder = Path(settings.model_folder)
-    decoder = load_decoder(folder, config, backend, group)
-    scales = find_scales(folder, decoder) if settings.kv_cache_dtype == "fp8" else None
+    decoder = load_decoder(folder, config, backend, group, WEIGHT_FORMATS[settings.quantization])
+    kv_format = find_scales(folder, decoder) if settings.kv_cache_dtype == "fp8" else DENSE
     group.least(0)  # free memory is measured once every rank has its weights
 
-    shard, page_tokens = decoder.shard, settings.block_size
-    shape = KVShape(
-        config.layers, shard.heads, shard.kv_heads, config.head_dim, page_tokens, scales
-    )
+    shape = decoder.kv_shape(settings.block_size, kv_format)
     pages = sizing.pool_pages(settings, decoder, shape)
     runner = sizing.make_runner(settings, decoder, shape, pages)
     return _Rank(runner, backend, pages, notes, pages * backend.page_bytes(shape))

@@ -82,12 +82,12 @@ class Runner:
 
     def _move(self, move: Move, pages: NDArray[np.int32]) -> None:
         source = move.source
-        turn = self._decoder.turn(move.start - move.skipped_tokens - source.position)
+        rotation = self._decoder.key_rotation(move.start - move.skipped_tokens - source.position)
         first = source.position % self._page_tokens + move.skipped_tokens
         for done in range(0, move.tokens, _MOVED_TOKENS_AT_ONCE):
             offsets = np.arange(done, min(done + _MOVED_TOKENS_AT_ONCE, move.tokens))
             sources = self._slots(source.pages, first + offsets)
-            self.pool.move(sources, self._slots(pages, move.start + offsets), turn)
+            self.pool.move(sources, self._slots(pages, move.start + offsets), rotation)
 
     def _slots(
         self, pages: list[int] | NDArray[np.int32], places: NDArray[np.int64]

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvgrove.kernels.interface import Linear, Vocabulary
-from kvgrove.kernels.reference import ReferenceBackend
+from kvgrove.kernels.interface import Vocabulary
 
 BLOCK_INPUTS = 64
 _LEAST_PEAK = 2.0**-100  # gives a row of zeros a scale
@@ -33,18 +32,7 @@ def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
     return rotated.mul_(scales.reciprocal()).round_(), scales
 
 
-class ReferenceInt8Backend(ReferenceBackend):
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(torch.device("cpu"), dtype)
-
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return _Matrix(weight, bias, self.dtype).multiply
-
-    def vocabulary(self, weight: Tensor) -> Vocabulary:
-        return _Matrix(weight, None, self.dtype)
-
-
-class _Matrix(Vocabulary):
+class ReferenceInt8Matrix(Vocabulary):
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         integers, scales = quantize(weight)
         self._integers = integers.to(torch.int8)

@@ -5,7 +5,7 @@ D head size. Activations are contiguous tensors of `Backend.activation_dtype`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
@@ -14,23 +14,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvgrove.kernels.formats import DENSE, FP8, Fp8KV, KVFormat, WeightFormat
+from kvgrove.kernels.ops import Op, Value, WriteKV
 from kvgrove.kernels.transfers import Download, upload
 
 Linear = Callable[[Tensor], Tensor]  # [T, in] -> [T, out]; T may be 0
-
-FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
-
-
-@dataclass(frozen=True, eq=False)
-class KVScales:
-    """An fp8 pool stores x as the e4m3 nearest to x / scale, saturating at FP8_MAX."""
-
-    keys: Tensor  # [layers, KH], float32, positive, on the host
-    values: Tensor
-
-    def __repr__(self) -> str:
-        return f"KVScales({self.keys.tolist()}, {self.values.tolist()})"
 
 
 @dataclass(frozen=True)
@@ -40,7 +28,7 @@ class KVShape:
     kv_heads: int
     head_dim: int
     page_tokens: int
-    fp8_scales: KVScales | None = None  # without them, KV has the type of the weights
+    format: KVFormat = DENSE
 
 
 @dataclass(frozen=True)
@@ -95,7 +83,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Rotary:
-    """The step's rotation angles. Element i of a head turns with element i + D/2."""
+    """The step's rotation angles. Element i of a head rotates with element i + D/2."""
 
     cos: Tensor  # [T, D/2], float32
     sin: Tensor
@@ -108,17 +96,6 @@ class HeadNorm:
     query_weight: Tensor  # [D], from Backend.vector
     key_weight: Tensor
     eps: float
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Linear
-    head_norm: HeadNorm | None
-    attention_output: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
 
 
 class Attention(ABC):
@@ -134,8 +111,8 @@ class Attention(ABC):
         """
 
     @abstractmethod
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
-        """Causal attention over each sequence's pages, scaled by 1/sqrt(D): [T, H D].
+    def attend(self, layer: int, queries: Tensor, scale: float) -> Tensor:
+        """Causal attention over each sequence's pages, with scores times `scale`: [T, H D].
 
         Slots past a context hold other requests' leftovers, NaN included, and have no effect.
         """
@@ -200,8 +177,13 @@ class KVPool(ABC):
         """Start the page `target` with the first tokens of `source`, which may be the same page."""
 
     @abstractmethod
-    def move(self, sources: NDArray[np.int64], targets: NDArray[np.int64], turn: Rotary) -> None:
-        """Copy slots in every layer, and turn the keys by one row of angles. None is in both."""
+    def move(
+        self, sources: NDArray[np.int64], targets: NDArray[np.int64], rotation: Rotary
+    ) -> None:
+        """Copy slots in every layer, and rotate the keys. No slot is both a source and a target.
+
+        `rotation` has a row of angles for each layer.
+        """
 
     @abstractmethod
     def attention(self, batch: Batch) -> Attention: ...
@@ -227,18 +209,33 @@ class Vocabulary(ABC):
         """[T, hidden] -> [T, vocabulary], float32."""
 
 
-class FusedLayers(ABC):
-    """All that `Decoder.run` does after the embedding, as one operation."""
+@dataclass(frozen=True)
+class Weights:
+    """A model's loaded weights, by the names that its operations give."""
 
-    @abstractmethod
-    def serves(self, attention: Attention) -> bool:
-        """Not if it is over another back end's pool."""
+    tables: Mapping[str, Vocabulary]
+    matrices: Mapping[str, Linear]
+    vectors: Mapping[str, Tensor]
 
-    @abstractmethod
-    def run(
-        self, residual: Tensor, rotary: Rotary, attention: Attention, sample_rows: Tensor | None
-    ) -> Tensor:
-        """The logits. It overwrites `residual`, the embedded tokens [T, hidden]."""
+    def head_norm(self, op: WriteKV) -> HeadNorm | None:
+        if op.head_norm is None:
+            return None
+        query_weight, key_weight, eps = op.head_norm
+        return HeadNorm(self.vectors[query_weight], self.vectors[key_weight], eps)
+
+
+@dataclass(frozen=True, slots=True)
+class StepInputs:
+    """What operations read of a step, beside their input values. Tensors are on the device."""
+
+    token_ids: Tensor  # [T]
+    rotaries: Sequence[Rotary]  # one for each kind of RoPE that the model has
+    attention: Attention
+    sample_rows: Tensor | None  # None for all rows
+
+
+# Takes the `StepInputs` and then the input tensors, and returns the output tensors.
+Launch = Callable[..., Sequence[Tensor]]
 
 
 class Backend(ABC):
@@ -246,7 +243,7 @@ class Backend(ABC):
 
     name: str
     device: torch.device
-    dtype: torch.dtype  # of matrices, and of KV that is not fp8
+    dtype: torch.dtype  # of dense matrices and dense KV
     activation_dtype: torch.dtype
 
     def vector(self, weight: Tensor) -> Tensor:
@@ -254,22 +251,24 @@ class Backend(ABC):
         return weight.to(self.dtype).to(self.device, self.activation_dtype, copy=True)
 
     def kv_dtype(self, shape: KVShape) -> torch.dtype:
-        return self.dtype if shape.fp8_scales is None else FP8
+        return FP8 if isinstance(shape.format, Fp8KV) else self.dtype
 
     def page_bytes(self, shape: KVShape) -> int:
         values = 2 * shape.layers * shape.kv_heads * shape.head_dim * shape.page_tokens
         return values * self.kv_dtype(shape).itemsize
 
     @abstractmethod
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def linear(self, weight: Tensor, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
         """x -> x weight^T + bias, for a weight [out, in]."""
 
     @abstractmethod
-    def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def gated_linear(
+        self, weight: Tensor, bias: Tensor | None, format: WeightFormat = DENSE
+    ) -> Linear:
         """x -> silu(gate) * up, where `linear` of the same weight gives [gate, up]."""
 
     @abstractmethod
-    def vocabulary(self, weight: Tensor) -> Vocabulary: ...
+    def vocabulary(self, weight: Tensor, format: WeightFormat = DENSE) -> Vocabulary: ...
 
     @abstractmethod
     def add_norm(
@@ -277,11 +276,22 @@ class Backend(ABC):
     ) -> Tensor:
         """Add `update` to `residual` in place, and return the RMS norm of the sum."""
 
+    def can_fuse(self, op: Op, weights: Weights) -> bool:
+        """Whether `fuse` takes this operation."""
+        return False
+
     def fuse(
-        self, layers: Sequence[Layer], final_norm: Tensor, output: Vocabulary, eps: float
-    ) -> FusedLayers | None:
-        """For matrices just as this back end made them. None if it is no gain."""
-        return None
+        self,
+        run: Sequence[Op],
+        weights: Weights,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+    ) -> Launch:
+        """One call for consecutive operations, over this back end's own pool.
+
+        Operations that work in place change the tensors of `inputs`.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def kv_pool(self, shape: KVShape, pages: int) -> KVPool: ...

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from kvgrove.kernels.formats import DENSE, FP8, FP8_MAX, Fp8KV, Int8, WeightFormat
+from kvgrove.kernels.int8 import ReferenceInt8Matrix
 from kvgrove.kernels.interface import (
-    FP8,
-    FP8_MAX,
     Attention,
     Backend,
     Batch,
@@ -37,12 +37,16 @@ class ReferenceBackend(Backend):
         self.dtype = dtype
         self.activation_dtype = dtype
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def linear(self, weight: Tensor, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
+        if isinstance(format, Int8):
+            return ReferenceInt8Matrix(weight, bias, self.dtype).multiply
         bias = None if bias is None else self._own(bias)
         return partial(functional.linear, weight=self._own(weight), bias=bias)
 
-    def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        project = self.linear(weight, bias)
+    def gated_linear(
+        self, weight: Tensor, bias: Tensor | None, format: WeightFormat = DENSE
+    ) -> Linear:
+        project = self.linear(weight, bias, format)
 
         def gated(x: Tensor) -> Tensor:
             gate, up = project(x).chunk(2, dim=1)
@@ -50,7 +54,9 @@ class ReferenceBackend(Backend):
 
         return gated
 
-    def vocabulary(self, weight: Tensor) -> Vocabulary:
+    def vocabulary(self, weight: Tensor, format: WeightFormat = DENSE) -> Vocabulary:
+        if isinstance(format, Int8):
+            return ReferenceInt8Matrix(weight, None, self.dtype)
         return ReferenceVocabulary(self._own(weight))
 
     def add_norm(
@@ -86,8 +92,8 @@ class ReferencePool(KVPool):
         self.shape = shape
         self.dtype = dtype
         self.scales: Tensor | None = None  # [2, layers, KH], float32: of keys, then of values
-        if shape.fp8_scales is not None:
-            self.scales = torch.stack((shape.fp8_scales.keys, shape.fp8_scales.values)).to(device)
+        if isinstance(shape.format, Fp8KV):
+            self.scales = shape.format.stacked_scales().to(device)
         self.storage = torch.empty(
             (2, shape.layers, pages * shape.page_tokens, shape.kv_heads, shape.head_dim),
             device=device,
@@ -108,10 +114,12 @@ class ReferencePool(KVPool):
             pages = torch.unflatten(indexable(self.storage), 2, (-1, self.shape.page_tokens))
             pages[:, :, target, :tokens] = pages[:, :, source, :tokens]
 
-    def move(self, sources: NDArray[np.int64], targets: NDArray[np.int64], turn: Rotary) -> None:
+    def move(
+        self, sources: NDArray[np.int64], targets: NDArray[np.int64], rotation: Rotary
+    ) -> None:
         storage = indexable(self.storage)
         moved = storage.index_select(2, upload(sources, storage.device))
-        turn_stored_keys(moved[0].view(self.storage.dtype), turn)
+        rotate_stored_keys(moved[0].view(self.storage.dtype).flatten(1, 2), rotation)
         storage.index_copy_(2, upload(targets, storage.device), moved)
 
     def attention(self, batch: Batch) -> Attention:
@@ -153,14 +161,14 @@ class ReferenceAttention(Attention):
         self._write(layer, rotate(keys, rotary), values)
         return rotate(queries, rotary)
 
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, scale: float) -> Tensor:
         output = torch.empty_like(queries)
         starts = self._batch.query_starts.tolist()
         for start, end, slots in zip(starts[:-1], starts[1:], self._context_slots, strict=True):
             for first in range(start, end, BLOCK_TOKENS):
                 last = min(first + BLOCK_TOKENS, end)
                 visible = slots[: len(slots) - (end - last)]
-                output[first:last] = self._attend_block(layer, queries[first:last], visible)
+                output[first:last] = self._attend_block(layer, queries[first:last], visible, scale)
         return output.flatten(1)
 
     def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
@@ -178,12 +186,12 @@ class ReferenceAttention(Attention):
             result.append(upload(slots, self._slots.device))
         return result
 
-    def _attend_block(self, layer: int, queries: Tensor, slots: Tensor) -> Tensor:
+    def _attend_block(self, layer: int, queries: Tensor, slots: Tensor, scale: float) -> Tensor:
         """Online softmax in float32, for the queries [rows, H, D] of the last slots."""
         rows, heads, head_dim = queries.shape
         kv_heads, context = self._pool.shape.kv_heads, len(slots)
         first_position = context - rows
-        grouped = queries.float().mul(head_dim**-0.5).view(rows, kv_heads, -1, head_dim)
+        grouped = queries.float().mul(scale).view(rows, kv_heads, -1, head_dim)
         grouped = grouped.transpose(0, 1).flatten(1, 2)  # [KH, rows * group, D]
         # Fewer queries take more keys at a time, in the same memory.
         kv_size = 2 * kv_heads * head_dim
@@ -232,8 +240,8 @@ class ReferenceFixedAttention(FixedAttention):
     ) -> Tensor:
         return self._step.rotate_and_write(layer, qkv, rotary, norm)
 
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
-        return self._step.attend(layer, queries)
+    def attend(self, layer: int, queries: Tensor, scale: float) -> Tensor:
+        return self._step.attend(layer, queries, scale)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -242,16 +250,19 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rotate(x: Tensor, rotary: Rotary) -> Tensor:
-    """Turn heads [..., T, heads, D] in float32 and round once."""
+    """Rotate heads [..., T, heads, D] in float32 and round once."""
     cos, sin = rotary.cos[:, None], rotary.sin[:, None]
     low, high = x.float().chunk(2, dim=-1)
     return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1).to(x.dtype)
 
 
-def turn_stored_keys(keys: Tensor, rotary: Rotary) -> None:
-    """Rotate in place. A head's fp8 scale is the same before and after, so it plays no part."""
-    turned = rotate(keys.float(), rotary)
-    keys.copy_(to_fp8(turned) if keys.dtype == FP8 else turned)
+def rotate_stored_keys(keys: Tensor, rotary: Rotary) -> None:
+    """Rotate keys [layers, any, D] in place, by a row of angles for each layer.
+
+    A head's fp8 scale is the same before and after, so it plays no part.
+    """
+    rotated = rotate(keys.float(), rotary)
+    keys.copy_(to_fp8(rotated) if keys.dtype == FP8 else rotated)
 
 
 def to_fp8(x: Tensor) -> Tensor:

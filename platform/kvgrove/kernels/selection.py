@@ -7,14 +7,14 @@ import torch
 from kvgrove.errors import StartError
 from kvgrove.kernels.cpu.attention import TILE_TOKENS
 from kvgrove.kernels.cpu.backend import CpuBackend
-from kvgrove.kernels.cpu.int8 import Int8Backend
 from kvgrove.kernels.cpu.library import supported_builds
-from kvgrove.kernels.int8 import ReferenceInt8Backend
+from kvgrove.kernels.formats import DENSE, INT8, WeightFormat
 from kvgrove.kernels.interface import Backend
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.protocol import EngineSettings
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+WEIGHT_FORMATS: dict[str, WeightFormat] = {"none": DENSE, "int8": INT8}  # by --quantization
 
 
 def select_backend(settings: EngineSettings, checkpoint_dtype: str) -> tuple[Backend, list[str]]:
@@ -53,14 +53,14 @@ def select_backend(settings: EngineSettings, checkpoint_dtype: str) -> tuple[Bac
 
     if kernels == "cpu":
         isa, build = supported_builds().popitem()
-        return (Int8Backend if int8 else CpuBackend)(dtype, isa, build), notes
+        return CpuBackend(dtype, isa, build), notes
     if kernels == "triton":
         from kvgrove.kernels.triton.backend import TritonBackend
 
         return TritonBackend(device, dtype), notes
     if device.type == "cpu" and settings.dtype == "auto":
         dtype = torch.float32  # on most CPUs, torch's 16-bit products are several times slower
-    return ReferenceInt8Backend(dtype) if int8 else ReferenceBackend(device, dtype), notes
+    return ReferenceBackend(device, dtype), notes
 
 
 def _device(name: str) -> torch.device:

@@ -1,51 +1,57 @@
-"""The one decoder behind Llama, Mistral, Qwen2 and Qwen3."""
-
-from collections.abc import Sequence
+"""A loaded model, or one rank's part of it: token ids in, KV and logits out."""
 
 import torch
 from torch import Tensor
 
+from kvgrove.kernels.formats import DENSE, KVFormat
 from kvgrove.kernels.interface import (
     Attention,
     Backend,
     Batch,
     KVPool,
-    Layer,
+    KVShape,
     Rotary,
-    Vocabulary,
+    StepInputs,
+    Weights,
 )
+from kvgrove.models.executor import Executor
 from kvgrove.models.group import Group
-from kvgrove.models.rope import frequencies, rotary_at
+from kvgrove.models.rotary import frequencies, rotary_at
 from kvgrove.models.sharding import Shard
 
 
 class Decoder:
     def __init__(
-        self,
-        shard: Shard,
-        group: Group,
-        backend: Backend,
-        embedding: Vocabulary,
-        layers: Sequence[Layer],
-        final_norm: Tensor,
-        output: Vocabulary,
+        self, shard: Shard, group: Group, backend: Backend, weights: Weights, fuses: bool = True
     ) -> None:
         self.config = shard.config
         self.shard = shard
-        self.backend = backend
         self.group = group
-        self._embedding = embedding
-        self._layers = layers
-        self._final_norm = final_norm
-        self._output = output
-        self._frequencies = frequencies(shard.config).to(backend.device)
-        self._fused = None
-        if group.size == 1:  # between ranks, collectives come after the matrices
-            self._fused = backend.fuse(layers, final_norm, output, self.config.norm_eps)
+        self.backend = backend
+        self.weights = weights
+        graph = shard.graph
+        self._frequencies = [frequencies(rope).to(backend.device) for rope in graph.ropes]
+        self._frequencies_by_layer = torch.stack(
+            [self._frequencies[graph.ropes.index(layer.rope)] for layer in graph.kv_layers]
+        )
+        self._for_kv = Executor(graph.ops_for_kv(), backend, weights, group, fuses)
+        self._for_logits = Executor(graph.ops_for_logits(), backend, weights, group, fuses)
 
-    def turn(self, positions: int) -> Rotary:
-        """The rotation that takes a key this many positions further, or back."""
-        return rotary_at(torch.full((1,), positions, device=self.backend.device), self._frequencies)
+    def unfused(self) -> "Decoder":
+        """The same model, calling one kernel at a time. It works over any back end's pool."""
+        return Decoder(self.shard, self.group, self.backend, self.weights, fuses=False)
+
+    def kv_shape(self, page_tokens: int, kv_format: KVFormat = DENSE) -> KVShape:
+        shard = self.shard
+        kv_heads = len(shard.kv_heads)
+        return KVShape(
+            shard.num_layers, shard.num_heads, kv_heads, shard.head_dim, page_tokens, kv_format
+        )
+
+    def key_rotation(self, positions: int) -> Rotary:
+        """For `KVPool.move`: what takes each layer's keys this many positions further, or back."""
+        angles = self._frequencies_by_layer * positions
+        return Rotary(angles.cos(), angles.sin())
 
     def forward(self, token_ids: Tensor, batch: Batch, pool: KVPool, sample_rows: Tensor) -> Tensor:
         """`run`, for tensors on the host."""
@@ -62,23 +68,10 @@ class Decoder:
         All are on the device, and nothing here waits for it, so a CUDA graph can hold the call.
         The logits are [R, vocabulary], float32, and whole on every rank.
         """
-        device, add_norm, eps = self.backend.device, self.backend.add_norm, self.config.norm_eps
-        last = len(self._layers) - 1
-        rotary = rotary_at(positions, self._frequencies)
-        residual = self._embedding.embed(token_ids)  # [T, hidden]
-        if self._fused is not None and self._fused.serves(attention):
-            return self._fused.run(residual, rotary, attention, sample_rows)
-        update = None
-        for index, layer in enumerate(self._layers):
-            qkv = layer.qkv(add_norm(residual, update, layer.attention_norm, eps))
-            queries = attention.rotate_and_write(index, qkv, rotary, layer.head_norm)
-            # Once the last KV is written, only the sampled rows have any effect.
-            rows = sample_rows if index == last else None
-            if rows is not None and not len(rows):
-                return torch.empty((0, self.config.vocab_size), dtype=torch.float32, device=device)
-            attended = attention.attend(index, queries)  # [T, H D]
-            if rows is not None:
-                attended, residual = attended.index_select(0, rows), residual.index_select(0, rows)
-            update = layer.attention_output(attended)
-            update = layer.down(layer.gate_up(add_norm(residual, update, layer.mlp_norm, eps)))
-        return self._output.logits(add_norm(residual, update, self._final_norm, eps))
+        rotaries = [rotary_at(positions, each) for each in self._frequencies]
+        step = StepInputs(token_ids, rotaries, attention, sample_rows)
+        if sample_rows is None or len(sample_rows):
+            return self._for_logits.run(step)
+        self._for_kv.run(step)
+        shape = (0, self.config.vocab_size)
+        return torch.empty(shape, dtype=torch.float32, device=self.backend.device)

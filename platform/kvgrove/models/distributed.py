@@ -56,7 +56,7 @@ class DistributedGroup(Group):
             device_id=device if device.type == "cuda" else None,
         )
 
-    def add_up(self, partial: Tensor) -> Tensor:
+    def all_reduce(self, partial: Tensor) -> Tensor:
         _together(distributed.all_reduce, partial)
         return partial
 

@@ -9,7 +9,7 @@ class Group:
     rank = 0  # 0 leads: it alone schedules and samples
     size = 1
 
-    def add_up(self, partial: Tensor) -> Tensor:
+    def all_reduce(self, partial: Tensor) -> Tensor:
         """The sum over the ranks, on each. It may overwrite `partial`."""
         return partial
 

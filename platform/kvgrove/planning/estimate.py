@@ -103,7 +103,7 @@ def estimate(
     full_seconds = _mixed_step_seconds(costs, traffic, decodes, chunk_tokens)
     rest_seconds = _mixed_step_seconds(costs, traffic, decodes, rest) if rest else 0
     return Estimates(
-        parameters=Shard(config, 0, 1).values,
+        parameters=Shard(config).parameters,
         weight_bytes=costs.weight_bytes,
         working_bytes=working_bytes,
         kv_bytes=pages * page_tokens * costs.kv_token_bytes,

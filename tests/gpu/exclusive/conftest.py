@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from kvgrove.models import checkpoint
 from kvgrove.models.config import read_config
-from kvgrove.models.sharding import EMBEDDING, Shard
+from kvgrove.models.layers.model import EMBEDDING
+from kvgrove.models.sharding import Shard
+from kvgrove.models.weights import loader
 from tests.kernels.backends import DEVICE, ON_GPU
 from tests.tiny import make_model
 
@@ -56,9 +57,9 @@ def large_model(tmp_path, monkeypatch):
         pytest.skip("NOT CHECKED: an 8B model needs a GPU of 24 GB")
     file = make_model(tmp_path) / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | (LLAMA_3_8B if ON_GPU else SMALL)))
-    parts = Shard(read_config(tmp_path)).parts()
+    parts = Shard(read_config(tmp_path)).graph.parts.items()
     tensors = {name: DrawnTensor(name, part.stored_shape) for name, part in parts}
-    monkeypatch.setattr(checkpoint, "list_tensors", lambda folder: tensors)
+    monkeypatch.setattr(loader, "list_tensors", lambda folder: tensors)
     return tmp_path
 
 

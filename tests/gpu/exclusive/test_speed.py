@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvgrove.engine.loading import load_engine
-from kvgrove.kernels.interface import Batch, KVScales, KVShape, Rotary
+from kvgrove.kernels.formats import DENSE, Fp8KV
+from kvgrove.kernels.interface import Batch, KVShape, Rotary
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.models.config import read_config
 from kvgrove.models.sharding import Shard
@@ -27,6 +28,7 @@ if ON_GPU:
 else:
     HEADS, KV_HEADS, HEAD_DIM = 2, 1, 16
     SEQUENCES, CONTEXT_TOKENS, COPIED_BYTES, STEPS = 2, 128, 2**20, 2
+SCALE = HEAD_DIM**-0.5
 
 
 def seconds(work):
@@ -81,7 +83,7 @@ class Pools:
         self._free = Random(0).sample(range(pages), pages)
 
         def shape(layers):
-            scales = KVScales(*torch.full((2, layers, KV_HEADS), 1 / 32)) if fp8 else None
+            scales = Fp8KV(*torch.full((2, layers, KV_HEADS), 1 / 32)) if fp8 else DENSE
             return KVShape(layers, HEADS, KV_HEADS, HEAD_DIM, PAGE_TOKENS, scales)
 
         self.layer_token_bytes = self._backend.page_bytes(shape(1)) // PAGE_TOKENS
@@ -109,10 +111,13 @@ class Pools:
         return self.layer_seconds(attention, batch, queries)
 
     def layer_seconds(self, attention, batch, queries):
-        actual = attention.attend(self.layers - 1, queries)
-        assert_near(actual, self._reference.attention(batch).attend(0, queries))
+        actual = attention.attend(self.layers - 1, queries, SCALE)
+        assert_near(actual, self._reference.attention(batch).attend(0, queries, SCALE))
         layers = range(self.layers)
-        return seconds(lambda: [attention.attend(layer, queries) for layer in layers]) / self.layers
+        return (
+            seconds(lambda: [attention.attend(layer, queries, SCALE) for layer in layers])
+            / self.layers
+        )
 
 
 def assert_near(actual, expected):
@@ -149,7 +154,7 @@ def test_prefill_attention(report, tokens):
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             return scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
 
-    assert_near(attention.attend(0, parts[0]), flash()[0].transpose(0, 1).flatten(1))
+    assert_near(attention.attend(0, parts[0], SCALE), flash()[0].transpose(0, 1).flatten(1))
     flash_taken = seconds(lambda: [flash() for _ in range(pools.layers)]) / pools.layers
     figures = f"{taken * 1e6:,.0f} us against flash attention's {flash_taken * 1e6:,.0f}"
     report(f"Prefill attention, {tokens:,} tokens", figures, flash_taken / taken, 0.8)
@@ -198,7 +203,8 @@ def test_decode_step(report, bandwidth, large_model, sequences, eager, target):
     assert tokens == sequences * STEPS
 
     config = read_config(large_model)
-    streamed_values = Shard(config).values - config.vocab_size * config.hidden_size  # no embedding
+    # The embedding is not streamed.
+    streamed_values = Shard(config).parameters - config.vocab_size * config.model.hidden_size
     limit = streamed_values * DTYPE.itemsize / bandwidth
     name = f"Decode step, batch of {sequences}{', no graphs' if eager else ''}"
     figures = f"{taken * 1e3:.2f} ms against {limit * 1e3:.2f} to stream the weights"

@@ -90,8 +90,9 @@ def _memory(servers: Servers, names: Sequence[str], scripts: Sequence[Script]) -
     (server,) = _ready(servers, names, scripts[0])
     config, pool_tokens = read_config(servers.model), _admin(server).pool().capacity_tokens
     value_mb = (4 if config.dtype == "float32" else 2) / _MB
-    weights_mb = Shard(config, 0, 1).values * value_mb
-    pool_mb = pool_tokens * 2 * config.layers * config.kv_heads * config.head_dim * value_mb
+    shard = Shard(config)
+    weights_mb = shard.parameters * value_mb
+    pool_mb = pool_tokens * shard.kv_values_per_token * value_mb
     for script in scripts:
         count = pool_tokens // _FILL_PROMPT_TOKENS + 2
         systems = [script.system(f"memory {each}", _FILL_PROMPT_TOKENS) for each in range(count)]

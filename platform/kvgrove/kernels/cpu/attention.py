@@ -1,26 +1,26 @@
 """The KV pool in the layout of native/pool.h, and attention over it."""
 
-import ctypes
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvgrove.kernels.cpu import library as native
 from kvgrove.kernels.cpu.library import (
-    FORMATS,
     PANEL_COLUMNS,
     STRIP_COLUMNS,
     Library,
-    Pool,
-    Step,
     address,
+    ffi,
+    float_format,
+    floats,
 )
 from kvgrove.kernels.cpu.memory import HUGE_PAGE_BYTES, Frontier, map_bytes
 from kvgrove.kernels.cpu.pieces import cut_into_pieces
+from kvgrove.kernels.formats import Fp8KV
 from kvgrove.kernels.interface import Attention, Batch, HeadNorm, KVPool, KVShape, Rotary
-from kvgrove.kernels.reference import turn_stored_keys
+from kvgrove.kernels.reference import rotate_stored_keys
 
 TILE_TOKENS = PANEL_COLUMNS
 _READY_TOKENS = 16_384  # an idle pool is made resident this far beyond what has been used
@@ -49,10 +49,22 @@ def _places_in_tile(shape: KVShape, dtype: torch.dtype) -> Tensor:
     return torch.cat((in_panel(element, token), values), dim=1)
 
 
-def head_norm_layout(norm: HeadNorm | None, dim: int) -> native.HeadNorm:
+def head_norm_fields(norm: HeadNorm | None) -> dict[str, Any]:
+    """The fields of abi.h's HeadNorm."""
     if norm is None:
-        return native.HeadNorm()
-    return native.HeadNorm(address(norm.query_weight, dim), address(norm.key_weight, dim), norm.eps)
+        return {}
+    head_dim = len(norm.key_weight)
+    return {
+        "query_weight": floats(norm.query_weight, head_dim),
+        "key_weight": floats(norm.key_weight, head_dim),
+        "eps": norm.eps,
+    }
+
+
+def rotary_fields(rotary: Rotary, tokens: int, head_dim: int) -> dict[str, Any]:
+    """The fields of abi.h's Rotary."""
+    angles = tokens * head_dim // 2
+    return {"cos": floats(rotary.cos, angles), "sin": floats(rotary.sin, angles)}
 
 
 class CpuPool(KVPool):
@@ -72,20 +84,21 @@ class CpuPool(KVPool):
         self._elements = memory.view(_INTEGERS_BY_SIZE[dtype.itemsize]).view(len(self._data), -1)
         self._places = _places_in_tile(shape, dtype)
         page_tiles = shape.page_tokens // TILE_TOKENS
-        self.layout = Pool(
-            data=memory.data_ptr(),
-            tiles=pages * page_tiles,
-            format=FORMATS[dtype],
-            heads=shape.heads,
-            kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
-            value_dim=value_dim(shape),
-            page_tiles=page_tiles,
-        )
-        if scales := shape.fp8_scales:
-            self._scales = torch.stack((scales.keys, scales.values))  # keeps the memory alive
+        fields = {
+            "data": address(memory),
+            "tiles": pages * page_tiles,
+            "format": float_format(library, dtype),
+            "heads": shape.heads,
+            "kv_heads": shape.kv_heads,
+            "head_dim": shape.head_dim,
+            "value_dim": value_dim(shape),
+            "page_tiles": page_tiles,
+        }
+        self.layout: Any = ffi().new("PoolLayout *", fields)
+        if isinstance(shape.format, Fp8KV):
+            self._scales = shape.format.stacked_scales()  # keeps the memory alive
             self.layout.key_scales, self.layout.value_scales = (
-                address(part, shape.layers * shape.kv_heads) for part in self._scales
+                floats(part, shape.layers * shape.kv_heads) for part in self._scales
             )
 
     def _paged(self) -> Tensor:
@@ -99,11 +112,13 @@ class CpuPool(KVPool):
             # Attention ignores the slots past `tokens`.
             self._data[:, target] = self._data[:, source]
 
-    def move(self, sources: NDArray[np.int64], targets: NDArray[np.int64], turn: Rotary) -> None:
+    def move(
+        self, sources: NDArray[np.int64], targets: NDArray[np.int64], rotation: Rotary
+    ) -> None:
         source_places = self._places_of(sources)
         moved = self._elements.gather(1, source_places)
-        heads = moved.view(self._dtype).view(len(moved), len(sources), 2, self.shape.head_dim)
-        turn_stored_keys(heads[:, :, :1], turn)
+        heads = moved.view(self._dtype).view(self.shape.layers, -1, 2, self.shape.head_dim)
+        rotate_stored_keys(heads[:, :, 0], rotation)
         self._elements.scatter_(1, self._places_of(targets), moved)
 
     def _places_of(self, slots: NDArray[np.int64]) -> Tensor:
@@ -134,48 +149,50 @@ class CpuAttention(Attention):
         self.pool = pool
         self._batch = batch
         self._pieces = pieces = cut_into_pieces(batch, pool.shape, torch.get_num_threads())
-        self._step = Step(
-            pieces=pieces.pieces.ctypes.data,
-            entry_tokens=pieces.entry_tokens.ctypes.data,
-            token_entries=pieces.token_entries.ctypes.data,
-            token_starts=pieces.token_starts.ctypes.data,
-            positions=batch.positions.ctypes.data,
-            slots=batch.slots.ctypes.data,
-            page_tables=batch.page_tables.ctypes.data,
-            piece_count=len(pieces.pieces),
-            tokens=len(batch.positions),
-            table_width=batch.page_tables.shape[1],
-        )
+        array = ffi().from_buffer
+        fields = {
+            "pieces": array("Piece[]", pieces.pieces),
+            "entry_tokens": array("int32_t[]", pieces.entry_tokens),
+            "token_entries": array("int32_t[]", pieces.token_entries),
+            "token_starts": array("int32_t[]", pieces.token_starts),
+            "positions": array("int32_t[]", batch.positions),
+            "slots": array("int64_t[]", batch.slots),
+            "page_tables": array("int32_t[]", batch.page_tables),
+            "piece_count": len(pieces.pieces),
+            "tokens": len(batch.positions),
+            "table_width": batch.page_tables.shape[1],
+        }
+        self.layout: Any = ffi().new("Step *", fields)
         self.tokens = len(batch.positions)
-        self.pool_address = ctypes.addressof(pool.layout)
-        self.step_address = ctypes.addressof(self._step)
 
     def rotate_and_write(
         self, layer: int, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
     ) -> Tensor:
         shape, tokens = self.pool.shape, self.tokens
         dim = shape.head_dim
+        if norm is not None and len(norm.key_weight) != dim:
+            raise ValueError(f"expected a norm of {dim} values, got {len(norm.key_weight)}")
         queries = qkv.new_empty(tokens, shape.heads, dim)
-        self.pool.library.rotate_and_write(
-            self.pool_address,
-            self.step_address,
+        self.pool.library.kvgrove_rotate_and_write(
+            self.pool.layout,
+            self.layout,
             layer,
-            address(qkv, tokens * (shape.heads + 2 * shape.kv_heads) * dim),
-            address(rotary.cos, tokens * dim // 2),
-            address(rotary.sin, tokens * dim // 2),
-            ctypes.byref(head_norm_layout(norm, dim)),
-            queries.data_ptr(),
+            floats(qkv, tokens * (shape.heads + 2 * shape.kv_heads) * dim),
+            ffi().new("Rotary *", rotary_fields(rotary, tokens, dim)),
+            ffi().new("HeadNorm *", head_norm_fields(norm)),
+            address(queries),
         )
         return queries
 
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, scale: float) -> Tensor:
         width = self.pool.shape.heads * self.pool.shape.head_dim
         out = queries.new_empty(self.tokens, width)
-        self.pool.library.attend(
-            self.pool_address,
-            self.step_address,
+        self.pool.library.kvgrove_attend(
+            self.pool.layout,
+            self.layout,
             layer,
-            address(queries, self.tokens * width),
-            out.data_ptr(),
+            floats(queries, self.tokens * width),
+            scale,
+            address(out),
         )
         return out

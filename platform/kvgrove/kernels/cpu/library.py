@@ -1,95 +1,50 @@
-"""Finds and loads the native library. It is built once for each instruction set."""
+"""Finds and loads the native library, which is built once for each instruction set.
 
-import ctypes
+Its structs, constants and functions are declared once, in native/abi.h. The C++ includes that file
+and cffi reads it.
+"""
+
 import importlib.util
 import zlib
-from collections.abc import Callable
-from ctypes import c_float, c_int32, c_int64, c_void_p
+from functools import cache
 from pathlib import Path
-from typing import cast
+from typing import Any
 
+import cffi
 import torch
 from torch import Tensor
 
-from kvgrove.kernels.interface import FP8
+from kvgrove.kernels.formats import FP8
 
 # Each needs all that the ones before it need.
 ISAS = ("portable", "avx2", "avx512", "avx512_bf16", "amx")
-FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, FP8: 3}
 PANEL_COLUMNS = 16
 STRIP_COLUMNS = 32
 SOURCES = Path(__file__).with_name("native")
 
-
-class Matrix(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("panels", "bias")),
-        *((name, c_int32) for name in ("format", "inputs", "outputs", "gated")),
-    )
+Library = Any  # a loaded build, whose attributes are the names in abi.h
 
 
-class Pool(ctypes.Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("tiles", c_int64),
-        *((name, c_int32) for name in ("format", "heads", "kv_heads", "head_dim")),
-        *((name, c_int32) for name in ("value_dim", "page_tiles")),
-        *((name, c_void_p) for name in ("key_scales", "value_scales")),
-    )
+@cache
+def ffi() -> cffi.FFI:
+    interface = cffi.FFI()
+    interface.cdef((SOURCES / "abi.h").read_text())
+    return interface
 
 
-class Step(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("pieces", "entry_tokens", "token_entries")),
-        *((name, c_void_p) for name in ("token_starts", "positions", "slots", "page_tables")),
-        *((name, c_int32) for name in ("piece_count", "tokens", "table_width")),
-    )
+@cache
+def load(build: Path) -> Library:
+    return ffi().dlopen(str(build))
 
 
-class HeadNorm(ctypes.Structure):
-    _fields_ = (("query_weight", c_void_p), ("key_weight", c_void_p), ("eps", c_float))
-
-
-class Layer(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("attention_norm", "mlp_norm")),
-        ("head_norm", HeadNorm),
-        *((name, Matrix) for name in ("qkv", "attention_output", "gate_up", "down")),
-    )
-
-
-class Model(ctypes.Structure):
-    _fields_ = (
-        ("layers", ctypes.POINTER(Layer)),
-        ("final_norm", c_void_p),
-        ("output", Matrix),
-        ("layer_count", c_int32),
-        ("eps", c_float),
-    )
-
-
-class Library:
-    """The functions of native/kernels.cpp."""
-
-    def __init__(self, path: Path) -> None:
-        self._library = ctypes.CDLL(str(path))
-        self.cpu_level = self._library.kvgrove_cpu_level
-        self.threads = self._library.kvgrove_threads
-        self.has_vnni = self._library.kvgrove_has_vnni
-        self.linear = self._declare("linear", "ppip")
-        self.fill_int8 = self._declare("fill_int8", "pppii")
-        self.read_int8 = self._declare("read_int8", "ppip")
-        self.add_norm = self._declare("add_norm", "pppfiip")
-        self.rotate_and_write = self._declare("rotate_and_write", "ppippppp")
-        self.attend = self._declare("attend", "ppipp")
-        self.forward = self._declare("forward", "pppppppip")
-
-    def _declare(self, name: str, signature: str) -> Callable[..., None]:
-        kinds = {"p": c_void_p, "i": c_int32, "f": c_float}
-        function = getattr(self._library, f"kvgrove_{name}")
-        function.argtypes = [kinds[letter] for letter in signature]
-        function.restype = None
-        return cast(Callable[..., None], function)
+def float_format(library: Library, dtype: torch.dtype) -> int:
+    formats: dict[torch.dtype, int] = {
+        torch.float32: library.kFloat32Format,
+        torch.float16: library.kFloat16Format,
+        torch.bfloat16: library.kBFloat16Format,
+        FP8: library.kFloat8Format,
+    }
+    return formats[dtype]
 
 
 def supported_builds() -> dict[str, Path]:
@@ -98,7 +53,7 @@ def supported_builds() -> dict[str, Path]:
     builds = {isa: Path(spec.origin) for isa, spec in specs.items() if spec and spec.origin}
     if "portable" not in builds or not is_current(builds["portable"]):
         return {}
-    allowed = ISAS[: Library(builds["portable"]).cpu_level() + 1]
+    allowed = ISAS[: load(builds["portable"]).kvgrove_cpu_level() + 1]
     return {isa: path for isa, path in builds.items() if isa in allowed and is_current(path)}
 
 
@@ -107,16 +62,20 @@ def is_current(build: Path) -> bool:
     sources = sorted(path for path in SOURCES.iterdir() if path.suffix in (".cpp", ".h"))
     checksum = zlib.crc32(b"".join(path.read_bytes() for path in sources)) >> 1  # as in setup.py
     try:
-        return bool(ctypes.CDLL(str(build)).kvgrove_source() == checksum)
+        return bool(load(build).kvgrove_source() == checksum)
     except (AttributeError, OSError):  # it has no checksum, or needs another system's libraries
         return False
 
 
-def address(tensor: Tensor, values: int) -> int:
-    """Where a tensor's floats are, having checked that the kernel will find `values` of them."""
+def floats(tensor: Tensor, values: int) -> Any:
+    """A pointer to a tensor's floats, having checked that the kernel will find `values` of them."""
     if tensor.numel() != values or tensor.dtype is not torch.float32 or not tensor.is_contiguous():
         raise ValueError(
             f"expected {values} contiguous float32 values, got {tensor.dtype} of shape "
             f"{tuple(tensor.shape)} and strides {tensor.stride()}"
         )
-    return tensor.data_ptr()
+    return ffi().cast("float *", tensor.data_ptr())
+
+
+def address(tensor: Tensor) -> Any:
+    return ffi().cast("void *", tensor.data_ptr())

@@ -1,24 +1,47 @@
 """Weight matrices, stored as the panels that native/formats.h describes."""
 
-import ctypes
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from kvgrove.kernels.cpu.library import (
-    FORMATS,
     PANEL_COLUMNS,
     STRIP_COLUMNS,
     Library,
-    Matrix,
     address,
+    ffi,
+    float_format,
+    floats,
 )
 from kvgrove.kernels.cpu.memory import Arena
 from kvgrove.kernels.interface import Vocabulary
 
 
-class PackedMatrix(Vocabulary):
+class NativeMatrix(Vocabulary):
+    """A matrix in any format that the native kernels multiply. A subclass stores the weights."""
+
+    def __init__(self, library: Library, format: int, weight: Tensor, gated: bool) -> None:
+        self._library = library
+        self._outputs = len(weight) // 2 if gated else len(weight)
+        self._inputs = weight.shape[1]
+        fields = {"inputs": self._inputs, "outputs": self._outputs, "gated": gated}
+        self.layout: Any = ffi().new("Matrix *", {"format": format, **fields})
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows = x.shape[0]
+        out = x.new_empty(rows, self._outputs)
+        self._library.kvgrove_linear(
+            self.layout, floats(x, rows * self._inputs), rows, address(out)
+        )
+        return out
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self(x)
+
+
+class DenseMatrix(NativeMatrix):
     def __init__(
         self,
         library: Library,
@@ -28,10 +51,7 @@ class PackedMatrix(Vocabulary):
         bias: Tensor | None = None,
         gated: bool = False,
     ) -> None:
-        self._linear = library.linear
-        self._outputs = len(weight) // 2 if gated else len(weight)
-        self._inputs = weight.shape[1]
-
+        super().__init__(library, float_format(library, dtype), weight, gated)
         columns = _in_column_order(_padded(weight, 1, 2), gated)
         panels, blocks = len(columns) // PANEL_COLUMNS, columns.shape[1] // 2
         # Either way, self._panels is indexed [panel, column, block, row in the block].
@@ -44,30 +64,11 @@ class PackedMatrix(Vocabulary):
                 0, 3, 1, 2
             )
         self._panels.copy_(columns.reshape(self._panels.shape))
-
-        self._bias = None
+        self.layout.panels = address(self._panels)
         if bias is not None:
-            self._bias = _in_column_order(bias.to(dtype)[:, None], gated).to(
-                torch.float32, copy=True
-            )
-        self.layout = Matrix(
-            panels=self._panels.data_ptr(),
-            bias=None if self._bias is None else self._bias.data_ptr(),
-            format=FORMATS[dtype],
-            inputs=self._inputs,
-            outputs=self._outputs,
-            gated=gated,
-        )
-        self._matrix_address = ctypes.addressof(self.layout)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        rows = x.shape[0]
-        out = x.new_empty(rows, self._outputs)
-        self._linear(self._matrix_address, address(x, rows * self._inputs), rows, out.data_ptr())
-        return out
-
-    def logits(self, x: Tensor) -> Tensor:
-        return self(x)
+            in_order = _in_column_order(bias.to(dtype)[:, None], gated)
+            self._bias = in_order.to(torch.float32, copy=True)
+            self.layout.bias = address(self._bias)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows = self._panels[token_ids // PANEL_COLUMNS, token_ids % PANEL_COLUMNS].flatten(1)

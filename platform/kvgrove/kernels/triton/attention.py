@@ -49,7 +49,7 @@ class Launches(NamedTuple):
 
 
 def attend(
-    queries: Tensor, kv: LayerKV, shape: KVShape, work: WorkList, launches: Launches
+    queries: Tensor, kv: LayerKV, shape: KVShape, work: WorkList, launches: Launches, scale: float
 ) -> Tensor:
     """[T, H, D] -> [T, H, D]."""
     queries = queries.contiguous()
@@ -72,7 +72,7 @@ def attend(
             work.positions,
             work.part_starts,
             work.page_tables,
-            math.log2(math.e) / math.sqrt(shape.head_dim),
+            math.log2(math.e) * scale,
             KV_HEADS=shape.kv_heads,
             GROUP=shape.heads // shape.kv_heads,
             HEAD_DIM=shape.head_dim,

@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from kvgrove.errors import StartError
+from kvgrove.kernels.formats import DENSE, WeightFormat
 from kvgrove.kernels.interface import KVPool, KVShape, Linear
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.kernels.triton import activations
@@ -37,8 +38,10 @@ class TritonBackend(ReferenceBackend):
         self._compile(("norm", width), lambda: self.add_norm(self._row(width), None, vector, 1.0))
         return vector
 
-    def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        project, width = self.linear(weight, bias), len(weight)
+    def gated_linear(
+        self, weight: Tensor, bias: Tensor | None, format: WeightFormat = DENSE
+    ) -> Linear:
+        project, width = self.linear(weight, bias, format), len(weight)
         self._compile(("gate", width), lambda: activations.gate(self._row(width)))
         return lambda x: activations.gate(project(x))
 

@@ -54,7 +54,8 @@ class TritonPool(ReferencePool):
         angles = torch.zeros((1, shape.head_dim // 2), device=device)
         # Where pages are of an odd size, layers differ in alignment and compile apart.
         for layer in range(shape.layers):
-            idle.attend(layer, idle.rotate_and_write(layer, qkv, Rotary(angles, angles), None))
+            queries = idle.rotate_and_write(layer, qkv, Rotary(angles, angles), None)
+            idle.attend(layer, queries, 1.0)
         write.copy_page(self.storage, shape, 0, 0, 1)
 
 
@@ -70,9 +71,9 @@ class TritonAttention(Attention):
         kv, shape = self._pool.layers[layer], self._pool.shape
         return write.rotate_and_write(qkv, rotary, norm, self._work.slots, kv, shape)
 
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, scale: float) -> Tensor:
         kv, shape = self._pool.layers[layer], self._pool.shape
-        return attention.attend(queries, kv, shape, self._work, self._launches).flatten(1)
+        return attention.attend(queries, kv, shape, self._work, self._launches, scale).flatten(1)
 
 
 class TritonFixedAttention(TritonAttention, FixedAttention):

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvgrove.kernels.interface import FP8, FP8_MAX, HeadNorm, KVShape, Rotary
+from kvgrove.kernels.formats import FP8, FP8_MAX
+from kvgrove.kernels.interface import HeadNorm, KVShape, Rotary
 from kvgrove.kernels.triton.layer import LayerKV, padded
 
 # The interpreter's time goes by programs, and hardly by their size.

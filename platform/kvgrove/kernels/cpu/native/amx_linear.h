@@ -63,7 +63,7 @@ class Int8Kernel : public int8::Product<int8::QuadDot> {
 
   // Vectors give the same sums, and are quicker for one or two rows.
   static bool serves(const Matrix& matrix, int rows) {
-    return (matrix.format == int8::kPairFormat || matrix.format == int8::kQuadFormat) && rows > 2;
+    return (matrix.format == kInt8PairFormat || matrix.format == kInt8QuadFormat) && rows > 2;
   }
 
   void pack(int row, const float* x) const {

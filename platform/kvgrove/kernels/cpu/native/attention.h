@@ -14,31 +14,14 @@
 
 namespace kvgrove {
 
-// Piece and Step are mirrored in pieces.py and library.py.
-struct Piece {
-  int32_t first_entry, entries;  // its query tokens, in Step::entry_tokens
-  int32_t sequence;              // whose page table
-  int32_t start, stop;           // positions; start is on a tile's edge
-};
-
-struct Step {
-  const Piece* pieces;
-  const int32_t* entry_tokens;   // [entries]
-  const int32_t* token_entries;  // [entries], grouped by token
-  const int32_t* token_starts;   // [tokens + 1], into token_entries
-  const int32_t* positions;      // [tokens]
-  const int64_t* slots;          // [tokens]
-  const int32_t* page_tables;
-  int32_t piece_count, tokens, table_width;
-
-  int64_t scores() const {  // of one head
-    int64_t count = 0;
-    for (const Piece* piece = pieces; piece != pieces + piece_count; ++piece) {
-      count += int64_t(piece->entries) * (piece->stop - piece->start);
-    }
-    return count;
+// How many scores one head computes.
+inline int64_t count_scores(const Step& step) {
+  int64_t count = 0;
+  for (const Piece* piece = step.pieces; piece != step.pieces + step.piece_count; ++piece) {
+    count += int64_t(piece->entries) * (piece->stop - piece->start);
   }
-};
+  return count;
+}
 
 // Room for the pieces' results, which all the threads of a team are given.
 inline float* attention_results(const Pool& pool, const Step& step) {
@@ -53,11 +36,12 @@ class AttentionKernel {
 
  public:
   AttentionKernel(const Pool& pool, const Step& step, int layer, const float* queries,
-                  float* results)
+                  float score_scale, float* results)
       : pool_(pool),
         step_(step),
         layer_(layer),
         queries_(queries),
+        score_scale_(score_scale),
         group_(pool.heads / pool.kv_heads),
         result_floats_(pool.value_dim + kPanelColumns),
         results_(results) {}
@@ -148,8 +132,8 @@ class AttentionKernel {
     std::fill_n(sums, rows * dim, 0.0f);
     const Queries queries(pool_, rows, softmax, sums);
 
-    const float scale = kLog2E / std::sqrt(float(pool_.head_dim)) *
-                        pool_.read_scale<Format>(pool_.key_scales, layer_, kv_head);
+    const float scale =
+        kLog2E * score_scale_ * pool_.read_scale<Format>(pool_.key_scales, layer_, kv_head);
     for (int row = 0; row < rows; ++row) {
       const int64_t token = step_.entry_tokens[piece.first_entry + row / group_];
       const int head = kv_head * group_ + row % group_;
@@ -182,6 +166,7 @@ class AttentionKernel {
   const Step& step_;
   const int layer_;
   const float* const queries_;
+  const float score_scale_;
   const int group_;
   const int result_floats_;
   float* const results_;

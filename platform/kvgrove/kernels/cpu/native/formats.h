@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "interface.h"
 #include "simd.h"
 
 #if defined(KVGROVE_AVX2) || defined(KVGROVE_AVX512)
@@ -157,19 +158,17 @@ struct BFloat16 : BFloat16Storage, FloatActivations {
 };
 #endif
 
-constexpr int kBFloat16Format = 2;
-
-// Calls visit with the format that the Python side numbers so.
+// Calls visit with the format that has this number in abi.h.
 template <class Visit>
 KVGROVE_INLINE void with_format(int format, Visit visit) {
-  if (format == 0) visit(Float32{});
-  if (format == 1) visit(Float16{});
+  if (format == kFloat32Format) visit(Float32{});
+  if (format == kFloat16Format) visit(Float16{});
   if (format == kBFloat16Format) visit(BFloat16{});
 }
 
 template <class Visit>
 KVGROVE_INLINE void with_kv_format(int format, Visit visit) {
-  if (format == 3) visit(Float8{});
+  if (format == kFloat8Format) visit(Float8{});
   with_format(format, visit);
 }
 

@@ -11,7 +11,7 @@ namespace kvgrove::int8 {
 constexpr int kColumns = 32;       // of a strip. When gated, 16 of the gate and their 16 of up
 constexpr uint32_t kOffset = 128;  // added to each weight, since VNNI wants one side unsigned
 
-// Matrix::panels is an array of strips. int8.py mirrors their size.
+// Matrix::panels is an array of strips.
 struct Strip {
   float scales[kColumns], bias[kColumns];
   uint32_t quads[][kColumns];  // [blocks * kBlockQuads]
@@ -23,6 +23,11 @@ struct Strip {
     return (Strip*)(static_cast<const char*>(matrix.panels) + index * bytes(matrix));
   }
 };
+
+inline int64_t matrix_bytes(const Matrix& matrix) {
+  const int64_t columns = int64_t(matrix.outputs) * (matrix.gated ? 2 : 1);
+  return (columns + kColumns - 1) / kColumns * Strip::bytes(matrix);
+}
 
 // Stores the rows first..first + count - 1 of the weight. `bias` has one for each of all its rows.
 inline void fill(const Matrix& matrix, const float* rows, const float* bias, int first, int count) {

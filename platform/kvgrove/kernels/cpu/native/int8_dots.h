@@ -67,13 +67,11 @@ using QuadDot = PairDot;
 inline bool has_vnni() { return false; }
 #endif
 
-constexpr int kPairFormat = 4, kQuadFormat = 5;
-
 // Calls visit with the way that the Python side numbers so, if that is an int8 format.
 template <class Visit>
 KVGROVE_INLINE void with_dot(int format, Visit visit) {
-  if (format == kPairFormat) visit(PairDot{});
-  if (format == kQuadFormat) visit(QuadDot{});
+  if (format == kInt8PairFormat) visit(PairDot{});
+  if (format == kInt8QuadFormat) visit(QuadDot{});
 }
 
 }  // namespace kvgrove::int8

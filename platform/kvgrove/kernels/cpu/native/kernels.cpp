@@ -1,6 +1,6 @@
-// The C interface, which library.py loads. This file is compiled once for each instruction set.
+// The functions of abi.h. This file is compiled once for each instruction set.
 
-#include "forward.h"
+#include "program.h"
 
 #if defined(__x86_64__) && defined(__linux__)
 #include <cpuid.h>
@@ -19,17 +19,14 @@ static bool ask_for_amx() {
 static bool ask_for_amx() { return false; }
 #endif
 
-#define KVGROVE_EXPORT extern "C" __attribute__((visibility("default")))
+namespace kvgrove {
+extern "C" {
 
-using namespace kvgrove;
-
-// setup.py's checksum of the files in this folder.
 #ifdef KVGROVE_SOURCE
-KVGROVE_EXPORT int kvgrove_source() { return KVGROVE_SOURCE; }
+int kvgrove_source() { return KVGROVE_SOURCE; }
 #endif
 
-// How many of AVX2, AVX-512, BF16 and AMX this CPU and its system allow. Ask the portable build.
-KVGROVE_EXPORT int kvgrove_cpu_level() {
+int kvgrove_cpu_level() {
 #if defined(__x86_64__)
   // Every CPU with AVX2 has F16C, whose name older compilers do not know here.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
@@ -44,14 +41,14 @@ KVGROVE_EXPORT int kvgrove_cpu_level() {
 #endif
 }
 
-KVGROVE_EXPORT int kvgrove_threads() {
+int kvgrove_threads() {
   int threads = 1;
 #pragma omp parallel
   if (thread_index() == 0) threads = thread_count();
   return threads;
 }
 
-KVGROVE_EXPORT void kvgrove_linear(const Matrix* matrix, const float* x, int rows, float* out) {
+void kvgrove_linear(const Matrix* matrix, const float* x, int rows, float* out) {
   void* const packed = packing_room(rows, matrix->inputs);
   const int64_t products = int64_t(rows) * matrix->inputs * matrix->outputs;
   Team::run(products >= kParallelProducts, [&](Team& team) {
@@ -60,20 +57,21 @@ KVGROVE_EXPORT void kvgrove_linear(const Matrix* matrix, const float* x, int row
   });
 }
 
-KVGROVE_EXPORT int kvgrove_has_vnni() { return int8::has_vnni(); }
+int kvgrove_has_vnni() { return int8::has_vnni(); }
 
-KVGROVE_EXPORT void kvgrove_fill_int8(const Matrix* matrix, const float* rows, const float* bias,
-                                      int first, int count) {
+int64_t kvgrove_int8_bytes(const Matrix* matrix) { return int8::matrix_bytes(*matrix); }
+
+void kvgrove_fill_int8(const Matrix* matrix, const float* rows, const float* bias, int first,
+                       int count) {
   int8::fill(*matrix, rows, bias, first, count);
 }
 
-KVGROVE_EXPORT void kvgrove_read_int8(const Matrix* matrix, const int32_t* rows, int count,
-                                      float* out) {
+void kvgrove_read_int8(const Matrix* matrix, const int32_t* rows, int count, float* out) {
   for (int64_t i = 0; i < count; ++i) int8::read_row(*matrix, rows[i], out + i * matrix->inputs);
 }
 
-KVGROVE_EXPORT void kvgrove_add_norm(float* residual, const float* update, const float* weight,
-                                     float eps, int rows, int width, float* out) {
+void kvgrove_add_norm(float* residual, const float* update, const float* weight, float eps,
+                      int rows, int width, float* out) {
   Team::run(int64_t(rows) * width >= kParallelValues, [&](Team& team) {
     team.each_row(rows, [&](int64_t row) {
       const int64_t at = row * width;
@@ -82,30 +80,35 @@ KVGROVE_EXPORT void kvgrove_add_norm(float* residual, const float* update, const
   });
 }
 
-KVGROVE_EXPORT void kvgrove_rotate_and_write(const Pool* pool, const Step* step, int layer,
-                                             float* qkv, const float* cos, const float* sin,
-                                             const HeadNorm* norm, float* queries) {
-  Team::run(int64_t(step->tokens) * pool->qkv_width() >= kParallelValues, [&](Team& team) {
-    write_kv(team, *pool, *step, layer, {0, step->tokens}, qkv, {cos, sin}, *norm, queries);
+void kvgrove_rotate_and_write(const PoolLayout* layout, const Step* step, int layer, float* qkv,
+                              const Rotary* rotary, const HeadNorm* norm, float* queries) {
+  const Pool pool{*layout};
+  Team::run(int64_t(step->tokens) * pool.qkv_width() >= kParallelValues, [&](Team& team) {
+    write_kv(team, pool, *step, layer, {0, step->tokens}, qkv, *rotary, *norm, queries);
   });
 }
 
-KVGROVE_EXPORT void kvgrove_attend(const Pool* pool, const Step* step, int layer,
-                                   const float* queries, float* out) {
-  float* const results = attention_results(*pool, *step);
-  Team::run(2 * step->scores() * pool->query_width() >= kParallelProducts, [&](Team& team) {
-    with_kv_format(pool->format, [&](auto format) {
-      const AttentionKernel<decltype(format)> kernel(*pool, *step, layer, queries, results);
+void kvgrove_attend(const PoolLayout* layout, const Step* step, int layer, const float* queries,
+                    float scale, float* out) {
+  const Pool pool{*layout};
+  float* const results = attention_results(pool, *step);
+  Team::run(2 * count_scores(*step) * pool.query_width() >= kParallelProducts, [&](Team& team) {
+    with_kv_format(pool.format, [&](auto format) {
+      const AttentionKernel<decltype(format)> kernel(pool, *step, layer, queries, scale, results);
       kernel.attend_to_pieces(team);
       team.each_row(step->tokens,
-                    [&](int64_t token) { kernel.merge(token, out + token * pool->query_width()); });
+                    [&](int64_t token) { kernel.merge(token, out + token * pool.query_width()); });
     });
   });
 }
 
-KVGROVE_EXPORT void kvgrove_forward(const Model* model, const Pool* pool, const Step* step,
-                                    float* residual, const float* cos, const float* sin,
-                                    const int64_t* sample_rows, int samples, float* logits) {
-  const Forward forward(*model, *pool, *step, residual, {cos, sin}, sample_rows, samples, logits);
-  Team::run(forward.products() >= kParallelProducts, [&](Team& team) { forward.run(team); });
+void kvgrove_run(const Program* program, const PoolLayout* layout, const Step* step,
+                 float* const* tensors, const Rotary* rotaries, const int64_t* sample_rows,
+                 int samples) {
+  const Pool pool{*layout};
+  const ProgramRun run(*program, pool, *step, {tensors, rotaries, sample_rows, samples});
+  Team::run(run.products() >= kParallelProducts, [&](Team& team) { run.run(team); });
 }
+
+}  // extern "C"
+}  // namespace kvgrove

@@ -5,13 +5,6 @@
 
 namespace kvgrove {
 
-// Mirrored in library.py.
-struct Matrix {
-  const void* panels;  // whole strips. When gated, a strip is a gate panel and its up panel
-  const float* bias;   // one per stored column, or null
-  int32_t format, inputs, outputs, gated;
-};
-
 // Every row is packed before any strip is multiplied. Any thread may take any row or strip.
 template <class Format>
 class LinearKernel {

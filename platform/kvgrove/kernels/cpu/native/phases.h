@@ -1,4 +1,4 @@
-// The operations as phases of a team, for any format. They serve alone and in forward.h.
+// The operations as phases of a team, for any format. They serve alone and in program.h.
 #pragma once
 
 #include "attention.h"
@@ -15,10 +15,6 @@ namespace kvgrove {
 
 struct Rows {
   int first, count;
-};
-
-struct Rotary {
-  const float *cos, *sin;  // [tokens][head_dim / 2]
 };
 
 // Enough for the activations of any format. All the threads of a team are given the same.

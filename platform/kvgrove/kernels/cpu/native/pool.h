@@ -15,15 +15,7 @@ namespace kvgrove {
 constexpr int kTileTokens = kPanelColumns;
 constexpr int kValuePanelValues = kTileTokens * kPanelColumns;
 
-// Mirrored in library.py.
-struct Pool {
-  void* data;
-  int64_t tiles;
-  int32_t format, heads, kv_heads, head_dim;
-  int32_t value_dim;  // head_dim, rounded up to whole strips
-  int32_t page_tiles;
-  const float *key_scales, *value_scales;  // [layer][KV head], for Float8
-
+struct Pool : PoolLayout {
   int query_width() const { return heads * head_dim; }
   int qkv_width() const { return (heads + 2 * kv_heads) * head_dim; }
   int key_values() const { return head_dim * kTileTokens; }
@@ -58,12 +50,6 @@ inline void rotate(const float* head, const float* cos, const float* sin, int ha
     out[half + i] = second * cos[i] + first * sin[i];
   }
 }
-
-// Mirrored in library.py.
-struct HeadNorm {
-  const float *query_weight, *key_weight;  // null when the model has none
-  float eps;
-};
 
 // Calls put(first, i, head[first + i] / scale as it is stored), where `first` is a multiple of 16.
 // Narrowing stands apart from the scattered writes so that it vectorises.

@@ -14,6 +14,7 @@ namespace kvgrove {
 
 constexpr int kStripPanels = 2;  // callers work on panels in twos
 constexpr int kStripColumns = kStripPanels * kPanelColumns;
+static_assert(kPanelColumns == kAbiPanelColumns && kStripColumns == kAbiStripColumns);
 constexpr int kMaxRows = kAccumulators / std::max(kPanelVectors, kStripPanels);
 constexpr int kLineBytes = 64;
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from kvgrove.errors import StartError
 from kvgrove.model_files import convert, read_object
 from kvgrove.models.identity import WEIGHT_INDEX, WEIGHTS
-from kvgrove.models.sharding import Part
+from kvgrove.models.weights.declarations import Part
 
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
 

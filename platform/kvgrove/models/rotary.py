@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 
 from kvgrove.kernels.interface import Rotary
-from kvgrove.models.config import LinearScaling, Llama3Scaling, ModelConfig
+from kvgrove.models.layers.rope import LinearScaling, Llama3Scaling, Rope
 
 
-def frequencies(config: ModelConfig) -> Tensor:
+def frequencies(rope: Rope) -> Tensor:
     """Radians per position for each pair of a head: [D/2].
 
     The roundings are those of transformers. One unit in the last place of a frequency would grow
     to a visible angle over a long context.
     """
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
-    unscaled: Tensor = 1.0 / config.rope_theta**exponents
-    match config.rope_scaling:
+    if rope.theta is None:
+        return torch.zeros(rope.head_dim // 2)
+    exponents = torch.arange(0, rope.head_dim, 2, dtype=torch.float32) / rope.head_dim
+    unscaled: Tensor = 1.0 / rope.theta**exponents
+    match rope.scaling:
         case None:
             return unscaled
         case LinearScaling(factor):

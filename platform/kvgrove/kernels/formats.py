@@ -1,0 +1,41 @@
+"""How weights and KV are stored. A format is a value that a back end is given, not a back end."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Each number in the back end's `dtype`."""
+
+
+@dataclass(frozen=True)
+class Int8:
+    """Weights that are rotated and rounded as they load. `kernels/int8.py` defines the result."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fp8KV:
+    """KV in which x is stored as the e4m3 nearest to x / scale, saturating at FP8_MAX."""
+
+    key_scales: Tensor  # [layers, KH], float32, positive, on the host
+    value_scales: Tensor
+
+    def __repr__(self) -> str:
+        return f"Fp8KV({self.key_scales.tolist()}, {self.value_scales.tolist()})"
+
+    def stacked_scales(self) -> Tensor:
+        """[2, layers, KH]: of the keys, then of the values."""
+        return torch.stack((self.key_scales, self.value_scales))
+
+
+WeightFormat = Dense | Int8
+KVFormat = Dense | Fp8KV
+
+DENSE = Dense()
+INT8 = Int8()

@@ -1,0 +1,20 @@
+"""Qwen3: Qwen2 with an RMS norm on each query and key head, and by default no biases."""
+
+from dataclasses import replace
+
+from kvgrove.model_files import Count
+from kvgrove.models.families.qwen2 import Qwen2
+from kvgrove.models.layers.model import Block
+
+
+class Qwen3(Qwen2, kw_only=True):
+    model_type = "qwen3"
+    architecture = "Qwen3ForCausalLM"
+
+    head_dim: Count | None = 128
+    attention_bias: bool = False
+
+    def blocks(self, index: int) -> list[Block]:
+        attention = self.attention(index, bias=self.attention_bias)
+        attention = replace(attention, head_norm_eps=self.rms_norm_eps)
+        return self.pre_norm_blocks(index, attention, self.mlp(index))
