@@ -127,7 +127,10 @@ class Postgres:
         log = self.folder / "log"
         with log.open("ab") as output:
             self._process = subprocess.Popen(
-                [*command, "-p", str(self.port), *self._listening, "-F"], stdout=output, stderr=output, **self._account
+                [*command, "-p", str(self.port), *self._listening, "-F"],
+                stdout=output,
+                stderr=output,
+                **self._account,
             )
         probe = [self.programs / "pg_isready", "-q", "-d", self.url("postgres")]
         while subprocess.run(probe).returncode:

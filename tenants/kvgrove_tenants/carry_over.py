@@ -204,7 +204,9 @@ class _CarryOver:
         key = UsageDayRow.__table__.primary_key
         days = select(UsageDayRow.requests, *key)
         theirs = {row[1:]: row.requests for row in await self._read_replaced(days)}
-        return all(theirs.get(row[1:], 0) >= row.requests for row in await self._read_restored(days))
+        return all(
+            theirs.get(row[1:], 0) >= row.requests for row in await self._read_restored(days)
+        )
 
     async def _copy_usage(self) -> None:
         """So nothing served goes unbilled, no budget refills, and the export's cursor holds."""
@@ -244,7 +246,9 @@ class _CarryOver:
             async with self._restored.writing() as session:
                 for owner_id, name in scripts:
                     await session.execute(delete(WarmupRow).filter_by(owner_id=owner_id, name=name))
-            self._report.kept.append(f"Tenants' warmup scripts that stay deleted: {len(scripts):,}.")
+            self._report.kept.append(
+                f"Tenants' warmup scripts that stay deleted: {len(scripts):,}."
+            )
 
     async def _only_restored(self, query: Select[Any]) -> set[Any]:
         return set(await self._read_restored(query)) - set(await self._read_replaced(query))

@@ -223,7 +223,9 @@ def _write_file(folder: Path | None, revocation: Revocation, order: _Order) -> N
         return
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor = os.open(_file(folder, revocation), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        descriptor = os.open(
+            _file(folder, revocation), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600
+        )
         try:
             with suppress(OSError):
                 os.write(descriptor, order.actor.encode())

@@ -9,6 +9,7 @@ from sqlalchemy import event, select
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ROOT
 from kvgrove_tenants.cache_purges import record_purge
 from kvgrove_tenants.erasure import finish_erasures
+from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.keys import digest
 from kvgrove_tenants.quotas.claim import end_user_hash
 from kvgrove_tenants.responses.parts import seal_part
@@ -17,7 +18,6 @@ from kvgrove_tenants.tables import Row, TenantRow
 from kvgrove_tenants.tenant_keys import NewKey
 from kvgrove_tenants.usage import batches
 from kvgrove_tenants.usage.ledger import Ledger
-from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.warmups import ScriptKey, WarmupRow, WarmupStore
 from tests.tenants.usage.entries import entry, report, rows
 from tests.tenants.usage.entries import store as write

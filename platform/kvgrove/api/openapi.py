@@ -12,9 +12,9 @@ from litestar.routes import HTTPRoute
 from msgspec import structs
 
 from kvgrove.api.context import MESSAGES_PATH, HttpRequest, admin_guard, tenant_guard
+from kvgrove.api.deferred import MAY_DEFER, Deferred
 from kvgrove.api.features import OPERATIONS
 from kvgrove.api.messages.shapes import MessagesErrorReply
-from kvgrove.api.deferred import MAY_DEFER, Deferred
 from kvgrove.api.operation import Operation
 from kvgrove.api.reply_shapes import ErrorReply
 

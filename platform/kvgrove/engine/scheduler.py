@@ -256,7 +256,11 @@ class Scheduler:
         return self.page_rules.in_the_way(needy, shortage, running)
 
     def _prefilling(self) -> list[Sequence]:
-        return [each for each in self.running if len(each.tokens) > each.scheduled_tokens + 1 and not each.restoring]
+        return [
+            each
+            for each in self.running
+            if len(each.tokens) > each.scheduled_tokens + 1 and not each.restoring
+        ]
 
     def _plan_prompts(self, sheet: Worksheet) -> None:
         prefilling, chunked = self._prefilling(), self.limits.chunked_prefill

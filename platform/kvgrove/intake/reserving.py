@@ -51,7 +51,9 @@ async def reserve(
                 await asyncio.sleep(_HANG_UP_SECONDS)
             else:
                 rates = quotas.rates(caller, end_user)
-                raise refusal_of(denial, prepared.prompt_param, prompt_cost(caller), rates) from None
+                raise refusal_of(
+                    denial, prepared.prompt_param, prompt_cost(caller), rates
+                ) from None
 
 
 def refusal_of(denial: Denial, prompt_param: str, prompt_tokens: int, rates: Rates) -> Refusal:

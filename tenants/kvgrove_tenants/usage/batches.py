@@ -13,7 +13,14 @@ from kvgrove_tenants.quotas.tables import QuotaLeaseRow
 from kvgrove_tenants.tables import ErasureRow, Row
 from kvgrove_tenants.usage.entry import UsageEntry
 from kvgrove_tenants.usage.money import nanos
-from kvgrove_tenants.usage.scopes import END_USER_PREFIX, Budget, budgets_of, end_user_scope, key_scope, tenant_scope
+from kvgrove_tenants.usage.scopes import (
+    END_USER_PREFIX,
+    Budget,
+    budgets_of,
+    end_user_scope,
+    key_scope,
+    tenant_scope,
+)
 from kvgrove_tenants.usage.tables import (
     COUNTS,
     ERASED,

@@ -58,7 +58,9 @@ class Relay:
         self.connections += 1
         server_reader, server_writer = await asyncio.open_unix_connection(self._path)
         with suppress(asyncio.CancelledError):
-            await asyncio.gather(self._copy(reader, server_writer), self._copy(server_reader, writer))
+            await asyncio.gather(
+                self._copy(reader, server_writer), self._copy(server_reader, writer)
+            )
 
     async def _copy(self, reader, writer):
         try:

@@ -125,7 +125,9 @@ async def test_admissions_and_tokens_wait_for_no_query(group):
     engine = gateway.database._engine.sync_engine
     event.listen(engine, "before_cursor_execute", lambda *call: statements.append(call[2]))
     for number in range(20):
-        who = caller(f"k{number}", Quota(**AMPLE), f"t{number}", **AMPLE, end_user_quota=Quota(**AMPLE))
+        who = caller(
+            f"k{number}", Quota(**AMPLE), f"t{number}", **AMPLE, end_user_quota=Quota(**AMPLE)
+        )
         # A coroutine that ends at its first step has awaited nothing.
         with pytest.raises(StopIteration, match="601"):
             gateway.serve(who, 1, 600, "u").send(None)

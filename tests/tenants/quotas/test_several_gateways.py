@@ -250,7 +250,9 @@ def lose_commits(gateway, rng):
 def test_no_limit_is_passed_through_crashes_and_lost_commits(database_url, tmp_path, seed):
     rng = random.Random(seed)
     user_quota = Quota(monthly_token_budget=2500)
-    who = caller(**BUDGET, requests_per_minute=8, max_concurrent_requests=3, end_user_quota=user_quota)
+    who = caller(
+        **BUDGET, requests_per_minute=8, max_concurrent_requests=3, end_user_quota=user_quota
+    )
 
     async def scenario(group):
         began, running, ended = group.now, [], []

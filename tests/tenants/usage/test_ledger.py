@@ -243,7 +243,9 @@ def test_a_running_gateway_bills_what_a_killed_one_served(database_url, tmp_path
             doomed.record(ended)
             await crash(doomed)
             await until(lambda: len(journals(tmp_path)) == 1)
-            billed = {row.request_id: (row.outcome, row.output_tokens) for row in await rows(survivor)}
+            billed = {
+                row.request_id: (row.outcome, row.output_tokens) for row in await rows(survivor)
+            }
             assert billed == {
                 "stored": ("completed", 7),
                 "ended": ("completed", 7),
