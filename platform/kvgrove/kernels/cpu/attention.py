@@ -94,7 +94,7 @@ class CpuPool(KVPool):
             "value_dim": value_dim(shape),
             "page_tiles": page_tiles,
         }
-        self.layout: Any = ffi().new("PoolLayout *", fields)
+        self.layout = ffi().new("PoolLayout *", fields)
         if isinstance(shape.format, Fp8KV):
             self._scales = shape.format.stacked_scales()  # keeps the memory alive
             self.layout.key_scales, self.layout.value_scales = (
@@ -162,7 +162,7 @@ class CpuAttention(Attention):
             "tokens": len(batch.positions),
             "table_width": batch.page_tables.shape[1],
         }
-        self.layout: Any = ffi().new("Step *", fields)
+        self.layout = ffi().new("Step *", fields)
         self.tokens = len(batch.positions)
 
     def rotate_and_write(

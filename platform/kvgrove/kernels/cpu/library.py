@@ -26,7 +26,8 @@ Library = Any  # a loaded build, whose attributes are the names in abi.h
 
 
 @cache
-def ffi() -> cffi.FFI:
+def ffi() -> Any:
+    """The `cffi.FFI` of abi.h. Its structs get their fields at run time, so they have no types."""
     interface = cffi.FFI()
     interface.cdef((SOURCES / "abi.h").read_text())
     return interface

@@ -1,6 +1,5 @@
 """Weight matrices, stored as the panels that native/formats.h describes."""
 
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +26,7 @@ class NativeMatrix(Vocabulary):
         self._outputs = len(weight) // 2 if gated else len(weight)
         self._inputs = weight.shape[1]
         fields = {"inputs": self._inputs, "outputs": self._outputs, "gated": gated}
-        self.layout: Any = ffi().new("Matrix *", {"format": format, **fields})
+        self.layout = ffi().new("Matrix *", {"format": format, **fields})
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.shape[0]

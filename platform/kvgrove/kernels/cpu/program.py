@@ -55,7 +55,7 @@ class NativeProgram:
             "Stage[]",
             [(each.start, each.stop, run[each.start].output.is_sampled) for each in stages],
         )
-        self._program: Any = ffi().new("Program *")
+        self._program = ffi().new("Program *")
         self._program.operations = self._operations
         self._program.stages = self._stages
         self._program.stage_count = len(stages)
