@@ -4,9 +4,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.intake.reserving import refusal_of
 from kvgrove.intake.standing import Standing
 from kvgrove_tenants.quotas.book import Quotas
-from kvgrove_tenants.quotas.denial import Denial, Obstacle
+from kvgrove_tenants.quotas.denial import Denial
 from kvgrove_tenants.quotas.reservation import Reservation
 from kvgrove_tenants.quotas.status import Rates
 
@@ -44,15 +45,8 @@ async def metered_refusal(quotas: Quotas, standing: Standing) -> AsyncIterator[N
 
 
 async def _reserve(quotas: Quotas, standing: Standing) -> Reservation:
-    await quotas.load(standing.require(), "")
-    caller = standing.require()
     try:
-        return quotas.reserve(caller, "", 0, 0)
+        _, reservation = await quotas.reserve(standing.require, "", lambda caller: 0, 0)
     except Denial as denial:
-        is_spent = denial.obstacle is Obstacle.BUDGET_SPENT
-        raise Refusal(
-            Cause.BUDGET_SPENT if is_spent else Cause.RATE_LIMITED,
-            str(denial),
-            retry_seconds=denial.retry_seconds,
-            rates=quotas.rates(caller, ""),
-        ) from None
+        raise refusal_of(denial, "", 0, quotas.rates(standing.require(), "")) from None
+    return reservation
