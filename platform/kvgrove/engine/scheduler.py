@@ -26,7 +26,7 @@ from kvgrove.engine.plan import Chunk, Plan
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.slots import FullSlots
 from kvgrove.engine.speculation import LONGEST_DRAFT_TOKENS, choose_drafts
-from kvgrove.engine.tiers.tiers import NoTiers
+from kvgrove.engine.tiers.interface import NoTiers
 from kvgrove.engine.waiting import Waiting, by_arrival
 from kvgrove.engine.worksheet import Worksheet
 from kvgrove.protocol import SchedulingPolicy, Urgency

@@ -4,8 +4,9 @@ import time
 from pathlib import Path
 
 from kvgrove.engine.tiers.disk import DiskTier
+from kvgrove.engine.tiers.interface import NoTiers
 from kvgrove.engine.tiers.tier import Tier
-from kvgrove.engine.tiers.tiers import NoTiers, Pages, Tiers
+from kvgrove.engine.tiers.tiers import Pages, Tiers
 from kvgrove.protocol import EngineSettings, ModelInfo
 from kvgrove_radix.cache import PrefixCache
 

@@ -15,14 +15,13 @@ from typing import NamedTuple
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.tiers.entries import Entry, page_digests
 from kvgrove.engine.tiers.fair_queue import FairQueue
+from kvgrove.engine.tiers.interface import Forecast
 from kvgrove.engine.tiers.rates import Rate
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.claims import Handle
 
 Import = Callable[[list[int], memoryview], None]
-# The time to compute, from a position, so many tokens. 0 if unknown.
-Forecast = Callable[[int, int], float]
 
 # Of all restores together: what is being read, or waits to be copied into the pool.
 READ_AHEAD_BYTES = 2**27

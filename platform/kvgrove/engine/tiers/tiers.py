@@ -1,4 +1,4 @@
-"""What the engine sees of the tiers. Only the engine's thread calls it."""
+"""Host memory and disk behind the KV pool: saving, restoring, and following purges."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +11,8 @@ from msgspec import structs
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.tiers.disk import DiskTier
 from kvgrove.engine.tiers.entries import Entry, published_digests
-from kvgrove.engine.tiers.restoring import Forecast, Restorer
+from kvgrove.engine.tiers.interface import Forecast, NoTiers
+from kvgrove.engine.tiers.restoring import Restorer
 from kvgrove.engine.tiers.saving import Saver
 from kvgrove.engine.tiers.tier import Fate, Tier
 from kvgrove.protocol import (
@@ -42,53 +43,6 @@ class Pages(Protocol):
     def page_format(self) -> str: ...
     def export_pages(self, pages: list[int]) -> Callable[[], memoryview]: ...
     def import_pages(self, pages: list[int], data: memoryview) -> None: ...
-
-
-class NoTiers:
-    """The pool is all the cache there is."""
-
-    @property
-    def has_work(self) -> bool:
-        return False
-
-    def could_restore(self, sequence: Sequence) -> bool:
-        """Whether the tiers have more of its prefix than the pool has."""
-        return False
-
-    def protect(self, sequence: Sequence) -> None:
-        """Called before a sequence gets pages, which may evict others into a full tier."""
-
-    def begin_restore(self, sequence: Sequence, compute_seconds: Forecast) -> bool:
-        """Called on admission. Returns true if the sequence is `restoring`, and must wait."""
-        return False
-
-    def work(self) -> None:
-        """Before each plan: save and restore a little."""
-
-    def wait(self) -> None:
-        """Called when a step has nothing to run. Waits briefly for the disk, if that is busy."""
-
-    def ended(self, sequence: Sequence) -> None:
-        """After the scheduler has let go of it."""
-
-    def follow(self, query: AnyQuery) -> None:
-        """Do to the tiers what the query has just done to the pool."""
-
-    def use_generations(self, generations: Mapping[str, PurgeGeneration]) -> None:
-        """Tenants' purge generations, under which files are written and opened from now on."""
-
-    def session_ids(self, tenant_id: str) -> set[str]:
-        """Those of a tenant's sessions that have entries of their own."""
-        return set()
-
-    def added_to(self, stats: Stats) -> Stats:
-        return stats
-
-    def report_to(self, note: Callable[[list[int], int], None]) -> None:
-        """Give it the tree's hashes of each entry: with 1 now or as it comes, and -1 as it goes."""
-
-    def advance(self) -> None:
-        """Erase what has expired by the cache's clock."""
 
 
 class Tiers(NoTiers):
