@@ -14,7 +14,8 @@ from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, select
 from sqlalchemy.exc import DBAPIError
 
 from kvgrove_migrations import schema
-from kvgrove_tenants.carry_over import Report, carry_over, clear_runtime_tables
+from kvgrove_tenants.cache_purges import replace_generation_of_all
+from kvgrove_tenants.carry_over import PURGED_FOR_SAFETY, Report, carry_over, clear_runtime_tables
 from kvgrove_tenants.database import TIMEOUT_SECONDS, Database
 from kvgrove_tenants.dialects.sqlite import SQLite, check_pages
 from kvgrove_tenants.errors import StoreError
@@ -63,9 +64,12 @@ def restore(
                 check_fingerprint(_fingerprint_if_usable(connection, backup))
                 clear_runtime_tables(connection)
             with database.claim(alone=True):
-                report = Report()
                 if path.exists() and not as_is:
                     report = asyncio.run(_carry_over(path, draft))
+                else:
+                    with _engine(draft).begin() as connection:
+                        replace_generation_of_all(connection)
+                    report = Report(kept=[PURGED_FOR_SAFETY])
                 _fold_log(draft)
                 if os.geteuid() == 0 and path.exists():
                     # After `sudo`, the server's own user must still be able to open it.
@@ -77,9 +81,9 @@ def restore(
 
 
 async def _carry_over(path: Path, draft: Path) -> Report:
+    restored = await Database.open(SQLite(draft))
     # Not `Database.connect`, which refuses a damaged file: parts of one may still be readable.
     replaced = Database(SQLite(path, read_only=True), ExitStack(), TIMEOUT_SECONDS)
-    restored = await Database.open(SQLite(draft))
     try:
         return await carry_over(replaced, restored)
     finally:

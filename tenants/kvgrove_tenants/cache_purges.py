@@ -2,15 +2,26 @@
 
 import uuid
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
-from sqlalchemy import BigInteger, ForeignKey, LargeBinary, String, delete, select
+from sqlalchemy import (
+    BigInteger,
+    Connection,
+    ForeignKey,
+    LargeBinary,
+    String,
+    delete,
+    insert,
+    select,
+)
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Mapped, mapped_column
 
 from kvgrove_tenants.admin_keys import THE_TENANT
 from kvgrove_tenants.audit import EVERYTHING, AuditLog
 from kvgrove_tenants.callers import Admin
+from kvgrove_tenants.disk_space import DiskSpace
 from kvgrove_tenants.tables import AuditRow, InstallationRow, Row, TenantRow
 
 KEPT_OWN_PURGES = 100  # in the audit log, which a tenant must not be able to fill
@@ -53,6 +64,12 @@ async def generation_of_all(session: AsyncSession) -> str:
     return row.value if row else ""
 
 
+def replace_generation_of_all(connection: Connection) -> None:
+    """Purge all tenants, with no audit entry. Works at any revision."""
+    connection.execute(delete(InstallationRow).filter_by(name=_GENERATION))
+    connection.execute(insert(InstallationRow).values(name=_GENERATION, value=uuid.uuid4().hex))
+
+
 async def record_purge(
     log: AuditLog,
     admin: Admin,
@@ -61,10 +78,21 @@ async def record_purge(
     session_mark: bytes = b"",
 ) -> None:
     """Of all tenants, of one, or of one of its sessions. `details` go to the audit log."""
+    record = partial(_record_purge, log, admin, tenant_id, details, session_mark)
+    await DiskSpace(log.database).freeing(record)
+
+
+async def _record_purge(
+    log: AuditLog,
+    admin: Admin,
+    tenant_id: str | None,
+    details: Mapping[str, str | None],
+    session_mark: bytes,
+) -> None:
     async with log.change(admin) as change:
         session = change.session
         if tenant_id is None:
-            await session.merge(InstallationRow(name=_GENERATION, value=uuid.uuid4().hex))
+            await (await session.connection()).run_sync(replace_generation_of_all)
         elif await session.get(TenantRow, tenant_id) is None:
             return
         else:

@@ -5,12 +5,13 @@ missing proves nothing, since the replaced database may be empty, older, or anot
 """
 
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Connection, Select, delete, func, insert, inspect, select, table
+from sqlalchemy import Connection, Executable, delete, func, insert, inspect, select, table
+from sqlalchemy.ext.asyncio import AsyncSession
 
 from kvgrove_tenants.admin_keys import DB_COMMAND
 from kvgrove_tenants.audit import EVERYTHING, AuditLog, Change
@@ -19,6 +20,7 @@ from kvgrove_tenants.database import Database
 from kvgrove_tenants.erasure import begin_erasure, finish_erasures
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.own_values import loaded, terms_of
+from kvgrove_tenants.quotas.tables import QuotaLeaseRow
 from kvgrove_tenants.responses.store import ResponseStore
 from kvgrove_tenants.responses.tables import ResponseRow
 from kvgrove_tenants.tables import (
@@ -34,18 +36,25 @@ from kvgrove_tenants.usage.tables import UsageDayRow, UsageMonthRow, UsageReques
 from kvgrove_tenants.warmups import WarmupRow
 
 _RESTORE = "database.restore"
-# These entries move to the restored log, where a later restore finds them in turn.
+# These entries, and those that change a key's expiry, move to the restored log. A later restore
+# finds them there in turn.
 _KEPT_ACTIONS = ("tenant.delete", "key.revoke", "key.rotate", "admin_key.revoke")
 # They describe the gateways that ran when the backup was taken.
 _RUNTIME_TABLES = ("gateways", "gateway_messages", "quota_leases")
 _BATCH_ROWS = 5000
 
+PURGED_FOR_SAFETY = "The cache is purged, because the purges since the backup are not known."
+
 _ENTRIES = select(AuditRow.__table__).order_by(AuditRow.id)
+_REQUESTS = select(func.coalesce(func.sum(UsageDayRow.requests), 0))
 _TENANT_TERMS = (
     select(TenantRow.id, TenantRow.plan_id, TenantRow.own_json, PlanRow.own_json.label("plan_json"))
     .select_from(TenantRow)
     .outerjoin(PlanRow)
 )
+
+
+_Read = Callable[[Executable], Awaitable[Sequence[Any]]]
 
 
 @dataclass
@@ -57,7 +66,7 @@ class Report:
 
 
 class _Unreadable(Exception):
-    """The replaced database failed. It may well be damaged, which must not stop a restore."""
+    """The replaced database cannot tell. It may be damaged, which must not stop a restore."""
 
 
 async def carry_over(replaced: Database, restored: Database) -> Report:
@@ -77,27 +86,33 @@ class _CarryOver:
         self._restored = restored
         self._log = AuditLog(restored, time.time)
         self._report = Report()
+        self._knows_purges = False
 
     async def run(self) -> Report:
+        async with self._restored.writing() as session:
+            await (await session.connection()).run_sync(clear_runtime_tables)
+            backup_requests = int(await session.scalar(_REQUESTS) or 0)
         with self._step("deleted tenants"):
             await self._delete_tenants()
         with self._step("revoked keys, suspensions, purges and usage"):
-            await self._follow_log()
+            await self._follow_log(backup_requests)
+        if not self._knows_purges:
+            await record_purge(self._log, DB_COMMAND, None, {"tenant": None})
+            self._report.kept.append(PURGED_FOR_SAFETY)
         async with self._log.change(DB_COMMAND) as change:
-            await (await change.session.connection()).run_sync(clear_runtime_tables)
-            change.note(_RESTORE, "database", {}, EVERYTHING)
+            change.note(_RESTORE, "database", {"backup_requests": backup_requests}, EVERYTHING)
         with suppress(StoreError):  # a server then finishes them
             await finish_erasures(self._restored)
         return self._report
 
-    async def _follow_log(self) -> None:
+    async def _follow_log(self, backup_requests: int) -> None:
         theirs = await self._read_replaced(_ENTRIES)
         # A tenant's older purges are dropped from the log, so they say nothing about its history.
         lasting = select(AuditRow.nonce).where(AuditRow.action != "cache.purge")
         our_history = {row.nonce for row in await self._read_restored(lasting)}
         their_history = {entry.nonce for entry in theirs}
         if our_history and not our_history & their_history:
-            return  # another installation's
+            raise _Unreadable("The replaced database is empty, or another installation's.")
         known = {row.nonce for row in await self._read_restored(select(AuditRow.nonce))}
         later = [entry for entry in theirs if entry.nonce not in known]
         await self._revoke_keys(later)
@@ -106,12 +121,16 @@ class _CarryOver:
         with self._step("suspensions"):
             await self._suspend_tenants(later)
         await self._repeat_purges(later)
+        self._knows_purges = True
         with self._step("usage and deleted responses"):
-            if not await self._has_all_usage():
-                return
+            if not await _includes_usage(self._read_replaced, self._read_restored):
+                if await _includes_usage(self._read_restored, self._read_replaced):
+                    return  # the replaced database is the older one
+                raise _Unreadable("Each of the two databases has usage that the other lacks.")
             await self._copy_usage()
-            # The replaced database has grown out of this very backup, so what it lacks was deleted.
-            if our_history <= their_history and all(each.action != _RESTORE for each in later):
+            # If it has grown out of this backup, then what it lacks was deleted.
+            went_back = any(_restored_less(entry, backup_requests) for entry in later)
+            if our_history <= their_history and not went_back:
                 await self._delete_stored_text()
 
     async def _delete_tenants(self) -> None:
@@ -120,7 +139,8 @@ class _CarryOver:
         async with self._log.change(DB_COMMAND) as change:
             for tenant_id in sorted(erased):
                 if not await self._delete_tenant(change, tenant_id):
-                    change.session.add(ErasureRow(tenant_id=tenant_id, finished=True))
+                    # The usage that is carried over may still name it.
+                    change.session.add(ErasureRow(tenant_id=tenant_id, finished=False))
 
     async def _delete_tenant(self, change: Change, tenant_id: str) -> bool:
         if (tenant := await change.session.get(TenantRow, tenant_id)) is None:
@@ -143,12 +163,12 @@ class _CarryOver:
                 elif entry.action == "key.revoke" and (key := await _key_in(change, entry)):
                     await session.delete(key)
                     self._report.kept.append(f"{await _named(change, key)} stays revoked.")
-                if entry.action in _KEPT_ACTIONS:
+                if entry.action in _KEPT_ACTIONS or _changes_expiry(entry):
                     session.add(AuditRow(**{**entry._asdict(), "id": None}))
 
     async def _replace_secrets(self, later: Sequence[Any]) -> None:
         """A rotated key keeps its newest secret, and a key that was given an expiry keeps it."""
-        entries = [each for each in later if each.action in ("key.rotate", "key.update")]
+        entries = [each for each in later if each.action == "key.rotate" or _changes_expiry(each)]
         if not entries:
             return
         theirs = {key.id: key for key in await self._read_replaced(select(TenantKeyRow.__table__))}
@@ -199,15 +219,6 @@ class _CarryOver:
                 await record_purge(self._log, DB_COMMAND, tenant.id, {"tenant": tenant.name})
                 self._report.kept.append(f"The cache of {tenant.name!r} stays purged.")
 
-    async def _has_all_usage(self) -> bool:
-        """Whether the replaced database has counted every request that the backup has."""
-        key = UsageDayRow.__table__.primary_key
-        days = select(UsageDayRow.requests, *key)
-        theirs = {row[1:]: row.requests for row in await self._read_replaced(days)}
-        return all(
-            theirs.get(row[1:], 0) >= row.requests for row in await self._read_restored(days)
-        )
-
     async def _copy_usage(self) -> None:
         """So nothing served goes unbilled, no budget refills, and the export's cursor holds."""
         copied = 0
@@ -217,6 +228,7 @@ class _CarryOver:
                 await session.execute(delete(sums))
                 if rows := await self._read_replaced(select(sums.__table__)):
                     await session.execute(insert(sums), [row._asdict() for row in rows])
+            await self._copy_leases(session)
             last = await session.scalar(select(func.max(position))) or 0
             async for rows in self._usage_after(last):
                 await session.execute(insert(UsageRequestRow), [row._asdict() for row in rows])
@@ -226,6 +238,16 @@ class _CarryOver:
                 await session.execute(select(func.setval(counter, func.max(position))))
         if copied:
             self._report.kept.append(f"The usage of {copied:,} later requests stays counted.")
+
+    async def _copy_leases(self, session: AsyncSession) -> None:
+        """They hold the levels of rate limits, and what a killed gateway may have spent."""
+        async with self._reading_replaced() as theirs:
+            connection = await theirs.connection()
+            tables = await connection.run_sync(lambda sync: inspect(sync).get_table_names())
+        if QuotaLeaseRow.__tablename__ not in tables:  # its schema is older
+            return
+        if rows := await self._read_replaced(select(QuotaLeaseRow.__table__)):
+            await session.execute(insert(QuotaLeaseRow), [row._asdict() for row in rows])
 
     async def _usage_after(self, last: int) -> AsyncIterator[Sequence[Any]]:
         position = UsageRequestRow.position
@@ -250,17 +272,22 @@ class _CarryOver:
                 f"Tenants' warmup scripts that stay deleted: {len(scripts):,}."
             )
 
-    async def _only_restored(self, query: Select[Any]) -> set[Any]:
+    async def _only_restored(self, query: Executable) -> set[Any]:
         return set(await self._read_restored(query)) - set(await self._read_replaced(query))
 
-    async def _read_replaced(self, query: Select[Any]) -> Sequence[Any]:
+    async def _read_replaced(self, query: Executable) -> Sequence[Any]:
+        async with self._reading_replaced() as session:
+            return (await session.execute(query)).all()
+
+    @asynccontextmanager
+    async def _reading_replaced(self) -> AsyncIterator[AsyncSession]:
         try:
             async with self._replaced.reading() as session:
-                return (await session.execute(query)).all()
+                yield session
         except StoreError as error:
             raise _Unreadable(str(error)) from error
 
-    async def _read_restored(self, query: Select[Any]) -> Sequence[Any]:
+    async def _read_restored(self, query: Executable) -> Sequence[Any]:
         async with self._restored.reading() as session:
             return (await session.execute(query)).all()
 
@@ -270,6 +297,37 @@ class _CarryOver:
             yield
         except _Unreadable as error:
             self._report.failures.append(f"The backup decides about {subject}. {error}")
+
+
+async def _includes_usage(read_whole: _Read, read_part: _Read) -> bool:
+    """Whether one database has counted every request that the other has."""
+    days = select(UsageDayRow.requests, *UsageDayRow.__table__.primary_key)
+    counted = {row[1:]: row.requests for row in await read_whole(days)}
+    if any(counted.get(row[1:], 0) < row.requests for row in await read_part(days)):
+        return False
+    # Counts alone would pass two databases that have served different requests.
+    position = UsageRequestRow.position
+    requests = select(position, UsageRequestRow.request_id)
+    for last in await read_part(requests.order_by(position.desc()).limit(1)):
+        for same_place in await read_whole(requests.where(position == last.position)):
+            return bool(same_place.request_id == last.request_id)
+    return True
+
+
+def _restored_less(entry: Any, backup_requests: int) -> bool:
+    """Whether an audit entry is the restore of a backup that had served fewer requests."""
+    if entry.action != _RESTORE:
+        return False
+    return bool(loaded(entry.details_json)["backup_requests"] < backup_requests)
+
+
+def _changes_expiry(entry: Any) -> bool:
+    if entry.action != "key.update":
+        return False
+    details = loaded(entry.details_json)  # empty once the tenant is deleted
+    return bool(details) and details["before"].get("expires_at") != details["after"].get(
+        "expires_at"
+    )
 
 
 async def _key_in(change: Change, entry: Any) -> TenantKeyRow | None:

@@ -137,7 +137,6 @@ class Directory:
         for digest in tenant.digests:
             if isinstance(secret := self._holders.get(digest), TenantSecret):
                 secret.caller = None
-        self.revision += 1
         self.on_cache_change({tenant.id}, ())
 
     def is_revoked(self, key_digest: str) -> bool:

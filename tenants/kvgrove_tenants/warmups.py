@@ -114,8 +114,12 @@ class WarmupStore:
         async with self._database.reading() as session:
             if not await session.scalar(select(WarmupRow.id).filter_by(**key._asdict()).limit(1)):
                 return False
-        async with self._changing(key, admin, "warmup.delete"):
-            return True
+
+        async def remove() -> bool:
+            async with self._changing(key, admin, "warmup.delete"):
+                return True
+
+        return await DiskSpace(self._database).freeing(remove)
 
     async def _storage_key(self, session: AsyncSession, owner_id: str) -> bytes:
         if not owner_id:

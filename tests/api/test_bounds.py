@@ -85,10 +85,31 @@ def test_text_far_past_the_context_is_refused_with_little_tokenising(rig, monkey
 
 def test_a_large_body_that_is_refused_takes_a_request(http, server):
     http.headers.update(bearer(server.new_tenant(requests_per_minute=2)))
-    error_of(complete(http, "~" * 100_000), 400)
+    error_of(complete(http, "~" * 60_000), 400)
     ok(complete(http, ignored=" " * 2_000_000))
-    error_of(complete(http, " " * 2_000_000), 400)
-    error_of(complete(http, " " * 2_000_000), 429)
+    error_of(complete(http, "~" * 100_000), 400)
+    error_of(complete(http, "~" * 100_000), 429)
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/warmup", *CHAT_ROUTES, *COUNTING_ROUTES])
+def test_a_large_body_is_decoded_only_if_a_request_is_left(http, server, path):
+    http.headers.update(bearer(server.new_tenant(requests_per_minute=1)))
+    malformed = "{" + " " * 100_000
+    assert [http.post(path, content=malformed).status_code for _ in range(2)] == [400, 429]
+
+
+def test_an_end_users_refused_retries_take_no_requests_of_its_tenant(http, server):
+    terms = {"requests_per_minute": 1, "end_user_quota": {"requests_per_minute": 0}}
+    http.headers.update(bearer(server.new_tenant(**terms)))
+    error_of(complete(http, user="ada", ignored=" " * 100_000), 429)
+    ok(complete(http))
+
+
+def test_a_schema_is_compiled_only_if_a_request_is_left(http, server):
+    http.headers.update(bearer(server.new_tenant(requests_per_minute=1)))
+    schema = {"name": "x", "strict": True, "schema": {"$ref": "#/$defs/missing"}}
+    unenforceable = {"type": "json_schema", "json_schema": schema}
+    assert [chat(http, response_format=unenforceable).status_code for _ in range(2)] == [400, 429]
 
 
 def test_a_whole_reply_past_the_limit_is_refused_before_any_work(http):

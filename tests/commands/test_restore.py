@@ -8,22 +8,23 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from sqlalchemy import select
+from sqlalchemy import delete, select
 
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ROOT
 from kvgrove_tenants.admin_keys import NewAdminKey
-from kvgrove_tenants.cache_purges import CachePurgeRow, record_purge
+from kvgrove_tenants.cache_purges import CachePurgeRow, generation_of_all, record_purge
 from kvgrove_tenants.database import Database
 from kvgrove_tenants.directory import Directory
 from kvgrove_tenants.keys import digest
 from kvgrove_tenants.master_key import unlock
 from kvgrove_tenants.paging import PageQuery
 from kvgrove_tenants.peers.roster import GatewayRow
+from kvgrove_tenants.quotas.tables import QuotaLeaseRow
 from kvgrove_tenants.responses.store import ResponseStore
 from kvgrove_tenants.responses.tables import ResponseRow
 from kvgrove_tenants.store import TenantStore
 from kvgrove_tenants.tenant_keys import KeyChanges, NewKey, Rotation
-from kvgrove_tenants.usage.batches import write_batch
+from kvgrove_tenants.usage.batches import store_entries
 from kvgrove_tenants.usage.tables import UsageDayRow, UsageMonthRow, UsageRequestRow
 from tests.tenants.usage.entries import entry
 
@@ -50,6 +51,22 @@ async def rows(store, query):
         return set(await session.execute(query))
 
 
+async def store_usage(store, entries):
+    async with store.database.writing() as session:
+        await store_entries(await session.connection(), entries)
+
+
+def lease(gateway_id, tenant_id):
+    return QuotaLeaseRow(
+        scope=tenant_id, gateway_id=gateway_id, tenant_id=tenant_id, lease_json="{}"
+    )
+
+
+async def generation(store):
+    async with store.database.reading() as session:
+        return await generation_of_all(session)
+
+
 async def populate(store):
     tenants = {
         name: await store.tenants.create(ROOT, name, {}) for name in ("acme", "deleted", "late")
@@ -60,11 +77,12 @@ async def populate(store):
     }
     viewer = await store.admin_keys.create(ROOT, NewAdminKey("viewer", ["read"]))
     acme = tenants["acme"].id
-    await write_batch(store.database, [entry(tenant_id=acme)])
+    await store_usage(store, [entry(tenant_id=acme)])
     sizes = dict.fromkeys(("stored_bytes", "reply_bytes", "output_bytes", "input_bytes"), 0)
     parts = dict.fromkeys(("sealed_reply", "sealed_output", "sealed_input"), b"")
     async with store.database.writing() as session:
         session.add(GatewayRow(id="long gone", heartbeat=0))
+        session.add(lease("long gone", acme))
         for name in ("kept", "deleted"):
             session.add(ResponseRow(id=name, tenant_id=acme, expires_at=2**40, **sizes, **parts))
     secrets = {name: made.api_key for name, made in (tenants | keys | {"viewer": viewer}).items()}
@@ -83,8 +101,11 @@ async def withdraw(store, made):
     await store.keys.update(ROOT, "acme", made.keys["expiring"].id, expiry)
     await store.admin_keys.revoke(ROOT, "viewer")
     await record_purge(store.log, ROOT, made.acme, {"tenant": "acme"})
-    await write_batch(store.database, [entry(tenant_id=made.acme) for _ in range(3)])
+    await store_usage(store, [entry(tenant_id=made.acme) for _ in range(3)])
     assert await ResponseStore(store.database).delete(made.acme, "deleted")
+    async with store.database.writing() as session:
+        await session.execute(delete(QuotaLeaseRow))
+        session.add(lease("killed", made.acme))
     made.usage = [await rows(store, query) for query in USAGE]
 
 
@@ -103,8 +124,10 @@ async def check_carried_over(store, made):
     assert await rows(store, select(CachePurgeRow.tenant_id)) == {(made.acme,)}
     assert await rows(store, select(ResponseRow.id)) == {("kept",)}
     assert await rows(store, select(GatewayRow.id)) == set()
+    assert await rows(store, select(QuotaLeaseRow.gateway_id)) == {("killed",)}
+    assert await generation(store) == ""  # other tenants keep their caches
     assert [await rows(store, query) for query in USAGE] == made.usage
-    await write_batch(store.database, [entry(tenant_id=made.acme)])
+    await store_usage(store, [entry(tenant_id=made.acme)])
 
 
 def check_listed(said, made):
@@ -134,6 +157,54 @@ def made(kvgrove):
 def test_what_was_taken_away_stays_gone_and_is_listed(kvgrove, made):
     check_listed(kvgrove("db", "restore", "backup.db"), made)
     on_store(URL, check_carried_over, made)
+
+
+def test_it_stays_gone_through_a_second_restore_of_the_same_backup(kvgrove, made):
+    kvgrove("db", "restore", "backup.db")
+    check_listed(kvgrove("db", "restore", "backup.db"), made)
+    on_store(URL, check_carried_over, made)
+
+
+def test_usage_that_is_carried_over_names_no_tenant_whose_erasure_was_under_way(kvgrove, made):
+    async def come_and_go(store):
+        tenant = await store.tenants.create(ROOT, "brief", {})
+        await store_usage(store, [entry(tenant_id=tenant.id, tenant_name="brief", end_user="ada")])
+        await store.tenants.delete(ROOT, "brief")
+
+    on_store(URL, come_and_go)
+    kvgrove("db", "restore", "backup.db")
+    named = select(UsageRequestRow.tenant_name, UsageRequestRow.end_user)
+    assert on_store(URL, rows, named) == {("acme", ""), ("", "")}
+
+
+def test_a_database_of_the_previous_release_is_carried_over_without_a_warning(kvgrove, made):
+    with closing(sqlite3.connect(FILE)) as connection:
+        for table in ("quota_leases", "gateways", "topics"):
+            connection.execute(f"DROP TABLE {table}")
+    check_listed(kvgrove("db", "restore", "backup.db"), made)
+
+
+def test_usage_that_has_gone_two_ways_is_not_mixed_and_deletes_no_response(kvgrove, made):
+    kvgrove("db", "restore", "empty.db", "--as-is")
+    on_store(URL, store_usage, [entry(tenant_id=made.acme) for _ in range(2)])
+    assert "usage that the other lacks" in kvgrove("db", "restore", "backup.db").stderr
+    assert len(on_store(URL, rows, USAGE[0])) == 1
+    assert len(on_store(URL, rows, select(ResponseRow.id))) == 2
+
+
+@pytest.mark.parametrize("replaced", ["ignored", "lost", "made anew"])
+def test_without_the_old_database_the_cache_is_purged_and_the_command_warns(
+    kvgrove, made, replaced
+):
+    if replaced != "ignored":
+        FILE.unlink()
+    if replaced == "made anew":
+        on_store(URL, lambda store: store.tenants.create(ROOT, "default", {}))
+    flags = ["--as-is"] if replaced == "ignored" else []
+    said = kvgrove("db", "restore", "backup.db", *flags)
+    assert "may work again" in said.stderr
+    assert "The cache is purged" in said.stdout
+    assert on_store(URL, generation) != ""
 
 
 def test_it_stays_gone_through_the_restore_of_an_older_backup(kvgrove, made):

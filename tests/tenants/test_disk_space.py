@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 
 from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ROOT
+from kvgrove_tenants.cache_purges import record_purge
 from kvgrove_tenants.disk_space import DiskSpace
 from kvgrove_tenants.erasure import finish_erasures
 from kvgrove_tenants.errors import StoreError
@@ -89,11 +90,17 @@ def test_responses_leave_a_floor_and_deleting_works_on_a_full_disk(disk, run, st
         assert add_large(greedy, f"g{number}")
     assert shutil.disk_usage(disk).free > shutil.disk_usage(disk).total / 4
     assert shelf.add(other, "kept")
+    old_script = ScriptKey(other.tenant_id, "old")
+    run(scripts.put(old_script, {other.tenant_id: text[:500_000]}, None))
 
     for response_id in ("g17", "g16"):
         fill(disk)
         assert not add_large(other, "refused")
         assert run(shelf.store.delete(greedy.tenant_id, response_id))
+    fill(disk)
+    run(record_purge(store.log, ROOT, other.tenant_id, {"tenant": "other"}))
+    fill(disk)
+    assert run(scripts.delete(old_script, None))
     fill(disk)
     with pytest.raises(Conflict, match="too full"):
         run(scripts.put(ScriptKey(other.tenant_id, "script"), {other.tenant_id: text * 10}, None))

@@ -152,20 +152,19 @@ def test_responses_go_with_their_tenant(shelf, run):
 @pytest.mark.timeout(30)
 def test_sweeping_ends_though_the_driver_turns_its_cancellation_into_an_error(shelf, run):
     async def scenario():
-        begun = asyncio.Event()
+        begun = asyncio.Future()
 
         async def remove_expired():
             shelf.store.remove_expired = real
-            begun.set()
+            begun.set_result(asyncio.current_task())
             try:
                 await asyncio.Future()
             except asyncio.CancelledError:
                 raise StoreError("The connection was closed.") from None
 
         real, shelf.store.remove_expired = shelf.store.remove_expired, remove_expired
-        before = asyncio.all_tasks()
         async with sweeping(shelf.store, shelf.directory):
-            await begun.wait()
-        assert asyncio.all_tasks() <= before
+            sweeper = await begun
+        assert sweeper.done()
 
     run(scenario())

@@ -27,7 +27,7 @@ from kvgrove.intake.preparation import count_tokens
 from kvgrove.intake.records import Usage
 from kvgrove.intake.refusal import Cause, Refusal, invalid, shown
 from kvgrove.intake.request import InferenceRequest
-from kvgrove.intake.request_metering import metered_refusal, metered_request
+from kvgrove.intake.request_metering import metered_request
 from kvgrove.intake.ticket import Ticket
 from kvgrove.intake.validation import check_count, check_deadline
 from kvgrove_tenants.callers import Caller
@@ -147,11 +147,7 @@ class Exchange:
             whole_reply = request.whole_reply or not reply.streamed
             return replace(request, session_id=self._session_id, whole_reply=whole_reply), reply
 
-        gateway, ticket = self.gateway, self.ticket
-        if self.size_bytes <= gateway.limits.large_body_bytes:
-            return await gateway.admit(ticket, self.size_bytes, complete_request)
-        async with metered_refusal(gateway.quotas, ticket.standing):
-            return await gateway.admit(ticket, self.size_bytes, complete_request)
+        return await self.gateway.admit(self.ticket, self.size_bytes, complete_request)
 
     async def answer(
         self,

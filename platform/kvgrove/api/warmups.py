@@ -33,6 +33,7 @@ from kvgrove.api.receiving import declared_bytes, receive_body
 from kvgrove.errors import StartError
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.intake.request_metering import metered_refusal
 from kvgrove.intake.standing import Standing
 from kvgrove.intake.warmup.script import (
     MAX_OPERATOR_BYTES,
@@ -88,7 +89,7 @@ async def retrieve_warmup(request: HttpRequest) -> ScriptState:
 @delete("/warmup/{name:str}", opt=OPERATE)
 async def delete_warmup(request: HttpRequest) -> None:
     key = ScriptKey(await _owner_id(request), request.path_params["name"])
-    gateway_of(request).check_health()
+    gateway_of(request).check_running()
     await gateway_of(request).warmups.delete(key, admin_of(request))
 
 
@@ -100,7 +101,7 @@ async def run_own_warmup(request: HttpRequest) -> Response[Any]:
     with gateway.open(
         standing, request_id_of(request), received_at_of(request), size_bytes
     ) as ticket:
-        async with ticket.interruptible():
+        async with metered_refusal(gateway.quotas, standing), ticket.interruptible():
             script = await _receive(request, ticket.caller.tenant_id, ticket.upload.grow_to)
     return await _run(request, script, standing, query)
 
@@ -118,7 +119,7 @@ async def retrieve_own_warmup(request: HttpRequest) -> ScriptState:
 
 @delete("/warmup/{name:str}")
 async def delete_own_warmup(request: HttpRequest) -> None:
-    gateway_of(request).check_health()
+    gateway_of(request).check_running()
     await gateway_of(request).warmups.delete(_own_key(request), None)
 
 

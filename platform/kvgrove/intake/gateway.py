@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -14,7 +14,7 @@ from kvgrove.intake.cache_control import CacheControl
 from kvgrove.intake.everywhere import Everywhere
 from kvgrove.intake.explainer import Explainer
 from kvgrove.intake.generation import Generation
-from kvgrove.intake.grammars import GrammarWriter
+from kvgrove.intake.grammars import GrammarWriter, needs_grammar
 from kvgrove.intake.lanes import Lanes
 from kvgrove.intake.limits import Limits
 from kvgrove.intake.metrics import Metrics
@@ -25,6 +25,7 @@ from kvgrove.intake.records import RecordBook, RequestRecord
 from kvgrove.intake.refusal import Cause, Refusal
 from kvgrove.intake.rejections import Rejections
 from kvgrove.intake.request import InferenceRequest
+from kvgrove.intake.request_metering import metered_refusal
 from kvgrove.intake.reserving import reserve
 from kvgrove.intake.served_names import ServedNames
 from kvgrove.intake.standing import Standing
@@ -151,13 +152,17 @@ class Gateway:
 
     def check_health(self) -> None:
         """Raise the `Refusal` that a new request would get for the server's state."""
+        self.check_running()
+        if (problem := self.ledger.problem) is not None:
+            raise Refusal(Cause.STORE_FAILED, problem)
+
+    def check_running(self) -> None:
+        """`check_health` for a call that records no usage."""
         if self._draining:
             raise Refusal(Cause.DRAINING, "The server is shutting down and takes no new requests.")
         self.cache.require_worker()
         if self.warming:
             raise Refusal(Cause.LOADING, "The cache is being warmed. Try again shortly.")
-        if (problem := self.ledger.problem) is not None:
-            raise Refusal(Cause.STORE_FAILED, problem)
 
     def check_ready(self) -> None:
         """For load balancers. A request that comes all the same waits for a replica."""
@@ -203,7 +208,8 @@ class Gateway:
     ) -> tuple[Generation, Extra]:
         """Validate, check the context, reserve quota and enter the queue, or raise `Refusal`.
 
-        `translate` decodes the body, and is called in a thread.
+        `translate` decodes the body, and is called in a thread. A large body and a grammar are
+        costly, so work on them needs a request left in the quotas, and a refusal takes it.
         """
         fleet, renderer = self.fleet, self.renderer
         caller, loop = ticket.standing.require(), asyncio.get_running_loop()
@@ -221,14 +227,25 @@ class Gateway:
             watches = [watcher.watch(caller, prepared) for watcher in self.watchers]
             return prepared, watches, end_user_hash(caller, request.end_user), extra
 
+        is_small = body_bytes <= self.limits.small_body_bytes
+        meter = partial(metered_refusal, self.quotas, ticket.standing)
+        lane = self.lanes.for_body(body_bytes)
         try:
-            async with ticket.interruptible():
-                lane = self.lanes.for_body(body_bytes)
-                prepared, watches, end_user, extra = await lane.run(
-                    caller.tenant_id, check_and_prepare
-                )
-                prepared = await self._grammars.add_to(prepared, caller)
-                return await self.start(ticket, prepared, watches, end_user, body_bytes), extra
+            async with AsyncExitStack() as metering:
+                async with ticket.interruptible():
+                    if not is_small:
+                        await metering.enter_async_context(meter())
+                    prepared, watches, end_user, extra = await lane.run(
+                        caller.tenant_id, check_and_prepare
+                    )
+                    if is_small and needs_grammar(prepared):
+                        await metering.enter_async_context(meter())
+                    prepared = await self._grammars.add_to(prepared, caller)
+                if body_bytes <= self.limits.large_body_bytes:
+                    # An end user who is past its own quota must not use up its tenant's.
+                    await metering.aclose()
+                async with ticket.interruptible():
+                    return await self.start(ticket, prepared, watches, end_user, body_bytes), extra
         finally:
             ticket.upload.release()
 

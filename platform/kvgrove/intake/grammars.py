@@ -27,6 +27,11 @@ from kvgrove_tenants.callers import Caller
 _REMEMBERED_GRAMMARS = 16_384
 
 
+def needs_grammar(prepared: PreparedRequest) -> bool:
+    shape = prepared.prompts[0].shape
+    return shape is not None and shape.enforced
+
+
 class GrammarWriter:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -39,7 +44,7 @@ class GrammarWriter:
     async def add_to(self, prepared: PreparedRequest, caller: Caller) -> PreparedRequest:
         """The request with its grammar, if it needs one. Raises `Refusal`."""
         prompt = prepared.prompts[0]  # a chat has no other
-        if prompt.plan is None or not prompt.plan.shape.enforced:
+        if prompt.plan is None or not needs_grammar(prepared):
             return prepared
         work = partial(self.write, prompt.plan, caller.prompt_hash_key)
         job = self._executor.submit(caller.tenant_id, caller.terms.weight, work)

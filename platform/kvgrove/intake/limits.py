@@ -40,8 +40,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     session_id_chars: int = 256
     end_user_chars: int = 1024
 
-    small_body_bytes: int = 64 * 1024
-    large_body_bytes: int = 1024 * 1024  # past this, a refusal counts as a request
+    small_body_bytes: int = 64 * 1024  # past this, a refusal counts as a request
+    large_body_bytes: int = 1024 * 1024  # past this, so does a refusal by a quota
     upload_bytes: int = 64 * 1024 * 1024  # for the small bodies together, and again for the rest
     unread_reply_bytes: int = 256 * 1024 * 1024
     queued_requests: int = 1024

@@ -134,7 +134,8 @@ class PeerRpc:
         if gateway_id not in self._roster.others:
             return _NOTHING
         call = _Call(uuid.uuid4().hex, method, request)
-        response = self._awaited[call.id] = asyncio.get_running_loop().create_future()
+        response: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
+        self._awaited[call.id] = response
         departure = self._roster.departure(gateway_id)
         self._post(gateway_id, call)
         try:

@@ -1,6 +1,7 @@
 """The routes of Responses. A ticket budgets the bytes that each loads."""
 
 import re
+from contextlib import nullcontext
 from functools import partial
 from typing import Annotated, Literal
 
@@ -22,6 +23,7 @@ from kvgrove.api.responses.translation import neutral_request
 from kvgrove.intake.generation import Generation
 from kvgrove.intake.refusal import invalid, shown
 from kvgrove.intake.request import InferenceRequest
+from kvgrove.intake.request_metering import metered_refusal
 from kvgrove_tenants.responses.store import within_caps
 
 
@@ -101,10 +103,13 @@ async def _read(call: Exchange, shape: type[ResponseBody]) -> Draft:
 
 async def _admit(call: Exchange, storage: Storage) -> tuple[Generation, ResponseReply]:
     """A function of its own, so that the body and the history are freed before the reply."""
-    draft = await _read(call, ResponseBody)
+    gateway = call.gateway
+    is_large = call.size_bytes > gateway.limits.small_body_bytes
+    async with metered_refusal(gateway.quotas, call.ticket.standing) if is_large else nullcontext():
+        draft = await _read(call, ResponseBody)
     history = await storage.load_history(draft)
     store = draft.body.store and within_caps(1, 1, call.ticket.caller.terms)
-    defaults = call.gateway.fleet.info.sampling_defaults
+    defaults = gateway.fleet.info.sampling_defaults
 
     def translate() -> tuple[InferenceRequest, ResponseReply]:
         items = storage.all_items(draft, history)

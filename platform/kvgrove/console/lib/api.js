@@ -65,7 +65,11 @@ export async function admin(method, path, body, signal) {
   const key = session.key;
   try {
     const response = await send(method, `/admin${path}`, { key, body, signal });
-    return response.status === 204 ? null : await response.json();
+    if (response.status === 204) return null;
+    const reply = await response.json();
+    // A revocation or suspension that only this gateway has: the operator must read why.
+    if (reply.stored === false) throw new ApiError(reply.message, response.status);
+    return reply;
   } catch (error) {
     if (error.status === 401 && key === session.key) signOut(error);
     throw error;
