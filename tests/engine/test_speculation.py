@@ -242,8 +242,7 @@ def test_masks_that_do_not_come_only_waste_the_draft(plain, drafting, foresee, f
     finally:
         child.send_signal(signal.SIGCONT if fate == "resumes" else signal.SIGKILL)
     drafting.drain()
-    reply = drafting.replies[guided]
-    assert reply.text == expected.text if fate == "resumes" else "crashed" in reply.finish.error
+    assert drafting.replies[guided].text == expected.text
 
 
 def test_a_step_with_a_draft_leaves_the_graphs(tiny_model, plain, foresee, monkeypatch):

@@ -49,6 +49,14 @@ def test_a_draft_does_not_carry_reasoning_past_the_budget(tiny_model, monkeypatc
     assert driver.engine.stats(0).accepted_tokens > 20
 
 
+def test_a_stop_that_begins_like_the_closing_tag_does_not_hold_it_up(driver):
+    stop = ("</tool_call>",)
+    shape = ReplyShape(reasoning="open", thinking_token_budget=2, stop=stop)
+    bias = {token_of(driver, "~"): 100.0}
+    reply = driver.one([5], reply=shape, stop=stop, logit_bias=bias, max_tokens=30)
+    assert re.fullmatch("~~</think>~+", reply.text)
+
+
 def test_a_character_is_completed_before_the_reasoning_is_closed(driver):
     accents = Grammar(b"accents", 'start: t "!"\nt[lazy]: /ñ*/ "</think>"')
     lead_byte = driver.engine._detokenizer.encode("ñ")[0]

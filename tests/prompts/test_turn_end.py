@@ -4,6 +4,7 @@ import httpx
 import pytest
 
 from tests.api.calls import bearer, chat, ok
+from tests.api.messages import asking as messages_api
 from tests.prompts.chats import renderer_for
 from tests.scripted import SCRIPTED, say
 from tests.serving import serve
@@ -61,3 +62,21 @@ def test_the_templates_end_of_turn_ends_a_reply_though_no_file_names_it(tmp_path
         for fields in ({}, {"tools": tools}):
             (choice,) = ok(chat(http, messages=messages, max_tokens=40, **fields))["choices"]
             assert (choice["message"]["content"], choice["finish_reason"]) == ("Dry.", "stop")
+
+
+def test_a_plain_text_end_of_turn_ends_a_reply(tiny_model, tmp_path):
+    template = TURNS.replace("TURN", "### {{ m.role }}:\n{{ m.content }}\n\n{{ '' }}")
+    template += "{% if add_generation_prompt %}### assistant:\n{% endif %}"
+    flags = ["--kv-cache-tokens", "4096", "--served-model-name", "tiny"]
+    fields = {"messages": [{"role": "user", "content": say("Dry.\n\n### user:\nThanks")}]}
+    fields["max_tokens"] = 40
+    with (
+        serve(tiny_model, tmp_path, *flags, "--chat-template", template, env=SCRIPTED) as server,
+        httpx.Client(base_url=server.url, headers=bearer(server.new_tenant()), timeout=120) as http,
+    ):
+        reply = ok(messages_api.create(http, **fields))
+        assert reply["content"] == [{"type": "text", "text": "Dry."}]
+        assert (reply["stop_reason"], reply["stop_sequence"]) == ("end_turn", None)
+        assert reply["usage"]["output_tokens"] <= len("Dry.\n\n### user:")
+        (choice,) = ok(chat(http, **fields, ignore_eos=True))["choices"]
+        assert "Thanks" in choice["message"]["content"]

@@ -97,7 +97,9 @@ def test_calls_are_read_with_their_arguments_as_written(form, reply, text, calls
         ('{"a": 1}}', {"a": 1}),
         ("null", {}),
         (json.dumps('{"a": "one\ntwo"}'), {"a": "one\ntwo"}),
-        (f'{{"a": "{LONG}", "b": [oops]}}', {"a": LONG, "b": [], "_malformed": "oops]}}"}),
+        (f'{{"a": "{LONG}", "b": [oops]}}', {"a": LONG, "b": {"_malformed": "oops]}}"}}),
+        (f'{{"a": "{LONG}", "b": oops}}', {"a": LONG, "b": {"_malformed": ', "b": oops}}'}}),
+        (f'{{"b": 1, "a": "{LONG} 5" tall"}}', {"b": 1, "a": {"_malformed": ""}}),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -170,11 +172,14 @@ def test_a_strict_tool_is_called_only_where_the_grammar_guides():
         (f"<think>Look.\n{call()} Wait.", "stop", "Look.\nWait.", 1),
         (f"<think>{call()}\n<tool_response>made up</think>No", "stop", "", 1),
         (f"<think>Use <tool_call> tags.\n{call()}", "length", "Use <tool_call> tags.", 1),
+        (f"<think>Look.\n{call()}\n</think>\n\n", "stop", "Look.", 1),
+        (f"<think>{call()} No.</think>", "stop", f"{call()} No.", 0),
+        (f"<think>{call()}</think>", "length", call(), 0),
         (f"<think>Like {call()}, or", "length", f"Like {call()}, or", 0),
         (f"<think>{call()[:-15]}", "length", call()[:-15], 0),
     ],
 )
-def test_a_whole_call_in_reasoning_that_is_never_closed_is_the_call(reply, end, reasoning, calls):
+def test_a_whole_call_in_reasoning_that_no_answer_follows_is_the_call(reply, end, reasoning, calls):
     for parts in ([reply], reply):
         assert read(parts, end)[:3] == (reasoning, "", [("f", "{}")] * calls)
 
@@ -269,6 +274,24 @@ def test_reasoning_is_split_from_the_answer(reply, shape, reasoning, text):
 def test_reasoning_tokens_run_to_the_closing_tag():
     reader, _ = stream(["<think>", "a", "b", "</think>", "c", "d"])
     assert reader.reasoning_tokens == 4
+    reader, _ = stream(["<think>", "a", call(), "</think>", "\n", "d"])
+    assert reader.reasoning_tokens == 4
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("<think>a</think>Dry.<end>User: Hi", ("a", "Dry.", [], "stop")),
+        (f"{call()}<end>{call()}", ("", "", [("f", "{}")], "tool_calls")),
+        (f"<think>a{call()}<end>b</think>c", ("a", "", [("f", "{}")], "tool_calls")),
+    ],
+)
+@pytest.mark.parametrize("end", ["<end>", "\n\n### User:"], ids=repr)
+def test_a_plain_text_end_of_turn_ends_the_reply_and_is_no_stop_string(reply, expected, end):
+    reply = reply.replace("<end>", end)
+    for parts in ([reply], reply):
+        assert read(parts, turn_ends=(end,)) == expected
+        assert stream(parts, turn_ends=(end,))[1][-1].stop_string is None
 
 
 def random_value(rng, depth=0):

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from kvgrove.engine.detokenizer import Detokenizer
 from kvgrove.engine.draws import Draw, Sampled
+from kvgrove.engine.reply_watcher import ReplyWatcher
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.thinking_budget import ThinkingBudget
 from kvgrove.protocol import Finish, FinishReason, Logprob, Output, Submit, TokenLogprobs
-from kvgrove.reply_parser.parser import ReplyParser
 from kvgrove.reply_parser.stops import StopMatcher
 from kvgrove_radix.tokens import as_tokens
 
@@ -36,15 +36,15 @@ class Generation:
         self._text = detokenizer.stream(submit.continues_prompt)
         self._is_chat = not submit.continues_prompt
         self._text_chars = 0  # counted only for logprobs
-        self._parser: ReplyParser | None = None
+        self._watcher: ReplyWatcher | None = None
         self._budget: ThinkingBudget | None = None
         self._raw_stops = sampling.stop  # matched anywhere, and not only in the content
         if (shape := sampling.reply) is not None:
-            self._parser = ReplyParser(shape)
+            self._watcher = ReplyWatcher(shape)
             self._raw_stops = tuple(filter(detokenizer.has_marker, sampling.stop))
             if shape.thinking_token_budget is not None:
                 self._budget = ThinkingBudget(
-                    shape.thinking_token_budget, self._parser, detokenizer
+                    shape.thinking_token_budget, self._watcher.parser, detokenizer
                 )
         self._stops = StopMatcher(self._raw_stops)
         self._end_token_ids = frozenset(sampling.stop_token_ids).union(
@@ -86,14 +86,12 @@ class Generation:
             logprobs.append(self._logprobs(sampled, sampled.logprob, text))
         if is_last:
             text += self._text.flush()
+        has_stopped = self._watcher is not None and self._watcher.push(text)
+        if self._budget is not None:
+            self._budget.advance(self._text.is_inside_character)
         if self._raw_stops:
-            text = self._pass_raw_stops(token_id, text, is_last)
-        has_stopped = self._stops.match is not None
-        if self._parser is not None:
-            self._parser.push(text)
-            has_stopped |= self._parser.has_ended
-            if self._budget is not None:
-                self._budget.advance(self._text.is_inside_character)
+            text = self._pass_raw_stops(token_id, text, is_last or has_stopped)
+            has_stopped |= self._stops.stopped
         finish = None
         if has_stopped or is_last:
             finish = self._account("stop" if has_stopped or is_end_token else "length", now)

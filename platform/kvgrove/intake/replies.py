@@ -29,7 +29,8 @@ class ReplyPlan(Struct, frozen=True):
 
     def applied_to(self, sampling: Sampling) -> Sampling:
         shape = self.shape
-        if shape.names or shape.stop or shape.thinking_token_budget is not None:
+        may_end_early = shape.names or shape.stop or shape.turn_ends
+        if may_end_early or shape.thinking_token_budget is not None:
             sampling = replace(sampling, reply=shape, stop=shape.stop)
         if self.conversation.tool_choice.mode == "required":
             sampling = replace(sampling, stop_token_ids=())
@@ -58,8 +59,11 @@ class ReplyPlanner:
             )
         options = request.options
         is_forced_call = conversation.tool_choice.mode == "required"
+        # A grammar ends JSON and forced calls by itself.
+        is_free_text = not is_forced_call and conversation.json_format is None
         shape = replace(
             shape,
+            turn_ends=self._renderer.end_texts if is_free_text and not options.ignore_eos else (),
             # A stop could only keep the client from the call that it was promised.
             stop=() if is_forced_call else tuple(filter(None, options.stop)),
             ends_at_tool_response=not options.ignore_eos,

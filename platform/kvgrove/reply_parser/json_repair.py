@@ -9,7 +9,7 @@ import re
 
 from kvgrove.reply_parser.cursor import Cursor, Reading, Sink
 
-# The extra argument that holds what could not be repaired.
+# The key that holds what could not be repaired.
 MALFORMED_KEY = "_malformed"
 
 _QUOTES = ('"', "'")
@@ -38,6 +38,7 @@ class JsonRepair:
         self._closers: list[str] = []  # of the open containers, outermost first
         self._held: list[str] = []  # a comma, a key and spaces wait here for their value
         self._has_members = False  # the outermost container does
+        self._last_key = ""  # of the outermost object, as JSON
         self._in_string = False
 
     def read(self) -> Reading[bool]:
@@ -56,13 +57,20 @@ class JsonRepair:
         self._emit("")
 
     def close_malformed(self) -> Reading[None]:
-        """After a failure: close the object, with the text up to its end marker as one more key."""
+        """After a failure: close the object, and spoil the member that was being read.
+
+        What was sent cannot be taken back, and a client would run half a value. So the member is
+        written once more, as an object that holds the text up to the end marker.
+        """
         yield from self._cursor.pass_until(self._end_markers, self._held.append)
         rest = json.dumps("".join(self._held).strip(), ensure_ascii=False)
         quote = '"' if self._in_string else ""
         inner_closers = "".join(reversed(self._closers[1:]))
         comma = ", " if self._has_members else ""
-        self._sink(f'{quote}{inner_closers}{comma}"{MALFORMED_KEY}": {rest}}}')
+        member = f'"{MALFORMED_KEY}": {rest}'
+        if self._last_key:
+            member = f"{self._last_key}: {{{member}}}"
+        self._sink(f"{quote}{inner_closers}{comma}{member}}}")
 
     def _begin_value(self) -> Reading[bool]:
         """Read a scalar, or a container's opening bracket."""
@@ -119,6 +127,7 @@ class JsonRepair:
         return key
 
     def _hold_key(self) -> Reading[bool]:
+        key_at = len(self._held)
         if (yield from self._cursor.peek()) in _QUOTES:
             if not (yield from self._pass_string(self._held.append, is_key=True)):
                 return False
@@ -126,9 +135,12 @@ class JsonRepair:
             self._held.append(f'"{word}"')
         else:
             return False
+        key = "".join(self._held[key_at:])
         yield from self._hold_spaces()
         if has_colon := (yield from self._cursor.take(":")):
             self._held.append(":")
+            if len(self._closers) == 1:
+                self._last_key = key
         return has_colon
 
     def _hold_spaces(self) -> Reading[None]:

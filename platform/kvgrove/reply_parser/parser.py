@@ -13,8 +13,8 @@ from kvgrove.reply_parser.cursor import Cursor, Reading
 from kvgrove.reply_parser.pieces import Piece, PieceWriter
 from kvgrove.reply_parser.shape import CallFormat, ReplyShape
 
-_TOOL_RESPONSE = "<tool_response>"
-_CALL_THEN_RESPONSE = tuple(HERMES_CLOSER + gap + _TOOL_RESPONSE for gap in ("", "\n", "\n\n"))
+TOOL_RESPONSE = "<tool_response>"
+_CALL_THEN_RESPONSE = tuple(HERMES_CLOSER + gap + TOOL_RESPONSE for gap in ("", "\n", "\n\n"))
 # What models put around a call in place of their own format's markers.
 _WRAPPERS = {FENCE: FENCE, "<function_call>": "</function_call>", "<tools>": "</tools>"}
 
@@ -82,7 +82,7 @@ class ReplyParser:
             return
         if shape.names:
             yield from self._read_content_and_calls()
-        elif shape.stop:
+        elif shape.stop or shape.turn_ends:
             yield from cursor.pass_rest(self._writer.add_content)
         else:
             self._writer.add_content(cursor.advance(len(cursor.unread)))
@@ -91,7 +91,7 @@ class ReplyParser:
         self._writer.close()
 
     def _read_reasoning(self) -> Reading[bool]:
-        """True if the model closed it. From a call on, it is held back until that is known."""
+        """True if an answer may follow. From a call on, it is held back until that is known."""
         shape, cursor = self._shape, self._cursor
         closer, add_reasoning = shape.tags.closer, self._writer.add_reasoning
         markers = (closer, shape.calls.opener) if shape.may_call_in_reasoning else (closer,)
@@ -99,20 +99,37 @@ class ReplyParser:
             held = [cursor.advance(len(shape.calls.opener)), (yield from cursor.spaces())]
             begins_call = yield from cursor.sees_any(("{", "[", FENCE))
             if begins_call or shape.calls is CallFormat.MISTRAL_ARGS:
-                ends = _CALL_THEN_RESPONSE if shape.ends_at_tool_response else ()
-                if (yield from cursor.pass_until((closer, *ends), held.append)) != closer:
-                    self._take_calls_from_reasoning("".join(held))
-                    return False
+                return (yield from self._read_reasoning_from_call(held))
             add_reasoning("".join(held))
         self.in_reasoning = not (yield from cursor.take(closer))
         return not self.in_reasoning
 
-    def _take_calls_from_reasoning(self, text: str) -> None:
-        """`text` is the end of reasoning that was never closed."""
-        shape = replace(self._shape, reasoning="absent", stop=(), calls_follow_text=True)
+    def _read_reasoning_from_call(self, held: list[str]) -> Reading[bool]:
+        """The call is a draft if an answer follows the reasoning. Otherwise it is the answer."""
+        shape, cursor = self._shape, self._cursor
+        closer = shape.tags.closer
+        ends = shape.turn_ends + (_CALL_THEN_RESPONSE if shape.ends_at_tool_response else ())
+        marker = yield from cursor.pass_until((closer, *ends), held.append)
+        if marker == closer:
+            cursor.advance(len(closer))
+            self.in_reasoning = False
+            yield from cursor.spaces()
+            if (yield from cursor.peek()) or cursor.is_cut:
+                self._writer.add_reasoning("".join(held))
+                return True
+        # The model may have gone on to take a call back, or may have been about to.
+        must_end_with_call = marker == closer or (cursor.is_cut and not marker)
+        self._take_calls_from_reasoning("".join(held), must_end_with_call)
+        return False
+
+    def _take_calls_from_reasoning(self, text: str, must_end_with_call: bool) -> None:
+        """`text` is the end of reasoning that no answer follows."""
+        shape = replace(
+            self._shape, reasoning="absent", stop=(), turn_ends=(), calls_follow_text=True
+        )
         pieces = ReplyParser(shape).finish(text, is_cut=False)
-        ends_with_whole_call = pieces[-1].call and text.rstrip().endswith(HERMES_CLOSER)
-        if self._cursor.is_cut and not ends_with_whole_call:
+        is_whole = not self._cursor.is_cut or text.rstrip().endswith(HERMES_CLOSER)
+        if must_end_with_call and not (pieces[-1].call and is_whole):
             self._writer.add_reasoning(text)
             return
         self._writer.add_reasoning("".join(piece.text for piece in pieces))
@@ -179,12 +196,15 @@ class ReplyParser:
         yield from self._finish_calls()
 
     def _finish_calls(self) -> Reading[None]:
-        """What was recorded is content. A result that the model makes up ends the reply."""
-        cursor = self._cursor
+        """What was recorded is content. A result or turn that the model makes up ends the reply."""
+        shape, cursor = self._shape, self._cursor
         text = cursor.recorded()
         self._writer.add_content(text)
         if text or not self.calls:
             return
         self._writer.add_content((yield from cursor.spaces()))
-        if self._shape.ends_at_tool_response and (yield from cursor.sees(_TOOL_RESPONSE)):
+        ends = tuple(map(str.lstrip, shape.turn_ends))
+        if shape.ends_at_tool_response:
+            ends += (TOOL_RESPONSE,)
+        if (yield from cursor.sees_any(ends)):
             self._writer.close()

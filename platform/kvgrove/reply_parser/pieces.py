@@ -41,8 +41,9 @@ class _Trimmer:
         if not (solid := text.rstrip()):
             self._held.append(text)
             return ""
-        passed = self.release() + solid
-        self._held = [text[len(solid) :]]
+        passed = self.release() + solid if self._held else solid
+        if len(solid) < len(text):
+            self._held.append(text[len(solid) :])
         return passed
 
     def release(self) -> str:
@@ -63,7 +64,8 @@ class PieceWriter:
         self.drops_content = False  # after its calls, a grammar allows only a stump of text
         self._cursor = cursor
         self._pieces: list[Piece] = []
-        self._stops = StopMatcher(shape.stop)
+        self._stops = StopMatcher(shape.stop + shape.turn_ends)
+        self._client_stops = shape.stop
         self._reasoning = _Trimmer()
         self._has_reasoning = shape.continues
         self._content = _Trimmer() if shape.names else None
@@ -72,7 +74,7 @@ class PieceWriter:
 
     @property
     def stop_string(self) -> str | None:
-        return self._stops.match
+        return self._stops.match if self._stops.match in self._client_stops else None
 
     def take(self) -> list[Piece]:
         pieces, self._pieces = self._pieces, []

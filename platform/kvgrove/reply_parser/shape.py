@@ -32,6 +32,7 @@ class ReplyShape(Struct, frozen=True, kw_only=True, omit_defaults=True):
     thinking_token_budget: int | None = None
     continues: bool = False  # the reply goes on from text of the prompt's
     stop: tuple[str, ...] = ()  # matched in the content alone
+    turn_ends: tuple[str, ...] = ()  # the template's, if plain text; they act as the end token
     calls: CallFormat = CallFormat.HERMES
     names: frozenset[str] = frozenset()  # of the tools that may be called
     strict_names: frozenset[str] = frozenset()  # their calls count only if a grammar guided them

@@ -11,6 +11,7 @@ class StopMatcher:
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = tuple(filter(None, stops))
+        self._initials = frozenset(stop[0] for stop in self._stops)
         self._held = ""
         self._hidden: list[tuple[int, int]] = []  # the spans of `_held` that are never passed on
         # For each stop, the first place in `_held` where it could still begin.
@@ -26,8 +27,10 @@ class StopMatcher:
 
         Hidden text, such as a special token's spelling, can match but is never returned.
         """
-        if not self._stops or self.stopped:
-            return "" if is_hidden or self.stopped else text
+        if self.match is not None:
+            return ""
+        if not self._held and self._initials.isdisjoint(text):
+            return "" if is_hidden else text
         if is_hidden:
             self._hidden.append((len(self._held), len(self._held) + len(text)))
         text = self._held = self._held + text

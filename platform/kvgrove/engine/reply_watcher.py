@@ -1,0 +1,39 @@
+"""Tells the engine when a chat reply has ended by its text, at little cost for each token."""
+
+from kvgrove.reply_parser.parser import TOOL_RESPONSE, ReplyParser
+from kvgrove.reply_parser.shape import ReplyShape
+
+# The parser never falls further behind, so catching up cannot hold up a step.
+_BATCH_CHARS = 256
+
+
+class ReplyWatcher:
+    """Parses in batches until the text holds a string that could end the reply, then by token.
+
+    Under a thinking budget it parses by token from the start.
+    """
+
+    def __init__(self, shape: ReplyShape) -> None:
+        self.parser = ReplyParser(shape)
+        self._endings = (*shape.stop, *map(str.lstrip, shape.turn_ends), TOOL_RESPONSE)
+        self._last_characters = frozenset(ending[-1] for ending in self._endings)
+        self._longest_chars = max(map(len, self._endings))
+        self._parses_by_token = shape.thinking_token_budget is not None
+        self._parsed_tail = ""
+        self._unparsed = ""
+
+    def push(self, text: str) -> bool:
+        """Take a token's text, and return whether the reply has ended."""
+        if self._parses_by_token:
+            self.parser.push(text)
+            return self.parser.has_ended
+        self._unparsed += text
+        if not self._last_characters.isdisjoint(text):
+            recent = self._parsed_tail + self._unparsed
+            self._parses_by_token = any(ending in recent for ending in self._endings)
+        if not self._parses_by_token and len(self._unparsed) < _BATCH_CHARS:
+            return False
+        self.parser.push(self._unparsed)
+        self._parsed_tail = (self._parsed_tail + self._unparsed)[-self._longest_chars :]
+        self._unparsed = ""
+        return self.parser.has_ended

@@ -1,0 +1,32 @@
+import random
+
+from kvgrove.engine.reply_watcher import ReplyWatcher
+from kvgrove.reply_parser.parser import ReplyParser
+from kvgrove.reply_parser.shape import ReplyShape
+
+NAMES = frozenset({"f"})
+CALL = '<tool_call>{"name": "f", "arguments": {"a": "Q: b"}}</tool_call>'
+
+
+def test_the_reply_ends_at_the_token_where_the_gateways_parser_ends_it():
+    rng = random.Random(0)
+    bits = ["<think>", "</think>", CALL, "<tool_response>", "Q:", "\n", "<end>", "word " * 50]
+    ended = 0
+    for _ in range(200):
+        stop = rng.choice([(), ("Q:",), ("\n",), ("word " * 60,)])
+        shape = ReplyShape(names=NAMES, stop=stop, turn_ends=rng.choice([(), ("<end>",)]))
+        watcher, parser = ReplyWatcher(shape), ReplyParser(shape)
+        reply, size = "".join(rng.choices(bits, k=8)), rng.randint(1, 9)
+        for at in range(0, len(reply), size):
+            parser.push(reply[at : at + size])
+            assert watcher.push(reply[at : at + size]) == parser.has_ended, reply
+        ended += parser.has_ended
+    assert 50 < ended < 190
+
+
+def test_ordinary_text_is_parsed_in_batches(monkeypatch):
+    watcher, batches = ReplyWatcher(ReplyShape(names=NAMES, stop=("Q:",))), []
+    monkeypatch.setattr(watcher.parser, "push", batches.append)
+    for _ in range(128):
+        assert not watcher.push(" a:>")
+    assert batches == [" a:>" * 64] * 2
