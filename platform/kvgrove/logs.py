@@ -6,7 +6,10 @@ import logging
 import sys
 import traceback
 from datetime import UTC, datetime
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, TextIO
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 LogFormat = Literal["text", "json"]
 
@@ -44,9 +47,23 @@ class _Printed(io.TextIOBase):
         return len(text)
 
 
+class _LossyOutput(io.FileIO):
+    """Drops what cannot be written, so that a log on a full disk cuts no drain short."""
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return memoryview(data).nbytes
+
+
+def _lossy(stream: TextIO) -> TextIO:
+    output = io.BufferedWriter(_LossyOutput(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(output, stream.encoding, "backslashreplace", line_buffering=True)
+
+
 def configure_logs(log_format: LogFormat) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+    sys.stdout, sys.stderr = _lossy(sys.stdout), _lossy(sys.stderr)
     handler = logging.StreamHandler(sys.stdout if log_format == "json" else sys.stderr)
     handler.setFormatter(_Json() if log_format == "json" else _Text())
     logging.basicConfig(handlers=[handler])

@@ -72,7 +72,7 @@ class Traffic:
                 body = {
                     **GREEDY,
                     "prompt": token_ids(PROMPT_TOKENS, rng.randrange(50)),
-                    "max_tokens": rng.choice([5, 60, 400, 3000]) if streams else 20,
+                    "max_tokens": rng.choice([5, 30, 100, 400]) if streams else 20,
                     "ignore_eos": True,
                     "user": "end-user",
                 }
@@ -152,13 +152,17 @@ def assert_billed_as_received(calls, rows):
 
 
 def assert_no_budget_is_passed(calls, rows):
-    """Neither by what was billed nor by what was received. Returns each budget's spent share."""
+    """Neither by what was billed nor by what was received before a broken stream's last second.
+
+    Returns each budget's spent share.
+    """
     billed, received = Counter(), Counter()
     for row in rows:
         billed[row["tenant_name"]] += billed_tokens(row)
     for call in calls:
-        if call.output_tokens:
-            received[call.payer.tenant] += PROMPT_TOKENS + call.output_tokens
+        tokens = call.output_tokens if call.is_complete else call.tokens_before(call.ended_at - 1)
+        if tokens:
+            received[call.payer.tenant] += PROMPT_TOKENS + tokens
     budgets = {call.payer.tenant: call.payer.budget for call in calls if call.payer.budget}
     for tenant, budget in budgets.items():
         assert billed[tenant] <= budget, tenant

@@ -9,6 +9,7 @@ import sqlite3
 import time
 from collections import Counter
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
@@ -22,9 +23,14 @@ from tests.serving import ADMIN_KEY, PATIENCE_SECONDS, launch
 pytestmark = pytest.mark.acceptance
 
 ROUNDS = int(os.environ.get("KVGROVE_TEST_FAULT_ROUNDS", "100"))
-BUDGET_TOKENS = 3000
+BUDGET_TOKENS = 600
 FLAGS = ("--served-model-name", "tiny", "--dtype", "float32", "--kv-cache-tokens", 32768)
-ENV = {"KVGROVE_MASTER_KEY": "ab" * 32, "OMP_NUM_THREADS": "1"}
+PATHS = [str(Path(__file__).with_name("paced_site")), os.getenv("PYTHONPATH")]
+ENV = {
+    "KVGROVE_MASTER_KEY": "ab" * 32,
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": os.pathsep.join(filter(None, PATHS)),
+}
 FAULTS = [
     {"kill"},
     {"outage"},
@@ -44,9 +50,12 @@ class Gateway:
         self._arguments = (model, folder, *FLAGS, "--data-dir", disk / "data", *flags)
         self._stack = ExitStack()
 
-    def start(self):
+    def launch(self):
         self.stop()
         self.server = self._stack.enter_context(launch(*self._arguments, env=ENV))
+
+    def start(self):
+        self.launch()
         self.server.wait_until_healthy()
 
     def stop(self):
@@ -84,7 +93,7 @@ def site(request, tiny_model, tmp_path):
         names = "abc" if request.param == "postgresql" else "aaa"
         disks = {name: tmp_path / f"disk-{name}" for name in names}
         for disk in disks.values():
-            if not stack.enter_context(small_disk(disk, "512m")).is_mount():
+            if not stack.enter_context(small_disk(disk, "256m")).is_mount():
                 pytest.skip("NOT CHECKED: this user may not mount a small disk")
         if request.param == "postgresql":
             postgres = request.getfixturevalue("postgres")
@@ -92,14 +101,17 @@ def site(request, tiny_model, tmp_path):
             outages, rounds = [postgres.stopped, postgres.frozen], ROUNDS
         else:
             flags = ()
-            outages, rounds = [lambda: locked(disks["a"] / "data/kvgrove.db")], ROUNDS // 4
+            outages = [lambda: locked(disks["a"] / "data/kvgrove.db")]
+            rounds = max(ROUNDS // 4, len(FAULTS))
         gateways = [
             Gateway(tiny_model, tmp_path / f"gateway-{number}", disks[name], flags)
             for number, name in enumerate(names)
         ]
         for gateway in gateways:
             stack.callback(gateway.stop)
-            gateway.start()
+            gateway.launch()
+        for gateway in gateways:
+            gateway.server.wait_until_healthy()
         yield gateways, outages, rounds
 
 
@@ -109,7 +121,7 @@ def test_billing_and_budgets_hold_through_kills_outages_and_full_disks(site):
     unlimited = Payer("unlimited", gateways[0].server.new_tenant("unlimited"))
     budgeted = [budgeted_payer(gateways[0], number) for number in range(rounds)]
     traffic = Traffic([each.server.url for each in gateways], [unlimited])
-    done = Counter()
+    done, began = Counter(), time.monotonic()
     with traffic.running(clients=6):
         for number in range(rounds):
             # A fresh budget in each round, while the two before it go on being spent.
@@ -124,10 +136,12 @@ def test_billing_and_budgets_hold_through_kills_outages_and_full_disks(site):
                 time.sleep(rng.uniform(0.5, 2))
                 if "kill" in faults:
                     victim.server.process.kill()
+                    traffic.urls = [each.server.url for each in gateways if each is not victim]
             if "kill" in faults:
                 victim.start()
                 traffic.urls = [each.server.url for each in gateways]
             done.update(faults)
+        round_seconds = (time.monotonic() - began) / rounds
 
     for gateway in gateways:
         patiently(lambda: httpx.get(f"{gateway.server.url}/health").is_success, "health")  # noqa: B023
@@ -143,7 +157,8 @@ def test_billing_and_budgets_hold_through_kills_outages_and_full_disks(site):
     spent_shares = billing.assert_no_budget_is_passed(calls, rows)
     spent = sum(share > 0.95 for share in spent_shares)
     print(
-        f"\n{rounds} rounds {dict(done)}: {len(calls)} replies, {len(broken)} of them broken; "
+        f"\n{rounds} rounds of {round_seconds:.1f} s {dict(done)}: "
+        f"{len(calls)} replies, {len(broken)} of them broken; "
         f"{sum(call.output_tokens for call in calls)} output tokens received and "
         f"{sum(row['output_tokens'] for row in rows)} billed; {spent} budgets spent to the end; "
         f"refusals {dict(traffic.refusals)}"

@@ -186,13 +186,24 @@ def test_the_master_key_is_rotated_while_both_serve(fleet):
     assert not any("lacks" in server.log() for server in fleet.servers)
 
 
-def test_what_a_killed_gateway_held_expires(fleet):
+def test_one_request_to_each_gateway_spends_a_budget_once(fleet):
+    _, *clients = fleet.tenant(monthly_token_budget=5000)
+    with ThreadPoolExecutor(2) as pool:
+        replies = pool.map(lambda http: complete(http, token_ids(2000), max_tokens=2000), clients)
+    served = sum(ok(reply)["usage"]["total_tokens"] for reply in replies)
+    assert 4000 < served <= 5000
+    for http in reversed(clients):  # each stores its own usage before it reports
+        billed = ok(http.get("/v1/usage"))["total"]["quota_tokens"]
+    assert billed == served
+
+
+def test_a_killed_gateway_frees_its_places_and_holds_its_lease_of_a_budget(fleet):
     """Last, since it leaves one server."""
     _, survivor, doomed = fleet.tenant(max_concurrent_requests=1, monthly_token_budget=10**7)
     with running(doomed):
-        wait_until(lambda: not remaining(survivor, "max_concurrent_requests"), "the news")
+        wait_until(lambda: not remaining(survivor, "max_concurrent_requests"), "the lease")
         error_of(complete(survivor), 429)
         fleet.servers[1].process.kill()
     wait_until(lambda: remaining(survivor, "max_concurrent_requests"), "the expiry")
-    assert remaining(survivor, "monthly_token_budget") == 10**7
+    assert 10**7 // 2 <= remaining(survivor, "monthly_token_budget") < 10**7
     ok(complete(survivor))

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 
@@ -127,8 +126,8 @@ def database_flags(database_url):
     return (*FLAGS, "--database-url", database_url)
 
 
-def test_kill_9_loses_at_most_the_last_second(tiny_model, tmp_path, database_flags):
-    ended_at = {}
+def test_kill_9_loses_no_finished_request(tiny_model, tmp_path, database_flags):
+    answered = set()
 
     async def load_and_kill(server, key):
         async def one_client(http):
@@ -136,30 +135,27 @@ def test_kill_9_loses_at_most_the_last_second(tiny_model, tmp_path, database_fla
                 while True:
                     reply = await complete(http, max_tokens=4)
                     ok(reply)
-                    ended_at[reply.headers["x-request-id"]] = time.monotonic()
+                    answered.add(reply.headers["x-request-id"])
 
         async with async_client(server) as http:
             http.headers.update(bearer(key))
             clients = asyncio.gather(*(one_client(http) for _ in range(8)))
-            while len(ended_at) < 200 and not clients.done():
+            while len(answered) < 200 and not clients.done():
                 await asyncio.sleep(0.05)
             await asyncio.sleep(2)
             server.process.kill()
-            killed_at = time.monotonic()
             await clients
-        return killed_at
 
     with serve(tiny_model, tmp_path, *database_flags) as server:
         key = server.new_tenant(monthly_token_budget=BUDGET)
-        killed_at = asyncio.run(load_and_kill(server, key))
+        asyncio.run(load_and_kill(server, key))
     with serve(tiny_model, tmp_path, *database_flags) as server, client(server, key) as http:
         usage = ok(http.get("/v1/usage"))
         http.headers.update(bearer(server.admin_key))
         rows = usage_rows(http)
 
-    due = {request_id for request_id, moment in ended_at.items() if moment < killed_at - 1}
-    assert len(due) >= 200
-    assert due <= {row["request_id"] for row in rows}
+    assert len(answered) >= 200
+    assert answered <= {row["request_id"] for row in rows}
     assert usage["total"]["requests"] == len(rows)
     spent = sum(row["quota_tokens"] for row in rows)
     assert usage["limits"]["tenant"]["monthly_token_budget"]["remaining"] == BUDGET - spent
@@ -179,8 +175,8 @@ def test_requests_served_during_an_outage_are_billed_after_a_restart(
             assert scrape(http)["usage_backlog_requests",] == 3
             server.process.terminate()
             assert server.process.wait(PATIENCE_SECONDS) == 0
-    (spilled,) = (tmp_path / "data").glob("unwritten-usage-*.jsonl")
-    assert str(spilled) in server.log()
+    (journal,) = (tmp_path / "data").glob("usage-*.journal")
+    assert str(journal) in server.log()
 
     # With its worker held still, the server stays in the middle of loading.
     with launch(tiny_model, tmp_path, *flags) as server:

@@ -80,6 +80,23 @@ def test_a_budget_ends_a_reply_on_its_last_token(tenant, n):
     assert refused.headers["x-should-retry"] == "false"
 
 
+@pytest.mark.parametrize("ending", ["revoked", "rotated"])
+def test_a_lowered_budget_ends_a_reply_whose_key_no_longer_works(tenant, admin, ending):
+    http = tenant(name=ending)
+    path = f"/admin/tenants/{ending}"
+    key_path = f"{path}/keys/{ok(admin.get(f'{path}/keys'))['data'][0]['id']}"
+    spent = {"monthly_token_budget": 1}
+    with http.stream("POST", "/v1/completions", json=ENDLESS) as reply:
+        if ending == "revoked":
+            admin.delete(key_path).raise_for_status()
+            ok(admin.patch(path, json=spent))
+        else:
+            admin.post(f"{key_path}/rotate", json={}).raise_for_status()
+            ok(admin.patch(key_path, json={"quota": spent}))
+        reply.read()
+    assert ok(admin.get(f"{path}/usage"))["total"]["output_tokens"] < 32_000
+
+
 def test_a_cached_prompt_is_reserved_at_its_discount(tenant):
     http = tenant(monthly_token_budget=1200, cached_token_discount=0.9)
     ok(complete(http, token_ids(1000)))

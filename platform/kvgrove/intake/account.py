@@ -193,8 +193,8 @@ class Account:
         return JournalRecord(entry, self.reservation.levels())
 
     def _follow_limits(self) -> None:
-        caller = self.standing.current()
-        if caller is not self._limited_as and caller is not None:
+        caller = self.standing.limits(self._limited_as)
+        if caller is not self._limited_as:
             self._limited_as = caller
             self.quotas.apply(caller, self.end_user)
             self.reservation.fit_budgets()

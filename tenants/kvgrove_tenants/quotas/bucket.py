@@ -37,12 +37,13 @@ class RateLimit:
     Call `drain` before anything else; the other methods act at the time last given to it.
     """
 
-    __slots__ = ("limit", "own", "total")
+    __slots__ = ("_moved_level", "limit", "own", "total")
 
     def __init__(self) -> None:
         self.limit: int | None = None
         self.own = Bucket()
         self.total = Bucket()
+        self._moved_level = 0.0
 
     @property
     def is_held_whole(self) -> bool:
@@ -94,12 +95,15 @@ class RateLimit:
         return max(0.0, self.total.level + amount - self.limit) * MINUTE_SECONDS / self.limit
 
     def share(self) -> RateShare:
-        return RateShare(self.limit, self.own.size, self.own.level) if self.limit else NO_SHARE
+        if not self.limit:
+            return NO_SHARE
+        return RateShare(self.limit, self.own.size, self.own.level, self._moved_level)
 
     def renew(self, asked: RateShare, granted: RateShare, level_elsewhere: float) -> None:
         """Take in a renewal, keeping the use that came while it was under way."""
         if not self.limit or not asked.limit:
             return
+        self._moved_level = granted.moved_level
         self.own.size = granted.share * self.limit // asked.limit
         self.own.level = max(self.own.level + granted.level - asked.level, 0.0)
         self.total.level = self.own.level + level_elsewhere

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvgrove_tenants.terms import Quota
 
@@ -21,12 +22,23 @@ class RateShare(Struct, frozen=True, array_like=True):
     limit: int = 0
     share: int = 0
     level: float = 0.0
+    # All the level that has ever come with shares from the pool. It is higher in the database than
+    # in the holder's memory if the answer to a renewal was lost.
+    moved_level: float = 0.0
 
     def level_after(self, seconds: float, limit: int) -> float:
         """What was used under another limit costs at most a minute under `limit`."""
         level = self.level if limit == self.limit else min(self.level, limit)
         drained = max(seconds, 0) * (self.share or self.limit) / MINUTE_SECONDS
         return max(level - drained, 0.0)
+
+    def with_unseen_level(self, stored: "RateShare", age_seconds: float) -> "RateShare":
+        """Add the level that a renewal moved into `stored` without the holder hearing of it."""
+        unseen = stored.moved_level - self.moved_level
+        unseen = min(unseen, stored.level_after(age_seconds, self.limit))
+        if unseen <= 0:
+            return self
+        return replace(self, level=self.level + unseen, moved_level=stored.moved_level)
 
 
 NO_SHARE = RateShare()
@@ -54,6 +66,24 @@ class Lease(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def is_drained(self, unix_now: float) -> bool:
         rates = (self.requests, self.tokens)
         return not any(rate.level_after(unix_now - self.at, rate.limit) for rate in rates)
+
+    def with_unseen_levels(self, stored: "Lease") -> "Lease":
+        """A holder's own view, corrected by its row."""
+        age_seconds = self.at - stored.at
+        return replace(
+            self,
+            requests=self.requests.with_unseen_level(stored.requests, age_seconds),
+            tokens=self.tokens.with_unseen_level(stored.tokens, age_seconds),
+        )
+
+    def used_up(self, unix_now: float) -> "Lease":
+        """With full buckets, for a holder that has gone and may have used them unseen."""
+
+        def full(rate: RateShare) -> RateShare:
+            level = rate.level_after(unix_now - self.at, rate.limit)
+            return replace(rate, level=max(level, rate.share))
+
+        return replace(self, at=unix_now, requests=full(self.requests), tokens=full(self.tokens))
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,6 +249,6 @@ def _take_share(
     else:
         moved_level = pool_level if share + taken else 0.0
     return (
-        RateShare(own.limit, share + taken, level + moved_level),
+        RateShare(own.limit, share + taken, level + moved_level, own.moved_level + moved_level),
         RateShare(own.limit, pool_share - taken, pool_level - moved_level),
     )

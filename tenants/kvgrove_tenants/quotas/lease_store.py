@@ -4,6 +4,7 @@ Each function runs inside a `Database.writing()` transaction, which excludes oth
 stores whole values, not differences, so it may be repeated after a commit whose answer was lost.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, bindparam, delete, select, update
+from sqlalchemy import ColumnElement, bindparam, delete, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection
 
@@ -42,6 +43,10 @@ class StoredLease(NamedTuple):
     lease: Lease
     abandoned_at: int | None = None
 
+    def abandoned(self, unix_now: float) -> "StoredLease":
+        """As it counts once its holder is found gone without having released it."""
+        return self._replace(lease=self.lease.used_up(unix_now), abandoned_at=int(unix_now))
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Renewal:
@@ -68,13 +73,16 @@ async def renew_leases(
 ) -> Renewed:
     """`totals` are the monthly totals that this transaction has read already."""
     renewed = Renewed(totals=dict(totals))
+    given_up: list[StoredLease] = []
     if renewal.gives_up_sole:
-        await connection.execute(delete(QuotaLeaseRow).filter_by(gateway_id=gateway_id))
+        own = QuotaLeaseRow.gateway_id == gateway_id
+        given_up = await _read(connection, own)
+        await connection.execute(delete(QuotaLeaseRow).where(own))
     if not (renewal.requests or renewal.tries_for_sole):
         return renewed
     peers = set(await connection.scalars(select(GatewayRow.id))) - {gateway_id}
     if renewal.requests:
-        await _renew_scopes(connection, gateway_id, peers, renewal, renewed)
+        await _renew_scopes(connection, gateway_id, peers, renewal, given_up, renewed)
     if renewal.tries_for_sole and not peers:
         renewed.inherited = await _become_sole(connection, gateway_id, renewal.unix_now)
     return renewed
@@ -89,8 +97,14 @@ async def release_leases(
     journal, and replace those that were stored before them.
     """
     own = QuotaLeaseRow.gateway_id == gateway_id
+    rows = await _read(connection, own)
+    stored = {row.scope: row.lease for row in rows}
+    for row in newer:
+        lease = row.lease.with_unseen_levels(stored.get(row.scope, row.lease))
+        rows.append(row._replace(lease=lease))
+    rows.sort(key=lambda row: (row.lease.at, row.lease.requests.level, row.lease.tokens.level))
     latest: dict[str, StoredLease] = {}
-    for row in sorted([*await _read(connection, own), *newer], key=lambda row: row.lease.at):
+    for row in rows:
         if row.lease.requests.limit or row.lease.tokens.limit:
             latest[row.scope] = row
     undrained = [row for row in latest.values() if not row.lease.is_drained(unix_now)]
@@ -108,8 +122,8 @@ async def expire_leases(connection: AsyncConnection, gateway_id: str, unix_now: 
     """Note which leases have lost their holder, and remove those that lost it long ago."""
     row = QuotaLeaseRow
     gone = row.gateway_id.not_in(select(GatewayRow.id)) & (row.gateway_id != gateway_id)
-    unmarked = update(row).where(gone, row.abandoned_at.is_(None))
-    await connection.execute(unmarked.values(abandoned_at=int(unix_now)))
+    unmarked = await _read(connection, gone & row.abandoned_at.is_(None))
+    await _store(connection, [each.abandoned(unix_now) for each in unmarked])
     expired = row.abandoned_at < int(unix_now) - ABANDONED_LEASE_SECONDS
     await connection.execute(delete(row).where(expired))
 
@@ -119,6 +133,7 @@ async def _renew_scopes(
     gateway_id: str,
     peers: Collection[str],
     renewal: Renewal,
+    given_up: Sequence[StoredLease],
     renewed: Renewed,
 ) -> None:
     now, month = int(renewal.unix_now), month_of(renewal.unix_now)
@@ -133,7 +148,7 @@ async def _renew_scopes(
         if row.gateway_id == gateway_id:
             continue
         if row.abandoned_at is None and row.gateway_id not in peers:
-            foreign[row.scope].append(row._replace(abandoned_at=now))
+            foreign[row.scope].append(row.abandoned(renewal.unix_now))
         elif row.abandoned_at is None or row.abandoned_at >= now - ABANDONED_LEASE_SECONDS:
             foreign[row.scope].append(row)
 
@@ -143,7 +158,11 @@ async def _renew_scopes(
     erased = await _erased_tenants(connection, {each.tenant_id for each in renewal.requests})
 
     after = [*own_sole, *foreign[EVERY_SCOPE]]
+    stored = {row.scope: row.lease for row in (*given_up, *before) if row.gateway_id == gateway_id}
     for request in renewal.requests:
+        if request.scope in stored:
+            held = request.held.with_unseen_levels(stored[request.scope])
+            request = dataclasses.replace(request, held=held)
         spent_tokens = renewed.totals.get((request.scope, month), 0)
         renewed.grants[request.scope], rows = _renew_scope(
             gateway_id, request, spent_tokens, foreign[request.scope], foreign[EVERY_SCOPE], peers

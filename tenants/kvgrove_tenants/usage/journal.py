@@ -210,7 +210,7 @@ class AbandonedJournal:
         return None
 
     def read(self) -> list[bytes]:
-        """The latest whole payload of each key, oldest first. A torn record hides no other."""
+        """The latest whole payload of each key. A torn record hides no other."""
         with open(self._descriptor, "rb", closefd=False) as file:
             lines = file.read().split(b"\n")
         records = []

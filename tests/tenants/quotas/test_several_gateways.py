@@ -246,6 +246,40 @@ def lose_commits(gateway, rng):
     gateway.ledger.database = Unreliable()
 
 
+@on_sqlite
+async def test_a_renewal_whose_answer_is_lost_refills_no_limit(group):
+    first, who = await group.start("a"), caller(requests_per_minute=10)
+    assert len([await first.serve(who) for _ in range(6)]) == 6
+    await first.stop()
+    gateway, _ = await start(group, "bc")
+
+    class LosesAnswers:
+        @asynccontextmanager
+        async def writing(self):
+            async with gateway.database.writing() as session:
+                yield session
+            raise StoreError("The connection broke.")
+
+    gateway.ledger.database = LosesAnswers()
+    assert (await gateway.denial(who)).obstacle is Obstacle.NO_DATABASE
+    gateway.ledger.database = gateway.database
+    await until(lambda: not gateway.ledger.is_failing)
+    assert len(await gateway.serve_until_denied(who)) == 4
+
+
+@on_sqlite
+async def test_a_killed_gateways_unstored_requests_are_not_granted_again(group):
+    doomed, survivor = await start(group, "ab")
+    who = caller(requests_per_minute=10)
+    for _ in range(5):
+        await doomed.admit(who)
+    await doomed.kill()
+    assert len(await survivor.serve_until_denied(who)) == 5
+    await survivor.ledger.flush()
+    group.now += 60
+    assert len(await survivor.serve_until_denied(who)) == 10
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_no_limit_is_passed_through_crashes_and_lost_commits(database_url, tmp_path, seed):
     rng = random.Random(seed)

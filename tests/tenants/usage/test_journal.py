@@ -73,7 +73,7 @@ def test_a_torn_or_changed_record_is_skipped_and_hides_no_other(path):
         path.write_bytes(whole[:length].ljust(len(whole), b"\0"))
         assert recovered(path) == [b"a1", b"b1", b"c1"]
     path.write_bytes(whole.replace(b" b b1", b" b b7"))
-    assert recovered(path) == [b"c1", b"a2-and-more"]
+    assert sorted(recovered(path)) == [b"a2-and-more", b"c1"]
 
 
 def test_a_removed_record_leaves_the_file(path):
