@@ -1,6 +1,7 @@
 """Whose budget a request counts against, and in which month. These strings are stored."""
 
 import time
+from functools import lru_cache
 
 from kvgrove_tenants.usage.entry import UsageEntry
 
@@ -23,7 +24,12 @@ def end_user_scope(tenant_id: str, end_user: str) -> str:
 
 def month_of(unix_seconds: float) -> str:
     """The UTC month, such as "2026-12". Months sort as text."""
-    moment = time.gmtime(unix_seconds)
+    return _month_of_day(unix_seconds // 86_400)
+
+
+@lru_cache(maxsize=8)
+def _month_of_day(day: float) -> str:
+    moment = time.gmtime(day * 86_400)
     return f"{moment.tm_year:04}-{moment.tm_mon:02}"
 
 
