@@ -61,7 +61,8 @@ def parse_toml(data: bytes, name: str) -> dict[str, Any]:
     """`name` is what errors call it."""
     text = _plain_spaces(as_text(data, errors="replace"))
     if _LONG_KEY.search(_STRING_OR_COMMENT_OR_SPACE.sub("_", text)):
-        raise StartError(f"{name} has a dotted key of more than {_KEY_PARTS} parts.")
+        problem = f"it has a dotted key of more than {_KEY_PARTS} parts"
+        raise StartError(f"{name} is nested too deeply: {problem}.")
     try:
         table = tomllib.loads(text)
     except ValueError as error:

@@ -3,9 +3,11 @@
 import json
 
 import httpx
+import msgspec
 import pytest
 from playwright.sync_api import expect
 
+from kvgrove.api.deferred import Deferred
 from tests.api.calls import bearer, complete, error_of, ok, token_ids
 from tests.console.browsing import card, chromium, console, press, sign_in, visit
 from tests.serving import serve
@@ -201,6 +203,19 @@ def test_a_dialog_that_was_closed_too_late_to_cancel_still_reports_its_failure(b
         expect(page.get_by_role("dialog")).to_have_count(0)
         held[0].fulfill(status=503, json={"error": {"message": "The tenant database failed."}})
         expect(page.get_by_role("dialog")).to_contain_text("The tenant database failed.")
+
+
+def test_a_revocation_that_is_not_stored_yet_says_so(browser, server):
+    server.new_tenant("outage")
+    deferred = msgspec.to_builtins(Deferred())
+    with console(browser, server.url) as page:
+        page.route("**/outage/keys/*", lambda route: route.fulfill(status=202, json=deferred))
+        sign_in(page, server.admin_key)
+        visit(page, "Tenants")
+        page.get_by_role("link", name="outage").press("Enter")
+        press(page, "Revoke default")
+        press(page, "Revoke key")
+        expect(page.get_by_role("dialog")).to_contain_text("repeat the call on each other gateway")
 
 
 def test_the_focus_stays_among_the_keys_when_one_is_revoked(browser, server):
