@@ -130,6 +130,13 @@ async def test_a_failing_replacement_gets_its_tenant_no_free_work(s):
     assert billed_tokens == s.workers["shared-0"].engine.stats(0).forward_tokens
 
 
+@sited(replicas=1)
+async def test_a_script_that_is_rendered_and_then_refused_takes_a_request(s):
+    acme = await s.tenant("acme", cache_max_tokens=64, requests_per_minute=1)
+    await s.call("POST", "/v1/warmup", script(LONG), acme, status=400)
+    await s.call("POST", "/v1/warmup", script(LONG), acme, status=429)
+
+
 @pytest.mark.parametrize("pin", [True, False])
 @pytest.mark.parametrize("way", ["delete", "replace"])
 def test_a_removed_prefix_matches_nothing_and_leaves_room_for_the_corrected_text(

@@ -2,10 +2,11 @@
 
 import pytest
 
-from kvgrove.protocol import Urgency
+from kvgrove.protocol import Caching, Urgency
 from kvgrove_radix.cache import NoPrefixCache, PrefixCache
 from kvgrove_radix.rules import Rules, Share
 from tests.engine.bookkeeping import Worker
+from tests.engine.driving import Driver
 from tests.radix.invariants import check_cache
 
 
@@ -27,6 +28,16 @@ def test_choices_that_store_nothing_share_the_prompt(kind, store, slots, prompt_
     worker.drain()
     assert worker.forward_tokens == prompt_tokens + 127 + 128 * 2
     assert free_tokens(worker) == 8000
+
+
+@pytest.mark.parametrize("prompt_tokens", [1, 40])
+def test_choices_with_no_output_compute_the_prompt_once(tiny_model, prompt_tokens):
+    driver = Driver(tiny_model)
+    prompts, caching = [[5] * prompt_tokens] * 128, Caching(group="request")
+    replies = driver.batch(prompts, caching=caching, max_tokens=0)
+    assert {reply.finish.reason for reply in replies} == {"length"}
+    assert replies[0].finish.computed_tokens == prompt_tokens
+    assert driver.engine.stats(0).forward_tokens == prompt_tokens
 
 
 def test_they_read_the_cache_and_no_other_request_reads_theirs():

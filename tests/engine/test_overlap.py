@@ -66,6 +66,15 @@ def test_a_cancel_in_flight_spares_the_rows_behind_it(driver, expected, steps):
     assert driver.replies[other].token_ids == driver.replies[again].token_ids == expected
 
 
+def test_a_chunk_that_a_cancel_finds_in_flight_is_billed(driver):
+    cancelled = driver.submit(PROMPT, **SAMPLING)
+    driver.step()
+    driver.engine.cancel(cancelled)
+    driver.drain()
+    finish = driver.replies[cancelled].finish
+    assert finish.computed_tokens == finish.forward_tokens == 16
+
+
 def test_a_preempted_sequence_loses_and_repeats_no_token(driver, expected):
     ids = [driver.submit(PROMPT, tenant=name, **SAMPLING) for name in "abcd"]
     driver.drain()

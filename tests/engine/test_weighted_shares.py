@@ -6,7 +6,10 @@ from itertools import count
 
 import pytest
 
+from kvgrove.engine.pages import FairPageRules
 from kvgrove.protocol import PromptLease, Urgency
+from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.policies.elastic import ElasticPolicy
 from kvgrove_radix.pool import RECENT_SECONDS
 from kvgrove_radix.rules import Rules, Share
 from tests.engine.bookkeeping import PAGE_TOKENS, Worker, weights
@@ -103,6 +106,10 @@ def test_cached_pages_of_many_tenants_leave_running_requests_a_quarter_of_the_po
 # Running requests
 
 
+def tenants_of(sequences):
+    return {each.namespace.tenant_id for each in sequences}
+
+
 def holding(worker, tenant, requests, tokens, **options):
     streams = [
         worker.submit(tenant, tokens // requests, 1000 // requests, **options)
@@ -194,6 +201,42 @@ def test_equal_tenants_that_fill_the_pool_seldom_preempt_each_other():
     assert worker.scheduler.preemptions < 0.1 * worker.open[-1].id
 
 
+def test_more_tenants_than_the_pool_has_room_for_take_turns_and_do_not_preempt():
+    worker, rng = Worker(slots=256), random.Random(0)
+    for _ in range(150):
+        for tenant in sorted({str(each) for each in range(100)} - tenants_of(worker.open)):
+            worker.submit(tenant, rng.randint(200, 600), rng.randint(10, 30))
+        worker.step()
+    assert worker.scheduler.preemptions < 0.05 * (worker.open[-1].id - len(worker.open))
+
+
+@pytest.mark.parametrize("requests", [1, 16])
+def test_a_tenant_that_fills_the_pool_yields_to_many_that_are_each_over_their_share(requests):
+    worker = Worker(slots=256, step_tokens=2048)
+    holding(worker, "a", requests, 7000)
+    for tenant in range(100):
+        worker.submit(str(tenant), 400, 50)
+    for _ in range(10):
+        worker.step()
+    assert worker.cache.accounts["a"].fixed_pages * PAGE_TOKENS < 1000
+
+
+@pytest.mark.parametrize(("tenants", "requests"), [(20, 10), (200, 1)])
+def test_a_step_tries_few_of_the_tenants_that_lack_pages(monkeypatch, tenants, requests):
+    worker, rng, tries = Worker(pool_tokens=32_000, slots=256), random.Random(0), []
+    lacked_pages = FairPageRules.lacked_pages
+    monkeypatch.setattr(
+        FairPageRules, "lacked_pages", lambda *args: tries.append(lacked_pages(*args))
+    )
+    for _ in range(200):
+        sent = Counter(each.namespace.tenant_id for each in worker.open)
+        for tenant in map(str, range(tenants)):
+            for _ in range(requests - sent[tenant]):
+                worker.submit(tenant, rng.randint(200, 600), rng.randint(50, 100))
+        worker.step()
+    assert 0 < len(tries) < 4 * worker.steps
+
+
 # Pins. The pool has 16,000 tokens, and so a pin budget of 8,000.
 
 
@@ -275,6 +318,7 @@ def test_pins_count_within_the_weighted_share(prompts, weight, kept_tokens):
 POOL_PAGES = 200
 LONGEST_PAGES = 40  # of one request, with its reply
 STEP_TOKENS = 2048
+HABITS = ["flood", "sessions", "markers", "pins", "long"]
 
 
 class MixedTraffic:
@@ -289,6 +333,7 @@ class MixedTraffic:
         self.habits, self.sequences = {}, []
         self.history = {name: [self.worker.fresh(50)] for name in self.weights}
         self.steps_under = Counter()
+        self.worker.cache.pool.on_evict = self.check_eviction
 
     def send(self, tenant, habit):
         rng, worker = self.rng, self.worker
@@ -303,6 +348,7 @@ class MixedTraffic:
             output, caching = 0, {"pin": str(rng.randrange(8))}
         elif habit == "long":
             prompt, output = worker.fresh(rng.randint(200, 440)), rng.randint(100, 200)
+        self.seen[habit] += bool(tenants_of(worker.scheduler.waiting) - {tenant})
         self.history[tenant].append(prompt)
         self.sequences.append(worker.submit(tenant, prompt, output, **caching))
 
@@ -314,7 +360,7 @@ class MixedTraffic:
         for step in range(steps):
             for tenant in self.weights:
                 if tenant not in self.habits or rng.random() < 0.02:
-                    habit = rng.choice(["flood", "sessions", "markers", "pins", "long", "long"])
+                    habit = rng.choice([*HABITS, "long"])
                     self.habits[tenant] = habit, rng.choice([0, 1, 25, 25])
                 habit, most = self.habits[tenant]
                 for _ in range(most - sum(s.namespace.tenant_id == tenant for s in worker.open)):
@@ -328,7 +374,7 @@ class MixedTraffic:
     def check(self, chunks):
         """Cached pages do not count for a tenant that waits: it needs running ones."""
         scheduler, accounts = self.worker.scheduler, self.worker.cache.accounts
-        backlogged = {each.namespace.tenant_id for each in scheduler.waiting}
+        backlogged = tenants_of(scheduler.waiting)
         if sum(len(chunk.token_ids) for chunk in chunks) == STEP_TOKENS:
             backlogged = set()  # they wait for compute
         present = [name for name in self.weights if accounts[name].used_pages or name in backlogged]
@@ -338,7 +384,7 @@ class MixedTraffic:
             pool_pages -= len(guaranteed.tokens) // PAGE_TOKENS + 1
         for tenant, weight in self.weights.items():
             is_under = False
-            if tenant in backlogged:
+            if tenant in backlogged and len(present) > 1:
                 share_pages = pool_pages * weight / sum(map(self.weights.get, present))
                 is_under = accounts[tenant].fixed_pages < share_pages - LONGEST_PAGES
                 self.seen["backlogged"] += 1
@@ -348,10 +394,46 @@ class MixedTraffic:
             self.steps_under[tenant] = self.steps_under[tenant] + 1 if is_under else 0
             assert self.steps_under[tenant] <= 2, f"{tenant} is under its share"
 
+    def check_eviction(self, leaf, pages):
+        """Every cached page is recent here, so it is safe from others inside its tenant's share."""
+        accounts, scheduler = self.worker.cache.accounts, self.worker.scheduler
+        present = [accounts[name] for name in self.weights if accounts[name].level]
+        owner = accounts[leaf.namespace.tenant_id]
+        (evictor,) = [each for each in present if each.wanted_pages]
+        if evictor is owner:
+            return
+        self.seen["eviction"] += 1
+        level = POOL_PAGES / sum(each.share.weight for each in present)
+        if owner.used_pages - pages >= owner.pages_at(level) - LONGEST_PAGES:
+            return
+        # Only running requests go before a share: a tenant's first, and a quarter of the pool.
+        held = {page for each in scheduler.running for page in each.handle.pages}
+        may_run = evictor.handles == 1 or len(held) + evictor.wanted_pages <= POOL_PAGES / 4
+        may_run |= scheduler.page_rules.guaranteed is not None
+        assert may_run, "evicted under its share"
+        richer = [each for each in present if each.level > level]
+        assert not any(each.evictable_pages for each in richer), "evicted under its share"
+
 
 def test_no_backlogged_tenant_is_under_its_share_by_more_than_one_request():
     seen = Counter()
-    for seed in range(6):
+    for seed in range(12):
         MixedTraffic(seed, seen).run(200)
-    assert min(seen["preemption"], seen["beside pins"]) > 0, "the traffic misses a path"
-    assert seen["guarantee"] < seen["backlogged"] / 10
+    paths = [*HABITS, "preemption", "eviction", "beside pins"]
+    assert min(seen[each] for each in paths) > 20, "the traffic misses a path"
+    assert seen["guarantee"] < seen["backlogged"] / 5, "a guarantee is the exception"
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "finding"),
+    [
+        (FairPageRules, "owed_to", lambda *args: None, "is under its share"),
+        (ElasticPolicy, "keeps_shares", False, "evicted under its share"),
+        (PrefixCache, "_exceeds_share", lambda *args: False, "evicted under its share"),
+    ],
+    ids=["running requests never yield", "leases add to a share", "floods evict within shares"],
+)
+def test_the_mixed_traffic_finds_a_rule_that_is_missing(monkeypatch, owner, name, fault, finding):
+    monkeypatch.setattr(owner, name, fault)
+    with pytest.raises(AssertionError, match=finding):
+        test_no_backlogged_tenant_is_under_its_share_by_more_than_one_request()

@@ -121,10 +121,13 @@ class Engine:
             self._outputs.append(generation.abort("error", now, problem))
             return
         self._generations[submit.sequence_id] = generation
-        if (grammar := submit.sampling.grammar) is None:
+        self._scheduler.open(generation.sequence)
+        if not submit.sampling.max_tokens and generation.sequence.claim.group.claims > 1:
+            # An earlier choice computes the prompt, and this one has nothing to add.
+            self._emit(generation.abort("length", now))
+        elif (grammar := submit.sampling.grammar) is None:
             self._queue(generation, now)
         else:
-            self._scheduler.open(generation.sequence)
             weight = self.cache.accounts[submit.tenant_id].share.weight
             self._grammars.open(submit.sequence_id, submit.tenant_id, weight, grammar)
             self._compiling[submit.sequence_id] = generation

@@ -6,6 +6,7 @@ A tenant's level is its pages divided by its weight, as in `kvgrove_radix.shares
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable
+from itertools import takewhile
 
 from kvgrove.engine.sequence import Sequence
 from kvgrove.engine.slots import first_to_yield
@@ -13,7 +14,7 @@ from kvgrove.engine.waiting import Waiting
 from kvgrove_radix.accounts import Account, Shortage
 from kvgrove_radix.cache import Demand, PrefixCache
 
-# A waiting sequence's claim to pages. It overtakes one that found none only if its own is lower.
+# A waiting sequence's claim to pages: its tenant's priority, negated, and level. Lower goes first.
 Rank = tuple[float, float]
 FIRST_RANK: Rank = (-math.inf, 0.0)
 
@@ -21,6 +22,12 @@ FIRST_RANK: Rank = (-math.inf, 0.0)
 _GUARANTEE_STEPS = 64
 _CONTEST_STEPS = 16  # how long a tenant counts as short of pages after it last was
 _SMALL_STEPS_PER_STEP = 16  # however few tokens they have
+# A request that is over its tenant's share overtakes another, or preempts a tenant's only request,
+# only if that one's level is this many times its own.
+_OVER_SHARE_FACTOR = 4
+# These two keep a step's cost from growing with the tenants that wait.
+_PAUSE_STEPS = 8  # between the tries of a tenant at its share, unless its own requests change
+_TENANTS_PER_STEP = 32  # fair levels are worked out again after one step for each so many
 
 
 class PageRules:
@@ -29,8 +36,14 @@ class PageRules:
     def __init__(self, cache: PrefixCache) -> None:
         self._cache = cache
         self.guaranteed: Sequence | None = None  # nobody overtakes it or takes its pages
+        # Tenants at their shares, each with the step in which it is tried again. Soonest first.
+        self.paused: dict[Account, int] = {}
 
     def rank(self, sequence: Sequence) -> Rank:
+        return FIRST_RANK
+
+    def overtaking_rank(self, blocked: Sequence) -> Rank:
+        """A later sequence gets the pages that this one waits for only if its rank is lower."""
         return FIRST_RANK
 
     def overrides_shares(self, sequence: Sequence) -> bool:
@@ -54,7 +67,10 @@ class PageRules:
         helpful = [each for each in running if _helps(each.claim.account, needy, shortage)]
         return self._first_to_yield(helpful)
 
-    def lacked_pages(self, sequence: Sequence) -> None:
+    def queued(self, sequence: Sequence) -> None:
+        """A sequence has arrived."""
+
+    def lacked_pages(self, sequence: Sequence, shortage: Shortage) -> None:
         """A waiting sequence found no pages at its turn."""
 
     def took_pages(self, sequence: Sequence) -> None:
@@ -90,6 +106,10 @@ class FairPageRules(PageRules):
         self._least_step_tokens = max(step_tokens // _SMALL_STEPS_PER_STEP, 1)
         self._guarantee_tokens = _GUARANTEE_STEPS * step_tokens
         self._running_priorities: Counter[int] = Counter()
+        self._running_tenants: dict[Account, int] = {}  # with their priorities
+        self._fair_levels: dict[int, float] = {}  # by priority
+        self._steps = 0
+        self._levelled_at_step = 0
         # Time is counted in the tokens that the engine has computed.
         self._now = 0
         self._guarantee_ends_at = 0
@@ -102,6 +122,13 @@ class FairPageRules(PageRules):
         account = sequence.claim.account
         pages = account.fixed_pages + len(sequence.tokens) / self._cache.page_tokens
         return -sequence.urgency.tenant_priority, pages / account.share.weight
+
+    def overtaking_rank(self, blocked: Sequence) -> Rank:
+        if blocked is self.guaranteed:
+            return FIRST_RANK
+        band, level = self.rank(blocked)
+        fair_level = self._fair_level(blocked.urgency.tenant_priority)
+        return band, min(level, max(fair_level, level / _OVER_SHARE_FACTOR))
 
     def overrides_shares(self, sequence: Sequence) -> bool:
         priority = sequence.urgency.tenant_priority
@@ -148,8 +175,13 @@ class FairPageRules(PageRules):
     def took_pages(self, sequence: Sequence) -> None:
         self._note_shortage(sequence.claim.account)
 
-    def lacked_pages(self, sequence: Sequence) -> None:
+    def queued(self, sequence: Sequence) -> None:
+        self.paused.pop(sequence.claim.account, None)
+
+    def lacked_pages(self, sequence: Sequence, shortage: Shortage) -> None:
         self._note_shortage(sequence.claim.account)
+        if shortage is Shortage.SHARE:
+            self.paused[sequence.claim.account] = self._steps + _PAUSE_STEPS
         if sequence.claim.account.handles:
             sequence.lacks_pages_since = math.inf  # its tenant is being served
             return
@@ -160,6 +192,7 @@ class FairPageRules(PageRules):
 
     def admitted(self, sequence: Sequence) -> None:
         self._running_priorities[sequence.urgency.tenant_priority] += 1
+        self._running_tenants[sequence.claim.account] = sequence.urgency.tenant_priority
         sequence.lacks_pages_since = math.inf
         if sequence.recomputed_tokens >= len(sequence.tokens):
             self._guarantee(sequence)
@@ -169,9 +202,18 @@ class FairPageRules(PageRules):
         self._running_priorities[priority] -= 1
         if not self._running_priorities[priority]:
             del self._running_priorities[priority]
+        if not sequence.claim.account.handles:
+            del self._running_tenants[sequence.claim.account]
+        self.paused.pop(sequence.claim.account, None)
 
     def planned(self, tokens: int) -> None:
+        self._steps += 1
         self._now += max(tokens, self._least_step_tokens)
+        if (self._steps - self._levelled_at_step) * _TENANTS_PER_STEP >= len(self._waiting.lanes):
+            self._fair_levels.clear()
+            self._levelled_at_step = self._steps
+        for account in list(takewhile(lambda each: self.paused[each] <= self._steps, self.paused)):
+            del self.paused[account]
         while self._short_at:
             account, short_at = next(iter(self._short_at.items()))
             if self._now - short_at <= self._contest_tokens:
@@ -199,14 +241,47 @@ class FairPageRules(PageRules):
         by_tenant.pop(newcomer.claim.account, None)
         owed_pages = 0
         owing: list[Sequence] = []
-        for sequences in by_tenant.values():
+        priority = newcomer.urgency.tenant_priority
+        for account, sequences in by_tenant.items():
+            is_below = account.fixed_pages <= demand.level * account.share.weight
+            if is_below and sequences[-1].urgency.tenant_priority >= priority:
+                continue
             kept = [each for each in sequences if each in spared or each is self.guaranteed]
-            if demand.fits and not kept:
-                kept = sequences[:1]  # a tenant's only request would be admitted again at once
+            if not kept and self._keeps_running(sequences[0], newcomer, demand):
+                kept = sequences[:1]
             if pages := _yielding_pages(sequences, kept, newcomer, demand):
                 owed_pages += pages
                 owing += [each for each in sequences if each not in kept]
         return owing if owed_pages >= demand.missing_pages else []
+
+    def _keeps_running(self, oldest: Sequence, newcomer: Sequence, demand: Demand) -> bool:
+        """Whether a tenant's oldest request is spared, however far it is over the newcomer's level.
+
+        With more tenants than the pool has room for requests, each is over its share. They take
+        turns then, and preempting one for the next would only cost its recomputation.
+        """
+        if demand.fits:
+            return True  # it would be admitted again at once
+        priority = newcomer.urgency.tenant_priority
+        if oldest.urgency.tenant_priority < priority or demand.level <= self._fair_level(priority):
+            return False
+        most_pages = oldest.claim.account.pages_at(demand.level * _OVER_SHARE_FACTOR)
+        return len(oldest.tokens) <= most_pages * self._cache.page_tokens
+
+    def _fair_level(self, priority: int) -> float:
+        """The level of a max-min share among the open requests of at least this priority."""
+        if priority not in self._fair_levels:
+            waiting, page_tokens = self._waiting, self._cache.page_tokens
+            priorities = self._running_tenants | waiting.tenant_priorities
+            demands = []
+            for account, its_priority in priorities.items():
+                if its_priority >= priority:
+                    pages = account.fixed_pages + waiting.tokens.get(account, 0) / page_tokens
+                    weight = account.share.weight
+                    demands.append((min(pages, account.limit_pages) / weight, weight))
+            capacity_pages = self._cache.accounts.capacity_pages
+            self._fair_levels[priority] = _max_min_level(demands, capacity_pages)
+        return self._fair_levels[priority]
 
     def _note_shortage(self, account: Account) -> None:
         self._short_at.pop(account, None)
@@ -214,14 +289,16 @@ class FairPageRules(PageRules):
 
     def _awaited_pages(self, newcomer: Sequence) -> float:
         """What tenants that are short of pages wait for, and would be owed by the newcomer."""
-        rank, pages = self.rank(newcomer), 0.0
+        rank, overtaking_rank = self.rank(newcomer), self.overtaking_rank(newcomer)
+        pages = 0.0
         for account in self._short_at:
             lanes = self._waiting.lanes.get(account)
             if not lanes or account is newcomer.claim.account:
                 continue
             if account.in_remainder != newcomer.claim.account.in_remainder:
                 continue
-            if (their_rank := min(self.rank(lane.oldest[0]) for lane in lanes.values())) >= rank:
+            their_rank = min(self.rank(lane.oldest[0]) for lane in lanes.values())
+            if their_rank >= overtaking_rank:
                 continue
             most_pages = account.limit_pages
             if their_rank[0] == rank[0]:
@@ -247,6 +324,20 @@ class FairPageRules(PageRules):
             return None
         account = min(reversed(sequences), key=order).claim.account
         return first_to_yield([each for each in sequences if each.claim.account is account])
+
+
+def _max_min_level(demands: list[tuple[float, float]], pages: float) -> float:
+    """The level at which `pages` run out, or infinity if every demand can be met.
+
+    A demand is the level that a tenant wants, and its weight.
+    """
+    left_weight = sum(weight for _, weight in demands)
+    for level, weight in sorted(demands):
+        if level * left_weight > pages:
+            return pages / left_weight
+        pages -= level * weight
+        left_weight -= weight
+    return math.inf
 
 
 def _helps(account: Account, needy: Account, shortage: Shortage) -> bool:

@@ -108,6 +108,7 @@ class Scheduler:
             self.open(sequence)
         sequence.measure(self.cache)
         self._order.queued(sequence)
+        self.page_rules.queued(sequence)
         self.waiting.add(sequence)
         self.pacer.arrived(sequence.namespace.tenant_id, self.cache.pool.clock.seconds)
 
@@ -345,10 +346,9 @@ class Scheduler:
         """Get its pages, preempting the sequences that owe it some."""
         claim, tokens, rules = sequence.claim, sequence.tokens, self.page_rules
         if rules.must_wait(sequence, self.running):
-            rules.lacked_pages(sequence)
-            sheet.block(
-                sequence, Shortage.REMAINDER if claim.account.in_remainder else Shortage.POOL
-            )
+            shortage = Shortage.REMAINDER if claim.account.in_remainder else Shortage.POOL
+            rules.lacked_pages(sequence, shortage)
+            sheet.block(sequence, shortage)
             return None
         while True:
             borrows = sheet.may_borrow(sequence)
@@ -377,7 +377,7 @@ class Scheduler:
             self.waiting.remove(sequence)
             self.stranded.append(sequence)
         else:
-            rules.lacked_pages(sequence)
+            rules.lacked_pages(sequence, got)
             sheet.block(sequence, got)
         return None
 

@@ -137,5 +137,9 @@ class Sequence:
 
     @property
     def computed_prompt_tokens(self) -> int:
-        """The prompt tokens this sequence had to compute, each counted once."""
-        return max(min(self.reached_tokens, self.prompt_tokens) - (self.cached_tokens or 0), 0)
+        """The prompt tokens this sequence had to compute, each counted once.
+
+        A chunk in flight counts, since a cancellation does not stop it.
+        """
+        tokens = min(max(self.reached_tokens, self.scheduled_tokens), self.prompt_tokens)
+        return max(tokens - (self.cached_tokens or 0), 0)

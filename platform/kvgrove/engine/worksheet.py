@@ -26,7 +26,7 @@ class Worksheet:
     full_slots: FullSlots | None = None  # dropped whenever a sequence starts or stops running
     # A later turn takes the pages that an earlier one is waiting for only if it outranks that one.
     blocked: set[Account] = field(default_factory=set)
-    pool_rank: Rank | None = None  # the best that found no pages in the pool
+    pool_rank: Rank | None = None  # what it takes to overtake those that found no pages
     remainder_rank: Rank | None = None  # likewise, in what no partition takes
 
     @property
@@ -35,7 +35,7 @@ class Worksheet:
 
     def may_admit(self, sequence: Sequence) -> bool:
         account = sequence.claim.account
-        if account in self.blocked:
+        if account in self.blocked or account in self.page_rules.paused:
             return False
         if account.in_remainder and not self._outranks(sequence, self.remainder_rank):
             return False
@@ -48,10 +48,13 @@ class Worksheet:
     def block(self, sequence: Sequence, shortage: Shortage) -> None:
         """It found no pages at its turn."""
         self.blocked.add(sequence.claim.account)
-        rank = FIRST_RANK if shortage is Shortage.OWED else self.page_rules.rank(sequence)
-        if shortage is Shortage.REMAINDER:
+        if shortage is Shortage.OWED:
+            self.pool_rank = FIRST_RANK
+        elif shortage is Shortage.REMAINDER:
+            rank = self.page_rules.overtaking_rank(sequence)
             self.remainder_rank = min(rank, self.remainder_rank or rank)
-        elif shortage in (Shortage.POOL, Shortage.OWED):
+        elif shortage is Shortage.POOL:
+            rank = self.page_rules.overtaking_rank(sequence)
             self.pool_rank = min(rank, self.pool_rank or rank)
 
     def _outranks(self, sequence: Sequence, rank: Rank | None) -> bool:

@@ -4,7 +4,7 @@ from kvgrove_radix.policies.elastic import ElasticPolicy
 
 
 class HardPartitionPolicy(ElasticPolicy):
-    """A tenant with a partition evicts its own pages. The remainder goes by weighted LRU."""
+    """A tenant with a partition evicts its own pages. The remainder goes as in `elastic`."""
 
     name = "hard_partition"
     lends = False

@@ -17,6 +17,7 @@ from kvgrove.errors import StartError
 from kvgrove.protocol import (
     Caching,
     Configure,
+    Flush,
     PagesQuery,
     PromptLease,
     Purge,
@@ -281,6 +282,14 @@ def test_others_run_while_one_waits_for_the_disk_and_it_gives_up_in_the_end(stuc
     engine.skip(restoring.PATIENCE_SECONDS + 1)
     engine.drain()
     assert engine.replies[sequence_id].token_ids == cold(A)
+
+
+def test_a_flush_waits_for_writes_and_not_for_a_restore(stuck_read, monkeypatch):
+    engine, _, _ = stuck_read
+    waits = []
+    monkeypatch.setattr(engine.engine.tiers.disk, "wait", waits.append)
+    engine.engine.answer(Flush(0, 1))
+    assert len(waits) == 1
 
 
 def test_one_slow_step_is_not_taken_for_a_slow_disk(stuck_read):

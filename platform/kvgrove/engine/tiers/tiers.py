@@ -69,8 +69,11 @@ class Tiers(NoTiers):
 
     @property
     def has_work(self) -> bool:
-        has_backlog = self.disk is not None and self.disk.backlog_bytes > 0
-        return bool(self._saver.paths) or has_backlog or self.restorer.is_busy
+        return self._has_writes or self.restorer.is_busy
+
+    @property
+    def _has_writes(self) -> bool:
+        return bool(self._saver.paths) or (self.disk is not None and self.disk.backlog_bytes > 0)
 
     def could_restore(self, sequence: Sequence) -> bool:
         return self.restorer.could_restore(sequence)
@@ -205,7 +208,7 @@ class Tiers(NoTiers):
                 pass
             disk.wait(left_seconds)
             self.advance()
-            if not self.has_work:
+            if not self._has_writes:
                 break
 
     def _left_host(self, entry: Entry, fate: Fate) -> None:

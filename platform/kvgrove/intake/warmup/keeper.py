@@ -14,6 +14,7 @@ from kvgrove.cluster.replica import Replica
 from kvgrove.errors import StartError
 from kvgrove.intake.gateway import Gateway
 from kvgrove.intake.refusal import Cause, Refusal, shown
+from kvgrove.intake.request_metering import metered_refusal
 from kvgrove.intake.standing import Standing
 from kvgrove.intake.warmup.placement import SUSPENDED, Compute, Placement, Progress, naming
 from kvgrove.intake.warmup.prefix import ReadChat
@@ -183,7 +184,9 @@ class Warmups:
                 await self._runner.compute(run, payer, may_wait=run is not new.runs[0])
 
             try:
-                await new.prepare(draft.tasks, strict=True)
+                quotas = self._gateway.quotas
+                async with nullcontext() if payer is None else metered_refusal(quotas, payer):
+                    await new.prepare(draft.tasks, strict=True)
                 await self._unpublish(key.owner_id)
                 await new.compute(compute, progress, strict=True)
                 new.version = await self._store.put(key, data, admin)
