@@ -70,7 +70,8 @@ class FairExecutor:
             tenant.running_since = now
             least_used = min(each.used_by(now) for each in self._running.values())
             self._least_used = max(self._least_used, least_used)
-            self._pool.submit(self._run, tenant_id, *tenant.jobs.popleft())
+            work, future = tenant.jobs.popleft()
+            self._pool.submit(self._run, tenant_id, work, future)
 
     def _may_start(self, tenant: _Tenant, now: float) -> bool:
         if len(self._running) < self._threads:
@@ -93,7 +94,7 @@ class FairExecutor:
             self._timer.daemon = True
             self._timer.start()
 
-    def _run(self, tenant_id: str, work: Callable[[], Result], future: Future[Result]) -> None:
+    def _run(self, tenant_id: str, work: Callable[[], Any], future: Future[Any]) -> None:
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(work())

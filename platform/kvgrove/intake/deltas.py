@@ -54,11 +54,9 @@ class ChoiceReader:
         else:
             pieces = parser.finish(output.text, is_cut=end == "length")
         self._tokens += len(output.token_ids)
-        if (
-            was_reasoning
-            or parser.in_reasoning
-            or (pieces and pieces[0].reasoning and not self.reasoning_tokens)
-        ):
+        # Reasoning that begins and ends within one output shows only in its pieces.
+        has_first_reasoning = not self.reasoning_tokens and pieces and pieces[0].reasoning
+        if was_reasoning or parser.in_reasoning or has_first_reasoning:
             self.reasoning_tokens = self._tokens
         if output.logprobs:
             self._logprobs += (entry for entry in output.logprobs if entry.start < entry.end)

@@ -38,7 +38,7 @@ _BACK_REFERENCE = re.compile(r"\\[k1-9]")
 
 
 class SchemaError(Exception):
-    """Why a schema cannot be enforced: one or more sentences, less the first capital and last stop."""
+    """Why a schema cannot be enforced, in sentences without the first capital and last stop."""
 
     def __init__(self, problem: str, path: str = "") -> None:
         super().__init__(problem)
@@ -81,7 +81,7 @@ def subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
 
 
 def resolve(root: Schema, reference: object) -> Any:
-    """What a JSON pointer leads to. None for any other reference, and for one that leads nowhere."""
+    """What a JSON pointer leads to. None for any other reference, or one that leads nowhere."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     node: Any = root
@@ -147,7 +147,7 @@ def _pruned(schema: Any, strict: bool) -> Any:
         return schema
     if schema.get("not") == {}:  # Zod's `never` and `undefined`
         return False
-    kept = {}
+    kept: Schema = {}
     for keyword, value in schema.items():
         if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
             kept[keyword] = {name: _pruned(each, strict) for name, each in value.items()}
