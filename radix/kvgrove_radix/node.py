@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kvgrove_radix.tokens import Tokens, common_tokens
+from kvgrove_radix.tokens import TOKEN_BYTES, Tokens, common_tokens
 
 if TYPE_CHECKING:
     from kvgrove_radix.claims import Lease, Session
@@ -134,9 +134,14 @@ class Siblings:
         del self.by_key[key]
         del self._sorted_keys[bisect_left(self._sorted_keys, key)]
 
-    def closest(self, key: bytes) -> Node:
+    def closest(self, key: bytes) -> Node | None:
+        """The sibling whose first page shares the most tokens with `key`, if any shares one."""
         if key in self.by_key:
             return self.by_key[key]
         index = bisect_left(self._sorted_keys, key)
         neighbours = self._sorted_keys[max(index - 1, 0) : index + 1]
+        first_token = key[:TOKEN_BYTES]
+        neighbours = [other for other in neighbours if other[:TOKEN_BYTES] == first_token]
+        if not neighbours:
+            return None
         return self.by_key[max(neighbours, key=lambda other: common_tokens(key, other))]

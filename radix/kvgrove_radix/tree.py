@@ -73,9 +73,11 @@ class RadixTree:
         if start >= stop or not (siblings := node.children.get(namespace)):
             return None
         child = siblings.closest(tokens[start : min(start + self.page_tokens, stop)].tobytes())
+        if child is None:
+            return None
         ahead = tokens[start : min(start + len(child.tokens), stop)]
         common = common_tokens(ahead.tobytes(), child.tokens.tobytes())
-        return Match(child, common, start + common) if common else None
+        return Match(child, common, start + common)
 
     def split(self, node: Node, pages: int) -> Node:
         """Return the node that ends after the first `pages` of `node`, making it if needed.

@@ -1,5 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.api.calls import bearer, cached_tokens, complete, error_of, ok, token_ids
 
 
@@ -35,6 +37,16 @@ def test_a_prefix_in_flight_is_shared_within_a_tenant_only(server, http, key):
     with ThreadPoolExecutor(3) as pool:
         *mine, others = pool.map(send, [key, key, other])
     assert (sorted(mine), others) == ([0, 1499], 0)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+@pytest.mark.parametrize("cache_store", [False, True])
+def test_many_choices_cost_no_more_overhead_than_is_billed(http, cache_store, max_tokens):
+    fields = {"n": 128, "cache_store": cache_store, "max_tokens": max_tokens}
+    assert len(ok(complete(http, token_ids(1000), **fields))["choices"]) == 128
+    usage = ok(http.get("/v1/usage"))["total"]
+    assert (usage["computed_tokens"], usage["output_tokens"]) == (1000, 128 * max_tokens)
+    assert usage["overhead_tokens"] == 127 * max_tokens
 
 
 def test_a_record_splits_the_time_and_holds_no_text(server, http):
