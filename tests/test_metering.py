@@ -13,6 +13,8 @@ from tests.serving import PATIENCE_SECONDS, serve, wait_until
 
 FLAGS = ("--device", "cpu", "--kv-cache-tokens", "8K", "--served-model-name", "tiny")
 STREAM = {**GREEDY, "prompt": token_ids(10), "max_tokens": 4000, "stream": True, "logprobs": 0}
+# Logprobs count what a client receives only if each token is whole text, as this letter is.
+STREAM["logit_bias"] = {"67": 100}
 
 
 def client(server, key):

@@ -14,6 +14,8 @@ from tests.api.calls import GREEDY, bearer, ok, token_ids
 from tests.serving import PATIENCE_SECONDS
 
 PROMPT_TOKENS = 40
+# Logprobs count what a client receives only if each token is whole text, as this letter is.
+ONE_LETTER = {"67": 100}
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Traffic:
                     "user": "end-user",
                 }
                 if streams:
-                    body |= {"stream": True, "logprobs": 0}
+                    body |= {"stream": True, "logprobs": 0, "logit_bias": ONE_LETTER}
                     body["stream_options"] = {"include_usage": True}
                 options = {"json": body, "headers": bearer(payer.api_key)}
                 with (
