@@ -4,7 +4,7 @@ import shutil
 from unittest.mock import patch
 
 from kvgrove_migrations import schema
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.db.database import Database
 
 _REVISION = """
 import sqlalchemy as sa

@@ -14,7 +14,7 @@ from kvgrove.settings import (
     read_admin_key,
     variable_name,
 )
-from kvgrove.tomlfile import MAX_FILE_BYTES
+from kvgrove.system.tomlfile import MAX_FILE_BYTES
 
 ROOT = Path(__file__).parent.parent
 CLEAN = '# Café\nport = 9000\nserved_model_name = ["modèle", "b"]\nenable_prefix_caching = false\n'

@@ -7,6 +7,6 @@ if __name__ == "__main__":
     if not sys.flags.safe_path:
         del sys.path[0]
 
-    from kvgrove.cli import main
+    from kvgrove.cli.main import main
 
     main(prog_name="kvgrove")

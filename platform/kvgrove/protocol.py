@@ -7,12 +7,12 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from kvgrove.reply_parser.shape import ReplyShape
-from kvgrove_radix.leases import PinRefusal
-from kvgrove_radix.node import Namespace
+from kvgrove_radix.accounting.leases import PinRefusal
 from kvgrove_radix.outline import Outline
-from kvgrove_radix.removals import Loss
 from kvgrove_radix.report import SessionReport, TenantReport
 from kvgrove_radix.rules import Rules
+from kvgrove_radix.tree.node import Namespace
+from kvgrove_radix.tree.removals import Loss
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 KVType = Literal["auto", "fp8"]

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from kvgrove.errors import StartError
-from kvgrove.logs import LogFormat
 from kvgrove.models.sharding import MAX_RANKS
 from kvgrove.protocol import (
     DType,
@@ -27,7 +26,8 @@ from kvgrove.protocol import (
     Quantization,
     SchedulingPolicy,
 )
-from kvgrove.tomlfile import read_toml
+from kvgrove.system.logs import LogFormat
+from kvgrove.system.tomlfile import read_toml
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules
 

@@ -8,19 +8,19 @@ tree or still private to it.
 from itertools import count
 from typing import NamedTuple
 
-from kvgrove_radix.accounts import Account, Shortage
-from kvgrove_radix.claims import Claim, Group, Handle, PageCopy
-from kvgrove_radix.identity import PageHasher
-from kvgrove_radix.leases import Leases
-from kvgrove_radix.node import OPERATOR, Namespace, Node, PrivateNamespace, State
+from kvgrove_radix.accounting.accounts import Account, Shortage
+from kvgrove_radix.accounting.claims import Claim, Group, Handle, PageCopy
+from kvgrove_radix.accounting.leases import Leases
+from kvgrove_radix.accounting.pool import Pool
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.policies.base import EvictionPolicy
-from kvgrove_radix.pool import Pool
-from kvgrove_radix.removals import Loss
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.segments import SegmentIndex
-from kvgrove_radix.tokens import Tokens
-from kvgrove_radix.tree import Match
+from kvgrove_radix.tree.hashes import PageHasher
+from kvgrove_radix.tree.node import OPERATOR, Namespace, Node, PrivateNamespace, State
+from kvgrove_radix.tree.radix_tree import Match
+from kvgrove_radix.tree.removals import Loss
+from kvgrove_radix.tree.segments import SegmentIndex
+from kvgrove_radix.tree.tokens import Tokens
 
 
 class Demand(NamedTuple):

@@ -12,9 +12,9 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from kvgrove_radix.accounts import Account
+from kvgrove_radix.accounting.accounts import Account
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.node import OPERATOR, Node, State
+from kvgrove_radix.tree.node import OPERATOR, Node, State
 
 MOST_OWNERS = 48
 MOST_VISITS = 4096

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from kvgrove_radix.accounts import UNLIMITED, Account
+from kvgrove_radix.accounting.accounts import UNLIMITED, Account
+from kvgrove_radix.accounting.claims import Session
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.claims import Session
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from kvgrove.kernels.formats import DENSE
 from kvgrove.kernels.interface import Batch
-from kvgrove.tokenizer import load_tokenizer
+from kvgrove.models.folder.tokenizer import load_tokenizer
 
 TEXT_TOKENS = 1700
 CHUNK_TOKENS = 256

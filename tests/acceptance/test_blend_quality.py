@@ -9,7 +9,7 @@ import pytest
 from kvgrove.prompts.conversation import Conversation, Message, ToolCall
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import Caching, Segment, SessionQuery
-from kvgrove_tenants.terms import Terms
+from kvgrove_tenants.directory.terms import Terms
 from tests.engine.driving import Driver
 
 pytestmark = pytest.mark.acceptance

@@ -4,12 +4,12 @@ import time
 
 import pytest
 
-from kvgrove.engine.kv_scales import find_scales
 from kvgrove.kernels.formats import DENSE
 from kvgrove.kernels.selection import select_backend
 from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import EngineSettings
+from kvgrove.worker.kv_scales import find_scales
 from tests.acceptance.scoring import perplexity, prose, read, tokenize
 
 pytestmark = pytest.mark.acceptance

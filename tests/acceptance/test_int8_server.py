@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvgrove.models.identity import CheckpointHash
+from kvgrove.models.folder.identity import CheckpointHash
 from tests.cluster.parallel import body, client_of
 from tests.models.running import random_tokens
 from tests.serving import serve

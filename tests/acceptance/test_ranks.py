@@ -5,10 +5,10 @@ import pytest
 
 from kvgrove.cluster.client import WorkerClient
 from kvgrove.cluster.local import LocalLink
-from kvgrove.cluster.process import WorkerProcess
-from kvgrove.intake.validation import _choice_seed
-from kvgrove.models.identity import CheckpointHash
+from kvgrove.gateway.preparation.validation import _choice_seed
+from kvgrove.models.folder.identity import CheckpointHash
 from kvgrove.protocol import Caching, EngineSettings, Sampling, Segment, Submit
+from kvgrove.worker.process import WorkerProcess
 from tests.cluster.parallel import (
     FLAGS,
     assert_answers_as,

@@ -204,7 +204,7 @@ def test_ranks_share_a_place_and_deployments_share_a_cluster(tiny_model, ray_wor
             with httpx.Client(base_url=server.url, **options) as http:
                 texts.append(text(complete(http, list(range(10, 60)))))
         _, leader = other.processes()
-        (follower,) = (p for p in leader.children() if "kvgrove.cluster.follower" in p.cmdline())
+        (follower,) = (p for p in leader.children() if "kvgrove.worker.follower" in p.cmdline())
         with launch(tiny_model, tmp_path, *FLAGS, *ray_workers.flags) as stranger:
             assert "the mark of the database's key is" in refusal(stranger)
     assert texts[0] == texts[1]

@@ -20,8 +20,8 @@ CHAT = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "Hell
 # While the file `trouble` is there, the worker's next step does what it says.
 TROUBLE = """
 import pathlib, sys, time
-if "kvgrove.cluster.worker" in sys.orig_argv:
-    from kvgrove.cluster.desk import Desk
+if "kvgrove.worker.main" in sys.orig_argv:
+    from kvgrove.worker.core import Desk
     step = Desk.step
     def troubled(self):
         if self._engine.has_work and (file := pathlib.Path("trouble")).exists():

@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from kvgrove.listener import allow_many_connections
+from kvgrove.server.listener import allow_many_connections
 from tests.api.calls import bearer
 from tests.serving import serve
 

@@ -181,7 +181,7 @@ def test_requests_served_during_an_outage_are_billed_after_a_restart(
     # With its worker held still, the server stays in the middle of loading.
     with launch(tiny_model, tmp_path, *flags) as server:
         (worker,) = wait_until(psutil.Process(server.process.pid).children, "the worker")
-        wait_until(lambda: "kvgrove.cluster.worker" in worker.cmdline(), "the worker's program")
+        wait_until(lambda: "kvgrove.worker.main" in worker.cmdline(), "the worker's program")
         worker.suspend()
         try:
             server.wait_until_listening()

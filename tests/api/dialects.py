@@ -3,15 +3,15 @@
 import json
 from types import SimpleNamespace
 
-from kvgrove.api import chat, completions
-from kvgrove.api.body import decode
-from kvgrove.api.delivery import Origin
-from kvgrove.api.messages.body import UNSUPPORTED, MessagesBody
-from kvgrove.api.messages.translation import request_to_run
-from kvgrove.api.responses.body import ResponseBody, read_draft
-from kvgrove.api.responses.translation import neutral_request
-from kvgrove.intake.limits import Limits
-from kvgrove_tenants.terms import Terms
+from kvgrove.api.anthropic.body import UNSUPPORTED, MessagesBody
+from kvgrove.api.anthropic.translation import request_to_run
+from kvgrove.api.http.body import decode
+from kvgrove.api.http.delivery import Origin
+from kvgrove.api.openai import chat, completions
+from kvgrove.api.openai.responses.body import ResponseBody, read_draft
+from kvgrove.api.openai.responses.translation import neutral_request
+from kvgrove.gateway.limits import Limits
+from kvgrove_tenants.directory.terms import Terms
 
 PATHS = {
     "chat": "/v1/chat/completions",

@@ -8,8 +8,8 @@ from http.client import HTTPResponse
 import httpx
 import pytest
 
-from kvgrove.api.chat import ChatBody
-from kvgrove.api.completions import CompletionBody
+from kvgrove.api.openai.chat import ChatBody
+from kvgrove.api.openai.completions import CompletionBody
 from tests.api.calls import GREEDY, HELLO, chat, complete, error_of, ok, token_ids
 from tests.tiny import VOCAB_SIZE
 

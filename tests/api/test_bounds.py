@@ -6,12 +6,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvgrove.api.management_calls import ManagementCalls
-from kvgrove.intake.limits import Limits
-from kvgrove.intake.refusal import Refusal
-from kvgrove.prompts import template
+from kvgrove.api.http.management_calls import ManagementCalls
+from kvgrove.gateway.limits import Limits
+from kvgrove.gateway.refusal import Refusal
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
+from kvgrove.prompts.templates import template
 from tests.api.calls import HELLO, bearer, chat, complete, error_of, events, ok
 from tests.api.test_delivery import own_tenant, rig  # noqa: F401
 from tests.serving import wait_until

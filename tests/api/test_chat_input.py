@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvgrove.api.chat import translate
-from kvgrove.api.delivery import Origin
-from kvgrove.intake.limits import Limits
+from kvgrove.api.http.delivery import Origin
+from kvgrove.api.openai.chat import translate
+from kvgrove.gateway.limits import Limits
 from tests.api.calls import HELLO
 
 ORIGIN = Origin("req_1", "checkpoint", SimpleNamespace(terms=None))

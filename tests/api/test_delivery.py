@@ -22,19 +22,19 @@ import uvloop
 from msgspec.structs import force_setattr
 
 from kvgrove.api.app import create_app
-from kvgrove.api.completions import CompletionReply
+from kvgrove.api.openai.completions import CompletionReply
 from kvgrove.cluster.local import LocalLauncher
-from kvgrove.cluster.process import WorkerProcess
-from kvgrove.intake.authentication import Authenticator
-from kvgrove.intake.gateway import Gateway
-from kvgrove.intake.limits import Limits
+from kvgrove.gateway.authentication import Authenticator
+from kvgrove.gateway.limits import Limits
+from kvgrove.gateway.service import Gateway
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.settings import Settings
-from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
-from kvgrove_tenants.database import Database
-from kvgrove_tenants.store import TenantStore
+from kvgrove.worker.process import WorkerProcess
+from kvgrove_tenants.crypto.vault import Vault
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN
+from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.usage.ledger import Ledger
-from kvgrove_tenants.vault import Vault
 from tests.api.calls import GREEDY, bearer, cached_tokens, complete, error_of, events, ok, token_ids
 from tests.cluster.fleets import start_fleet
 from tests.serving import wait_until

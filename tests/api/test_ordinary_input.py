@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from kvgrove.api import body
-from kvgrove.intake.refusal import Refusal
+from kvgrove.api.http import body
+from kvgrove.gateway.refusal import Refusal
+from tests.api.anthropic import asking as messages
 from tests.api.calls import HELLO, chat, complete, error_of, events, ok
 from tests.api.dialects import CONVERSATIONS, PATHS, body_for, post, translated
-from tests.api.messages import asking as messages
 from tests.scripted import say
 
 SHORT = {"temperature": 0, "max_tokens": 2}

@@ -13,11 +13,11 @@ from openai.types.chat import completion_create_params as openai_chat
 from openai.types.responses import input_token_count_params as openai_count
 from openai.types.responses import response_create_params as openai_responses
 
-from kvgrove.api.chat import ChatBody
-from kvgrove.api.completions import CompletionBody
-from kvgrove.api.messages.body import MessagesBody
-from kvgrove.api.responses.body import ResponseBody
-from kvgrove.intake.refusal import Refusal
+from kvgrove.api.anthropic.body import MessagesBody
+from kvgrove.api.openai.chat import ChatBody
+from kvgrove.api.openai.completions import CompletionBody
+from kvgrove.api.openai.responses.body import ResponseBody
+from kvgrove.gateway.refusal import Refusal
 from tests.api.calls import HELLO
 from tests.api.dialects import CONVERSATIONS, PATHS, translated
 

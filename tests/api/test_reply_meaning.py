@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.api.anthropic import asking as messages
 from tests.api.calls import bearer, chat, complete, error_of, events, ok
-from tests.api.messages import asking as messages
 from tests.api.responses import asking as responses
 from tests.scripted import say
 

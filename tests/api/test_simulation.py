@@ -4,7 +4,7 @@ import httpx
 import pytest
 from click.testing import CliRunner
 
-from kvgrove.cli import main
+from kvgrove.cli.main import main
 from tests.api.calls import bearer, cached_tokens, chat, complete, error_of, ok, token_ids
 from tests.api.mixed_traffic import FLAGS, POOL_TOKENS, TENANTS, Traffic, predicted, really
 from tests.serving import serve

@@ -25,7 +25,7 @@ def test_neighbours_are_answered_while_a_large_schema_compiles(rig, monkeypatch)
             release.wait()
         return compile_grammar(trie, source)
 
-    monkeypatch.setattr("kvgrove.intake.grammars.compile_grammar", compile_slowly)
+    monkeypatch.setattr("kvgrove.gateway.preparation.grammars.compile_grammar", compile_slowly)
     with (
         rig.serving() as http,
         httpx.Client(base_url=rig.url, headers=bearer(rig.other_key), timeout=120) as neighbour,

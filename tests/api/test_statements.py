@@ -7,12 +7,12 @@ import httpx
 from sqlalchemy import Engine, event
 
 from kvgrove.api.app import create_app
-from kvgrove.intake.authentication import Authenticator
-from kvgrove.intake.gateway import Gateway
+from kvgrove.gateway.authentication import Authenticator
+from kvgrove.gateway.service import Gateway
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.settings import Settings
-from kvgrove_tenants.store import TenantStore
-from kvgrove_tenants.vault import Vault
+from kvgrove_tenants.crypto.vault import Vault
+from kvgrove_tenants.directory.store import TenantStore
 from tests.api.calls import bearer, complete, ok
 from tests.cluster.fleets import start_fleet
 from tests.tenants.usage.entries import opened

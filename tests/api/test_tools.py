@@ -4,7 +4,7 @@ import random
 import jsonschema
 import pytest
 
-from kvgrove.api.images import IMAGE_PLACEHOLDER
+from kvgrove.api.fields.images import IMAGE_PLACEHOLDER
 from tests.api.calls import HELLO, bearer, cached_tokens, chat, error_of, events, ok
 from tests.scripted import say
 

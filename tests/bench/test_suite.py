@@ -13,7 +13,7 @@ from kvgrove.bench.suite.page import BEGIN, END, read_page, targets_table, write
 from kvgrove.bench.suite.result import Entrant, Measurement
 from kvgrove.bench.suite.rows import ROWS
 from kvgrove.bench.suite.servers import Servers
-from kvgrove.cli import serve
+from kvgrove.cli.main import serve
 from tests.bench.scripted_server import COMMAND
 
 PEERS = {"a|b": Entrant("", False), "slow": Entrant("", False), "q8": Entrant("", True)}

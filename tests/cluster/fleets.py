@@ -2,7 +2,7 @@
 
 from kvgrove.cluster.fleet import Fleet
 from kvgrove.cluster.local import LocalLauncher
-from kvgrove.models.identity import CheckpointHash
+from kvgrove.models.folder.identity import CheckpointHash
 from kvgrove.protocol import EngineSettings
 
 

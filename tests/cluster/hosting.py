@@ -39,7 +39,7 @@ def _workers_under(processes):
     found = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            if "kvgrove.cluster.worker" in process.cmdline():
+            if "kvgrove.worker.main" in process.cmdline():
                 found.append(process)
     return sorted(found, key=lambda each: (each.create_time(), each.pid))
 

@@ -10,21 +10,21 @@ import httpx
 import msgspec
 
 from kvgrove.api.app import create_app
-from kvgrove.api.warmups import read_chat
-from kvgrove.cluster.desk import Desk
+from kvgrove.api.tenant.warmups import read_chat
 from kvgrove.cluster.dispatch import Route
-from kvgrove.engine.loading import load_engine
 from kvgrove.errors import StartError
-from kvgrove.intake.authentication import Authenticator
-from kvgrove.intake.gateway import Gateway
-from kvgrove.intake.warmup.keeper import Warmups
+from kvgrove.gateway.authentication import Authenticator
+from kvgrove.gateway.jobs.warmup.keeper import Warmups
+from kvgrove.gateway.service import Gateway
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import Caching, Command, EngineSettings, Pulse, Ready, Submit
 from kvgrove.settings import Settings
-from kvgrove_tenants.database import Database
-from kvgrove_tenants.store import TenantStore
+from kvgrove.worker.core import Desk
+from kvgrove.worker.loading import load_engine
+from kvgrove_tenants.crypto.vault import Vault
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.usage.ledger import Ledger
-from kvgrove_tenants.vault import Vault
 from tests.cluster.fleets import start_fleet
 from tests.serving import PATIENCE_SECONDS
 

@@ -16,7 +16,7 @@ def ranks_of(server, size):
 
     def found():
         for leader in psutil.Process(server.process.pid).children():
-            followers = [p for p in leader.children() if "kvgrove.cluster.follower" in p.cmdline()]
+            followers = [p for p in leader.children() if "kvgrove.worker.follower" in p.cmdline()]
             if len(followers) == size - 1:
                 return [leader, *sorted(followers, key=lambda p: (p.create_time(), p.pid))]
         return None

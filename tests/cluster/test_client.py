@@ -12,10 +12,10 @@ import uvloop
 
 from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
 from kvgrove.cluster.local import LocalLink
-from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
-from kvgrove.models.identity import CheckpointHash
+from kvgrove.models.folder.identity import CheckpointHash
 from kvgrove.protocol import EngineSettings, Sampling, Stats, StatsQuery, Submit
+from kvgrove.worker.process import WorkerProcess
 from tests.serving import wait_until
 
 

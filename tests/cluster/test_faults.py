@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from kvgrove.cluster import replica, roster
-from kvgrove.cluster.watchdog import Watchdog
+from kvgrove.cluster import replica
+from kvgrove.cluster import supervisor as roster
+from kvgrove.worker.watchdog import Watchdog
 from tests.cluster.in_process import POISON, A, B, script, sited, until
 
 

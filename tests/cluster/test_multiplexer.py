@@ -8,9 +8,9 @@ import msgspec
 import pytest
 
 from kvgrove.cluster.client import unaccounted
-from kvgrove.cluster.on_ray import host, joining, multiplexer
-from kvgrove.cluster.on_ray.host import Claim, Host, Refused
-from kvgrove.cluster.on_ray.room import bundle_of, places
+from kvgrove.cluster.ray import host, joining, multiplexer
+from kvgrove.cluster.ray.host import Claim, Host, Refused
+from kvgrove.cluster.ray.room import bundle_of, places
 from kvgrove.errors import StartError
 from kvgrove.protocol import (
     Answer,
@@ -275,6 +275,6 @@ def test_what_cannot_work_on_ray_is_refused_before_it_is_imported(monkeypatch):
 
 
 def test_ray_is_not_imported_without_the_flag():
-    modules = "kvgrove.server, kvgrove.service, kvgrove.commands.ray"
+    modules = "kvgrove.server.process, kvgrove.server.service, kvgrove.cli.ray"
     code = f"import sys, {modules}; sys.exit('ray' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from kvgrove.engine import ranks, sizing
-from kvgrove.engine.loading import load_engine
 from kvgrove.errors import StartError
 from kvgrove.protocol import EngineSettings
+from kvgrove.worker import ranks, sizing
+from kvgrove.worker.loading import load_engine
 
 
 def test_replicas_divide_the_threads_and_the_default_pool(tiny_model, monkeypatch):

@@ -8,12 +8,12 @@ from unittest.mock import patch
 import msgspec
 import pytest
 
-from kvgrove.cluster import roster
-from kvgrove.cluster.on_ray import host
-from kvgrove.engine.loading import load_engine
+from kvgrove.cluster import supervisor as roster
+from kvgrove.cluster.ray import host
 from kvgrove.protocol import Flush
-from kvgrove_radix.node import OPERATOR
-from kvgrove_tenants import cache_purges
+from kvgrove.worker.loading import load_engine
+from kvgrove_radix.tree.node import OPERATOR
+from kvgrove_tenants.cache import purges as cache_purges
 from kvgrove_tenants.errors import StoreError
 from tests.cluster.in_process import A, B, Launcher, Worker, chat, script, site, sited, until
 from tests.serving import PATIENCE_SECONDS

@@ -6,10 +6,10 @@ from collections import Counter
 from kvgrove.cluster.chains import Chains
 from kvgrove.cluster.router import Router
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.journal import journal_of
-from kvgrove_radix.node import OPERATOR, Namespace
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.journal import journal_of
+from kvgrove_radix.tree.node import OPERATOR, Namespace
+from kvgrove_radix.tree.tokens import as_tokens
 
 PAGE, KEY, ACME = 16, b"key", Namespace("acme")
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from kvgrove_radix.node import OPERATOR
+from kvgrove_radix.tree.node import OPERATOR
 from tests.cluster.in_process import A, Launcher, chat, script, site, sited, until
 
 LONG = "Answer every question about parcels with care"  # about 300 tokens in `chat`

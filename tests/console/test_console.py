@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from playwright.sync_api import expect
 
-from kvgrove.api.deferred import Deferred
+from kvgrove.api.admin.deferred import Deferred
 from tests.api.calls import bearer, complete, error_of, ok, token_ids
 from tests.console.browsing import card, chromium, console, press, sign_in, visit
 from tests.serving import serve

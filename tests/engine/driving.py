@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from itertools import count
 
-from kvgrove.engine.loading import load_engine
 from kvgrove.protocol import Caching, EngineSettings, Finish, Sampling, Submit, Urgency
+from kvgrove.worker.loading import load_engine
 
 
 @dataclass

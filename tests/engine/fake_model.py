@@ -11,13 +11,13 @@ from itertools import count
 import msgspec
 
 from kvgrove.engine.plan import Plan
-from kvgrove.engine.scheduler import Limits, Scheduler
-from kvgrove.engine.sequence import Sequence
+from kvgrove.engine.scheduling.scheduler import Limits, Scheduler
+from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.protocol import Caching, Urgency
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.node import OPERATOR, Namespace
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.node import OPERATOR, Namespace
+from kvgrove_radix.tree.tokens import as_tokens
 from tests.radix.invariants import check_cache
 
 TENANT = Namespace("a")

@@ -7,7 +7,7 @@ import torch
 from kvgrove.errors import StartError
 from kvgrove.kernels import selection
 from kvgrove.protocol import Urgency
-from kvgrove_radix.node import OPERATOR
+from kvgrove_radix.tree.node import OPERATOR
 from tests.engine.driving import Driver
 from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE, make_model
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from kvgrove.engine.detokenizer import Detokenizer
-from kvgrove.engine.grammar_messages import Setup
-from kvgrove.engine.grammar_process import CACHED_GRAMMARS, GrammarCache, model_trie
-from kvgrove.engine.grammars import Grammars, _Process
+from kvgrove.engine.grammar.client import Grammars, _Process
+from kvgrove.engine.grammar.messages import Setup
+from kvgrove.engine.grammar.process import CACHED_GRAMMARS, GrammarCache, model_trie
 from kvgrove.guidance import compile_grammar
 from kvgrove.protocol import Grammar, Purge
 from tests.engine.driving import Driver
@@ -20,7 +20,7 @@ def grammar(source):
     return Grammar(source.encode(), f"start: {source}")
 
 
-PATIENCE = "kvgrove.engine.grammars._PATIENCE_SECONDS"
+PATIENCE = "kvgrove.engine.grammar.client._PATIENCE_SECONDS"
 DIGITS = {"grammar": grammar('"<" /[0-9]{60}/ ">"'), "max_tokens": 80, "temperature": 1.0}
 
 
@@ -155,7 +155,9 @@ def test_a_tenant_whose_masks_are_late_is_not_waited_for_again(monkeypatch):
         clock[0] += seconds
         return False
 
-    monkeypatch.setattr("kvgrove.engine.grammars.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(
+        "kvgrove.engine.grammar.client.time", SimpleNamespace(monotonic=lambda: clock[0])
+    )
     monkeypatch.setattr(grammars, "exchange", lambda: None)
     monkeypatch.setattr(grammars, "_receive", receive)
     grammars.open(1, "slow", 1.0, grammar("a"))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvgrove.engine import graphs
+from kvgrove.engine import cuda_graphs as graphs
 from kvgrove.errors import StartError
 from tests.engine.driving import Driver
 from tests.engine.test_engine import random_prompt

@@ -1,7 +1,11 @@
 from random import Random
 
-from kvgrove.engine.ngrams import LONGEST_MATCH_TOKENS, SHORTEST_MATCH_TOKENS, NgramMatch
-from kvgrove_radix.tokens import as_tokens
+from kvgrove.engine.speculation.ngrams import (
+    LONGEST_MATCH_TOKENS,
+    SHORTEST_MATCH_TOKENS,
+    NgramMatch,
+)
+from kvgrove_radix.tree.tokens import as_tokens
 
 
 def predicted(tokens, match=None, most_tokens=4):

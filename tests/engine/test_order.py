@@ -6,13 +6,13 @@ from itertools import count
 
 import pytest
 
-from kvgrove.engine.scheduler import Limits, Scheduler
-from kvgrove.engine.sequence import Sequence
+from kvgrove.engine.scheduling.scheduler import Limits, Scheduler
+from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.protocol import Caching, Segment, Urgency
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.node import Namespace
 from kvgrove_radix.rules import Rules, Share
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.node import Namespace
+from kvgrove_radix.tree.tokens import as_tokens
 
 TARGET_SECONDS = 0.25
 

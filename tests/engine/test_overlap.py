@@ -3,7 +3,7 @@
 import pytest
 
 from kvgrove.engine.runner import Runner
-from kvgrove.engine.sampler import Samples
+from kvgrove.engine.sampling.sampler import Samples
 from tests.engine.driving import Driver
 from tests.engine.test_engine import random_prompt
 from tests.engine.test_grammars import DIGITS

@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 import torch
 
-from kvgrove.engine.draws import Draw, DrawTable
-from kvgrove.engine.sampler import Samples, penalise_all_rows, penalise_row_by_row
+from kvgrove.engine.sampling.inputs import Draw, DrawTable
+from kvgrove.engine.sampling.sampler import Samples, penalise_all_rows, penalise_row_by_row
 from kvgrove.protocol import Sampling
 
 VOCAB = 61

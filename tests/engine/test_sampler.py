@@ -6,9 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from kvgrove.engine.draws import Draw
-from kvgrove.engine.noise import exponential_noise, stream_keys
-from kvgrove.engine.sampler import Samples, cutoff_by_selection, cutoffs_by_sorting, unpack_bits
+from kvgrove.engine.sampling.inputs import Draw
+from kvgrove.engine.sampling.noise import exponential_noise, stream_keys
+from kvgrove.engine.sampling.sampler import (
+    Samples,
+    cutoff_by_selection,
+    cutoffs_by_sorting,
+    unpack_bits,
+)
 from kvgrove.protocol import Sampling
 
 VOCAB = 700

@@ -5,7 +5,7 @@ import pytest
 
 from kvgrove.protocol import Urgency
 from kvgrove_radix.cache import NoPrefixCache, PrefixCache
-from kvgrove_radix.node import Namespace
+from kvgrove_radix.tree.node import Namespace
 from tests.engine.fake_model import FakeEngine
 from tests.radix.driving import held_pages
 

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from kvgrove.protocol import PromptLease
-from kvgrove_radix.node import OPERATOR, Namespace
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules, Share
+from kvgrove_radix.tree.node import OPERATOR, Namespace
 from tests.engine.fake_model import FakeEngine
 from tests.radix.driving import A, B, C, cached, held_pages
 

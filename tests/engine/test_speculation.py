@@ -6,17 +6,17 @@ from random import Random
 
 import pytest
 
-from kvgrove.engine import graphs
-from kvgrove.engine.ngrams import NgramMatch
-from kvgrove.engine.pacing import Pacer
-from kvgrove.engine.sequence import Sequence
-from kvgrove.engine.speculation import choose_drafts
-from kvgrove.engine.step_times import StepTimes, Terms
+from kvgrove.engine import cuda_graphs as graphs
+from kvgrove.engine.scheduling.pacing import Pacer
+from kvgrove.engine.scheduling.sequence import Sequence
+from kvgrove.engine.scheduling.step_times import StepTimes, Terms
+from kvgrove.engine.speculation.drafts import choose_drafts
+from kvgrove.engine.speculation.ngrams import NgramMatch
 from kvgrove.errors import StartError
 from kvgrove.protocol import Caching, Configure, Segment
-from kvgrove_radix.node import Namespace
 from kvgrove_radix.rules import Rules, Share
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.node import Namespace
+from kvgrove_radix.tree.tokens import as_tokens
 from tests.engine.driving import Driver
 from tests.engine.test_engine import random_prompt
 from tests.engine.test_grammars import DIGITS, grammar

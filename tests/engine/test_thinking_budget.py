@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from kvgrove.engine.ngrams import NgramMatch
-from kvgrove.engine.step_times import StepTimes, Terms
+from kvgrove.engine.scheduling.step_times import StepTimes, Terms
+from kvgrove.engine.speculation.ngrams import NgramMatch
 from kvgrove.protocol import Grammar
 from kvgrove.reply_parser.shape import ReplyShape
 from tests.engine.driving import Driver

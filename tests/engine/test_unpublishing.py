@@ -5,12 +5,12 @@ from random import Random
 import pytest
 
 from kvgrove.engine.unpublishing import unpublish_all_but
+from kvgrove_radix.accounting.claims import Handle
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.claims import Handle
-from kvgrove_radix.node import OPERATOR, Namespace
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.node import OPERATOR, Namespace
+from kvgrove_radix.tree.tokens import as_tokens
 from tests.radix.invariants import check_cache
 
 

@@ -6,11 +6,11 @@ from itertools import count
 
 import pytest
 
-from kvgrove.engine.pages import FairPageRules
+from kvgrove.engine.scheduling.pages import FairPageRules
 from kvgrove.protocol import PromptLease, Urgency
+from kvgrove_radix.accounting.pool import RECENT_SECONDS
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.policies.elastic import ElasticPolicy
-from kvgrove_radix.pool import RECENT_SECONDS
 from kvgrove_radix.rules import Rules, Share
 from tests.engine.bookkeeping import PAGE_TOKENS, Worker, weights
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvgrove.engine import graphs
+from kvgrove.engine import cuda_graphs as graphs
 from kvgrove.engine.runner import Runner
 from kvgrove.errors import StartError
 from kvgrove.protocol import Caching, Segment

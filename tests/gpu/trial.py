@@ -10,12 +10,12 @@ from random import Random
 import pytest
 import torch
 
-from kvgrove.engine.loading import load_engine
 from kvgrove.kernels.interface import Batch
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import Caching, EngineSettings, Finish, Sampling, Submit
+from kvgrove.worker.loading import load_engine
 from tests.kernels.backends import DEVICE, ON_GPU, needs_triton
 from tests.tiny import VOCAB_SIZE, make_model
 

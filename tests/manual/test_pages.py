@@ -11,7 +11,7 @@ import click
 import pytest
 import yaml
 
-from kvgrove.cli import main, serve
+from kvgrove.cli.main import main, serve
 from tests.manual.pages import (
     PAGES,
     ROOT,
@@ -77,7 +77,7 @@ def parse_command(words):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_blocks_parse(page, monkeypatch):
-    monkeypatch.setattr("kvgrove.server.run", lambda settings, secrets: None)
+    monkeypatch.setattr("kvgrove.server.process.run", lambda settings, secrets: None)
     monkeypatch.chdir(ROOT)
     makefile = (ROOT / "Makefile").read_text()
     for block in blocks(page):

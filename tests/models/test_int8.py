@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from kvgrove import banner
-from kvgrove.intake.bootstrap import FirstKeys
+from kvgrove.gateway.bootstrap import FirstKeys
 from kvgrove.kernels.formats import INT8
 from kvgrove.kernels.selection import select_backend
 from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import EngineSettings
+from kvgrove.server import banner
 from kvgrove.settings import load_settings
-from tests.commands.test_plan import invoke
+from tests.cli.test_plan import invoke
 from tests.engine.driving import Driver
 from tests.models.running import all_logits, load, random_tokens
 from tests.models.test_sharding import PROMPTS, logits_of_ranks

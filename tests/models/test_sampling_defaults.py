@@ -4,12 +4,12 @@ import shutil
 import httpx
 import pytest
 
-from kvgrove.engine.loading import load_engine
 from kvgrove.errors import StartError
-from kvgrove.intake.validation import sampling_for
-from kvgrove.models.sampling_defaults import read_sampling_defaults
+from kvgrove.gateway.preparation.validation import sampling_for
+from kvgrove.models.folder.sampling_defaults import read_sampling_defaults
 from kvgrove.protocol import SamplingDefaults
 from kvgrove.settings import load_settings
+from kvgrove.worker.loading import load_engine
 from tests.api.calls import bearer, ok
 from tests.api.dialects import PATHS, post, translated
 from tests.serving import serve

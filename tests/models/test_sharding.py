@@ -1,4 +1,4 @@
-"""Ranks as threads of one process. tests/cluster/test_ranks.py has real ones."""
+"""Ranks as threads of one process. tests/worker/test_ranks.py has real ones."""
 
 import json
 import threading
@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from kvgrove.engine import ranks
 from kvgrove.errors import StartError
 from kvgrove.kernels.selection import WEIGHT_FORMATS, select_backend
 from kvgrove.models.config import read_config
@@ -16,6 +15,7 @@ from kvgrove.models.sharding import Shard
 from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import EngineSettings
 from kvgrove.settings import load_settings
+from kvgrove.worker import ranks
 from tests.models.running import all_logits, load, random_tokens
 from tests.tiny import FAMILIES, LLAMA_3_70B, make_model
 

@@ -6,8 +6,8 @@ from transformers import PreTrainedTokenizerFast
 
 from kvgrove.prompts import encoder
 from kvgrove.prompts.conversation import Conversation, Message
-from kvgrove.prompts.layout import definition
 from kvgrove.prompts.recall import Recall
+from kvgrove.prompts.templates.layout import definition
 from tests.prompts.chats import (
     ESCAPING,
     PLAIN,

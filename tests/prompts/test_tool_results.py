@@ -3,7 +3,7 @@ import random
 import pytest
 
 from kvgrove.prompts.conversation import Conversation, Message, ToolCall
-from kvgrove.prompts.tool_results import MISSING_RESULT, in_call_order
+from kvgrove.prompts.templates.tool_results import MISSING_RESULT, in_call_order
 from tests.prompts.chats import TEMPLATES, TOOLS, renderer_for, span_texts
 
 USER = Message("user", "U")

@@ -3,8 +3,8 @@ import json
 import httpx
 import pytest
 
+from tests.api.anthropic import asking as messages_api
 from tests.api.calls import bearer, chat, ok
-from tests.api.messages import asking as messages_api
 from tests.prompts.chats import renderer_for
 from tests.scripted import SCRIPTED, say
 from tests.serving import serve

@@ -1,9 +1,9 @@
 """Requests for a bare cache."""
 
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.node import Namespace
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.node import Namespace
+from kvgrove_radix.tree.tokens import as_tokens
 
 A, B, C = Namespace("a"), Namespace("b"), Namespace("c")
 END = 999_999  # a last token that matches nothing, so that all the ones before it can

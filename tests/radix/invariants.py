@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kvgrove_radix.node import OPERATOR, PrivateNamespace, State
+from kvgrove_radix.tree.node import OPERATOR, PrivateNamespace, State
 
 
 def check_cache(cache, handles):

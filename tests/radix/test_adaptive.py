@@ -3,12 +3,12 @@ from itertools import islice
 
 import pytest
 
-from kvgrove_radix.node import Namespace
 from kvgrove_radix.policies.adaptive import history
 from kvgrove_radix.policies.adaptive.curves import BAND_ENDS, BANDS, worths_of
 from kvgrove_radix.policies.adaptive.visit import Part, Visit
 from kvgrove_radix.rules import Rules, Share
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.node import Namespace
+from kvgrove_radix.tree.tokens import as_tokens
 from tests.radix.driving import new_cache
 from tests.radix.invariants import check_cache
 from tests.radix.traffic import Traffic, block_cache, replay

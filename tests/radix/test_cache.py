@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from kvgrove_radix.accounts import Shortage
-from kvgrove_radix.allocator import PageAllocator
+from kvgrove_radix.accounting.accounts import Shortage
+from kvgrove_radix.accounting.allocator import PageAllocator
+from kvgrove_radix.accounting.claims import PageCopy
 from kvgrove_radix.cache import NoPrefixCache
-from kvgrove_radix.claims import PageCopy
-from kvgrove_radix.node import Namespace
-from kvgrove_radix.tokens import as_tokens, common_tokens
+from kvgrove_radix.tree.node import Namespace
+from kvgrove_radix.tree.tokens import as_tokens, common_tokens
 from tests.radix.driving import (
     END,
     A,

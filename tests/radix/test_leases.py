@@ -2,10 +2,10 @@
 
 import pytest
 
-from kvgrove_radix.node import OPERATOR, Namespace
 from kvgrove_radix.report import session_report
 from kvgrove_radix.rules import Rules, Share
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.node import OPERATOR, Namespace
+from kvgrove_radix.tree.tokens import as_tokens
 from tests.radix.driving import END, A, B, acquire, cached, cached_pages, insert, new_cache
 from tests.radix.invariants import check_cache
 

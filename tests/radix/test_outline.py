@@ -2,8 +2,8 @@ import random
 from dataclasses import astuple
 
 from kvgrove_radix import outline as module
-from kvgrove_radix.node import OPERATOR, Namespace
 from kvgrove_radix.outline import outline, side_by_side
+from kvgrove_radix.tree.node import OPERATOR, Namespace
 from tests.radix.driving import A, B, acquire, insert, new_cache
 
 

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from kvgrove_radix.accounts import Shortage
-from kvgrove_radix.age_race import AgeRace
+from kvgrove_radix.accounting.accounts import Shortage
+from kvgrove_radix.accounting.age_race import AgeRace
+from kvgrove_radix.accounting.pool import RECENT_SECONDS
 from kvgrove_radix.policies import POLICIES
-from kvgrove_radix.pool import RECENT_SECONDS
 from kvgrove_radix.report import tenant_report
 from kvgrove_radix.rules import Rules, Share
 from tests.radix.driving import A, B, C, acquire, cached, insert, new_cache

@@ -5,9 +5,9 @@ from heapq import heappop, heappush
 from itertools import accumulate, count, islice
 
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.node import Namespace
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.node import Namespace
+from kvgrove_radix.tree.tokens import as_tokens
 
 
 class BlockCache(PrefixCache):

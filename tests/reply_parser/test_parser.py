@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from kvgrove.intake.deltas import ChoiceReader
+from kvgrove.gateway.deltas import ChoiceReader
 from kvgrove.protocol import Logprob, Output, TokenLogprobs
 from kvgrove.reply_parser.calls import HELD_ARGUMENT_CHARS
 from kvgrove.reply_parser.parser import ReplyParser

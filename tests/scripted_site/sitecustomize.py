@@ -2,7 +2,7 @@
 
 import sys
 
-if "kvgrove.cluster.worker" in sys.orig_argv:
+if "kvgrove.worker.main" in sys.orig_argv:
     from tests.scripted import steer_the_engine
 
     steer_the_engine()

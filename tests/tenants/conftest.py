@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvgrove.intake.authentication import Authenticator
-from kvgrove_tenants.database import Database
-from kvgrove_tenants.store import TenantStore
-from kvgrove_tenants.vault import Vault
+from kvgrove.gateway.authentication import Authenticator
+from kvgrove_tenants.crypto.vault import Vault
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.directory.store import TenantStore
 
 
 @pytest.fixture

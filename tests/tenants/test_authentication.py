@@ -5,13 +5,14 @@ from contextlib import contextmanager
 import pytest
 from sqlalchemy import Engine, delete, event, insert
 
-from kvgrove.intake.authentication import OUTAGE_GRACE_SECONDS
-from kvgrove.intake.refusal import Cause, Refusal
-from kvgrove_tenants import directory, keys
-from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ROOT
-from kvgrove_tenants.admin_keys import NewAdminKey
+from kvgrove.gateway.authentication import OUTAGE_GRACE_SECONDS
+from kvgrove.gateway.refusal import Cause, Refusal
+from kvgrove_tenants.crypto import api_keys as keys
+from kvgrove_tenants.db.tables import AuditRow, TenantKeyRow, TenantRow
+from kvgrove_tenants.directory import directory
+from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
+from kvgrove_tenants.directory.admin_keys import NewAdminKey
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.tables import AuditRow, TenantKeyRow, TenantRow
 
 
 @contextmanager

@@ -7,17 +7,17 @@ from types import SimpleNamespace
 import pytest
 from sqlalchemy import update
 
-from kvgrove.intake.cache_control import CacheControl, share_of
-from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.gateway.cache_admin.control import CacheControl, share_of
+from kvgrove.gateway.refusal import Cause, Refusal
 from kvgrove.settings import load_settings
 from kvgrove_radix.rules import Rules, Share
-from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ROOT
-from kvgrove_tenants.audit import AuditQuery
-from kvgrove_tenants.cache_terms import CACHE_FIELDS
-from kvgrove_tenants.cache_versions import CacheVersionRow
-from kvgrove_tenants.paging import PageQuery
+from kvgrove_tenants.cache.values import CACHE_FIELDS
+from kvgrove_tenants.cache.versions import CacheVersionRow
+from kvgrove_tenants.db.audit import AuditQuery
+from kvgrove_tenants.db.paging import PageQuery
+from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
+from kvgrove_tenants.directory.terms import Terms
 from kvgrove_tenants.refusals import Conflict, InvalidField
-from kvgrove_tenants.terms import Terms
 
 RESERVE, CAP = "cache_reserved_tokens", "cache_max_tokens"
 

@@ -12,9 +12,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from sqlalchemy import text
 
-from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ROOT
-from kvgrove_tenants.database import Database
-from kvgrove_tenants.dialects import locate
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.db.dialects import locate
+from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
 from kvgrove_tenants.errors import StoreError
 from tests.postgres import PASSWORD, running
 from tests.tenants.peers.gateways import Relay, gateway, until

@@ -10,13 +10,13 @@ from contextlib import asynccontextmanager, closing
 import pytest
 from sqlalchemy import text
 
-from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.crypto.vault import Vault
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.db.paging import PageQuery
+from kvgrove_tenants.db.tables import InstallationRow
+from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN
+from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.paging import PageQuery
-from kvgrove_tenants.store import TenantStore
-from kvgrove_tenants.tables import InstallationRow
-from kvgrove_tenants.vault import Vault
 from tests.postgres import PASSWORD
 from tests.revisions import upgrade_to_later_release
 
@@ -60,8 +60,8 @@ def test_writers_exclude_each_other_and_a_reader_keeps_its_snapshot(database_url
 
 START = """
 import asyncio, pathlib, sys
-from kvgrove_tenants.database import Database
-from kvgrove_tenants.master_key import unlock
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.crypto.master_key import unlock
 
 async def start():
     print("waiting", flush=True)

@@ -7,16 +7,16 @@ from contextlib import suppress
 
 import pytest
 
-from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ROOT
-from kvgrove_tenants.cache_purges import record_purge
-from kvgrove_tenants.disk_space import DiskSpace
-from kvgrove_tenants.erasure import finish_erasures
+from kvgrove_tenants.cache.purges import record_purge
+from kvgrove_tenants.db.disk_space import DiskSpace
+from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
+from kvgrove_tenants.directory.erasure import finish_erasures
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.refusals import Conflict
-from kvgrove_tenants.responses.parts import SealedPart
-from kvgrove_tenants.responses.store import ResponseStore
-from kvgrove_tenants.responses.sweeping import sweep
-from kvgrove_tenants.warmups import ScriptKey, WarmupStore
+from kvgrove_tenants.stored.responses.parts import SealedPart
+from kvgrove_tenants.stored.responses.store import ResponseStore
+from kvgrove_tenants.stored.responses.sweeping import sweep
+from kvgrove_tenants.stored.warmups import ScriptKey, WarmupStore
 from tests.acceptance.chaos import small_disk
 from tests.tenants.test_responses import PARTS, Shelf
 

@@ -4,10 +4,10 @@ import stat
 
 import pytest
 
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.crypto.master_key import find_vault, unlock
+from kvgrove_tenants.crypto.vault import Vault
+from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.master_key import find_vault, unlock
-from kvgrove_tenants.vault import Vault
 
 KEY = bytes(range(224, 256))
 

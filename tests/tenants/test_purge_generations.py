@@ -4,15 +4,15 @@ from functools import partial
 
 import pytest
 
-from kvgrove.intake.purge_control import PurgeControl
-from kvgrove.intake.tier_control import TierControl
+from kvgrove.gateway.cache_admin.purges import PurgeControl
+from kvgrove.gateway.cache_admin.tiers import TierControl
 from kvgrove.protocol import session_mark
 from kvgrove.settings import Settings
-from kvgrove_radix.node import OPERATOR
-from kvgrove_tenants import cache_purges
-from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ADMIN
-from kvgrove_tenants.audit import AuditQuery
-from kvgrove_tenants.directory import Directory
+from kvgrove_radix.tree.node import OPERATOR
+from kvgrove_tenants.cache import purges as cache_purges
+from kvgrove_tenants.db.audit import AuditQuery
+from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ADMIN
+from kvgrove_tenants.directory.directory import Directory
 
 
 class Memory:

@@ -5,13 +5,13 @@ import random
 import pytest
 from sqlalchemy import func, select, update
 
-from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ROOT
+from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.responses import store as store_module
-from kvgrove_tenants.responses.parts import seal_part
-from kvgrove_tenants.responses.store import ResponseStore
-from kvgrove_tenants.responses.sweeping import sweep, sweeping
-from kvgrove_tenants.responses.tables import ResponseRow, ResponseTotalsRow
+from kvgrove_tenants.stored.responses import store as store_module
+from kvgrove_tenants.stored.responses.parts import seal_part
+from kvgrove_tenants.stored.responses.store import ResponseStore
+from kvgrove_tenants.stored.responses.sweeping import sweep, sweeping
+from kvgrove_tenants.stored.responses.tables import ResponseRow, ResponseTotalsRow
 
 PARTS = ("reply", "output", "input")
 

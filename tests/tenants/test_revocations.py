@@ -10,14 +10,14 @@ import httpx
 import pytest
 
 from kvgrove.api.app import create_app
-from kvgrove.intake.authentication import Authenticator
-from kvgrove.intake.gateway import Gateway
+from kvgrove.gateway.authentication import Authenticator
+from kvgrove.gateway.service import Gateway
 from kvgrove.settings import Settings
-from kvgrove_tenants import revocations
-from kvgrove_tenants.database import Database
-from kvgrove_tenants.store import TenantStore
+from kvgrove_tenants.crypto.vault import Vault
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.directory import revocations
+from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.usage.ledger import Ledger
-from kvgrove_tenants.vault import Vault
 from tests.tenants.peers.gateways import until
 
 SUSPEND = {"suspended": True}

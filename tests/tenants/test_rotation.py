@@ -5,19 +5,19 @@ from types import SimpleNamespace
 import pytest
 from sqlalchemy import select
 
-from kvgrove.intake.authentication import Authenticator
-from kvgrove_tenants import rotation
-from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ROOT
-from kvgrove_tenants.database import Database
+from kvgrove.gateway.authentication import Authenticator
+from kvgrove_tenants.crypto import rotation
+from kvgrove_tenants.crypto.master_key import read_keys, unlock
+from kvgrove_tenants.crypto.rotation import rotate
+from kvgrove_tenants.crypto.vault import Vault
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.db.tables import TenantRow
+from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
+from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.master_key import read_keys, unlock
-from kvgrove_tenants.responses.parts import seal_part
-from kvgrove_tenants.responses.store import ResponseStore
-from kvgrove_tenants.rotation import rotate
-from kvgrove_tenants.store import TenantStore
-from kvgrove_tenants.tables import TenantRow
-from kvgrove_tenants.vault import Vault
-from kvgrove_tenants.warmups import ScriptKey, WarmupStore
+from kvgrove_tenants.stored.responses.parts import seal_part
+from kvgrove_tenants.stored.responses.store import ResponseStore
+from kvgrove_tenants.stored.warmups import ScriptKey, WarmupStore
 
 OLD, NEW = "ab" * 32, "cd" * 32
 OPERATORS = ScriptKey("", "support")

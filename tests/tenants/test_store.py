@@ -4,20 +4,20 @@ import json
 import pytest
 from sqlalchemy import func, select, text, update
 
-from kvgrove.intake.bootstrap import FirstKeys, first_start
-from kvgrove.intake.refusal import Refusal
-from kvgrove_tenants import tenant_keys
-from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ROOT
-from kvgrove_tenants.admin_keys import NewAdminKey
-from kvgrove_tenants.audit import AuditQuery
+from kvgrove.gateway.bootstrap import FirstKeys, first_start
+from kvgrove.gateway.refusal import Refusal
+from kvgrove_tenants.crypto.api_keys import digest
+from kvgrove_tenants.db.audit import AuditQuery
+from kvgrove_tenants.db.paging import PageQuery
+from kvgrove_tenants.db.tables import IdempotencyRow, Row, TenantKeyRow, TenantRow
+from kvgrove_tenants.directory import tenant_keys
+from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
+from kvgrove_tenants.directory.admin_keys import NewAdminKey
+from kvgrove_tenants.directory.idempotency import RETRY_SECONDS
+from kvgrove_tenants.directory.tenant_keys import KeyChanges, NewKey, Rotation
+from kvgrove_tenants.directory.terms import Quota
 from kvgrove_tenants.errors import InvalidName, NameTaken, StoreError
-from kvgrove_tenants.idempotency import RETRY_SECONDS
-from kvgrove_tenants.keys import digest
-from kvgrove_tenants.paging import PageQuery
 from kvgrove_tenants.refusals import Conflict, InvalidField, NotFound, RetryDiffers, ScopeLacking
-from kvgrove_tenants.tables import IdempotencyRow, Row, TenantKeyRow, TenantRow
-from kvgrove_tenants.tenant_keys import KeyChanges, NewKey, Rotation
-from kvgrove_tenants.terms import Quota
 
 
 async def execute(store, statement):

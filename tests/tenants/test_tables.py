@@ -9,9 +9,9 @@ from sqlalchemy import inspect, text
 
 import kvgrove_tenants
 from kvgrove_migrations.schema import alembic_config
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.db.tables import Row
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.tables import Row
 
 
 def test_the_migrations_build_exactly_the_tables_and_undo_them(run, gateway):

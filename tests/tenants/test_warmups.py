@@ -1,8 +1,8 @@
 from sqlalchemy import select, update
 
-from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN
-from kvgrove_tenants.audit import AuditQuery
-from kvgrove_tenants.warmups import ScriptKey, WarmupRow, WarmupStore
+from kvgrove_tenants.db.audit import AuditQuery
+from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN
+from kvgrove_tenants.stored.warmups import ScriptKey, WarmupRow, WarmupStore
 
 
 def test_a_script_is_sealed_to_its_place_and_its_parts_go_with_their_tenants(run, gateway):

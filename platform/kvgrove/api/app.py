@@ -5,14 +5,25 @@ from litestar.datastructures import State
 from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp
 
-from kvgrove.api import console, metrics, openapi, probes
-from kvgrove.api.admin_input import refuse_query
-from kvgrove.api.context import Connection, admin_guard, caller_of, tenant_guard, with_request_ids
-from kvgrove.api.errors import error_response
+from kvgrove.api import console, metrics, probes
+from kvgrove.api.admin.input import refuse_query
 from kvgrove.api.features import FEATURES, OPERATIONS
-from kvgrove.api.management_calls import ManagementCalls, is_management_call, management_calls_of
-from kvgrove.api.unread_replies import UnreadReplies, unread_replies_of
-from kvgrove.intake.gateway import Gateway
+from kvgrove.api.http.context import (
+    Connection,
+    admin_guard,
+    caller_of,
+    tenant_guard,
+    with_request_ids,
+)
+from kvgrove.api.http.errors import error_response
+from kvgrove.api.http.management_calls import (
+    ManagementCalls,
+    is_management_call,
+    management_calls_of,
+)
+from kvgrove.api.http.unread_replies import UnreadReplies, unread_replies_of
+from kvgrove.api.openapi import document as openapi
+from kvgrove.gateway.service import Gateway
 
 
 def create_app(gateway: Gateway) -> ASGIApp:

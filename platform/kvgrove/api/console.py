@@ -6,7 +6,7 @@ from pathlib import Path
 from litestar import HttpMethod, Response, route
 from litestar.exceptions import NotFoundException
 
-from kvgrove.api.context import HttpRequest
+from kvgrove.api.http.context import HttpRequest
 
 _FOLDER = Path(__file__).parent.with_name("console")
 _MEDIA_TYPES = {

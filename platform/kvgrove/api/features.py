@@ -1,25 +1,14 @@
 """Every feature, and every route's entry in the OpenAPI document."""
 
-from kvgrove.api import (
-    admin,
-    admin_keys,
-    admin_tenants,
-    cache,
-    chat,
-    completions,
-    messages,
-    models,
-    overview,
-    replicas,
-    requests,
-    responses,
-    sessions,
-    simulation,
-    usage,
-    warmups,
-)
-from kvgrove.api.operation import Operation
-from kvgrove.api.reply_shapes import Probe
+from kvgrove.api import anthropic as messages
+from kvgrove.api.admin import audit as admin
+from kvgrove.api.admin import keys as admin_keys
+from kvgrove.api.admin import overview, replicas, simulation
+from kvgrove.api.admin import tenants as admin_tenants
+from kvgrove.api.openai import chat, completions, models, responses
+from kvgrove.api.openapi.operation import Operation
+from kvgrove.api.openapi.reply_shapes import Probe
+from kvgrove.api.tenant import cache, requests, sessions, usage, warmups
 
 FEATURES = (
     admin.FEATURE,

@@ -5,8 +5,8 @@ from contextlib import suppress
 from litestar import Response, get
 from prometheus_client import generate_latest
 
-from kvgrove.api.context import READ, HttpRequest, gateway_of
-from kvgrove.intake.refusal import Refusal
+from kvgrove.api.http.context import READ, HttpRequest, gateway_of
+from kvgrove.gateway.refusal import Refusal
 
 
 @get("/metrics", opt=READ, media_type="text/plain")

@@ -2,7 +2,7 @@
 
 from litestar import HttpMethod, route
 
-from kvgrove.api.context import HttpRequest, gateway_of
+from kvgrove.api.http.context import HttpRequest, gateway_of
 
 
 @route("/live", http_method=[HttpMethod.GET, HttpMethod.HEAD])

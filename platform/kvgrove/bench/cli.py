@@ -21,8 +21,8 @@ from kvgrove.bench.report import Report, cpu_name, print_tables
 from kvgrove.bench.summary import summarise
 from kvgrove.bench.workloads import WORKLOADS, Scenario, Script, warm_up
 from kvgrove.errors import StartError
-from kvgrove.machine import usable_cores
 from kvgrove.settings import DEFAULT_MODEL
+from kvgrove.system.machine import usable_cores
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules
 

@@ -16,12 +16,12 @@ from kvgrove.bench.traffic import Conversation
 from kvgrove.bench.workloads import Scenario
 from kvgrove.cluster.chains import Chains
 from kvgrove.cluster.router import Booking, Policy, Router
+from kvgrove_radix.accounting.claims import Claim, Handle
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.claims import Claim, Handle
-from kvgrove_radix.journal import journal_of
-from kvgrove_radix.node import Namespace
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.tokens import Tokens
+from kvgrove_radix.tree.journal import journal_of
+from kvgrove_radix.tree.node import Namespace
+from kvgrove_radix.tree.tokens import Tokens
 
 _PAGE_TOKENS, _KEY = 16, b"simulation"
 # Of each replica. They are assumptions, and no machine's figures.

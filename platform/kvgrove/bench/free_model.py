@@ -17,15 +17,15 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models
 
 from kvgrove.engine.detokenizer import Detokenizer
-from kvgrove.engine.draws import Draw, DrawTable, Sampled
 from kvgrove.engine.engine import Engine
-from kvgrove.engine.grammar_messages import Setup
-from kvgrove.engine.grammars import Grammars
+from kvgrove.engine.grammar.client import Grammars
+from kvgrove.engine.grammar.messages import Setup
 from kvgrove.engine.packing import pack
 from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
-from kvgrove.engine.sampler import Samples
-from kvgrove.engine.scheduler import Limits, Scheduler
+from kvgrove.engine.sampling.inputs import Draw, DrawTable, Sampled
+from kvgrove.engine.sampling.sampler import Samples
+from kvgrove.engine.scheduling.scheduler import Limits, Scheduler
 from kvgrove.protocol import Caching, ModelInfo, Sampling, Submit
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.rules import Rules

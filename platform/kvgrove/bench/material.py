@@ -12,7 +12,7 @@ import msgspec
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from kvgrove.bench.errors import BenchError
-from kvgrove.tokenizer import load_tokenizer
+from kvgrove.models.folder.tokenizer import load_tokenizer
 
 Message = dict[str, Any]
 

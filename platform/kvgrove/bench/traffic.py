@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from kvgrove_radix.rules import Share
-from kvgrove_radix.tokens import Tokens, as_tokens
+from kvgrove_radix.tree.tokens import Tokens, as_tokens
 
 _HOT_TOKENS = 2048
 _SYSTEM_TOKENS, _ASKED_TOKENS, _OUTPUT_TOKENS = (128, 1024), (32, 256), (32, 128)

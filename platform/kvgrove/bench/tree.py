@@ -6,11 +6,11 @@ import time
 from dataclasses import dataclass
 from statistics import median
 
+from kvgrove_radix.accounting.claims import Handle
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.claims import Handle
-from kvgrove_radix.node import Namespace
 from kvgrove_radix.rules import Rules, Share
-from kvgrove_radix.tokens import Tokens, as_tokens
+from kvgrove_radix.tree.node import Namespace
+from kvgrove_radix.tree.tokens import Tokens, as_tokens
 
 _PAGE_TOKENS = 16
 _SYSTEM_PAGES, _LEAF_PAGES = 8, 4

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from kvgrove.cluster.router import Chain
-from kvgrove_radix.identity import PageHasher
-from kvgrove_radix.node import OPERATOR, Namespace
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.hashes import PageHasher
+from kvgrove_radix.tree.node import OPERATOR, Namespace
+from kvgrove_radix.tree.tokens import as_tokens
 
 
 class Chains:

@@ -12,7 +12,7 @@ from kvgrove.cluster.client import STOPPED, Sink, WorkerClient, unaccounted
 from kvgrove.cluster.replica import Replica
 from kvgrove.cluster.router import Booking, Chain, Router
 from kvgrove.protocol import Finish, Output, Submit
-from kvgrove_radix.node import OPERATOR
+from kvgrove_radix.tree.node import OPERATOR
 
 # A sequence that has seen this many workers die may be what kills them.
 MOST_DEATHS = 3

@@ -12,8 +12,8 @@ from kvgrove.cluster.client import Kind, MakeQuery, Sink, WorkerClient
 from kvgrove.cluster.dispatch import Route
 from kvgrove.cluster.link import Launcher
 from kvgrove.cluster.replica import Replica
-from kvgrove.cluster.roster import Roster
 from kvgrove.cluster.router import Policy
+from kvgrove.cluster.supervisor import Roster
 from kvgrove.cluster.totals import total, whole_session
 from kvgrove.protocol import (
     Answer,

@@ -8,12 +8,12 @@ from typing import Self
 import psutil
 from msgspec.structs import replace
 
-from kvgrove.cluster.framing import FrameSplitter, framed
 from kvgrove.cluster.link import Link
-from kvgrove.cluster.process import WorkerProcess
 from kvgrove.errors import StartError
-from kvgrove.machine import available_bytes
 from kvgrove.protocol import EngineSettings, ModelInfo
+from kvgrove.system.framing import FrameSplitter, framed
+from kvgrove.system.machine import available_bytes
+from kvgrove.worker.process import WorkerProcess
 
 _READ_BYTES = 1 << 20
 _GIB = 2**30

@@ -25,7 +25,7 @@ from kvgrove.protocol import (
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.outline import outline
 from kvgrove_radix.report import SessionReport, session_report
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.tokens import as_tokens
 
 
 def answer(cache: PrefixCache, query: AnyQuery) -> AnyAnswer:

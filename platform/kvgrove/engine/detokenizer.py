@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from kvgrove.errors import StartError
+from kvgrove.models.folder.tokenizer import load_tokenizer, pipeline_steps
 from kvgrove.protocol import REPLY_MARKERS
-from kvgrove.tokenizer import load_tokenizer, pipeline_steps
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _TAG = re.compile(r"<[^<>]*>|\[[^\[\]]*\]")

@@ -19,15 +19,15 @@ from torch import Tensor
 
 from kvgrove.engine import cache_queries
 from kvgrove.engine.detokenizer import Detokenizer
-from kvgrove.engine.draws import IGNORED, Sampled
 from kvgrove.engine.generation import Generation
-from kvgrove.engine.grammar_messages import Mask
-from kvgrove.engine.grammars import Grammars
+from kvgrove.engine.grammar.client import Grammars
+from kvgrove.engine.grammar.messages import Mask
 from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
-from kvgrove.engine.sampler import Samples
-from kvgrove.engine.scheduler import Flight, Scheduler
-from kvgrove.engine.verifier import Verifier
+from kvgrove.engine.sampling.inputs import IGNORED, Sampled
+from kvgrove.engine.sampling.sampler import Samples
+from kvgrove.engine.scheduling.scheduler import Flight, Scheduler
+from kvgrove.engine.speculation.verifier import Verifier
 from kvgrove.protocol import (
     AnyAnswer,
     AnyQuery,

@@ -5,13 +5,13 @@ import dataclasses
 from msgspec.structs import replace
 
 from kvgrove.engine.detokenizer import Detokenizer
-from kvgrove.engine.draws import Draw, Sampled
 from kvgrove.engine.reply_watcher import ReplyWatcher
-from kvgrove.engine.sequence import Sequence
+from kvgrove.engine.sampling.inputs import Draw, Sampled
+from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.thinking_budget import ThinkingBudget
 from kvgrove.protocol import Finish, FinishReason, Logprob, Output, Submit, TokenLogprobs
 from kvgrove.reply_parser.stops import StopMatcher
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.tokens import as_tokens
 
 
 class Generation:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from kvgrove_radix.claims import PageCopy
-from kvgrove_radix.segments import Source
+from kvgrove_radix.accounting.claims import PageCopy
+from kvgrove_radix.tree.segments import Source
 
 PAGE_NUMBER_BYTES = 4
 

@@ -7,11 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvgrove.engine.draws import Draw
-from kvgrove.engine.graphs import DecodeGraphs
+from kvgrove.engine.cuda_graphs import DecodeGraphs
 from kvgrove.engine.packing import Packed, pack
 from kvgrove.engine.plan import Move, Plan
-from kvgrove.engine.sampler import Samples
+from kvgrove.engine.sampling.inputs import Draw
+from kvgrove.engine.sampling.sampler import Samples
 from kvgrove.kernels.interface import KVPool
 from kvgrove.kernels.transfers import upload
 from kvgrove.models.decoder import Decoder

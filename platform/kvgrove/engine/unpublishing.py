@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from kvgrove_radix.accounting.pool import Pool
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.node import OPERATOR, Node
-from kvgrove_radix.pool import Pool
-from kvgrove_radix.tokens import Tokens
-from kvgrove_radix.tree import Match, RadixTree
+from kvgrove_radix.tree.node import OPERATOR, Node
+from kvgrove_radix.tree.radix_tree import Match, RadixTree
+from kvgrove_radix.tree.tokens import Tokens
 
 
 def unpublish_all_but(cache: PrefixCache, prompts: Mapping[str, Tokens]) -> list[tuple[str, str]]:

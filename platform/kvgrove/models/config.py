@@ -10,10 +10,10 @@ from typing import Any
 from msgspec import Struct
 
 from kvgrove.errors import StartError
-from kvgrove.model_files import convert, read_object
 from kvgrove.models import families
-from kvgrove.models.end_tokens import read_end_tokens
 from kvgrove.models.family import Family, Unsupported
+from kvgrove.models.folder.end_tokens import read_end_tokens
+from kvgrove.models.folder.files import convert, read_object
 from kvgrove.models.layers.model import Model
 
 DTYPES = ("float32", "bfloat16", "float16")

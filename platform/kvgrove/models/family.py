@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from msgspec import Meta, Struct
 
-from kvgrove.model_files import Count, Positive
+from kvgrove.models.folder.files import Count, Positive
 from kvgrove.models.layers.attention import Attention
 from kvgrove.models.layers.mlp import GatedMLP
 from kvgrove.models.layers.model import Block, Layer, Model

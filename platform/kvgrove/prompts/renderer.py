@@ -7,14 +7,19 @@ from pathlib import Path
 
 import msgspec
 
-from kvgrove.prompts.chat_format import ChatFormat, PromptText
+from kvgrove.models.folder.tokenizer import (
+    load_tokenizer,
+    named_tokens,
+    pipeline_steps,
+    read_tokenizer_config,
+)
 from kvgrove.prompts.conversation import Conversation, Rendered
 from kvgrove.prompts.encoder import ChatEncoder, encode
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.json_text import map_strings, well_formed
-from kvgrove.prompts.template import ChatTemplate, find_template, find_tool_template
-from kvgrove.prompts.turn_end import find_turn_end
-from kvgrove.tokenizer import load_tokenizer, named_tokens, pipeline_steps, read_tokenizer_config
+from kvgrove.prompts.templates.chat_format import ChatFormat, PromptText
+from kvgrove.prompts.templates.template import ChatTemplate, find_template, find_tool_template
+from kvgrove.prompts.templates.turn_end import find_turn_end
 
 _TAG = re.compile(r"<.+>|\[.+\]")
 

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
-from kvgrove_radix.accounts import Account, Accounts
-from kvgrove_radix.claims import Handle
-from kvgrove_radix.clock import Clock
-from kvgrove_radix.node import Node
+from kvgrove_radix.accounting.accounts import Account, Accounts
+from kvgrove_radix.accounting.claims import Handle
+from kvgrove_radix.accounting.clock import Clock
+from kvgrove_radix.tree.node import Node
 
 
 class EvictionPolicy(ABC):

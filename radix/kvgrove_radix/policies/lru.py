@@ -2,10 +2,10 @@
 
 from collections import OrderedDict
 
-from kvgrove_radix.accounts import Accounts
-from kvgrove_radix.clock import Clock
-from kvgrove_radix.node import Node
+from kvgrove_radix.accounting.accounts import Accounts
+from kvgrove_radix.accounting.clock import Clock
 from kvgrove_radix.policies.base import EvictionPolicy
+from kvgrove_radix.tree.node import Node
 
 
 class LruPolicy(EvictionPolicy):

@@ -1,10 +1,10 @@
 """The leaf with the greatest idle time ÷ its tenant's weight goes first."""
 
-from kvgrove_radix.accounts import Account, Accounts
-from kvgrove_radix.age_race import AgeRace
-from kvgrove_radix.clock import Clock
-from kvgrove_radix.node import Node
+from kvgrove_radix.accounting.accounts import Account, Accounts
+from kvgrove_radix.accounting.age_race import AgeRace
+from kvgrove_radix.accounting.clock import Clock
 from kvgrove_radix.policies.base import EvictionPolicy
+from kvgrove_radix.tree.node import Node
 
 
 class WeightedLruPolicy(EvictionPolicy):

@@ -22,7 +22,7 @@ from kvgrove_radix.simulation.trace import (
     TraceError,
     Unpin,
 )
-from kvgrove_radix.tokens import TOKEN_BYTES
+from kvgrove_radix.tree.tokens import TOKEN_BYTES
 
 FORMAT = "kvgrove-trace"
 VERSION = 1

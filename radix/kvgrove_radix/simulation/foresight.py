@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvgrove_radix.simulation.trace import Request, Trace
-from kvgrove_radix.tokens import TOKEN_BYTES, Tokens, common_tokens
+from kvgrove_radix.tree.tokens import TOKEN_BYTES, Tokens, common_tokens
 
 
 class Reuse(NamedTuple):

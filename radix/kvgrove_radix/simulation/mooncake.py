@@ -7,7 +7,7 @@ import msgspec
 
 from kvgrove_radix.simulation.lines import Line, decode_line
 from kvgrove_radix.simulation.trace import AnyEvent, Count, Request, Seconds, Trace, TraceError
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.tokens import as_tokens
 
 BLOCK_TOKENS = 512
 TENANT = "default"

@@ -9,16 +9,16 @@ from math import inf
 
 from msgspec import structs
 
-from kvgrove_radix.accounts import Accounts
-from kvgrove_radix.claims import Claim, Handle
-from kvgrove_radix.clock import Clock
-from kvgrove_radix.node import Node
+from kvgrove_radix.accounting.accounts import Accounts
+from kvgrove_radix.accounting.claims import Claim, Handle
+from kvgrove_radix.accounting.clock import Clock
 from kvgrove_radix.policies.base import EvictionPolicy
 from kvgrove_radix.rules import Rules, Share
 from kvgrove_radix.simulation.foresight import Reuse, foresee
 from kvgrove_radix.simulation.replay import Outcome, Replay
 from kvgrove_radix.simulation.trace import Request, Trace
-from kvgrove_radix.tokens import Tokens
+from kvgrove_radix.tree.node import Node
+from kvgrove_radix.tree.tokens import Tokens
 
 OPTIMAL = "optimal"
 

@@ -6,14 +6,14 @@ from heapq import heappop, heappush
 from math import inf
 from typing import NamedTuple
 
-from kvgrove_radix.allocator import PageAllocator
+from kvgrove_radix.accounting.allocator import PageAllocator
+from kvgrove_radix.accounting.claims import Claim, Handle
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.claims import Claim, Handle
-from kvgrove_radix.node import Namespace
 from kvgrove_radix.policies.base import EvictionPolicy
 from kvgrove_radix.rules import Rules, Share
 from kvgrove_radix.simulation.trace import Extend, Purge, Request, Trace, Unpin
-from kvgrove_radix.tokens import Tokens
+from kvgrove_radix.tree.node import Namespace
+from kvgrove_radix.tree.tokens import Tokens
 
 
 @dataclass(slots=True)

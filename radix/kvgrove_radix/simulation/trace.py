@@ -11,7 +11,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.tokens import Tokens, as_tokens
+from kvgrove_radix.tree.tokens import Tokens, as_tokens
 
 Count = Annotated[int, Meta(ge=0, le=2**40)]
 Seconds = Annotated[float, Meta(ge=0, le=1e18)]

@@ -15,9 +15,9 @@ from sqlalchemy import String, insert, literal, select, update
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Mapped, mapped_column
 
-from kvgrove_tenants.background import repeating, until_set
+from kvgrove_tenants.db.background import repeating, until_set
+from kvgrove_tenants.db.tables import AuditRow, Row
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.tables import AuditRow, Row
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.peers.mailbox import Mailbox
 from kvgrove_tenants.peers.roster import Roster
 from kvgrove_tenants.peers.rpc import PeerRpc

@@ -11,10 +11,10 @@ from sqlalchemy import BigInteger, Integer, LargeBinary, Select, String, delete,
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Mapped, mapped_column
 
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.crypto.sealing import seal, unseal
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.db.tables import Row
 from kvgrove_tenants.peers.changes import publish
-from kvgrove_tenants.sealing import seal, unseal
-from kvgrove_tenants.tables import Row
 
 # The topic of every message, whoever it is for.
 MAIL = "mail"

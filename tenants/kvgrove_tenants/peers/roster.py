@@ -10,12 +10,12 @@ from sqlalchemy import BigInteger, String, delete, insert, select, update
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Mapped, mapped_column
 
-from kvgrove_tenants.background import repeating
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.db.background import repeating
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.db.tables import Row
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.peers.changes import publish
 from kvgrove_tenants.peers.mailbox import discard_mail
-from kvgrove_tenants.tables import Row
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import DecodeError, Struct, msgpack
 
-from kvgrove_tenants.background import repeating
+from kvgrove_tenants.db.background import repeating
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.peers.changes import ChangeFeed
 from kvgrove_tenants.peers.mailbox import MAIL, Mailbox

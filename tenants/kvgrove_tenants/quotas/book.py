@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 
-from kvgrove_tenants.background import repeating
-from kvgrove_tenants.callers import Caller
+from kvgrove_tenants.db.background import repeating
+from kvgrove_tenants.directory.callers import Caller
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.peers.group import PeerGroup
 from kvgrove_tenants.peers.rpc import Method

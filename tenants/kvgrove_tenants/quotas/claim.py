@@ -3,7 +3,7 @@
 import hmac
 import math
 
-from kvgrove_tenants.callers import Caller
+from kvgrove_tenants.directory.callers import Caller
 
 
 def end_user_hash(caller: Caller, identifier: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvgrove_tenants.terms import Quota
+from kvgrove_tenants.directory.terms import Quota
 
 MINUTE_SECONDS = 60
 # A gateway spends from a budget lease for this long after its last renewal.

@@ -16,6 +16,8 @@ from sqlalchemy import ColumnElement, bindparam, delete, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from kvgrove_tenants.db.tables import ErasureRow
+from kvgrove_tenants.directory.terms import Quota
 from kvgrove_tenants.peers.roster import GatewayRow
 from kvgrove_tenants.quotas.lease import (
     ABANDONED_LEASE_SECONDS,
@@ -27,8 +29,6 @@ from kvgrove_tenants.quotas.lease import (
     sole_budget_tokens,
 )
 from kvgrove_tenants.quotas.tables import EVERY_SCOPE, POOL, QuotaLeaseRow
-from kvgrove_tenants.tables import ErasureRow
-from kvgrove_tenants.terms import Quota
 from kvgrove_tenants.usage.scopes import Budget, month_of
 from kvgrove_tenants.usage.tables import UsageMonthRow
 

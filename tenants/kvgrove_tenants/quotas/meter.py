@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from kvgrove_tenants.directory.terms import Quota
 from kvgrove_tenants.quotas.bucket import RateLimit
 from kvgrove_tenants.quotas.lease import (
     BUDGET_LEASE_SECONDS,
@@ -14,7 +15,6 @@ from kvgrove_tenants.quotas.lease import (
     sole_budget_tokens,
     total_level,
 )
-from kvgrove_tenants.terms import Quota
 from kvgrove_tenants.usage.scopes import month_of
 from kvgrove_tenants.usage.spending import Spending
 

@@ -3,11 +3,11 @@
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
-from kvgrove_tenants.callers import Caller
+from kvgrove_tenants.directory.callers import Caller
+from kvgrove_tenants.directory.terms import Quota
 from kvgrove_tenants.quotas.lease import Lease
 from kvgrove_tenants.quotas.lease_store import Renewal, Renewed
 from kvgrove_tenants.quotas.meter import Meter
-from kvgrove_tenants.terms import Quota
 from kvgrove_tenants.usage.entry import UsageEntry
 from kvgrove_tenants.usage.scopes import (
     END_USER_PREFIX,

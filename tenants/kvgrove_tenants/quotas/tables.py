@@ -3,7 +3,7 @@
 from sqlalchemy import BigInteger, String, Text
 from sqlalchemy.orm import Mapped, mapped_column
 
-from kvgrove_tenants.tables import Row
+from kvgrove_tenants.db.tables import Row
 
 # As a scope: the lease of the only gateway. It covers every per-minute and concurrency limit, and
 # `sole_budget_tokens` of every budget for which that gateway has no row.

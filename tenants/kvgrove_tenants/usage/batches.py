@@ -8,9 +8,9 @@ from sqlalchemy import delete, insert, literal, or_, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.db.tables import ErasureRow, Row
 from kvgrove_tenants.quotas.tables import QuotaLeaseRow
-from kvgrove_tenants.tables import ErasureRow, Row
 from kvgrove_tenants.usage.entry import UsageEntry
 from kvgrove_tenants.usage.money import nanos
 from kvgrove_tenants.usage.scopes import (

@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from kvgrove_tenants.files import sync
+from kvgrove_tenants.db.files import sync
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from kvgrove_tenants.background import repeating
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.db.background import repeating
+from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.quotas.lease import Lease
 from kvgrove_tenants.quotas.lease_store import expire_leases, release_leases, renew_leases

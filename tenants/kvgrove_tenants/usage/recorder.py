@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvgrove_tenants.background import until_set
+from kvgrove_tenants.db.background import until_set
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.quotas.lease import Lease
 from kvgrove_tenants.usage.entry import UsageEntry

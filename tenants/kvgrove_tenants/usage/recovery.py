@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.peers.roster import remove_gateways
 from kvgrove_tenants.quotas.lease_store import StoredLease, release_leases

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from sqlalchemy import RowMapping, func, select
 
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.usage.money import amount_text, cache_savings, cost
 from kvgrove_tenants.usage.tables import COUNTS, PRICES, UsageDayRow
 

@@ -5,7 +5,7 @@ from datetime import date
 from sqlalchemy import BigInteger, Date, Index, Integer, String, Text
 from sqlalchemy.orm import Mapped, mapped_column
 
-from kvgrove_tenants.tables import Row
+from kvgrove_tenants.db.tables import Row
 
 COUNTS = (
     "prompt_tokens",

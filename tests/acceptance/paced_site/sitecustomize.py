@@ -5,7 +5,7 @@ import time
 
 STEP_PAUSE_SECONDS = 0.01
 
-if "kvgrove.cluster.worker" in sys.orig_argv:
+if "kvgrove.worker.main" in sys.orig_argv:
     from kvgrove.engine.engine import Engine
 
     plain_step = Engine.step

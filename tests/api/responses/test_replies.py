@@ -7,13 +7,13 @@ import openai
 import pydantic
 import pytest
 
-from kvgrove.api.responses.body import ResponseBody, read_draft
-from kvgrove.api.responses.reply import ResponseReply
-from kvgrove.intake.generation import Delta
-from kvgrove.intake.limits import Limits
-from kvgrove.intake.refusal import Cause, Refusal
+from kvgrove.api.openai.responses.body import ResponseBody, read_draft
+from kvgrove.api.openai.responses.reply import ResponseReply
+from kvgrove.gateway.generation import Delta
+from kvgrove.gateway.limits import Limits
+from kvgrove.gateway.refusal import Cause, Refusal
 from kvgrove.protocol import SamplingDefaults
-from kvgrove_tenants.terms import Terms
+from kvgrove_tenants.directory.terms import Terms
 from tests.api.calls import chat, error_of, ok
 from tests.api.responses.asking import (
     CLOCK,

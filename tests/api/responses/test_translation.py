@@ -5,17 +5,17 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from kvgrove.api import chat
-from kvgrove.api.delivery import Origin
-from kvgrove.api.images import IMAGE_PLACEHOLDER
-from kvgrove.api.responses.body import ResponseBody, read_draft
-from kvgrove.api.responses.translation import neutral_request
-from kvgrove.intake.limits import Limits
-from kvgrove.intake.refusal import Refusal
+from kvgrove.api.fields.images import IMAGE_PLACEHOLDER
+from kvgrove.api.http.delivery import Origin
+from kvgrove.api.openai import chat
+from kvgrove.api.openai.responses.body import ResponseBody, read_draft
+from kvgrove.api.openai.responses.translation import neutral_request
+from kvgrove.gateway.limits import Limits
+from kvgrove.gateway.refusal import Refusal
 from kvgrove.prompts.conversation import JsonFormat, ToolChoice
-from kvgrove.prompts.layout import definition
-from kvgrove_tenants.callers import Caller
-from kvgrove_tenants.terms import Quota, Terms
+from kvgrove.prompts.templates.layout import definition
+from kvgrove_tenants.directory.callers import Caller
+from kvgrove_tenants.directory.terms import Quota, Terms
 from tests.api.responses.asking import CITY, CLOCK, WEATHER, user
 
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}

@@ -7,8 +7,8 @@ from pathlib import Path
 from random import Random
 from unittest.mock import patch
 
-from kvgrove.cluster.purge_follower import PurgeFollower
 from kvgrove.protocol import Caching, Configure, Flush, SyncPurges, TierTerms
+from kvgrove.worker.purge_follower import PurgeFollower
 from kvgrove_radix.rules import Rules
 from tests.engine.driving import Driver
 from tests.tiny import VOCAB_SIZE

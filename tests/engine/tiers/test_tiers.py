@@ -10,7 +10,6 @@ import pytest
 from msgspec import structs
 
 from kvgrove.cluster.chains import Chains
-from kvgrove.cluster.desk import Desk
 from kvgrove.engine.tiers import disk, restoring, saving
 from kvgrove.engine.tiers.files import Folder
 from kvgrove.errors import StartError
@@ -27,8 +26,9 @@ from kvgrove.protocol import (
     TierTerms,
     session_mark,
 )
-from kvgrove_radix.node import OPERATOR, Namespace
+from kvgrove.worker.core import Desk
 from kvgrove_radix.rules import Rules, Share
+from kvgrove_radix.tree.node import OPERATOR, Namespace
 from tests.engine.driving import Driver
 from tests.engine.tiers.driving import PERSISTS, Tiered, prompt
 from tests.radix.invariants import check_cache

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from kvgrove.engine.loading import load_engine
 from kvgrove.protocol import EngineSettings
+from kvgrove.worker.loading import load_engine
 from tests.gpu.trial import HAS_FP8, LONG, SERVING_DTYPE, Reference, generate, random_prompt
 from tests.kernels.backends import DEVICE, ON_GPU
 

@@ -4,9 +4,9 @@ import msgspec
 import pytest
 import torch
 
-from kvgrove.cluster.framing import FrameSplitter, frame
-from kvgrove.cluster.process import WorkerProcess
 from kvgrove.protocol import Event, Ready, StatsQuery
+from kvgrove.system.framing import FrameSplitter, frame
+from kvgrove.worker.process import WorkerProcess
 from tests.gpu.trial import LONG, PROMPT_TOKENS, SERVING_DTYPE, Trial, random_prompt, save_model
 from tests.kernels.backends import ON_GPU
 

@@ -9,13 +9,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvgrove.engine.loading import load_engine
 from kvgrove.kernels.formats import DENSE, Fp8KV
 from kvgrove.kernels.interface import Batch, KVShape, Rotary
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.models.config import read_config
 from kvgrove.models.sharding import Shard
 from kvgrove.protocol import EngineSettings, Sampling, Submit
+from kvgrove.worker.loading import load_engine
 from tests.gpu.trial import LONG, PAGE_TOKENS, SERVING_DTYPE, needs_fp8, random_prompt
 from tests.kernels.backends import DEVICE, ON_GPU, triton_backend
 

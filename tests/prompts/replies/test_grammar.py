@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from kvgrove.gateway.limits import Limits
+from kvgrove.gateway.preparation.grammars import GrammarWriter
+from kvgrove.gateway.preparation.replies import ReplyPlan, ReplyPlanner
+from kvgrove.gateway.refusal import Refusal
+from kvgrove.gateway.request import InferenceRequest
 from kvgrove.guidance import compile_grammar, token_trie
-from kvgrove.intake.grammars import GrammarWriter
-from kvgrove.intake.limits import Limits
-from kvgrove.intake.refusal import Refusal
-from kvgrove.intake.replies import ReplyPlan, ReplyPlanner
-from kvgrove.intake.request import InferenceRequest
 from kvgrove.prompts.conversation import Conversation, JsonFormat, Message, Tool, ToolChoice
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.prompts.replies.formats import ModelFormat, probe, reply_shape

@@ -14,8 +14,8 @@ import jsonschema
 import pytest
 from pydantic import AnyUrl, BaseModel, Field, create_model
 
+from kvgrove.gateway.refusal import Refusal
 from kvgrove.guidance import compile_grammar
-from kvgrove.intake.refusal import Refusal
 from kvgrove.prompts.conversation import JsonFormat, Tool
 from kvgrove.reply_parser.shape import CallFormat
 from tests.prompts.replies.test_grammar import HERMES, REQUIRED, TRIE, language, source, written

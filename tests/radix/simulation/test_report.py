@@ -9,7 +9,7 @@ from kvgrove_radix.simulation.lines import numbered_lines
 from kvgrove_radix.simulation.report import Question, simulate
 from kvgrove_radix.simulation.setting import Setting, TenantSetting, difference
 from kvgrove_radix.simulation.trace import Extend, Purge, Unpin
-from kvgrove_tenants.cache_terms import CACHE_FIELDS, SETTINGS, CacheChanges
+from kvgrove_tenants.cache.values import CACHE_FIELDS, SETTINGS, CacheChanges
 from tests.radix.simulation.traces import neighbours, request, span, token_trace
 
 

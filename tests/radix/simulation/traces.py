@@ -1,7 +1,7 @@
 """Small traces, written by hand."""
 
 from kvgrove_radix.simulation.trace import Request, Trace
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.tokens import as_tokens
 
 BLOCK = 512
 

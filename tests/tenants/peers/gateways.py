@@ -4,12 +4,12 @@ import asyncio
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
-from kvgrove.intake.authentication import Authenticator
-from kvgrove_tenants.database import Database
-from kvgrove_tenants.keys import digest
+from kvgrove.gateway.authentication import Authenticator
+from kvgrove_tenants.crypto.api_keys import digest
+from kvgrove_tenants.crypto.vault import Vault
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.peers.group import PeerGroup
-from kvgrove_tenants.store import TenantStore
-from kvgrove_tenants.vault import Vault
 
 
 async def until(condition, seconds=60):

@@ -7,15 +7,15 @@ from contextlib import asynccontextmanager, closing, contextmanager
 import pytest
 from sqlalchemy import event
 
-from kvgrove_tenants.admin_keys import SUPPLIED_ADMIN as ROOT
-from kvgrove_tenants.database import Database
-from kvgrove_tenants.dialects import inotify, sqlite
+from kvgrove_tenants.crypto.vault import Vault
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.db.dialects import inotify, sqlite
+from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
+from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.peers import roster
 from kvgrove_tenants.peers.changes import publish
 from kvgrove_tenants.peers.rpc import Method
-from kvgrove_tenants.store import TenantStore
-from kvgrove_tenants.vault import Vault
 from tests.tenants.peers.gateways import gateway, until
 
 # How a gateway that does not notify deletes a tenant's keys.

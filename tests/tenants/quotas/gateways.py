@@ -7,14 +7,14 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 from sqlalchemy import select
 
-from kvgrove_tenants.callers import Caller
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.db.database import Database
+from kvgrove_tenants.directory.callers import Caller
+from kvgrove_tenants.directory.terms import Quota, Terms
 from kvgrove_tenants.peers.group import PeerGroup
 from kvgrove_tenants.peers.roster import remove_gateways
 from kvgrove_tenants.quotas.book import Quotas
 from kvgrove_tenants.quotas.denial import Denial
 from kvgrove_tenants.quotas.tables import QuotaLeaseRow
-from kvgrove_tenants.terms import Quota, Terms
 from kvgrove_tenants.usage.ledger import Ledger
 from kvgrove_tenants.usage.scopes import month_of
 from kvgrove_tenants.usage.tables import UsageMonthRow

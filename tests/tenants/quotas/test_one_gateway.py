@@ -4,10 +4,10 @@ from collections import Counter
 import pytest
 from sqlalchemy import event
 
+from kvgrove_tenants.directory.terms import Quota
 from kvgrove_tenants.quotas.claim import discounted
 from kvgrove_tenants.quotas.denial import Denial, Obstacle
 from kvgrove_tenants.quotas.meter_table import END_USER_IDLE_SECONDS
-from kvgrove_tenants.terms import Quota
 from tests.tenants.quotas.gateways import (
     NEW_YEAR,
     caller,

@@ -4,11 +4,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from kvgrove_tenants.directory.terms import Quota
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.quotas.denial import Denial, Obstacle
 from kvgrove_tenants.quotas.lease import ABANDONED_LEASE_SECONDS, BUDGET_LEASE_SECONDS
 from kvgrove_tenants.quotas.meter_table import IDLE_SECONDS
-from kvgrove_tenants.terms import Quota
 from kvgrove_tenants.usage.recorder import JournalRecord
 from tests.tenants.quotas.gateways import (
     NEW_YEAR,

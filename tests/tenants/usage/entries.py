@@ -6,7 +6,7 @@ import uuid
 from contextlib import asynccontextmanager
 from datetime import UTC, date, datetime
 
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.usage.entry import UsageEntry
 from kvgrove_tenants.usage.export import export_page
 from kvgrove_tenants.usage.ledger import Ledger

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
-from kvgrove_tenants.database import Database
+from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.usage import ledger as ledger_module
 from kvgrove_tenants.usage.batches import BATCH_ROWS, remove_requests

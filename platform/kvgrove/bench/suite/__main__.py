@@ -24,9 +24,9 @@ from kvgrove.bench.suite.servers import Servers
 from kvgrove.bench.summary import summarise
 from kvgrove.bench.workloads import Script
 from kvgrove.errors import StartError
-from kvgrove.hub import locate_model
-from kvgrove.machine import usable_cores
+from kvgrove.models.folder.hub import locate_model
 from kvgrove.settings import DEFAULT_MODEL
+from kvgrove.system.machine import usable_cores
 
 _PAGE, _RESULT = "performance.md", "performance.json"
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

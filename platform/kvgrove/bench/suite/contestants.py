@@ -8,7 +8,7 @@ import msgspec
 
 from kvgrove.bench.client import Target
 from kvgrove.bench.errors import BenchError
-from kvgrove.tomlfile import read_toml
+from kvgrove.system.tomlfile import read_toml
 
 OURS = "kvgrove"
 INT8 = "kvgrove, int8"

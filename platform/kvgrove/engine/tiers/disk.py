@@ -17,7 +17,7 @@ from kvgrove.engine.tiers.files import Folder
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove.errors import StartError
 from kvgrove.protocol import NEVER_PURGED, PurgeGeneration, TierTerms
-from kvgrove_radix.accounts import Accounts
+from kvgrove_radix.accounting.accounts import Accounts
 
 # Once this much KV waits in memory for the writer, tenants are held to their shares of it.
 BACKLOG_BYTES = 2**29

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import NamedTuple
 
-from kvgrove_radix.node import OPERATOR, Namespace
-from kvgrove_radix.tokens import TOKEN_BYTES, Tokens
+from kvgrove_radix.tree.node import OPERATOR, Namespace
+from kvgrove_radix.tree.tokens import TOKEN_BYTES, Tokens
 
 # The tree's hashes only explain and rank. These decide which KV a request gets, so they are long.
 DIGEST_BYTES = 20

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from kvgrove_radix.accounts import Accounts
+from kvgrove_radix.accounting.accounts import Accounts
 
 
 class FairQueue:

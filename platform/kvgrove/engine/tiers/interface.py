@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from kvgrove.engine.sequence import Sequence
+from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.protocol import AnyQuery, PurgeGeneration, Stats
 
 # The time to compute, from a position, so many tokens. 0 if unknown.

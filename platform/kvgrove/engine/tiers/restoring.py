@@ -12,14 +12,14 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from kvgrove.engine.sequence import Sequence
+from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.tiers.entries import Entry, page_digests
 from kvgrove.engine.tiers.fair_queue import FairQueue
 from kvgrove.engine.tiers.interface import Forecast
 from kvgrove.engine.tiers.rates import Rate
 from kvgrove.engine.tiers.tier import Tier
+from kvgrove_radix.accounting.claims import Handle
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.claims import Handle
 
 Import = Callable[[list[int], memoryview], None]
 

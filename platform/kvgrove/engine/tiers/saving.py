@@ -13,8 +13,8 @@ from kvgrove.engine.tiers.entries import Entry, Standing, page_digests, publishe
 from kvgrove.engine.tiers.fair_queue import FairQueue
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.node import OPERATOR, Namespace, Node, State
-from kvgrove_radix.tokens import Tokens, as_tokens
+from kvgrove_radix.tree.node import OPERATOR, Namespace, Node, State
+from kvgrove_radix.tree.tokens import Tokens, as_tokens
 
 # Launches a copy of pages. What it returns waits for the copy, in any thread.
 Export = Callable[[list[int]], Callable[[], memoryview]]

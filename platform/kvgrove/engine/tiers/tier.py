@@ -9,8 +9,8 @@ from typing import Literal
 
 from kvgrove.engine.tiers.entries import Entry, Standing
 from kvgrove.protocol import TierReport, TierTerms
-from kvgrove_radix.accounts import Accounts
-from kvgrove_radix.clock import Deadlines
+from kvgrove_radix.accounting.accounts import Accounts
+from kvgrove_radix.accounting.clock import Deadlines
 
 Fate = Literal["evicted", "expired", "purged", "damaged", "dropped"]
 Count = Literal["written", "restored"] | Fate

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from msgspec import structs
 
-from kvgrove.engine.sequence import Sequence
+from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.tiers.disk import DiskTier
 from kvgrove.engine.tiers.entries import Entry, published_digests
 from kvgrove.engine.tiers.interface import Forecast, NoTiers
@@ -27,7 +27,7 @@ from kvgrove.protocol import (
     TierTerms,
 )
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.tokens import as_tokens
+from kvgrove_radix.tree.tokens import as_tokens
 
 # How long a step that has nothing else to do waits for the disk. Commands wait meanwhile.
 _IDLE_SECONDS = 0.005

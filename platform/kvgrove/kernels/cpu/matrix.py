@@ -1,6 +1,5 @@
 """Weight matrices, stored as the panels that native/formats.h describes."""
 
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad

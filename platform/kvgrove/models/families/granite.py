@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from kvgrove.model_files import Positive
 from kvgrove.models.families.llama import Llama
+from kvgrove.models.folder.files import Positive
 from kvgrove.models.layers.model import Block, Model
 
 

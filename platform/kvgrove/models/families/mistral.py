@@ -1,7 +1,7 @@
 """Mistral: Llama's layers with no biases, and by default a sliding window."""
 
-from kvgrove.model_files import Count
 from kvgrove.models.family import Family, Window
+from kvgrove.models.folder.files import Count
 from kvgrove.models.layers.model import Block
 
 

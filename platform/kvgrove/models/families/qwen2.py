@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from kvgrove.model_files import Count
 from kvgrove.models.family import Family, Window
+from kvgrove.models.folder.files import Count
 from kvgrove.models.layers.model import Block
 
 

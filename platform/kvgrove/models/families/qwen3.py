@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from kvgrove.model_files import Count
 from kvgrove.models.families.qwen2 import Qwen2
+from kvgrove.models.folder.files import Count
 from kvgrove.models.layers.model import Block
 
 

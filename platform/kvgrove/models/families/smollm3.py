@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from kvgrove.model_files import Count
 from kvgrove.models.families.llama import Llama
 from kvgrove.models.family import LayerCount
+from kvgrove.models.folder.files import Count
 from kvgrove.models.layers.model import Block
 from kvgrove.models.layers.rope import Rope
 

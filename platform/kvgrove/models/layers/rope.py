@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from kvgrove.model_files import Count, Positive
+from kvgrove.models.folder.files import Count, Positive
 
 
 class LinearScaling(Struct, frozen=True):

@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvgrove.errors import StartError
-from kvgrove.model_files import convert, read_object
-from kvgrove.models.identity import WEIGHT_INDEX, WEIGHTS
+from kvgrove.models.folder.files import convert, read_object
+from kvgrove.models.folder.identity import WEIGHT_INDEX, WEIGHTS
 from kvgrove.models.weights.declarations import Part
 
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvgrove.errors import StartError
-from kvgrove.heap import give_back_freed_memory
 from kvgrove.kernels.formats import DENSE, WeightFormat
 from kvgrove.kernels.interface import Backend, Linear, Vocabulary, Weights
 from kvgrove.models.config import ModelConfig
@@ -18,6 +17,7 @@ from kvgrove.models.sharding import Shard
 from kvgrove.models.weights.declarations import Matrix, Part
 from kvgrove.models.weights.files import StoredTensor, list_tensors
 from kvgrove.models.weights.split_vocabulary import SplitVocabulary
+from kvgrove.system.heap import give_back_freed_memory
 
 _FLOAT_TYPES = ("F32", "BF16", "F16")
 # Old versions of transformers saved the rotary frequencies, which follow from the config.

@@ -3,8 +3,8 @@
 from collections import Counter
 from math import sqrt
 
-from kvgrove_radix.accounts import Account
-from kvgrove_radix.clock import Clock
+from kvgrove_radix.accounting.accounts import Account
+from kvgrove_radix.accounting.clock import Clock
 from kvgrove_radix.policies.adaptive.curves import Curve
 from kvgrove_radix.policies.adaptive.history import History, Reuse, Run
 from kvgrove_radix.policies.adaptive.ranking import Ranking

@@ -7,7 +7,7 @@ in the bands that it has passed, so neither youth nor forgetting biases the esti
 
 from collections import deque
 
-from kvgrove_radix.accounts import Account
+from kvgrove_radix.accounting.accounts import Account
 from kvgrove_radix.policies.adaptive.visit import Kind
 
 BANDS = 32

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import cast
 
-from kvgrove_radix.accounts import Account, Accounts
-from kvgrove_radix.claims import Handle
-from kvgrove_radix.clock import Clock
-from kvgrove_radix.node import OPERATOR, Node, State
+from kvgrove_radix.accounting.accounts import Account, Accounts
+from kvgrove_radix.accounting.claims import Handle
+from kvgrove_radix.accounting.clock import Clock
 from kvgrove_radix.policies.adaptive.contest import Shadow, Verdict
 from kvgrove_radix.policies.adaptive.curves import Curve, Learner
 from kvgrove_radix.policies.adaptive.history import History, Run
 from kvgrove_radix.policies.adaptive.ranking import Ranking
 from kvgrove_radix.policies.adaptive.visit import Visit
 from kvgrove_radix.policies.elastic import ElasticPolicy
+from kvgrove_radix.tree.node import OPERATOR, Node, State
 
 
 class AdaptivePolicy(ElasticPolicy):

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Generic, TypeVar
 
-from kvgrove_radix.accounts import Account
-from kvgrove_radix.clock import Clock
+from kvgrove_radix.accounting.accounts import Account
+from kvgrove_radix.accounting.clock import Clock
 from kvgrove_radix.policies.adaptive.curves import Curve
 
 Item = TypeVar("Item", bound=Hashable)

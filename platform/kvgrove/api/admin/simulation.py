@@ -1,0 +1,128 @@
+"""What-if: the trace of recent traffic, and its replay under other settings."""
+
+import asyncio
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated, Any
+
+import msgspec
+from litestar import get, post
+from litestar.response import Stream
+from msgspec import UNSET, Meta, Struct, UnsetType, structs
+
+from kvgrove.api.admin.input import read_fields, read_query
+from kvgrove.api.admin.replicas import replica_named
+from kvgrove.api.http.context import OPERATE, READ, HttpRequest, gateway_of
+from kvgrove.api.http.receiving import until_disconnect
+from kvgrove.api.openapi.feature import Feature
+from kvgrove.api.openapi.operation import Operation
+from kvgrove.gateway.refusal import Cause, Refusal, shown
+from kvgrove.gateway.service import Gateway
+from kvgrove_radix.simulation.files import trace_lines
+from kvgrove_radix.simulation.report import Question, Simulation
+from kvgrove_radix.simulation.setting import UNLIMITED, Setting, TenantSetting
+from kvgrove_radix.simulation.trace import Trace
+from kvgrove_tenants.cache.values import SETTINGS, CacheChanges
+from kvgrove_tenants.directory.terms import Terms
+
+_JSON_LINES = "application/x-ndjson"
+_LINES_AT_ONCE = 256
+
+
+class SimulatedChanges(CacheChanges, kw_only=True, forbid_unknown_fields=True):
+    """What `PATCH /admin/cache` takes, the pool's size, and the replica whose traffic it is."""
+
+    capacity_tokens: Annotated[int, Meta(ge=1, le=2**40)] | UnsetType | None = UNSET
+    replica: str | UnsetType | None = UNSET
+
+
+class TraceQuery(Struct, forbid_unknown_fields=True):
+    replica: str = ""
+
+
+@post("/cache/simulate", opt=READ, status_code=200)
+async def simulate_cache(request: HttpRequest) -> Simulation:
+    gateway, changes = gateway_of(request), await read_fields(request, SimulatedChanges)
+    trace = await _trace(gateway, changes.get("replica"))
+    question = Question(
+        capacity_tokens=changes.get("capacity_tokens") or gateway.fleet.info.capacity_tokens,
+        setting=_setting(gateway, changes),
+        ceiling=True,
+        curve=True,
+        recommendation=True,
+    )
+    answer = asyncio.create_task(gateway.simulator.answer(trace, question))
+    departure = asyncio.create_task(until_disconnect(request.receive))
+    try:
+        await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        departure.cancel()
+        answer.cancel()
+    if not answer.done():
+        raise departure.result()
+    report = answer.result()
+    return structs.replace(report, notes=[*report.notes, *_notes(gateway, changes)])
+
+
+@get("/cache/trace", opt=OPERATE)
+async def export_trace(request: HttpRequest) -> Stream:
+    lines = trace_lines(await _trace(gateway_of(request), read_query(request, TraceQuery).replica))
+    # Litestar draws on a plain iterator in a thread.
+    return Stream(
+        iter(lambda: b"".join(islice(lines, _LINES_AT_ONCE)), b""), media_type=_JSON_LINES
+    )
+
+
+async def _trace(gateway: Gateway, name: str | None) -> Trace:
+    """Of one replica, since pools and shares are each replica's own."""
+    fleet = gateway.fleet
+    replica = replica_named(fleet, name) if name else fleet.shared[0]
+    names = gateway.authenticator.directory.tenant_names()
+    names = {key: each for key, each in names.items() if fleet.is_home(replica, key)}
+    rules, capacity_tokens = gateway.cache.rules, fleet.info.capacity_tokens
+    return await gateway.trace.snapshot(names, rules, capacity_tokens, replica.name)
+
+
+def _setting(gateway: Gateway, changes: dict[str, Any]) -> Setting:
+    """With the values that its nulls would give."""
+    directory, startup = gateway.authenticator.directory, gateway.cache.startup_settings
+    pool = {
+        name: startup[name] if value is None else value
+        for name, value in changes.items()
+        if name in SETTINGS
+    }
+    ids = {name: tenant_id for tenant_id, name in directory.tenant_names().items()}
+    tenants: dict[str, dict[str, object]] = {}
+    for name, fields in changes.get("tenants", {}).items():
+        if (values := directory.cache_values(ids.get(name, ""))) is None:
+            raise Refusal(Cause.NOT_FOUND, f"There is no tenant named {shown(name)}.", "tenants")
+        inherited = Terms(**values.plan)
+        tenants[name] = {}
+        for field in fields.keys() & set(TenantSetting.__struct_fields__):
+            value = getattr(inherited, field) if fields[field] is None else fields[field]
+            tenants[name][field] = UNLIMITED if value is None else value
+    return msgspec.convert({**pool, "tenants": tenants}, Setting)
+
+
+def _notes(gateway: Gateway, changes: dict[str, Any]) -> Iterator[str]:
+    if len(replicas := gateway.fleet.replicas) > 1:
+        name = changes.get("replica") or replicas[0].name
+        yield f"This is the pool and traffic of the replica {name}. `replica` chooses another."
+    if not gateway.trace.is_on:
+        yield "The server keeps no trace: its --trace-mb is 0, or its prefix caching is off."
+    if any("max_lease_seconds" in fields for fields in changes.get("tenants", {}).values()):
+        yield "`max_lease_seconds` was not simulated: leases last as long as they really did."
+
+
+FEATURE = Feature(
+    for_admins={
+        simulate_cache: Operation(
+            "Replay recent traffic under other cache settings",
+            SimulatedChanges,
+            example={"policy": "adaptive"},
+        ),
+        export_trace: Operation(
+            "Export the trace of recent traffic", query=TraceQuery, reply=str, text_type=_JSON_LINES
+        ),
+    },
+)

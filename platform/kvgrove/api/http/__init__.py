@@ -1,0 +1,1 @@
+"""What every route shares: bodies, streams, headers and errors."""

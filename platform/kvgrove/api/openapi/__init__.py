@@ -1,0 +1,1 @@
+"""The OpenAPI document, and what each route contributes to it."""

@@ -1,0 +1,1 @@
+"""Routes for a tenant's cache, sessions, requests, usage and warmups, and their admin twins."""

@@ -1,0 +1,101 @@
+"""A tenant's sessions."""
+
+from urllib.parse import unquote
+
+from litestar import delete, get, patch
+from msgspec import Struct
+
+from kvgrove.api.admin.input import read_query, read_struct, refuse_query
+from kvgrove.api.http.context import OPERATE, READ, HttpRequest, caller_of, gateway_of
+from kvgrove.api.openapi.feature import Feature
+from kvgrove.api.openapi.operation import Operation
+from kvgrove.api.tenant.purging import Purged, purge_as_admin, purge_own
+from kvgrove.gateway.refusal import Cause, Refusal, invalid
+from kvgrove_radix.report import SessionReport
+from kvgrove_tenants.db.paging import Page, PageQuery, page_of
+from kvgrove_tenants.directory.terms import Seconds
+
+_OWN = "/sessions/{session_id:path}"
+_OF_TENANT = "/tenants/{name:str}/sessions"
+
+
+class Extension(Struct, forbid_unknown_fields=True):
+    """How long the session lasts from now. The default is the tenant's `session_ttl_seconds`."""
+
+    ttl_seconds: Seconds | None = None
+
+
+@get("/sessions")
+async def list_sessions(request: HttpRequest) -> Page[SessionReport]:
+    return await _page(request, caller_of(request).tenant_id, read_query(request, PageQuery))
+
+
+@get(_OWN)
+async def retrieve_session(request: HttpRequest) -> SessionReport:
+    refuse_query(request)
+    cache = gateway_of(request).cache
+    return await cache.session(caller_of(request).tenant_id, _session_id(request, 2))
+
+
+@patch(_OWN)
+async def extend_session(request: HttpRequest) -> SessionReport:
+    seconds, caller = (await read_struct(request, Extension)).ttl_seconds, caller_of(request)
+    most_seconds = max(caller.terms.max_lease_seconds, caller.terms.session_ttl_seconds)
+    if seconds is not None and seconds > most_seconds:
+        raise invalid(
+            "ttl_seconds",
+            f"is {seconds:.10g}, and this tenant's `max_lease_seconds` and `session_ttl_seconds` "
+            f"allow at most {most_seconds:.10g}",
+        )
+    gateway, session_id = gateway_of(request), _session_id(request, 2)
+    session = await gateway.cache.extend_session(caller.tenant_id, session_id, seconds)
+    gateway.trace.extended(caller.tenant_id, session_id, seconds)
+    return session
+
+
+@delete(_OWN, status_code=200)
+async def close_session(request: HttpRequest) -> Purged:
+    refuse_query(request)
+    return await purge_own(request, _session_id(request, 2))
+
+
+@get(_OF_TENANT, opt=READ)
+async def list_tenant_sessions(request: HttpRequest) -> Page[SessionReport]:
+    query = read_query(request, PageQuery)
+    tenant_id = await gateway_of(request).store.tenant_id(request.path_params["name"])
+    return await _page(request, tenant_id, query)
+
+
+@delete(_OF_TENANT + "/{session_id:path}", opt=OPERATE, status_code=200)
+async def close_tenant_session(request: HttpRequest) -> Purged:
+    return await purge_as_admin(request, request.path_params["name"], _session_id(request, 4))
+
+
+async def _page(request: HttpRequest, tenant_id: str, query: PageQuery) -> Page[SessionReport]:
+    after_id = query.after(is_key=bool)
+    sessions = await gateway_of(request).cache.sessions(tenant_id, after_id, query.limit + 1)
+    return page_of(sessions, query, lambda session: session.id)
+
+
+def _session_id(request: HttpRequest, segments_before: int) -> str:
+    """The router tidies slashes and spaces, which an id must keep."""
+    rest = request.scope["raw_path"]
+    for _ in range(segments_before):
+        rest = rest.lstrip(b"/").partition(b"/")[2]
+    if not rest:
+        raise Refusal(Cause.NOT_FOUND, "The slashes before a session's id cannot be escaped.")
+    return unquote(rest)
+
+
+FEATURE = Feature(
+    for_tenants={
+        list_sessions: Operation("List the caller's sessions", query=PageQuery),
+        retrieve_session: Operation("Get a session"),
+        extend_session: Operation("Extend a session", Extension, {"ttl_seconds": 3600}),
+        close_session: Operation("Close a session, and free what only it has used"),
+    },
+    for_admins={
+        list_tenant_sessions: Operation("List a tenant's sessions", query=PageQuery),
+        close_tenant_session: Operation("Close a tenant's session"),
+    },
+)

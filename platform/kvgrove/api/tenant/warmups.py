@@ -1,0 +1,242 @@
+"""Warmup scripts: the operator's, and a tenant's own."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any, Literal
+
+import msgspec
+from litestar import Response, delete, get, post
+from litestar.response import Stream
+from msgspec import Meta, Struct
+
+from kvgrove.api.admin.input import read_query, refuse_query
+from kvgrove.api.http.body import without_lone_surrogates
+from kvgrove.api.http.context import (
+    OPERATE,
+    READ,
+    HttpRequest,
+    admin_of,
+    caller_of,
+    gateway_of,
+    received_at_of,
+    request_id_of,
+    standing_of,
+)
+from kvgrove.api.http.delivery import Origin
+from kvgrove.api.http.errors import error_response
+from kvgrove.api.http.json_size import check_json_size
+from kvgrove.api.http.receiving import declared_bytes, receive_body
+from kvgrove.api.openai import chat
+from kvgrove.api.openapi.feature import Feature
+from kvgrove.api.openapi.operation import Operation
+from kvgrove.errors import StartError
+from kvgrove.gateway.admission.request_metering import metered_refusal
+from kvgrove.gateway.caller_ref import Standing
+from kvgrove.gateway.jobs.warmup.script import (
+    MAX_OPERATOR_BYTES,
+    MAX_TENANT_BYTES,
+    WarmupScript,
+    checked_script,
+)
+from kvgrove.gateway.jobs.warmup.state import ScriptState
+from kvgrove.gateway.limits import Limits
+from kvgrove.gateway.refusal import Cause, Refusal
+from kvgrove.prompts.conversation import Conversation
+from kvgrove.system.tomlfile import as_text, parse_toml
+from kvgrove_tenants.directory.callers import Admin, Caller
+from kvgrove_tenants.stored.warmups import ScriptKey
+
+
+class WarmupList(Struct, kw_only=True):
+    object: Literal["list"] = "list"
+    data: list[ScriptState]
+
+
+class RunQuery(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    stream: Annotated[bool, Meta(description="Send progress as server-sent events.")] = False
+
+
+class OwnerQuery(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    tenant: Annotated[str, Meta(description="This tenant's own scripts, not the operator's.")] = ""
+
+
+def read_chat(limits: Limits, body: bytes, caller: Caller) -> Conversation:
+    (conversation,) = chat.translate(body, limits, Origin("", "", caller))[0].prompts
+    assert isinstance(conversation, Conversation)
+    return conversation
+
+
+@post("/warmup", opt=OPERATE)
+async def run_warmup(request: HttpRequest) -> Response[Any]:
+    query, gateway = read_query(request, RunQuery), gateway_of(request)
+    gateway.check_health()
+    script = await _receive(request, "", lambda _: None)
+    return await _run(request, script, admin_of(request), query)
+
+
+@get("/warmup", opt=READ)
+async def list_warmups(request: HttpRequest) -> WarmupList:
+    return WarmupList(data=gateway_of(request).warmups.states(await _owner_id(request)))
+
+
+@get("/warmup/{name:str}", opt=READ)
+async def retrieve_warmup(request: HttpRequest) -> ScriptState:
+    key = ScriptKey(await _owner_id(request), request.path_params["name"])
+    return gateway_of(request).warmups.state(key)
+
+
+@delete("/warmup/{name:str}", opt=OPERATE)
+async def delete_warmup(request: HttpRequest) -> None:
+    key = ScriptKey(await _owner_id(request), request.path_params["name"])
+    gateway_of(request).check_running()
+    await gateway_of(request).warmups.delete(key, admin_of(request))
+
+
+@post("/warmup")
+async def run_own_warmup(request: HttpRequest) -> Response[Any]:
+    query, gateway = read_query(request, RunQuery), gateway_of(request)
+    standing, size_bytes = standing_of(request), declared_bytes(request, gateway.limits)
+    _check_size(size_bytes, MAX_TENANT_BYTES)
+    with gateway.open(
+        standing, request_id_of(request), received_at_of(request), size_bytes
+    ) as ticket:
+        async with metered_refusal(gateway.quotas, standing), ticket.interruptible():
+            script = await _receive(request, ticket.caller.tenant_id, ticket.upload.grow_to)
+    return await _run(request, script, standing, query)
+
+
+@get("/warmup")
+async def list_own_warmups(request: HttpRequest) -> WarmupList:
+    refuse_query(request)
+    return WarmupList(data=gateway_of(request).warmups.states(caller_of(request).tenant_id))
+
+
+@get("/warmup/{name:str}")
+async def retrieve_own_warmup(request: HttpRequest) -> ScriptState:
+    return gateway_of(request).warmups.state(_own_key(request))
+
+
+@delete("/warmup/{name:str}")
+async def delete_own_warmup(request: HttpRequest) -> None:
+    gateway_of(request).check_running()
+    await gateway_of(request).warmups.delete(_own_key(request), None)
+
+
+async def _owner_id(request: HttpRequest) -> str:
+    tenant = read_query(request, OwnerQuery).tenant
+    return (
+        await gateway_of(request).store.tenant_id(tenant)
+        if "tenant" in request.query_params
+        else ""
+    )
+
+
+def _own_key(request: HttpRequest) -> ScriptKey:
+    refuse_query(request)
+    return ScriptKey(caller_of(request).tenant_id, request.path_params["name"])
+
+
+async def _receive(
+    request: HttpRequest, owner_id: str, on_growth: Callable[[int], object]
+) -> WarmupScript:
+    gateway, most_bytes = gateway_of(request), MAX_TENANT_BYTES if owner_id else MAX_OPERATOR_BYTES
+
+    def grow(size_bytes: int) -> None:
+        _check_size(size_bytes, most_bytes)
+        on_growth(size_bytes)
+
+    _check_size(declared_bytes(request, gateway.limits), most_bytes)
+    data = await receive_body(request, gateway.limits, grow)
+    return await gateway.lanes.for_body(len(data)).run(
+        owner_id, lambda: checked_script(_fields(data, gateway.limits), by_operator=not owner_id)
+    )
+
+
+def _check_size(size_bytes: int, most_bytes: int) -> None:
+    if size_bytes > most_bytes:
+        problem = f"The script has at least {size_bytes} bytes; the limit is {most_bytes}."
+        raise Refusal(Cause.BODY_TOO_LARGE, problem)
+
+
+def _fields(data: bytes, limits: Limits) -> dict[str, Any]:
+    """The first character tells JSON from TOML. `curl --data-binary` would mislabel both."""
+    try:
+        if not (text := as_text(data)).lstrip().startswith("{"):
+            return parse_toml(data, "The request body")
+        check_json_size(text.encode(), limits)
+        return dict(json.loads(without_lone_surrogates(text.encode())))
+    except StartError as error:
+        raise Refusal(Cause.INVALID_VALUE, str(error)) from None
+    except UnicodeError:
+        raise Refusal(Cause.INVALID_VALUE, "The request body is not UTF-8 text.") from None
+    except ValueError as error:
+        raise Refusal(Cause.INVALID_JSON, f"The request body is not valid JSON: {error}.") from None
+
+
+async def _run(
+    request: HttpRequest, script: WarmupScript, sender: Admin | Standing, query: RunQuery
+) -> Response[Any]:
+    # At most three for each prompt, so a reader that stalls costs little.
+    news: asyncio.Queue[bytes | None] = asyncio.Queue()
+    task = gateway_of(request).warmups.put(
+        script, sender, lambda prompt: news.put_nowait(msgspec.json.encode(prompt))
+    )
+    if not query.stream:
+        await asyncio.wait([task])
+        return Response(_result(task), status_code=200)
+    task.add_done_callback(lambda _: news.put_nowait(None))
+    headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+    events = _events(request, news, task)
+    return Stream(events, status_code=200, media_type="text/event-stream", headers=headers)
+
+
+async def _events(
+    request: HttpRequest, news: asyncio.Queue[bytes | None], task: asyncio.Task[ScriptState]
+) -> AsyncIterator[bytes]:
+    while True:
+        try:
+            data = await asyncio.wait_for(news.get(), gateway_of(request).limits.keep_alive_seconds)
+        except TimeoutError:
+            yield b": keep-alive\n\n"
+            continue
+        if data is None:
+            break
+        yield b"data: %b\n\n" % data
+    try:
+        last = msgspec.json.encode(_result(task))
+    except Exception as error:
+        last = error_response(request, error).content
+    yield b"data: %b\n\n" % last
+
+
+def _result(task: asyncio.Task[ScriptState]) -> ScriptState:
+    if task.cancelled():
+        raise Refusal(Cause.DRAINING, "The server shut down before the script had run.")
+    return task.result()
+
+
+def _running(summary: str, **audience: object) -> Operation:
+    example: dict[str, object] = {
+        "name": "support",
+        "prompts": [{**audience, "system": "You answer questions about parcels."}],
+    }
+    return Operation(
+        summary, WarmupScript, example, RunQuery, reply=ScriptState, text_type="text/event-stream"
+    )
+
+
+FEATURE = Feature(
+    for_tenants={
+        run_own_warmup: _running("Run and store a warmup script of your own, in JSON or TOML"),
+        list_own_warmups: Operation("List your warmup scripts"),
+        retrieve_own_warmup: Operation("Get the state of one of your warmup scripts"),
+        delete_own_warmup: Operation("Delete one of your warmup scripts, and end its pins"),
+    },
+    for_admins={
+        run_warmup: _running("Run and store a warmup script, in JSON or TOML", publish=True),
+        list_warmups: Operation("List warmup scripts", query=OwnerQuery),
+        retrieve_warmup: Operation("Get a warmup script's state", query=OwnerQuery),
+        delete_warmup: Operation("Delete a warmup script, and end its pins", query=OwnerQuery),
+    },
+)

@@ -1,0 +1,1 @@
+"""The `kvgrove` command and its subcommands."""

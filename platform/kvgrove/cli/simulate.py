@@ -1,0 +1,187 @@
+"""`kvgrove simulate`: what-if on a trace in a file. It needs no server and no model."""
+
+import difflib
+import json
+from collections.abc import Iterator
+from typing import IO
+
+import click
+import msgspec
+from msgspec import UNSET, structs
+
+from kvgrove.cli.display import literal, show, table
+from kvgrove_radix.policies import POLICIES
+from kvgrove_radix.simulation import report
+from kvgrove_radix.simulation.files import read_trace
+from kvgrove_radix.simulation.lines import numbered_lines
+from kvgrove_radix.simulation.mooncake import BLOCK_TOKENS
+from kvgrove_radix.simulation.optimal import OPTIMAL
+from kvgrove_radix.simulation.report import HitRates, Question, Simulation
+from kvgrove_radix.simulation.setting import UNLIMITED, Setting, TenantSetting
+from kvgrove_radix.simulation.trace import Trace, TraceError
+
+_MAX_SETTING_BYTES = 2**20
+_FIELDS = TenantSetting.__struct_fields__
+_COLUMNS = {
+    "hit_rate_observed": "OBSERVED",
+    "hit_rate_now": "NOW",
+    "hit_rate": "HIT RATE",
+    "hit_rate_optimal": "OPTIMAL",
+}
+
+
+@click.command()
+@click.argument("file", metavar="TRACE", type=click.File("rb"))
+@click.option(
+    "--capacity-tokens",
+    type=click.IntRange(1, 2**53),
+    metavar="N",
+    help="The pool's size. Default: that of the server that exported the trace.",
+)
+@click.option(
+    "--policy",
+    type=click.Choice([*POLICIES, OPTIMAL]),
+    help="Default: that of the server that exported the trace, or else elastic.",
+)
+@click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="TENANT.FIELD=VALUE",
+    help=f"Change one of {', '.join(_FIELDS)}. Repeat it for several. The tenant * is every one.",
+)
+@click.option(
+    "--setting",
+    "setting_file",
+    type=click.File("rb"),
+    metavar="FILE",
+    help="Changes as JSON, in the shape of PATCH /admin/cache. --policy and --set come after it.",
+)
+@click.option(
+    "--block-size",
+    type=click.IntRange(1, 2**20),
+    metavar="N",
+    help=f"Tokens for each hash id of a Mooncake-format file. Default: {BLOCK_TOKENS}.",
+)
+@click.option("--ceiling", is_flag=True, help="Add the optimal rule's hit rates.")
+@click.option("--curve", is_flag=True, help="Add hit rates at 1/4 to 4 times the pool's size.")
+@click.option("--recommend", is_flag=True, help="Look for a better setting: up to 20 replays.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def simulate(
+    file: IO[bytes],
+    capacity_tokens: int | None,
+    policy: str | None,
+    assignments: tuple[str, ...],
+    setting_file: IO[bytes] | None,
+    block_size: int | None,
+    ceiling: bool,
+    curve: bool,
+    recommend: bool,
+    as_json: bool,
+) -> None:
+    """Replay a trace under other cache settings, and print its hit rates.
+
+    TRACE is an export of GET /admin/cache/trace or a Mooncake-format file; - is standard input.
+    """
+    setting = _read_setting(setting_file) if setting_file else Setting()
+    try:
+        trace = read_trace(numbered_lines(file), block_size or BLOCK_TOKENS)
+    except (TraceError, OSError) as error:
+        name = literal(click.format_filename(getattr(file, "name", "-")))
+        raise click.ClickException(f"Cannot read {name}: {_printable(str(error))}.") from None
+    if block_size not in (None, trace.page_tokens):
+        raise click.UsageError(
+            f"--block-size is for Mooncake-format files. This trace has pages of "
+            f"{trace.page_tokens} tokens."
+        )
+    if not (capacity_tokens := capacity_tokens or trace.capacity_tokens):
+        raise click.UsageError(
+            "The trace does not say how large the pool is: give --capacity-tokens."
+        )
+    if policy and policy != OPTIMAL:
+        setting = structs.replace(setting, policy=policy)
+    question = Question(
+        capacity_tokens=capacity_tokens,
+        setting=_with_assignments(setting, assignments, trace),
+        optimal=policy == OPTIMAL,
+        ceiling=ceiling,
+        curve=curve,
+        recommendation=recommend,
+    )
+    result = report.simulate(trace, question)
+    show(as_json, msgspec.to_builtins(result), "\n\n".join(_sections(result)))
+
+
+def _read_setting(file: IO[bytes]) -> Setting:
+    if len(data := file.read(_MAX_SETTING_BYTES + 1)) > _MAX_SETTING_BYTES:
+        raise click.BadParameter(f"it may have {_MAX_SETTING_BYTES} bytes.", param_hint="--setting")
+    try:
+        return msgspec.json.decode(data.decode(json.detect_encoding(data)), type=Setting)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise click.BadParameter(f"{_printable(str(error))}.", param_hint="--setting") from None
+
+
+def _with_assignments(setting: Setting, assignments: tuple[str, ...], trace: Trace) -> Setting:
+    known = {request.tenant for request in trace.requests if request.tenant}
+    known |= trace.rules.shares.keys()
+    tenants = dict(setting.tenants)
+    for assignment in assignments:
+        target, _, text = assignment.rpartition("=")
+        name, _, field = target.rpartition(".")
+        if not name or field not in _FIELDS:
+            raise click.BadParameter(
+                f"{literal(assignment)} is not TENANT.FIELD=VALUE. The fields are "
+                f"{', '.join(_FIELDS)}.",
+                param_hint="--set",
+            )
+        try:
+            value = (
+                text if text == UNLIMITED else msgspec.json.decode(text.encode(errors="replace"))
+            )
+            change = msgspec.convert({field: value}, TenantSetting)
+        except (msgspec.DecodeError, RecursionError) as error:
+            problem = error if isinstance(error, msgspec.ValidationError) else "Expected a number"
+            message = f"{literal(assignment)}: {_printable(str(problem))}."
+            raise click.BadParameter(message, param_hint="--set") from None
+        for each in known if name == "*" else [name]:
+            before = tenants.get(each, TenantSetting())
+            tenants[each] = structs.replace(before, **{field: getattr(change, field)})
+    for name in sorted(tenants.keys() - known):
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)
+        advice = f" The nearest is {literal(nearest[0])}." if nearest else ""
+        raise click.UsageError(f"The trace has no tenant named {literal(name)}.{advice}")
+    return structs.replace(setting, tenants=tenants)
+
+
+def _sections(result: Simulation) -> Iterator[str]:
+    yield f"Policy {result.policy}, in a pool of {result.capacity_tokens:,} tokens:"
+    columns = {key: title for key, title in _COLUMNS.items() if getattr(result, key) is not UNSET}
+
+    def row(name: str, rates: HitRates) -> list[str]:
+        counts = f"{rates.requests:,}", f"{rates.prompt_tokens:,}"
+        return [name, *counts, *(f"{getattr(rates, key):.2%}" for key in columns)]
+
+    rows = [row(_printable(name), rates) for name, rates in result.tenants.items()]
+    if len(rows) != 1:
+        rows.append(row("(all)", result))
+    yield table([["TENANT", "REQUESTS", "PROMPT TOKENS", *columns.values()], *rows])
+    if result.curve is not UNSET:
+        points = [[f"{each.capacity_tokens:,}", f"{each.hit_rate:.2%}"] for each in result.curve]
+        yield table([["POOL TOKENS", "HIT RATE"], *points])
+    if (advice := result.recommendation) is not UNSET:
+        if advice.setting == Setting():
+            yield "No better setting was found."
+        else:
+            body = literal(msgspec.to_builtins(advice.setting))
+            yield f"Recommended, for PATCH /admin/cache: {body}"
+            rates = [*advice.tenants.items(), ("(all)", advice.hit_rate)]
+            yield table(
+                [["TENANT", "HIT RATE"], *([_printable(n), f"{rate:.2%}"] for n, rate in rates)]
+            )
+        yield f"Aim: {advice.aim}"
+    yield from result.notes
+
+
+def _printable(text: str) -> str:
+    """A file's own words, made safe for a terminal."""
+    return text[:500] if text.isprintable() else literal(text[:500])

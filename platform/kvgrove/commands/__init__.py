@@ -1,1 +1,0 @@
-"""The operator's commands: `kvgrove db`, `kvgrove tenant` and `kvgrove key`."""

@@ -1,0 +1,1 @@
+"""Structured output: token masks from grammars, computed in a child process."""

@@ -1,0 +1,241 @@
+"""The worker's child that compiles and follows grammars.
+
+It is a process because llguidance holds the interpreter's lock while it builds the token trie.
+Masks are then also computed while the model runs, and the worker outlives a crash in here.
+Tenants share the time for compiling, the time for masks and the cache by their weights.
+
+    python -m kvgrove.engine.grammar.process FD
+"""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import msgspec
+from llguidance import LLMatcher, LLTokenizer
+
+from kvgrove.engine.detokenizer import Detokenizer
+from kvgrove.engine.grammar.messages import (
+    Advance,
+    Answer,
+    Close,
+    DraftMasks,
+    Explore,
+    Forget,
+    Mask,
+    Open,
+    Order,
+    Ready,
+    Setup,
+)
+from kvgrove.guidance import compile_grammar, token_trie
+from kvgrove.protocol import Grammar
+from kvgrove.system.fair_executor import FairExecutor
+from kvgrove.system.machine import usable_cores
+
+CACHED_GRAMMARS = 512
+CACHED_SOURCE_CHARS = 8 * 1024 * 1024
+# Of text that a grammar forces, only the first token is needed.
+_FORCED_BYTES = 128
+# Of processor time, after which a draft gets no more masks. Other sequences wait for theirs.
+_EXPLORING_SECONDS = 0.01
+_TOO_COMPLEX = "following it takes more work for one token than the server allows"
+
+
+class GrammarCache:
+    """Compiled grammars. When it is full, the tenant that holds most for its weight loses one."""
+
+    def __init__(self) -> None:
+        self._by_tenant: dict[str, OrderedDict[bytes, tuple[LLMatcher, int]]] = {}
+        self._weights: dict[str, float] = {}
+
+    def get(self, tenant_id: str, grammar: Grammar) -> LLMatcher | None:
+        own = self._by_tenant.get(tenant_id)
+        if own is None or grammar.fingerprint not in own:
+            return None
+        own.move_to_end(grammar.fingerprint)
+        return own[grammar.fingerprint][0]
+
+    def add(self, tenant_id: str, weight: float, grammar: Grammar, matcher: LLMatcher) -> None:
+        cost = max(len(grammar.source), CACHED_SOURCE_CHARS // CACHED_GRAMMARS)
+        self._by_tenant.setdefault(tenant_id, OrderedDict())[grammar.fingerprint] = matcher, cost
+        self._weights[tenant_id] = weight
+        while sum(map(self._cost, self._by_tenant)) > CACHED_SOURCE_CHARS:
+            largest = max(self._by_tenant, key=lambda each: self._cost(each) / self._weights[each])
+            self._by_tenant[largest].popitem(last=False)
+            if not self._by_tenant[largest]:
+                self.forget(largest)
+
+    def forget(self, tenant_id: str | None) -> None:
+        """None is all."""
+        for each in list(self._by_tenant) if tenant_id is None else [tenant_id]:
+            self._by_tenant.pop(each, None)
+            self._weights.pop(each, None)
+
+    def _cost(self, tenant_id: str) -> int:
+        return sum(cost for _, cost in self._by_tenant[tenant_id].values())
+
+
+@dataclass(slots=True)
+class _Sequence:
+    order: Open
+    matcher: LLMatcher | None = None  # once its grammar is compiled
+    is_closed: bool = False
+
+
+class _GrammarServer:
+    """The main thread takes orders, and hands their work to threads that tenants share."""
+
+    def __init__(self, connection: Connection, trie: LLTokenizer) -> None:
+        self._connection = connection
+        self._trie = trie
+        self._cache = GrammarCache()
+        self._sequences: dict[int, _Sequence] = {}
+        threads = max(usable_cores() // 8, 1)  # the model needs the cores
+        self._compiling = FairExecutor(threads)
+        self._masking = FairExecutor(threads)
+        self._cache_lock = threading.Lock()
+        self._sending = threading.Lock()
+
+    def obey(self, order: Order) -> None:
+        match order:
+            case Open():
+                self._open(_Sequence(order))
+            case Advance(sequence_id, token_ids):
+                sequence = self._sequences[sequence_id]
+                self._run(self._masking, sequence, partial(self._advance, sequence, token_ids))
+            case Explore(sequence_id, draft):
+                sequence = self._sequences[sequence_id]
+                self._run(self._masking, sequence, partial(self._explore, sequence, draft))
+            case Close(sequence_id):
+                self._sequences.pop(sequence_id).is_closed = True
+            case Forget(tenant_id):
+                with self._cache_lock:
+                    self._cache.forget(tenant_id)
+
+    def send(self, answer: Answer) -> None:
+        with self._sending:
+            self._connection.send_bytes(msgspec.msgpack.encode(answer))
+
+    def _run(self, executor: FairExecutor, sequence: _Sequence, work: Callable[[], None]) -> None:
+        def job() -> None:
+            with _exiting_on_failure():
+                if not sequence.is_closed:
+                    work()
+
+        executor.submit(sequence.order.tenant_id, sequence.order.weight, job)
+
+    def _open(self, sequence: _Sequence) -> None:
+        """A grammar that is cached does not wait for its tenant's others to compile."""
+        self._sequences[sequence.order.sequence_id] = sequence
+        executor = self._compiling if self._cached(sequence.order) is None else self._masking
+        self._run(executor, sequence, partial(self._begin, sequence))
+
+    def _cached(self, order: Open) -> LLMatcher | None:
+        with self._cache_lock:
+            return self._cache.get(order.tenant_id, order.grammar)
+
+    def _begin(self, sequence: _Sequence) -> None:
+        order = sequence.order
+        if (compiled := self._cached(order)) is None:
+            compiled = compile_grammar(self._trie, order.grammar.source)
+            with self._cache_lock:
+                # A tenant that was deleted meanwhile has no sequence left, and must leave nothing.
+                if not sequence.is_closed:
+                    self._cache.add(order.tenant_id, order.weight, order.grammar, compiled)
+        sequence.matcher = compiled.deep_copy()
+        self._advance(sequence, order.token_ids)
+
+    def _advance(self, sequence: _Sequence, token_ids: list[int]) -> None:
+        matcher, sequence_id = sequence.matcher, sequence.order.sequence_id
+        assert matcher is not None
+        if token_ids:
+            matcher.consume_tokens(token_ids)
+        bits = matcher.compute_bitmask()
+        if matcher.is_error():
+            self.send(Mask(sequence_id, b"", _TOO_COMPLEX))
+        else:
+            self.send(Mask(sequence_id, bits))
+
+    def _explore(self, sequence: _Sequence, draft: tuple[int, ...]) -> None:
+        assert sequence.matcher is not None
+        masks = _masks_along(sequence.matcher, draft)
+        self.send(DraftMasks(sequence.order.sequence_id, draft, masks))
+
+
+def _masks_along(matcher: LLMatcher, draft: tuple[int, ...]) -> list[bytes]:
+    """They come from a copy, since a matcher never recovers from an error."""
+    deadline = time.thread_time() + _EXPLORING_SECONDS
+    matcher = matcher.deep_copy()
+    masks = []
+    for token_id in draft:
+        matcher.consume_token(token_id)
+        bits = matcher.compute_bitmask()
+        if matcher.is_error():
+            break
+        masks.append(bits)
+        if time.thread_time() > deadline:
+            break
+    return masks
+
+
+def model_trie(setup: Setup) -> LLTokenizer:
+    """Tokens have the bytes that a reply shows for them, so grammar and parser see one text."""
+    detokenizer = Detokenizer(Path(setup.model_folder))
+    tokens = [detokenizer.reply_bytes(token_id) for token_id in range(setup.vocab_size)]
+    for token_id in setup.end_token_ids:
+        tokens[token_id] = b""
+    ids = {token: token_id for token_id, token in enumerate(tokens)}
+
+    def encode(text: bytes) -> list[int]:
+        """The tokenizer's own tokens where they spell the text, or else the longest that do."""
+        text = text[:_FORCED_BYTES]
+        own = detokenizer.spell(text)
+        if own is not None and all(each < len(tokens) and tokens[each] for each in own):
+            return own
+        longest = []
+        while text:
+            size = next((n for n in range(len(text), 0, -1) if text[:n] in ids), 0)
+            if not size:
+                break
+            longest.append(ids[text[:size]])
+            text = text[size:]
+        return longest
+
+    return token_trie(tokens, setup.end_token_ids, encode)
+
+
+@contextmanager
+def _exiting_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, ConnectionError):  # the worker has gone
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def main() -> None:
+    connection = Connection(int(sys.argv[1]))
+    with _exiting_on_failure():
+        trie = model_trie(msgspec.msgpack.decode(connection.recv_bytes(), type=Setup))
+        server = _GrammarServer(connection, trie)
+        server.send(Ready())
+        decoder = msgspec.msgpack.Decoder(list[Order])
+        while True:
+            for order in decoder.decode(connection.recv_bytes()):
+                server.obey(order)
+
+
+if __name__ == "__main__":
+    main()

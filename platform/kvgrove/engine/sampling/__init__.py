@@ -1,0 +1,1 @@
+"""Picks each sequence's next token from its logits."""

@@ -1,0 +1,183 @@
+"""The host's side of sampling: what each row asks for, as arrays, and what it gets."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from kvgrove.engine.sampling.noise import stream_keys
+from kvgrove.engine.sampling.penalties import Offsets, Penalties
+from kvgrove.protocol import Sampling
+
+GREEDY_TEMPERATURE = 1e-5  # anything colder is greedy
+
+Rows = NDArray[np.int64]
+
+
+@dataclass(slots=True)
+class Draw:
+    """The request for one token. One serves all of a sequence's steps, as `tokens` grows.
+
+    A copy with a mask or with drafted tokens shares the original's `penalties`.
+    """
+
+    sampling: Sampling
+    tokens: array[int]  # prompt and output so far, so its length is the new token's position
+    prompt_tokens: int
+    allowed: bytes = b""  # one bit for each token that a grammar allows
+    penalties: Penalties | None = None  # made here, if `sampling` has a penalty or a bias
+    inverse_temperature: float = field(init=False)  # 0 if it is greedy
+    truncates: bool = field(init=False)  # by top_k, top_p or min_p
+    is_plain: bool = field(init=False)  # it asks for nothing but a temperature
+
+    def __post_init__(self) -> None:
+        s = self.sampling
+        is_greedy = s.temperature < GREEDY_TEMPERATURE or s.top_k == 1 or s.top_p == 0
+        self.inverse_temperature = 0.0 if is_greedy else max(1 / s.temperature, 1e-20)
+        self.truncates = not is_greedy and (s.min_p > 0 or s.top_p < 1 or s.top_k > 0)
+        penalises = s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1
+        if not (penalises or s.logit_bias):
+            self.penalties = None
+        elif self.penalties is None or self.penalties.sampling is not s:
+            self.penalties = Penalties(s, self.tokens, self.prompt_tokens)
+        changes_scores = self.truncates or self.penalties or self.allowed
+        self.is_plain = not changes_scores and s.top_logprobs is None
+
+
+class Sampled(Struct, gc=False):
+    token_id: int
+    logprob: float | None = None
+    top: Sequence[tuple[int, float]] = ()
+
+
+# For a row whose token nobody takes.
+IGNORED = Draw(Sampling(max_tokens=1, temperature=0), array("I"), 0)
+
+
+class Repetitions(NamedTuple):
+    """The rows that have a repetition penalty."""
+
+    rows: Rows
+    seen_bits: NDArray[np.uint8]  # [rows, vocab / 8], lowest bit first
+    penalties: NDArray[np.float32]
+
+
+class Edits(NamedTuple):
+    """Changes to the logits, in their order. An offset's index is `row * vocab + token`."""
+
+    biases: Offsets | None
+    repetitions: Repetitions | None
+    count_penalties: Offsets | None  # presence and frequency
+
+
+class Masks(NamedTuple):
+    rows: Rows
+    bits: NDArray[np.uint8]  # [rows, vocab / 8], lowest bit first
+
+
+class Chance(NamedTuple):
+    """The rows that are not greedy."""
+
+    rows: Rows
+    inverse_temperatures: NDArray[np.float32]
+    keys: NDArray[np.int64]  # of their noise
+    truncated: dict[int, Sampling]  # those with top_k, top_p or min_p, by their place in `rows`
+
+
+class DrawTable:
+    """A step's draws. It keeps nothing that changes when a sequence grows."""
+
+    def __init__(self, draws: Sequence[Draw], vocab: int) -> None:
+        self.rows = len(draws)
+        others = {row: draw for row, draw in enumerate(draws) if not draw.is_plain}
+        self.edits = _edits(others, vocab)
+        self.masks = _masks({row: d.allowed for row, d in others.items() if d.allowed}, vocab)
+        self.chance = _chance(draws)
+        self.top_logprobs = {
+            row: count
+            for row, draw in others.items()
+            if (count := draw.sampling.top_logprobs) is not None
+        }
+
+    def read(self, values: NDArray[Any]) -> list[Sampled]:
+        """`values` holds a token for each row, then a record for each row with logprobs.
+
+        A record is the token's logprob, the likeliest tokens, and their logprobs.
+        """
+        results = list(map(Sampled, values[: self.rows].astype(np.int64).tolist()))
+        if self.top_logprobs:
+            records = values[self.rows :].reshape(len(self.top_logprobs), -1)
+            token_ids, logprobs = np.split(records[:, 1:], 2, axis=1)
+            for (row, count), own, best_ids, best in zip(
+                self.top_logprobs.items(),
+                records[:, 0].tolist(),
+                token_ids.astype(np.int64).tolist(),
+                logprobs.tolist(),
+                strict=True,
+            ):
+                top = list(zip(best_ids[:count], best, strict=False))
+                results[row] = Sampled(results[row].token_id, own, top)
+        return results
+
+
+def _chance(draws: Sequence[Draw]) -> Chance | None:
+    inverse_temperatures = np.array([draw.inverse_temperature for draw in draws], np.float32)
+    if not len(rows := inverse_temperatures.nonzero()[0]):
+        return None
+    draws = [draw for draw in draws if draw.inverse_temperature]
+    keys = stream_keys([d.sampling.seed for d in draws], [len(d.tokens) for d in draws])
+    truncated = {place: draw.sampling for place, draw in enumerate(draws) if draw.truncates}
+    return Chance(rows, inverse_temperatures[rows], keys, truncated)
+
+
+def _masks(allowed: dict[int, bytes], vocab: int) -> Masks | None:
+    if not allowed:
+        return None
+    width = -(-vocab // 8)
+    bits = bytearray().join(each[:width].ljust(width, b"\0") for each in allowed.values())
+    return Masks(np.fromiter(allowed, np.int64), np.frombuffer(bits, np.uint8).reshape(-1, width))
+
+
+def _edits(draws: dict[int, Draw], vocab: int) -> Edits | None:
+    biases: dict[int, Offsets] = {}
+    seen_bits: dict[int, bytearray] = {}
+    count_penalties: dict[int, Offsets] = {}
+    for row, draw in draws.items():
+        if (penalties := draw.penalties) is None:
+            continue
+        sampling = draw.sampling
+        if sampling.logit_bias:
+            biases[row] = penalties.biases
+        if sampling.repetition_penalty != 1:
+            seen_bits[row] = penalties.seen_bits(draw.tokens, vocab)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            count_penalties[row] = penalties.count_penalties(draw.tokens)
+    if not (biases or seen_bits or count_penalties):
+        return None
+    repetitions = _repetitions(seen_bits, draws)
+    return Edits(_joined(biases, vocab), repetitions, _joined(count_penalties, vocab))
+
+
+def _repetitions(seen_bits: dict[int, bytearray], draws: dict[int, Draw]) -> Repetitions | None:
+    if not seen_bits:
+        return None
+    bits = np.frombuffer(bytearray().join(seen_bits.values()), np.uint8)
+    penalties = np.array([draws[row].sampling.repetition_penalty for row in seen_bits])
+    return Repetitions(
+        np.fromiter(seen_bits, np.int64),
+        bits.reshape(len(seen_bits), -1),
+        penalties.clip(1e-30, 1e30).astype(np.float32),
+    )
+
+
+def _joined(by_row: dict[int, Offsets], vocab: int) -> Offsets | None:
+    if not by_row:
+        return None
+    indices = np.concatenate([each.indices + row * vocab for row, each in by_row.items()])
+    return Offsets(indices, np.concatenate([each.values for each in by_row.values()]))

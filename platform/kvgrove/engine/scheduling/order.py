@@ -1,0 +1,304 @@
+"""Whose prompt goes next. docs/scheduling.md gives the rules and their reasons.
+
+Age is counted in tokens that the engine has computed, so it means the same on any device.
+"""
+
+import heapq
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from msgspec.structs import replace
+
+from kvgrove.engine.scheduling.fair_share import FairShare
+from kvgrove.engine.scheduling.sequence import SHORT_OUTPUT_TOKENS, Sequence
+from kvgrove.engine.scheduling.slots import FullSlots
+from kvgrove.engine.scheduling.waiting import Lane, MayAdmit, Waiting, by_arrival
+from kvgrove_radix.accounting.accounts import Account
+from kvgrove_radix.cache import PrefixCache
+
+SHORT_INPUT_TOKENS = 512
+# These count full steps, of --max-num-batched-tokens each.
+_CREDIT_STEPS = 4
+_DEBT_STEPS = 16
+_OVERLOAD_STEPS = 8  # of waiting prompts
+_OVERDUE_STEPS = 16  # then no later request of its lane and priority overtakes it
+_STARVED_STEPS = 64  # then other tenants' priority no longer holds it back
+_SHORT_BURST_STEPS = 4
+_SMALL_STEPS_PER_STEP = 16  # however few tokens they have
+_SHORT_PER_LONG_TOKEN = 3
+_REMEMBERED_TENANTS = 4096
+_FIRST_GUESS_TOKENS = 4 * SHORT_OUTPUT_TOKENS
+
+
+class Order(ABC):
+    """Between two turns, the scheduler calls `granted` for what it made of the first."""
+
+    def __init__(self, waiting: Waiting) -> None:
+        self._waiting = waiting
+
+    @abstractmethod
+    def turns(
+        self, prefilling: list[Sequence], is_crowded: bool, may_admit: MayAdmit
+    ) -> Iterator[Sequence]:
+        """`prefilling` is oldest first. `is_crowded`: slots or pages do not go round."""
+
+    @abstractmethod
+    def displaced_by(self, newcomer: Sequence, slots: FullSlots) -> Sequence | None: ...
+
+    @abstractmethod
+    def queued(self, sequence: Sequence) -> None:
+        """It is about to be added to those that wait."""
+
+    @abstractmethod
+    def decoded(self, sequences: Collection[Sequence]) -> None: ...
+
+    @abstractmethod
+    def drafted(self, sequence: Sequence, tokens: int) -> None: ...
+
+    @abstractmethod
+    def granted(self, sequence: Sequence, tokens: int) -> None: ...
+
+    @abstractmethod
+    def ended(self, sequence: Sequence) -> None: ...
+
+    @abstractmethod
+    def tokens_ahead(self, newcomer: Sequence, prompts: Iterable[Sequence]) -> float:
+        """A low estimate of the others' tokens that will be computed before its first."""
+
+
+class FirstCome(Order):
+    """No shares, lanes or priorities, and nobody takes another's slot."""
+
+    def turns(
+        self, prefilling: list[Sequence], is_crowded: bool, may_admit: MayAdmit
+    ) -> Iterator[Sequence]:
+        lanes = (lane for own in self._waiting.lanes.values() for lane in own.values())
+        foremost = [each for lane in lanes for each in lane.foremost(may_admit)]
+        return iter(sorted(prefilling + foremost, key=by_arrival))
+
+    def displaced_by(self, newcomer: Sequence, slots: FullSlots) -> None:
+        return None
+
+    def queued(self, sequence: Sequence) -> None:
+        pass
+
+    def decoded(self, sequences: Collection[Sequence]) -> None:
+        pass
+
+    def drafted(self, sequence: Sequence, tokens: int) -> None:
+        pass
+
+    def granted(self, sequence: Sequence, tokens: int) -> None:
+        pass
+
+    def ended(self, sequence: Sequence) -> None:
+        pass
+
+    def tokens_ahead(self, newcomer: Sequence, prompts: Iterable[Sequence]) -> float:
+        return _distinct_tokens(prompts)
+
+
+@dataclass(slots=True)
+class _Habits:
+    short_credit_tokens: int  # what its short lane may have before the long one gets a turn
+    output_tokens: float = _FIRST_GUESS_TOKENS  # of its replies that end before their limit
+
+
+class FairOrder(Order):
+    def __init__(self, waiting: Waiting, cache: PrefixCache, step_tokens: int) -> None:
+        super().__init__(waiting)
+        self._cache = cache
+        self._step_tokens = step_tokens
+        self._shares = FairShare(_CREDIT_STEPS * step_tokens, _DEBT_STEPS * step_tokens)
+        self._habits: dict[Account, _Habits] = {}
+        self._open: Counter[Account] = Counter()
+        self._computed_tokens = 0
+
+    def queued(self, sequence: Sequence) -> None:
+        sequence.queued_at_tokens = self._computed_tokens
+        self._open[sequence.claim.account] += 1
+        sequence.began_long = self._begins_long(sequence)
+
+    def ended(self, sequence: Sequence) -> None:
+        account = sequence.claim.account
+        if sequence.ended and 0 < sequence.output_tokens < sequence.max_output_tokens:
+            habits = self._habits_of(account)
+            habits.output_tokens += (sequence.output_tokens - habits.output_tokens) / 4
+        self._open[account] -= 1
+        if not self._open[account]:
+            del self._open[account]
+        if max(len(self._habits), len(self._shares)) > 2 * len(self._open) + _REMEMBERED_TENANTS:
+            self._habits = {each: self._habits_of(each) for each in self._open}
+            self._shares.keep_only(self._open)
+
+    def decoded(self, sequences: Collection[Sequence]) -> None:
+        self._computed_tokens += max(len(sequences), self._step_tokens // _SMALL_STEPS_PER_STEP)
+        for account, tokens in Counter([each.claim.account for each in sequences]).items():
+            self._shares.charge(account, tokens)
+
+    def drafted(self, sequence: Sequence, tokens: int) -> None:
+        self._shares.charge(sequence.claim.account, tokens)
+
+    def granted(self, sequence: Sequence, tokens: int) -> None:
+        self._computed_tokens += tokens
+        self._shares.give_turn(account := sequence.claim.account)
+        self._shares.charge(account, tokens)
+        habits, most_tokens = self._habits_of(account), _SHORT_BURST_STEPS * self._step_tokens
+        credit_tokens = max(habits.short_credit_tokens, 0)
+        credit_tokens += _SHORT_PER_LONG_TOKEN * tokens if sequence.is_long else -tokens
+        habits.short_credit_tokens = min(credit_tokens, most_tokens)
+
+    def displaced_by(self, newcomer: Sequence, slots: FullSlots) -> Sequence | None:
+        return slots.owed_to(newcomer, self._is_older(newcomer, _STARVED_STEPS))
+
+    def turns(
+        self, prefilling: list[Sequence], is_crowded: bool, may_admit: MayAdmit
+    ) -> Iterator[Sequence]:
+        self._shares.rebase()
+        heap = [
+            (band, self._shares.tag(account), place, account, turns)
+            for place, (band, account, turns) in enumerate(
+                self._bands(prefilling, is_crowded, may_admit)
+            )
+        ]
+        heapq.heapify(heap)
+        while heap:
+            band, _, place, account, turns = heapq.heappop(heap)
+            if (sequence := next(turns, None)) is not None:
+                yield sequence
+                heapq.heappush(heap, (band, self._shares.tag(account), place, account, turns))
+
+    def tokens_ahead(self, newcomer: Sequence, prompts: Iterable[Sequence]) -> float:
+        account, rank = newcomer.claim.account, self._rank(newcomer)
+        by_tenant: defaultdict[Account, list[Sequence]] = defaultdict(list)
+        for each in prompts:
+            if each.claim.account is account:
+                if each.is_long == newcomer.is_long and self._rank(each) < rank:
+                    by_tenant[account].append(each)
+            elif each.urgency.tenant_priority >= newcomer.urgency.tenant_priority:
+                by_tenant[each.claim.account].append(each)
+        own_tokens, weight = _distinct_tokens(by_tenant.pop(account, ())), account.share.weight
+        due = self._shares.tag(account)
+        due += max(own_tokens + newcomer.least_uncached_tokens - self._step_tokens, 0) / weight
+        return own_tokens + sum(
+            min(
+                _distinct_tokens(theirs), max(due - self._shares.tag(other), 0) * other.share.weight
+            )
+            for other, theirs in by_tenant.items()
+        )
+
+    def _bands(
+        self, prefilling: list[Sequence], is_crowded: bool, may_admit: MayAdmit
+    ) -> Iterator[tuple[int, Account, Iterator[Sequence]]]:
+        """Each tenant's turns are in band 0, but those that overload holds back."""
+
+        def may_admit_starved(sequence: Sequence) -> bool:
+            return self._is_older(sequence, _STARVED_STEPS) and may_admit(sequence)
+
+        priorities, most_tokens = (
+            self._waiting.tenant_priorities,
+            _OVERLOAD_STEPS * self._step_tokens,
+        )
+        top = max(priorities.values(), default=0)
+        sums = accumulate(each.uncached_tokens for each in self._waiting)
+        holds_back = min(priorities.values(), default=0) < top and (
+            is_crowded or any(tokens > most_tokens for tokens in sums)
+        )
+        begun: dict[Account, list[Sequence]] = {}
+        for sequence in prefilling:
+            begun.setdefault(sequence.claim.account, []).append(sequence)
+        for account in {**begun, **priorities}:
+            band, own = top - priorities.get(account, top), begun.get(account, [])
+            if holds_back and band:
+                yield 0, account, self._own_turns(account, own, may_admit_starved)
+                yield band, account, self._own_turns(account, [], may_admit)
+            else:
+                yield 0, account, self._own_turns(account, own, may_admit)
+
+    def _own_turns(
+        self, account: Account, prefilling: list[Sequence], may_admit: MayAdmit
+    ) -> Iterator[Sequence]:
+        """Nothing is looked up until the first."""
+        considered = [each for each in prefilling if each.handle is not None]
+        self._raise_oldest(considered, self._waiting.lanes.get(account, {}).values())
+        lanes = self._waiting.lanes.get(account, {})
+        considered += [each for lane in lanes.values() for each in lane.foremost(may_admit)]
+        if not considered:
+            return
+        for sequence in considered:
+            sequence.measure(self._cache)
+            if (is_long := self._begins_long(sequence)) != sequence.began_long:
+                self._waiting.remove(sequence)
+                sequence.began_long = is_long
+                self._waiting.add(sequence)
+        considered.sort(key=self._rank, reverse=True)
+        short, long = ([s for s in considered if s.is_long == lane] for lane in (False, True))
+        habits = self._habits_of(account)
+        if not long and True not in lanes:
+            habits.short_credit_tokens = _SHORT_BURST_STEPS * self._step_tokens
+        while short and long:
+            lead = short[-1].urgency.priority - long[-1].urgency.priority
+            yield (short if (lead or habits.short_credit_tokens) > 0 else long).pop()
+        yield from reversed(short or long)
+
+    def _raise_oldest(self, prefilling: list[Sequence], lanes: Collection[Lane]) -> None:
+        """A tenant's oldest, once it has been outranked for long, takes on the highest priority.
+
+        So each wait is bounded, and yet an old backlog does not go before urgent work as a whole.
+        """
+        heads = prefilling + [s for lane in lanes for s in (lane.oldest[0], lane.most_urgent[0])]
+        if len(priorities := {each.urgency.priority for each in heads}) < 2:
+            return
+        oldest, top = min(heads, key=by_arrival), max(priorities)
+        if oldest.urgency.priority == top:
+            return
+        oldest.outranked_at_tokens = min(oldest.outranked_at_tokens, self._computed_tokens)
+        if self._computed_tokens - oldest.outranked_at_tokens > _OVERDUE_STEPS * self._step_tokens:
+            if waits := oldest in self._waiting:
+                self._waiting.remove(oldest)
+            oldest.urgency = replace(oldest.urgency, priority=top)
+            if waits:
+                self._waiting.add(oldest)
+
+    def _rank(self, sequence: Sequence) -> tuple[float, ...]:
+        work_tokens = sequence.uncached_tokens + self._expected_output(sequence)
+        is_overdue = self._is_older(sequence, _OVERDUE_STEPS)
+        return -sequence.urgency.priority, 0 if is_overdue else work_tokens, by_arrival(sequence)
+
+    def _begins_long(self, sequence: Sequence) -> bool:
+        """It is fixed at its first admission."""
+        if sequence.cached_tokens is not None:
+            return sequence.began_long
+        return (
+            sequence.uncached_tokens > SHORT_INPUT_TOKENS
+            or self._expected_output(sequence) > SHORT_OUTPUT_TOKENS
+        )
+
+    def _expected_output(self, sequence: Sequence) -> float:
+        """A limit says little by itself: many clients send none, or a generous one."""
+        if sequence.runs_to_limit:
+            return sequence.max_output_tokens
+        usual_tokens = self._habits_of(sequence.claim.account).output_tokens
+        return min(sequence.max_output_tokens, round(usual_tokens))
+
+    def _is_older(self, sequence: Sequence, steps: int) -> bool:
+        return self._computed_tokens - sequence.queued_at_tokens > steps * self._step_tokens
+
+    def _habits_of(self, account: Account) -> _Habits:
+        if (habits := self._habits.get(account)) is None:
+            habits = self._habits[account] = _Habits(_SHORT_BURST_STEPS * self._step_tokens)
+        return habits
+
+
+def _distinct_tokens(prompts: Iterable[Sequence]) -> int:
+    """Prompts whose uncached parts begin alike may share nearly all, so the least one counts."""
+    least: dict[object, int] = {}
+    for each in prompts:
+        start = len(each.tokens) - each.uncached_tokens
+        key = each.namespace, each.tokens[start : start + 64].tobytes()
+        tokens = each.least_uncached_tokens
+        least[key] = min(least.get(key, tokens), tokens)
+    return sum(least.values())

@@ -1,0 +1,145 @@
+"""The scheduler's view of one stream of tokens."""
+
+import math
+from dataclasses import dataclass, field
+
+from kvgrove.engine.plan import PAGE_NUMBER_BYTES, Chunk, page_table
+from kvgrove.engine.speculation.ngrams import NgramMatch
+from kvgrove.protocol import Caching, Urgency
+from kvgrove_radix.accounting.claims import Claim, Handle
+from kvgrove_radix.accounting.leases import PinRefusal
+from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.tree.node import Namespace
+from kvgrove_radix.tree.removals import Loss
+from kvgrove_radix.tree.tokens import Tokens
+
+SHORT_OUTPUT_TOKENS = 64
+_STAND_IN = [0]
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """
+    tokens: |--- computed: has KV ---|--- in flight ---|--- pending ---|
+                              computed_tokens   scheduled_tokens
+
+    A token that has just been sampled is pending: it has no KV until the next step.
+    """
+
+    id: int
+    namespace: Namespace
+    tokens: Tokens  # the prompt, then the output
+    max_output_tokens: int
+    caching: Caching = field(default_factory=Caching)
+    counts_hits: bool = True
+    urgency: Urgency = field(default_factory=Urgency)
+    runs_to_limit: bool = False  # no end token stops it
+    prompt_tokens: int = field(init=False)
+    claim: Claim = field(init=False)  # once the scheduler has it
+    arrival: int | None = None  # rank among the scheduler's sequences; lower is older
+    queued_at_tokens: float = math.inf  # all that the engine had computed by then
+    outranked_at_tokens: float = math.inf  # likewise, once it is its tenant's oldest
+    lacks_pages_since: float = math.inf  # likewise, while none of its tenant's runs
+    uncached_tokens: int = 0  # as of the last `measure`
+    began_long: bool = False
+    handle: Handle | None = None  # while running
+    restoring: bool = False  # it gets no tokens while the tiers fill its pages
+    page_table: bytes = b""  # the handle's pages
+    computed_tokens: int = 0
+    scheduled_tokens: int = 0
+    awaited_row: int | None = None  # its place among the rows that the step in flight samples
+    cached_tokens: int | None = None  # fixed at first admission
+    reached_tokens: int = 0  # the most ever computed; preemption does not lower it
+    forward_tokens: int = 0  # put through the model or moved in, recomputation and drafts included
+    preempted_at_tokens: int = 0  # how many had KV, or were about to, at its last preemption
+    recomputed_tokens: int = 0  # lost to preemptions, since it was last guaranteed its pages
+    blended_tokens: int = 0  # copied from behind another prefix, each counted once
+    published_tokens: int = 0  # of `cached_tokens`, in the operator's pages
+    loss: Loss | None = None  # fixed at first admission
+    pin_refusal: PinRefusal | None = None
+    ngrams: NgramMatch = field(default_factory=NgramMatch)
+    ended: bool = False
+
+    def __post_init__(self) -> None:
+        self.prompt_tokens = len(self.tokens)
+
+    def measure(self, cache: PrefixCache) -> None:
+        """Work out what it has yet to compute before its next token."""
+        if self.handle is None:
+            self.uncached_tokens = len(self.tokens) - cache.reusable_tokens(self.claim, self.tokens)
+        else:
+            self.uncached_tokens = self.pending_tokens
+
+    def note_pages(self, pages: list[int], first: int) -> None:
+        """The cache may have changed the handle's pages from `first` on."""
+        self.page_table = self.page_table[: first * PAGE_NUMBER_BYTES] + page_table(pages[first:])
+
+    def schedule(self, chunk: Chunk) -> None:
+        self.scheduled_tokens = chunk.stop
+        self.forward_tokens += chunk.new_tokens
+
+    def schedule_awaited(self) -> Chunk:
+        """The position of the token that the step in flight is sampling."""
+        start = self.scheduled_tokens
+        self.scheduled_tokens += 1
+        self.forward_tokens += 1
+        return Chunk(self.id, start, _STAND_IN, self.page_table, True, None, self.awaited_row)
+
+    def commit(self, chunk: Chunk, new_tokens: list[int] | None) -> None:
+        if chunk.move is not None:  # what a preemption lost is not new
+            known_tokens = max(chunk.move.start, self.reached_tokens, self.cached_tokens or 0)
+            self.blended_tokens += max(chunk.start - known_tokens, 0)
+        self.computed_tokens = stop = chunk.start + len(chunk.token_ids)
+        if stop > self.reached_tokens:
+            self.reached_tokens = stop
+        if new_tokens:
+            self.tokens.fromlist(new_tokens)
+        if self.scheduled_tokens == stop:
+            self.awaited_row = None
+
+    def confirm(self, token_id: int) -> None:
+        """Its pending token was in the draft, and so has KV. `token_id` was drawn behind it."""
+        self.computed_tokens = self.scheduled_tokens = len(self.tokens)
+        self.reached_tokens = max(self.reached_tokens, self.computed_tokens)
+        self.tokens.append(token_id)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it is running and wants one more position, whose token may still be in flight."""
+        if self.awaited_row is None:
+            return self.handle is not None and self.pending_tokens == 1
+        return len(self.tokens) + 1 < self.prompt_tokens + self.max_output_tokens
+
+    @property
+    def is_long(self) -> bool:
+        """Its lane. One that was taken for short moves over once it has run on."""
+        return self.began_long or self.output_tokens > SHORT_OUTPUT_TOKENS
+
+    @property
+    def least_uncached_tokens(self) -> int:
+        """If every segment that it may blend were found."""
+        start = len(self.tokens) - self.uncached_tokens
+        return self.uncached_tokens - sum(
+            max(each.stop - max(each.start, start), 0) for each in self.caching.segments
+        )
+
+    @property
+    def pending_tokens(self) -> int:
+        return len(self.tokens) - self.scheduled_tokens
+
+    @property
+    def stores(self) -> bool:
+        return self.arrival is not None and self.claim.stores
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_tokens
+
+    @property
+    def computed_prompt_tokens(self) -> int:
+        """The prompt tokens this sequence had to compute, each counted once.
+
+        A chunk in flight counts, since a cancellation does not stop it.
+        """
+        tokens = min(max(self.reached_tokens, self.scheduled_tokens), self.prompt_tokens)
+        return max(tokens - (self.cached_tokens or 0), 0)

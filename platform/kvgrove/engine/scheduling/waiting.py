@@ -1,0 +1,78 @@
+"""The sequences that wait for admission, filed so that a step need not look at them all."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+
+from kvgrove.engine.scheduling.sequence import Sequence
+from kvgrove_radix.accounting.accounts import Account
+
+# How many of a lane's oldest, and of its most urgent, a step considers.
+_LOOKAHEAD_SEQUENCES = 32
+
+by_arrival = attrgetter("arrival")
+MayAdmit = Callable[[Sequence], bool]
+
+
+def _by_urgency(sequence: Sequence) -> tuple[int, int]:
+    return -sequence.urgency.priority, by_arrival(sequence)
+
+
+class Lane:
+    """One tenant's short or long sequences. It is never empty."""
+
+    def __init__(self) -> None:
+        self.oldest: list[Sequence] = []
+        self.most_urgent: list[Sequence] = []
+
+    def foremost(self, may_admit: MayAdmit) -> list[Sequence]:
+        """Only age and priority earn a slot, so none may be admitted if neither leader may."""
+        oldest, most_urgent = self.oldest[0], self.most_urgent[0]
+        if not (may_admit(oldest) or (most_urgent is not oldest and may_admit(most_urgent))):
+            return []
+        both = self.oldest[:_LOOKAHEAD_SEQUENCES] + self.most_urgent[:_LOOKAHEAD_SEQUENCES]
+        return list(filter(may_admit, dict.fromkeys(both)))
+
+
+class Waiting:
+    """Iterates oldest first. Remove a sequence before its lane or its priority changes."""
+
+    def __init__(self) -> None:
+        self.lanes: dict[Account, dict[bool, Lane]] = {}  # by `is_long`
+        self.tenant_priorities: dict[Account, int] = {}
+        self.tokens: Counter[Account] = Counter()
+        self._all: list[Sequence] = []
+        self._members: set[Sequence] = set()
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter(self._all)
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._members
+
+    def add(self, sequence: Sequence) -> None:
+        account = sequence.claim.account
+        lane = self.lanes.setdefault(account, {}).setdefault(sequence.is_long, Lane())
+        insort(lane.oldest, sequence, key=by_arrival)
+        insort(lane.most_urgent, sequence, key=_by_urgency)
+        insort(self._all, sequence, key=by_arrival)
+        self._members.add(sequence)
+        self.tokens[account] += len(sequence.tokens)
+        self.tenant_priorities[account] = sequence.urgency.tenant_priority
+
+    def remove(self, sequence: Sequence) -> None:
+        self._members.remove(sequence)
+        lanes = self.lanes[account := sequence.claim.account]
+        lane = lanes[sequence.is_long]
+        self.tokens[account] -= len(sequence.tokens)
+        for line in (lane.oldest, self._all):
+            del line[bisect_left(line, by_arrival(sequence), key=by_arrival)]
+        del lane.most_urgent[bisect_left(lane.most_urgent, _by_urgency(sequence), key=_by_urgency)]
+        if not lane.oldest:
+            del lanes[sequence.is_long]
+        if not lanes:
+            del self.lanes[account], self.tenant_priorities[account], self.tokens[account]

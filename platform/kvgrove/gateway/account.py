@@ -1,0 +1,270 @@
+"""What one admitted request holds and uses. `settle` is the one way out."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from kvgrove.gateway.caller_ref import Standing
+from kvgrove.gateway.insight import records
+from kvgrove.gateway.insight.metrics import Metrics
+from kvgrove.gateway.insight.recent import RecentTraffic
+from kvgrove.gateway.insight.records import CacheUse, RequestRecord
+from kvgrove.gateway.insight.watching import Watch
+from kvgrove.gateway.refusal import CANCELLING_CAUSES, Cause, Refusal
+from kvgrove.protocol import Finish, Output
+from kvgrove_radix.tree.tokens import Tokens, as_tokens
+from kvgrove_tenants.directory.callers import Caller
+from kvgrove_tenants.quotas.book import Quotas
+from kvgrove_tenants.quotas.claim import discounted
+from kvgrove_tenants.quotas.lease import Demand
+from kvgrove_tenants.quotas.reservation import Reservation
+from kvgrove_tenants.quotas.status import Rates
+from kvgrove_tenants.usage.entry import Outcome, UsageEntry
+from kvgrove_tenants.usage.ledger import Ledger
+from kvgrove_tenants.usage.recorder import JournalRecord
+
+# If nothing ran, such a request does not count against the requests a minute either.
+_TURNED_AWAY = (Cause.QUEUE_FULL, Cause.DEADLINE)
+
+
+@dataclass(slots=True)
+class _Choice:
+    prompt_tokens: int
+    cached_tokens: int = 0
+    sampled_tokens: int = 0
+    taken_tokens: int = 0  # from its quota: the most that any of its runs has sampled
+    sampled_at: float = 0.0
+    finish: Finish | None = None
+    output: Tokens = field(default_factory=as_tokens)
+
+    def known_finish(self) -> Finish:
+        """What the tokens that arrived prove, for a worker that will never give its account."""
+        computed_tokens = self.prompt_tokens - self.cached_tokens if self.sampled_tokens else 0
+        return Finish(
+            reason="error",
+            cached_tokens=self.cached_tokens,
+            computed_tokens=computed_tokens,
+            output_tokens=self.sampled_tokens,
+            forward_tokens=computed_tokens + max(self.sampled_tokens - 1, 0),
+            queue_ms=0.0,
+            prefill_ms=0.0,
+            output_ms=0.0,
+        )
+
+
+@dataclass(eq=False, kw_only=True)
+class Account:
+    caller: Caller  # as admitted, which fixes the prices
+    standing: Standing
+    end_user: str
+    record: RequestRecord
+    prompt_tokens: Sequence[int]  # by prompt
+    expected_cached_tokens: list[int]  # by prompt, as the reservation has them
+    choices_per_prompt: int
+    prepare_ms: float
+    reservation: Reservation
+    rates: Rates  # as they stood at admission
+    leave_queue: Callable[[], None]
+    quotas: Quotas
+    ledger: Ledger
+    metrics: Metrics
+    recent: RecentTraffic
+    watches: Sequence[Watch]
+    on_settled: Callable[[], None]
+    settled: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        each = range(self.choices_per_prompt)
+        self._choices = [_Choice(tokens) for tokens in self.prompt_tokens for _ in each]
+        self._unpriced_prompts = set(range(len(self.prompt_tokens)))
+        self._unstarted = self._unfinished = len(self._choices)
+        self._withheld_tokens = 0
+        self._limited_as = self.caller
+        # Output tokens on their way to the client of a stream.
+        self._allowed_tokens = self._sending_tokens = self._sent_tokens = 0
+        self.ledger.note_progress(self.record.id, self._checkpoint)
+
+    @property
+    def queued(self) -> bool:
+        """Until every choice has its first token."""
+        return self._unstarted > 0 and not self.settled
+
+    @property
+    def complete(self) -> bool:
+        """Whether the worker has accounted for every choice."""
+        return not self._unfinished
+
+    @property
+    def finishes(self) -> list[Finish]:
+        """By choice. They are final once the account is settled."""
+        return [choice.finish or choice.known_finish() for choice in self._choices]
+
+    def shortfall(self, index: int, output: Output) -> Demand | None:
+        """What must be leased before `count` can judge this output. Call it before each `count`."""
+        if not output.token_ids or self._withheld_tokens or self.settled:
+            return None
+        self._follow_limits()
+        choice = self._choices[index]
+        new_tokens = choice.sampled_tokens + len(output.token_ids) - choice.taken_tokens
+        return self.reservation.shortfall(max(new_tokens, 0))
+
+    async def lease(self, shortfall: Demand) -> None:
+        await self.quotas.extend(self.reservation, shortfall)
+
+    def count(self, index: int, output: Output) -> bool:
+        """Take note of an output. False if it is past a budget: then it must not be delivered."""
+        choice, tokens = self._choices[index], len(output.token_ids)
+        allowed = True
+        if tokens:
+            now = time.monotonic()
+            if choice.sampled_tokens:
+                self.metrics.token_gap((now - choice.sampled_at) / tokens)
+            else:
+                self._start(index, output.cached_tokens or 0)
+            choice.sampled_at = now
+            choice.sampled_tokens += tokens
+            choice.output.extend(output.token_ids)
+            new_tokens = max(choice.sampled_tokens - choice.taken_tokens, 0)
+            choice.taken_tokens += new_tokens
+            allowed = not self._withheld_tokens and self.reservation.take(new_tokens)
+            if allowed:
+                self._allowed_tokens += tokens
+            else:
+                self._withheld_tokens += tokens
+        if (finish := output.finish) is not None:
+            lost = finish.reason == "error" and not finish.forward_tokens
+            choice.finish = choice.known_finish() if lost else finish
+            self._unfinished -= 1
+        return allowed
+
+    def note_sending(self) -> None:
+        """The stream has taken all output so far, to send it."""
+        self._sending_tokens = self._allowed_tokens
+
+    def note_sent(self) -> None:
+        """The stream has sent what it took. That much is billed even if the gateway is killed."""
+        if self._sent_tokens != self._sending_tokens and not self.settled:
+            self._sent_tokens = self._sending_tokens
+            self.ledger.note_progress(self.record.id, self._checkpoint)
+
+    def take_back(self, index: int) -> None:
+        """A choice starts again. Only the new run is billed, and it reuses the quota taken."""
+        lost = self._choices[index]
+        self._choices[index] = _Choice(lost.prompt_tokens, taken_tokens=lost.taken_tokens)
+        self._unpriced_prompts.add(index // self.choices_per_prompt)
+
+    def settle(self, failure: Refusal | None) -> None:
+        """Complete the record, release everything and make the usage entry. Call it once.
+
+        The entry is in the journal when this returns, which is before the client hears of the end.
+        """
+        if self.queued:
+            self.leave_queue()
+        self.settled = True
+        finishes = self.finishes
+        entry = self._entry(finishes, _outcome(failure), self._withheld_tokens)
+        record = self.record
+        record.status = "cancelled" if entry.outcome == "deadline" else entry.outcome
+        record.error_code = None if failure is None else failure.cause.value
+        record.output_tokens = entry.output_tokens
+        record.cut_by_budget = self._withheld_tokens > 0
+        record.cache = CacheUse(entry.cached_tokens, entry.computed_tokens)
+        record.timings = records.timings(self.prepare_ms, finishes)
+        if failure and failure.cause in _TURNED_AWAY and not entry.quota_tokens:
+            self.reservation.withdraw()
+        else:
+            self.reservation.settle(entry.quota_tokens)
+        self.ledger.record(entry, self.reservation.levels())
+        self.metrics.finished(entry, record.timings)
+        self.on_settled()
+        for watch in self.watches:
+            watch.settled(finishes, [choice.output for choice in self._choices])
+        self.recent.finished(entry.tenant_id, record)  # which now has the reason for a miss
+
+    def _checkpoint(self) -> JournalRecord:
+        """What to bill if the gateway ends now: nothing, until the client has been sent a token."""
+        if self._sent_tokens:
+            finishes = self.finishes
+        else:
+            finishes = [_Choice(choice.prompt_tokens).known_finish() for choice in self._choices]
+        unsent_tokens = sum(finish.output_tokens for finish in finishes) - self._sent_tokens
+        entry = self._entry(finishes, "failed", unsent_tokens)
+        return JournalRecord(entry, self.reservation.levels())
+
+    def _follow_limits(self) -> None:
+        caller = self.standing.limits(self._limited_as)
+        if caller is not self._limited_as:
+            self._limited_as = caller
+            self.quotas.apply(caller, self.end_user)
+            self.reservation.fit_budgets()
+
+    def _start(self, index: int, cached_tokens: int) -> None:
+        self._choices[index].cached_tokens = cached_tokens
+        if not self._choices[index].taken_tokens:
+            self._unstarted -= 1
+            if not self._unstarted:
+                self.leave_queue()
+        # A prompt's first choice to answer is the one that computed it.
+        if (prompt := index // self.choices_per_prompt) in self._unpriced_prompts:
+            self._unpriced_prompts.remove(prompt)
+            self.expected_cached_tokens[prompt] = cached_tokens
+            discount = self.caller.terms.cached_token_discount
+            self.reservation.reprice(
+                discounted(self.record.prompt_tokens, sum(self.expected_cached_tokens), discount)
+            )
+
+    def _entry(
+        self, finishes: Sequence[Finish], outcome: Outcome, unbilled_tokens: int
+    ) -> UsageEntry:
+        """`unbilled_tokens` of the output count as overhead."""
+        caller, terms = self.caller, self.caller.terms
+        use = records.cache_use(finishes, self.choices_per_prompt)
+        output_tokens = sum(finish.output_tokens for finish in finishes) - unbilled_tokens
+        sampled_choices = sum(finish.output_tokens > 0 for finish in finishes)
+        forward_tokens = sum(finish.forward_tokens for finish in finishes)
+        overhead_tokens = forward_tokens + sampled_choices - use.computed_tokens - output_tokens
+        # A preempted prompt may resume past tokens that another request computed meanwhile.
+        found_tokens = min(max(-overhead_tokens, 0), use.computed_tokens)
+        discount = terms.cached_token_discount
+        if discount:
+            # A prefix can be evicted after a request was admitted at its discount. What a budget
+            # cannot pay for is then billed as the cached tokens that it was admitted as.
+            prompt_tokens = use.cached_tokens + use.computed_tokens
+            excess = prompt_tokens + output_tokens - self.reservation.max_quota_tokens()
+            if excess > 0:
+                needed_tokens = math.ceil(round(excess / discount, 6)) - use.cached_tokens
+                found_tokens = max(found_tokens, min(needed_tokens, use.computed_tokens))
+        cached_tokens = use.cached_tokens + found_tokens
+        computed_tokens = use.computed_tokens - found_tokens
+        prompt_cost = discounted(cached_tokens + computed_tokens, cached_tokens, discount)
+        cached_price = terms.cached_input_price
+        return UsageEntry(
+            request_id=self.record.id,
+            ended_at=time.time(),
+            tenant_id=caller.tenant_id,
+            tenant_name=caller.tenant_name,
+            key_id=caller.key_id,
+            end_user=self.end_user,
+            outcome=outcome,
+            prompt_tokens=self.record.prompt_tokens,
+            cached_tokens=cached_tokens,
+            computed_tokens=computed_tokens,
+            output_tokens=output_tokens,
+            overhead_tokens=overhead_tokens + found_tokens,
+            sampled_choices=sampled_choices,
+            quota_tokens=prompt_cost + output_tokens,
+            input_price=terms.input_price,
+            cached_input_price=(
+                terms.input_price * (1 - discount) if cached_price is None else cached_price
+            ),
+            output_price=terms.output_price,
+        )
+
+
+def _outcome(failure: Refusal | None) -> Outcome:
+    if failure is None:
+        return "completed"
+    if failure.cause is Cause.DEADLINE:
+        return "deadline"
+    return "cancelled" if failure.cause in CANCELLING_CAUSES else "failed"

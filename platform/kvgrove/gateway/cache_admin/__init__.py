@@ -1,0 +1,1 @@
+"""The operator's control of the workers' caches: rules, tiers, purges and reports."""

@@ -1,0 +1,291 @@
+"""Keeps the workers' caches under the rules that settings and tenants' terms add up to."""
+
+import asyncio
+import copy
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
+
+from kvgrove.cluster.fleet import Fleet
+from kvgrove.gateway.cache_admin.bounds import CacheBounds
+from kvgrove.gateway.cache_admin.purges import Changes, PurgeControl
+from kvgrove.gateway.cache_admin.tiers import TierControl
+from kvgrove.gateway.insight.watching import Watcher
+from kvgrove.gateway.preparation.context_limit import ContextLimit
+from kvgrove.gateway.preparation.prepare import PreparedRequest
+from kvgrove.gateway.preparation.prompt_length import too_long
+from kvgrove.gateway.refusal import Cause, Refusal, shown
+from kvgrove.protocol import Stats
+from kvgrove.settings import Settings, Source
+from kvgrove_radix.report import SessionReport
+from kvgrove_radix.rules import Rules, Share
+from kvgrove_radix.tree.node import OPERATOR
+from kvgrove_tenants.directory.callers import Caller
+from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.own_values import Values
+from kvgrove_tenants.directory.store import TenantStore
+
+SettingSource = Literal[Source, "rest"]
+
+# For each field of `Terms` that the worker needs, its name in a `Share`.
+SHARE_FIELDS = {
+    "weight": "weight",
+    "cache_reserved_tokens": "reserved_tokens",
+    "cache_max_tokens": "max_tokens",
+    "cache_max_pinned_tokens": "max_pinned_tokens",
+    "cache_max_idle_seconds": "max_idle_seconds",
+    "session_ttl_seconds": "session_ttl_seconds",
+    "max_sessions": "max_sessions",
+}
+_STARTUP_NAMES = {
+    "policy": "eviction_policy",
+    "max_pinned_fraction": "max_pinned_fraction",
+    "session_branches": "session_branches",
+}
+_DEFAULT_SHARE = Share()
+_SHARED = ""
+# Rules travel whole, so the shares of new tenants wait for company, or until they are needed.
+_NEWCOMER_SECONDS = 0.5
+
+
+class Sourced(NamedTuple):
+    values: Values
+    sources: dict[str, SettingSource]
+
+
+class CacheControl:
+    """Lives on the event loop. What needs the worker is refused until `attach`."""
+
+    def __init__(
+        self,
+        store: TenantStore,
+        directory: Directory,
+        watchers: Sequence[Watcher],
+        forget_tokens: Callable[[str], None],
+        settings: Settings | None = None,
+    ) -> None:
+        """`forget_tokens` drops a tenant's tokenised text."""
+        self._directory = directory
+        self._startup = settings or Settings()
+        self.page_tokens = self._startup.block_size
+        # What each of the pool's settings goes back to when it is reset.
+        self.startup_settings = {
+            name: getattr(self._startup, flag) for name, flag in _STARTUP_NAMES.items()
+        }
+        self._shares: dict[str, Share] = {}  # those that differ from the default
+        self._rules: Rules | None = None
+        self._fleet: Fleet | None = None
+        self._dedicated: set[str] = set()  # tenants
+        self._bounds: dict[str, CacheBounds] = {}  # by dedicated tenant, and the shared replicas'
+        self._newcomers: set[str] = set()  # the worker has yet to hear of their shares
+        self._timer: asyncio.TimerHandle | None = None
+        self._listings: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._settings = self.settings().values
+        self.tiers = TierControl(directory, self._startup.disk_cache_gb > 0)
+        self.tiers.update(directory.tenant_names())
+        self.purges = PurgeControl(
+            store, directory, self.tiers, watchers, forget_tokens, self._send_purges, self._startup
+        )
+        self._update_shares(directory.tenant_names())
+        self._update_isolation(directory.tenant_names())
+        directory.on_cache_change = self._follow
+        store.reserves.pool_tokens = lambda: self.fleet.info.capacity_tokens
+        store.reserves.dedicated_obstacle = self._dedicated_obstacle
+
+    def attach(self, fleet: Fleet) -> None:
+        """Call it before anything is submitted."""
+        self._fleet = fleet
+        self._send_purges(self.purges.generations)
+        self._bounds[_SHARED] = CacheBounds(fleet.info, self.page_tokens, self.rules)
+        self._move(self._dedicated)
+        self._send()
+        reserved_tokens = sum(
+            each.reserved_tokens for each in fleet.rules_of(_SHARED).shares.values()
+        )
+        if reserved_tokens > fleet.info.capacity_tokens:
+            logging.getLogger(__name__).warning(
+                "Tenants reserve %d tokens, and the KV pool holds %d. Each gets %.0f%% of its "
+                "cache_reserved_tokens until reserves are lowered or the pool is larger.",
+                reserved_tokens,
+                fleet.info.capacity_tokens,
+                100 * fleet.info.capacity_tokens // reserved_tokens,
+            )
+
+    @property
+    def fleet(self) -> Fleet:
+        if self._fleet is None:
+            raise Refusal(Cause.LOADING, "The model is still loading. Try again shortly.")
+        return self._fleet
+
+    def require_worker(self) -> None:
+        """For a change that should not be stored if its reply would be a refusal."""
+        _ = self.fleet
+
+    @property
+    def rules(self) -> Rules:
+        """Those in force. The object never changes, so a thread may read it."""
+        if self._rules is None:
+            self._rules = Rules(shares=dict(self._shares), **self._settings)
+        return self._rules
+
+    def settings(self) -> Sourced:
+        """A value that was set over REST beats the one that the server was started with."""
+        found = Sourced({}, {})
+        stored = self._directory.cache_settings
+        for name, startup_name in _STARTUP_NAMES.items():
+            found.values[name] = stored.get(name, self.startup_settings[name])
+            found.sources[name] = "rest" if name in stored else self._startup.source(startup_name)
+        return found
+
+    async def stats(self, tenant_id: str | None = None) -> Stats:
+        if tenant_id in self._newcomers or (tenant_id is None and self._newcomers):
+            self._send()
+        return await self.fleet.stats(tenant_id)
+
+    # A request's way
+
+    def context_limit(self, caller: Caller) -> ContextLimit:
+        """The model's, or the tenant's cap or partition. Call it before submitting for one."""
+        if caller.tenant_id in self._newcomers:
+            self._send()
+        return self._bounds_of(caller.tenant_id).context_limit(caller.tenant_id)
+
+    async def check_room(self, caller: Caller, prepared: PreparedRequest) -> None:
+        """Refuse a prompt that pins and others' reserves leave no room for, even if nothing ran.
+
+        All that pins or publishes must pass here, so that other prompts are known to be in doubt.
+        """
+        tenant_id = caller.tenant_id
+        fleet, bounds = self.fleet, self._bounds_of(tenant_id)
+        # One that is past the limit came before the limit was lowered, and the worker lets it run.
+        in_doubt = range(bounds.sure_tokens(tenant_id), bounds.context_limit(tenant_id).tokens)
+        doubtful = [each for each in prepared.prompts if len(each.token_ids) in in_doubt]
+        answers = await asyncio.gather(
+            *(
+                fleet.look_up(tenant_id, each.caching, each.token_ids, each.route)
+                for each in doubtful
+            )
+        )
+        for prompt, answer in zip(doubtful, answers, strict=True):
+            if (tokens := len(prompt.token_ids)) > answer.room_tokens:
+                limit = ContextLimit(
+                    answer.room_tokens,
+                    f"The maximum context length is now {answer.room_tokens} tokens, because "
+                    "pinned prefixes and reserved shares take the rest of the KV cache",
+                )
+                raise too_long(tokens, f"{tokens} tokens", prepared.prompt_param, limit)
+        for prompt in prepared.prompts:
+            if prompt.caching.pin or tenant_id == OPERATOR.tenant_id:
+                # A tenant's pins go with it when its isolation changes.
+                for each in self._bounds.values():
+                    each.expect_pin(len(prompt.token_ids))
+
+    # Sessions and purges
+
+    async def sessions(self, tenant_id: str, after_id: str, limit: int) -> list[SessionReport]:
+        """One at a time for a tenant: the worker answers all that it is asked before a step."""
+        async with self._listings.setdefault(tenant_id, asyncio.Lock()):
+            return await self.fleet.sessions(tenant_id, after_id, limit)
+
+    async def session(self, tenant_id: str, session_id: str) -> SessionReport:
+        return _found(session_id, await self.fleet.session(tenant_id, session_id, "get"))
+
+    async def extend_session(
+        self, tenant_id: str, session_id: str, seconds: float | None
+    ) -> SessionReport:
+        extending = self.fleet.session(tenant_id, session_id, "extend", seconds)
+        return _found(session_id, await extending)
+
+    async def purged_tokens(self, tenant_id: str | None, session_id: str) -> int:
+        """Once this gateway has read a purge: wait for its workers, and count what they removed."""
+        if tenant_id is not None and session_id:
+            self.purges.note_closed(tenant_id, session_id)
+        return await self.fleet.purged_tokens(tenant_id, session_id)
+
+    # Following changes
+
+    def _follow(self, tenant_ids: Collection[str], new_ids: Collection[str]) -> None:
+        changed, moved = self._update_shares(tenant_ids), self._update_isolation(tenant_ids)
+        changed |= self.tiers.update(tenant_ids)
+        self.purges.follow(tenant_ids)
+        settings, self._settings = self._settings, self.settings().values
+        if not changed and not moved and settings == self._settings:
+            return
+        self._rules = None
+        if self._fleet is None:
+            return
+        self._move(moved)
+        if moved or settings != self._settings or not changed.issubset(new_ids):
+            self._send()
+        else:
+            self._newcomers |= changed
+            if self._timer is None:
+                self._timer = asyncio.get_running_loop().call_later(_NEWCOMER_SECONDS, self._send)
+
+    def _update_shares(self, tenant_ids: Iterable[str]) -> set[str]:
+        """Returns the tenants whose shares are not what they were."""
+        changed = set()
+        made: dict[object, Share] = {}  # the tenants of a plan mostly have equal values
+        for tenant_id in tenant_ids:
+            values = self._directory.cache_values(tenant_id)
+            in_effect = {} if values is None else values.in_effect
+            if (share := made.get(key := tuple(in_effect.items()))) is None:
+                share = made[key] = share_of(in_effect)
+            if share != self._shares.pop(tenant_id, _DEFAULT_SHARE):
+                changed.add(tenant_id)
+            if share != _DEFAULT_SHARE:
+                self._shares[tenant_id] = share
+        return changed
+
+    def _update_isolation(self, tenant_ids: Iterable[str]) -> set[str]:
+        """Returns the tenants that have become dedicated, or ceased to be."""
+        is_dedicated = self._directory.is_dedicated
+        moved = {each for each in tenant_ids if is_dedicated(each) != (each in self._dedicated)}
+        self._dedicated ^= moved
+        return moved
+
+    def _move(self, tenant_ids: Iterable[str]) -> None:
+        for tenant_id in tenant_ids:
+            self.fleet.isolate(tenant_id, tenant_id in self._dedicated)
+            if tenant_id in self._dedicated:
+                self._bounds[tenant_id] = copy.copy(self._bounds[_SHARED])
+            else:
+                del self._bounds[tenant_id]
+
+    def _dedicated_obstacle(self, dedicated: int, added: int) -> str:
+        if dedicated + added > (most := self._startup.max_dedicated_workers):
+            return f"--max-dedicated-workers is {most}"
+        return self.fleet.obstacle(dedicated, added)
+
+    def _send(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._newcomers = None, set()
+        self.fleet.configure(self.rules, dict(self.tiers.terms), self._directory.log_position)
+        for tenant_id, bounds in self._bounds.items():
+            bounds.configure(self.fleet.rules_of(tenant_id))
+
+    def _send_purges(self, changes: Changes) -> None:
+        if self._fleet is not None:
+            self._fleet.sync_purges(changes, self._directory.log_position)
+
+    def _bounds_of(self, tenant_id: str) -> CacheBounds:
+        self.require_worker()
+        return self._bounds.get(tenant_id) or self._bounds[_SHARED]
+
+
+def share_of(values: Mapping[str, Any]) -> Share:
+    """From fields of `Terms`. Those that are missing have their defaults."""
+    given = {name: values[field] for field, name in SHARE_FIELDS.items() if field in values}
+    return Share(**given) if given else _DEFAULT_SHARE
+
+
+def _found(session_id: str, session: SessionReport | None) -> SessionReport:
+    if session is None:
+        raise Refusal(
+            Cause.NOT_FOUND,
+            f"There is no session {shown(session_id)}. It may have expired or been closed. A "
+            "request with an `x-session-id` header begins one.",
+        )
+    return session

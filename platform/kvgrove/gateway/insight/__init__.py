@@ -1,0 +1,1 @@
+"""What is learnt from traffic: request records, miss reasons, traces and metrics."""

@@ -1,0 +1,290 @@
+"""Says why each request missed the cache, from hashes of its tenant's own recent prompts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+from prometheus_client import CollectorRegistry
+
+from kvgrove.gateway.insight import records
+from kvgrove.gateway.insight.miss_report import (
+    ADVICE,
+    Cause,
+    Miss,
+    MissReport,
+    RepeatCounts,
+    RepeatKind,
+    Tally,
+)
+from kvgrove.gateway.insight.records import MissReason, RequestRecord
+from kvgrove.gateway.insight.watching import Watch
+from kvgrove.gateway.preparation.prepare import PreparedPrompt, PreparedRequest
+from kvgrove.prompts.comparison.divergence import Divergence, reprinted_reply
+from kvgrove.prompts.comparison.fingerprints import Fingerprints, Piece
+from kvgrove.prompts.comparison.history import Earlier, History
+from kvgrove.prompts.prefix import common_length
+from kvgrove.prompts.recall import Recall
+from kvgrove.protocol import Finish
+from kvgrove_radix.tree.tokens import Tokens
+from kvgrove_tenants.directory.callers import Caller
+
+_EXPLAINED_PROMPTS = 16  # of one request
+_REMEMBERED_CHOICES = 4  # of one prompt
+_TENANT_SEGMENTS, _TOTAL_SEGMENTS = 2**14, 2**17
+_NEW_SEGMENTS = 1024  # of one prompt
+
+
+class Comparison(NamedTuple):
+    reason: Literal["none", "tools_changed", "system_changed", "messages_changed"]
+    lost_tokens: int
+
+
+class Explainer:
+    """A `Watcher` that completes each record's `cache`, and notes how its prompt was rewritten."""
+
+    def __init__(
+        self,
+        registry: CollectorRegistry,
+        caches_prompts: bool,
+        forget_tokens: Callable[[str | None], None],
+    ) -> None:
+        """`forget_tokens` drops the tokenised text of a tenant, or of all."""
+        self._memory = _Memory(caches_prompts, Tally(registry))
+        self._forget_tokens = forget_tokens
+
+    def watch(self, caller: Caller, prepared: PreparedRequest) -> Watch:
+        return _RequestWatch(self._memory, caller, prepared)
+
+    def purged(self, tenant_id: str | None, session_id: str = "") -> None:
+        # Tokenised text is not filed by session, so a session's purge drops all the tenant's.
+        self._forget_tokens(tenant_id)
+        if not session_id:
+            self._memory.purged_at[tenant_id] = self._memory.history.next_serial()
+
+    def forget(self, tenant_id: str) -> None:
+        memory = self._memory
+        self._forget_tokens(tenant_id)
+        memory.history.forget(tenant_id)
+        memory.segments.forget(tenant_id)
+        memory.tally.forget(tenant_id)
+        memory.purged_at.pop(tenant_id, None)
+        memory.tenant_ids.discard(tenant_id)
+
+    def report(self, tenant_id: str) -> MissReport:
+        return self._memory.tally.report(tenant_id)
+
+    def compare(self, tenant_id: str, request_id: str, earlier_id: str) -> Comparison | None:
+        """What an admitted request changed since another. None if that one is not known."""
+        history = self._memory.history
+        this, that = history.find(tenant_id, request_id), history.find(tenant_id, earlier_id)
+        if not this or not that or this.outline.namespace != that.outline.namespace:
+            return None
+        now, earlier = this.outline, that.outline
+        same = common_length(now.prefixes, earlier.prefixes)
+        if same == min(len(now.prefixes), len(earlier.prefixes)):
+            return Comparison("none", 0)
+        lost_tokens = min(now.stops[-1], earlier.stops[-1]) - (now.stops[same - 1] if same else 0)
+        if now.tools != earlier.tools:
+            return Comparison("tools_changed", lost_tokens)
+        if now.system != earlier.system:
+            return Comparison("system_changed", lost_tokens)
+        return Comparison("messages_changed", lost_tokens)
+
+
+@dataclass
+class _Memory:
+    caches_prompts: bool
+    tally: Tally
+    history: History = field(default_factory=History)
+    # The fingerprints of tool sets and tool responses.
+    segments: Recall[bool] = field(
+        default_factory=lambda: Recall(_TENANT_SEGMENTS, _TOTAL_SEGMENTS)
+    )
+    purged_at: dict[str | None, int] = field(default_factory=dict)  # in the history's serials
+    tenant_ids: set[str] = field(default_factory=set)  # a deleted tenant's requests still settle
+
+
+class _RequestWatch:
+    def __init__(self, memory: _Memory, caller: Caller, prepared: PreparedRequest) -> None:
+        self._memory, self._tenant_id = memory, caller.tenant_id
+        self._choices = prepared.choices_per_prompt
+        self._canonical = any(prompt.rendered.canonical for prompt in prepared.prompts)
+        chats = [prompt.conversation for prompt in prepared.prompts if prompt.conversation]
+        self._dropped_images = sum(each.dropped_images for chat in chats for each in chat.messages)
+        self._prompts = [_Prompt(memory, caller, p) for p in prepared.prompts[:_EXPLAINED_PROMPTS]]
+
+    def admitted(self, record: RequestRecord) -> None:
+        self._record = record
+        record.canonical_tools = self._canonical
+        record.dropped_images = self._dropped_images
+        self._memory.tenant_ids.add(self._tenant_id)
+        for prompt in self._prompts:
+            prompt.remember(record.id)
+
+    def settled(self, finishes: Sequence[Finish], outputs: Sequence[Tokens]) -> None:
+        use = self._record.cache
+        if use is None or self._tenant_id not in self._memory.tenant_ids:
+            return
+        leaders = records.leaders(finishes, self._choices)
+        blended_tokens = min(sum(each.blended_tokens for each in leaders), use.computed_tokens)
+        use = replace(
+            use, computed_tokens=use.computed_tokens - blended_tokens, blended_tokens=blended_tokens
+        )
+        misses: list[Miss] = []
+        appended: list[bool] = []
+        for index, (prompt, finish) in enumerate(zip(self._prompts, leaders, strict=False)):
+            prompt.note_storage(finish)
+            prompt.note_replies(outputs[index * self._choices : (index + 1) * self._choices])
+            # One that was never scheduled met no cache.
+            if finish.cached_tokens or finish.computed_tokens:
+                misses += prompt.misses(finish)
+                appended.append(prompt.only_appends(finish))
+                prompt.count_repeats(finish)
+        if misses:
+            worst = max(misses, key=lambda miss: miss.lost_tokens)
+            reason, remedy = ADVICE[worst.cause]
+            use = replace(
+                use,
+                miss_reason=reason,
+                diverged_at=worst.diverged_at,
+                diverged_at_token=worst.token_offset,
+                lost_tokens=worst.lost_tokens,
+                remedy=remedy,
+            )
+        elif appended:
+            plain: MissReason = "none" if all(appended) else "first_seen"
+            use = replace(use, miss_reason=plain)
+        if use.miss_reason is not None:
+            self._memory.tally.add_misses(self._tenant_id, use.miss_reason, misses)
+        self._record.cache = use
+
+
+class _Prompt:
+    """One prompt of a request, set against the history as it stood on its arrival."""
+
+    def __init__(self, memory: _Memory, caller: Caller, prompt: PreparedPrompt) -> None:
+        self._memory, self._tenant_id = memory, caller.tenant_id
+        self._stores, self._route = prompt.caching.store, prompt.route
+        self._now = Fingerprints(
+            prompt.conversation,
+            prompt.rendered,
+            caller.prompt_hash_key,
+            prompt.caching.namespace(caller.tenant_id),
+            caller.terms.canonical_tools,
+        )
+        self._relatives = memory.history.relatives(caller.tenant_id, self._now)
+        holder = self._relatives.holder
+        self._holder_stored = None if holder is None else holder.stored
+        self._entry: Earlier | None = None
+        self._new_segments: dict[int, None] = {}
+        self._repeats: list[tuple[RepeatKind, list[Piece]]] = []
+        for kind, fingerprint, pieces in self._segments():
+            seen = memory.segments.get(caller.tenant_id, fingerprint)
+            if seen or fingerprint in self._new_segments:
+                self._repeats.append((kind, pieces))
+            else:
+                self._new_segments[fingerprint] = None
+
+    def remember(self, request_id: str) -> None:
+        memory, fork = self._memory, self._relatives.fork
+        self._entry = memory.history.add(self._tenant_id, request_id, self._now, fork, self._stores)
+        memory.segments.put(self._tenant_id, list(self._new_segments)[-_NEW_SEGMENTS:], True)
+
+    def note_storage(self, finish: Finish) -> None:
+        if self._entry is not None:
+            whole = finish.cached_tokens + finish.computed_tokens >= self._now.tokens
+            self._entry.stored = finish.stored and whole
+
+    def note_replies(self, outputs: Sequence[Tokens]) -> None:
+        if self._entry is not None and self._now.roles:
+            endings = (self._now.reply_ending(each) for each in outputs[:_REMEMBERED_CHOICES])
+            self._entry.replies = tuple(endings)
+
+    def misses(self, finish: Finish) -> Iterator[Miss]:
+        """What the cache once had or could have had, and then what a change put out of reach."""
+        cached_tokens, found_tokens = finish.cached_tokens, self._found_tokens(finish)
+        cause = self._absence(finish)
+        if cause is not None:
+            pieces = self._now.pieces
+            piece = next((each for each in pieces if each.stop > cached_tokens), pieces[-1])
+            yield Miss(cause, piece.name, cached_tokens, found_tokens - cached_tokens)
+        if self._memory.caches_prompts:
+            contrasts = self._relatives.contrasts
+            divergences = [each.divergence(found_tokens) for each in contrasts]
+            divergences.append(self._reprinted_reply(found_tokens))
+            if worst := max(filter(None, divergences), key=lambda d: d.lost_tokens, default=None):
+                yield Miss(*worst)
+
+    def only_appends(self, finish: Finish) -> bool:
+        """The cache itself shows this, if the turn before is no longer in the history."""
+        now = self._now
+        if self._relatives.extends or finish.cached_tokens >= now.pieces[-1].stop - 1:
+            return True
+        replies = [index for index, piece in enumerate(now.pieces) if piece.role == "assistant"]
+        return any(replies) and finish.cached_tokens >= now.pieces[replies[-1] - 1].stop
+
+    def count_repeats(self, finish: Finish) -> None:
+        found_tokens = self._found_tokens(finish)
+        ran_tokens = finish.cached_tokens + finish.computed_tokens
+        counts: dict[RepeatKind, RepeatCounts] = {
+            "tool_set": RepeatCounts(),
+            "tool_response": RepeatCounts(),
+        }
+        for kind, pieces in self._repeats:
+            counts[kind].count += 1
+            counts[kind].reused_tokens += _tokens_within(pieces, 0, finish.cached_tokens)
+            counts[kind].recomputed_tokens += _tokens_within(pieces, found_tokens, ran_tokens)
+        responses = counts["tool_response"]
+        responses.blended_tokens = finish.blended_tokens
+        responses.recomputed_tokens = max(responses.recomputed_tokens - finish.blended_tokens, 0)
+        for kind, each in counts.items():
+            self._memory.tally.add_repeats(self._tenant_id, kind, each)
+
+    def _reprinted_reply(self, found_tokens: int) -> Divergence | None:
+        earlier = self._relatives.previous_turn
+        if earlier is None or not earlier.stored or not earlier.replies:
+            return None
+        return reprinted_reply(self._now, earlier.outline, earlier.replies, found_tokens)
+
+    def _found_tokens(self, finish: Finish) -> int:
+        """What a cache that keeps everything would have found. It never gives the last token."""
+        found_tokens = max(_once_here_tokens(finish), self._route.elsewhere_tokens.start)
+        if self._holder_stored is None:
+            return found_tokens
+        return max(found_tokens, min(self._relatives.known_tokens, self._now.tokens - 1))
+
+    def _absence(self, finish: Finish) -> Cause | None:
+        if not self._memory.caches_prompts:
+            return "cache_off"
+        elsewhere_tokens = self._route.elsewhere_tokens
+        if elsewhere_tokens.start > _once_here_tokens(finish):
+            return "other_replica"
+        if finish.loss is not None:
+            return finish.loss.cause
+        holder = self._relatives.holder
+        if holder is None or self._found_tokens(finish) <= finish.cached_tokens:
+            return None
+        if not self._holder_stored:
+            return "not_stored"
+        # The worker remembers removals only for a while.
+        purged_at = max(self._memory.purged_at.get(each, 0) for each in (self._tenant_id, None))
+        if purged_at > holder.serial:
+            return "purged"
+        return "other_replica" if self._found_tokens(finish) in elsewhere_tokens else "evicted"
+
+    def _segments(self) -> Iterator[tuple[RepeatKind, int, list[Piece]]]:
+        pieces, outline = self._now.pieces, self._now.outline
+        if outline.tools:
+            yield "tool_set", outline.tool_set, [each for each in pieces if each.part == "tools"]
+        for piece in pieces:
+            if piece.role == "tool":
+                yield "tool_response", outline.dialogue[piece.place], [piece]
+
+
+def _once_here_tokens(finish: Finish) -> int:
+    return finish.cached_tokens + (finish.loss.tokens if finish.loss else 0)
+
+
+def _tokens_within(pieces: list[Piece], start: int, stop: int) -> int:
+    return sum(max(min(piece.stop, stop) - max(piece.start, start), 0) for piece in pieces)

@@ -1,0 +1,1 @@
+"""Work that the gateway submits by itself."""

@@ -1,0 +1,122 @@
+"""One script in this server's workers: its state and its pins, and how another takes its place."""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvgrove.gateway.jobs.warmup.runner import Run, Runner
+from kvgrove.gateway.jobs.warmup.script import WarmupPrompt
+from kvgrove.gateway.jobs.warmup.state import PromptState, ScriptState
+from kvgrove.gateway.refusal import Cause, Refusal
+from kvgrove_tenants.stored.warmups import ScriptKey
+
+Progress = Callable[[PromptState], object]
+Compute = Callable[[Run], Awaitable[object]]  # raises `Refusal`
+
+# The mode of a tenant whose prompts do not run.
+SUSPENDED = "suspended"
+
+
+class Task(NamedTuple):
+    state: PromptState
+    tenant_id: str  # empty publishes
+    prompt: WarmupPrompt
+
+
+@dataclass
+class Placement:
+    """With `strict`, a method raises at the first fault. Without, faults stay in the state."""
+
+    runner: Runner
+    key: ScriptKey
+    state: ScriptState
+    # What it was made from. It is out of date once that has changed.
+    version: str = ""
+    modes: dict[str, object] = field(default_factory=dict)  # by tenant id
+    lost_pages: bool = False  # with a published prefix that was removed, so it must run again
+    runs: list[Run] = field(default_factory=list)  # all its prompts, warm or not
+    pinned: dict[tuple[str, str], Run] = field(default_factory=dict)
+    unpinned: list[Run] = field(default_factory=list)  # its other prompts that are warm
+
+    @property
+    def warm(self) -> list[Run]:
+        return [*self.pinned.values(), *self.unpinned]
+
+    async def prepare(self, tasks: Sequence[Task], *, strict: bool) -> None:
+        """Render the prompts, and end the pins that are not among them."""
+        runs = []
+        for state, tenant_id, prompt in tasks:
+            with self._noting_faults(state, tenant_id, strict):
+                runs.append(await self.runner.prepare(self.key, tenant_id, prompt, state))
+        self.runs = runs
+        await self.keep_pins(run.pin for run in runs)
+
+    async def compute(self, compute: Compute, progress: Progress, *, strict: bool) -> None:
+        self.lost_pages = False
+        for run in self.runs:
+            progress(run.state)
+        for run in self.runs:
+            with self._noting_faults(run.state, run.caller.tenant_id, strict):
+                await self._compute(run, compute, progress)
+        self.state.conclude()
+
+    async def restore(self, failed: "Placement", compute: Compute) -> None:
+        """Pin and publish again what made way for a replacement that failed."""
+        unpinned = [self.pinned.pop(pin) for pin in list(self.pinned) if pin not in failed.pinned]
+        published = [run for run in self.unpinned if run.is_published]
+        self.unpinned = [run for run in self.unpinned if not run.is_published]
+        for run in [*published, *unpinned]:
+            with self._noting_faults(run.state, run.caller.tenant_id, strict=False):
+                await self._compute(run, compute, lambda _: None)
+        self.state.conclude()
+
+    async def keep_pins(self, wanted: Iterable[tuple[str, str]]) -> None:
+        """End the others. Their pages stay cached."""
+        for pin in self.pinned.keys() - set(wanted):
+            del self.pinned[pin]
+            await self.runner.unpin(pin)
+
+    async def _compute(self, run: Run, compute: Compute, progress: Progress) -> None:
+        run.state.state = "running"
+        progress(run.state)
+        try:
+            await compute(run)
+        except Refusal:
+            if run.state.pin and run.pin not in self.pinned:
+                await self.runner.unpin(run.pin)  # some replicas may have had room
+            raise
+        if run.state.pin:
+            self.pinned[run.pin] = run
+        else:
+            self.unpinned.append(run)
+        run.state.state = "warm"
+        progress(run.state)
+
+    @contextmanager
+    def _noting_faults(self, state: PromptState, tenant_id: str, strict: bool) -> Iterator[None]:
+        """A suspended tenant's prompt waits. That fails only a script that the tenant sends."""
+        with nullcontext() if strict else suppress(Refusal), naming(state):
+            try:
+                yield
+            except Refusal as refusal:
+                if refusal.cause is not Cause.SUSPENDED or (strict and self.key.owner_id):
+                    raise
+                state.state, state.error = "waiting", refusal.message
+                self.modes[tenant_id] = SUSPENDED
+
+
+@contextmanager
+def naming(state: PromptState) -> Iterator[None]:
+    """Notes a refusal in the prompt's state, and raises it with the prompt's place."""
+    try:
+        yield
+    except Refusal as refusal:
+        state.state, state.error = "failed", refusal.message
+        raise Refusal(
+            refusal.cause,
+            f"{state.label()}: {refusal.message}",
+            f"prompts[{state.index}]",
+            retry_seconds=refusal.retry_seconds,
+            rates=refusal.rates,
+        ) from None

@@ -1,0 +1,159 @@
+"""A warmup script once the files that it names have been read in."""
+
+import difflib
+import json
+import re
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvgrove.gateway.refusal import Cause, Refusal, invalid, shown
+from kvgrove_tenants.directory.names import check_name
+from kvgrove_tenants.errors import InvalidName
+
+MAX_OPERATOR_BYTES = 8 << 20
+MAX_TENANT_BYTES = 1 << 20
+MAX_PROMPTS = 256  # a prompt counts once for each tenant, as its bytes do
+FILE_FIELDS = ("system_file", "tools_file", "messages_file")
+
+
+class WarmupPrompt(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The beginning of a chat completion, and whose cache gets it."""
+
+    tenants: list[str] = []
+    publish: bool = False
+    pin: bool = False
+    system: str | None = None
+    tools: list[dict[str, Any]] = []
+    messages: list[dict[str, Any]] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    cache_salt: str = ""
+    canonical_tools: bool = False  # for a published prompt; others follow their tenant's
+
+
+class WarmupScript(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: str
+    prompts: Annotated[list[WarmupPrompt], Meta(min_length=1, max_length=MAX_PROMPTS)]
+
+
+# The prompts that go to one tenant, or to all, each with its place in the script.
+Part = list[tuple[int, WarmupPrompt]]
+
+
+def checked_script(fields: dict[str, Any], *, by_operator: bool) -> WarmupScript:
+    """Raises `Refusal`. The chat dialect checks messages and tools later."""
+    _check_json(fields)
+    try:
+        script = msgspec.convert(fields, WarmupScript)
+        check_name(script.name)
+    except msgspec.ValidationError as error:
+        raise _misfit(str(error)) from None
+    except InvalidName as error:
+        raise Refusal(Cause.INVALID_VALUE, str(error), "name") from None
+    copies = size_bytes = 0
+    for index, prompt in enumerate(script.prompts):
+        _check_prompt(prompt, f"prompts[{index}]", by_operator)
+        times = len(set(prompt.tenants)) or 1
+        copies += times
+        size_bytes += times * len(as_json(_without_tenants(prompt)))
+    most_bytes = MAX_OPERATOR_BYTES if by_operator else MAX_TENANT_BYTES
+    for size, limit, unit in ((copies, MAX_PROMPTS, "prompts"), (size_bytes, most_bytes, "bytes")):
+        if size > limit:
+            problem = f"comes to {size} {unit}, counting each tenant's copy; the limit is {limit}"
+            raise invalid("prompts", problem)
+    return script
+
+
+def parts_of(script: WarmupScript) -> dict[str, Part]:
+    """By tenant name. Under the empty one is what is published, or a tenant's own script."""
+    parts: dict[str, Part] = {}
+    for index, prompt in enumerate(script.prompts):
+        for name in dict.fromkeys(prompt.tenants or [""]):
+            parts.setdefault(name, []).append((index, _without_tenants(prompt)))
+    return parts
+
+
+def decode_part(data: bytes | None) -> Part | None:
+    """None if it is damaged, or has fields that only a later release knows."""
+    try:
+        return msgspec.convert(json.loads(data or b""), Part)
+    except ValueError:
+        return None
+
+
+def as_json(value: object) -> bytes:
+    """The standard library keeps whole numbers of any size, and refuses what JSON cannot say."""
+
+    def fields_of(each: object) -> dict[str, Any]:
+        if not isinstance(each, Struct):
+            raise ValueError(each)
+        return msgspec.structs.asdict(each)
+
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, default=fields_of).encode()
+
+
+def _without_tenants(prompt: WarmupPrompt) -> WarmupPrompt:
+    return msgspec.structs.replace(prompt, tenants=[])
+
+
+def _check_json(fields: dict[str, Any]) -> None:
+    try:
+        as_json(fields)
+    except UnicodeError:
+        problem = "holds a lone surrogate, which is half of a character"
+    except ValueError:
+        problem = "holds a date, a time, nan or inf, which JSON does not have. Put it in quotes"
+    except RecursionError:
+        problem = "is nested too deeply"
+    else:
+        return
+    raise Refusal(Cause.INVALID_VALUE, f"The script {problem}.")
+
+
+def _check_prompt(prompt: WarmupPrompt, path: str, by_operator: bool) -> None:
+    if not by_operator and (prompt.tenants or prompt.publish):
+        field = "publish" if prompt.publish else "tenants"
+        raise invalid(f"{path}.{field}", "is for the operator. A tenant warms only its own cache")
+    if by_operator and prompt.publish == bool(prompt.tenants):
+        raise invalid(path, 'needs either `tenants = ["NAME"]` or `publish = true`')
+    if "" in prompt.tenants:
+        raise invalid(f"{path}.tenants", "holds an empty name")
+    if prompt.publish and prompt.cache_salt:
+        raise invalid(f"{path}.cache_salt", "cannot go with `publish`, which serves every salt")
+    if prompt.canonical_tools and not prompt.publish:
+        raise invalid(f"{path}.canonical_tools", "goes with `publish`. A tenant's setting holds")
+    if not (prompt.system or prompt.tools or prompt.messages):
+        raise invalid(path, "is empty. Give it `system`, `tools` or `messages`")
+    for index, message in enumerate(prompt.messages):
+        if "content_file" in message:
+            raise _names_a_file(f"{path}.messages[{index}].content_file")
+
+
+def _misfit(message: str) -> Refusal:
+    """msgspec's messages end with the place, as in: Expected `str`, got `int` - at `$.name`."""
+    problem, place = re.fullmatch(r"(?s)(.*?)(?: - at `\$\.([^`]*)`)?", message).groups("")  # type: ignore[union-attr]
+    named = re.fullmatch(r"(?s)Object (missing required|contains unknown) field `(.*)`", problem)
+    if not named:
+        return invalid(place, f"is not valid: {problem[:200]}")
+    field = named[2] if named[2].isidentifier() and len(named[2]) <= 80 else shown(named[2])
+    path = f"{place}.{field}".lstrip(".")
+    if named[1] == "missing required":
+        return invalid(path, "is required")
+    if place and field in FILE_FIELDS:
+        return _names_a_file(path)
+    in_prompts = (*WarmupPrompt.__struct_fields__, *FILE_FIELDS)
+    if not place and field in in_prompts:
+        return invalid(path, "belongs to a prompt. Put it under [[prompts]]")
+    known = in_prompts if place else WarmupScript.__struct_fields__
+    nearest = difflib.get_close_matches(field.lower(), known, n=1, cutoff=0.5)
+    advice = f"The nearest is `{nearest[0]}`" if nearest else f"Use {', '.join(known)}"
+    return invalid(path, f"is not a field of a warmup script. {advice}")
+
+
+def _names_a_file(path: str) -> Refusal:
+    return invalid(
+        path,
+        "names a file, and the server opens none for a request. Send the text itself, or use "
+        "`kvgrove warmup`, which reads the files where it runs",
+    )

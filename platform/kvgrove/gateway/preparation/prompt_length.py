@@ -1,0 +1,58 @@
+"""Refuses a prompt that is too long, with little more tokenising than the context takes."""
+
+from kvgrove.gateway.preparation.context_limit import ContextLimit
+from kvgrove.gateway.refusal import Refusal, TooLong
+from kvgrove.prompts.renderer import Renderer
+
+# Tokenising costs by the character, and a run of spaces has few tokens for its length. Any prompt
+# may have this many characters, and more if the context is large enough.
+_PROMPT_CHARS = 2**20
+_CHARS_PER_CONTEXT_TOKEN = 16
+
+_PIECE_CHARS = 16_384
+# The most tokens that cutting a text, and tokenising the piece as a prompt, is taken to add.
+_CUT_TOKENS = 16
+# Text that fits the context is seldom longer than this for each token, and so is tokenised once.
+_USUAL_BYTES_PER_TOKEN = 6
+_SHORT_BYTES = 65_536
+
+
+def check_length(text: str, param: str, renderer: Renderer, context: ContextLimit) -> None:
+    """Raises `Refusal` for text that cannot fit. Text that passes may still be a little long."""
+    fewest_tokens = len(text) // renderer.max_token_bytes
+    most_chars = max(_PROMPT_CHARS, _CHARS_PER_CONTEXT_TOKEN * context.tokens)
+    if fewest_tokens < context.tokens:
+        if len(text) > most_chars:
+            raise TooLong(
+                f"{context.statement}, and a prompt may have {most_chars} characters. This one "
+                f"has {len(text)}. Shorten `{param}`.",
+                param,
+                context.tokens * len(text) // most_chars,  # tells a client how much to cut
+                context.tokens - 1,
+            )
+        if size_bytes(text) > max(_SHORT_BYTES, _USUAL_BYTES_PER_TOKEN * context.tokens):
+            fewest_tokens = _count_up_to(context.tokens, text, renderer)
+    if fewest_tokens >= context.tokens:
+        size = f"at least {fewest_tokens} tokens ({len(text)} characters)"
+        raise too_long(fewest_tokens, size, param, context)
+
+
+def too_long(tokens: int, size: str, param: str, context: ContextLimit) -> Refusal:
+    problem = f"The prompt has {size}, and the reply needs at least 1. Shorten `{param}`."
+    return TooLong(f"{context.statement}. {problem}", param, tokens, context.tokens - 1)
+
+
+def size_bytes(text: str) -> int:
+    """In UTF-8."""
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
+
+
+def _count_up_to(enough_tokens: int, text: str, renderer: Renderer) -> int:
+    """A lower bound on the text's tokens. It is counted piece by piece, until it is enough."""
+    tokens = 0
+    for start in range(0, len(text), _PIECE_CHARS):
+        piece_tokens = len(renderer.text(text[start : start + _PIECE_CHARS]))
+        tokens += max(piece_tokens - _CUT_TOKENS, 0)
+        if tokens >= enough_tokens:
+            break
+    return tokens

@@ -1,1 +1,0 @@
-"""What happens to a request between the API and the worker."""

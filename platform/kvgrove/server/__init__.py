@@ -1,0 +1,1 @@
+"""The gateway as a process: its listener, signals and start, and the wiring of its parts."""

@@ -1,0 +1,49 @@
+"""What the operator reads as the server gets ready."""
+
+import json
+import shlex
+
+from kvgrove.gateway.bootstrap import FirstKeys
+from kvgrove.protocol import ModelInfo
+from kvgrove.settings import Settings
+
+
+def loaded(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> str:
+    ranks = info.tensor_parallel_size
+    split = f", the first of {ranks} tensor-parallel ranks" if ranks > 1 else ""
+    kv_type = "" if info.kv_cache_dtype == "auto" else f" in {info.kv_cache_dtype}"
+    matrices = "" if info.quantization == "none" else f" with {info.quantization} matrices"
+    lines = [
+        f"Model:    {settings.model} ({info.architecture}, {info.dtype}{matrices})",
+        f"Hash:     {info.fingerprint}",
+        f"Kernels:  {info.kernels} on {info.device}{split}",
+        f"KV pool:  {info.capacity_tokens:,} tokens{kv_type}, "
+        f"up to {info.context_tokens:,} a request",
+    ]
+    if settings.replicas > 1:
+        lines.append(f"Replicas: {settings.replicas}, each with such a pool")
+    lines.append(f"Console:  {url}/console")
+    if settings.served_model_name:
+        lines.append(f"Names:    {', '.join(settings.served_model_name)}")
+    lines += [f"Note:     {note}" for note in info.notes]
+    if keys.admin_key or keys.tenant_key:
+        lines += ["", "Save these now. Only their hashes are stored, so they are shown once."]
+        if keys.admin_key:
+            lines.append(f"  Admin key:             {keys.admin_key}")
+        if keys.tenant_key:
+            lines.append(f"  Default tenant's key:  {keys.tenant_key}")
+            lines += ["", _curl_line(settings, url, keys.tenant_key)]
+        lines.append("")
+    return "\n".join(lines)
+
+
+def ready(url: str) -> str:
+    return f"Ready at {url}/v1"
+
+
+def _curl_line(settings: Settings, url: str, key: str) -> str:
+    # A plain name if there is one; a wildcard matches itself.
+    name = min(settings.model_names, key=lambda name: "*" in name)
+    body = {"model": name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
+    headers = ["-H", f"Authorization: Bearer {key}", "-H", "Content-Type: application/json"]
+    return shlex.join(["curl", f"{url}/v1/chat/completions", *headers, "-d", json.dumps(body)])

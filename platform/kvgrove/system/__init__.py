@@ -1,0 +1,1 @@
+"""Processes, threads, memory, logs and files. Nothing here knows of models or tenants."""

@@ -1,0 +1,110 @@
+"""The scales of an fp8 pool: the checkpoint's own, or else measured on a short text at start."""
+
+import re
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from kvgrove.errors import StartError
+from kvgrove.kernels.formats import FP8_MAX, Fp8KV
+from kvgrove.kernels.interface import Batch
+from kvgrove.kernels.reference import ReferencePool
+from kvgrove.models.decoder import Decoder
+from kvgrove.models.folder.tokenizer import load_tokenizer
+from kvgrove.models.weights.files import StoredTensor, list_tensors
+
+# e4m3 keeps its precision over a range of 28,000 to 1, so room at the top costs next to nothing.
+HEADROOM = 4.0
+MAX_CALIBRATION_TOKENS = 256
+CALIBRATION_TEXT = """\
+You are a careful assistant. Answer briefly, and call a tool when one fits.
+
+User: Our ferry leaves Oslo at 07:45 on 3 May 2031. Is $1,280.50 enough for two cabins?
+Assistant: {"name": "find_fares", "arguments": {"cabins": 2, "refundable": true}}
+
+def mean(xs: list[float]) -> float:
+    return sum(xs) / len(xs)  # fails if xs == []
+
+The river rose all night, and by morning nobody remembered where the old road had been.
+Où est la gare ? Der Zug fährt gleich ab. Спасибо! 明天会下雨吗。 ありがとう 🙂
+| x | 2^x |
+|---|-----|
+| 9 | 512 |
+"""
+# Exporters differ in what stands before the last part: nothing, `attn.`, or `k_proj.`.
+_STORED_SCALE = re.compile(r"model\.layers\.(\d+)\.self_attn\.(?:\w+\.)?([kv])_scale")
+
+
+def find_scales(folder: Path, decoder: Decoder) -> Fp8KV:
+    """For this rank's KV heads. Every rank calls it, since calibration runs the model."""
+    return _stored_scales(folder, decoder) or _calibrated_scales(folder, decoder)
+
+
+def _stored_scales(folder: Path, decoder: Decoder) -> Fp8KV | None:
+    stored = {
+        (match[2], int(match[1])): tensor
+        for name, tensor in list_tensors(folder).items()
+        if (match := _STORED_SCALE.fullmatch(name))
+    }
+    if not stored:
+        return None
+    shard = decoder.shard
+
+    def of_layer(kind: str, layer: int) -> Tensor:
+        if (kind, layer) not in stored:
+            raise StartError(
+                f"{folder} has KV scales, but no {kind}_scale for layer {layer}. "
+                "Give every layer a k_scale and a v_scale, or none."
+            )
+        scales = _read(stored[kind, layer], shard.total_kv_heads)
+        return scales[shard.kv_heads.start : shard.kv_heads.stop]
+
+    layers = range(shard.num_layers)
+    return Fp8KV(*(torch.stack([of_layer(kind, layer) for layer in layers]) for kind in "kv"))
+
+
+def _read(stored: StoredTensor, kv_heads: int) -> Tensor:
+    with safe_open(stored.path, framework="pt") as file:
+        scales: Tensor = file.get_tensor(stored.name).float().flatten()
+    if len(scales) not in (1, kv_heads) or not (scales.isfinite() & (scales > 0)).all():
+        raise StartError(
+            f"{stored.name} in {stored.path} must be one positive number, or one for each of the "
+            f"{kv_heads} KV heads. It has {len(scales)}, starting with {scales[:4].tolist()}."
+        )
+    return scales.expand(kv_heads)
+
+
+@torch.inference_mode()
+def _calibrated_scales(folder: Path, decoder: Decoder) -> Fp8KV:
+    backend = decoder.backend
+    token_ids = _calibration_tokens(folder, decoder)
+    tokens = len(token_ids)
+    # The reference's pool works beside any back end, compiles nothing, and has a known layout.
+    pool = ReferencePool(decoder.kv_shape(tokens), 1, backend.device, backend.activation_dtype)
+    no_rows = torch.empty(0, dtype=torch.int64)
+    batch = Batch.pack([(0, tokens, [0])], tokens)
+    decoder.unfused().forward(torch.tensor(token_ids), batch, pool, no_rows)
+
+    keys, values = pool.storage.float()  # each [layers, tokens, KH, D]
+    # At some position, either element of a pair that turns together has the pair's whole length.
+    key_sizes = torch.hypot(*keys.chunk(2, dim=3))
+    peaks = torch.stack((key_sizes.amax((1, 3)), values.abs().amax((1, 3)))).cpu()
+    if not peaks.isfinite().all():
+        raise StartError(
+            f"The model's keys or values are not finite in {backend.dtype}, so fp8 KV has no "
+            "scales. Try --dtype bfloat16 or float32."
+        )
+    # Powers of two hide the rounding differences between back ends, devices and numbers of ranks.
+    wanted = torch.where(peaks > 0, peaks * HEADROOM / FP8_MAX, 1.0)
+    return Fp8KV(*wanted.log2().ceil().exp2())
+
+
+def _calibration_tokens(folder: Path, decoder: Decoder) -> list[int]:
+    """With the tokens that open and end a text, whose KV is unlike any other's."""
+    config = decoder.config
+    text = load_tokenizer(folder).encode(CALIBRATION_TEXT).ids
+    ends = sorted(config.eos_token_ids)
+    token_ids = text[: MAX_CALIBRATION_TOKENS - len(ends)] + ends
+    return [token for token in token_ids if token < config.vocab_size]

@@ -1,0 +1,136 @@
+"""Builds an engine, or the runner of a rank that follows one, from its settings."""
+
+import os
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvgrove.engine.detokenizer import Detokenizer
+from kvgrove.engine.engine import Engine
+from kvgrove.engine.grammar.client import Grammars
+from kvgrove.engine.grammar.messages import Setup
+from kvgrove.engine.plan import Plan
+from kvgrove.engine.runner import Runner
+from kvgrove.engine.scheduling.scheduler import Scheduler
+from kvgrove.engine.tiers.startup import open_tiers
+from kvgrove.kernels.formats import DENSE
+from kvgrove.kernels.interface import Backend
+from kvgrove.kernels.selection import WEIGHT_FORMATS, select_backend
+from kvgrove.models.config import ModelConfig, read_config
+from kvgrove.models.folder.identity import CheckpointHash
+from kvgrove.models.folder.sampling_defaults import read_sampling_defaults, sampling_notes
+from kvgrove.models.weights.loader import load_decoder
+from kvgrove.protocol import EngineSettings, ModelInfo, SamplingDefaults
+from kvgrove.worker import ranks, sizing
+from kvgrove.worker.kv_scales import find_scales
+from kvgrove_radix.cache import NoPrefixCache, PrefixCache
+from kvgrove_radix.rules import Rules
+
+
+@dataclass(frozen=True)
+class _Rank:
+    runner: Runner
+    backend: Backend
+    pages: int
+    notes: list[str]
+    pool_bytes: int
+
+
+@sizing.refusing_what_does_not_fit()
+def _load_rank(
+    settings: EngineSettings, config: ModelConfig, rank: int, meeting_file: str
+) -> _Rank:
+    """Every rank runs this, and all that has a collective before the first plan belongs here."""
+    settings = ranks.take_place(settings, rank)
+    backend, notes = select_backend(settings, config.dtype)
+    group = ranks.join(rank, settings.tensor_parallel_size, meeting_file, backend.device)
+    folder = Path(settings.model_folder)
+    decoder = load_decoder(folder, config, backend, group, WEIGHT_FORMATS[settings.quantization])
+    kv_format = find_scales(folder, decoder) if settings.kv_cache_dtype == "fp8" else DENSE
+    group.least(0)  # free memory is measured once every rank has its weights
+
+    shape = decoder.kv_shape(settings.block_size, kv_format)
+    pages = sizing.pool_pages(settings, decoder, shape)
+    runner = sizing.make_runner(settings, decoder, shape, pages)
+    return _Rank(runner, backend, pages, notes, pages * backend.page_bytes(shape))
+
+
+def load_follower(settings: EngineSettings, rank: int, meeting_file: str) -> Runner:
+    config = read_config(Path(settings.model_folder))
+    return _load_rank(settings, config, rank, meeting_file).runner
+
+
+def load_engine(
+    settings: EngineSettings,
+    meeting_file: str = "",
+    announce: Callable[[Plan], None] = lambda plan: None,
+) -> Engine:
+    """Raises StartError for whatever the operator can fix.
+
+    With several ranks, the others must be loading too, and `announce` sends them each plan.
+    """
+    folder = Path(settings.model_folder)
+    checkpoint = CheckpointHash(folder)
+    config = read_config(folder)
+    max_model_len = sizing.max_model_len(settings, config)
+    uses_file = settings.generation_config == "auto"
+    sampling_defaults = read_sampling_defaults(folder) if uses_file else SamplingDefaults()
+    detokenizer = Detokenizer(folder)
+    leader = _load_rank(settings, config, 0, meeting_file)
+    backend, pages, notes = leader.backend, leader.pages, leader.notes
+
+    page_tokens = settings.block_size
+    hash_key = settings.hash_key or os.urandom(32)
+    cache_type = PrefixCache if settings.enable_prefix_caching else NoPrefixCache
+    cache = cache_type(pages, page_tokens, Rules(settings.eviction_policy), hash_key)
+    limits = sizing.step_limits(settings, backend.device)
+
+    notes += sampling_notes(sampling_defaults)
+    if config.context_note:
+        notes.append(config.context_note)
+    if pages * page_tokens < max_model_len:
+        notes.append(
+            f"The KV pool limits a request to {pages * page_tokens:,} of the model's "
+            f"{max_model_len:,} tokens."
+        )
+    info = ModelInfo(
+        architecture=config.architecture,
+        checkpoint=checkpoint.result(),
+        device=str(backend.device),
+        dtype=str(backend.dtype).removeprefix("torch."),
+        kernels=backend.name,
+        vocab_size=config.vocab_size,
+        max_model_len=max_model_len,
+        capacity_tokens=pages * page_tokens,
+        max_num_batched_tokens=limits.step_tokens,
+        max_num_seqs=limits.running_sequences,
+        target_itl_ms=round(limits.target_itl_seconds * 1000, 3)
+        if limits.chunked_prefill
+        else None,
+        kv_cache_dtype=settings.kv_cache_dtype,
+        quantization=settings.quantization,
+        tensor_parallel_size=settings.tensor_parallel_size,
+        sampling_defaults=sampling_defaults,
+        host_bytes=sizing.host_bytes(settings, backend.device, leader.pool_bytes),
+        spare_gpu_workers=sizing.spare_gpu_workers(settings, backend.device),
+        notes=tuple(notes),
+        worker_id=uuid.uuid4().hex,
+    )
+    turn_ends = (each for each in settings.end_token_ids if each < config.vocab_size)
+    eos_token_ids = config.eos_token_ids.union(turn_ends)
+    grammars = Grammars(Setup(str(folder), config.vocab_size, tuple(sorted(eos_token_ids))))
+    overlaps = settings.async_scheduling
+    if overlaps is None:
+        overlaps = backend.device.type == "cuda" and not limits.speculates
+    tiers = open_tiers(settings, info, cache, leader.runner.pool)
+    return Engine(
+        info,
+        Scheduler(cache, limits, tiers),
+        leader.runner,
+        detokenizer,
+        eos_token_ids,
+        grammars,
+        overlaps=overlaps,
+        announce=announce,
+    )

@@ -1,0 +1,178 @@
+"""The limits that the operator left open, chosen from the model, the device and its memory."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from kvgrove.engine import cuda_graphs as graphs
+from kvgrove.engine.plan import Chunk, Plan, page_table
+from kvgrove.engine.runner import Runner
+from kvgrove.engine.sampling.inputs import Draw
+from kvgrove.engine.scheduling.scheduler import Limits
+from kvgrove.errors import StartError
+from kvgrove.kernels.interface import KVShape
+from kvgrove.models.config import ModelConfig
+from kvgrove.models.decoder import Decoder
+from kvgrove.protocol import EngineSettings, Sampling
+from kvgrove.system.machine import available_bytes
+from kvgrove_radix.tree.tokens import as_tokens
+
+GIB = 2**30
+CPU_POOL_BYTES = 4 * GIB
+# Small models would otherwise get millions of pages, whose bookkeeping outweighs their KV.
+MAX_DEFAULT_POOL_TOKENS = {"cpu": 2**22, "cuda": 2**24}
+
+
+@contextmanager
+def refusing_what_does_not_fit() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise StartError(
+            "The weights and one step do not fit in the GPU's free memory. Use a smaller model or "
+            "--dtype, or lower --max-num-batched-tokens (with chunking off, --max-model-len). "
+            f"torch says: {error}"
+        ) from None
+
+
+def step_limits(settings: EngineSettings, device: torch.device) -> Limits:
+    step_tokens, sequences, itl_ms = (512, 64, 250) if device.type == "cpu" else (8192, 256, 100)
+    return Limits(
+        settings.max_num_batched_tokens or step_tokens,
+        settings.max_num_seqs or sequences,
+        settings.enable_chunked_prefill,
+        (settings.target_itl_ms or itl_ms) / 1000,
+        settings.scheduling_policy,
+        speculates(settings, device),
+    )
+
+
+def speculates(settings: EngineSettings, device: torch.device) -> bool:
+    """A draft continues the last token, which a step that is planned ahead does not know."""
+    if settings.enable_speculation is None:
+        return device.type == "cpu" and not settings.async_scheduling
+    if settings.enable_speculation and settings.async_scheduling:
+        raise StartError(
+            "--enable-speculation and --async-scheduling do not work together. Turn one off."
+        )
+    return settings.enable_speculation
+
+
+def max_model_len(settings: EngineSettings, config: ModelConfig) -> int:
+    wanted = settings.max_model_len or config.max_context_tokens
+    if wanted > config.max_context_tokens:
+        raise StartError(
+            f"--max-model-len is {wanted:,}, but this model's context is "
+            f"{config.max_context_tokens:,} tokens. {config.context_note}".strip()
+        )
+    return wanted
+
+
+def pool_pages(settings: EngineSettings, decoder: Decoder, shape: KVShape) -> int:
+    """The pool's size, which all ranks agree on. Call it once the weights are loaded."""
+    group, backend = decoder.group, decoder.backend
+    page_bytes = backend.page_bytes(shape)
+    if backend.device.type == "cpu":
+        room_bytes = group.least(available_bytes()) // group.size  # the ranks share it
+        default_bytes = min(CPU_POOL_BYTES // group.size, room_bytes // 2) // settings.replicas
+        remedy = "Lower --kv-cache-tokens or free some memory."
+    else:
+        room_bytes = default_bytes = group.least(_available_gpu_bytes(settings, decoder, shape))
+        remedy = (
+            "Raise --gpu-memory-utilization, or lower --kv-cache-tokens or "
+            "--max-num-batched-tokens."
+        )
+    if settings.kv_cache_tokens is None:
+        most_pages = MAX_DEFAULT_POOL_TOKENS[backend.device.type] // shape.page_tokens
+        pages = max(min(default_bytes // page_bytes, most_pages), 1)
+    else:
+        pages = settings.kv_cache_tokens // shape.page_tokens
+    if pages < 1:
+        raise StartError(
+            f"--kv-cache-tokens is {settings.kv_cache_tokens}, less than one page of "
+            f"{shape.page_tokens} tokens (--block-size)."
+        )
+    if pages * page_bytes > room_bytes:
+        raise StartError(
+            f"A KV pool of {pages * shape.page_tokens:,} tokens needs "
+            f"{pages * page_bytes / GIB:.2f} GiB, but {max(room_bytes, 0) / GIB:.2f} GiB are "
+            f"left beside the weights. {remedy}"
+        )
+    return pages
+
+
+def make_runner(settings: EngineSettings, decoder: Decoder, shape: KVShape, pages: int) -> Runner:
+    """With a new pool of which the cache may own `pages`, and with graphs if they can be had."""
+    backend, page_tokens = decoder.backend, shape.page_tokens
+    if settings.enforce_eager or (record := graphs.recorder_for(backend)) is None:
+        return Runner(decoder, backend.kv_pool(shape, pages), page_tokens)
+    pool, limits = backend.kv_pool(shape, pages + 1), step_limits(settings, backend.device)
+    recorded = graphs.DecodeGraphs(
+        decoder,
+        pool,
+        record,
+        graphs.bucket_sizes(min(limits.running_sequences, limits.step_tokens)),
+        page_tokens=page_tokens,
+        table_pages=-(-max_model_len(settings, decoder.config) // page_tokens),
+        scratch_page=pages,
+    )
+    return Runner(decoder, pool, page_tokens, recorded)
+
+
+def host_bytes(settings: EngineSettings, device: torch.device, pool_bytes: int) -> int:
+    """What a loaded worker will take of the host's memory, beside files that it shares."""
+    size = psutil.Process().memory_info()
+    own_bytes: int = size.rss - getattr(size, "shared", 0) + pool_bytes * (device.type == "cpu")
+    return own_bytes * settings.tensor_parallel_size + int(settings.host_cache_gb * GIB)
+
+
+def spare_gpu_workers(settings: EngineSettings, device: torch.device) -> int:
+    if device.type == "cpu":
+        return 0
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    room_bytes = free_bytes - int(total_bytes * (1 - settings.gpu_memory_utilization))
+    # Beside what torch counts, each process has the driver's context and a step's activations.
+    return max(room_bytes, 0) // (torch.cuda.memory_reserved(device) + 2 * GIB)
+
+
+def _available_gpu_bytes(settings: EngineSettings, decoder: Decoder, shape: KVShape) -> int:
+    """What the allowed share of the GPU leaves after the weights, graphs and largest step."""
+    device = decoder.backend.device
+    limits = step_limits(settings, device)
+    context_tokens = max_model_len(settings, decoder.config)
+    tokens = (
+        limits.step_tokens if limits.chunked_prefill else max(limits.step_tokens, context_tokens)
+    )
+    gc.collect()  # a dead graph that is collected during a capture would break the capture
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    # A graph names its pool's memory, so these only show what the real ones will take.
+    with_graphs = make_runner(settings, decoder, shape, 1)
+    _run_trial_step(decoder, shape, tokens, min(limits.running_sequences, tokens))
+    peak_bytes = torch.cuda.max_memory_reserved(device)
+    # Read while they exist, since the driver and NCCL hold memory that torch does not count.
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    usable_bytes = free_bytes + torch.cuda.memory_reserved(device)
+    del with_graphs
+    gc.collect()
+    torch.cuda.empty_cache()
+    # What other processes use comes out of our share, so that the margin stays free.
+    margin_bytes = int(total_bytes * (1 - settings.gpu_memory_utilization))
+    return usable_bytes - margin_bytes - peak_bytes
+
+
+def _run_trial_step(decoder: Decoder, shape: KVShape, tokens: int, sequences: int) -> None:
+    """Run a step of this size with the costliest sampling, on a scratch pool of one page."""
+    length = -(-tokens // sequences)
+    table = page_table([0] * -(-length // shape.page_tokens))
+    chunks = [Chunk(index, 0, [0] * length, table, True) for index in range(sequences)]
+    sampling = Sampling(max_tokens=1, top_p=0.99, repetition_penalty=1.1, top_logprobs=1)
+    runner = Runner(decoder, decoder.backend.kv_pool(shape, 1), shape.page_tokens)
+    runner.forward(Plan([], chunks))
+    # One greedy row makes the sampler copy the logits of all the others.
+    samplings = [*[sampling] * (sequences - 1), Sampling(max_tokens=1, temperature=0)]
+    if decoder.group.rank == 0:
+        runner.sample([Draw(each, as_tokens([0]), 1, b"\1") for each in samplings]).result()

@@ -1,0 +1,1 @@
+"""Who holds each page, who is charged for it, and whose pages may be evicted."""

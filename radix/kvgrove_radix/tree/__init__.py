@@ -1,0 +1,1 @@
+"""The radix tree, and the hashes by which its pages are known."""

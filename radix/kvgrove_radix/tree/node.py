@@ -1,0 +1,147 @@
+"""A node of the tree, and the index of its children."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kvgrove_radix.tree.tokens import TOKEN_BYTES, Tokens, common_tokens
+
+if TYPE_CHECKING:
+    from kvgrove_radix.accounting.claims import Lease, Session
+
+
+class Namespace(NamedTuple):
+    """Entries match only within one namespace. A tenant has one for each salt and reuse mode."""
+
+    tenant_id: str
+    salt: str = ""
+    blends: bool = False  # its KV may be approximate
+
+
+class PrivateNamespace(Namespace):
+    """Holds the KV of one request that stores nothing, for as long as that request is open."""
+
+    __slots__ = ()
+
+    @classmethod
+    def numbered(cls, tenant_id: str, number: int) -> "PrivateNamespace":
+        # No client's salt equals this one: salts arrive as UTF-8, which has no lone surrogates.
+        return cls(tenant_id, f"\ud800{number}")
+
+
+# Published prefixes live here. Every tenant's path may begin in it, and none can write to it.
+OPERATOR = Namespace("")
+
+
+class State(Enum):
+    """The strongest claim on a node. Each runs along a whole path, so no child's is stronger."""
+
+    IDLE = auto()
+    LEASED = auto()  # it goes after its tenant's idle pages
+    PINNED = auto()
+    HELD = auto()
+
+
+class Node:
+    """A run of pages. It starts on a page edge, and only a leaf may end inside a page."""
+
+    __slots__ = (
+        "children",
+        "detached",
+        "ends",
+        "hashes",
+        "holds",
+        "is_stale",
+        "leases",
+        "namespace",
+        "note",
+        "pages",
+        "parent",
+        "pins",
+        "rested_at",
+        "rested_tick",
+        "session",
+        "state",
+        "tokens",
+    )
+
+    def __init__(
+        self,
+        parent: "Node | None",
+        namespace: Namespace,
+        tokens: Tokens,
+        pages: list[int],
+        hashes: list[int],
+    ) -> None:
+        self.parent = parent  # None for the root
+        self.namespace = namespace
+        self.tokens = tokens
+        self.pages = pages
+        self.hashes = hashes  # one for each page
+        self.children: dict[Namespace, Siblings] = {}
+        # The handles, leases and pins whose path runs through all of this node. A tenant's entry
+        # that continues a published prefix counts as a pin on it.
+        self.holds = self.leases = self.pins = 0
+        self.ends: dict[object, Lease] | None = None  # the leases and pins that end here
+        self.state = State.HELD
+        self.rested_at = 0.0  # when it last became idle or leased
+        self.rested_tick = 0
+        self.is_stale = False  # idle, and for too long to count as recently used
+        self.session: Session | None = None  # the only one that has used it
+        self.detached = False  # purged, and freed once nothing holds it
+        self.note: Any = None  # the policy's own. A split copies it; a merge keeps the child's
+
+    def continues_parent(self) -> bool:
+        """Whether the edge to the parent marks nothing: no fork, and no claim or owner ends."""
+        parent = self.parent
+        return (
+            parent is not None
+            and parent.parent is not None
+            and not self.detached
+            and (parent.holds, parent.leases, parent.pins) == (self.holds, self.leases, self.pins)
+            and (parent.namespace, parent.session) == (self.namespace, self.session)
+            and len(parent.children) == len(parent.children[self.namespace].by_key) == 1
+        )
+
+    def path(self) -> Iterator["Node"]:
+        """This node and its ancestors, without the root."""
+        node = self
+        while node.parent is not None:
+            yield node
+            node = node.parent
+
+
+class Siblings:
+    """Children by the tokens of their first page, which may begin alike.
+
+    In sorted order, the key that shares most with a query is one of the query's two neighbours.
+    """
+
+    __slots__ = ("_sorted_keys", "by_key")
+
+    def __init__(self) -> None:
+        self.by_key: dict[bytes, Node] = {}
+        self._sorted_keys: list[bytes] = []
+
+    def add(self, key: bytes, node: Node) -> None:
+        if key in self.by_key:
+            raise ValueError("a sibling already begins with this page")
+        self.by_key[key] = node
+        insort(self._sorted_keys, key)
+
+    def remove(self, key: bytes) -> None:
+        del self.by_key[key]
+        del self._sorted_keys[bisect_left(self._sorted_keys, key)]
+
+    def closest(self, key: bytes) -> Node | None:
+        """The sibling whose first page shares the most tokens with `key`, if any shares one."""
+        if key in self.by_key:
+            return self.by_key[key]
+        index = bisect_left(self._sorted_keys, key)
+        neighbours = self._sorted_keys[max(index - 1, 0) : index + 1]
+        first_token = key[:TOKEN_BYTES]
+        neighbours = [other for other in neighbours if other[:TOKEN_BYTES] == first_token]
+        if not neighbours:
+            return None
+        return self.by_key[max(neighbours, key=lambda other: common_tokens(key, other))]

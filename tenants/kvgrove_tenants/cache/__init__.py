@@ -1,0 +1,1 @@
+"""The stored settings of the prompt cache, their history, and purges."""

@@ -1,0 +1,132 @@
+"""Keeps each reserve within its tenant's cap, their sum within the pool, and dedicated
+tenants within the room for their workers.
+"""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, case, func, or_, select, true
+from sqlalchemy.ext.asyncio import AsyncSession
+
+from kvgrove_tenants.db.tables import PlanRow, TenantRow
+from kvgrove_tenants.directory.own_values import read_values
+from kvgrove_tenants.refusals import Conflict, InvalidField
+
+_RESERVE, _CAP, _ISOLATION = _FIELDS = ("cache_reserved_tokens", "cache_max_tokens", "isolation")
+
+
+class _Bounds(NamedTuple):
+    reserved_tokens: int
+    max_tokens: int | None
+    is_dedicated: bool
+
+    @classmethod
+    def of(cls, *layers_json: str) -> "_Bounds":
+        values = {k: v for layer in layers_json for k, v in read_values(layer, _FIELDS).items()}
+        return cls(values.get(_RESERVE, 0), values.get(_CAP), values.get(_ISOLATION) == "dedicated")
+
+    def check(self, whose: str) -> None:
+        if self.max_tokens is not None and self.reserved_tokens > self.max_tokens:
+            raise InvalidField(
+                _RESERVE,
+                f"of {whose} would be {self.reserved_tokens}, which is more than its `{_CAP}` of "
+                f"{self.max_tokens}. Lower the reserve, or raise the cap",
+            )
+
+
+class _Census(NamedTuple):
+    tenants: Counter[_Bounds]
+    examples: dict[_Bounds, str]  # one tenant's name
+
+    @property
+    def reserved_tokens(self) -> int:
+        """In the pool of each shared replica."""
+        groups = self.tenants.items()
+        return sum(each.reserved_tokens * count for each, count in groups if not each.is_dedicated)
+
+    @property
+    def dedicated(self) -> int:
+        return sum(count for bounds, count in self.tenants.items() if bounds.is_dedicated)
+
+
+class Reserves:
+    def __init__(self) -> None:
+        # The server sets it. It may raise, if the pool's size is not known yet.
+        self.pool_tokens: Callable[[], int] | None = None
+        # Why some more dedicated workers do not fit, from how many there are and how many more.
+        self.dedicated_obstacle: Callable[[int, int], str] = lambda dedicated, added: ""
+
+    @asynccontextmanager
+    async def guarding(
+        self, session: AsyncSession, affected: ColumnElement[bool], fields: Iterable[str]
+    ) -> AsyncIterator[None]:
+        """Refuse what the block does to `fields` of the `affected` tenants, if it adds a fault.
+
+        `session` is a writer's, so no other change comes between the sums and the commit.
+        """
+        if {"plan", *_FIELDS}.isdisjoint(fields):
+            yield
+            return
+        before = await _census(session, affected)
+        yield
+        after = await _census(session, affected)
+        for bounds in after.tenants - before.tenants:
+            bounds.check(whose := f"the tenant {after.examples[bounds]!r}")
+            if bounds.is_dedicated and bounds.reserved_tokens:
+                self._check_own_pool(bounds, whose)
+        if (added := after.dedicated - before.dedicated) > 0:
+            total = (await _census(session)).dedicated
+            if obstacle := self.dedicated_obstacle(total - added, added):
+                raise Conflict(
+                    f"There is no room for {total:,} dedicated worker{'s' * (total > 1)}, of which "
+                    f"this change adds {added:,}: {obstacle}."
+                )
+        added_tokens = after.reserved_tokens - before.reserved_tokens
+        if added_tokens <= 0 or self.pool_tokens is None:
+            return
+        pool_tokens, total_tokens = self.pool_tokens(), (await _census(session)).reserved_tokens
+        if total_tokens > pool_tokens:
+            raise InvalidField(
+                _RESERVE,
+                f"would add up to {total_tokens} over all tenants, and the KV pool holds "
+                f"{pool_tokens} tokens: {total_tokens - added_tokens} are reserved now, and this "
+                f"change adds {added_tokens}. Lower a reserve, or raise --kv-cache-tokens",
+            )
+
+    def _check_own_pool(self, bounds: _Bounds, whose: str) -> None:
+        if self.pool_tokens is not None and bounds.reserved_tokens > self.pool_tokens():
+            raise InvalidField(
+                _RESERVE,
+                f"of {whose} would be {bounds.reserved_tokens}, and the KV pool of its dedicated "
+                f"worker holds {self.pool_tokens()} tokens",
+            )
+
+
+def check_plan(name: str, before_json: str, after_json: str) -> None:
+    if (bounds := _Bounds.of(after_json)) != _Bounds.of(before_json):
+        bounds.check(f"the plan {name!r:.140}")
+
+
+async def _census(session: AsyncSession, affected: ColumnElement[bool] | None = None) -> _Census:
+    """Of tenants that may have a reserve or a worker. The database folds equal ones into one."""
+    own, plan = TenantRow.own_json, PlanRow.own_json
+    has_bounds = or_(*(own.contains(field) for field in _FIELDS))
+    rows = (
+        select(TenantRow.name, plan.label("plan"), case((has_bounds, own), else_="{}").label("own"))
+        .select_from(TenantRow)
+        .outerjoin(PlanRow)
+        .where(true() if affected is None else affected)
+        .where(or_(*(each.contains(f) for each in (own, plan) for f in (_RESERVE, _ISOLATION))))
+        .subquery()
+    )
+    groups = select(rows.c.plan, rows.c.own, func.count(), func.min(rows.c.name))
+    census = _Census(Counter(), {})
+    for plan_json, own_json, count, name in await session.execute(
+        groups.group_by(rows.c.plan, rows.c.own)
+    ):
+        bounds = _Bounds.of(plan_json or "{}", own_json)
+        census.tenants[bounds] += count
+        census.examples[bounds] = name
+    return census

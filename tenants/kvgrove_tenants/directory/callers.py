@@ -1,0 +1,31 @@
+"""Who holds a key, as a request sees it. These are snapshots: a change makes new ones."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kvgrove_tenants.directory.terms import Quota, Terms
+
+AdminScope = Literal["read", "provision", "operate"]
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """The holder of a tenant's key."""
+
+    tenant_id: str  # the cache namespace; never reused
+    tenant_name: str
+    terms: Terms
+    key_id: str
+    key_quota: Quota
+    # Derived from the tenant's data key. It keys the hash under which an end user is known.
+    end_user_hash_key: bytes = field(repr=False)
+    prompt_hash_key: bytes = field(default=b"", repr=False)  # for fingerprints and traces
+    storage_key: bytes = field(default=b"", repr=False)  # for what is stored encrypted
+
+
+@dataclass(frozen=True, slots=True)
+class Admin:
+    """The holder of an admin key."""
+
+    name: str
+    scopes: frozenset[AdminScope]

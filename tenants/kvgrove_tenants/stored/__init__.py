@@ -1,0 +1,1 @@
+"""What tenants store: responses and warmup scripts."""

@@ -1,0 +1,264 @@
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+from safetensors.torch import load_file
+
+from kvgrove.cli.main import main
+from kvgrove.kernels.reference import ReferenceBackend
+from kvgrove.planning import estimate
+from kvgrove.protocol import EngineSettings
+from kvgrove.settings import load_settings
+from kvgrove.worker import sizing
+from kvgrove.worker.loading import load_engine
+from tests.tiny import LLAMA_3_70B, make_model
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+GIB = 2**30
+EIGHT = "70b --gpu h200 --tensor-parallel-size 8"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("KVGROVE_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "70b").mkdir()
+    (tmp_path / "70b/config.json").write_text(json.dumps(LLAMA_3_70B))
+
+
+def invoke(line):
+    return CliRunner().invoke(main, line, catch_exceptions=False)
+
+
+def plan(line):
+    result = invoke(f"plan {line} --json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def figures(line):
+    return plan(line)["estimates"]
+
+
+def test_llama_3_70b_has_its_published_size():
+    whole = figures("70b --gpu h200")
+    assert whole["parameters"] == 70_553_706_496
+    assert whole["weight_bytes"] == 141_107_412_992
+    assert whole["kv_bytes_per_token"] == 320 * 1024
+
+
+def test_a_float32_checkpoint_is_planned_in_bfloat16_unless_float32_is_asked_for():
+    Path("wide.json").write_text(json.dumps({**LLAMA_3_70B, "torch_dtype": "float32"}))
+    planned = plan("wide.json --gpu h200")
+    assert (planned["dtype"], planned["estimates"]) == ("bfloat16", figures("70b --gpu h200"))
+    assert figures("wide.json --gpu h200 --dtype float32")["weight_bytes"] == 4 * 70_553_706_496
+
+
+def test_eight_ranks_split_weights_and_kv_and_sixteen_repeat_kv_heads():
+    eight = figures(EIGHT)
+    assert eight["weight_bytes"] == pytest.approx(141_107_412_992 / 8, rel=1e-3)
+    assert eight["kv_bytes_per_token"] == 40 * 1024
+    assert figures(f"{EIGHT} --tensor-parallel-size 16")["kv_bytes_per_token"] == 40 * 1024
+
+
+def test_the_pool_takes_what_is_left_and_fp8_doubles_its_tokens():
+    line = f"{EIGHT} --gpu-memory-utilization 0.92 --max-num-batched-tokens 8K --session-tokens 8K"
+    wide, narrow = figures(line), figures(f"{line} --kv-cache-dtype fp8")
+    used_bytes = wide["weight_bytes"] + wide["working_bytes"] + wide["kv_bytes"]
+    assert 0 <= 0.92 * 141 * GIB - used_bytes < 16 * 40 * 1024
+    assert narrow["capacity_tokens"] - 2 * wide["capacity_tokens"] in (0, 16)
+    assert wide["sessions"] == wide["capacity_tokens"] // 8192
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "kv_type", "changes"),
+    [
+        ("llama", "bfloat16", "auto", {"attention_bias": True, "mlp_bias": True}),
+        ("qwen2", "float32", "fp8", {"tie_word_embeddings": True}),
+        ("qwen3", "float32", "auto", {}),
+    ],
+)
+def test_memory_is_what_an_engine_allocates(tmp_path, monkeypatch, family, dtype, kv_type, changes):
+    model = make_model(tmp_path / "tiny", family, **changes)
+    pools, make_pool = [], ReferenceBackend.kv_pool
+
+    def recording(*args, **options):
+        pools.append(make_pool(*args, **options))
+        return pools[-1]
+
+    monkeypatch.setattr(ReferenceBackend, "kv_pool", recording)
+    engine = load_engine(
+        EngineSettings(
+            model_folder=str(model),
+            kernels="reference",
+            dtype=dtype,
+            kv_cache_dtype=kv_type,
+            kv_cache_tokens=4100,
+        )
+    )
+    planned = figures(
+        f"tiny --gpu l4 --dtype {dtype} --kv-cache-dtype {kv_type} --kv-cache-tokens 4100"
+    )
+    weights = load_file(model / "model.safetensors").values()
+    assert planned["weight_bytes"] == sum(w.to(getattr(torch, dtype)).nbytes for w in weights)
+    assert planned["capacity_tokens"] == engine.info.capacity_tokens == 4096
+    scratch_bytes = pools[-1].storage.nbytes - planned["kv_bytes"]
+    assert scratch_bytes in (0, 16 * planned["kv_bytes_per_token"])
+
+
+def test_the_defaults_are_the_engines():
+    limits = sizing.step_limits(EngineSettings(model_folder=""), torch.device("cuda"))
+    assert limits.step_tokens == estimate.MAX_STEP_TOKENS
+    assert sizing.MAX_DEFAULT_POOL_TOKENS["cuda"] == estimate.MAX_DEFAULT_POOL_TOKENS
+    assert limits.running_sequences == figures(EIGHT)["max_num_seqs"]
+
+
+@pytest.mark.parametrize(
+    ("qps", "tokens", "rate", "expected"), [(10, 800, 40, 200), (0.1, 300, 30, 1), (3, 100, 70, 5)]
+)
+def test_max_num_seqs_is_qps_times_output_over_decode_rate(qps, tokens, rate, expected):
+    line = f"{EIGHT} --peak-qps {qps} --p99-output-tokens {tokens} --decode-rate {rate}"
+    assert figures(line)["max_num_seqs"] == expected
+
+
+def test_an_estimated_rate_stays_under_weight_streaming_and_falls_with_load():
+    alone, light, busy = (figures(f"{EIGHT} {qps}") for qps in ("", "--peak-qps 1", "--peak-qps 5"))
+    limit = 4800e9 / alone["weight_bytes"]
+    assert limit > alone["decode_rate"] > light["decode_rate"] > busy["decode_rate"] > 0
+    assert busy["load"] <= 1
+    cached = figures(f"{EIGHT} --peak-qps 5 --cache-hit-rate 0.9")
+    assert cached["decode_rate"] > busy["decode_rate"]
+    assert cached["ttft_ms"] < busy["ttft_ms"] / 3
+
+
+def test_the_chunk_is_the_largest_inside_the_target():
+    line = f"{EIGHT} --peak-qps 2 --target-itl-ms 80"
+    chosen = figures(line)
+    larger = figures(f"{line} --max-num-batched-tokens {chosen['max_num_batched_tokens'] + 256}")
+    assert chosen["full_step_ms"] <= 80 < larger["full_step_ms"]
+
+
+@pytest.mark.parametrize(
+    ("line", "warning", "starts"),
+    [
+        ("70b --gpu h100", "The model does not fit", False),
+        (f"{EIGHT} --gpu a100-80gb --kv-cache-dtype fp8", "has no fp8", False),
+        (f"{EIGHT} --kv-cache-tokens 9M", "--kv-cache-tokens is 9,437,184, but only", False),
+        (f"{EIGHT} --kv-cache-tokens 3", "less than one page", False),
+        (f"{EIGHT} --kv-cache-tokens 8K --peak-qps 2", "The traffic does not fit", True),
+        (f"{EIGHT} --session-tokens 200k", "longer than the context of 131,072", True),
+        (f"{EIGHT} --peak-qps 2 --max-num-seqs 2", "requests would queue", True),
+        (f"{EIGHT} --peak-qps 50", "One replica is too slow", True),
+        (f"{EIGHT} --target-itl-ms 1", "A full step takes", True),
+        (f"{EIGHT} --target-ttft-ms 5", "The first token takes", True),
+    ],
+)
+def test_what_falls_short_is_a_warning(line, warning, starts):
+    text = invoke(f"plan {line}").stdout
+    assert warning in text
+    assert "Every figure is an estimate" in text
+    assert ("kvgrove serve" in text) == starts
+
+
+def test_a_plan_that_fits_has_no_warning():
+    assert plan(f"{EIGHT} --peak-qps 5 --cache-hit-rate 0.8 --target-ttft-ms 400")["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{EIGHT} --peak-qps 3 --kv-cache-dtype fp8_e4m3 --no-enable-chunked-prefill",
+        f"70b/config.json --gpu H200 --config {CONFIGS / '8xh200.toml'} --max-model-len auto",
+    ],
+)
+def test_serve_takes_the_printed_line(monkeypatch, line):
+    started = []
+    monkeypatch.setattr("kvgrove.server.process.run", lambda settings, _: started.append(settings))
+    report = plan(line)
+    invoke(shlex.split(report["serve_command"])[1:])
+    (settings,) = started
+    assert (settings.model, settings.tensor_parallel_size, settings.kv_cache_dtype) == (
+        "70b",
+        8,
+        "fp8",
+    )
+    assert settings.enable_chunked_prefill == ("--no-enable" not in line)
+    for limit in ("max_num_seqs", "max_num_batched_tokens"):
+        assert getattr(settings, limit) == report["estimates"][limit]
+
+
+def test_a_gpu_by_its_figures_and_a_config_under_any_name():
+    Path("my model.json").write_text("\ufeff" + json.dumps(LLAMA_3_70B, indent=1), newline="\r\n")
+    described = "--gpu-memory-gib 141 --gpu-gb-per-second 4800 --gpu-tflops 989"
+    line = f"'my model.json' {described} --gpu-link-gb-per-second 450 --tensor-parallel-size 8"
+    assert figures(line) == figures(EIGHT)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("70b", "Name a GPU with --gpu"),
+        ("70b --gpu h300", "'h200'"),
+        ("70b --gpu-memory-gib 80", "with --gpu-gb-per-second, --gpu-tflops"),
+        ("absent.json --gpu l4", "There is no file absent.json"),
+        ("./no/such/folder --gpu l4", "does not exist"),
+        (". --gpu l4", "has no config.json"),
+        (f"{EIGHT} --model other", "Two models"),
+        (f"{EIGHT} --tensor-parallel-size 3", "--tensor-parallel-size"),
+        (f"{EIGHT} --max-model-len 1M", "this model's context is 131,072"),
+        (f"{EIGHT} --peak-qps nan", "--peak-qps"),
+        (f"{EIGHT} --decode-rate 0", "--decode-rate"),
+        (f"{EIGHT} --gpu-tflops inf", "--gpu-tflops"),
+        (f"{EIGHT} --cache-hit-rate 80", "--cache-hit-rate"),
+        (f"{EIGHT} --prompt-tokens -1", "--prompt-tokens"),
+    ],
+)
+def test_a_mistake_is_explained(line, message):
+    result = invoke(f"plan {line}")
+    assert result.exit_code != 0
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "not valid JSON"),
+        (" " * 2**21, "too large for a config"),
+        (json.dumps(LLAMA_3_70B | {"num_hidden_layers": 2**30}), "<= 1024"),
+    ],
+    ids=["cut", "huge", "deep"],
+)
+def test_a_broken_config_is_explained(text, message):
+    Path("70b/config.json").write_text(text)
+    assert message in invoke("plan 70b/config.json --gpu l4").stderr
+
+
+def test_it_imports_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "kvgrove", "plan", *EIGHT.split()]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {row.rpartition("|")[2].strip() for row in result.stderr.splitlines()}
+    assert "kvgrove.planning.costs" in imported
+    assert not imported & {"torch", "huggingface_hub", "litestar"}
+
+
+def test_the_settings_accept_every_serve_config():
+    files = [file for file in CONFIGS.glob("*.toml") if file.stem not in ("tenants", "warmup")]
+    settings = {file.stem: load_settings({}, {}, str(file)) for file in files}
+    assert settings.keys() >= {"cpu", "gpu", "8xh200"}
+    assert settings["8xh200"].for_engine(Path("70b")) == EngineSettings(
+        model_folder="70b",
+        device="cuda",
+        tensor_parallel_size=8,
+        kv_cache_dtype="fp8",
+        gpu_memory_utilization=0.92,
+        block_size=16,
+        max_num_batched_tokens=8192,
+        max_num_seqs=256,
+    )
