@@ -87,7 +87,7 @@ def make_model(folder: Path, family="llama", *, seed=0, dtype=torch.float32, **c
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     weights = _random_weights(config, torch.Generator().manual_seed(seed), dtype)
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    _save_tokenizer(folder, min(VOCAB_SIZE, config["vocab_size"]))
+    save_tokenizer(folder, min(VOCAB_SIZE, config["vocab_size"]))
     return folder
 
 
@@ -133,7 +133,7 @@ def _random_weights(config, generator, dtype):
     return weights
 
 
-def _save_tokenizer(folder, vocab_size):
+def save_tokenizer(folder, vocab_size):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

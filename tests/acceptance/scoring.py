@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import cross_entropy
 
-from kvgrove.kernels.formats import DENSE
 from kvgrove.kernels.interface import Batch
+from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.models.folder.tokenizer import load_tokenizer
 
 TEXT_TOKENS = 1700
@@ -36,11 +36,11 @@ def tokenize(folder, texts):
 
 
 @torch.inference_mode()
-def read(decoder, text, kv_format=DENSE):
+def read(decoder, text, kv_formats=()):
     """Attention reads every key and value from the pool, those of its own chunk too."""
     pages = range(-(-len(text) // PAGE_TOKENS))
-    shape = decoder.kv_shape(PAGE_TOKENS, kv_format)
-    pool, losses, likeliest = decoder.backend.kv_pool(shape, len(pages)), [], []
+    shapes = decoder.kv_shapes(PAGE_TOKENS, kv_formats)
+    pool, losses, likeliest = KVCache(decoder.backend, shapes, len(pages)), [], []
     for start in range(0, len(text) - 1, CHUNK_TOKENS):
         window = torch.tensor(text[start : start + CHUNK_TOKENS + 1])
         tokens = len(window) - 1

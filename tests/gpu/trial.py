@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from kvgrove.kernels.interface import Batch
+from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
@@ -98,11 +99,11 @@ class Reference:
     def logprobs(self, reply):
         tokens = reply.prompt + reply.tokens[:-1]
         pages = -(-len(tokens) // PAGE_TOKENS)
-        shape = self._decoder.kv_shape(PAGE_TOKENS)
+        shapes = self._decoder.kv_shapes(PAGE_TOKENS)
         logits = self._decoder.forward(
             torch.tensor(tokens),
             Batch.pack([(0, len(tokens), range(pages))], PAGE_TOKENS),
-            self._backend.kv_pool(shape, pages),
+            KVCache(self._backend, shapes, pages),
             torch.arange(len(reply.prompt) - 1, len(tokens)),
         )
         return logits.log_softmax(1).cpu()

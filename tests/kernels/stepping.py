@@ -3,6 +3,7 @@
 import torch
 
 from kvgrove.kernels.interface import Batch, HeadNorm, Rotary
+from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.kernels.reference import ReferenceBackend
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -47,7 +48,8 @@ class Stepper:
 
     def __init__(self, backend, shape, pages, *, head_norm=False, dirty_pages=None):
         self.backend, self.shape = backend, shape
-        self.pool = backend.kv_pool(shape, pages)
+        self.cache = KVCache(backend, [shape], pages)
+        [self.pool] = self.cache.pools
         self.norm = None
         dirty_pages = range(pages) if dirty_pages is None else dirty_pages
         tokens = len(dirty_pages) * shape.page_tokens

@@ -9,9 +9,11 @@ from kvgrove.kernels.cpu import library, program
 from kvgrove.kernels.cpu.library import ISAS
 from kvgrove.kernels.formats import DENSE, INT8
 from kvgrove.kernels.interface import Batch
+from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
 from tests.kernels.cpu_builds import cpu_backend
+from tests.models.twins import make_twin, save_twin
 from tests.tiny import VOCAB_SIZE, make_model
 
 # More rows than one block, then decodes on a shared path beside a chunk.
@@ -23,10 +25,10 @@ STEPS = [
 ]
 
 
-# Biases; head norms and wider heads; scaling between the kernels.
-@pytest.fixture(scope="module", params=["qwen2", "qwen3", "granite"])
+# Between them, they have every operation.
+@pytest.fixture(scope="module", params=["gpt-oss", "gemma4-small", "laguna", "minimax-m2"])
 def folder(request, tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("model"), request.param, intermediate_size=75)
+    return save_twin(make_twin(request.param), tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture
@@ -42,7 +44,8 @@ def load(folder, backend, weight_format=DENSE):
 
 
 def new_pool(decoder, **changes):
-    return decoder.backend.kv_pool(replace(decoder.kv_shape(16), **changes), 40)
+    shapes = [replace(shape, **changes) for shape in decoder.kv_shapes(16)]
+    return KVCache(decoder.backend, shapes, 40)
 
 
 def forward(decoder, pool, chunks, rows):
@@ -51,26 +54,35 @@ def forward(decoder, pool, chunks, rows):
     return decoder.forward(token_ids, batch, pool, torch.tensor(rows, dtype=torch.int64))
 
 
-def assert_fusing_changes_no_logit(fused):
+def assert_fusing_changes_no_logit(fused, tolerance=0):
     apart = fused.unfused()
     fused_pool, other_pool = new_pool(fused), new_pool(apart)
     for chunks, rows in STEPS:
         expected = forward(apart, other_pool, chunks, rows)
-        assert torch.equal(forward(fused, fused_pool, chunks, rows), expected)
+        actual = forward(fused, fused_pool, chunks, rows)
+        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.usefixtures("three_threads")
 @pytest.mark.parametrize("weight_format", [DENSE, INT8], ids=["dense", "int8"])
 @pytest.mark.parametrize("isa", ISAS)
-def test_fusing_changes_no_logit(folder, isa, weight_format):
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "granite"])  # biases, head norms, scaling
+def test_fusing_changes_no_logit(tmp_path, family, isa, weight_format):
+    folder = make_model(tmp_path, family, intermediate_size=75)
     assert_fusing_changes_no_logit(load(folder, cpu_backend(isa, torch.bfloat16), weight_format))
+
+
+@pytest.mark.usefixtures("three_threads")
+@pytest.mark.parametrize("isa", ISAS)
+def test_native_operations_equal_their_torch_twins(folder, isa):
+    assert_fusing_changes_no_logit(load(folder, cpu_backend(isa, torch.float32)), 1e-4)
 
 
 @pytest.mark.usefixtures("three_threads")
 @pytest.mark.parametrize("kind", program.KINDS, ids=lambda kind: kind.__name__)
 def test_an_operation_with_no_native_kernel_runs_between_native_calls(folder, kind, monkeypatch):
     monkeypatch.delitem(program.KINDS, kind)
-    assert_fusing_changes_no_logit(load(folder, cpu_backend("portable", torch.float32)))
+    assert_fusing_changes_no_logit(load(folder, cpu_backend("portable", torch.float32)), 1e-4)
 
 
 def test_a_step_is_one_native_call(folder, monkeypatch):
@@ -80,7 +92,7 @@ def test_a_step_is_one_native_call(folder, monkeypatch):
     )
     decoder = load(folder, cpu_backend("portable", torch.float32))
     forward(decoder, new_pool(decoder), [(0, 2, [0])], [1])
-    assert len(calls) == 1
+    assert len(calls) == len(decoder.weights.tables) - 1  # it starts anew after an embedding
 
 
 def test_steps_that_the_native_call_would_misread_are_refused(folder):
@@ -88,7 +100,7 @@ def test_steps_that_the_native_call_would_misread_are_refused(folder):
     for rows in ([2], [-1], [1, 1]):
         with pytest.raises(ValueError, match="must differ and be below 2"):
             forward(decoder, new_pool(decoder), [(0, 2, [0])], rows)
-    for changes in ({"layers": 1}, {"kv_heads": 1}):
+    for changes in ({"kv_heads": 1}, {"unrotated_dim": 2}):
         with pytest.raises(ValueError, match="not for this model"):
             forward(decoder, new_pool(decoder, **changes), [(0, 2, [0])], [1])
 

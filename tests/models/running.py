@@ -2,12 +2,16 @@
 
 import random
 
+import pytest
 import torch
 
 from kvgrove.kernels.interface import Batch
+from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.kernels.reference import ReferenceBackend
+from kvgrove.kernels.selection import select_backend
 from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
+from kvgrove.protocol import EngineSettings
 
 PAGE_TOKENS = 16
 
@@ -16,8 +20,16 @@ def load(folder, dtype=torch.float32):
     return load_decoder(folder, read_config(folder), ReferenceBackend(torch.device("cpu"), dtype))
 
 
+def load_on(folder, kernels):
+    settings = EngineSettings(model_folder="", device="cpu", kernels=kernels)
+    backend, notes = select_backend(settings, "float32")
+    if notes:
+        pytest.skip(f"NOT CHECKED: {notes[0]}")
+    return load_decoder(folder, read_config(folder), backend)
+
+
 def new_pool(decoder, pages):
-    return decoder.backend.kv_pool(decoder.kv_shape(PAGE_TOKENS), pages)
+    return KVCache(decoder.backend, decoder.kv_shapes(PAGE_TOKENS), pages)
 
 
 def random_tokens(count, seed=0):

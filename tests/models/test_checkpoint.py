@@ -61,7 +61,7 @@ def test_a_tied_matrix_is_stored_once_under_whichever_name(tmp_path, names):
     expected, matrix = logits(folder), weights_of(folder)[EMBEDDING]
     change_weights(folder, {EMBEDDING: None} | {name: matrix.clone() for name in names})
     decoder = load(folder)
-    assert decoder.weights.tables[EMBEDDING] is decoder.weights.tables[OUTPUT]
+    assert decoder.weights.tables["model.embed_tokens"] is decoder.weights.tables["lm_head"]
     assert torch.equal(logits(folder), expected)
 
 

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from transformers import AutoConfig
@@ -8,6 +9,7 @@ from transformers import AutoConfig
 from kvgrove.errors import StartError
 from kvgrove.models.config import known_families, read_config
 from kvgrove.models.layers.rope import LinearScaling, Llama3Scaling, Rope
+from tests.models.twins import TOWERS, TWINS
 from tests.tiny import ARCHITECTURES, FAMILIES, make_model
 
 LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
@@ -43,12 +45,37 @@ def test_absent_keys_take_the_defaults_of_transformers(read, tmp_path, family):
     assert attention.head_dim == getattr(theirs, "head_dim", theirs.hidden_size // 64)
     assert attention.rope.theta == theirs.rope_parameters["rope_theta"]
     assert ours.eos_token_ids == {theirs.eos_token_id} - {None}
-    window = getattr(theirs, "sliding_window", None)
-    assert ours.max_context_tokens == (window or theirs.max_position_embeddings)
+    assert attention.window == getattr(theirs, "sliding_window", None)
+    assert ours.max_context_tokens == theirs.max_position_embeddings
 
 
-def test_every_family_has_a_tiny_model():
-    assert {each.model_type: each.architecture for each in known_families()} == ARCHITECTURES
+@pytest.mark.parametrize("model_type", sorted({model_type for model_type, _ in TWINS.values()}))
+def test_a_twins_absent_keys_take_the_defaults_of_transformers(tmp_path, model_type):
+    theirs = AutoConfig.for_model(model_type)
+    [family] = [
+        each for each in known_families() if each.model_type == theirs.get_text_config().model_type
+    ]
+    bare = {"architectures": [family.architecture]}
+    if model_type in TOWERS:
+        text_config = {"model_type": family.model_type}
+        bare = {"architectures": [family.multimodal_architecture], "text_config": text_config}
+    if model_type == "glm4_moe":  # its default heads have an odd number of elements to rotate
+        theirs.head_dim = bare["head_dim"] = 128
+    if model_type == "mistral3":  # its own defaults are those of one model
+        theirs = AutoConfig.for_model(model_type, text_config=text_config)
+    configs = []
+    for keys in (bare, theirs.to_dict() | {"architectures": bare["architectures"]}):
+        (tmp_path / "config.json").write_text(json.dumps(keys))
+        configs.append(read_config(tmp_path))
+    assert configs[0].max_context_tokens == configs[1].max_context_tokens
+    ours, spelled_out = (replace(each.model, tied_embeddings=True) for each in configs)
+    assert ours == spelled_out
+
+
+def test_every_family_has_a_tiny_model_or_a_twin():
+    twins = [AutoConfig.for_model(model_type) for model_type, _ in TWINS.values()]
+    tested = {*FAMILIES, *(each.get_text_config().model_type for each in twins)}
+    assert {each.model_type for each in known_families()} == tested
 
 
 def test_null_head_counts_and_sizes_are_derived(read):
@@ -90,27 +117,25 @@ def test_old_folders_name_their_family_in_other_ways(read):
 
 
 @pytest.mark.parametrize(
-    ("family", "keys", "context_tokens"),
+    ("family", "keys", "windowed_layers"),
     [
-        ("mistral", {}, 100),
-        ("mistral", {"sliding_window": None}, 1000),
-        ("mistral", {"sliding_window": 1000}, 1000),
-        ("qwen2", {"use_sliding_window": False}, 1000),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 32}, 1000),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 31}, 100),
-        ("qwen3", {"use_sliding_window": True, "layer_types": ["full_attention"] * 32}, 1000),
-        ("qwen3", {"use_sliding_window": True, "layer_types": ["sliding_attention"] * 32}, 100),
-        ("smollm3", {}, 1000),
-        ("smollm3", {"use_sliding_window": True}, 100),
+        ("mistral", {}, 32),
+        ("mistral", {"sliding_window": None}, 0),
+        ("mistral", {"sliding_window": 1000}, 0),
+        ("qwen2", {"use_sliding_window": False}, 0),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 32}, 0),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 31}, 1),
+        ("qwen3", {"use_sliding_window": True, "layer_types": ["full_attention"] * 32}, 0),
+        ("qwen3", {"use_sliding_window": True, "layer_types": ["sliding_attention"] * 32}, 32),
+        ("smollm3", {}, 0),
+        ("smollm3", {"use_sliding_window": True}, 9),
     ],
 )
-def test_only_a_window_in_effect_caps_the_context(read, family, keys, context_tokens):
+def test_a_window_applies_to_its_layers_and_leaves_the_context(read, family, keys, windowed_layers):
     config = read(family, **{"max_position_embeddings": 1000, "sliding_window": 100, **keys})
-    assert config.max_context_tokens == context_tokens
-    if context_tokens == 100:
-        assert "sliding window of 100 tokens" in config.context_note
-    else:
-        assert config.context_note == ""
+    windows = [block.layer.window for block in config.model.blocks[::2]]
+    assert [window for window in windows if window] == [100] * windowed_layers
+    assert config.max_context_tokens == 1000
 
 
 def test_end_tokens_are_the_union_of_all_files_even_with_a_bom(tmp_path):
@@ -152,7 +177,7 @@ def test_the_tokenizers_end_token_replaces_the_family_default(read, tmp_path, na
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 1.5}}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"is_causal": False}, "is_causal"),
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
@@ -160,7 +185,8 @@ def test_the_tokenizers_end_token_replaces_the_family_default(read, tmp_path, na
         ({"layer_types": ["linear_attention"]}, "linear_attention"),
         ({"layer_types": ["full_attention"]}, "layer_types.*each of the 32 layers"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 4.0}}, "longrope"),
+        ({"architectures": ["DeepseekV3ForCausalLM"], "kv_lora_rank": 512}, "latent attention"),
         ({"rope_scaling": {"type": "default", "mrope_section": [16, 24]}}, "mrope_section"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1.0}}}, "full_attention"),
         ({"rope_scaling": {"factor": 2.0}}, "needs a rope_type"),

@@ -4,13 +4,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kvgrove.kernels.interface import Batch
-from kvgrove.kernels.selection import select_backend
 from kvgrove.models.config import read_config
-from kvgrove.models.rotary import frequencies, rotary_at
-from kvgrove.models.weights.loader import load_decoder
-from kvgrove.protocol import EngineSettings
+from kvgrove.models.rotary import RotaryEmbedding
 from tests.kernels.backends import needs_triton
-from tests.models.running import PAGE_TOKENS, all_logits, load, new_pool, random_tokens
+from tests.models.running import PAGE_TOKENS, all_logits, load, load_on, new_pool, random_tokens
 from tests.tiny import FAMILIES, VOCAB_SIZE, make_model
 
 LLAMA3 = {
@@ -19,6 +16,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 VARIANTS = {
     **{family: (family, {}) for family in FAMILIES},
     "llama3-rope": ("llama", {"rope_scaling": {"rope_type": "llama3", **LLAMA3}}),
@@ -33,7 +31,7 @@ VARIANTS = {
     "head-dim": ("llama", {"head_dim": 24}),
     "ungrouped": ("llama", {"num_key_value_heads": 4}),
     "one-layer": ("llama", {"num_hidden_layers": 1, "num_key_value_heads": 1}),
-    "mistral-window": ("mistral", {"sliding_window": 70, "head_dim": 8}),
+    "mistral-window": ("mistral", {"sliding_window": 9, "head_dim": 8}),
     "qwen2-tied": ("qwen2", {"tie_word_embeddings": True, "rope_theta": 1e6}),
     "granite-biases": ("granite", {"attention_bias": True, "mlp_bias": True}),
     "smollm3-listed": ("smollm3", {"no_rope_layers": [0, 1], "tie_word_embeddings": True}),
@@ -53,14 +51,6 @@ def oracle_logits(model, prompt):
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
-
-
-def load_on(folder, kernels):
-    settings = EngineSettings(model_folder="", device="cpu", kernels=kernels)
-    backend, notes = select_backend(settings, "float32")
-    if notes:
-        pytest.skip(f"NOT CHECKED: {notes[0]}")
-    return load_decoder(folder, read_config(folder), backend)
 
 
 @pytest.mark.parametrize("kernels", ["reference", "auto"])
@@ -92,7 +82,7 @@ def test_moved_kv_is_that_of_the_same_tokens_at_their_new_positions(tmp_path, fa
     pool, no_rows = new_pool(decoder, 2), torch.tensor([], dtype=torch.int64)
     attention = pool.attention(Batch.pack([(0, 10, [0])], PAGE_TOKENS))
     decoder.run(torch.tensor(prompt[:10]), torch.arange(100, 110), attention, no_rows)
-    pool.move(np.arange(10), np.arange(16, 26), decoder.key_rotation(-100))
+    pool.move(np.arange(10), np.arange(16, 26), decoder.key_rotations(-100))
     last = Batch.pack([(10, 1, [1])], PAGE_TOKENS)
     logits = decoder.forward(torch.tensor(prompt[10:]), last, pool, torch.tensor([0]))
     assert_close(logits, expected[10:])
@@ -129,6 +119,8 @@ def test_16_bit_logits_stay_near_float32(tmp_path, family, dtype, tolerance):
     "rope",
     [
         {"rope_theta": 1e6},
+        {"rope_scaling": YARN},
+        {"rope_scaling": YARN | {"truncate": False, "mscale": 0.5, "mscale_all_dim": 2.0}},
         {"rope_scaling": {"rope_type": "linear", "factor": 3.0}},
         {
             "rope_theta": 500000.0,
@@ -141,7 +133,7 @@ def test_rotary_angles_match_transformers_far_into_the_context(tmp_path, rope):
     folder = make_model(tmp_path, head_dim=128, max_position_embeddings=131072, **rope)
     positions = torch.tensor([0, 1, 8191, 100_000, 131_071])
     cos, sin = oracle(folder).model.rotary_emb(torch.zeros(1), positions[None])
-    rotary = rotary_at(positions, frequencies(read_config(folder).model.blocks[0].layer.rope))
+    rotary = RotaryEmbedding(read_config(folder).model.blocks[0].layer.rope, "cpu").at(positions)
     torch.testing.assert_close(rotary.cos, cos[0, :, :64], atol=1e-6, rtol=0)
     torch.testing.assert_close(rotary.sin, sin[0, :, :64], atol=1e-6, rtol=0)
 

@@ -112,10 +112,14 @@ def test_the_production_configuration_gives_each_of_eight_gpus_an_eighth(tmp_pat
     for rank in range(8):
         assert ranks.take_place(settings, rank).device == f"cuda:{rank}"
         shard = Shard(config, rank, 8)
-        assert (shard.num_heads, list(shard.kv_heads)) == (8, [rank])
-        assert {name.split(".")[-2]: part.shape for name, part in shard.graph.parts.items()} == {
+        [group], graph = shard.kv_groups, shard.graph
+        assert (group.num_heads, list(group.kv_heads)) == (8, [rank])
+        parts = [part for matrix in graph.matrices.values() for part in matrix.parts]
+        assert {
+            part.projection.name.split(".")[-1]: (len(part.rows), len(part.columns))
+            for part in [*parts, *graph.tables.values()]
+        } == {
             **dict.fromkeys(("embed_tokens", "lm_head"), (16032, 8192)),
-            **dict.fromkeys(("norm", "input_layernorm", "post_attention_layernorm"), (8192,)),
             "q_proj": (1024, 8192),
             **dict.fromkeys(("k_proj", "v_proj"), (128, 8192)),
             "o_proj": (8192, 1024),

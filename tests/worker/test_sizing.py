@@ -36,7 +36,7 @@ def test_the_margin_stays_free(tiny_model, monkeypatch, free_gib, pool_gib):
     config, backend = read_config(tiny_model), ReferenceBackend(torch.device("cpu"), torch.float32)
     decoder = load_decoder(tiny_model, config, backend)
     settings = EngineSettings(model_folder="", gpu_memory_utilization=0.75)
-    shape = decoder.kv_shape(16)
+    shape = decoder.kv_shapes(16)
     assert sizing._available_gpu_bytes(settings, decoder, shape) == pool_gib * GIB
     assert not recorded
 

@@ -14,7 +14,8 @@ from torch import Tensor
 from kvgrove.engine.packing import pack
 from kvgrove.engine.plan import Chunk, page_table
 from kvgrove.errors import StartError
-from kvgrove.kernels.interface import Backend, Batch, FixedAttention, KVPool
+from kvgrove.kernels.interface import Backend, Batch, FixedAttention
+from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.kernels.transfers import upload_into
 from kvgrove.models.decoder import Decoder
 
@@ -63,7 +64,7 @@ class DecodeGraphs:
     def __init__(
         self,
         decoder: Decoder,
-        pool: KVPool,
+        pool: KVCache,
         record: Recorder,
         sizes: Sequence[int],
         *,
@@ -80,11 +81,12 @@ class DecodeGraphs:
         self._logits = torch.empty(
             (rows, decoder.config.vocab_size), dtype=torch.float32, device=device
         )
-        self._graphs: dict[int, tuple[FixedAttention, Work]] = {}
+        self._graphs: dict[int, tuple[list[FixedAttention], Work]] = {}
         # The smaller graphs then fit in the memory that the largest has taken.
         for size in sorted(sizes, reverse=True):
             if (attention := pool.fixed_attention(size, table_pages)) is not None:
-                attention.load(pack([self._padding] * size, page_tokens).batch)
+                for group in attention:
+                    group.load(pack([self._padding] * size, page_tokens).batch)
                 try:
                     self._graphs[size] = attention, record(partial(self._decode, size, attention))
                 except RuntimeError as error:
@@ -109,12 +111,13 @@ class DecodeGraphs:
         attention, launch = self._graphs[rows]
         self._token_ids[:rows].copy_(token_ids)
         upload_into(self._positions[:rows], batch.positions)
-        attention.load(batch)
+        for group in attention:
+            group.load(batch)
         launch()
         self.replays += 1
         return self._logits[:rows]
 
     @torch.inference_mode()
-    def _decode(self, rows: int, attention: FixedAttention) -> None:
+    def _decode(self, rows: int, attention: list[FixedAttention]) -> None:
         logits = self._decoder.run(self._token_ids[:rows], self._positions[:rows], attention, None)
         self._logits[:rows].copy_(logits)

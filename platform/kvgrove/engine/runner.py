@@ -12,7 +12,7 @@ from kvgrove.engine.packing import Packed, pack
 from kvgrove.engine.plan import Move, Plan
 from kvgrove.engine.sampling.inputs import Draw
 from kvgrove.engine.sampling.sampler import Samples
-from kvgrove.kernels.interface import KVPool
+from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.kernels.transfers import upload
 from kvgrove.models.decoder import Decoder
 
@@ -24,7 +24,7 @@ class Runner:
     """It only launches work. Nothing waits for the device before `Samples.result`."""
 
     def __init__(
-        self, decoder: Decoder, pool: KVPool, page_tokens: int, graphs: DecodeGraphs | None = None
+        self, decoder: Decoder, pool: KVCache, page_tokens: int, graphs: DecodeGraphs | None = None
     ) -> None:
         self._decoder = decoder
         self.pool = pool
@@ -82,12 +82,12 @@ class Runner:
 
     def _move(self, move: Move, pages: NDArray[np.int32]) -> None:
         source = move.source
-        rotation = self._decoder.key_rotation(move.start - move.skipped_tokens - source.position)
+        rotations = self._decoder.key_rotations(move.start - move.skipped_tokens - source.position)
         first = source.position % self._page_tokens + move.skipped_tokens
         for done in range(0, move.tokens, _MOVED_TOKENS_AT_ONCE):
             offsets = np.arange(done, min(done + _MOVED_TOKENS_AT_ONCE, move.tokens))
             sources = self._slots(source.pages, first + offsets)
-            self.pool.move(sources, self._slots(pages, move.start + offsets), rotation)
+            self.pool.move(sources, self._slots(pages, move.start + offsets), rotations)
 
     def _slots(
         self, pages: list[int] | NDArray[np.int32], places: NDArray[np.int64]

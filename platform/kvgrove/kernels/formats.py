@@ -15,6 +15,11 @@ class Dense:
 
 
 @dataclass(frozen=True)
+class Float32:
+    """Weights and results in float32, whatever the back end's `dtype` is. Routers use it."""
+
+
+@dataclass(frozen=True)
 class Int8:
     """Weights that are rotated and rounded as they load. `kernels/int8.py` defines the result."""
 
@@ -34,8 +39,9 @@ class Fp8KV:
         return torch.stack((self.key_scales, self.value_scales))
 
 
-WeightFormat = Dense | Int8
+WeightFormat = Dense | Float32 | Int8  # for a weight that the checkpoint has not packed
 KVFormat = Dense | Fp8KV
 
 DENSE = Dense()
+FLOAT32 = Float32()
 INT8 = Int8()

@@ -7,7 +7,7 @@ D head size. Activations are contiguous tensors of `Backend.activation_dtype`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from hashlib import blake2b
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,20 +15,31 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvgrove.kernels.formats import DENSE, FP8, Fp8KV, KVFormat, WeightFormat
-from kvgrove.kernels.ops import Op, Value, WriteKV
-from kvgrove.kernels.transfers import Download, upload
+from kvgrove.kernels.functions import run_experts
+from kvgrove.kernels.ops import GLU, Activation, Op, Value, WriteKV
+from kvgrove.kernels.packed import Packed
 
+Weight = Tensor | Packed  # [out, in], on the host
 Linear = Callable[[Tensor], Tensor]  # [T, in] -> [T, out]; T may be 0
+ExpertLayer = Callable[[Tensor, Tensor], Tensor]  # as `ops.Experts`
 
 
 @dataclass(frozen=True)
 class KVShape:
+    """A KV cache group: attention layers that are alike, and so share a pool and a step's plan."""
+
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
     page_tokens: int
     format: KVFormat = DENSE
+    window: int | None = None  # a query sees this many tokens, its own included
+    unrotated_dim: int = 0  # RoPE leaves so many elements at the end of each head alone
+
+    @property
+    def rotary_pairs(self) -> int:
+        return (self.head_dim - self.unrotated_dim) // 2
 
 
 @dataclass(frozen=True)
@@ -83,10 +94,11 @@ class Batch:
 
 @dataclass(frozen=True)
 class Rotary:
-    """The step's rotation angles. Element i of a head rotates with element i + D/2."""
+    """The step's rotation angles for P pairs. Element i of a head rotates with element i + P."""
 
-    cos: Tensor  # [T, D/2], float32
+    cos: Tensor  # [T, P], float32
     sin: Tensor
+    query_scales: Tensor | None = None  # [T], float32: a factor for each token's queries
 
 
 @dataclass(frozen=True)
@@ -96,24 +108,28 @@ class HeadNorm:
     query_weight: Tensor  # [D], from Backend.vector
     key_weight: Tensor
     eps: float
+    norms_values: bool = False  # with no weight
 
 
 class Attention(ABC):
-    """One step's view of the pool, shared by all layers."""
+    """One step's view of a pool, shared by all its layers."""
 
     @abstractmethod
     def rotate_and_write(
-        self, layer: int, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
+        self, layer: int | None, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
     ) -> Tensor:
         """Store the keys and values of qkv [T, (H + 2 KH) D] and return the queries [T, H, D].
 
-        May overwrite qkv.
+        May overwrite qkv. With no layer, qkv is only queries [T, H D] and nothing is stored.
         """
 
     @abstractmethod
-    def attend(self, layer: int, queries: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, layer: int, queries: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
         """Causal attention over each sequence's pages, with scores times `scale`: [T, H D].
 
+        `sinks` [H] are scores that take part in each softmax and have no value.
         Slots past a context hold other requests' leftovers, NaN included, and have no effect.
         """
 
@@ -131,46 +147,17 @@ class FixedAttention(Attention):
 
 
 class KVPool(ABC):
-    """Pages of keys and values, in a layout that only the back end knows."""
+    """One group's pages of keys and values, in a layout that only the back end knows."""
 
     shape: KVShape
 
     @abstractmethod
-    def _paged(self) -> Tensor:
+    def paged(self) -> Tensor:
         """All its memory as uint8: [parts, pages, bytes of one part of a page]."""
 
     @abstractmethod
-    def _arrangement(self) -> str:
+    def arrangement(self) -> str:
         """Text that differs whenever a value has another type or place within a page."""
-
-    @property
-    def page_format(self) -> str:
-        """Pools can take each other's pages only if this is equal."""
-        described = repr((self.shape, self._arrangement()))
-        return blake2b(described.encode(), digest_size=16).hexdigest()
-
-    @property
-    def page_bytes(self) -> int:
-        return self._paged()[:, 0].numel()
-
-    @torch.inference_mode()
-    def export_pages(self, pages: list[int]) -> Callable[[], memoryview]:
-        """Launch a copy of whole pages, which work that is launched later cannot change.
-
-        What it returns waits for the copy, in any thread, and gives the pages one after another.
-        """
-        paged = self._paged()
-        download = Download(torch.stack([paged[:, page] for page in pages]).flatten())
-        # Pinned memory is scarce, and comes in powers of two.
-        return lambda: (download.result().copy() if paged.is_cuda else download.result()).data
-
-    @torch.inference_mode()
-    def import_pages(self, pages: list[int], data: memoryview) -> None:
-        """Launch the filling of pages with what `export_pages` gave for as many."""
-        paged = self._paged()
-        values = upload(np.frombuffer(data, np.uint8), paged.device)
-        for page, value in zip(pages, values.view(len(pages), len(paged), -1), strict=True):
-            paged[:, page] = value
 
     @abstractmethod
     def copy_page(self, source: int, target: int, tokens: int) -> None:
@@ -216,12 +203,20 @@ class Weights:
     tables: Mapping[str, Vocabulary]
     matrices: Mapping[str, Linear]
     vectors: Mapping[str, Tensor]
+    experts: Mapping[str, ExpertLayer]
 
     def head_norm(self, op: WriteKV) -> HeadNorm | None:
-        if op.head_norm is None:
+        if (norms := op.head_norms) is None:
             return None
-        query_weight, key_weight, eps = op.head_norm
-        return HeadNorm(self.vectors[query_weight], self.vectors[key_weight], eps)
+        query_weight = self.vectors[norms.query_weight]
+        key_weight = self.vectors[norms.key_weight]
+        return HeadNorm(query_weight, key_weight, norms.eps, norms.norms_values)
+
+    def scalar(self, factor: float | str) -> float:
+        return float(self.vectors[factor]) if isinstance(factor, str) else factor
+
+    def optional_vector(self, name: str | None) -> Tensor | None:
+        return None if name is None else self.vectors[name]
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,7 +225,7 @@ class StepInputs:
 
     token_ids: Tensor  # [T]
     rotaries: Sequence[Rotary]  # one for each kind of RoPE that the model has
-    attention: Attention
+    attention: Sequence[Attention]  # one for each group of the KV cache
     sample_rows: Tensor | None  # None for all rows
 
 
@@ -239,7 +234,7 @@ Launch = Callable[..., Sequence[Tensor]]
 
 
 class Backend(ABC):
-    """Weights arrive as host tensors of any float type; the back end keeps its own copy."""
+    """Weights arrive on the host, packed or of any float type. The back end keeps its own copy."""
 
     name: str
     device: torch.device
@@ -247,8 +242,8 @@ class Backend(ABC):
     activation_dtype: torch.dtype
 
     def vector(self, weight: Tensor) -> Tensor:
-        """A norm's weight, as the other operations take it."""
-        return weight.to(self.dtype).to(self.device, self.activation_dtype, copy=True)
+        """A norm's weight or the like, as the other operations take it."""
+        return weight.to(self.device, torch.float32, copy=True)
 
     def kv_dtype(self, shape: KVShape) -> torch.dtype:
         return FP8 if isinstance(shape.format, Fp8KV) else self.dtype
@@ -258,17 +253,28 @@ class Backend(ABC):
         return values * self.kv_dtype(shape).itemsize
 
     @abstractmethod
-    def linear(self, weight: Tensor, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
-        """x -> x weight^T + bias, for a weight [out, in]."""
+    def linear(self, weight: Weight, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
+        """x -> x weight^T + bias. A packed weight stays packed, whatever `format` is."""
 
     @abstractmethod
     def gated_linear(
-        self, weight: Tensor, bias: Tensor | None, format: WeightFormat = DENSE
+        self,
+        weight: Weight,
+        bias: Tensor | None,
+        format: WeightFormat = DENSE,
+        glu: GLU = Activation.SILU,
     ) -> Linear:
-        """x -> silu(gate) * up, where `linear` of the same weight gives [gate, up]."""
+        """x -> glu(gate, up), where `linear` of the same weight gives [gate, up]."""
+
+    def experts(
+        self, gate_ups: Sequence[Linear], downs: Sequence[Linear], first_expert: int
+    ) -> ExpertLayer:
+        """The experts from the index `first_expert` on. Routes to any other expert add nothing."""
+        return partial(run_experts, gate_ups, downs, first_expert)
 
     @abstractmethod
-    def vocabulary(self, weight: Tensor, format: WeightFormat = DENSE) -> Vocabulary: ...
+    def vocabulary(self, weight: Weight, format: WeightFormat = DENSE) -> Vocabulary:
+        """A packed one need only give logits."""
 
     @abstractmethod
     def add_norm(

@@ -1,7 +1,7 @@
 """The back end that defines what each operation means, in plain torch on any device."""
 
 import copy
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from kvgrove.kernels.formats import DENSE, FP8, FP8_MAX, Fp8KV, Int8, WeightFormat
+from kvgrove.kernels.formats import DENSE, FP8, FP8_MAX, Float32, Fp8KV, Int8, WeightFormat
+from kvgrove.kernels.functions import apply_glu, rms_norm
 from kvgrove.kernels.int8 import ReferenceInt8Matrix
 from kvgrove.kernels.interface import (
     Attention,
@@ -22,11 +23,15 @@ from kvgrove.kernels.interface import (
     Linear,
     Rotary,
     Vocabulary,
+    Weight,
 )
+from kvgrove.kernels.ops import GLU, Activation
+from kvgrove.kernels.packed import Packed
 from kvgrove.kernels.transfers import upload
 
 # Attention holds the scores of this many queries against this many keys at a time.
 BLOCK_TOKENS = 512
+_NO_SCORE = -1e30  # finite, since a window may hide a whole block from a query
 
 
 class ReferenceBackend(Backend):
@@ -37,40 +42,54 @@ class ReferenceBackend(Backend):
         self.dtype = dtype
         self.activation_dtype = dtype
 
-    def linear(self, weight: Tensor, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
-        if isinstance(format, Int8):
+    def linear(self, weight: Weight, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
+        if isinstance(weight, Tensor) and isinstance(format, Int8):
             return ReferenceInt8Matrix(weight, bias, self.dtype).multiply
-        bias = None if bias is None else self._own(bias)
-        return partial(functional.linear, weight=self._own(weight), bias=bias)
+        dtype = torch.float32 if isinstance(format, Float32) else self.dtype
+        own_bias = None if bias is None else bias.to(self.device, dtype, copy=True)
+        if isinstance(weight, Packed):
+            packed = weight.copy_to(self.device)
+            return lambda x: functional.linear(x.to(dtype), packed.dequantize().to(dtype), own_bias)
+        dense = weight.to(self.device, dtype, copy=True)
+        return lambda x: functional.linear(x.to(dtype), dense, own_bias)
 
     def gated_linear(
-        self, weight: Tensor, bias: Tensor | None, format: WeightFormat = DENSE
+        self,
+        weight: Weight,
+        bias: Tensor | None,
+        format: WeightFormat = DENSE,
+        glu: GLU = Activation.SILU,
     ) -> Linear:
         project = self.linear(weight, bias, format)
+        return lambda x: apply_glu(glu, *project(x).chunk(2, dim=1))
 
-        def gated(x: Tensor) -> Tensor:
-            gate, up = project(x).chunk(2, dim=1)
-            return functional.silu(gate).mul_(up)
-
-        return gated
-
-    def vocabulary(self, weight: Tensor, format: WeightFormat = DENSE) -> Vocabulary:
+    def vocabulary(self, weight: Weight, format: WeightFormat = DENSE) -> Vocabulary:
+        if isinstance(weight, Packed):
+            return OutputVocabulary(self.linear(weight, None))
         if isinstance(format, Int8):
             return ReferenceInt8Matrix(weight, None, self.dtype)
-        return ReferenceVocabulary(self._own(weight))
+        return ReferenceVocabulary(weight.to(self.device, self.dtype, copy=True))
 
     def add_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     ) -> Tensor:
         if update is not None:
             residual.add_(update)
-        return _rms_norm(residual, weight, eps)
+        return rms_norm(residual, weight, eps)
 
     def kv_pool(self, shape: KVShape, pages: int) -> KVPool:
         return ReferencePool(shape, pages, self.device, self.dtype)
 
-    def _own(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device, self.dtype, copy=True)
+
+class OutputVocabulary(Vocabulary):
+    def __init__(self, project: Linear) -> None:
+        self._project = project
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        raise TypeError("a packed vocabulary gives only logits")
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self._project(x).float()
 
 
 class ReferenceVocabulary(Vocabulary):
@@ -102,11 +121,11 @@ class ReferencePool(KVPool):
         self.keys = self.storage[0].unbind()  # by layer: [slots, KH, D]
         self.values = self.storage[1].unbind()
 
-    def _paged(self) -> Tensor:
+    def paged(self) -> Tensor:
         pages = self.storage.shape[2] // self.shape.page_tokens
         return self.storage.view(torch.uint8).view(2 * self.shape.layers, pages, -1)
 
-    def _arrangement(self) -> str:
+    def arrangement(self) -> str:
         return f"{self.storage.dtype}: keys then values, by layer, slot, head and element"
 
     def copy_page(self, source: int, target: int, tokens: int) -> None:
@@ -150,25 +169,38 @@ class ReferenceAttention(Attention):
         self._slots = upload(batch.slots, pool.storage.device)
 
     def rotate_and_write(
-        self, layer: int, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
+        self, layer: int | None, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
     ) -> Tensor:
         shape = self._pool.shape
         heads = torch.unflatten(qkv, 1, (-1, shape.head_dim))
-        queries, keys, values = torch.split(heads, [shape.heads, shape.kv_heads, shape.kv_heads], 1)
+        queries = heads[:, : shape.heads]
         if norm is not None:
-            queries = _rms_norm(queries, norm.query_weight, norm.eps)
-            keys = _rms_norm(keys, norm.key_weight, norm.eps)
-        self._write(layer, rotate(keys, rotary), values)
-        return rotate(queries, rotary)
+            queries = rms_norm(queries, norm.query_weight, norm.eps)
+        if layer is not None:
+            keys, values = heads[:, shape.heads :].chunk(2, dim=1)
+            if norm is not None:
+                keys = rms_norm(keys, norm.key_weight, norm.eps)
+                values = rms_norm(values, None, norm.eps) if norm.norms_values else values
+            self._write(layer, rotate(keys, rotary), values)
+        queries = rotate(queries, rotary)
+        if rotary.query_scales is not None:
+            queries.mul_(rotary.query_scales[:, None, None])
+        return queries
 
-    def attend(self, layer: int, queries: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, layer: int, queries: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
         output = torch.empty_like(queries)
         starts = self._batch.query_starts.tolist()
+        window = self._pool.shape.window
         for start, end, slots in zip(starts[:-1], starts[1:], self._context_slots, strict=True):
             for first in range(start, end, BLOCK_TOKENS):
                 last = min(first + BLOCK_TOKENS, end)
                 visible = slots[: len(slots) - (end - last)]
-                output[first:last] = self._attend_block(layer, queries[first:last], visible, scale)
+                if window is not None:
+                    visible = visible[-(last - first + window - 1) :]
+                block = queries[first:last]
+                output[first:last] = self._attend_block(layer, block, visible, scale, sinks)
         return output.flatten(1)
 
     def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
@@ -186,7 +218,9 @@ class ReferenceAttention(Attention):
             result.append(upload(slots, self._slots.device))
         return result
 
-    def _attend_block(self, layer: int, queries: Tensor, slots: Tensor, scale: float) -> Tensor:
+    def _attend_block(
+        self, layer: int, queries: Tensor, slots: Tensor, scale: float, sinks: Tensor | None
+    ) -> Tensor:
         """Online softmax in float32, for the queries [rows, H, D] of the last slots."""
         rows, heads, head_dim = queries.shape
         kv_heads, context = self._pool.shape.kv_heads, len(slots)
@@ -197,18 +231,24 @@ class ReferenceAttention(Attention):
         kv_size = 2 * kv_heads * head_dim
         step = BLOCK_TOKENS * (BLOCK_TOKENS * heads + kv_size) // (rows * heads + kv_size)
 
-        peak = grouped.new_full((*grouped.shape[:2], 1), -torch.inf)
+        peak = grouped.new_full((*grouped.shape[:2], 1), _NO_SCORE)
         total = torch.zeros_like(peak)
+        if sinks is not None:
+            peak.view(kv_heads, rows, -1).copy_(sinks.view(kv_heads, 1, -1))
+            total.fill_(1)
+        window = self._pool.shape.window
         output = torch.zeros_like(grouped)
         for start in range(0, context, step):
             block = slots[start : start + step]
             keys = self._pool.read(0, layer, block)
             scores = torch.bmm(grouped, keys.permute(1, 2, 0))  # [KH, rows * group, keys]
-            if start + len(block) - 1 > first_position:
-                future = torch.ones((rows, len(block)), dtype=torch.bool, device=block.device)
-                future.triu_(first_position - start + 1)
+            if window is not None or start + len(block) - 1 > first_position:
+                every = torch.ones((rows, len(block)), dtype=torch.bool, device=block.device)
+                hidden = every.triu(first_position - start + 1)
+                if window is not None:
+                    hidden |= every.tril(first_position - start - window)
                 scores.view(kv_heads, rows, -1, len(block)).masked_fill_(
-                    future[:, None], -torch.inf
+                    hidden[:, None], -torch.inf
                 )
             new_peak = torch.maximum(peak, scores.amax(2, keepdim=True))
             decay = peak.sub_(new_peak).exp_()
@@ -236,24 +276,22 @@ class ReferenceFixedAttention(FixedAttention):
         self._step = ReferenceAttention(self._pool, copy.deepcopy(batch))
 
     def rotate_and_write(
-        self, layer: int, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
+        self, layer: int | None, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
     ) -> Tensor:
         return self._step.rotate_and_write(layer, qkv, rotary, norm)
 
-    def attend(self, layer: int, queries: Tensor, scale: float) -> Tensor:
-        return self._step.attend(layer, queries, scale)
-
-
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    # For 16-bit inputs torch takes the mean of squares in float32.
-    return functional.rms_norm(x, weight.shape, weight, eps)
+    def attend(
+        self, layer: int, queries: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
+        return self._step.attend(layer, queries, scale, sinks)
 
 
 def rotate(x: Tensor, rotary: Rotary) -> Tensor:
     """Rotate heads [..., T, heads, D] in float32 and round once."""
     cos, sin = rotary.cos[:, None], rotary.sin[:, None]
-    low, high = x.float().chunk(2, dim=-1)
-    return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1).to(x.dtype)
+    pairs = cos.shape[-1]
+    low, high, rest = x.float().tensor_split((pairs, 2 * pairs), dim=-1)
+    return torch.cat((low * cos - high * sin, high * cos + low * sin, rest), dim=-1).to(x.dtype)
 
 
 def rotate_stored_keys(keys: Tensor, rotary: Rotary) -> None:

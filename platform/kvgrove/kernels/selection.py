@@ -5,9 +5,9 @@ import importlib.util
 import torch
 
 from kvgrove.errors import StartError
-from kvgrove.kernels.cpu.attention import TILE_TOKENS
 from kvgrove.kernels.cpu.backend import CpuBackend
 from kvgrove.kernels.cpu.library import supported_builds
+from kvgrove.kernels.cpu.pieces import TILE_TOKENS
 from kvgrove.kernels.formats import DENSE, INT8, WeightFormat
 from kvgrove.kernels.interface import Backend
 from kvgrove.kernels.reference import ReferenceBackend

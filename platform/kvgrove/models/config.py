@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,12 @@ from msgspec import Struct
 
 from kvgrove.errors import StartError
 from kvgrove.models import families
-from kvgrove.models.family import Family, Unsupported
+from kvgrove.models.family import Family
 from kvgrove.models.folder.end_tokens import read_end_tokens
 from kvgrove.models.folder.files import convert, read_object
 from kvgrove.models.layers.model import Model
+from kvgrove.models.unsupported import Unsupported, missing_layers
+from kvgrove.models.weights.declarations import Naming
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -33,7 +35,28 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "attn_logit_softcapping": (None,),
     "final_logit_softcapping": (None,),
     "per_layer_config": (None, {}),
+    "use_bidirectional_attention": (None, False, "vision"),
+    "moe_apply_router_weight_on_input": (None, False),
 }
+
+# A multimodal checkpoint is served as its language model, and all else in it is left unread.
+_MULTIMODAL_NAMING = Naming(
+    renames=(
+        (r"^(?!model\.language_model\.|language_model\.|lm_head\.)", "tower."),
+        (r"^(model\.language_model\.(model\.)?|language_model\.model\.)", "model."),
+        (r"^language_model\.lm_head\.", "lm_head."),
+    ),
+    unused=(r"tower\..*",),
+)
+# Where a multimodal config has these beside `text_config`, they hold for the language model too.
+_OUTER_KEYS = (
+    "dtype",
+    "torch_dtype",
+    "eos_token_id",
+    "auto_map",
+    "quantization_config",
+    "compression_config",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +64,6 @@ class ModelConfig:
     architecture: str
     model: Model
     max_context_tokens: int
-    context_note: str  # for the operator, when the context is shorter than the model's own
     dtype: str  # the checkpoint's, one of DTYPES
     eos_token_ids: frozenset[int]
 
@@ -83,14 +105,14 @@ def read_config(folder: Path) -> ModelConfig:
 
 def read_config_file(path: Path) -> ModelConfig:
     """End tokens may also come from the files beside it."""
-    raw = read_object(path)
+    outer = read_object(path)
     try:
-        family = _find_family(raw)
+        family, raw = _find_family(outer)
         for key, neutral in _NEUTRAL_VALUES.items():
             if key in raw and raw[key] not in neutral and key not in family.__struct_fields__:
                 raise Unsupported(key, raw[key])
         keys = convert(raw, _CheckpointKeys, path)
-        if keys.auto_map and "AutoModelForCausalLM" in keys.auto_map:
+        if keys.auto_map and "AutoModelForCausalLM" in keys.auto_map and not family.ships_own_code:
             advice = f"It names custom code; remove it if the model is a plain {family.model_type}."
             raise Unsupported("auto_map", keys.auto_map, advice)
         dtype = _checkpoint_dtype(keys)
@@ -99,36 +121,67 @@ def read_config_file(path: Path) -> ModelConfig:
     except Unsupported as error:
         raise StartError(f"{path}: {error}") from None
 
-    max_context_tokens, context_note = _context(model, saved.max_position_embeddings)
+    architecture = family.architecture
+    if raw is not outer:
+        architecture = family.multimodal_architecture or architecture
+        renames = _MULTIMODAL_NAMING.renames + model.naming.renames
+        unused = _MULTIMODAL_NAMING.unused + model.naming.unused
+        model = replace(model, naming=Naming(renames, unused))
     end_tokens = read_end_tokens(path.parent, raw)
     if not end_tokens and "eos_token_id" not in raw and family.default_eos_token_id is not None:
         end_tokens = {family.default_eos_token_id}
     return ModelConfig(
-        architecture=family.architecture,
+        architecture=architecture,
         model=model,
-        max_context_tokens=max_context_tokens,
-        context_note=context_note,
+        max_context_tokens=saved.max_position_embeddings,
         dtype=dtype,
         eos_token_ids=frozenset(token for token in end_tokens if 0 <= token < model.vocab_size),
     )
 
 
-def _find_family(raw: dict[str, Any]) -> type[Family]:
+def _find_family(raw: dict[str, Any]) -> tuple[type[Family], dict[str, Any]]:
+    """The family, and the keys of its language model."""
     names, model_type = raw.get("architectures"), raw.get("model_type")
     # The first Llama conversions spelled it LLaMAForCausalLM.
     lower_names = [str(name).lower() for name in names] if isinstance(names, list) else []
+    multimodal = [
+        family
+        for family in known_families()
+        if (family.multimodal_architecture or "").lower() in filter(None, lower_names)
+    ]
+    if multimodal:
+        return _find_language_model(raw, multimodal)
     for family in known_families():
         if family.architecture.lower() in lower_names:
             if model_type not in (None, family.model_type):
                 advice = f"{family.architecture} has the model_type {family.model_type}."
                 raise Unsupported("model_type", model_type, advice)
-            return family
+            return family, raw
         if not names and model_type == family.model_type:
-            return family
-    advice = f"Supported: {', '.join(family.architecture for family in known_families())}."
+            return family, raw
+    supported = {family.architecture for family in known_families()}
+    supported.update(filter(None, (family.multimodal_architecture for family in known_families())))
+    advice = f"{missing_layers(raw)}Supported: {', '.join(sorted(supported))}."
     if names:
         raise Unsupported("architectures", names, advice)
     raise Unsupported("model_type", model_type, advice)
+
+
+def _find_language_model(
+    raw: dict[str, Any], families: list[type[Family]]
+) -> tuple[type[Family], dict[str, Any]]:
+    text = raw.get("text_config")
+    if not isinstance(text, dict):
+        raise Unsupported("text_config", text, "It must describe the language model.")
+    model_type = text.get("model_type", families[0].model_type)
+    family = next((each for each in families if each.model_type == model_type), None)
+    if family is None:
+        advice = f"Supported: {', '.join(each.model_type for each in families)}."
+        raise Unsupported("text_config.model_type", model_type, advice)
+    keys = text | {key: raw[key] for key in _OUTER_KEYS if raw.get(key) is not None}
+    # Exporters put the flag in either place. An output matrix that is stored is used in any case.
+    flags = [each["tie_word_embeddings"] for each in (raw, text) if "tie_word_embeddings" in each]
+    return family, keys | {"tie_word_embeddings": any(flags) or not flags}
 
 
 def _checkpoint_dtype(keys: _CheckpointKeys) -> str:
@@ -137,14 +190,3 @@ def _checkpoint_dtype(keys: _CheckpointKeys) -> str:
         key = "dtype" if keys.dtype else "torch_dtype"
         raise Unsupported(key, dtype, f"Supported: {', '.join(DTYPES)}.")
     return dtype
-
-
-def _context(model: Model, positions: int) -> tuple[int, str]:
-    """Inside a sliding window, full attention is the same function."""
-    window = min(layer.window or positions for layer in model.trace().kv_layers)
-    if window >= positions:
-        return positions, ""
-    return window, (
-        f"The context is limited to the model's sliding window of {window:,} tokens, out of "
-        f"{positions:,} positions: kvgrove does not slide the window."
-    )

@@ -1,5 +1,7 @@
 """A loaded model, or one rank's part of it: token ids in, KV and logits out."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,15 +10,15 @@ from kvgrove.kernels.interface import (
     Attention,
     Backend,
     Batch,
-    KVPool,
     KVShape,
     Rotary,
     StepInputs,
     Weights,
 )
+from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.models.executor import Executor
 from kvgrove.models.group import Group
-from kvgrove.models.rotary import frequencies, rotary_at
+from kvgrove.models.rotary import RotaryEmbedding, frequencies
 from kvgrove.models.sharding import Shard
 
 
@@ -30,10 +32,11 @@ class Decoder:
         self.backend = backend
         self.weights = weights
         graph = shard.graph
-        self._frequencies = [frequencies(rope).to(backend.device) for rope in graph.ropes]
-        self._frequencies_by_layer = torch.stack(
-            [self._frequencies[graph.ropes.index(layer.rope)] for layer in graph.kv_layers]
-        )
+        self._embeddings = [RotaryEmbedding(rope, backend.device) for rope in graph.ropes]
+        self._frequencies_by_group = [
+            torch.stack([frequencies(layer.rope) for layer in layers]).to(backend.device)
+            for layers in graph.kv_groups.values()
+        ]
         self._for_kv = Executor(graph.ops_for_kv(), backend, weights, group, fuses)
         self._for_logits = Executor(graph.ops_for_logits(), backend, weights, group, fuses)
 
@@ -41,34 +44,50 @@ class Decoder:
         """The same model, calling one kernel at a time. It works over any back end's pool."""
         return Decoder(self.shard, self.group, self.backend, self.weights, fuses=False)
 
-    def kv_shape(self, page_tokens: int, kv_format: KVFormat = DENSE) -> KVShape:
-        shard = self.shard
-        kv_heads = len(shard.kv_heads)
-        return KVShape(
-            shard.num_layers, shard.num_heads, kv_heads, shard.head_dim, page_tokens, kv_format
-        )
+    def kv_shapes(self, page_tokens: int, formats: Sequence[KVFormat] = ()) -> list[KVShape]:
+        """One for each group of the KV cache. `formats` has theirs, or is empty for dense KV."""
+        groups = self.shard.kv_groups
+        return [
+            KVShape(
+                layers=len(each.layers),
+                heads=each.num_heads,
+                kv_heads=len(each.kv_heads),
+                head_dim=each.group.head_dim,
+                page_tokens=page_tokens,
+                format=kv_format,
+                window=each.group.window,
+                unrotated_dim=each.group.head_dim - each.group.rotary_dim,
+            )
+            for each, kv_format in zip(groups, formats or [DENSE] * len(groups), strict=True)
+        ]
 
-    def key_rotation(self, positions: int) -> Rotary:
-        """For `KVPool.move`: what takes each layer's keys this many positions further, or back."""
-        angles = self._frequencies_by_layer * positions
-        return Rotary(angles.cos(), angles.sin())
+    def key_rotations(self, positions: int) -> list[Rotary]:
+        """For `KVCache.move`: what takes each layer's keys this many positions further, or back."""
+        by_group = [each * positions for each in self._frequencies_by_group]
+        return [Rotary(angles.cos(), angles.sin()) for angles in by_group]
 
-    def forward(self, token_ids: Tensor, batch: Batch, pool: KVPool, sample_rows: Tensor) -> Tensor:
+    def forward(
+        self, token_ids: Tensor, batch: Batch, cache: KVCache, sample_rows: Tensor
+    ) -> Tensor:
         """`run`, for tensors on the host."""
         device = self.backend.device
         positions = torch.from_numpy(batch.positions).to(device)
-        attention = pool.attention(batch)
+        attention = cache.attention(batch)
         return self.run(token_ids.to(device), positions, attention, sample_rows.to(device))
 
     def run(
-        self, token_ids: Tensor, positions: Tensor, attention: Attention, sample_rows: Tensor | None
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        attention: Sequence[Attention],
+        sample_rows: Tensor | None,
     ) -> Tensor:
         """Write the KV of token_ids [T] and return the logits of sample_rows [R], or of all rows.
 
         All are on the device, and nothing here waits for it, so a CUDA graph can hold the call.
         The logits are [R, vocabulary], float32, and whole on every rank.
         """
-        rotaries = [rotary_at(positions, each) for each in self._frequencies]
+        rotaries = [each.at(positions) for each in self._embeddings]
         step = StepInputs(token_ids, rotaries, attention, sample_rows)
         if sample_rows is None or len(sample_rows):
             return self._for_logits.run(step)

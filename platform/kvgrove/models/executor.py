@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from kvgrove.kernels import ops
+from kvgrove.kernels.functions import apply_gate, route
 from kvgrove.kernels.interface import Backend, Launch, StepInputs, Weights
 from kvgrove.kernels.ops import Op, Value
 from kvgrove.models.group import Group
@@ -88,8 +89,27 @@ def _bind(op: Op, backend: Backend, weights: Weights, group: Group) -> Callable[
         case ops.AddNorm():
             weight = weights.vectors[op.weight]
             return lambda step, x, update=None: backend.add_norm(x, update, weight, op.eps)
+        case ops.NormColumns():
+            weight = weights.vectors[op.weight]
+            return lambda step, x: _norm_columns(x, op, weight, group)
+        case ops.Add():
+            return lambda step, x, update: x.add_(update)
         case ops.Scale():
-            return lambda step, x: x.mul_(op.factor)
+            factor = weights.scalar(op.factor)
+            return lambda step, x: x.mul_(factor)
+        case ops.SoftCap():
+            return lambda step, x: x.div_(op.cap).tanh_().mul_(op.cap)
+        case ops.Gate():
+            return lambda step, x, gate: apply_gate(op.activation, x, gate)
+        case ops.Slice():
+            return lambda step, x: x.narrow_copy(1, op.start, op.output.width)
+        case ops.Route():
+            bias = weights.optional_vector(op.selection_bias)
+            scales = weights.optional_vector(op.expert_scales)
+            return lambda step, logits: route(logits, op.routing, bias, scales)
+        case ops.Experts():
+            experts = weights.experts[op.experts]
+            return lambda step, x, routes: experts(x, routes)
         case ops.Matmul():
             matrix = weights.matrices[op.matrix]
             return lambda step, x: matrix(x)
@@ -97,11 +117,14 @@ def _bind(op: Op, backend: Backend, weights: Weights, group: Group) -> Callable[
             return lambda step, x: group.all_reduce(x)
         case ops.WriteKV():
             norm = weights.head_norm(op)
-            return lambda step, qkv: step.attention.rotate_and_write(
+            return lambda step, qkv: step.attention[op.group].rotate_and_write(
                 op.layer, qkv, step.rotaries[op.rope], norm
             )
         case ops.Attend():
-            return lambda step, queries: step.attention.attend(op.layer, queries, op.scale)
+            sinks = weights.optional_vector(op.sinks)
+            return lambda step, queries: step.attention[op.group].attend(
+                op.layer, queries, op.scale, sinks
+            )
         case ops.SelectRows():
             return lambda step, x: (
                 x if step.sample_rows is None else x.index_select(0, step.sample_rows)
@@ -110,3 +133,11 @@ def _bind(op: Op, backend: Backend, weights: Weights, group: Group) -> Callable[
             output = weights.tables[op.table]
             return lambda step, x: output.logits(x)
     raise TypeError(f"{op} has no meaning yet")
+
+
+def _norm_columns(x: Tensor, op: ops.NormColumns, weight: Tensor, group: Group) -> Tensor:
+    columns = x.narrow(1, op.start, len(weight))
+    mean_squares = columns.float().square().mean(1, keepdim=True)
+    mean_squares = group.all_reduce(mean_squares) / group.size
+    columns.copy_(columns * (mean_squares + op.eps).rsqrt() * weight)
+    return x

@@ -6,22 +6,42 @@ all read it, so a model is defined once. Imports no torch.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from kvgrove.kernels import ops
-from kvgrove.kernels.ops import Op, Value
+from kvgrove.kernels.ops import GLU, Activation, Op, Routing, Value
 from kvgrove.models.layers.rope import Rope
-from kvgrove.models.weights.declarations import Matrix, Part, Projection, RMSNorm, Split
+from kvgrove.models.weights.declarations import (
+    ExpertWeights,
+    Matrix,
+    Part,
+    Projection,
+    RMSNorm,
+    Split,
+    Vector,
+)
 
 
 @dataclass(frozen=True)
-class KVLayer:
-    """The state of one attention layer. Head counts are the whole model's."""
+class KVGroup:
+    """What the attention layers of a KV cache group share. Head counts are the whole model's."""
 
     heads: Split
     kv_heads: Split
     head_dim: int
-    rope: Rope
+    rotary_dim: int
     window: int | None
+
+
+class KVLayer(NamedTuple):
+    name: str  # of the attention layer that writes it
+    rope: Rope
+
+
+class HeadNorms(NamedTuple):
+    query: RMSNorm
+    key: RMSNorm
+    norms_values: bool = False  # with no weight
 
 
 class Graph:
@@ -31,92 +51,149 @@ class Graph:
         self.rank = rank
         self.size = size
         self.ops: list[Op] = []
-        self.parts: dict[str, Part] = {}  # every weight, by its name in the checkpoint
-        self.tables: list[str] = []
-        self.vectors: list[str] = []
+        # The weights by the names in the operations, each with the part that the rank holds.
+        self.tables: dict[str, Part] = {}
         self.matrices: dict[str, Matrix] = {}
+        self.vectors: dict[str, tuple[Vector, range]] = {}
+        self.experts: dict[str, tuple[ExpertWeights, range]] = {}
         self.splits: dict[Split, None] = {}  # an ordered set
-        self.kv_layers: list[KVLayer] = []
+        self.kv_groups: dict[KVGroup, list[KVLayer]] = {}
         self.ropes: list[Rope] = []
 
-    def embed(self, table: str, vocab_size: int, hidden_size: int) -> Value:
-        self._declare_table(table, vocab_size, hidden_size)
-        return self._append(ops.Embed((), Value(hidden_size), table))
+    def embed(self, table: str, vocab_size: int, width: int) -> Value:
+        self._declare_table(table, vocab_size, width)
+        return self._append(ops.Embed((), Value(width), table))
 
     def logits(self, x: Value, table: str, vocab_size: int) -> Value:
         self._declare_table(table, vocab_size, x.width)
         return self._append(ops.Logits((x,), Value(vocab_size), table))
 
-    def add_norm(self, x: Value, update: Value | None, norm: RMSNorm) -> Value:
+    def norm(self, x: Value, norm: RMSNorm, update: Value | None = None) -> Value:
         """The norm of x. An update is first added to x, in place."""
         inputs = (x,) if update is None else (x, update)
-        weight = self._declare_norm(norm)
+        weight = self._declare_vector(norm.weight)
         return self._append(ops.AddNorm(inputs, Value(x.width), weight, norm.eps))
 
-    def scale(self, x: Value, factor: float) -> Value:
+    def norm_columns(self, x: Value, start: int, norm: RMSNorm) -> Value:
+        """Norms the columns from `start` in place, as one vector with the other ranks' parts."""
+        weight = self._declare_vector(norm.weight)
+        return self._append(ops.NormColumns((x,), x, start, weight, norm.eps, self.size > 1))
+
+    def add(self, x: Value, update: Value) -> Value:
+        return self._append(ops.Add((x, update), x))
+
+    def scale(self, x: Value, factor: float | Vector) -> Value:
+        if isinstance(factor, Vector):
+            return self._append(ops.Scale((x,), x, self._declare_vector(factor)))
         return x if factor == 1 else self._append(ops.Scale((x,), x, factor))
 
+    def soft_cap(self, x: Value, cap: float | None) -> Value:
+        return self._append(ops.SoftCap((x,), x, cap)) if cap else x
+
+    def gate(self, x: Value, gate: Value, activation: Activation) -> Value:
+        return self._append(ops.Gate((x, gate), x, activation))
+
+    def slice(self, x: Value, start: int, width: int) -> Value:
+        return self._append(ops.Slice((x,), Value(width), start))
+
+    def all_reduce(self, partial: Value) -> Value:
+        return partial if self.size == 1 else self._append(ops.AllReduce((partial,), partial))
+
     def column_parallel(
-        self, x: Value, projections: Sequence[Projection], *, gated: bool = False
+        self,
+        x: Value,
+        projections: Sequence[Projection],
+        *,
+        glu: GLU | None = None,
+        is_float32: bool = False,
     ) -> Value:
         """The rank's outputs of the projections, side by side, from one matmul.
 
-        If gated, the projections are a gate and an up, and the result is silu(gate) * up.
+        With `glu`, the projections are a gate and an up, and the result is their gated product.
         """
-        weights, biases, width = [], [], 0
-        for each in projections:
-            kept = self._indices(each.split, each.outputs)
-            width += len(kept)
-            weight = Part((each.outputs, each.inputs), kept)
-            weights.append(self._declare(f"{each.name}.weight", weight))
-            if each.has_bias:
-                biases.append(self._declare(f"{each.name}.bias", Part((each.outputs,), kept)))
-        matrix = Matrix(tuple(weights), tuple(biases), gated)
-        return self._matmul(x, matrix, width // 2 if gated else width)
+        parts = tuple(
+            Part(each, self.indices(each.split, each.outputs), range(each.inputs), each.has_bias)
+            for each in projections
+        )
+        width = sum(len(part.rows) for part in parts)
+        return self._matmul(x, Matrix(parts, glu, is_float32), width // 2 if glu else width)
 
     def row_parallel(self, x: Value, projection: Projection) -> Value:
-        """The whole result of a projection, of whose inputs x is the rank's part."""
-        name, outputs, inputs = projection.name, projection.outputs, projection.inputs
-        kept = self._indices(projection.split, inputs)
-        weight = self._declare(f"{name}.weight", Part((outputs, inputs), kept, dim=1))
-        biases: tuple[str, ...] = ()
-        if projection.has_bias:
-            # The ranks' results are summed, so only the first adds the bias.
-            bias_part = Part((outputs,), range(outputs if self.rank == 0 else 0))
-            bias = self._declare(f"{name}.bias", bias_part)
-            biases = (bias,) if self.rank == 0 else ()
-        partial = self._matmul(x, Matrix((weight,), biases, is_gated=False), outputs)
-        return partial if self.size == 1 else self._append(ops.AllReduce((partial,), partial))
+        """The rank's term of a projection, of whose inputs x is its part. See `all_reduce`."""
+        columns = self.indices(projection.split, projection.inputs)
+        adds_bias = projection.has_bias and self.rank == 0
+        part = Part(projection, range(projection.outputs), columns, adds_bias)
+        return self._matmul(x, Matrix((part,)), projection.outputs)
+
+    def route(
+        self,
+        logits: Value,
+        routing: Routing,
+        selection_bias: Vector | None,
+        expert_scales: Vector | None,
+    ) -> Value:
+        bias = self._declare_vector(selection_bias) if selection_bias else None
+        scales = self._declare_vector(expert_scales) if expert_scales else None
+        return self._append(ops.Route((logits,), Value(2 * routing.top_k), routing, bias, scales))
+
+    def routed_experts(self, x: Value, routes: Value, weights: ExpertWeights) -> Value:
+        """The rank's term of the result. Each rank holds whole experts."""
+        split = Split(weights.count, f"{weights.count} experts")
+        self.experts[weights.name] = weights, self.indices(split, weights.count)
+        return self._append(ops.Experts((x, routes), Value(x.width), weights.name))
 
     def attention(
-        self, qkv: Value, state: KVLayer, scale: float, head_norms: tuple[RMSNorm, RMSNorm] | None
+        self,
+        qkv: Value,
+        group: KVGroup,
+        layer: KVLayer,
+        scale: float,
+        head_norms: HeadNorms | None,
+        sinks: Vector | None,
     ) -> Value:
-        """Stores the keys and values in a new layer of the pool, and attends to that layer."""
-        layer = len(self.kv_layers)
-        self.kv_layers.append(state)
-        if state.rope not in self.ropes:
-            self.ropes.append(state.rope)
-        head_norm = None
-        if head_norms is not None:
-            query_norm, key_norm = head_norms
-            head_norm = (self._declare_norm(query_norm), self._declare_norm(key_norm), key_norm.eps)
-        width = len(state.heads.units_of(self.rank, self.size)) * state.head_dim
-        rope = self.ropes.index(state.rope)
-        queries = self._append(ops.WriteKV((qkv,), Value(width), layer, rope, head_norm))
-        return self._append(ops.Attend((queries,), Value(width), layer, scale))
+        """Stores the keys and values in a new layer of the group, and attends to that layer.
 
-    def token_ids(self, vocab_size: int) -> range:
-        """The rank's part of a vocabulary. All are equally long, so the last may pass its end."""
-        count = -(-vocab_size // self.size)
-        return range(self.rank * count, (self.rank + 1) * count)
+        If the group has the layer already, qkv is only queries, and they attend to its KV.
+        """
+        layers = self.kv_groups.setdefault(group, [])
+        stores = layer not in layers
+        if stores:
+            layers.append(layer)
+        if layer.rope not in self.ropes:
+            self.ropes.append(layer.rope)
+        norms = None
+        if head_norms is not None:
+            query, key, norms_values = head_norms
+            weights = self._declare_vector(query.weight), self._declare_vector(key.weight)
+            norms = ops.HeadNorms(*weights, query.eps, norms_values)
+        group_index, index = list(self.kv_groups).index(group), layers.index(layer)
+        width = len(group.heads.units_of(self.rank, self.size)) * group.head_dim
+        rope = self.ropes.index(layer.rope)
+        stored_in = index if stores else None
+        queries = self._append(
+            ops.WriteKV((qkv,), Value(width), group_index, stored_in, rope, norms)
+        )
+        sink_name = self._declare_vector(sinks) if sinks else None
+        attend = ops.Attend((queries,), Value(width), group_index, index, scale, sink_name)
+        return self._append(attend)
+
+    def indices(self, split: Split, length: int) -> range:
+        """The rank's part of a dimension of this length."""
+        self.splits[split] = None
+        return split.indices_of(self.rank, self.size, length)
 
     def ops_for_kv(self) -> list[Op]:
         """What a step that samples no token must run."""
-        return self.ops[: self._last_index(ops.WriteKV) + 1]
+        stop = max(
+            index + 1
+            for index, op in enumerate(self.ops)
+            if isinstance(op, ops.WriteKV) and op.layer is not None
+        )
+        return self.ops[:stop]
 
     def ops_for_logits(self) -> list[Op]:
         """All operations. After the last attention, they run for the sampled rows alone."""
-        stop = self._last_index(ops.Attend) + 1
+        stop = max(index + 1 for index, op in enumerate(self.ops) if isinstance(op, ops.Attend))
         selections: list[Op] = []
         tail: list[Op] = []
         sampled: dict[Value, Value] = {}
@@ -130,32 +207,22 @@ class Graph:
             tail.append(replace(op, inputs=inputs, output=output))
         return [*self.ops[:stop], *selections, *tail]
 
-    def _last_index(self, kind: type[Op]) -> int:
-        return max(index for index, op in enumerate(self.ops) if isinstance(op, kind))
-
     def _append(self, op: Op) -> Value:
         self.ops.append(op)
         return op.output
 
     def _matmul(self, x: Value, matrix: Matrix, width: int) -> Value:
-        name = matrix.weights[0]
+        name = matrix.parts[0].projection.name
         self.matrices[name] = matrix
         return self._append(ops.Matmul((x,), Value(width), name))
 
-    def _indices(self, split: Split, length: int) -> range:
-        self.splits[split] = None
-        return split.indices_of(self.rank, self.size, length)
-
-    def _declare(self, name: str, part: Part) -> str:
-        self.parts[name] = part
+    def _declare_vector(self, vector: Vector) -> str:
+        name = vector.name or repr(vector)
+        self.vectors[name] = vector, self.indices(vector.split, vector.size)
         return name
 
-    def _declare_norm(self, norm: RMSNorm) -> str:
-        name = self._declare(f"{norm.name}.weight", Part((norm.size,), range(norm.size)))
-        self.vectors.append(name)
-        return name
-
-    def _declare_table(self, name: str, vocab_size: int, hidden_size: int) -> None:
-        token_ids = self.token_ids(vocab_size)
-        kept = range(vocab_size)[token_ids.start : token_ids.stop]
-        self.tables.append(self._declare(name, Part((vocab_size, hidden_size), kept)))
+    def _declare_table(self, name: str, vocab_size: int, width: int) -> None:
+        """Every rank has as many rows, apart from the last."""
+        count = -(-vocab_size // self.size)
+        rows = range(vocab_size)[self.rank * count : (self.rank + 1) * count]
+        self.tables[name] = Part(Projection(name, width, vocab_size), rows, range(width), False)

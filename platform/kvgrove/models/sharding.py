@@ -1,12 +1,26 @@
 """What one rank holds of a model under tensor parallelism. Imports no torch."""
 
-import math
+from typing import NamedTuple
 
 from kvgrove.errors import StartError
 from kvgrove.models.config import ModelConfig
+from kvgrove.models.graph import KVGroup, KVLayer
 from kvgrove.models.layers.model import OUTPUT
 
 MAX_RANKS = 64
+
+
+class GroupShard(NamedTuple):
+    """One rank's part of a KV cache group."""
+
+    group: KVGroup
+    layers: list[KVLayer]
+    num_heads: int
+    kv_heads: range  # which of the model's it holds
+
+    @property
+    def values_per_token(self) -> int:
+        return 2 * len(self.layers) * len(self.kv_heads) * self.group.head_dim
 
 
 class Shard:
@@ -16,26 +30,31 @@ class Shard:
         check_size(config, size)
         self.config = config
         self.graph = graph = config.model.trace(rank, size)
-        # A pool has one shape for all its layers, so a family with several fails here.
-        [(heads, kv_heads, head_dim)] = {
-            (layer.heads, layer.kv_heads, layer.head_dim) for layer in graph.kv_layers
-        }
-        self.num_layers = len(graph.kv_layers)
-        self.num_heads = len(heads.units_of(rank, size))
-        self.kv_heads = kv_heads.units_of(rank, size)  # which of the model's it holds
-        self.total_kv_heads = kv_heads.units
-        self.head_dim = head_dim
+        self.kv_groups = [
+            GroupShard(
+                group,
+                layers,
+                len(group.heads.units_of(rank, size)),
+                group.kv_heads.units_of(rank, size),
+            )
+            for group, layers in graph.kv_groups.items()
+        ]
 
     @property
     def parameters(self) -> int:
         """How many weight values the rank holds."""
+        graph = self.graph
         shared = OUTPUT if self.config.model.tied_embeddings else None
-        parts = self.graph.parts.items()
-        return sum(math.prod(part.shape) for name, part in parts if name != shared)
+        return (
+            sum(part.values for name, part in graph.tables.items() if name != shared)
+            + sum(part.values for matrix in graph.matrices.values() for part in matrix.parts)
+            + sum(len(kept) for vector, kept in graph.vectors.values() if vector.name)
+            + sum(each.values_of_one * len(kept) for each, kept in graph.experts.values())
+        )
 
     @property
     def kv_values_per_token(self) -> int:
-        return 2 * self.num_layers * len(self.kv_heads) * self.head_dim
+        return sum(group.values_per_token for group in self.kv_groups)
 
 
 def check_size(config: ModelConfig, size: int) -> None:

@@ -48,7 +48,9 @@ class Costs:
     def working_bytes(self, step_tokens: int, sequences: int) -> int:
         """All that is neither weights nor KV."""
         config, shard = self._config, self._shard
-        token_bytes = _activation_values(shard.graph) // shard.num_layers * self._value_bytes
+        token_bytes = (
+            _activation_values(shard.graph) // len(_attentions(shard.graph)) * self._value_bytes
+        )
         logit_bytes = min(sequences, step_tokens) * config.vocab_size * 4 * _LOGIT_COPIES
         return min(self._ranks, 2) * _RUNTIME_BYTES + step_tokens * token_bytes + logit_bytes
 
@@ -74,7 +76,7 @@ class Costs:
         return products + self._attention_seconds(tokens, position) + self._link_seconds(tokens)
 
     def _attention_seconds(self, tokens: float, position: float) -> float:
-        width = self._shard.num_layers * self._shard.num_heads * self._shard.head_dim
+        width = sum(op.output.width for op in _attentions(self._shard.graph))
         return 4 * tokens * position * width / self._flops
 
     def _link_seconds(self, tokens: float) -> float:
@@ -84,11 +86,15 @@ class Costs:
         return tokens * row_bytes * sent_share / self._link_bytes_per_second
 
 
+def _attentions(graph: Graph) -> list[ops.Attend]:
+    return [op for op in graph.ops if isinstance(op, ops.Attend)]
+
+
 def _activation_values(graph: Graph) -> int:
     """How many values the layers write for one token."""
     values = 0
     for op in graph.ops:
-        if isinstance(op, ops.Matmul) and graph.matrices[op.matrix].is_gated:
+        if isinstance(op, ops.Matmul) and graph.matrices[op.matrix].glu:
             values += 3 * op.output.width  # the gate, the up and their product
         elif isinstance(op, ops.Matmul | ops.AddNorm | ops.WriteKV | ops.Attend):
             values += op.output.width

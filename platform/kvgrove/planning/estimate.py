@@ -75,7 +75,7 @@ def estimate(
     if context_tokens > config.max_context_tokens:
         raise StartError(
             f"--max-model-len is {context_tokens:,}, but this model's context is "
-            f"{config.max_context_tokens:,} tokens. {config.context_note}".strip()
+            f"{config.max_context_tokens:,} tokens."
         )
     decode_rate = traffic.decode_rate or _decode_rate(costs, traffic)
     needed = None

@@ -2,18 +2,22 @@
 
 import re
 from pathlib import Path
+from typing import cast
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from kvgrove.errors import StartError
 from kvgrove.kernels.formats import FP8_MAX, Fp8KV
-from kvgrove.kernels.interface import Batch
-from kvgrove.kernels.reference import ReferencePool
+from kvgrove.kernels.interface import Backend, Batch
+from kvgrove.kernels.kv_cache import KVCache
+from kvgrove.kernels.reference import ReferenceBackend, ReferencePool
 from kvgrove.models.decoder import Decoder
 from kvgrove.models.folder.tokenizer import load_tokenizer
-from kvgrove.models.weights.files import StoredTensor, list_tensors
+from kvgrove.models.graph import KVLayer
+from kvgrove.models.sharding import GroupShard
+from kvgrove.models.weights.checkpoint import Checkpoint
+from kvgrove.models.weights.files import StoredTensor
 
 # e4m3 keeps its precision over a range of 28,000 to 1, so room at the top costs next to nothing.
 HEADROOM = 4.0
@@ -34,40 +38,40 @@ Où est la gare ? Der Zug fährt gleich ab. Спасибо! 明天会下雨吗�
 | 9 | 512 |
 """
 # Exporters differ in what stands before the last part: nothing, `attn.`, or `k_proj.`.
-_STORED_SCALE = re.compile(r"model\.layers\.(\d+)\.self_attn\.(?:\w+\.)?([kv])_scale")
+_STORED_SCALE = re.compile(r"(.*\.self_attn)\.(?:\w+\.)?([kv])_scale")
 
 
-def find_scales(folder: Path, decoder: Decoder) -> Fp8KV:
-    """For this rank's KV heads. Every rank calls it, since calibration runs the model."""
+def find_scales(folder: Path, decoder: Decoder) -> list[Fp8KV]:
+    """For this rank's KV heads in each group. Every rank calls it: calibration runs the model."""
     return _stored_scales(folder, decoder) or _calibrated_scales(folder, decoder)
 
 
-def _stored_scales(folder: Path, decoder: Decoder) -> Fp8KV | None:
+def _stored_scales(folder: Path, decoder: Decoder) -> list[Fp8KV]:
     stored = {
-        (match[2], int(match[1])): tensor
-        for name, tensor in list_tensors(folder).items()
+        (match[2], match[1]): tensor
+        for name, tensor in Checkpoint(folder, decoder.config.model.naming).tensors.items()
         if (match := _STORED_SCALE.fullmatch(name))
     }
     if not stored:
-        return None
-    shard = decoder.shard
+        return []
 
-    def of_layer(kind: str, layer: int) -> Tensor:
-        if (kind, layer) not in stored:
+    def of_layer(kind: str, group: GroupShard, layer: KVLayer) -> Tensor:
+        if (kind, layer.name) not in stored:
             raise StartError(
-                f"{folder} has KV scales, but no {kind}_scale for layer {layer}. "
+                f"{folder} has KV scales, but no {kind}_scale for {layer.name}. "
                 "Give every layer a k_scale and a v_scale, or none."
             )
-        scales = _read(stored[kind, layer], shard.total_kv_heads)
-        return scales[shard.kv_heads.start : shard.kv_heads.stop]
+        scales = _read(stored[kind, layer.name], group.group.kv_heads.units)
+        return scales[group.kv_heads.start : group.kv_heads.stop]
 
-    layers = range(shard.num_layers)
-    return Fp8KV(*(torch.stack([of_layer(kind, layer) for layer in layers]) for kind in "kv"))
+    def of_group(kind: str, group: GroupShard) -> Tensor:
+        return torch.stack([of_layer(kind, group, layer) for layer in group.layers])
+
+    return [Fp8KV(of_group("k", each), of_group("v", each)) for each in decoder.shard.kv_groups]
 
 
 def _read(stored: StoredTensor, kv_heads: int) -> Tensor:
-    with safe_open(stored.path, framework="pt") as file:
-        scales: Tensor = file.get_tensor(stored.name).float().flatten()
+    scales = stored.read().float().flatten()
     if len(scales) not in (1, kv_heads) or not (scales.isfinite() & (scales > 0)).all():
         raise StartError(
             f"{stored.name} in {stored.path} must be one positive number, or one for each of the "
@@ -77,19 +81,24 @@ def _read(stored: StoredTensor, kv_heads: int) -> Tensor:
 
 
 @torch.inference_mode()
-def _calibrated_scales(folder: Path, decoder: Decoder) -> Fp8KV:
-    backend = decoder.backend
+def _calibrated_scales(folder: Path, decoder: Decoder) -> list[Fp8KV]:
     token_ids = _calibration_tokens(folder, decoder)
     tokens = len(token_ids)
-    # The reference's pool works beside any back end, compiles nothing, and has a known layout.
-    pool = ReferencePool(decoder.kv_shape(tokens), 1, backend.device, backend.activation_dtype)
+    # The reference's pools work beside any back end, compile nothing, and have a known layout.
+    reference = ReferenceBackend(decoder.backend.device, decoder.backend.activation_dtype)
+    cache = KVCache(reference, decoder.kv_shapes(tokens), 1)
     no_rows = torch.empty(0, dtype=torch.int64)
     batch = Batch.pack([(0, tokens, [0])], tokens)
-    decoder.unfused().forward(torch.tensor(token_ids), batch, pool, no_rows)
+    decoder.unfused().forward(torch.tensor(token_ids), batch, cache, no_rows)
+    return [_scales_for(cast(ReferencePool, pool), decoder.backend) for pool in cache.pools]
 
+
+def _scales_for(pool: ReferencePool, backend: Backend) -> Fp8KV:
     keys, values = pool.storage.float()  # each [layers, tokens, KH, D]
-    # At some position, either element of a pair that turns together has the pair's whole length.
-    key_sizes = torch.hypot(*keys.chunk(2, dim=3))
+    # At some position, either element of a pair that rotates has the pair's whole length.
+    pairs = pool.shape.rotary_pairs
+    low, high, rest = keys.tensor_split((pairs, 2 * pairs), dim=3)
+    key_sizes = torch.cat((torch.hypot(low, high), rest.abs()), dim=3)
     peaks = torch.stack((key_sizes.amax((1, 3)), values.abs().amax((1, 3)))).cpu()
     if not peaks.isfinite().all():
         raise StartError(

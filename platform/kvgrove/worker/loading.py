@@ -14,7 +14,6 @@ from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.scheduling.scheduler import Scheduler
 from kvgrove.engine.tiers.startup import open_tiers
-from kvgrove.kernels.formats import DENSE
 from kvgrove.kernels.interface import Backend
 from kvgrove.kernels.selection import WEIGHT_FORMATS, select_backend
 from kvgrove.models.config import ModelConfig, read_config
@@ -47,13 +46,13 @@ def _load_rank(
     group = ranks.join(rank, settings.tensor_parallel_size, meeting_file, backend.device)
     folder = Path(settings.model_folder)
     decoder = load_decoder(folder, config, backend, group, WEIGHT_FORMATS[settings.quantization])
-    kv_format = find_scales(folder, decoder) if settings.kv_cache_dtype == "fp8" else DENSE
+    kv_formats = find_scales(folder, decoder) if settings.kv_cache_dtype == "fp8" else []
     group.least(0)  # free memory is measured once every rank has its weights
 
-    shape = decoder.kv_shape(settings.block_size, kv_format)
-    pages = sizing.pool_pages(settings, decoder, shape)
-    runner = sizing.make_runner(settings, decoder, shape, pages)
-    return _Rank(runner, backend, pages, notes, pages * backend.page_bytes(shape))
+    shapes = decoder.kv_shapes(settings.block_size, kv_formats)
+    pages = sizing.pool_pages(settings, decoder, shapes)
+    runner = sizing.make_runner(settings, decoder, shapes, pages)
+    return _Rank(runner, backend, pages, notes, pages * runner.pool.page_bytes)
 
 
 def load_follower(settings: EngineSettings, rank: int, meeting_file: str) -> Runner:
@@ -87,8 +86,6 @@ def load_engine(
     limits = sizing.step_limits(settings, backend.device)
 
     notes += sampling_notes(sampling_defaults)
-    if config.context_note:
-        notes.append(config.context_note)
     if pages * page_tokens < max_model_len:
         notes.append(
             f"The KV pool limits a request to {pages * page_tokens:,} of the model's "

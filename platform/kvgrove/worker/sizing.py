@@ -14,6 +14,7 @@ from kvgrove.engine.sampling.inputs import Draw
 from kvgrove.engine.scheduling.scheduler import Limits
 from kvgrove.errors import StartError
 from kvgrove.kernels.interface import KVShape
+from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.decoder import Decoder
 from kvgrove.protocol import EngineSettings, Sampling
@@ -66,50 +67,53 @@ def max_model_len(settings: EngineSettings, config: ModelConfig) -> int:
     if wanted > config.max_context_tokens:
         raise StartError(
             f"--max-model-len is {wanted:,}, but this model's context is "
-            f"{config.max_context_tokens:,} tokens. {config.context_note}".strip()
+            f"{config.max_context_tokens:,} tokens."
         )
     return wanted
 
 
-def pool_pages(settings: EngineSettings, decoder: Decoder, shape: KVShape) -> int:
+def pool_pages(settings: EngineSettings, decoder: Decoder, shapes: list[KVShape]) -> int:
     """The pool's size, which all ranks agree on. Call it once the weights are loaded."""
     group, backend = decoder.group, decoder.backend
-    page_bytes = backend.page_bytes(shape)
+    page_tokens = shapes[0].page_tokens
+    page_bytes = sum(map(backend.page_bytes, shapes))
     if backend.device.type == "cpu":
         room_bytes = group.least(available_bytes()) // group.size  # the ranks share it
         default_bytes = min(CPU_POOL_BYTES // group.size, room_bytes // 2) // settings.replicas
         remedy = "Lower --kv-cache-tokens or free some memory."
     else:
-        room_bytes = default_bytes = group.least(_available_gpu_bytes(settings, decoder, shape))
+        room_bytes = default_bytes = group.least(_available_gpu_bytes(settings, decoder, shapes))
         remedy = (
             "Raise --gpu-memory-utilization, or lower --kv-cache-tokens or "
             "--max-num-batched-tokens."
         )
     if settings.kv_cache_tokens is None:
-        most_pages = MAX_DEFAULT_POOL_TOKENS[backend.device.type] // shape.page_tokens
+        most_pages = MAX_DEFAULT_POOL_TOKENS[backend.device.type] // page_tokens
         pages = max(min(default_bytes // page_bytes, most_pages), 1)
     else:
-        pages = settings.kv_cache_tokens // shape.page_tokens
+        pages = settings.kv_cache_tokens // page_tokens
     if pages < 1:
         raise StartError(
             f"--kv-cache-tokens is {settings.kv_cache_tokens}, less than one page of "
-            f"{shape.page_tokens} tokens (--block-size)."
+            f"{page_tokens} tokens (--block-size)."
         )
     if pages * page_bytes > room_bytes:
         raise StartError(
-            f"A KV pool of {pages * shape.page_tokens:,} tokens needs "
+            f"A KV pool of {pages * page_tokens:,} tokens needs "
             f"{pages * page_bytes / GIB:.2f} GiB, but {max(room_bytes, 0) / GIB:.2f} GiB are "
             f"left beside the weights. {remedy}"
         )
     return pages
 
 
-def make_runner(settings: EngineSettings, decoder: Decoder, shape: KVShape, pages: int) -> Runner:
+def make_runner(
+    settings: EngineSettings, decoder: Decoder, shapes: list[KVShape], pages: int
+) -> Runner:
     """With a new pool of which the cache may own `pages`, and with graphs if they can be had."""
-    backend, page_tokens = decoder.backend, shape.page_tokens
+    backend, page_tokens = decoder.backend, shapes[0].page_tokens
     if settings.enforce_eager or (record := graphs.recorder_for(backend)) is None:
-        return Runner(decoder, backend.kv_pool(shape, pages), page_tokens)
-    pool, limits = backend.kv_pool(shape, pages + 1), step_limits(settings, backend.device)
+        return Runner(decoder, KVCache(backend, shapes, pages), page_tokens)
+    pool, limits = KVCache(backend, shapes, pages + 1), step_limits(settings, backend.device)
     recorded = graphs.DecodeGraphs(
         decoder,
         pool,
@@ -138,7 +142,7 @@ def spare_gpu_workers(settings: EngineSettings, device: torch.device) -> int:
     return max(room_bytes, 0) // (torch.cuda.memory_reserved(device) + 2 * GIB)
 
 
-def _available_gpu_bytes(settings: EngineSettings, decoder: Decoder, shape: KVShape) -> int:
+def _available_gpu_bytes(settings: EngineSettings, decoder: Decoder, shapes: list[KVShape]) -> int:
     """What the allowed share of the GPU leaves after the weights, graphs and largest step."""
     device = decoder.backend.device
     limits = step_limits(settings, device)
@@ -150,8 +154,8 @@ def _available_gpu_bytes(settings: EngineSettings, decoder: Decoder, shape: KVSh
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     # A graph names its pool's memory, so these only show what the real ones will take.
-    with_graphs = make_runner(settings, decoder, shape, 1)
-    _run_trial_step(decoder, shape, tokens, min(limits.running_sequences, tokens))
+    with_graphs = make_runner(settings, decoder, shapes, 1)
+    _run_trial_step(decoder, shapes, tokens, min(limits.running_sequences, tokens))
     peak_bytes = torch.cuda.max_memory_reserved(device)
     # Read while they exist, since the driver and NCCL hold memory that torch does not count.
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
@@ -164,13 +168,13 @@ def _available_gpu_bytes(settings: EngineSettings, decoder: Decoder, shape: KVSh
     return usable_bytes - margin_bytes - peak_bytes
 
 
-def _run_trial_step(decoder: Decoder, shape: KVShape, tokens: int, sequences: int) -> None:
+def _run_trial_step(decoder: Decoder, shapes: list[KVShape], tokens: int, sequences: int) -> None:
     """Run a step of this size with the costliest sampling, on a scratch pool of one page."""
-    length = -(-tokens // sequences)
-    table = page_table([0] * -(-length // shape.page_tokens))
+    length, page_tokens = -(-tokens // sequences), shapes[0].page_tokens
+    table = page_table([0] * -(-length // page_tokens))
     chunks = [Chunk(index, 0, [0] * length, table, True) for index in range(sequences)]
     sampling = Sampling(max_tokens=1, top_p=0.99, repetition_penalty=1.1, top_logprobs=1)
-    runner = Runner(decoder, decoder.backend.kv_pool(shape, 1), shape.page_tokens)
+    runner = Runner(decoder, KVCache(decoder.backend, shapes, 1), page_tokens)
     runner.forward(Plan([], chunks))
     # One greedy row makes the sampler copy the logits of all the others.
     samplings = [*[sampling] * (sequences - 1), Sampling(max_tokens=1, temperature=0)]

@@ -8,6 +8,7 @@
 typedef float __m512 __attribute__((vector_size(64)));
 typedef uint16_t __m512bh __attribute__((vector_size(64)));
 typedef uint16_t __m256i __attribute__((vector_size(32)));
+typedef uint32_t __m512i __attribute__((vector_size(64)));
 typedef int8_t __m128i __attribute__((vector_size(16)));
 #define _MM_FROUND_TO_NEAREST_INT 0
 
@@ -22,6 +23,16 @@ inline uint16_t _cvtss_sh(float value, int) { return same_bits<uint16_t>(_Float1
 
 inline __m256i _mm256_cvtepi8_epi16(__m128i bytes) {
   return __builtin_convertvector(bytes, __m256i);
+}
+
+inline __m512i _mm512_cvtepu8_epi32(__m128i bytes) {
+  return __builtin_convertvector(bytes, __m512i) & 255;
+}
+
+inline __m512 _mm512_permutexvar_ps(__m512i indices, __m512 table) {
+  __m512 out;
+  for (int i = 0; i < 16; ++i) out[i] = table[indices[i] & 15];
+  return out;
 }
 
 inline __m512 _mm512_cvtph_ps(__m256i halves) {

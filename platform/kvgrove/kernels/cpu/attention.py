@@ -17,12 +17,11 @@ from kvgrove.kernels.cpu.library import (
     floats,
 )
 from kvgrove.kernels.cpu.memory import HUGE_PAGE_BYTES, Frontier, map_bytes
-from kvgrove.kernels.cpu.pieces import cut_into_pieces
+from kvgrove.kernels.cpu.pieces import TILE_TOKENS, cut_into_pieces
 from kvgrove.kernels.formats import Fp8KV
 from kvgrove.kernels.interface import Attention, Batch, HeadNorm, KVPool, KVShape, Rotary
 from kvgrove.kernels.reference import rotate_stored_keys
 
-TILE_TOKENS = PANEL_COLUMNS
 _READY_TOKENS = 16_384  # an idle pool is made resident this far beyond what has been used
 _INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -58,13 +57,19 @@ def head_norm_fields(norm: HeadNorm | None) -> dict[str, Any]:
         "query_weight": floats(norm.query_weight, head_dim),
         "key_weight": floats(norm.key_weight, head_dim),
         "eps": norm.eps,
+        "norms_values": norm.norms_values,
     }
 
 
-def rotary_fields(rotary: Rotary, tokens: int, head_dim: int) -> dict[str, Any]:
+def rotary_fields(rotary: Rotary, tokens: int) -> dict[str, Any]:
     """The fields of abi.h's Rotary."""
-    angles = tokens * head_dim // 2
-    return {"cos": floats(rotary.cos, angles), "sin": floats(rotary.sin, angles)}
+    pairs = rotary.cos.shape[1]
+    return {
+        "cos": floats(rotary.cos, tokens * pairs),
+        "sin": floats(rotary.sin, tokens * pairs),
+        "query_scales": floats(rotary.query_scales, tokens),
+        "pairs": pairs,
+    }
 
 
 class CpuPool(KVPool):
@@ -93,6 +98,7 @@ class CpuPool(KVPool):
             "head_dim": shape.head_dim,
             "value_dim": value_dim(shape),
             "page_tiles": page_tiles,
+            "window": shape.window or 0,
         }
         self.layout = ffi().new("PoolLayout *", fields)
         if isinstance(shape.format, Fp8KV):
@@ -101,10 +107,10 @@ class CpuPool(KVPool):
                 floats(part, shape.layers * shape.kv_heads) for part in self._scales
             )
 
-    def _paged(self) -> Tensor:
+    def paged(self) -> Tensor:
         return self._data
 
-    def _arrangement(self) -> str:
+    def arrangement(self) -> str:
         return f"{self._dtype}: by layer, head and tile, at {self._places.tolist()}"
 
     def copy_page(self, source: int, target: int, tokens: int) -> None:
@@ -166,25 +172,30 @@ class CpuAttention(Attention):
         self.tokens = len(batch.positions)
 
     def rotate_and_write(
-        self, layer: int, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
+        self, layer: int | None, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
     ) -> Tensor:
         shape, tokens = self.pool.shape, self.tokens
         dim = shape.head_dim
         if norm is not None and len(norm.key_weight) != dim:
             raise ValueError(f"expected a norm of {dim} values, got {len(norm.key_weight)}")
+        if rotary.cos.shape[1] != shape.rotary_pairs:
+            raise ValueError(f"expected {shape.rotary_pairs} angles, got {rotary.cos.shape[1]}")
+        heads = shape.heads if layer is None else shape.heads + 2 * shape.kv_heads
         queries = qkv.new_empty(tokens, shape.heads, dim)
         self.pool.library.kvgrove_rotate_and_write(
             self.pool.layout,
             self.layout,
-            layer,
-            floats(qkv, tokens * (shape.heads + 2 * shape.kv_heads) * dim),
-            ffi().new("Rotary *", rotary_fields(rotary, tokens, dim)),
+            -1 if layer is None else layer,
+            floats(qkv, tokens * heads * dim),
+            ffi().new("Rotary *", rotary_fields(rotary, tokens)),
             ffi().new("HeadNorm *", head_norm_fields(norm)),
             address(queries),
         )
         return queries
 
-    def attend(self, layer: int, queries: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, layer: int, queries: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
         width = self.pool.shape.heads * self.pool.shape.head_dim
         out = queries.new_empty(self.tokens, width)
         self.pool.library.kvgrove_attend(
@@ -193,6 +204,7 @@ class CpuAttention(Attention):
             layer,
             floats(queries, self.tokens * width),
             scale,
+            floats(sinks, self.pool.shape.heads),
             address(out),
         )
         return out

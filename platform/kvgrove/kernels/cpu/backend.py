@@ -9,12 +9,24 @@ from torch import Tensor
 from kvgrove.kernels.cpu import program
 from kvgrove.kernels.cpu.attention import CpuPool, page_values
 from kvgrove.kernels.cpu.int8 import Int8Matrix
-from kvgrove.kernels.cpu.library import address, ffi, floats, load
-from kvgrove.kernels.cpu.matrix import DenseMatrix, NativeMatrix
+from kvgrove.kernels.cpu.library import address, floats, load
+from kvgrove.kernels.cpu.matrix import DenseMatrix, NativeExperts, NativeMatrix
 from kvgrove.kernels.cpu.memory import Arena
-from kvgrove.kernels.formats import DENSE, Int8, WeightFormat
-from kvgrove.kernels.interface import Backend, KVPool, KVShape, Launch, Linear, Vocabulary, Weights
-from kvgrove.kernels.ops import Op, Value
+from kvgrove.kernels.cpu.packed import PackedMatrix
+from kvgrove.kernels.formats import DENSE, Float32, Int8, WeightFormat
+from kvgrove.kernels.interface import (
+    Backend,
+    ExpertLayer,
+    KVPool,
+    KVShape,
+    Launch,
+    Linear,
+    Vocabulary,
+    Weight,
+    Weights,
+)
+from kvgrove.kernels.ops import GLU, Activation, Op, Value
+from kvgrove.kernels.packed import Packed
 
 
 class CpuBackend(Backend):
@@ -36,16 +48,28 @@ class CpuBackend(Backend):
     def page_bytes(self, shape: KVShape) -> int:
         return page_values(shape) * self.kv_dtype(shape).itemsize
 
-    def linear(self, weight: Tensor, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
-        return self._matrix(weight, bias, format, gated=False)
+    def linear(self, weight: Weight, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
+        return self._matrix(weight, bias, format, None)
 
     def gated_linear(
-        self, weight: Tensor, bias: Tensor | None, format: WeightFormat = DENSE
+        self,
+        weight: Weight,
+        bias: Tensor | None,
+        format: WeightFormat = DENSE,
+        glu: GLU = Activation.SILU,
     ) -> Linear:
-        return self._matrix(weight, bias, format, gated=True)
+        return self._matrix(weight, bias, format, glu)
 
-    def vocabulary(self, weight: Tensor, format: WeightFormat = DENSE) -> Vocabulary:
-        return self._matrix(weight, None, format, gated=False)
+    def experts(
+        self, gate_ups: Sequence[Linear], downs: Sequence[Linear], first_expert: int
+    ) -> ExpertLayer:
+        native = [each for each in (*gate_ups, *downs) if isinstance(each, NativeMatrix)]
+        if len(native) < 2 * len(downs):
+            return super().experts(gate_ups, downs, first_expert)
+        return NativeExperts(native[: len(downs)], native[len(downs) :], first_expert)
+
+    def vocabulary(self, weight: Weight, format: WeightFormat = DENSE) -> Vocabulary:
+        return self._matrix(weight, None, format, None)
 
     def add_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
@@ -54,7 +78,7 @@ class CpuBackend(Backend):
         out = residual.new_empty(rows, width)
         self._library.kvgrove_add_norm(
             floats(residual, rows * width),
-            ffi().NULL if update is None else floats(update, rows * width),
+            floats(update, rows * width),
             floats(weight, width),
             eps,
             rows,
@@ -79,8 +103,11 @@ class CpuBackend(Backend):
         return CpuPool(self._library, shape, pages, self.kv_dtype(shape))
 
     def _matrix(
-        self, weight: Tensor, bias: Tensor | None, format: WeightFormat, gated: bool
+        self, weight: Weight, bias: Tensor | None, format: WeightFormat, glu: GLU | None
     ) -> NativeMatrix:
+        if isinstance(weight, Packed):
+            return PackedMatrix(self._library, self._arena, self.dtype, weight, bias, glu)
         if isinstance(format, Int8):
-            return Int8Matrix(self._library, self._arena, self._vnni, weight, bias, gated)
-        return DenseMatrix(self._library, self._arena, self.dtype, weight, bias, gated)
+            return Int8Matrix(self._library, self._arena, self._vnni, weight, bias, glu)
+        dtype = torch.float32 if isinstance(format, Float32) else self.dtype
+        return DenseMatrix(self._library, self._arena, dtype, weight, bias, glu)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from kvgrove.kernels.cpu.library import Library, address, ffi, floats
+from kvgrove.kernels.cpu.library import Library, address, floats
 from kvgrove.kernels.cpu.matrix import NativeMatrix
 from kvgrove.kernels.cpu.memory import Arena
+from kvgrove.kernels.ops import GLU
 
 _FILL_VALUES = 2**18  # so many weights at a time exist as float32, and stay in the CPU's cache
 
@@ -18,15 +19,15 @@ class Int8Matrix(NativeMatrix):
         vnni: bool,
         weight: Tensor,
         bias: Tensor | None = None,
-        gated: bool = False,
+        glu: GLU | None = None,
     ) -> None:
         format = library.kInt8QuadFormat if vnni else library.kInt8PairFormat
-        super().__init__(library, format, weight, gated)
+        super().__init__(library, format, weight.shape, glu)
         self._strips = arena.zeros((library.kvgrove_int8_bytes(self.layout),), torch.uint8)
         self.layout.panels = address(self._strips)
 
         bias = None if bias is None else bias.float().contiguous()
-        bias_pointer = ffi().NULL if bias is None else floats(bias, len(weight))
+        bias_pointer = floats(bias, len(weight))
         buffer = torch.empty(-(-_FILL_VALUES // self._inputs), self._inputs)
         for first in range(0, len(weight), len(buffer)):
             part = weight[first : first + len(buffer)]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from kvgrove.kernels.formats import FP8
+from kvgrove.kernels.ops import Activation
 
 # Each needs all that the ones before it need.
 ISAS = ("portable", "avx2", "avx512", "avx512_bf16", "amx")
@@ -48,6 +49,16 @@ def float_format(library: Library, dtype: torch.dtype) -> int:
     return formats[dtype]
 
 
+def activation_number(library: Library, activation: Activation) -> int:
+    numbers: dict[Activation, int] = {
+        Activation.SILU: library.kSilu,
+        Activation.GELU: library.kGelu,
+        Activation.SIGMOID: library.kSigmoid,
+        Activation.SOFTPLUS: library.kSoftplus,
+    }
+    return numbers[activation]
+
+
 def supported_builds() -> dict[str, Path]:
     """By instruction set, the builds of this source that this CPU runs; slowest first."""
     specs = {isa: importlib.util.find_spec(f"{__package__}._{isa}") for isa in ISAS}
@@ -68,8 +79,10 @@ def is_current(build: Path) -> bool:
         return False
 
 
-def floats(tensor: Tensor, values: int) -> Any:
+def floats(tensor: Tensor | None, values: int) -> Any:
     """A pointer to a tensor's floats, having checked that the kernel will find `values` of them."""
+    if tensor is None:
+        return ffi().NULL
     if tensor.numel() != values or tensor.dtype is not torch.float32 or not tensor.is_contiguous():
         raise ValueError(
             f"expected {values} contiguous float32 values, got {tensor.dtype} of shape "

@@ -1,5 +1,8 @@
 """Weight matrices, stored as the panels that native/formats.h describes."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -8,24 +11,38 @@ from kvgrove.kernels.cpu.library import (
     PANEL_COLUMNS,
     STRIP_COLUMNS,
     Library,
+    activation_number,
     address,
     ffi,
     float_format,
     floats,
 )
 from kvgrove.kernels.cpu.memory import Arena
+from kvgrove.kernels.functions import run_experts
 from kvgrove.kernels.interface import Vocabulary
+from kvgrove.kernels.ops import GLU, ClampedSwiGLU
 
 
 class NativeMatrix(Vocabulary):
     """A matrix in any format that the native kernels multiply. A subclass stores the weights."""
 
-    def __init__(self, library: Library, format: int, weight: Tensor, gated: bool) -> None:
+    def __init__(
+        self, library: Library, format: int, shape: Sequence[int], glu: GLU | None
+    ) -> None:
         self._library = library
-        self._outputs = len(weight) // 2 if gated else len(weight)
-        self._inputs = weight.shape[1]
-        fields = {"inputs": self._inputs, "outputs": self._outputs, "gated": gated}
+        self._outputs = shape[0] // 2 if glu else shape[0]
+        self._inputs = shape[1]
+        fields = {"inputs": self._inputs, "outputs": self._outputs, "gated": glu is not None}
         self.layout = ffi().new("Matrix *", {"format": format, **fields})
+        if isinstance(glu, ClampedSwiGLU):
+            self.layout.glu = (library.kClampedSwiGlu, glu.alpha, glu.limit)
+        elif glu is not None:
+            self.layout.glu.activation = activation_number(library, glu)
+
+    def set_bias(self, bias: Tensor) -> None:
+        in_order = in_column_order(bias[:, None], self.layout.gated)
+        self._bias = in_order.to(torch.float32, copy=True)
+        self.layout.bias = address(self._bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.shape[0]
@@ -47,10 +64,10 @@ class DenseMatrix(NativeMatrix):
         dtype: torch.dtype,
         weight: Tensor,
         bias: Tensor | None = None,
-        gated: bool = False,
+        glu: GLU | None = None,
     ) -> None:
-        super().__init__(library, float_format(library, dtype), weight, gated)
-        columns = _in_column_order(_padded(weight, 1, 2), gated)
+        super().__init__(library, float_format(library, dtype), weight.shape, glu)
+        columns = in_column_order(padded(weight, 1, 2), glu is not None)
         panels, blocks = len(columns) // PANEL_COLUMNS, columns.shape[1] // 2
         # Either way, self._panels is indexed [panel, column, block, row in the block].
         if dtype == torch.bfloat16:
@@ -64,23 +81,38 @@ class DenseMatrix(NativeMatrix):
         self._panels.copy_(columns.reshape(self._panels.shape))
         self.layout.panels = address(self._panels)
         if bias is not None:
-            in_order = _in_column_order(bias.to(dtype)[:, None], gated)
-            self._bias = in_order.to(torch.float32, copy=True)
-            self.layout.bias = address(self._bias)
+            self.set_bias(bias.to(dtype))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows = self._panels[token_ids // PANEL_COLUMNS, token_ids % PANEL_COLUMNS].flatten(1)
         return rows[:, : self._inputs].float().contiguous()
 
 
-def _in_column_order(rows: Tensor, gated: bool) -> Tensor:
+class NativeExperts:
+    """A layer's experts as native/experts.h takes them, which only a fused call does."""
+
+    def __init__(
+        self, gate_ups: Sequence[NativeMatrix], downs: Sequence[NativeMatrix], first_expert: int
+    ) -> None:
+        self._apart = partial(run_experts, gate_ups, downs, first_expert)
+        self._tables = [
+            ffi().new("Matrix *[]", [each.layout for each in matrices])
+            for matrices in (gate_ups, downs)
+        ]
+        self.layout = ffi().new("ExpertLayer *", (*self._tables, first_expert, len(downs)))
+
+    def __call__(self, x: Tensor, routes: Tensor) -> Tensor:
+        return self._apart(x, routes)
+
+
+def in_column_order(rows: Tensor, gated: bool) -> Tensor:
     """A row for each stored column: whole strips, and when gated, gate and up panels in turn."""
     if not gated:
-        return _padded(rows, 0, STRIP_COLUMNS)
-    halves = _padded(torch.unflatten(rows, 0, (2, -1)), 1, PANEL_COLUMNS)
+        return padded(rows, 0, STRIP_COLUMNS)
+    halves = padded(torch.unflatten(rows, 0, (2, -1)), 1, PANEL_COLUMNS)
     return torch.unflatten(halves, 1, (-1, PANEL_COLUMNS)).transpose(0, 1).flatten(0, 2)
 
 
-def _padded(tensor: Tensor, dim: int, multiple: int) -> Tensor:
+def padded(tensor: Tensor, dim: int, multiple: int) -> Tensor:
     missing = -tensor.shape[dim] % multiple
     return pad(tensor, (0, 0) * (tensor.dim() - 1 - dim) + (0, missing)) if missing else tensor

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from kvgrove.kernels.cpu.library import PANEL_COLUMNS
 from kvgrove.kernels.interface import Batch, KVShape
 from kvgrove.kernels.shared_paths import cover_with_paths
 
+TILE_TOKENS = PANEL_COLUMNS
 PIECE_ROWS = 96  # query heads that pass over one stretch of KV while it is in the core's cache
 MIN_SHARED_TOKENS = 64
 SPAN_TOKENS = 256  # the kernel's own stride, and so the finest cut along a context
@@ -34,9 +36,12 @@ def cut_into_pieces(batch: Batch, shape: KVShape, threads: int) -> Pieces:
         for first in range(0, len(tokens), piece_tokens):
             block = tokens[first : first + piece_tokens]
             stop = min(path.stop, positions[block[-1]] + 1)
-            blocks.append(
-                (len(block) * (stop - path.start), block, path.sequences[0], path.start, stop)
-            )
+            start = path.start
+            if shape.window is not None:
+                first_visible = min(positions[token] for token in block) + 1 - shape.window
+                start = max(start, first_visible - first_visible % TILE_TOKENS)
+            if start < stop:
+                blocks.append((len(block) * (stop - start), block, path.sequences[0], start, stop))
 
     # Long blocks are cut along the context, and go first so that the threads finish together.
     fair_cost = sum(block[0] for block in blocks) * shape.kv_heads / (threads * TASKS_PER_THREAD)

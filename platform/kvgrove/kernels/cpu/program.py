@@ -1,6 +1,7 @@
 """A run of a model's operations as one native call. See native/program.h."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -8,16 +9,23 @@ from torch import Tensor
 
 from kvgrove.kernels import ops
 from kvgrove.kernels.cpu.attention import CpuAttention, head_norm_fields, rotary_fields
-from kvgrove.kernels.cpu.library import PANEL_COLUMNS, Library, ffi, floats
-from kvgrove.kernels.cpu.matrix import NativeMatrix
+from kvgrove.kernels.cpu.library import PANEL_COLUMNS, Library, activation_number, ffi, floats
+from kvgrove.kernels.cpu.matrix import NativeExperts, NativeMatrix
 from kvgrove.kernels.cpu.schedule import Storage, cut_into_stages, place_values
-from kvgrove.kernels.interface import KVShape, StepInputs, Weights
+from kvgrove.kernels.interface import KVShape, Rotary, StepInputs, Weights
 from kvgrove.kernels.ops import Op, Value
 
 # The operations that have a native kernel, with their names in native/abi.h.
 KINDS: dict[type[Op], str] = {
     ops.AddNorm: "kAddNorm",
+    ops.NormColumns: "kNormColumns",
+    ops.Add: "kAdd",
     ops.Scale: "kScale",
+    ops.SoftCap: "kSoftCap",
+    ops.Gate: "kGate",
+    ops.Slice: "kSlice",
+    ops.Route: "kRoute",
+    ops.Experts: "kExperts",
     ops.SelectRows: "kSelectRows",
     ops.Attend: "kAttend",
     ops.Matmul: "kMatmul",
@@ -29,6 +37,10 @@ KINDS: dict[type[Op], str] = {
 def has_native_kernel(op: Op, weights: Weights) -> bool:
     if isinstance(op, ops.Matmul | ops.Logits) and _matrix(op, weights) is None:
         return False  # such as a vocabulary that is split among ranks
+    if isinstance(op, ops.Experts) and _experts(op, weights) is None:
+        return False
+    if isinstance(op, ops.NormColumns) and op.is_split:
+        return False
     return type(op) in KINDS
 
 
@@ -46,7 +58,7 @@ class NativeProgram:
         self._tensors = [*inputs, *outputs]
         self._outputs = outputs
         self._kv_ops = [op for op in run if isinstance(op, ops.WriteKV | ops.Attend)]
-        self._checked_shape: KVShape | None = None
+        self._checked_shapes: list[KVShape] = []
 
         stages = cut_into_stages(run)
         self._places = place_values(run, stages, self._tensors)
@@ -61,13 +73,14 @@ class NativeProgram:
         self._program.stage_count = len(stages)
         self._describe_scratch()
         self._describe_matrices(run)
+        self._describe_experts(run)
 
     def __call__(self, step: StepInputs, *inputs: Tensor) -> list[Tensor]:
-        attention = step.attention
-        if not isinstance(attention, CpuAttention):
-            raise TypeError("fused operations need a pool of the cpu back end")
-        shape, tokens = attention.pool.shape, attention.tokens
-        self._check_pool(shape)
+        groups = [each for each in step.attention if isinstance(each, CpuAttention)]
+        if len(groups) != len(step.attention):
+            raise TypeError("fused operations need pools of the cpu back end")
+        tokens = groups[0].tokens
+        self._check_pools([each.pool.shape for each in groups], step.rotaries)
         rows = list(range(tokens)) if step.sample_rows is None else step.sample_rows.tolist()
         if len({row for row in rows if 0 <= row < tokens}) != len(rows):
             raise ValueError(f"the rows to sample must differ and be below {tokens}, got {rows}")
@@ -83,9 +96,16 @@ class NativeProgram:
             floats(tensor, row_count(value) * value.width)
             for value, tensor in zip(self._tensors, [*inputs, *outputs], strict=True)
         ]
-        rotaries = [rotary_fields(rotary, tokens, shape.head_dim) for rotary in step.rotaries]
-        pool, batch = attention.pool.layout, attention.layout
-        self._library.kvgrove_run(self._program, pool, batch, pointers, rotaries, rows, len(rows))
+        self._library.kvgrove_run(
+            self._program,
+            [each.pool.layout for each in groups],
+            [each.layout for each in groups],
+            len(groups),
+            pointers,
+            [rotary_fields(rotary, tokens) for rotary in step.rotaries],
+            rows,
+            len(rows),
+        )
         return outputs
 
     def _operation(self, op: Op) -> dict[str, Any]:
@@ -97,14 +117,38 @@ class NativeProgram:
             case ops.AddNorm():
                 weight = floats(self._weights.vectors[op.weight], op.output.width)
                 fields |= {"weight": weight, "eps": op.eps}
+            case ops.NormColumns():
+                vector = self._weights.vectors[op.weight]
+                weight = floats(vector, min(len(vector), op.output.width - op.start))
+                fields |= {"weight": weight, "eps": op.eps}
+                fields |= {"start": op.start, "columns": len(vector)}
             case ops.Scale():
-                fields |= {"factor": op.factor}
+                fields |= {"factor": self._weights.scalar(op.factor)}
+            case ops.SoftCap():
+                fields |= {"factor": op.cap}
+            case ops.Gate():
+                fields |= {"activation": activation_number(self._library, op.activation)}
+            case ops.Slice():
+                fields |= {"start": op.start}
+            case ops.Route():
+                fields |= {"router": self._router(op)}
             case ops.Attend():
-                fields |= {"layer": op.layer, "factor": op.scale}
+                fields |= {"group": op.group, "layer": op.layer, "factor": op.scale}
+                if (sinks := self._weights.optional_vector(op.sinks)) is not None:
+                    fields |= {"weight": floats(sinks, len(sinks))}
             case ops.WriteKV():
                 head_norm = head_norm_fields(self._weights.head_norm(op))
-                fields |= {"layer": op.layer, "rotary": op.rope, "head_norm": head_norm}
+                fields |= {"group": op.group, "layer": -1 if op.layer is None else op.layer}
+                fields |= {"rotary": op.rope, "head_norm": head_norm}
         return fields
+
+    def _router(self, op: ops.Route) -> dict[str, Any]:
+        """The fields of abi.h's Router."""
+        experts, vector = op.inputs[0].width, self._weights.optional_vector
+        return asdict(op.routing) | {
+            "selection_bias": floats(vector(op.selection_bias), experts),
+            "expert_scales": floats(vector(op.expert_scales), experts),
+        }
 
     def _place(self, value: Value) -> tuple[int, int, int]:
         storage, slot = self._places[value]
@@ -136,17 +180,39 @@ class NativeProgram:
             if isinstance(op, ops.Matmul):
                 program.most_weights = max(program.most_weights, layout.inputs * layout.outputs)
 
-    def _check_pool(self, shape: KVShape) -> None:
-        if shape is self._checked_shape:
+    def _describe_experts(self, run: Sequence[Op]) -> None:
+        program = self._program
+        for operation, op in zip(self._operations, run, strict=True):
+            if (experts := _experts(op, self._weights)) is not None:
+                down = experts.layout.downs[0]
+                if down.outputs != op.output.width:
+                    raise ValueError(f"{op} does not fit its experts")
+                operation.experts = experts.layout
+                program.widest_expert = max(program.widest_expert, down.inputs, down.outputs)
+                program.most_weights = max(program.most_weights, down.inputs * down.outputs)
+
+    def _check_pools(self, shapes: list[KVShape], rotaries: Sequence[Rotary]) -> None:
+        if shapes == self._checked_shapes:
             return
-        query_width = shape.heads * shape.head_dim
-        qkv_width = query_width + 2 * shape.kv_heads * shape.head_dim
         for op in self._kv_ops:
-            input_width = qkv_width if isinstance(op, ops.WriteKV) else query_width
-            fits = (op.inputs[0].width, op.output.width) == (input_width, query_width)
-            if not fits or op.layer >= shape.layers:
-                raise ValueError(f"a pool of {shape} is not for this model")
-        self._checked_shape = shape
+            if op.group >= len(shapes) or not _fits(op, shapes[op.group], rotaries):
+                raise ValueError(f"pools of {shapes} are not for this model")
+        self._checked_shapes = shapes
+
+
+def _fits(op: ops.WriteKV | ops.Attend, shape: KVShape, rotaries: Sequence[Rotary]) -> bool:
+    input_heads = shape.heads
+    if isinstance(op, ops.WriteKV):
+        input_heads += 0 if op.layer is None else 2 * shape.kv_heads
+        if rotaries[op.rope].cos.shape[1] != shape.rotary_pairs:
+            return False
+    widths = (input_heads * shape.head_dim, shape.heads * shape.head_dim)
+    return (op.inputs[0].width, op.output.width) == widths and (op.layer or 0) < shape.layers
+
+
+def _experts(op: Op, weights: Weights) -> NativeExperts | None:
+    experts = weights.experts[op.experts] if isinstance(op, ops.Experts) else None
+    return experts if isinstance(experts, NativeExperts) else None
 
 
 def _matrix(op: Op, weights: Weights) -> NativeMatrix | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kvgrove.models.family import Family, Window
+from kvgrove.models.family import FULL, SLIDING, Family, Size
 from kvgrove.models.folder.files import Count
 from kvgrove.models.layers.model import Block
 
@@ -15,7 +15,7 @@ class Qwen2(Family, kw_only=True):
     intermediate_size: Count = 22016
     num_key_value_heads: Count | None = 32
     max_position_embeddings: Count = 32768
-    sliding_window: Window | None = 4096
+    sliding_window: Size | None = 4096
     use_sliding_window: bool | None = None
     max_window_layers: int = 28
 
@@ -23,9 +23,8 @@ class Qwen2(Family, kw_only=True):
         attention = replace(self.attention(index), qkv_bias=True)
         return self.pre_norm_blocks(index, attention, self.mlp(index))
 
+    def default_layer_type(self, index: int) -> str:
+        return SLIDING if index >= self.max_window_layers else FULL
+
     def window(self, index: int) -> int | None:
-        if self.layer_types is None:
-            slides = index >= self.max_window_layers
-        else:
-            slides = self.layer_types[index] == "sliding_attention"
-        return self.sliding_window if self.use_sliding_window and slides else None
+        return super().window(index) if self.use_sliding_window else None

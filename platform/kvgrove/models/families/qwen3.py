@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kvgrove.models.families.qwen2 import Qwen2
 from kvgrove.models.folder.files import Count
-from kvgrove.models.layers.model import Block
+from kvgrove.models.layers.model import Block, Layer
 
 
 class Qwen3(Qwen2, kw_only=True):
@@ -16,5 +16,8 @@ class Qwen3(Qwen2, kw_only=True):
 
     def blocks(self, index: int) -> list[Block]:
         attention = self.attention(index, bias=self.attention_bias)
-        attention = replace(attention, head_norm_eps=self.rms_norm_eps)
-        return self.pre_norm_blocks(index, attention, self.mlp(index))
+        attention = replace(attention, head_norms=self.head_norms(attention))
+        return self.pre_norm_blocks(index, attention, self.feed_forward(index))
+
+    def feed_forward(self, index: int) -> Layer:
+        return self.mlp(index)

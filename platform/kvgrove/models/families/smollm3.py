@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kvgrove.models.families.llama import Llama
-from kvgrove.models.family import LayerCount
+from kvgrove.models.family import FULL, SLIDING, LayerCount
 from kvgrove.models.folder.files import Count
 from kvgrove.models.layers.model import Block
 from kvgrove.models.layers.rope import Rope
@@ -36,12 +36,8 @@ class SmolLM3(Llama, kw_only=True):
             attention = replace(attention, rope=Rope(attention.head_dim, theta=None))
         return self.pre_norm_blocks(index, attention, self.mlp(index, bias=self.mlp_bias))
 
-    def window(self, index: int) -> int | None:
-        if self.layer_types is None:
-            slides = self.use_sliding_window and not self._has_rope(index)
-        else:
-            slides = self.layer_types[index] == "sliding_attention"
-        return self.sliding_window if slides else None
+    def default_layer_type(self, index: int) -> str:
+        return SLIDING if self.use_sliding_window and not self._has_rope(index) else FULL
 
     def _has_rope(self, index: int) -> bool:
         if self.no_rope_layers is None:

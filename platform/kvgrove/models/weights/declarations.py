@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvgrove.kernels.ops import GLU, Activation
+
 
 @dataclass(frozen=True)
 class Split:
@@ -33,41 +35,92 @@ class Split:
         return range(units.start * unit_length, units.stop * unit_length)
 
 
+WHOLE = Split(1, "whole weights", replicates=True)
+
+
 @dataclass(frozen=True)
 class Projection:
-    """A linear layer of the checkpoint: `name`.weight [outputs, inputs], and maybe `name`.bias."""
+    """A linear layer of the checkpoint: `name`.weight [outputs, inputs], and maybe `name`.bias.
+
+    A quantised checkpoint has other tensors under the same name.
+    """
 
     name: str
     inputs: int
     outputs: int
-    has_bias: bool
-    split: Split
+    has_bias: bool = False
+    split: Split = WHOLE
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A weight [size] that is loaded as (stored + offset) * factor."""
+
+    name: str | None  # None for one that is not stored, and so counts as zeros
+    size: int
+    offset: float = 0.0
+    factor: float = 1.0
+    split: Split = WHOLE
 
 
 @dataclass(frozen=True)
 class RMSNorm:
-    """A norm of the checkpoint, with the weight `name`.weight [size]. Every rank has all of it."""
+    weight: Vector
+    eps: float
+
+    @classmethod
+    def unweighted(cls, size: int, eps: float) -> "RMSNorm":
+        return cls(Vector(None, size, offset=1.0), eps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertWeights:
+    """The gated MLPs of a layer's routed experts.
+
+    A checkpoint has either a linear layer `name`.INDEX.PROJECTION for each, or the fused tensors
+    `name`.gate_up_proj and `name`.down_proj, whose first dimension is the expert.
+    """
 
     name: str
-    size: int
-    eps: float
+    count: int
+    hidden_size: int
+    intermediate_size: int
+    glu: GLU = Activation.SILU
+    has_bias: bool = False
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    is_interleaved: bool = False  # a fused tensor has a row of the gate and one of the up in turn
+    is_transposed: bool = False  # a dense fused tensor is [inputs, outputs] if it could be either
+
+    @property
+    def values_of_one(self) -> int:
+        biases = 2 * self.intermediate_size + self.hidden_size if self.has_bias else 0
+        return 3 * self.hidden_size * self.intermediate_size + biases
 
 
 class Part(NamedTuple):
-    """What one rank holds of a stored weight: the indices `kept` along one dimension."""
+    """What one rank holds of a projection."""
 
-    stored_shape: tuple[int, ...]
-    kept: range
-    dim: int = 0
+    projection: Projection
+    rows: range
+    columns: range
+    adds_bias: bool
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (*self.stored_shape[: self.dim], len(self.kept), *self.stored_shape[self.dim + 1 :])
+    def values(self) -> int:
+        return len(self.rows) * (len(self.columns) + self.adds_bias)
 
 
 class Matrix(NamedTuple):
-    """The stored weights that are stacked into the matrix of one `Matmul`."""
+    """The parts that are stacked into the matrix of one `Matmul`."""
 
-    weights: tuple[str, ...]
-    biases: tuple[str, ...]
-    is_gated: bool
+    parts: tuple[Part, ...]
+    glu: GLU | None = None  # if the parts are a gate and an up
+    is_float32: bool = False
+
+
+@dataclass(frozen=True)
+class Naming:
+    """Regular expressions that turn a checkpoint's tensor names into the declared ones."""
+
+    renames: tuple[tuple[str, str], ...] = ()  # applied in order
+    unused: tuple[str, ...] = ()  # whole names, after renaming, that are rightly left unread

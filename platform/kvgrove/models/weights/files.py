@@ -1,11 +1,13 @@
 """The tensors in a folder's safetensors files, sharded or not."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
@@ -14,13 +16,29 @@ from torch import Tensor
 from kvgrove.errors import StartError
 from kvgrove.models.folder.files import convert, read_object
 from kvgrove.models.folder.identity import WEIGHT_INDEX, WEIGHTS
-from kvgrove.models.weights.declarations import Part
 
+DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+FLOAT_TYPES = ("F32", "BF16", "F16")
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
 
 
 class _Index(Struct):
     weight_map: dict[str, str]
+
+
+class _Entry(Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -29,35 +47,38 @@ class StoredTensor:
     path: Path
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it: "BF16"
+    first_byte: int
+    byte_count: int
 
-    def read(self, part: Part) -> Tensor:
-        """The tensor may map its file until it is dropped.
+    def read(self) -> Tensor:
+        """A mapping of the file, which is read as it is used and lasts until the tensor is dropped.
 
-        Each read opens the file anew: one mapping for all would keep every page read resident.
+        Each read maps only its tensor: one mapping for all would keep every page read resident.
         """
-        with _open(self.path) as file:
-            if part.shape == self.shape:
-                tensor: Tensor = file.get_tensor(self.name)
-            elif part.kept:
-                index = [slice(None)] * part.dim + [slice(part.kept.start, part.kept.stop)]
-                tensor = file.get_slice(self.name)[tuple(index)]
-            else:
-                tensor = torch.empty(part.shape)
-        return tensor.contiguous()
+        mapped = np.memmap(self.path, np.uint8, "c", self.first_byte, self.byte_count)
+        return torch.from_numpy(mapped).view(DTYPES[self.dtype]).view(self.shape)
 
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Reads only headers, which is enough to find a truncated file."""
     tensors: dict[str, StoredTensor] = {}
     for path in _weight_files(folder):
-        with _open(path) as file:
-            for name in file.keys():  # noqa: SIM118 (not a dict)
-                if name in tensors:
-                    raise StartError(f"The weight {name} is in {tensors[name].path} and in {path}.")
-                header = file.get_slice(name)
-                shape = tuple(header.get_shape())
-                tensors[name] = StoredTensor(name, path, shape, header.get_dtype())
+        for tensor in _read_header(path):
+            if (other := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                raise StartError(f"The weight {tensor.name} is in {other.path} and in {path}.")
     return tensors
+
+
+def _read_header(path: Path) -> Iterator[StoredTensor]:
+    """The library checks the file, but does not tell where in it a tensor lies."""
+    with _open(path), path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes))
+    header.pop("__metadata__", None)
+    for name, entry in convert(header, dict[str, _Entry], path).items():
+        start, stop = entry.data_offsets
+        first_byte = 8 + header_bytes + start
+        yield StoredTensor(name, path, entry.shape, entry.dtype, first_byte, stop - start)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -1,28 +1,30 @@
 """Checks a checkpoint against its config and hands a rank's parts of it to a back end."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from kvgrove.errors import StartError
-from kvgrove.kernels.formats import DENSE, WeightFormat
-from kvgrove.kernels.interface import Backend, Linear, Vocabulary, Weights
+from kvgrove.kernels.formats import DENSE, FLOAT32, WeightFormat
+from kvgrove.kernels.interface import Backend, ExpertLayer, Linear, Vocabulary, Weight, Weights
+from kvgrove.kernels.packed import Packed
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.decoder import Decoder
 from kvgrove.models.group import Group
 from kvgrove.models.layers.model import EMBEDDING, OUTPUT
 from kvgrove.models.sharding import Shard
-from kvgrove.models.weights.declarations import Matrix, Part
-from kvgrove.models.weights.files import StoredTensor, list_tensors
+from kvgrove.models.weights.checkpoint import Checkpoint
+from kvgrove.models.weights.declarations import ExpertWeights, Matrix, Part, Vector
+from kvgrove.models.weights.experts import find_experts
+from kvgrove.models.weights.matrices import make_linear, take_columns, take_rows
+from kvgrove.models.weights.readers.find import find_matrix
 from kvgrove.models.weights.split_vocabulary import SplitVocabulary
 from kvgrove.system.heap import give_back_freed_memory
 
-_FLOAT_TYPES = ("F32", "BF16", "F16")
-# Old versions of transformers saved the rotary frequencies, which follow from the config.
-_DERIVED = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
-_KV_SCALES = (".k_scale", ".v_scale")  # only an fp8 pool reads them
+T = TypeVar("T")
 
 
 def load_decoder(
@@ -31,73 +33,157 @@ def load_decoder(
     backend: Backend,
     group: Group | None = None,
     weight_format: WeightFormat = DENSE,
+    on_progress: Callable[[float], None] = lambda share: None,
 ) -> Decoder:
     """Raises StartError, before loading anything, unless the weights are those of the config."""
     group = group or Group()
     shard = Shard(config, group.rank, group.size)
-    graph, is_tied = shard.graph, config.model.tied_embeddings
-    tensors = list_tensors(folder)
-    if is_tied and (either := tensors.get(EMBEDDING) or tensors.get(OUTPUT)):
-        tensors = {EMBEDDING: either, OUTPUT: either} | tensors
-    _check(folder, shard, tensors)
-
-    def read(*names: str) -> Tensor:
-        pieces = [tensors[name].read(graph.parts[name]) for name in names]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-
-    def load_table(name: str) -> Vocabulary:
-        rows = read(name)
-        if group.size == 1:
-            return backend.vocabulary(rows, weight_format)
-        token_ids = graph.token_ids(config.vocab_size)
-        if missing := len(token_ids) - len(rows):
-            rows = pad(rows, (0, 0, 0, missing))
-        part = backend.vocabulary(rows, weight_format)
-        return SplitVocabulary(part, token_ids, config.vocab_size, group)
-
-    def load_matrix(matrix: Matrix) -> Linear:
-        make = backend.gated_linear if matrix.is_gated else backend.linear
-        bias = read(*matrix.biases) if matrix.biases else None
-        return make(read(*matrix.weights), bias, weight_format)
-
-    # The largest matrices go first, while their second copy fits under the finished model's size.
-    is_shared = is_tied and _same(tensors[EMBEDDING], tensors[OUTPUT], graph.parts[OUTPUT])
-    tables = {name: load_table(name) for name in graph.tables if not (is_shared and name == OUTPUT)}
-    tables.setdefault(OUTPUT, tables[EMBEDDING])
-    matrices = {name: load_matrix(matrix) for name, matrix in graph.matrices.items()}
-    vectors = {name: backend.vector(read(name)) for name in graph.vectors}
+    checkpoint = Checkpoint(folder, config.model.naming)
+    weights = _Loader(checkpoint, shard, backend, group, weight_format, on_progress).load()
     give_back_freed_memory()  # the loader's copies
-    return Decoder(shard, group, backend, Weights(tables, matrices, vectors))
+    return Decoder(shard, group, backend, weights)
 
 
-def _same(first: StoredTensor, second: StoredTensor, part: Part) -> bool:
-    """A fine-tune may keep the tied flag and save two different matrices. Both are then used."""
-    return first is second or (
-        first.dtype == second.dtype and torch.equal(first.read(part), second.read(part))
-    )
+class _Loader:
+    """Each `_find` method checks a weight's tensors, and returns the function that loads it."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        shard: Shard,
+        backend: Backend,
+        group: Group,
+        weight_format: WeightFormat,
+        on_progress: Callable[[float], None],
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._shard = shard
+        self._backend = backend
+        self._group = group
+        self._format = weight_format
+        self._on_progress = on_progress
+        self._total_values = shard.parameters
+        self._loaded_values = 0
+
+    def load(self) -> Weights:
+        graph = self._shard.graph
+        shared_table = self._find_shared_table()
+        tables = {name: self._find_table(part) for name, part in graph.tables.items()}
+        matrices = {name: self._find_matrix(matrix) for name, matrix in graph.matrices.items()}
+        vectors = {name: self._find_vector(*each) for name, each in graph.vectors.items()}
+        experts = {name: self._find_experts(*each) for name, each in graph.experts.items()}
+        self._checkpoint.check_all_claimed(self._shard.config.architecture)
+
+        # The largest matrices go first, while their second copy fits under the model's size.
+        if shared_table:
+            del tables[OUTPUT]
+        loaded_tables = _load_all(tables)
+        loaded_tables.setdefault(OUTPUT, loaded_tables[EMBEDDING])
+        return Weights(loaded_tables, _load_all(matrices), _load_all(vectors), _load_all(experts))
+
+    def _find_shared_table(self) -> bool:
+        """Whether one matrix is both embedding and output. It may be stored under either name.
+
+        A fine-tune may keep the tied flag and save two different matrices. Both are then used.
+        """
+        tensors = self._checkpoint.tensors
+        names = [f"{EMBEDDING}.weight", f"{OUTPUT}.weight"]
+        has_output = any(name.startswith(f"{OUTPUT}.") for name in tensors)
+        if not self._shard.config.model.tied_embeddings:
+            return False
+        if names[0] not in tensors and names[1] in tensors:
+            tensors[names[0]] = tensors[names[1]]
+        if names[0] in tensors and not has_output:
+            tensors[names[1]] = tensors[names[0]]
+        first, second = (tensors.get(name) for name in names)
+        if first is None or second is None or first.dtype != second.dtype:
+            return False
+        return first is second or torch.equal(first.read(), second.read())
+
+    def _find_part(self, part: Part) -> Callable[[], Weight]:
+        projection = part.projection
+        shape = (projection.outputs, projection.inputs)
+        read = find_matrix(self._checkpoint, projection.name, shape)
+
+        def load() -> Weight:
+            self._count(part.values)
+            rows = take_rows(read(), slice(part.rows.start, part.rows.stop))
+            try:
+                return take_columns(rows, part.columns)
+            except ValueError as error:
+                raise StartError(
+                    f"The quantised weight {projection.name} cannot be split among "
+                    f"{self._group.size} ranks: {error}. Lower --tensor-parallel-size."
+                ) from None
+
+        return load
+
+    def _find_bias(self, part: Part) -> Callable[[], Tensor | None]:
+        projection = part.projection
+        if not projection.has_bias:
+            return lambda: None
+        stored = self._checkpoint.claim(f"{projection.name}.bias", (projection.outputs,))
+        return lambda: stored.read()[part.rows.start : part.rows.stop] if part.adds_bias else None
+
+    def _find_table(self, part: Part) -> Callable[[], Vocabulary]:
+        read = self._find_part(part)
+
+        def load() -> Vocabulary:
+            rows = read()
+            is_only_output = part.projection.name == OUTPUT
+            if isinstance(rows, Packed) and not (is_only_output and rows.input_order is None):
+                rows = rows.dequantize()
+            table = self._backend.vocabulary(rows, self._format)
+            if self._group.size == 1:
+                return table
+            return SplitVocabulary(table, part.rows, part.projection.outputs, self._group)
+
+        return load
+
+    def _find_matrix(self, matrix: Matrix) -> Callable[[], Linear]:
+        weights = [self._find_part(part) for part in matrix.parts]
+        biases = [self._find_bias(part) for part in matrix.parts]
+
+        def load() -> Linear:
+            parts = [read() for read in weights]
+            if matrix.is_float32:
+                parts = [each.dequantize() if isinstance(each, Packed) else each for each in parts]
+            weight_format = FLOAT32 if matrix.is_float32 else self._format
+            read_biases = [read() for read in biases]
+            return make_linear(self._backend, parts, read_biases, weight_format, matrix.glu)
+
+        return load
+
+    def _find_vector(self, vector: Vector, kept: range) -> Callable[[], Tensor]:
+        stored = self._checkpoint.claim(vector.name, (vector.size,)) if vector.name else None
+
+        def load() -> Tensor:
+            values = stored.read().float() if stored else torch.zeros(vector.size)
+            values = (values + vector.offset) * vector.factor
+            return self._backend.vector(values[kept.start : kept.stop])
+
+        return load
+
+    def _find_experts(self, declared: ExpertWeights, kept: range) -> Callable[[], ExpertLayer]:
+        read = find_experts(self._checkpoint, declared)
+
+        def load() -> ExpertLayer:
+            backend = self._backend
+            gate_ups, downs = [], []
+            for index in kept:
+                weights, biases = read(index)
+                gate_up = make_linear(backend, weights[:2], biases[:2], self._format, declared.glu)
+                gate_ups.append(gate_up)
+                downs.append(make_linear(backend, weights[2:], biases[2:], self._format))
+                self._count(declared.values_of_one)
+            return backend.experts(gate_ups, downs, kept.start)
+
+        return load
+
+    def _count(self, values: int) -> None:
+        self._loaded_values += values
+        self._on_progress(min(self._loaded_values / self._total_values, 1.0))
 
 
-def _check(folder: Path, shard: Shard, tensors: dict[str, StoredTensor]) -> None:
-    unexpected = {name for name in tensors if not name.endswith(_DERIVED + _KV_SCALES)}
-    for name, part in shard.graph.parts.items():
-        stored = tensors.get(name)
-        if stored is None:
-            raise StartError(f"The weight {name}, which config.json needs, is missing in {folder}.")
-        if stored.dtype not in _FLOAT_TYPES:
-            raise StartError(
-                f"The weight {name} in {stored.path} has the type {stored.dtype}. "
-                f"Supported: {', '.join(_FLOAT_TYPES)}."
-            )
-        if stored.shape != part.stored_shape:
-            raise StartError(
-                f"The weight {name} in {stored.path} has the shape {list(stored.shape)}, "
-                f"but config.json needs {list(part.stored_shape)}."
-            )
-        unexpected.remove(name)
-    if unexpected:
-        names = sorted(unexpected)
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        raise StartError(
-            f"{folder} has weights that this {shard.config.architecture} config does not use, "
-            f"so the model would run wrongly: {', '.join(names[:3])}{more}."
-        )
+def _load_all(loaders: dict[str, Callable[[], T]]) -> dict[str, T]:
+    return {name: load() for name, load in loaders.items()}

@@ -1,6 +1,7 @@
 """A vocabulary whose rows are divided among the ranks, acting as the whole on each."""
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kvgrove.kernels.interface import Vocabulary
 from kvgrove.models.group import Group
@@ -22,5 +23,8 @@ class SplitVocabulary(Vocabulary):
         return self._group.all_reduce(rows)
 
     def logits(self, x: Tensor) -> Tensor:
-        parts = self._group.gather(self._part.logits(x))  # [ranks, T, ids of a rank]
+        own = self._part.logits(x)
+        if missing := -(-self._vocab_size // self._group.size) - own.shape[1]:
+            own = pad(own, (0, missing))  # the last rank's part may be short
+        parts = self._group.gather(own)  # [ranks, T, ids of a rank]
         return parts.transpose(0, 1).flatten(1)[:, : self._vocab_size].contiguous()

@@ -15,11 +15,47 @@ enum {
   kInt8QuadFormat
 };
 
+enum { kSilu, kGelu, kSigmoid, kSoftplus, kClampedSwiGlu };
+
+typedef struct {
+  int32_t activation;
+  float alpha, limit;  // kClampedSwiGlu
+} Glu;
+
+enum { kNotPacked, kUint4, kUint8, kFp4, kFp8 };
+
+// kPanelScales is one float32 for all the columns of a panel.
+enum { kFloat32Scales, kFloat16Scales, kBFloat16Scales, kE4M3Scales, kE8M0Scales, kPanelScales };
+
+// See packed.h.
+typedef struct {
+  int32_t element, scale_type;
+  int32_t groups, group_blocks;
+  float zero;  // where a strip has no zeros
+  // In bytes. A start of 0 marks a part that the strips do not have.
+  int64_t strip_bytes, scales_start, zeros_start, column_scales_start;
+} Packing;
+
 typedef struct {
   const void* panels;  // whole strips. When gated, a strip is a gate panel and its up panel
   const float* bias;   // one per stored column, or null
-  int32_t format, inputs, outputs, gated;
+  int32_t format;      // of a packed matrix: the one that it is dequantised to
+  int32_t inputs, outputs, gated;
+  Glu glu;
+  Packing packing;
 } Matrix;
+
+// See ops.Route.
+typedef struct {
+  int32_t top_k, uses_sigmoid, normalizes, groups, top_groups;
+  float scale;
+  const float *selection_bias, *expert_scales;  // or null
+} Router;
+
+typedef struct {
+  const Matrix *const *gate_ups, *const *downs;  // [count]
+  int32_t first_expert, count;
+} ExpertLayer;
 
 // See pool.h.
 typedef struct {
@@ -28,6 +64,7 @@ typedef struct {
   int32_t format, heads, kv_heads, head_dim;
   int32_t value_dim;  // head_dim, rounded up to whole strips
   int32_t page_tiles;
+  int32_t window;  // or 0
   const float *key_scales, *value_scales;  // [layer][KV head], for kFloat8Format
 } PoolLayout;
 
@@ -52,10 +89,13 @@ typedef struct {
 typedef struct {
   const float *query_weight, *key_weight;  // null when the model has none
   float eps;
+  int32_t norms_values;
 } HeadNorm;
 
 typedef struct {
-  const float *cos, *sin;  // [tokens][head_dim / 2]
+  const float *cos, *sin;     // [tokens][pairs]
+  const float* query_scales;  // [tokens], or null
+  int32_t pairs;
 } Rotary;
 
 // A program is a list of the operations of kernels/ops.py. See program.h.
@@ -69,18 +109,36 @@ typedef struct {
   int32_t width;  // 0 for an input that the operation does not have
 } Place;
 
-enum { kAddNorm, kScale, kSelectRows, kAttend, kMatmul, kWriteKV };
+enum {
+  kAddNorm,
+  kNormColumns,
+  kAdd,
+  kScale,
+  kSoftCap,
+  kGate,
+  kSlice,
+  kRoute,
+  kSelectRows,
+  kAttend,
+  kExperts,
+  kMatmul,
+  kWriteKV
+};
 
 typedef struct {
   int32_t kind;
   Place input, second_input, output;
   const Matrix *matrix, *next_matrix;  // kMatmul. The next one is prefetched
-  const float* weight;                 // kAddNorm
-  float eps;                           // kAddNorm
-  float factor;                        // kScale, kAttend
-  int32_t layer;                       // kAttend, kWriteKV
+  const float* weight;                 // the norms, and the sinks of kAttend
+  float eps;                           // the norms
+  float factor;                        // kScale, kSoftCap, kAttend
+  int32_t start, columns;              // kNormColumns, kSlice
+  int32_t activation;                  // kGate
+  int32_t group, layer;                // kAttend, kWriteKV. With a layer of -1 nothing is stored
   int32_t rotary;                      // kWriteKV: an index into the call's rotaries
   HeadNorm head_norm;                  // kWriteKV
+  Router router;                       // kRoute
+  const ExpertLayer* experts;          // kExperts
 } Operation;
 
 typedef struct {
@@ -94,6 +152,7 @@ typedef struct {
   int32_t stage_count;
   int32_t slots[kStorageKinds], slot_width[kStorageKinds];  // of scratch memory
   int32_t most_inputs;                                      // of any matrix
+  int32_t widest_expert;                                    // of its inputs or outputs, or 0
   int64_t most_weights;                                     // of any matrix of a layer
 } Program;
 
@@ -116,9 +175,10 @@ void kvgrove_add_norm(float* residual, const float* update, const float* weight,
 void kvgrove_rotate_and_write(const PoolLayout* layout, const Step* step, int layer, float* qkv,
                               const Rotary* rotary, const HeadNorm* norm, float* queries);
 void kvgrove_attend(const PoolLayout* layout, const Step* step, int layer, const float* queries,
-                    float scale, float* out);
+                    float scale, const float* sinks, float* out);
 
-// `tensors` are those of kInTensor, by their slots. `sample_rows` has no token twice.
-void kvgrove_run(const Program* program, const PoolLayout* layout, const Step* step,
-                 float* const* tensors, const Rotary* rotaries, const int64_t* sample_rows,
-                 int samples);
+// `layouts` and `steps` have an entry for each group of the KV cache. `tensors` are those of
+// kInTensor, by their slots. `sample_rows` has no token twice.
+void kvgrove_run(const Program* program, const PoolLayout* const* layouts, const Step* const* steps,
+                 int groups, float* const* tensors, const Rotary* rotaries,
+                 const int64_t* sample_rows, int samples);

@@ -23,8 +23,13 @@ class LinearKernel : public kvgrove::LinearKernel<BFloat16> {
   }
 
   void multiply(int index, const void* ahead, float* out) const {
+    multiply_strip(strip_at(index), index, ahead, out);
+  }
+
+ protected:
+  void multiply_strip(const Stored* panels, int index, const void* ahead, float* out) const {
     const int steps = matrix_.inputs / kStepValues;
-    const Line* const strip = reinterpret_cast<const Line*>(strip_at(index));
+    const Line* const strip = reinterpret_cast<const Line*>(panels);
     Fetcher fetcher(ahead, steps * kStripPanels * kLines, steps * bands_of(bands_.rows));
     for (int start = 0; start < bands_.rows; start += kBandRows) {
       const int rows = std::min(kBandRows, bands_.rows - start);

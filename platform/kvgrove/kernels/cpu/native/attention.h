@@ -23,11 +23,13 @@ inline int64_t count_scores(const Step& step) {
   return count;
 }
 
-// Room for the pieces' results, which all the threads of a team are given.
-inline float* attention_results(const Pool& pool, const Step& step) {
-  const int64_t entries = step.token_starts[step.tokens];
-  return scratch<float, Step>(entries * pool.heads * (pool.value_dim + kPanelColumns));
+// Of the pieces' results.
+inline int64_t count_result_floats(const PoolLayout& pool, const Step& step) {
+  return int64_t(step.token_starts[step.tokens]) * pool.heads * (pool.value_dim + kPanelColumns);
 }
+
+// Room for them, which all the threads of a team are given.
+inline float* attention_results(int64_t floats) { return scratch<float, Step>(floats); }
 
 template <class Format>
 class AttentionKernel {
@@ -36,12 +38,13 @@ class AttentionKernel {
 
  public:
   AttentionKernel(const Pool& pool, const Step& step, int layer, const float* queries,
-                  float score_scale, float* results)
+                  float score_scale, const float* sinks, float* results)
       : pool_(pool),
         step_(step),
         layer_(layer),
         queries_(queries),
         score_scale_(score_scale),
+        sinks_(sinks),
         group_(pool.heads / pool.kv_heads),
         result_floats_(pool.value_dim + kPanelColumns),
         results_(results) {}
@@ -59,10 +62,12 @@ class AttentionKernel {
     const int32_t* last = step_.token_entries + step_.token_starts[token + 1];
     const int dim = pool_.head_dim, stats = pool_.value_dim;
     for (int head = 0; head < pool_.heads; ++head) {
-      float top = kNoScore, total = 0;
+      const float sink = sinks_ ? sinks_[head] * kLog2E : kNoScore;
+      float top = sink;
       for (auto* entry = first; entry != last; ++entry) {
         top = std::max(top, result(*entry, head)[stats]);
       }
+      float total = sinks_ ? exp2(splat(sink - top))[0] : 0;
       float* to = out + head * dim;
       std::fill_n(to, dim, 0.0f);
       for (auto* entry = first; entry != last; ++entry) {
@@ -138,7 +143,9 @@ class AttentionKernel {
       const int64_t token = step_.entry_tokens[piece.first_entry + row / group_];
       const int head = kv_head * group_ + row % group_;
       queries.pack(row, queries_ + (token * pool_.heads + head) * pool_.head_dim, scale);
-      softmax[row] = {Vec{}, kNoScore, std::min(step_.positions[token] + 1, piece.stop)};
+      const int end = step_.positions[token] + 1;
+      const int first_visible = pool_.window ? end - pool_.window : 0;
+      softmax[row] = {Vec{}, kNoScore, std::min(end, piece.stop), first_visible};
     }
 
     Span span = span_of(task, piece.start);
@@ -167,6 +174,7 @@ class AttentionKernel {
   const int layer_;
   const float* const queries_;
   const float score_scale_;
+  const float* const sinks_;  // or null
   const int group_;
   const int result_floats_;
   float* const results_;

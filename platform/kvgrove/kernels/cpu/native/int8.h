@@ -80,8 +80,6 @@ class Product {
         packed_(static_cast<Block*>(packed)),
         rounded_(reinterpret_cast<Rounded*>(packed_ + int64_t(bands_.count) * blocks_)) {}
 
-  int strips() const { return (matrix_.outputs + strip_outputs_ - 1) / strip_outputs_; }
-
   const void* strip_at(int index) const { return Strip::at(matrix_, index); }
 
   void pack(int row, const float* x) const {
@@ -174,7 +172,8 @@ class Product {
       return scaled * load(strip.scales + i) + load(strip.bias + i);
     };
     for (int i = 0; i < count; i += kLanes) {
-      const Vec value = matrix_.gated ? silu(column(i)) * column(kColumns / 2 + i) : column(i);
+      const Vec value =
+          matrix_.gated ? apply_glu(matrix_.glu, column(i), column(kColumns / 2 + i)) : column(i);
       if (i + kLanes <= count) {
         store(to + i, value);
       } else {

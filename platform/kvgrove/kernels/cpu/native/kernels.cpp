@@ -89,12 +89,13 @@ void kvgrove_rotate_and_write(const PoolLayout* layout, const Step* step, int la
 }
 
 void kvgrove_attend(const PoolLayout* layout, const Step* step, int layer, const float* queries,
-                    float scale, float* out) {
+                    float scale, const float* sinks, float* out) {
   const Pool pool{*layout};
-  float* const results = attention_results(pool, *step);
+  float* const results = attention_results(count_result_floats(pool, *step));
   Team::run(2 * count_scores(*step) * pool.query_width() >= kParallelProducts, [&](Team& team) {
     with_kv_format(pool.format, [&](auto format) {
-      const AttentionKernel<decltype(format)> kernel(pool, *step, layer, queries, scale, results);
+      const AttentionKernel<decltype(format)> kernel(pool, *step, layer, queries, scale, sinks,
+                                                     results);
       kernel.attend_to_pieces(team);
       team.each_row(step->tokens,
                     [&](int64_t token) { kernel.merge(token, out + token * pool.query_width()); });
@@ -102,11 +103,10 @@ void kvgrove_attend(const PoolLayout* layout, const Step* step, int layer, const
   });
 }
 
-void kvgrove_run(const Program* program, const PoolLayout* layout, const Step* step,
-                 float* const* tensors, const Rotary* rotaries, const int64_t* sample_rows,
-                 int samples) {
-  const Pool pool{*layout};
-  const ProgramRun run(*program, pool, *step, {tensors, rotaries, sample_rows, samples});
+void kvgrove_run(const Program* program, const PoolLayout* const* layouts, const Step* const* steps,
+                 int groups, float* const* tensors, const Rotary* rotaries,
+                 const int64_t* sample_rows, int samples) {
+  ProgramRun run(*program, {layouts, steps, groups, tensors, rotaries, sample_rows, samples});
   Team::run(run.products() >= kParallelProducts, [&](Team& team) { run.run(team); });
 }
 

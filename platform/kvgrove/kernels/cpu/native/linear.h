@@ -1,17 +1,24 @@
 // x times a weight matrix, straight from its stored type, with bias and gating fused.
 #pragma once
 
+#include "activations.h"
 #include "product.h"
 
 namespace kvgrove {
 
+inline int count_strips(const Matrix& matrix) {
+  const int strip_outputs = matrix.gated ? kPanelColumns : kStripColumns;
+  return (matrix.outputs + strip_outputs - 1) / strip_outputs;
+}
+
 // Every row is packed before any strip is multiplied. Any thread may take any row or strip.
 template <class Format>
 class LinearKernel {
-  using Stored = typename Format::Stored;
   using Pair = typename Format::Pair;
 
  public:
+  using Stored = typename Format::Stored;
+
   LinearKernel(const Matrix& matrix, int rows, void* packed)
       : matrix_(matrix),
         bands_(rows),
@@ -20,8 +27,6 @@ class LinearKernel {
         panel_values_(int64_t(blocks_) * kBlockValues),
         band_pairs_(band_pairs(matrix.inputs)),
         strip_outputs_(matrix.gated ? kPanelColumns : kStripColumns) {}
-
-  int strips() const { return (matrix_.outputs + strip_outputs_ - 1) / strip_outputs_; }
 
   const Stored* strip_at(int index) const {
     return static_cast<const Stored*>(matrix_.panels) + index * kStripPanels * panel_values_;
@@ -33,16 +38,20 @@ class LinearKernel {
                      row - bands_.start(band));
   }
 
+  void multiply(int index, const void* ahead, float* out) const {
+    multiply_strip(strip_at(index), index, ahead, out);
+  }
+
+ protected:
   // A strip comes from memory once, and stays in the core's cache while all the rows pass by.
   // Meanwhile as many bytes are fetched from `ahead`.
-  void multiply(int index, const void* ahead, float* out) const {
+  void multiply_strip(const Stored* strip, int index, const void* ahead, float* out) const {
     for (int band = 0; band < bands_.count; ++band) {
       const Share share(panel_values_ * sizeof(Stored), band, bands_.count);
       const int start = bands_.start(band), rows = bands_.size(band);
       alignas(64) float sums[kMaxRows][kStripColumns];
       with_rows(rows, [&](auto size) {
-        add_up<size>(packed_ + band * band_pairs_, strip_at(index),
-                     static_cast<const Stored*>(ahead), share, sums);
+        add_up<size>(packed_ + band * band_pairs_, strip, static_cast<const Stored*>(ahead), share, sums);
       });
       for (int i = 0; i < rows; ++i) {
         finish(sums[i], index, out + int64_t(start + i) * matrix_.outputs);
@@ -50,7 +59,6 @@ class LinearKernel {
     }
   }
 
- protected:
   template <int kRows>
   __attribute__((noinline)) void add_up(const Pair* band, const Stored* strip, const Stored* ahead,
                                         Share share, float (*sums)[kStripColumns]) const {
@@ -76,7 +84,7 @@ class LinearKernel {
     }
     if (matrix_.gated) {
       for (int i = 0; i < kPanelColumns; i += kLanes) {
-        store(sums + i, silu(load(sums + i)) * load(sums + kPanelColumns + i));
+        store(sums + i, apply_glu(matrix_.glu, load(sums + i), load(sums + kPanelColumns + i)));
       }
     }
     const int first = strip * strip_outputs_;

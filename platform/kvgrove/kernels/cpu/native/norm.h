@@ -7,23 +7,33 @@
 
 namespace kvgrove {
 
-// `out` may be `x`.
-inline void rms_norm(const float* x, const float* weight, float eps, int width, float* out) {
+inline float inverse_rms(const float* x, float eps, int width) {
   Vec squares{};
   int i = 0;
   for (; i + kLanes <= width; i += kLanes) squares += load(x + i) * load(x + i);
   float total = lane_sum(squares);
   for (; i < width; ++i) total += x[i] * x[i];
-  const float scale = 1.0f / std::sqrt(total / width + eps);
-  for (i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
+  return 1.0f / std::sqrt(total / width + eps);
+}
+
+inline void scale_row(float* x, float factor, int width) {
+  for (int i = 0; i < width; ++i) x[i] *= factor;
+}
+
+inline void add_row(float* x, const float* update, int width) {
+  for (int i = 0; i < width; ++i) x[i] += update[i];
+}
+
+// `out` may be `x`.
+inline void rms_norm(const float* x, const float* weight, float eps, int width, float* out) {
+  const float scale = inverse_rms(x, eps, width);
+  for (int i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
 }
 
 // One row. `update` may be null.
 inline void add_norm(float* residual, const float* update, const float* weight, float eps,
                      int width, float* out) {
-  if (update) {
-    for (int i = 0; i < width; ++i) residual[i] += update[i];
-  }
+  if (update) add_row(residual, update, width);
   rms_norm(residual, weight, eps, width, out);
 }
 

@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "int8.h"
 #include "linear.h"
+#include "packed.h"
 #include "pool.h"
 #include "threads.h"
 
@@ -23,7 +24,23 @@ inline void* packing_room(int rows, int inputs) {
 }
 
 template <class Visit>
+KVGROVE_INLINE void with_packed_kernel(const Matrix& matrix, int rows, void* room, Visit visit) {
+  using packed::DequantizingKernel;
+  if (rows <= packed::kDirectRows) return visit(packed::DirectKernel(matrix, rows, room));
+#if defined(KVGROVE_AMX)
+  if (amx::LinearKernel::serves(matrix)) {
+    return visit(DequantizingKernel<amx::LinearKernel>(matrix, rows, room));
+  }
+#endif
+  if (matrix.format == kBFloat16Format) {
+    return visit(DequantizingKernel<LinearKernel<BFloat16>>(matrix, rows, room));
+  }
+  visit(DequantizingKernel<LinearKernel<Float32>>(matrix, rows, room));
+}
+
+template <class Visit>
 KVGROVE_INLINE void with_kernel(const Matrix& matrix, int rows, void* packed, Visit visit) {
+  if (matrix.packing.element != kNotPacked) return with_packed_kernel(matrix, rows, packed, visit);
 #if defined(KVGROVE_AMX)
   if (amx::LinearKernel::serves(matrix)) return visit(amx::LinearKernel(matrix, rows, packed));
   if (amx::Int8Kernel::serves(matrix, rows)) return visit(amx::Int8Kernel(matrix, rows, packed));
@@ -34,38 +51,47 @@ KVGROVE_INLINE void with_kernel(const Matrix& matrix, int rows, void* packed, Vi
                  [&](auto dot) { visit(int8::Product<decltype(dot)>(matrix, rows, packed)); });
 }
 
+// Only for prefetching, so the strip need not exist.
+inline const void* strip_at(const Matrix& matrix, int index) {
+  const void* strip = nullptr;
+  with_kernel(matrix, 1, nullptr, [&](const auto& kernel) { strip = kernel.strip_at(index); });
+  return strip;
+}
+
 // out = x times the matrix, where row_of_x(i) gives or makes row i. With its last strip, a thread
 // fetches its first of the `following` matrix.
 template <class RowOfX>
 void multiply(Team& team, const Matrix& matrix, int rows, RowOfX row_of_x, void* packed, float* out,
               const Matrix& following) {
   if (rows == 0) return;
-  const void* beyond = nullptr;
-  with_kernel(following, rows, packed,
-              [&](const auto& kernel) { beyond = kernel.strip_at(team.thread); });
+  const void* const beyond = strip_at(following, team.thread);
+  const int strips = count_strips(matrix);
   team.each_row(rows, [&](int row) {
     const float* const x = row_of_x(row);
     with_kernel(matrix, rows, packed, [&](const auto& kernel) { kernel.pack(row, x); });
   });
   with_kernel(matrix, rows, packed, [&](const auto& kernel) {
-    team.each(kernel.strips(), [&](int strip) {
+    team.each(strips, [&](int strip) {
       const int next = strip + team.threads;
-      kernel.multiply(strip, next < kernel.strips() ? kernel.strip_at(next) : beyond, out);
+      kernel.multiply(strip, next < strips ? kernel.strip_at(next) : beyond, out);
     });
   });
 }
 
-// `qkv` holds only these tokens, and `queries` all of the step's.
+// `qkv` holds only these tokens, and `queries` all of the step's. With a layer of -1, `qkv` has only
+// queries.
 inline void write_kv(Team& team, const Pool& pool, const Step& step, int layer, Rows tokens,
                      float* qkv, Rotary rotary, HeadNorm norm, float* queries) {
   // Threads begin at different heads, so that they do not wait for the same new page of memory.
   const int first_head = team.thread * pool.kv_heads / team.threads;
   with_kv_format(pool.format, [&](auto format) {
     team.each_row(tokens.count, [&](int64_t row) {
-      const int64_t token = tokens.first + row, angles = token * pool.head_dim / 2;
-      rotate_and_write<decltype(format)>(
-          pool, layer, qkv + row * pool.qkv_width(), rotary.cos + angles, rotary.sin + angles, norm,
-          step.slots[token], first_head, queries + token * pool.query_width());
+      const int64_t token = tokens.first + row;
+      float* const heads = qkv + row * (layer < 0 ? pool.query_width() : pool.qkv_width());
+      rotate_queries(pool, heads, rotary, token, norm, queries + token * pool.query_width());
+      if (layer < 0) return;
+      rotate_and_write<decltype(format)>(pool, layer, heads + pool.query_width(), rotary, token,
+                                         norm, step.slots[token], first_head);
     });
   });
 }

@@ -5,6 +5,7 @@
 // token.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "formats.h"
@@ -41,8 +42,13 @@ struct Pool : PoolLayout {
   }
 };
 
-// `out` may be `head`.
-inline void rotate(const float* head, const float* cos, const float* sin, int half, float* out) {
+// Norms a head if there is a weight, and rotates it. `out` may be `head`.
+inline void rotate(float* head, int dim, const float* weight, float eps, const Rotary& rotary,
+                   int64_t token, float* out) {
+  if (weight) rms_norm(head, weight, eps, dim, head);
+  const int half = rotary.pairs;
+  const float *const cos = rotary.cos + token * half, *const sin = rotary.sin + token * half;
+  if (out != head) std::copy(head + 2 * half, head + dim, out + 2 * half);
 #pragma omp simd
   for (int i = 0; i < half; ++i) {
     const float first = head[i], second = head[half + i];
@@ -66,29 +72,33 @@ KVGROVE_INLINE void narrow_head(const float* head, int dim, float scale, Put put
   for (int i = 0; first + i < dim; ++i) put(first, i, Format::narrow(head[first + i] / scale));
 }
 
-// One token, beginning with the KV head `first_head`.
+inline void rotate_queries(const Pool& pool, float* heads, const Rotary& rotary, int64_t token,
+                           const HeadNorm& norm, float* out) {
+  const int dim = pool.head_dim;
+  for (int h = 0; h < pool.heads; ++h) {
+    rotate(heads + h * dim, dim, norm.query_weight, norm.eps, rotary, token, out + h * dim);
+  }
+  if (rotary.query_scales) scale_row(out, rotary.query_scales[token], pool.query_width());
+}
+
+// One token's keys and values, beginning with the KV head `first_head`.
 template <class Format>
-void rotate_and_write(const Pool& pool, int layer, float* qkv, const float* cos, const float* sin,
-                      HeadNorm norm, int64_t slot, int first_head, float* queries) {
+void rotate_and_write(const Pool& pool, int layer, float* kv, const Rotary& rotary, int64_t token,
+                      const HeadNorm& norm, int64_t slot, int first_head) {
   using Stored = typename Format::Stored;
   const int dim = pool.head_dim, offset = slot % kTileTokens;
-  const auto prepare = [&](float* head, const float* weight, float* out) {
-    if (weight) rms_norm(head, weight, norm.eps, dim, head);
-    rotate(head, cos, sin, dim / 2, out);
-  };
-  for (int h = 0; h < pool.heads; ++h) prepare(qkv + h * dim, norm.query_weight, queries + h * dim);
   for (int nth = 0; nth < pool.kv_heads; ++nth) {
     const int h = (first_head + nth) % pool.kv_heads;
-    float* const head = qkv + (pool.heads + h) * dim;
-    prepare(head, norm.key_weight, head);
+    float *const head = kv + h * dim, *const value_head = head + pool.kv_heads * dim;
+    rotate(head, dim, norm.key_weight, norm.eps, rotary, token, head);
+    if (norm.norms_values) scale_row(value_head, inverse_rms(value_head, norm.eps, dim), dim);
     Stored* const keys = pool.tile<Stored>(layer, h, slot / kTileTokens);
     Stored* const values = keys + pool.key_values();
     narrow_head<Format>(head, dim, pool.write_scale<Format>(pool.key_scales, layer, h),
                         [&](int first, int i, Stored key) {
                           (keys + first * kTileTokens)[Format::index(i, offset)] = key;
                         });
-    narrow_head<Format>(head + pool.kv_heads * dim, dim,
-                        pool.write_scale<Format>(pool.value_scales, layer, h),
+    narrow_head<Format>(value_head, dim, pool.write_scale<Format>(pool.value_scales, layer, h),
                         [&](int first, int i, Stored value) {
                           (values + first * kTileTokens)[Format::index(offset, i)] = value;
                         });

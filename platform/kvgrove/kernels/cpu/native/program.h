@@ -6,12 +6,16 @@
 // schedule.py cuts the stages and places the values.
 #pragma once
 
+#include "experts.h"
 #include "norm.h"
 #include "phases.h"
 
 namespace kvgrove {
 
 struct Arguments {
+  const PoolLayout* const* layouts;
+  const Step* const* steps;
+  int groups;
   float* const* tensors;
   const Rotary* rotaries;
   const int64_t* sample_rows;
@@ -23,30 +27,36 @@ class ProgramRun {
   static constexpr int kBlockRows = 264;
 
  public:
-  ProgramRun(const Program& program, const Pool& pool, const Step& step, Arguments arguments)
+  ProgramRun(const Program& program, Arguments arguments)
       : program_(program),
-        pool_(pool),
-        step_(step),
         arguments_(arguments),
-        block_rows_(std::min(step.tokens, kBlockRows)),
-        for_step_(scratch<float, Stage>(row_floats(kForStep) * step.tokens)),
+        tokens_(arguments.steps[0]->tokens),
+        block_rows_(std::min(tokens_, kBlockRows)),
+        for_step_(scratch<float, Stage>(row_floats(kForStep) * tokens_)),
         for_block_(scratch<float, Rows>(row_floats(kForBlock) * block_rows_)),
-        results_(attention_results(pool, step)),
-        packed_(packing_room(block_rows_, program.most_inputs)) {}
+        results_(attention_results(most_result_floats())),
+        packed_(packing_room(block_rows_, program.most_inputs)),
+        experts_room_(program.widest_expert),
+        experts_runs_(program.widest_expert ? program.stage_count : 0) {}
 
   // About how many a layer takes.
   int64_t products() const {
-    return step_.tokens * program_.most_weights + count_scores(step_) * pool_.query_width();
+    const Pool pool{*arguments_.layouts[0]};
+    return tokens_ * program_.most_weights + count_scores(*arguments_.steps[0]) * pool.query_width();
   }
 
-  void run(Team& team) const {
+  void run(Team& team) {
     for (int index = 0; index < program_.stage_count; ++index) {
       const Stage& stage = program_.stages[index];
       const Operation* const first = program_.operations + stage.start;
+      const int64_t rows = stage.is_sampled ? arguments_.samples : tokens_;
       if (first->kind == kAttend) {
         with_attention(*first, [&](const auto& attention) { attention.attend_to_pieces(team); });
+      } else if (first->kind == kExperts) {
+        experts_runs_[index].run(team, *first->experts, first->second_input.width / 2,
+                                 experts_room_, rows, at(first->input, Rows{}, 0),
+                                 at(first->second_input, Rows{}, 0), at(first->output, Rows{}, 0));
       }
-      const int64_t rows = stage.is_sampled ? arguments_.samples : step_.tokens;
       const int blocks = (rows + kBlockRows - 1) / kBlockRows;
       for (int nth = 0; nth < blocks; ++nth) {
         const int start = rows * nth / blocks, stop = rows * (nth + 1) / blocks;
@@ -73,7 +83,8 @@ class ProgramRun {
       } else {
         if (pending != op) team.each_row(block.count, run_pending);
         if (op == end) return;
-        write_kv(team, pool_, step_, op->layer, block, at(op->input, block, block.first),
+        write_kv(team, Pool{*arguments_.layouts[op->group]}, *arguments_.steps[op->group],
+                 op->layer, block, at(op->input, block, block.first),
                  arguments_.rotaries[op->rotary], op->head_norm, at(op->output, block, 0));
       }
       ++op;
@@ -89,8 +100,28 @@ class ProgramRun {
         add_norm(at(op.input, block, row), update, op.weight, op.eps, width, out);
         break;
       }
+      case kNormColumns:
+        rms_norm(out + op.start, op.weight, op.eps, op.columns, out + op.start);
+        break;
+      case kAdd:
+        add_row(out, at(op.second_input, block, row), width);
+        break;
       case kScale:
-        for (int i = 0; i < width; ++i) out[i] *= op.factor;
+        scale_row(out, op.factor, width);
+        break;
+      case kSoftCap:
+        soft_cap(out, width, op.factor);
+        break;
+      case kGate: {
+        const int gates = op.second_input.width;
+        apply_gate(op.activation, out, at(op.second_input, block, row), gates, width / gates);
+        break;
+      }
+      case kSlice:
+        std::copy_n(at(op.input, block, row) + op.start, width, out);
+        break;
+      case kRoute:
+        route(op.router, at(op.input, block, row), op.input.width, out);
         break;
       case kSelectRows:
         std::copy_n(at(op.input, block, arguments_.sample_rows[row]), width, out);
@@ -104,9 +135,19 @@ class ProgramRun {
   template <class Visit>
   void with_attention(const Operation& op, Visit visit) const {
     const float* const queries = at(op.input, Rows{}, 0);
-    with_kv_format(pool_.format, [&](auto format) {
-      visit(AttentionKernel<decltype(format)>(pool_, step_, op.layer, queries, op.factor, results_));
+    const Pool pool{*arguments_.layouts[op.group]};
+    with_kv_format(pool.format, [&](auto format) {
+      visit(AttentionKernel<decltype(format)>(pool, *arguments_.steps[op.group], op.layer, queries,
+                                              op.factor, op.weight, results_));
     });
+  }
+
+  int64_t most_result_floats() const {
+    int64_t most = 0;
+    for (int group = 0; group < arguments_.groups; ++group) {
+      most = std::max(most, count_result_floats(*arguments_.layouts[group], *arguments_.steps[group]));
+    }
+    return most;
   }
 
   // Of all the slots of one kind of storage.
@@ -120,7 +161,7 @@ class ProgramRun {
       case kInTensor:
         return arguments_.tensors[place.slot] + row * place.width;
       case kForStep:
-        return for_step_ + slot_start * step_.tokens + row * place.width;
+        return for_step_ + slot_start * tokens_ + row * place.width;
       case kForBlock:
         return for_block_ + slot_start * block_rows_ + (row - block.first) * place.width;
       default:
@@ -129,14 +170,14 @@ class ProgramRun {
   }
 
   const Program& program_;
-  const Pool& pool_;
-  const Step& step_;
   const Arguments arguments_;
-  const int block_rows_;
+  const int tokens_, block_rows_;
   float* const for_step_;
   float* const for_block_;
   float* const results_;
   void* const packed_;
+  const ExpertsRun::Room experts_room_;
+  std::vector<ExpertsRun> experts_runs_;  // by stage
 };
 
 }  // namespace kvgrove

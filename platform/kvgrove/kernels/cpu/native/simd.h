@@ -1,7 +1,7 @@
 // Vectors of floats, as wide as the instruction set that this build is for.
 //
 // Everything is written with the compiler's vector extensions, so one source serves AVX2, AVX-512
-// and the portable build (SSE2, NEON). The few intrinsics are in formats.h and amx.h.
+// and the portable build (SSE2, NEON). The few intrinsics are in formats.h, packed.h and amx.h.
 #pragma once
 
 #include <cstdint>
@@ -101,10 +101,5 @@ KVGROVE_INLINE Vec exp2(Vec x) {
 }
 
 constexpr float kLog2E = 1.44269504f;
-
-KVGROVE_INLINE Vec silu(Vec x) {
-  const Vec exponent = x * -kLog2E;
-  return exponent > 80.0f ? Vec{} : x / (1.0f + exp2(exponent));
-}
 
 }  // namespace kvgrove

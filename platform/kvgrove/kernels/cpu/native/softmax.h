@@ -17,7 +17,8 @@ struct Softmax {
 
   Vec total;
   float top;
-  int visible;  // positions below this count
+  int visible;        // positions below this count
+  int first_visible;  // of a sliding window
 
   // Turns the scores of the positions from `start` into weights. Returns the factor by which the
   // earlier sums shrink.
@@ -25,6 +26,8 @@ struct Softmax {
   KVGROVE_INLINE float weigh(float* scores, int start, int tokens, typename Format::Pair* weights) {
     const int seen = std::clamp(visible - start, 0, tokens);
     std::fill(scores + seen, scores + tokens, -std::numeric_limits<float>::infinity());
+    const int behind = std::clamp(first_visible - start, 0, tokens);
+    std::fill_n(scores, behind, -std::numeric_limits<float>::infinity());
     if (top != kNoScore && try_to_weigh<Format>(scores, tokens, weights)) return 1.0f;
     Vec tops = splat(top);
     for (int i = 0; i < tokens; i += 2 * kLanes) {
