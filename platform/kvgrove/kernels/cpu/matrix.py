@@ -78,7 +78,10 @@ class DenseMatrix(NativeMatrix):
             self._panels = arena.zeros((panels, blocks, 2, PANEL_COLUMNS), dtype).permute(
                 0, 3, 1, 2
             )
-        self._panels.copy_(columns.reshape(self._panels.shape))
+        source, target = columns.to(dtype).contiguous().view(self._panels.shape), self._panels
+        if dtype == torch.bfloat16:  # torch copies a block's two values faster as one integer
+            source, target = source.view(torch.int32), target.view(torch.int32)
+        target.copy_(source)
         self.layout.panels = address(self._panels)
         if bias is not None:
             self.set_bias(bias.to(dtype))
