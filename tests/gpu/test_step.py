@@ -112,7 +112,7 @@ def test_blend_moves_a_segment_behind_another_prefix(trial, tmp_path, kv_type):
         prompts = [[*front, *segment, 7, 8]]
         replies += (trial.run if kv_type == "auto" else generate)(engine, prompts, caching=caching)
     assert [reply.finish.blended_tokens for reply in replies] == [0, len(segment)]
-    if kv_type == "fp8":  # a turned key is rounded a second time
+    if kv_type == "fp8":  # a rotated key is rounded a second time
         computed, moved = (trial.reference.errors([reply]).mean() for reply in replies)
         assert moved < 3 * computed
 

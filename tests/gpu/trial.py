@@ -17,7 +17,7 @@ from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import Caching, EngineSettings, Finish, Sampling, Submit
 from kvgrove.worker.loading import load_engine
-from tests.kernels.backends import DEVICE, ON_GPU, needs_triton
+from tests.kernels.backends import DEVICE, HAS_FP8, ON_GPU, needs_triton
 from tests.tiny import VOCAB_SIZE, make_model
 
 PAGE_TOKENS = 16
@@ -39,7 +39,6 @@ TOLERANCES = {"float32": 2e-4, "float16": 0.03, "bfloat16": 0.25}
 
 # For tests that are too slow for `make test` in the interpreter.
 LONG = [needs_triton] if ON_GPU else [needs_triton, pytest.mark.acceptance]
-HAS_FP8 = not ON_GPU or torch.cuda.get_device_capability(DEVICE) >= (8, 9)
 needs_fp8 = pytest.mark.skipif(not HAS_FP8, reason="NOT CHECKED: this GPU has no fp8")
 
 

@@ -15,6 +15,7 @@ ON_GPU = os.environ.get("TRITON_INTERPRET") == "0"  # set by `pytest --gpu`
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 TRITON_DTYPES = DTYPES if ON_GPU else [torch.float32, torch.float16]
+HAS_FP8 = not ON_GPU or torch.cuda.get_device_capability(DEVICE) >= (8, 9)
 
 needs_triton = pytest.mark.skipif(
     importlib.util.find_spec("triton") is None, reason="Triton is not installed"

@@ -46,31 +46,51 @@ def norm_weights(head_dim):
 class Stepper:
     """One back end's pool, with NaN in every slot of `dirty_pages` (by default, all)."""
 
-    def __init__(self, backend, shape, pages, *, head_norm=False, dirty_pages=None):
+    def __init__(
+        self,
+        backend,
+        shape,
+        pages,
+        *,
+        head_norm=False,
+        dirty_pages=None,
+        norms_values=False,
+        sinks=False,
+        query_scales=False,
+        rotates=True,
+    ):
         self.backend, self.shape = backend, shape
         self.cache = KVCache(backend, [shape], pages)
         [self.pool] = self.cache.pools
         self.norm = None
+        self.sinks = backend.vector(2 * random(shape.heads, seed=8)) if sinks else None
+        self._scales_queries = query_scales
+        self._rotates = rotates
         dirty_pages = range(pages) if dirty_pages is None else dirty_pages
         tokens = len(dirty_pages) * shape.page_tokens
         leftovers = random_qkv(shape, tokens).fill_(torch.nan)
         for layer in range(shape.layers):
             self.write([(0, tokens, dirty_pages)], leftovers, layer)
         if head_norm:
-            self.norm = HeadNorm(*map(backend.vector, norm_weights(shape.head_dim)), NORM_EPS)
+            weights = map(backend.vector, norm_weights(shape.head_dim))
+            self.norm = HeadNorm(*weights, NORM_EPS, norms_values)
 
     def write(self, chunks, qkv, layer=0):
         """Chunks are (first position, token count, page table)."""
         batch = Batch.pack(chunks, self.shape.page_tokens)
-        angles = angles_at(torch.from_numpy(batch.positions), self.shape.head_dim)
-        rotary = Rotary(angles.cos().to(self.backend.device), angles.sin().to(self.backend.device))
+        positions = torch.from_numpy(batch.positions)
+        angles = angles_at(positions, 2 * self.shape.rotary_pairs).to(self.backend.device)
+        if not self._rotates:
+            angles.zero_()
+        scales = (0.5 + positions % 5 / 4).to(self.backend.device) if self._scales_queries else None
+        rotary = Rotary(angles.cos(), angles.sin(), scales)
         attention = self.pool.attention(batch)
         qkv = activation(self.backend, qkv)
         return attention, attention.rotate_and_write(layer, qkv, rotary, self.norm)
 
     def attend(self, chunks, qkv, layer=0):
         attention, queries = self.write(chunks, qkv, layer)
-        output = attention.attend(layer, queries, self.shape.head_dim**-0.5)
+        output = attention.attend(layer, queries, self.shape.head_dim**-0.5, self.sinks)
         assert output.dtype == self.backend.activation_dtype
         assert output.is_contiguous()
         return output

@@ -1,5 +1,6 @@
 """Every back end, in each of its types, against the reference in float32."""
 
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from kvgrove.kernels.formats import DENSE, Fp8KV
 from kvgrove.kernels.interface import KVShape, Rotary
 from kvgrove.kernels.kv_cache import KVCache
-from tests.kernels.backends import BACKENDS, ON_GPU, TORCH_BACKENDS
+from tests.kernels.backends import BACKENDS, HAS_FP8, ON_GPU, TORCH_BACKENDS
 from tests.kernels.stepping import (
     NORM_EPS,
     Stepper,
@@ -56,8 +57,69 @@ def test_a_ragged_batch_on_scattered_pages(backend, heads, kv_heads, head_dim):
     check_batch(backend, KVShape(1, heads, kv_heads, head_dim, 16), RAGGED)
 
 
-def test_heads_are_normed_before_they_turn(backend):
+def test_heads_are_normed_before_they_rotate(backend):
     check_batch(backend, SHAPE, [(5, 20), (18, 1)], head_norm=True)
+
+
+@pytest.mark.parametrize("window", [1, 21])
+def test_a_window_hides_earlier_tokens(backend, window):
+    """The last chunk has rows from which the window hides whole blocks of their tile's keys."""
+    spans = [(0, 1), (20, 1), (21, 1), (130, 1), (37, 2), (5, 90)]
+    check_batch(backend, replace(SHAPE, heads=1, kv_heads=1, window=window), spans)
+
+
+def test_pages_before_the_window_are_not_read(backend):
+    twins = Twins(backend, replace(SHAPE, window=33), 6)
+    # The first pages keep their NaN, which a weight of zero would not cancel.
+    twins.write([(64, 32, [0, 0, 0, 0, 1, 2])])
+    twins.assert_same_attention([(96, 1, [0, 0, 0, 0, 1, 2, 3]), (96, 5, [0, 0, 0, 0, 1, 2, 4])])
+
+
+@pytest.mark.parametrize("window", [None, 7])
+def test_sinks_take_part_in_the_softmax(backend, window):
+    check_batch(backend, replace(SHAPE, window=window), [(0, 1), (40, 1), (3, 18)], sinks=True)
+
+
+@pytest.mark.parametrize("window", [None, 270])
+def test_a_split_context_counts_its_sinks_once(backend, window):
+    check_batch(backend, KVShape(1, 2, 1, 32, 16, window=window), [(300, 1)], sinks=True)
+
+
+@pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
+def test_windows_that_end_before_inside_and_after_a_shared_path(backend, fp8):
+    if fp8 and not HAS_FP8:
+        pytest.skip("this GPU has no e4m3")
+    kv_format = Fp8KV(*torch.full((2, 1, 1), 1 / 16)) if fp8 else DENSE
+    shape, trunk = KVShape(1, 2, 1, 32, 16, kv_format, window=40), [9, 2, 14, 5, 11, 7, 1, 13]
+    # With no rotation, both back ends round the very same keys to fp8.
+    twins = Twins(backend, shape, 15, sinks=True, rotates=not fp8)
+    twins.write([(0, 180, [*trunk, 3, 4, 6, 8]), (128, 20, [*trunk, 10, 12])])
+    far, near = (180, 1, [*trunk, 3, 4, 6, 8]), (148, 2, [*trunk, 10, 12])
+    twins.assert_same_attention([far, near, (128, 1, [*trunk, 0])])
+    twins.write([(128, 48, [*trunk, 10, 12, 0])])
+    twins.assert_same_attention([far, (175, 1, [*trunk, 10, 12, 0])])
+
+
+@pytest.mark.parametrize(("head_dim", "unrotated_dim"), [(64, 32), (32, 20)])
+def test_partial_rope_with_norms_of_values_and_query_scales(backend, head_dim, unrotated_dim):
+    shape = KVShape(1, 2, 1, head_dim, 16, unrotated_dim=unrotated_dim)
+    options = {"head_norm": True, "norms_values": True, "query_scales": True}
+    check_batch(backend, shape, [(5, 14), (18, 1)], **options)
+
+
+def test_heads_of_512(backend):
+    check_batch(backend, KVShape(1, 2, 1, 512, 16), [(33, 1), (5, 20)], head_norm=True)
+
+
+def test_a_layer_of_only_queries_stores_nothing(backend):
+    twins, chunks = Twins(backend, SHAPE, 2, head_norm=True), [(17, 3, [1, 0])]
+    twins.write([(0, 20, [1, 0])])
+    stored, outputs = twins.subject.pool.paged().clone(), []
+    for each in (twins.subject, twins.reference):
+        attention, queries = each.write(chunks, random(3, SHAPE.heads * SHAPE.head_dim), None)
+        outputs.append(attention.attend(0, queries, 0.2))
+    assert_close(*outputs, backend.dtype)
+    assert torch.equal(twins.subject.pool.paged(), stored)
 
 
 @pytest.mark.parametrize("head_dim", [32, 80])
@@ -184,7 +246,7 @@ def test_offsets_past_two_to_the_31_elements(torch_backend):
 
 @pytest.mark.parametrize("operation", ["linear", "gated_linear"])
 @pytest.mark.parametrize(("biased", "inputs"), [(False, 72), (True, 72), (True, 64)])
-def test_products(backend, operation, biased, inputs):
+def test_matmuls(backend, operation, biased, inputs):
     weight, bias = random(140, inputs) / 8, random(140, seed=1) if biased else None
     given = weight.to(backend.dtype, copy=True)
     actual = getattr(backend, operation)(given, bias)

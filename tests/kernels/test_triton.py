@@ -11,34 +11,47 @@ import torch
 from kvgrove.errors import StartError
 from kvgrove.kernels.interface import KVShape
 from tests.kernels.backends import ON_GPU, needs_triton, triton_backend
+from tests.kernels.packing import KINDS
+from tests.kernels.stepping import assert_close, exact_backend, random
+from tests.kernels.test_packed import expert_layer, random_routes
 
 pytestmark = needs_triton
 
 # A block's limit. Code for sm_80 is held to that of sm_86, which is lower.
 SHARED_LIMIT_KIB = {80: 99, 89: 99, 90: 227}
-QUICK = {80: ["float16:64"], 90: ["bfloat16:128:fp8"]}
+QUICK = {80: ["float16:64"], 90: ["bfloat16:128:fp8:window"]}
 DTYPES = ("float32", "bfloat16", "float16")
 PLAIN = [f"{dtype}:{head_dim}" for dtype in DTYPES for head_dim in (64, 128)]
 PLAIN += ["float32:256", "bfloat16:8", "bfloat16:80", "bfloat16:256"]
+PLAIN += ["bfloat16:64:window", "bfloat16:256:window", "float32:512", "bfloat16:512"]
 # sm_80 has no e4m3.
-FP8 = ["float32:128:fp8", "float16:64:fp8", "bfloat16:64:fp8", "bfloat16:128:fp8"]
-ALL = {80: PLAIN, 89: ["bfloat16:128:fp8"], 90: PLAIN + FP8}
+FP8 = [
+    "float32:128:fp8",
+    "float16:64:fp8",
+    "bfloat16:64:fp8",
+    "bfloat16:128:fp8",
+    "bfloat16:512:fp8",
+]
+ALL = {80: PLAIN, 89: ["bfloat16:128:fp8", "bfloat16:512", "bfloat16:512:fp8"], 90: PLAIN + FP8}
 LONG = [pytest.mark.acceptance, pytest.mark.timeout(1800)]
 KERNELS = {"_add_norm", "_gate", "_rotate_and_write", "_attend", "_merge", "_copy_page"}
+QUICK_MATMULS = {80: ["bfloat16:nvfp4:experts"]}
+MATMULS = [f"bfloat16:{kind}:linear" for kind in KINDS]
+MATMULS += [f"bfloat16:{kind}:experts" for kind in ("dense", "mxfp4", "fp8-block")]
+MATMULS += ["float16:int4-zeros:experts", "float32:dense:experts", "float32:nvfp4:linear"]
+ALL_MATMULS = {80: MATMULS, 89: ["bfloat16:fp8-block:experts"], 90: MATMULS}
 
 
-@pytest.mark.parametrize(
-    ("capability", "cases"),
-    [
-        pytest.param(capability, cases, id=f"quick-{capability}")
-        for capability, cases in QUICK.items()
-    ]
-    + [
-        pytest.param(capability, cases, id=f"all-{capability}", marks=LONG)
-        for capability, cases in ALL.items()
-    ],
-)
-def test_kernels_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability, cases):
+def by_capability(quick, every):
+    return pytest.mark.parametrize(
+        ("capability", "cases"),
+        [pytest.param(*each, id=f"quick-{each[0]}") for each in quick.items()]
+        + [pytest.param(*each, id=f"all-{each[0]}", marks=LONG) for each in every.items()],
+    )
+
+
+def compile_cases(pytestconfig, capability, cases):
+    """Each case's kernels, which must fit the GPU and all be compiled at start."""
     result = subprocess.run(
         [sys.executable, "-m", "tests.kernels.triton_compiler", str(capability), *cases],
         cwd=pytestconfig.rootpath,
@@ -49,23 +62,65 @@ def test_kernels_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability,
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     for case in cases:
-        kernels = report[case]["kernels"]
         assert report[case]["compiled_later"] == 0, case
-        assert {kernel["name"] for kernel in kernels} == KERNELS, case
-        for kernel in kernels:
+        for kernel in report[case]["kernels"]:
             assert kernel["target"] == f"sm_{capability}"
             assert kernel["shared_bytes"] <= SHARED_LIMIT_KIB[capability] * 1024, case
+    return {case: report[case]["kernels"] for case in cases}
+
+
+def assert_suitable_instructions(case, kernel):
+    instructions = kernel["tensor_core_instructions"]
+    if case.startswith("float32"):
+        assert not instructions, "tensor cores would round float32 to TF32"
+    else:
+        operand = ".bf16" if case.startswith("bfloat16") else ".f16"
+        assert instructions, case
+        assert all(f".f32{operand}" in name for name in instructions), case
+        assert kernel["copies_ahead"] or case.endswith(":8"), case
+
+
+@by_capability(QUICK, ALL)
+def test_kernels_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability, cases):
+    for case, kernels in compile_cases(pytestconfig, capability, cases).items():
+        assert {kernel["name"] for kernel in kernels} == KERNELS, case
         attention = [kernel for kernel in kernels if kernel["name"] == "_attend"]
-        assert len(attention) == 2, case
+        assert len(attention) == (1 if case == "float32:512" else 2), case
         for kernel in attention:
-            instructions = kernel["tensor_core_instructions"]
-            if case.startswith("float32"):
-                assert not instructions, "tensor cores would round float32 to TF32"
-            else:
-                operand = ".bf16" if case.startswith("bfloat16") else ".f16"
-                assert instructions, case
-                assert all(f".f32{operand}" in name for name in instructions), case
-                assert kernel["copies_ahead"] or case.endswith(":8"), case
+            assert_suitable_instructions(case, kernel)
+
+
+@by_capability(QUICK_MATMULS, ALL_MATMULS)
+def test_matmuls_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability, cases):
+    for case, kernels in compile_cases(pytestconfig, capability, cases).items():
+        names = {kernel["name"] for kernel in kernels}
+        assert names >= {"_matmul", "_sum_parts"}, case
+        assert ("_sort_routes" in names) == case.endswith("experts")
+        for kernel in kernels:
+            if kernel["name"] == "_matmul":
+                assert_suitable_instructions(case, kernel)
+                assert not kernel["flushes_subnormals"], "small fp4 and fp8 values would be lost"
+
+
+def test_a_tokens_sum_over_its_experts_does_not_depend_on_the_batch():
+    layer = expert_layer(triton_backend(torch.float16), ["mxfp4"] * 5)
+    x, routes = random(6, 64), random_routes(6, 5, 4)
+    assert torch.equal(layer(x, routes)[4:5], layer(x[4:5], routes[4:5]))
+
+
+def test_more_routes_than_are_sorted_at_once():
+    backends = triton_backend(torch.float16), exact_backend()
+    actual, expected = (expert_layer(each, [None] * 2, 6, 16, 16) for each in backends)
+    x, routes = random(300, 16), random_routes(300, 30, 8)
+    assert_close(actual(x, routes), expected(x, routes), torch.float16)
+
+
+def test_only_experts_of_different_formats_rule_out_graphs():
+    backend = triton_backend(torch.float16)
+    expert_layer(backend, ["int4", "int4"])
+    assert not backend.waits_for_device
+    expert_layer(backend, ["int4", None])
+    assert backend.waits_for_device
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs the interpreter")
@@ -75,5 +130,5 @@ def test_bfloat16_is_refused_in_the_interpreter():
 
 
 def test_heads_too_wide_for_shared_memory_are_refused():
-    with pytest.raises(StartError, match=r"head_dim is 512.*at most 256"):
-        triton_backend(torch.float16).kv_pool(KVShape(1, 1, 1, 512, 16), 1)
+    with pytest.raises(StartError, match=r"head_dim is 1024.*at most 512"):
+        triton_backend(torch.float16).kv_pool(KVShape(1, 1, 1, 1024, 16), 1)

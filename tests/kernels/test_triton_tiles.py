@@ -4,6 +4,7 @@ from collections import defaultdict
 from itertools import count
 from random import Random
 
+import numpy as np
 import pytest
 
 from kvgrove.kernels.interface import Batch, KVShape
@@ -12,9 +13,9 @@ from kvgrove.kernels.triton.tiles import Cutter, Tiling
 PAGE = 16
 
 
-def cutter(group, busy_tiles=66):
+def cutter(group, busy_tiles=66, window=None):
     small, large = Tiling(16, 64, 4, 3, 128, busy_tiles), Tiling(128, 64, 8, 3, 256, busy_tiles)
-    return Cutter(KVShape(1, 8 * group, 8, 128, PAGE), small, large)
+    return Cutter(KVShape(1, 8 * group, 8, 128, PAGE, window=window), small, large)
 
 
 def forest(rng, sequences, token_counts):
@@ -37,9 +38,11 @@ def keys_read(work):
     return sum(int((tiles[:, 5] - tiles[:, 3]).sum()) for tiles in work.tiles)
 
 
-@pytest.mark.parametrize("group", [1, 3, 8, 20])
-def test_every_row_meets_each_of_its_keys_once_and_in_a_part_of_its_own(group):
-    rng, cutting = Random(group), cutter(group)
+@pytest.mark.parametrize(
+    ("group", "window"), [(1, None), (3, None), (8, None), (20, None), (3, 5), (8, 200), (20, 1024)]
+)
+def test_every_row_meets_each_of_its_keys_once_and_in_a_part_of_its_own(group, window):
+    rng, cutting = Random(group), cutter(group, window=window)
     for _ in range(12):
         batch = forest(rng, rng.randint(1, 12), [1, 1, 1, 2, 5, 70])
         work = cutting.cut(batch)
@@ -54,24 +57,30 @@ def test_every_row_meets_each_of_its_keys_once_and_in_a_part_of_its_own(group):
                 for row in range(first, end):
                     token = work.members.item(row // group)
                     seen = min(batch.positions.item(token) + 1, stop)
-                    assert start < clear <= seen
+                    assert clear <= seen
+                    assert window or start < clear
                     met[token, row % group].append((part, start, seen, merged))
 
         assert len(met) == len(batch.positions) * group
         for (token, _), spans in met.items():
             parts, starts, stops, merged = zip(*sorted(spans), strict=True)
             assert parts == tuple(range(len(spans)))
-            assert (*starts, batch.positions[token] + 1) == (0, *stops)
+            end = batch.positions.item(token) + 1
+            first = max(end - (window or end), 0)
+            edges = np.maximum([(*starts, end), (first, *stops)], first)
+            assert edges[0].tolist() == edges[1].tolist()
             assert set(merged) == {len(spans) > 1} == {token in work.merged_tokens}
             kept = work.part_starts[token + 1] - work.part_starts[token]
             assert kept == len(spans) * merged[0]
 
 
+@pytest.mark.parametrize("window", [None, 128, 600])
 @pytest.mark.parametrize("group", [1, 3, 8, 20])
-def test_any_decode_batch_fits_the_room_and_the_launches_of_its_size(group):
+def test_any_decode_batch_fits_the_room_and_the_launches_of_its_size(group, window):
     rng = Random(group)
     for _ in range(40):
-        cutting, sequences = cutter(group, rng.choice([1, 66, 528])), rng.choice([1, 2, 5, 17, 64])
+        cutting = cutter(group, rng.choice([1, 66, 528]), window)
+        sequences = rng.choice([1, 2, 5, 17, 64])
         work = cutting.cut(forest(rng, sequences, [1]))
         assert work.part_starts[-1] <= cutting.most_parts(sequences)
         grids = cutting.usual_tiles(sequences)
@@ -97,3 +106,14 @@ def test_long_contexts_are_split_until_the_gpu_is_busy_and_no_further():
     assert tiles(1, 200, 1) == 1
     assert tiles(100, 30_000, 1) == 100
     assert tiles(1, 30_000, 8192) == 8192 * 4 // 128
+
+
+def test_only_the_window_is_read_and_a_long_one_is_split():
+    cutting, table = cutter(4, window=1024), range(4096)
+    decode = cutting.cut(Batch.pack([(30_000, 1, table)], PAGE))
+    assert (keys_read(decode), len(decode.tiles[0])) == (1024, 8)
+    # A tile has 32 tokens.
+    prefill = cutting.cut(Batch.pack([(30_000, 8192, table)], PAGE))
+    assert keys_read(prefill) == 8192 // 32 * (1024 + 31)
+    shared = Batch.pack([(4096, 1, [*range(256), 300 + n]) for n in range(32)], PAGE)
+    assert keys_read(cutting.cut(shared)) == 1023 + 32

@@ -1,13 +1,15 @@
 """Compiles the Triton back end for a GPU that need not be there, and prints a report as JSON.
 
-Run as `python -m tests.kernels.triton_compiler CAPABILITY DTYPE:HEAD_DIM[:fp8] ...`, in a process
-of its own because the suite's process interprets. The back end's own launches go through Triton's
+Run as `python -m tests.kernels.triton_compiler CAPABILITY CASE ...`, in a process of its own
+because the suite's process interprets. A case is DTYPE:HEAD_DIM[:fp8][:window] for attention, or
+DTYPE:KIND:linear or DTYPE:KIND:experts for matmuls. The back end's own launches go through Triton's
 own specialisation and cache, and stop short of the device.
 """
 
 import json
 import re
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -15,7 +17,9 @@ from triton.backends.compiler import GPUTarget
 
 from kvgrove.kernels.formats import DENSE, Fp8KV
 from kvgrove.kernels.interface import Batch, KVShape
+from kvgrove.kernels.ops import Activation, ClampedSwiGLU
 from kvgrove.kernels.triton.backend import TritonBackend
+from tests.kernels.packing import random_packed
 from tests.kernels.stepping import Stepper, activation, random_qkv
 
 # Token counts, tile counts and table widths of 1, of multiples of 16 and of neither.
@@ -26,6 +30,7 @@ BATCHES = [
     [(7, 250, range(17))],
     [(600, 1, range(38)), (300, 2, range(19))],
 ]
+ROWS = (1, 16, 17, 64, 100, 1024)
 PAGES, HIDDEN, INTERMEDIATE = 38, 4096, 14336
 
 
@@ -55,19 +60,12 @@ def compile_kernels(capability, cases):
     triton.JITFunction.run = compile_only
     report = {}
     for case in cases:
-        dtype, head_dim, *fp8 = case.split(":")
-        # With 2 KV heads, the second layer's scales are not aligned as the first's are.
-        scales = Fp8KV(torch.ones(2, 2), torch.ones(2, 2)) if fp8 else DENSE
-        shape = KVShape(2, 8, 2, int(head_dim), 16, scales)
+        dtype, subject, *options = case.split(":")
         backend = TritonBackend(torch.device("cpu"), getattr(torch, dtype))
         kernels.clear()
-        weight = backend.vector(torch.ones(HIDDEN))
-        gated = backend.gated_linear(torch.ones(2 * INTERMEDIATE, 1), None)
-        backend.vector(torch.ones(shape.head_dim))
-        backend.kv_pool(shape, PAGES)
+        run_steps = (load_layer if subject.isdecimal() else load_matmuls)(backend, subject, options)
         at_start = list(kernels.values())
-        for head_norm in (False, True):
-            serve(Stepper(backend, shape, PAGES, head_norm=head_norm), weight, gated)
+        run_steps()
         report[case] = {
             "compiled_later": len(kernels) - len(at_start),
             "kernels": [describe(kernel) for kernel in at_start],
@@ -75,12 +73,55 @@ def compile_kernels(capability, cases):
     return report
 
 
+def load_layer(backend, head_dim, options):
+    # With 2 KV heads, the second layer's scales are not aligned as the first's are.
+    scales = Fp8KV(torch.ones(2, 2), torch.ones(2, 2)) if "fp8" in options else DENSE
+    shape, glu = KVShape(2, 8, 2, int(head_dim), 16, scales), Activation.SILU
+    if "window" in options:
+        shape, glu = replace(shape, window=128, unrotated_dim=32), Activation.GELU
+    weight = backend.vector(torch.ones(HIDDEN))
+    gated = backend.gated_linear(torch.ones(2 * INTERMEDIATE, 1), None, glu=glu)
+    backend.vector(torch.ones(shape.head_dim))
+    backend.vector(torch.ones(shape.heads))
+    backend.kv_pool(shape, PAGES)
+
+    def run_steps():
+        for is_on in (False, True):
+            features = dict.fromkeys(("head_norm", "norms_values", "sinks", "query_scales"), is_on)
+            serve(Stepper(backend, shape, PAGES, **features), weight, gated)
+
+    return run_steps
+
+
+def load_matmuls(backend, kind, options):
+    """At a width that is no multiple of a tile's, as gpt-oss has."""
+    width, inner = 1088, 320
+
+    def weight(*shape):
+        return torch.ones(shape) if kind == "dense" else random_packed(kind, *shape)
+
+    if options == ["linear"]:
+        linear = backend.linear(weight(128, width), torch.ones(128))
+        return lambda: [linear(activation(backend, torch.ones(rows, width))) for rows in ROWS]
+
+    glu = ClampedSwiGLU(1.702, 7.0)
+    gate_up = backend.gated_linear(weight(2 * inner, width), torch.ones(2 * inner), glu=glu)
+    down = backend.linear(weight(width, inner), None)
+    layer = backend.experts([gate_up] * 20, [down] * 20, 20)
+    return lambda: [
+        layer(activation(backend, torch.ones(rows, width)), torch.ones(rows, 2 * top_k))
+        for rows in ROWS
+        for top_k in (1, 4)
+    ]
+
+
 def serve(stepper, weight, gated):
     backend, shape, pool = stepper.backend, stepper.shape, stepper.pool
     for index, chunks in enumerate(BATCHES):
         tokens = sum(count for _, count, _ in chunks)
         attention, queries = stepper.write(chunks, random_qkv(shape, tokens), index % 2)
-        attention.attend(index % 2, queries, 0.125)
+        attention.attend(index % 2, queries, 0.125, stepper.sinks)
+        stepper.write(chunks, queries.flatten(1), None)
         if tokens == len(chunks):
             fixed = pool.fixed_attention(tokens, PAGES)
             fixed.load(Batch.pack(chunks, shape.page_tokens))
@@ -99,6 +140,7 @@ def describe(kernel):
         "target": re.search(r"\.target (sm_\d+)", ptx)[1],
         "shared_bytes": kernel.metadata.shared,
         "copies_ahead": bool(re.search(r"cp\.async\.cg\.shared\.global", ptx)),
+        "flushes_subnormals": bool(re.search(r"\b(?:mul|fma)\S*\.ftz", ptx)),
         "tensor_core_instructions": sorted(
             set(re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S*", ptx))
         ),

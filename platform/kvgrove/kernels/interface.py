@@ -240,6 +240,8 @@ class Backend(ABC):
     device: torch.device
     dtype: torch.dtype  # of dense matrices and dense KV
     activation_dtype: torch.dtype
+    # Set once a loaded operation reads a value on the host, which a CUDA graph cannot hold.
+    waits_for_device = False
 
     def vector(self, weight: Tensor) -> Tensor:
         """A norm's weight or the like, as the other operations take it."""
@@ -270,6 +272,7 @@ class Backend(ABC):
         self, gate_ups: Sequence[Linear], downs: Sequence[Linear], first_expert: int
     ) -> ExpertLayer:
         """The experts from the index `first_expert` on. Routes to any other expert add nothing."""
+        self.waits_for_device = True
         return partial(run_experts, gate_ups, downs, first_expert)
 
     @abstractmethod

@@ -1,10 +1,12 @@
-"""What lies between a layer's matrix products, in one pass over memory each."""
+"""What lies between a layer's matmuls, in one pass over memory each."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvgrove.kernels.ops import GLU, ClampedSwiGLU
+from kvgrove.kernels.triton.device import dynamic_range
 from kvgrove.kernels.triton.layer import padded
 
 _BLOCK_VALUES = 2048
@@ -35,8 +37,15 @@ def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     return output
 
 
-def gate(projected: Tensor) -> Tensor:
-    """[gate, up] -> silu(gate) * up."""
+def glu_constants(glu: GLU | None) -> dict[str, str | float]:
+    """The compile-time arguments of a kernel that calls `apply_glu`."""
+    if isinstance(glu, ClampedSwiGLU):
+        return {"GLU_KIND": "clamped_swiglu", "ALPHA": glu.alpha, "LIMIT": glu.limit}
+    return {"GLU_KIND": glu.name.lower() if glu else "none", "ALPHA": 0.0, "LIMIT": 0.0}
+
+
+def gate(projected: Tensor, glu: GLU) -> Tensor:
+    """[gate, up] -> glu(gate, up)."""
     tokens, width = projected.shape[0], projected.shape[1] // 2
     output = projected.new_empty((tokens, width))
     columns = min(padded(width), _BLOCK_VALUES)
@@ -46,12 +55,42 @@ def gate(projected: Tensor) -> Tensor:
             projected.contiguous(),
             output,
             tokens,
+            **glu_constants(glu),
             WIDTH=width,
             ROWS=rows,
             COLUMNS=columns,
             num_warps=8,
             enable_fp_fusion=True,
         )
+    return output
+
+
+def sum_parts(
+    parts: Tensor, dtype: torch.dtype, routes: Tensor | None = None, held: range = range(0)
+) -> Tensor:
+    """[T, parts, width] -> [T, width], added in order and in float32.
+
+    With `routes`, the parts are the results of a token's experts. Each is multiplied by its
+    route's weight, and that of an expert outside `held` is not read.
+    """
+    tokens, count, width = parts.shape
+    output = parts.new_empty((tokens, width), dtype=dtype)
+    columns = min(padded(width), _BLOCK_VALUES)
+    rows = _BLOCK_VALUES // columns
+    _sum_parts[-(-tokens // rows), -(-width // columns)](
+        parts,
+        routes,
+        output,
+        tokens,
+        count,
+        held.start,
+        held.stop,
+        WIDTH=width,
+        ROWS=rows,
+        COLUMNS=columns,
+        num_warps=8,
+        enable_fp_fusion=True,
+    )
     return output
 
 
@@ -90,6 +129,9 @@ def _gate(
     projected: tl.tensor,
     output: tl.tensor,
     tokens: tl.tensor,
+    GLU_KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -100,5 +142,64 @@ def _gate(
     first = token.to(tl.int64) * WIDTH
     gates = tl.load(projected + 2 * first + columns, mask=mask, other=0.0).to(tl.float32)
     up = tl.load(projected + 2 * first + WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
-    result = gates / (1 + tl.exp(-gates)) * up
+    result = apply_glu(gates, up, GLU_KIND, ALPHA, LIMIT)
     tl.store(output + first + columns, result.to(output.dtype.element_ty), mask=mask)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def apply_glu(
+    gates: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    """`functions.apply_glu` in float32."""
+    if KIND == "silu":
+        activated = gates * _sigmoid(gates)
+    elif KIND == "gelu":
+        # (1 + tanh(u)) / 2 is sigmoid(2 u), and the first factor is 2 sqrt(2 / pi).
+        activated = gates * _sigmoid(1.5957691216 * (gates + 0.044715 * gates * gates * gates))
+    elif KIND == "sigmoid":
+        activated = _sigmoid(gates)
+    elif KIND == "softplus":
+        activated = tl.maximum(gates, 0.0) + tl.log(1 + tl.exp(-tl.abs(gates)))
+    else:
+        tl.static_assert(KIND == "clamped_swiglu")
+        gates = tl.minimum(gates, LIMIT)
+        activated = gates * _sigmoid(ALPHA * gates)
+        up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1
+    return activated * up
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))  # the interpreter warns of an overflow
+
+
+@triton.jit(  # type: ignore[untyped-decorator]
+    do_not_specialize=["routes", "tokens", "count", "first_expert", "end_expert"]
+)
+def _sum_parts(
+    parts: tl.tensor,
+    routes: tl.tensor,
+    output: tl.tensor,
+    tokens: tl.tensor,
+    count: tl.tensor,
+    first_expert: tl.tensor,
+    end_expert: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    mask = (token < tokens) & (columns < WIDTH)
+    total = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
+    for index in dynamic_range(0, count, 1):
+        part = parts + (token * count + index) * WIDTH + columns
+        if routes is None:
+            total += tl.load(part, mask=mask, other=0.0)
+        else:
+            route = routes + 2 * token * count + index
+            expert = tl.load(route, mask=token < tokens, other=-1.0).to(tl.int32)
+            is_held = (expert >= first_expert) & (expert < end_expert)
+            weight = tl.load(route + count, mask=is_held, other=0.0)
+            total += weight * tl.load(part, mask=mask & is_held, other=0.0).to(tl.float32)
+    tl.store(output + token * WIDTH + columns, total.to(output.dtype.element_ty), mask=mask)

@@ -1,7 +1,6 @@
 """Causal attention over pages: one kernel for the tiles of tiles.py, and one to merge parts."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,34 +9,33 @@ import triton.language as tl
 from torch import Tensor
 
 from kvgrove.kernels.interface import KVShape
+from kvgrove.kernels.triton.device import dynamic_range, has_ample_shared_memory
 from kvgrove.kernels.triton.layer import LayerKV, padded
 from kvgrove.kernels.triton.tiles import TILE_FIELDS, Tiling
 from kvgrove.kernels.triton.work_list import WorkList
 
-MAX_HEAD_DIM = 256  # wider tiles do not fit in shared memory
+MAX_HEAD_DIM = 512  # wider tiles do not fit in shared memory
 _MIN_DOT = 16  # the shortest side that tl.dot takes
 _MAX_GRID_Y = 65535
 _PARTS_AT_ONCE = 16
+_NO_SCORE = -1e30  # finite, since a window may hide a whole block from a row
 
 
 def tilings(shape: KVShape, dtype: torch.dtype, processors: int) -> tuple[Tiling, Tiling]:
     """The small and the large one, for a GPU with this many multiprocessors."""
     many, few = (-(-programs * processors // shape.kv_heads) for programs in (3, 2))
     if dtype == torch.float32:  # no tensor cores, so the operands live in registers
-        return Tiling(16, 16, 8, 1, 128, many), Tiling(32, 16, 8, 1, 256, few)
+        large_rows = 16 if shape.head_dim > 256 else 32
+        return Tiling(16, 16, 8, 1, 128, many), Tiling(large_rows, 16, 8, 1, 256, few)
     # A key's address is itself loaded, so Triton shares the stages out: five fetch the page
-    # numbers two blocks ahead of the KV, and the KV two ahead of the products.
+    # numbers two blocks ahead of the KV, and the KV two ahead of the matmuls.
+    if shape.head_dim > 256:
+        keys = 32 if has_ample_shared_memory() else 16
+        return Tiling(16, keys, 8, 3, 128, many), Tiling(32, keys, 8, 3, 256, few)
     if shape.head_dim > 128:
         return Tiling(16, 32, 4, 3, 128, many), Tiling(64, 32, 8, 3, 256, few)
-    large_stages = 5 if _has_ample_shared_memory() else 3
+    large_stages = 5 if has_ample_shared_memory() else 3
     return Tiling(16, 64, 4, 5, 128, many), Tiling(128, 64, 8, large_stages, 256, few)
-
-
-def _has_ample_shared_memory() -> bool:
-    """sm_90 and sm_100 give a block 227 KiB. Others may give as little as 99."""
-    if triton.knobs.runtime.interpret:
-        return False
-    return triton.runtime.driver.active.get_current_target().arch in (90, 100)
 
 
 class Launches(NamedTuple):
@@ -49,7 +47,13 @@ class Launches(NamedTuple):
 
 
 def attend(
-    queries: Tensor, kv: LayerKV, shape: KVShape, work: WorkList, launches: Launches, scale: float
+    queries: Tensor,
+    kv: LayerKV,
+    shape: KVShape,
+    work: WorkList,
+    launches: Launches,
+    scale: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     """[T, H, D] -> [T, H, D]."""
     queries = queries.contiguous()
@@ -73,6 +77,11 @@ def attend(
             work.part_starts,
             work.page_tables,
             math.log2(math.e) * scale,
+            # A stand-in and a flag, so that the kernel compiled at start serves either kind.
+            *((kv.key_scales, 0) if sinks is None else (sinks, 1)),
+            WINDOW=shape.window,
+            NO_SCORE=_NO_SCORE,
+            LOG2_E=math.log2(math.e),
             KV_HEADS=shape.kv_heads,
             GROUP=shape.heads // shape.kv_heads,
             HEAD_DIM=shape.head_dim,
@@ -102,16 +111,6 @@ def attend(
     return output
 
 
-def _count(start: tl.tensor, end: tl.tensor, step: tl.tensor) -> Iterator[tl.tensor]:
-    while end > start:
-        yield start
-        start = start + step
-
-
-# With NumPy 2.4, the interpreter of Triton 3.6 cannot make a loop bound of a loaded value.
-_range = _count if triton.knobs.runtime.interpret else tl.range
-
-
 @triton.jit(  # type: ignore[untyped-decorator]
     # Triton would compile again whenever the alignment of one of these changed.
     do_not_specialize=[
@@ -122,6 +121,8 @@ _range = _count if triton.knobs.runtime.interpret else tl.range
         "positions",
         "part_starts",
         "page_tables",
+        "sinks",
+        "has_sinks",
     ]
 )
 def _attend(
@@ -139,6 +140,11 @@ def _attend(
     part_starts: tl.tensor,
     page_tables: tl.tensor,
     scale_log2: tl.tensor,
+    sinks: tl.tensor,
+    has_sinks: tl.tensor,
+    WINDOW: tl.constexpr,
+    NO_SCORE: tl.constexpr,
+    LOG2_E: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -149,7 +155,7 @@ def _attend(
     DIMS: tl.constexpr,
 ) -> None:
     kv_head = tl.program_id(0)
-    for index in _range(tl.program_id(1), tl.load(tiles), tl.num_programs(1)):
+    for index in dynamic_range(tl.program_id(1), tl.load(tiles), tl.num_programs(1)):
         tile = tiles + 1 + index * FIELDS
         page_table = page_tables + tl.load(tile)
         rows = tl.load(tile + 1) + tl.arange(0, ROWS)
@@ -157,22 +163,30 @@ def _attend(
         start = tl.load(tile + 3)
         clear = tl.load(tile + 4)
         stop = tl.load(tile + 5)
+        part_index = tl.load(tile + 6)
         score_scale = scale_log2 * tl.load(key_scales + kv_head)
 
         # Spare rows repeat the last member, and are not stored.
         token = tl.load(members + tl.minimum(rows, end_row - 1) // GROUP)
-        seen = tl.minimum(tl.load(positions + token) + 1, stop)
+        position = tl.load(positions + token)
+        seen = tl.minimum(position + 1, stop)
+        if WINDOW is not None:
+            window_start = position + 1 - WINDOW
+            last_window_start = tl.max(window_start, 0)
         head = kv_head * GROUP + rows % GROUP
         dims = tl.arange(0, DIMS)[None, :]
         in_head = dims < HEAD_DIM
         row_starts = (token.to(tl.int64) * (KV_HEADS * GROUP) + head) * HEAD_DIM
         query = tl.load(queries + row_starts[:, None] + dims, mask=in_head, other=0.0)
 
-        # Every row sees the first key, so its peak is finite from the first block on.
-        peak = tl.full([ROWS], float("-inf"), tl.float32)
-        total = tl.full([ROWS], 0.0, tl.float32)
+        # The softmax starts with one score that has no value. In a token's first part that is its
+        # sink. Otherwise it is so low that any key, in this part or another, leaves it no weight.
+        takes_sink = rows < tl.where(part_index == 0, end_row * has_sinks, 0)
+        sink = tl.load(sinks + head, mask=takes_sink, other=NO_SCORE)
+        peak = tl.maximum(sink, NO_SCORE) * LOG2_E
+        total = tl.full([ROWS], 1.0, tl.float32)
         weighted = tl.full([ROWS, DIMS], 0.0, tl.float32)
-        for block in _range(start, stop, KEYS):
+        for block in dynamic_range(start, stop, KEYS):
             key_position = block + tl.arange(0, KEYS)
             # Leftovers are never loaded: a weight of zero would not cancel a NaN.
             present = key_position < stop
@@ -188,6 +202,10 @@ def _attend(
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if block + KEYS > clear:
                 scores = tl.where(key_position[None, :] < seen[:, None], scores, float("-inf"))
+            if WINDOW is not None:  # noqa: SIM102 (decided at compile time)
+                if block < last_window_start:
+                    in_window = key_position[None, :] >= window_start[:, None]
+                    scores = tl.where(in_window, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1) * score_scale)
             decay = tl.exp2(peak - new_peak)
             weights = tl.exp2(scores * score_scale - new_peak[:, None])
@@ -200,7 +218,7 @@ def _attend(
         result = weighted * (tl.load(value_scales + kv_head) / total)[:, None]
         stored = (rows < end_row)[:, None] & in_head
         if tl.load(tile + 7) != 0:
-            part = tl.load(part_starts + token) + tl.load(tile + 6)
+            part = tl.load(part_starts + token) + part_index
             part_head = part.to(tl.int64) * (KV_HEADS * GROUP) + head
             tl.store(parts + part_head[:, None] * HEAD_DIM + dims, result, mask=stored)
             tl.store(log_totals + part_head, peak + tl.log2(total), mask=rows < end_row)
@@ -230,7 +248,7 @@ def _merge(
         peak = tl.full([], float("-inf"), tl.float32)
         totals = tl.full([PARTS], 0.0, tl.float32)
         weighted = tl.full([PARTS, DIMS], 0.0, tl.float32)
-        for first in _range(tl.load(part_starts + token), end, PARTS):
+        for first in dynamic_range(tl.load(part_starts + token), end, PARTS):
             part = first + tl.arange(0, PARTS)
             part_head = part.to(tl.int64) * HEADS + head
             log_total = tl.load(log_totals + part_head, mask=part < end, other=float("-inf"))

@@ -1,18 +1,44 @@
-"""Everything but the matrix products in Triton. Those are torch's, as in the reference."""
+"""The Triton back end. Dense matmuls outside experts are torch's, as in the reference."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 
 import torch
 import triton
 from torch import Tensor
+from torch.nn import functional
 
 from kvgrove.errors import StartError
-from kvgrove.kernels.formats import DENSE, WeightFormat
-from kvgrove.kernels.interface import KVPool, KVShape, Linear
+from kvgrove.kernels.formats import DENSE, Float32, Int8, WeightFormat
+from kvgrove.kernels.interface import ExpertLayer, KVPool, KVShape, Linear, Weight
+from kvgrove.kernels.ops import GLU, Activation
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.kernels.triton import activations
 from kvgrove.kernels.triton.attention import MAX_HEAD_DIM
+from kvgrove.kernels.triton.experts import GroupedExperts
+from kvgrove.kernels.triton.matmul import Matrix, multiply
 from kvgrove.kernels.triton.pool import TritonPool
+
+
+@dataclass(frozen=True)
+class TritonLinear:
+    """A `Linear` whose matrix `TritonBackend.experts` can stack."""
+
+    matrix: Matrix
+
+    def __call__(self, x: Tensor) -> Tensor:
+        matrix = self.matrix
+        x = x.to(matrix.dtype)
+        if matrix.element is not None:
+            return multiply(matrix, x)
+        projected = functional.linear(x, matrix.tensors.weight, matrix.tensors.bias)
+        return projected if matrix.glu is None else activations.gate(projected, matrix.glu)
+
+    def warm_up(self) -> None:
+        """Compile every kernel that a step can need."""
+        matrix = self.matrix
+        for tiling in matrix.tilings:
+            self(matrix.tensors.weight.new_zeros((tiling.rows, matrix.inputs)))
 
 
 class TritonBackend(ReferenceBackend):
@@ -38,12 +64,32 @@ class TritonBackend(ReferenceBackend):
         self._compile(("norm", width), lambda: self.add_norm(self._row(width), None, vector, 1.0))
         return vector
 
+    def linear(self, weight: Weight, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
+        if isinstance(weight, Tensor) and isinstance(format, Int8):
+            return super().linear(weight, bias, format)
+        return self._linear(weight, bias, format, None)
+
     def gated_linear(
-        self, weight: Tensor, bias: Tensor | None, format: WeightFormat = DENSE
+        self,
+        weight: Weight,
+        bias: Tensor | None,
+        format: WeightFormat = DENSE,
+        glu: GLU = Activation.SILU,
     ) -> Linear:
-        project, width = self.linear(weight, bias, format), len(weight)
-        self._compile(("gate", width), lambda: activations.gate(self._row(width)))
-        return lambda x: activations.gate(project(x))
+        if isinstance(weight, Tensor) and isinstance(format, Int8):
+            return super().gated_linear(weight, bias, format, glu)
+        return self._linear(weight, bias, format, glu)
+
+    def experts(
+        self, gate_ups: Sequence[Linear], downs: Sequence[Linear], first_expert: int
+    ) -> ExpertLayer:
+        """Stacks the matrices, so they are in memory twice until the caller drops the `Linear`s."""
+        gate_up_matrices, down_matrices = _uniform_matrices(gate_ups), _uniform_matrices(downs)
+        if not gate_up_matrices or not down_matrices:
+            return super().experts(gate_ups, downs, first_expert)
+        layer = GroupedExperts(gate_up_matrices, down_matrices, first_expert)
+        self._compile((layer.gate_ups.kind, layer.downs.kind), layer.warm_up)
+        return layer
 
     def add_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
@@ -59,6 +105,14 @@ class TritonBackend(ReferenceBackend):
         pool = TritonPool(shape, pages, self.device, self.dtype)
         self._compile((shape, pages), pool.warm_up)
         return pool
+
+    def _linear(
+        self, weight: Weight, bias: Tensor | None, format: WeightFormat, glu: GLU | None
+    ) -> Linear:
+        dtype = torch.float32 if isinstance(format, Float32) else self.dtype
+        linear = TritonLinear(Matrix.upload(weight, bias, glu, self.device, dtype))
+        self._compile(linear.matrix.kind, linear.warm_up)
+        return linear
 
     def _row(self, width: int) -> Tensor:
         return torch.zeros((1, width), dtype=self.dtype, device=self.device)
@@ -76,3 +130,10 @@ class TritonBackend(ReferenceBackend):
                 "--kernels reference runs without them."
             ) from error
         self._compiled.add(sizes)
+
+
+def _uniform_matrices(linears: Sequence[Linear]) -> list[Matrix] | None:
+    """None unless each is one matrix and all are of one kind."""
+    matrices = [each.matrix for each in linears if isinstance(each, TritonLinear)]
+    is_uniform = len(matrices) == len(linears) and len({each.kind for each in matrices}) == 1
+    return matrices if is_uniform else None

@@ -7,11 +7,10 @@ from kvgrove.kernels.interface import Attention, Batch, FixedAttention, HeadNorm
 from kvgrove.kernels.reference import ReferencePool
 from kvgrove.kernels.triton import attention, write
 from kvgrove.kernels.triton.attention import Launches
+from kvgrove.kernels.triton.device import count_processors
 from kvgrove.kernels.triton.layer import LayerKV
 from kvgrove.kernels.triton.tiles import Cutter
 from kvgrove.kernels.triton.work_list import WorkList
-
-_INTERPRETED_PROCESSORS = 4  # enough that long contexts are split, as they are on a GPU
 
 
 class TritonPool(ReferencePool):
@@ -19,10 +18,7 @@ class TritonPool(ReferencePool):
         self, shape: KVShape, pages: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         super().__init__(shape, pages, device, dtype)
-        processors = _INTERPRETED_PROCESSORS
-        if device.type == "cuda":
-            processors = torch.cuda.get_device_properties(device).multi_processor_count
-        self.cutter = Cutter(shape, *attention.tilings(shape, dtype, processors))
+        self.cutter = Cutter(shape, *attention.tilings(shape, dtype, count_processors(device)))
         scales = self.scales
         if scales is None:
             scales = torch.ones((2, shape.layers, shape.kv_heads), device=device)
@@ -51,7 +47,7 @@ class TritonPool(ReferencePool):
         idle = TritonAttention(self, WorkList(device, 1, [0, 0], 1), launches)
         width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
         qkv = torch.zeros((1, width), dtype=self.dtype, device=device)
-        angles = torch.zeros((1, shape.head_dim // 2), device=device)
+        angles = torch.zeros((1, shape.rotary_pairs), device=device)
         # Where pages are of an odd size, layers differ in alignment and compile apart.
         for layer in range(shape.layers):
             queries = idle.rotate_and_write(layer, qkv, Rotary(angles, angles), None)
@@ -66,14 +62,18 @@ class TritonAttention(Attention):
         self._launches = launches
 
     def rotate_and_write(
-        self, layer: int, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
+        self, layer: int | None, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
     ) -> Tensor:
-        kv, shape = self._pool.layers[layer], self._pool.shape
+        # With no layer, qkv has no keys or values, so any layer's pages can stand in.
+        kv, shape = self._pool.layers[layer or 0], self._pool.shape
         return write.rotate_and_write(qkv, rotary, norm, self._work.slots, kv, shape)
 
-    def attend(self, layer: int, queries: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, layer: int, queries: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
         kv, shape = self._pool.layers[layer], self._pool.shape
-        return attention.attend(queries, kv, shape, self._work, self._launches, scale).flatten(1)
+        output = attention.attend(queries, kv, shape, self._work, self._launches, scale, sinks)
+        return output.flatten(1)
 
 
 class TritonFixedAttention(TritonAttention, FixedAttention):

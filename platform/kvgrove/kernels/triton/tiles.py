@@ -5,12 +5,14 @@ long for one program is split. Each split is a *part* of its tokens' results, an
 several parts has them merged by log-sum-exp.
 
 A tile is some rows against one split. Rows are (member, query head of the group) pairs, so that the
-heads and the sequences on a path share one read of its KV and make a matrix product:
+heads and the sequences on a path share one read of its KV and make a matmul:
 
     group of 3:  row  0    1    2    3    4    5    6   ...
                       m0h0 m0h1 m0h2 m1h0 m1h1 m1h2 m2h0
 
 The members are the step's tokens, in an order that makes those of every path neighbours.
+
+A sliding window cuts off the front of each path, and drops the paths that lie wholly before it.
 """
 
 from dataclasses import dataclass
@@ -43,8 +45,8 @@ class Tiling:
 @dataclass(frozen=True)
 class Work:
     """A tile's fields are: where its page table starts among the step's; its first row and its end
-    row; the positions start, clear and stop, where all rows see the keys start:clear and none sees
-    past stop; which of its tokens' parts it computes; and whether they have others.
+    row; the positions start, clear and stop, where no row comes before a key of start:clear and
+    none sees past stop; which of its tokens' parts it computes; and whether they have others.
     """
 
     members: Integers  # [T]
@@ -62,6 +64,7 @@ class Cutter:
         self.max_shared_depth = MAX_SHARED_DEPTH
         self._group = shape.heads // shape.kv_heads
         self._page_tokens = shape.page_tokens
+        self._window = shape.window
 
     def cut(self, batch: Batch) -> Work:
         group, (small, large) = self._group, self.tilings
@@ -77,6 +80,7 @@ class Cutter:
         owner, ordinal = _spread(tokens)
         members = batch.query_starts[order][owner] + ordinal
         seen = batch.positions[members] + 1  # keys, by member
+        window_starts = np.zeros_like(seen) if self._window is None else seen - self._window
         member_starts = np.concatenate(([0], tokens.cumsum()))
 
         # By path: the shared ones, then each sequence's own.
@@ -84,18 +88,22 @@ class Cutter:
         own = np.array((places, places + 1, sharing.shared_tokens, batch.context_tokens[order]))
         shared = np.array(sharing.paths, np.int64).reshape(-1, 4).T
         first, end, start, stop = np.concatenate((shared, own), axis=1)
+        if self._window is not None:
+            by_sequence = window_starts[member_starts[:-1]]
+            by_shared_path = [by_sequence[low:high].min() for low, high, _, _ in sharing.paths]
+            start = np.clip(np.array([*by_shared_path, *by_sequence.tolist()]), start, stop)
         first_row, end_row = member_starts[first] * group, member_starts[end] * group
         is_large = end_row - first_row > small.rows
         tile_rows = np.where(is_large, large.rows, small.rows)
         row_tiles = -((first_row - end_row) // tile_rows)
 
-        # Only keys that all rows see are split, so that no row finds a split empty.
+        # Only keys that come before all rows are split, so that the splits are equal work.
         past = np.minimum(stop, seen[member_starts[first]]) - start
         cost = row_tiles * (stop - start)
         fair_tokens = np.where(
             is_large, _fair_tokens(large, cost[is_large]), _fair_tokens(small, cost[~is_large])
         )
-        splits = np.maximum(past // fair_tokens, 1)
+        splits = np.where(start < stop, np.maximum(past // fair_tokens, 1), 0)
         first_part, parts = _number_parts(sharing.paths, splits.tolist())
 
         # By tile.
@@ -108,6 +116,10 @@ class Cutter:
         tile_start, tile_stop = start[path] + edges // keys * keys
         tile_stop = np.where(split + 1 == splits[path], stop[path], tile_stop)
         tile_stop = np.minimum(tile_stop, seen[(tile_end - 1) // group])
+        # On a sequence's own path, a tile's first row has the earliest window.
+        is_own = path >= len(sharing.paths)
+        own_start = np.clip(window_starts[tile_first // group], tile_start, tile_stop)
+        tile_start = np.where(is_own, own_start, tile_start)
         table_pages = -(-int(batch.context_tokens.max()) // self._page_tokens)
         fields = (
             (order[first] * table_pages)[path],
@@ -135,24 +147,38 @@ class Cutter:
 
     # Limits for any batch of so many sequences with one token each. They rest on two facts: a
     # sequence lies on few paths, and the paths that are split make at most `busy_tiles` tiles.
+    # A window bounds a path's length, and so its splits.
 
     def most_tiles(self, tiling: Tiling, sequences: int) -> int:
         unsplit = sequences * (MAX_SHARED_DEPTH + 1) * -(-self._group // tiling.rows)
-        return unsplit + tiling.busy_tiles
+        return unsplit + self._added_by_splits(tiling, unsplit, tiling.busy_tiles)
 
     def most_parts(self, sequences: int) -> int:
-        return sequences * (MAX_SHARED_DEPTH + 1) + sum(
-            tiling.busy_tiles * min(sequences, -(-tiling.rows // self._group))
-            for tiling in self.tilings
-        )
+        unsplit = sequences * (MAX_SHARED_DEPTH + 1)
+        added = 0
+        for tiling in self.tilings:
+            tile_tokens = min(sequences, -(-tiling.rows // self._group))
+            added += self._added_by_splits(tiling, unsplit, tiling.busy_tiles * tile_tokens)
+        return unsplit + added
 
     def usual_tiles(self, sequences: int) -> list[int]:
         """For each tiling, a grid for such batches; 0 where none of them can have a tile."""
         small, large = self.tilings
+        small_grid, large_grid = (
+            sequences + self._added_by_splits(tiling, sequences, tiling.busy_tiles)
+            for tiling in self.tilings
+        )
         if self._group > small.rows:
-            return [0, sequences + large.busy_tiles]
+            return [0, large_grid]
         shares_widely = sequences * self._group > small.rows
-        return [sequences + small.busy_tiles, large.busy_tiles if shares_widely else 0]
+        return [small_grid, min(large.busy_tiles, large_grid) if shares_widely else 0]
+
+    def _added_by_splits(self, tiling: Tiling, unsplit: int, limit: int) -> int:
+        """The most that splits add to `unsplit` tiles or parts: `limit`, or less in a window."""
+        if self._window is None:
+            return limit
+        most_splits = max(self._window // tiling.min_split_tokens, 1)
+        return min(limit, unsplit * (most_splits - 1))
 
 
 def _spread(counts: Integers | NDArray[np.int32]) -> tuple[Integers, Integers]:

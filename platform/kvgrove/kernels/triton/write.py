@@ -17,12 +17,16 @@ _COPIED_BYTES = 2048
 def rotate_and_write(
     qkv: Tensor, rotary: Rotary, norm: HeadNorm | None, slots: Tensor, kv: LayerKV, shape: KVShape
 ) -> Tensor:
-    """Norm and turn the heads of qkv, store its keys and values, and return the queries."""
+    """Norm and rotate the heads of qkv, store any keys and values, and return the queries."""
     qkv, tokens = qkv.contiguous(), len(slots)
     queries = qkv.new_empty((tokens, shape.heads, shape.head_dim))
     dims = padded(shape.head_dim // 2)
     rows = _ROTATED_PAIRS // dims
-    _rotate_and_write[(-(-tokens * (shape.heads + 2 * shape.kv_heads) // rows),)](
+    token_heads = qkv.shape[1] // shape.head_dim
+    # Flags and stand-ins, so that the kernel compiled at start serves every kind of layer.
+    stand_in = kv.key_scales
+    head_norm = norm or HeadNorm(stand_in, stand_in, 0.0)
+    _rotate_and_write[(-(-tokens * token_heads // rows),)](
         qkv,
         rotary.cos.contiguous(),
         rotary.sin.contiguous(),
@@ -30,8 +34,14 @@ def rotate_and_write(
         *kv,
         slots,
         tokens,
-        # A flag and stand-ins, so that the kernel compiled at start serves either kind of model.
-        *((1, norm.query_weight, norm.key_weight, float(norm.eps)) if norm else (0, qkv, qkv, 0.0)),
+        token_heads,
+        *((0, stand_in) if rotary.query_scales is None else (1, rotary.query_scales.contiguous())),
+        int(norm is not None),
+        int(head_norm.norms_values),
+        head_norm.query_weight,
+        head_norm.key_weight,
+        float(head_norm.eps),
+        PAIRS=shape.rotary_pairs,
         HEADS=shape.heads,
         KV_HEADS=shape.kv_heads,
         HALF=shape.head_dim // 2,
@@ -63,7 +73,21 @@ def copy_page(storage: Tensor, shape: KVShape, source: int, target: int, tokens:
 
 @triton.jit(  # type: ignore[untyped-decorator]
     # Triton would compile again whenever one of these became 1 or a multiple of 16.
-    do_not_specialize=["cos", "sin", "key_scales", "value_scales", "slots", "tokens", "normed"]
+    do_not_specialize=[
+        "cos",
+        "sin",
+        "key_scales",
+        "value_scales",
+        "slots",
+        "tokens",
+        "token_heads",
+        "scales_queries",
+        "query_scales",
+        "normed",
+        "norms_values",
+        "query_weight",
+        "key_weight",
+    ]
 )
 def _rotate_and_write(
     qkv: tl.tensor,
@@ -76,10 +100,15 @@ def _rotate_and_write(
     value_scales: tl.tensor,
     slots: tl.tensor,
     tokens: tl.tensor,
+    token_heads: tl.tensor,
+    scales_queries: tl.tensor,
+    query_scales: tl.tensor,
     normed: tl.tensor,
+    norms_values: tl.tensor,
     query_weight: tl.tensor,
     key_weight: tl.tensor,
     eps: tl.tensor,
+    PAIRS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -88,37 +117,46 @@ def _rotate_and_write(
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    """A row is one head of one token, be it a query, a key or a value, in two halves."""
+    """A row is one head of one token, be it a query, a key or a value, in two halves.
+
+    The halves begin with the elements that rotate together, and share out the rest.
+    """
     dtype = qkv.dtype.element_ty
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    token = (row // (HEADS + 2 * KV_HEADS)).to(tl.int64)
-    head = row % (HEADS + 2 * KV_HEADS)
+    token = (row // token_heads).to(tl.int64)
+    head = row % token_heads
     is_query = head < HEADS
     is_value = head >= HEADS + KV_HEADS
     dims = tl.arange(0, DIMS)[None, :]
+    low_dims, high_dims = dims, dims + HALF
+    if PAIRS < HALF:
+        low_dims = dims + tl.where(dims < PAIRS, 0, PAIRS)
+        high_dims = dims + tl.where(dims < PAIRS, PAIRS, HALF)
     present = token < tokens
-    mask = present & (dims < HALF)
-    source = qkv + row.to(tl.int64) * (2 * HALF) + dims
-    given_low = tl.load(source, mask=mask, other=0.0)
-    given_high = tl.load(source + HALF, mask=mask, other=0.0)
+    in_half = dims < HALF
+    mask = present & in_half
+    source = qkv + row.to(tl.int64) * (2 * HALF)
+    low = tl.load(source + low_dims, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(source + high_dims, mask=mask, other=0.0).to(tl.float32)
 
-    low, high = given_low.to(tl.float32), given_high.to(tl.float32)
     if normed != 0:
         shrink = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
-        low_weight = _either(is_query, query_weight + dims, key_weight + dims, dims < HALF)
-        high_weight = _either(
-            is_query, query_weight + HALF + dims, key_weight + HALF + dims, dims < HALF
-        )
-        low = (low * shrink * low_weight).to(dtype).to(tl.float32)
-        high = (high * shrink * high_weight).to(dtype).to(tl.float32)
-    cosine = tl.load(cos + token * HALF + dims, mask=mask, other=0.0)
-    sine = tl.load(sin + token * HALF + dims, mask=mask, other=0.0)
-    new_low = tl.where(is_value, given_low, (low * cosine - high * sine).to(dtype))
-    new_high = tl.where(is_value, given_high, (high * cosine + low * sine).to(dtype))
+        shrink = tl.where(head < HEADS + KV_HEADS * (1 + norms_values), shrink, 1.0)
+        low_weight = _either(is_query, query_weight + low_dims, key_weight + low_dims, in_half)
+        high_weight = _either(is_query, query_weight + high_dims, key_weight + high_dims, in_half)
+        low = (low * shrink * tl.where(is_value, 1.0, low_weight)).to(dtype).to(tl.float32)
+        high = (high * shrink * tl.where(is_value, 1.0, high_weight)).to(dtype).to(tl.float32)
+    rotates = present & (head < HEADS + KV_HEADS) & (dims < PAIRS)
+    cosine = tl.load(cos + token * PAIRS + dims, mask=rotates, other=0.0)
+    sine = tl.load(sin + token * PAIRS + dims, mask=rotates, other=0.0)
+    scale_mask = is_query & (token < tokens * scales_queries)
+    query_scale = tl.load(query_scales + token, mask=scale_mask, other=1.0)
+    new_low = (tl.where(rotates, low * cosine - high * sine, low) * query_scale).to(dtype)
+    new_high = (tl.where(rotates, high * cosine + low * sine, high) * query_scale).to(dtype)
 
-    query = queries + (token * HEADS + head) * (2 * HALF) + dims
-    tl.store(query, new_low, mask=mask & is_query)
-    tl.store(query + HALF, new_high, mask=mask & is_query)
+    query = queries + (token * HEADS + head) * (2 * HALF)
+    tl.store(query + low_dims, new_low, mask=mask & is_query)
+    tl.store(query + high_dims, new_high, mask=mask & is_query)
 
     kv_head = tl.maximum(head - HEADS, 0) % KV_HEADS
     if IS_FP8:
@@ -126,18 +164,17 @@ def _rotate_and_write(
         new_low = _to_fp8(new_low, scale, LIMIT)
         new_high = _to_fp8(new_high, scale, LIMIT)
     slot = tl.load(slots + token, mask=present, other=0)  # 64-bit
-    target = (slot * KV_HEADS + kv_head) * (2 * HALF) + dims
+    target = (slot * KV_HEADS + kv_head) * (2 * HALF)
     key_mask = mask & (head >= HEADS) & (head < HEADS + KV_HEADS)
-    tl.store(keys + target, new_low, mask=key_mask)
-    tl.store(keys + target + HALF, new_high, mask=key_mask)
-    tl.store(values + target, new_low, mask=mask & is_value)
-    tl.store(values + target + HALF, new_high, mask=mask & is_value)
+    tl.store(keys + target + low_dims, new_low, mask=key_mask)
+    tl.store(keys + target + high_dims, new_high, mask=key_mask)
+    tl.store(values + target + low_dims, new_low, mask=mask & is_value)
+    tl.store(values + target + high_dims, new_high, mask=mask & is_value)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _either(chosen: tl.tensor, this: tl.tensor, that: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    loaded = tl.where(chosen, tl.load(this, mask, other=0.0), tl.load(that, mask, other=0.0))
-    return loaded.to(tl.float32)
+    return tl.where(chosen, tl.load(this, mask, other=0.0), tl.load(that, mask, other=0.0))
 
 
 @triton.jit  # type: ignore[untyped-decorator]
