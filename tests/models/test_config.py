@@ -174,7 +174,7 @@ def test_the_tokenizers_end_token_replaces_the_family_default(read, tmp_path, na
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": None, "model_type": "gemma"}, "gemma"),
         ({"model_type": "granite"}, "granite"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*hqq"),
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 1.5}}, "partial_rotary_factor"),

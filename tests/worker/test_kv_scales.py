@@ -38,7 +38,7 @@ def model_with(folder, tensors):
 def scales_of(folder, group=None):
     """[2, layers, KH]"""
     backend = ReferenceBackend(torch.device("cpu"), torch.float32)
-    scales = find_scales(folder, load_decoder(folder, read_config(folder), backend, group))
+    (scales,) = find_scales(folder, load_decoder(folder, read_config(folder), backend, group))
     return scales.stacked_scales()
 
 
@@ -68,7 +68,7 @@ def test_calibration_leaves_room_for_other_text(tmp_path, family):
     decoder = load(folder)
     pool, tokens = new_pool(decoder, 32), torch.tensor(random_tokens(512))
     decoder.forward(tokens, Batch.pack([(0, 512, range(32))], 16), pool, torch.tensor([0]))
-    used = pool.storage.abs().amax((2, 4)) / scales_of(folder) / FP8_MAX
+    used = pool.pools[0].storage.abs().amax((2, 4)) / scales_of(folder) / FP8_MAX
     assert 1 / 16 < used.min() <= used.max() < 1 / 2
 
 
@@ -95,10 +95,24 @@ def test_a_checkpoints_own_scales_are_used(tmp_path):
     assert found.tolist() == [[[0.5, 0.5], [1, 2]], [[0.25, 0.25], [3, 4]]]
 
 
+def test_the_scales_that_a_checkpoint_lacks_are_measured(tiny_model, tmp_path):
+    expected = scales_of(tiny_model)
+    expected[0, 0], expected[1, 1] = 0.5, torch.tensor([3, 4])
+    first, *_, last = STORED.items()
+    assert torch.equal(scales_of(model_with(tmp_path, dict([first, last]))), expected)
+
+
+def test_scales_for_a_kv_cache_of_another_type_are_not_used(tiny_model, tmp_path):
+    folder = model_with(tmp_path, STORED)
+    (folder / "hf_quant_config.json").write_text(
+        '{"quantization": {"kv_cache_quant_algo": "NVFP4"}}'
+    )
+    assert torch.equal(scales_of(folder), scales_of(tiny_model))
+
+
 @pytest.mark.parametrize(
     ("scale", "message"),
     [
-        (None, "no k_scale for layer 0"),
         (torch.tensor(0.0), "one positive number"),
         (torch.tensor(torch.inf), "one positive number"),
         (torch.ones(3), "each of the 2 KV heads. It has 3"),

@@ -17,6 +17,7 @@ from torch import Tensor
 from kvgrove.kernels.formats import FP8
 
 GROUP_MULTIPLE = 8  # the kernels take groups of a multiple of this many columns
+_UNEVEN_GROUP_SIZE = 16  # smaller ones would take more in scales than they save in padding
 FP4_VALUES = (
     0.0,
     0.5,
@@ -64,8 +65,8 @@ class Packed:
     group_size: int  # a multiple of GROUP_MULTIPLE, unless a row is one group
     zeros: Tensor | None = None  # uint8 [out, groups], in place of the element's default
     row_scales: Tensor | None = None  # float32 [out]
-    # int64 [in]: the input that each stored column multiplies, for GPTQ's activation order. Back
-    # ends are given weights without one: the loader reorders their inputs.
+    # int64 [stored columns]: the input that each multiplies, for GPTQ's activation order. Columns
+    # of zeros may pad a group. Back ends are given weights without one: the loader reorders inputs.
     input_order: Tensor | None = None
 
     @property
@@ -87,7 +88,10 @@ class Packed:
         if self.row_scales is not None:
             scales = scales * self.row_scales[:, None]
         values *= scales[:, groups]
-        return values if self.input_order is None else values[:, self.input_order.argsort()]
+        if self.input_order is None:
+            return values
+        inputs = int(self.input_order.max()) + 1
+        return values.new_zeros(len(values), inputs).index_add_(1, self.input_order, values)
 
     def take_rows(self, rows: slice) -> "Packed":
         return replace(
@@ -100,10 +104,13 @@ class Packed:
 
     def take_columns(self, columns: range) -> "Packed":
         """Raises ValueError for a cut that the kernels could not multiply by."""
+        if (order := self.input_order) is not None:
+            kept = ((order >= columns.start) & (order < columns.stop)).nonzero()[:, 0]
+            if len(kept) == len(order):
+                return self
+            return self.regroup(kept, kept // self.group_size, order[kept] - columns.start)
         if len(columns) == self.shape[1]:
             return self
-        if self.input_order is not None:
-            raise ValueError("its columns are stored in GPTQ's activation order")
         if len(columns) % GROUP_MULTIPLE:
             raise ValueError(f"its parts of {len(columns)} are no multiple of {GROUP_MULTIPLE}")
         # Groups that the cut would divide become smaller ones with equal scales.
@@ -118,6 +125,36 @@ class Packed:
             group_size=size,
             zeros=None if self.zeros is None else self.zeros[:, groups],
         )
+
+    def regroup(self, columns: Tensor, groups: Tensor, inputs: Tensor) -> "Packed":
+        """These stored columns, sorted by group. Each is given with its group and its input.
+
+        Groups of uneven sizes become several small ones, of which the last is padded.
+        """
+        counts = groups.bincount(minlength=self.scales.shape[1])
+        is_even = (counts[:-1] == self.group_size).all() and 0 < counts[-1] <= self.group_size
+        size = self.group_size if is_even else _UNEVEN_GROUP_SIZE
+        pieces = -(-counts // size)
+        sources = torch.repeat_interleave(pieces)  # the old group of each new one
+        padding = pieces * size - counts
+        order = groups.argsort(stable=True)
+        places = torch.arange(len(order)) + (padding.cumsum(0) - padding)[groups[order]]
+
+        zeros = None if self.zeros is None else self.zeros[:, sources]
+        # A row of these is a column of the weight, so that whole rows are moved.
+        values = self.codes.new_full(
+            (len(sources), size, len(self.codes)), self.element.default_zero
+        )
+        if zeros is not None:
+            values.copy_(zeros.T[:, None])
+        values = values.flatten(0, 1)
+        values[places] = unpack(self.element, self.codes).T.contiguous()[columns[order]]
+        if self.element.per_byte == 2:
+            values = values[0::2] | (values[1::2] << 4)
+        input_order = torch.zeros(len(sources) * size, dtype=torch.int64)
+        input_order[places] = inputs[order]
+        codes, scales = values.T.contiguous(), self.scales[:, sources]
+        return Packed(self.element, codes, scales, size, zeros, self.row_scales, input_order)
 
     def copy_to(self, device: torch.device) -> "Packed":
         """With contiguous tensors of its own."""
@@ -139,16 +176,20 @@ def stack(parts: Sequence[Packed]) -> Packed:
     return Packed(**vars(parts[0]) | stacked)
 
 
+def unpack(element: Element, codes: Tensor) -> Tensor:
+    """uint8 [out, in]: a code in each byte."""
+    if element.per_byte == 1:
+        return codes
+    return torch.stack((codes & 15, codes >> 4), dim=2).flatten(1)
+
+
 def decode(element: Element, codes: Tensor) -> Tensor:
     """Float32 [out, in], before zeros and scales."""
     if element is Element.FP8:
         return codes.view(FP8).float()
-    if element is Element.UINT8:
-        return codes.float()
-    nibbles = torch.stack((codes & 15, codes >> 4), dim=2).flatten(1)
-    if element is Element.UINT4:
-        return nibbles.float()
-    return torch.tensor(FP4_VALUES, device=codes.device)[nibbles.int()]
+    if element is Element.FP4:
+        return torch.tensor(FP4_VALUES, device=codes.device)[unpack(element, codes).int()]
+    return unpack(element, codes).float()
 
 
 def decode_scales(scales: Tensor) -> Tensor:

@@ -15,16 +15,16 @@ from kvgrove.models.family import Family
 from kvgrove.models.folder.end_tokens import read_end_tokens
 from kvgrove.models.folder.files import convert, read_object
 from kvgrove.models.layers.model import Model
+from kvgrove.models.quantization_config import read_quantization
 from kvgrove.models.unsupported import Unsupported, missing_layers
 from kvgrove.models.weights.declarations import Naming
+from kvgrove.models.weights.schemes import QuantizationConfig
 
 DTYPES = ("float32", "bfloat16", "float16")
 
 # Options that would change the function, each with the values that leave it alone. A family that
 # reads one of them as a field is not held to this.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "quantization_config": (None, {}),
-    "compression_config": (None, {}),
     "quantization": (None, {}),
     "hidden_act": ("silu", "swish"),
     "partial_rotary_factor": (None, 1),
@@ -65,6 +65,7 @@ class ModelConfig:
     model: Model
     max_context_tokens: int
     dtype: str  # the checkpoint's, one of DTYPES
+    quantization: QuantizationConfig
     eos_token_ids: frozenset[int]
 
     @property
@@ -104,7 +105,7 @@ def read_config(folder: Path) -> ModelConfig:
 
 
 def read_config_file(path: Path) -> ModelConfig:
-    """End tokens may also come from the files beside it."""
+    """End tokens and the quantisation may also come from the files beside it."""
     outer = read_object(path)
     try:
         family, raw = _find_family(outer)
@@ -135,6 +136,7 @@ def read_config_file(path: Path) -> ModelConfig:
         model=model,
         max_context_tokens=saved.max_position_embeddings,
         dtype=dtype,
+        quantization=read_quantization(raw, path, model.naming),
         eos_token_ids=frozenset(token for token in end_tokens if 0 <= token < model.vocab_size),
     )
 

@@ -1,4 +1,4 @@
-"""The scales of an fp8 pool: the checkpoint's own, or else measured on a short text at start."""
+"""The scales of an fp8 pool: the checkpoint's own, and the rest measured on a short text."""
 
 import re
 from pathlib import Path
@@ -12,10 +12,9 @@ from kvgrove.kernels.formats import FP8_MAX, Fp8KV
 from kvgrove.kernels.interface import Backend, Batch
 from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.kernels.reference import ReferenceBackend, ReferencePool
+from kvgrove.models.config import ModelConfig
 from kvgrove.models.decoder import Decoder
 from kvgrove.models.folder.tokenizer import load_tokenizer
-from kvgrove.models.graph import KVLayer
-from kvgrove.models.sharding import GroupShard
 from kvgrove.models.weights.checkpoint import Checkpoint
 from kvgrove.models.weights.files import StoredTensor
 
@@ -41,33 +40,34 @@ Où est la gare ? Der Zug fährt gleich ab. Спасибо! 明天会下雨吗�
 _STORED_SCALE = re.compile(r"(.*\.self_attn)\.(?:\w+\.)?([kv])_scale")
 
 
+@torch.inference_mode()
 def find_scales(folder: Path, decoder: Decoder) -> list[Fp8KV]:
     """For this rank's KV heads in each group. Every rank calls it: calibration runs the model."""
-    return _stored_scales(folder, decoder) or _calibrated_scales(folder, decoder)
+    groups, stored = decoder.shard.kv_groups, _stored_scales(folder, decoder.config)
+    wanted = {(kind, layer.name) for kind in "kv" for group in groups for layer in group.layers}
+    if wanted <= stored.keys():
+        sizes = [(2, len(group.layers), len(group.kv_heads)) for group in groups]
+        found = [Fp8KV(*torch.empty(size)) for size in sizes]
+    else:
+        found = _calibrated_scales(folder, decoder)
+    for group, scales in zip(groups, found, strict=True):
+        for kind, by_layer in (("k", scales.key_scales), ("v", scales.value_scales)):
+            for layer, row in zip(group.layers, by_layer, strict=True):
+                if tensor := stored.get((kind, layer.name)):
+                    of_all_heads = _read(tensor, group.group.kv_heads.units)
+                    row.copy_(of_all_heads[group.kv_heads.start : group.kv_heads.stop])
+    return found
 
 
-def _stored_scales(folder: Path, decoder: Decoder) -> list[Fp8KV]:
-    stored = {
+def _stored_scales(folder: Path, config: ModelConfig) -> dict[tuple[str, str], StoredTensor]:
+    """By "k" or "v", and the attention layer's name."""
+    if not config.quantization.has_fp8_kv_scales:
+        return {}
+    return {
         (match[2], match[1]): tensor
-        for name, tensor in Checkpoint(folder, decoder.config.model.naming).tensors.items()
+        for name, tensor in Checkpoint(folder, config).tensors.items()
         if (match := _STORED_SCALE.fullmatch(name))
     }
-    if not stored:
-        return []
-
-    def of_layer(kind: str, group: GroupShard, layer: KVLayer) -> Tensor:
-        if (kind, layer.name) not in stored:
-            raise StartError(
-                f"{folder} has KV scales, but no {kind}_scale for {layer.name}. "
-                "Give every layer a k_scale and a v_scale, or none."
-            )
-        scales = _read(stored[kind, layer.name], group.group.kv_heads.units)
-        return scales[group.kv_heads.start : group.kv_heads.stop]
-
-    def of_group(kind: str, group: GroupShard) -> Tensor:
-        return torch.stack([of_layer(kind, group, layer) for layer in group.layers])
-
-    return [Fp8KV(of_group("k", each), of_group("v", each)) for each in decoder.shard.kv_groups]
 
 
 def _read(stored: StoredTensor, kv_heads: int) -> Tensor:
@@ -80,7 +80,6 @@ def _read(stored: StoredTensor, kv_heads: int) -> Tensor:
     return scales.expand(kv_heads)
 
 
-@torch.inference_mode()
 def _calibrated_scales(folder: Path, decoder: Decoder) -> list[Fp8KV]:
     token_ids = _calibration_tokens(folder, decoder)
     tokens = len(token_ids)

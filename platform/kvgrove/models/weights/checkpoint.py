@@ -5,24 +5,32 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from kvgrove.errors import StartError
-from kvgrove.models.weights.declarations import Naming
+from kvgrove.models.config import ModelConfig
 from kvgrove.models.weights.files import FLOAT_TYPES, StoredTensor, list_tensors
+from kvgrove.models.weights.schemes import PER_CHANNEL, PER_TENSOR
 
 _NEVER_LOADED = (
     # Old versions of transformers saved the rotary frequencies, which follow from the config.
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)",
     r".*\.[kv]_scale",  # only an fp8 KV cache reads them
+    # These serve to quantise activations, which is never done.
+    r".*[._](input|activation)_(scale|scale_ub|global_scale|zero_point)",
+    r".*_proj\.output_(scale|zero_point)",
+    r".*\.self_attn\.(\w+\.)?((q|kv|prob)_scale|[qkv]_zero_point)",
+    r".*\.self_attn\.[kv]_proj\.[kv]_bias",
 )
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, naming: Naming) -> None:
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
         self.folder = folder
+        self.quantization = config.quantization
+        # The tiles that a quantised matrix may have.
+        self.tiles = [*(each.tile for each in config.quantization.schemes), PER_CHANNEL, PER_TENSOR]
+        naming = config.model.naming
         self.tensors: dict[str, StoredTensor] = {}
         for name, tensor in list_tensors(folder).items():
-            for pattern, replacement in naming.renames:
-                name = re.sub(pattern, replacement, name)
-            if (other := self.tensors.setdefault(name, tensor)) is not tensor:
+            if (other := self.tensors.setdefault(naming.rename(name), tensor)) is not tensor:
                 raise StartError(f"{folder} has one weight twice: {other.name} and {tensor.name}.")
         unused = re.compile("|".join(_NEVER_LOADED + naming.unused))
         self._unclaimed = {name for name in self.tensors if not unused.fullmatch(name)}
@@ -41,11 +49,8 @@ class Checkpoint:
                 f"The weight {stored.name} in {stored.path} has the type {stored.dtype}. "
                 f"Supported: {', '.join(dtypes)}."
             )
-        if shape is not None and stored.shape != tuple(shape):
-            raise StartError(
-                f"The weight {stored.name} in {stored.path} has the shape {list(stored.shape)}, "
-                f"but config.json needs {list(shape)}."
-            )
+        if shape is not None:
+            stored.check_shape(shape)
         self._unclaimed.discard(name)
         return stored
 

@@ -1,5 +1,6 @@
 """What a layer declares of its weights: names, shapes and splits among ranks. Imports no torch."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -88,8 +89,18 @@ class ExpertWeights:
     glu: GLU = Activation.SILU
     has_bias: bool = False
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    is_transposed: bool = False
     is_interleaved: bool = False  # a fused tensor has a row of the gate and one of the up in turn
-    is_transposed: bool = False  # a dense fused tensor is [inputs, outputs] if it could be either
+
+    def projections_of(self, index: int) -> tuple[Projection, Projection, Projection]:
+        """One expert's gate, up and down."""
+        name, hidden, inner = f"{self.name}.{index}", self.hidden_size, self.intermediate_size
+        gate, up, down = self.projections
+        return (
+            Projection(f"{name}.{gate}", hidden, inner, self.has_bias),
+            Projection(f"{name}.{up}", hidden, inner, self.has_bias),
+            Projection(f"{name}.{down}", inner, hidden, self.has_bias),
+        )
 
     @property
     def values_of_one(self) -> int:
@@ -124,3 +135,8 @@ class Naming:
 
     renames: tuple[tuple[str, str], ...] = ()  # applied in order
     unused: tuple[str, ...] = ()  # whole names, after renaming, that are rightly left unread
+
+    def rename(self, name: str) -> str:
+        for pattern, replacement in self.renames:
+            name = re.sub(pattern, replacement, name)
+        return name

@@ -1,13 +1,14 @@
 """The tensors in a folder's safetensors files, sharded or not."""
 
 import json
-from collections.abc import Iterator
+import mmap
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
@@ -22,12 +23,16 @@ DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.uint8,
     "I64": torch.int64,
     "I32": torch.int32,
     "I8": torch.int8,
     "U8": torch.uint8,
 }
 FLOAT_TYPES = ("F32", "BF16", "F16")
+EXPONENT_TYPES = ("U8", "F8_E8M0")  # as which scales that are powers of two are stored
+_MAPPED_BYTES = 2**16  # copying a smaller tensor is quicker than mapping it
+_COMPARED_BYTES = 2**20
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
 
 
@@ -49,14 +54,53 @@ class StoredTensor:
     dtype: str  # as safetensors names it: "BF16"
     first_byte: int
     byte_count: int
+    is_transposed: bool = False  # `shape` is the reverse of that in the file
 
     def read(self) -> Tensor:
         """A mapping of the file, which is read as it is used and lasts until the tensor is dropped.
 
         Each read maps only its tensor: one mapping for all would keep every page read resident.
         """
-        mapped = np.memmap(self.path, np.uint8, "c", self.first_byte, self.byte_count)
-        return torch.from_numpy(mapped).view(DTYPES[self.dtype]).view(self.shape)
+        with self.path.open("rb", buffering=0) as file:
+            if self.byte_count < _MAPPED_BYTES:
+                read_bytes = bytearray(os.pread(file.fileno(), self.byte_count, self.first_byte))
+                data = torch.frombuffer(read_bytes, dtype=torch.uint8)
+            else:
+                skipped = self.first_byte % mmap.ALLOCATIONGRANULARITY
+                length, offset = skipped + self.byte_count, self.first_byte - skipped
+                mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=offset)
+                data = torch.frombuffer(mapped, dtype=torch.uint8, offset=skipped)
+        values = data.view(DTYPES[self.dtype])
+        return values.view(self.shape[::-1]).T if self.is_transposed else values.view(self.shape)
+
+    def check_shape(self, shape: Sequence[int]) -> None:
+        if self.shape != tuple(shape):
+            raise StartError(
+                f"The weight {self.name} in {self.path} has the shape {list(self.shape)}, "
+                f"but config.json needs {list(shape)}."
+            )
+
+    def select(self, index: int) -> "StoredTensor":
+        """One index of the first dimension."""
+        size = self.byte_count // self.shape[0]
+        name, first_byte = f"{self.name}[{index}]", self.first_byte + index * size
+        return StoredTensor(name, self.path, self.shape[1:], self.dtype, first_byte, size)
+
+    def transposed(self) -> "StoredTensor":
+        return replace(self, shape=self.shape[::-1], is_transposed=not self.is_transposed)
+
+    def has_bytes_of(self, other: "StoredTensor") -> bool:
+        """Compares a piece at a time, and stops at the first that differs."""
+        if (self.shape, self.dtype) != (other.shape, other.dtype):
+            return False
+        with self.path.open("rb") as first, other.path.open("rb") as second:
+            first.seek(self.first_byte)
+            second.seek(other.first_byte)
+            for left_bytes in range(self.byte_count, 0, -_COMPARED_BYTES):
+                size = min(left_bytes, _COMPARED_BYTES)
+                if first.read(size) != second.read(size):
+                    return False
+        return True
 
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:

@@ -19,8 +19,10 @@ from kvgrove.models.sharding import Shard
 from kvgrove.models.weights.checkpoint import Checkpoint
 from kvgrove.models.weights.declarations import ExpertWeights, Matrix, Part, Vector
 from kvgrove.models.weights.experts import find_experts
+from kvgrove.models.weights.files import FLOAT_TYPES
 from kvgrove.models.weights.matrices import make_linear, take_columns, take_rows
 from kvgrove.models.weights.readers.find import find_matrix
+from kvgrove.models.weights.readers.stored_matrix import StoredMatrix
 from kvgrove.models.weights.split_vocabulary import SplitVocabulary
 from kvgrove.system.heap import give_back_freed_memory
 
@@ -38,7 +40,7 @@ def load_decoder(
     """Raises StartError, before loading anything, unless the weights are those of the config."""
     group = group or Group()
     shard = Shard(config, group.rank, group.size)
-    checkpoint = Checkpoint(folder, config.model.naming)
+    checkpoint = Checkpoint(folder, config)
     weights = _Loader(checkpoint, shard, backend, group, weight_format, on_progress).load()
     give_back_freed_memory()  # the loader's copies
     return Decoder(shard, group, backend, weights)
@@ -96,14 +98,14 @@ class _Loader:
         if names[0] in tensors and not has_output:
             tensors[names[1]] = tensors[names[0]]
         first, second = (tensors.get(name) for name in names)
-        if first is None or second is None or first.dtype != second.dtype:
+        if first is None or second is None:
             return False
-        return first is second or torch.equal(first.read(), second.read())
+        return first is second or (first.dtype in FLOAT_TYPES and first.has_bytes_of(second))
 
     def _find_part(self, part: Part) -> Callable[[], Weight]:
         projection = part.projection
         shape = (projection.outputs, projection.inputs)
-        read = find_matrix(self._checkpoint, projection.name, shape)
+        read = find_matrix(StoredMatrix(self._checkpoint, projection.name, shape))
 
         def load() -> Weight:
             self._count(part.values)
