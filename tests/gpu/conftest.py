@@ -7,9 +7,21 @@ from tests.kernels.conftest import quicker_interpreter  # noqa: F401 (a fixture)
 
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
-    from tests.gpu.trial import MODELS, save_model
+    """Gives the folder of a model that is to run in a type."""
+    from tests.gpu.gpt_oss import EXPERTS
+    from tests.gpu.trial import EXPERT_MODEL, MODELS, save_model
 
-    return cache(lambda name: save_model(tmp_path_factory.mktemp(name), *MODELS[name]))
+    @cache
+    def save(name, **changes):
+        return save_model(tmp_path_factory.mktemp(name), *MODELS[name], **changes)
+
+    def folder(name, dtype):
+        if name != EXPERT_MODEL:
+            return save(name)
+        # At a near tie, 16 bits choose another expert than the reference. So there all are chosen.
+        return save(name, num_experts_per_tok=2 if dtype == "float32" else EXPERTS)
+
+    return folder
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -50,5 +50,7 @@ def test_the_check_needs_neither_transformers_nor_the_gateways_packages(
     """All its files are imported, and one test runs."""
     makefile = (pytestconfig.rootpath / "Makefile").read_text()
     files = ["tests/gpu", *re.findall(r"tests/\S+\.py", makefile)]
-    result = run_without_gpu(*files, "-m", "", "-k", "test_preemption_in_a_full_pool and float16")
+    result = run_without_gpu(
+        *files, "-m", "", "-k", "test_preemption_in_a_full_pool and float16 and gpt"
+    )
     assert result.returncode == 0, result.stdout + result.stderr

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.gpu.trial import (
+    DENSE_MODEL,
     LONG,
     MODELS,
     OUTPUT_TOKENS,
@@ -19,7 +20,7 @@ pytestmark = needs_triton
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param((name, dtype), marks=[] if dtype == "float32" else LONG)
+        pytest.param((name, dtype), marks=[] if (name, dtype) == (DENSE_MODEL, "float32") else LONG)
         for name in MODELS
         for dtype in map(dtype_name, TRITON_DTYPES)
     ],
@@ -27,7 +28,7 @@ pytestmark = needs_triton
 )
 def trial(request, folder_of):
     name, dtype = request.param
-    return Trial(folder_of(name), dtype)
+    return Trial(folder_of(name, dtype), dtype)
 
 
 def test_prompt_chunks_mixed_with_decodes(trial):

@@ -1,5 +1,7 @@
 """Graphs, overlap, shared prefixes, fp8, moves and sampling on the triton kernels."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -8,6 +10,8 @@ from kvgrove.engine.runner import Runner
 from kvgrove.errors import StartError
 from kvgrove.protocol import Caching, Segment
 from tests.gpu.trial import (
+    DENSE_MODEL,
+    EXPERT_MODEL,
     HAS_FP8,
     LONG,
     MODELS,
@@ -23,14 +27,18 @@ from tests.kernels.backends import ON_GPU
 
 pytestmark = LONG
 
-MODEL = next(iter(MODELS))
 SEQUENCES = 19 if ON_GPU else 3  # between two sizes of graph
 SHARED_TOKENS = 1000 if ON_GPU else 131
+DTYPES = ["float32", SERVING_DTYPE] if ON_GPU else ["float32"]
+also_with_experts = pytest.mark.parametrize(
+    "trial", list(product([DENSE_MODEL, EXPERT_MODEL], DTYPES)), indirect=True, ids="-".join
+)
 
 
-@pytest.fixture(scope="module", params=["float32", SERVING_DTYPE] if ON_GPU else ["float32"])
+@pytest.fixture(scope="module", params=list(product([DENSE_MODEL], DTYPES)), ids="-".join)
 def trial(request, folder_of):
-    return Trial(folder_of(MODEL), request.param)
+    name, dtype = request.param
+    return Trial(folder_of(name, dtype), dtype)
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +70,7 @@ def prompts_on_one_tree():
 
 @pytest.mark.parametrize("overlaps", [False, True], ids=["in turn", "overlapped"])
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+@also_with_experts
 def test_a_batch_that_shrinks(trial, replays, eager, overlaps):
     engine = trial.start(enforce_eager=eager, async_scheduling=overlaps)
     trial.run(engine, ragged_prompts(), stagger=2)
@@ -69,6 +78,7 @@ def test_a_batch_that_shrinks(trial, replays, eager, overlaps):
 
 
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+@also_with_experts
 def test_sequences_on_shared_paths(trial, monkeypatch, eager):
     from kvgrove.kernels.triton import tiles
 
@@ -104,7 +114,7 @@ def test_fp8_is_refused_on_a_gpu_without_it(trial):
 @pytest.mark.parametrize("kv_type", ["auto", pytest.param("fp8", marks=needs_fp8)])
 def test_blend_moves_a_segment_behind_another_prefix(trial, tmp_path, kv_type):
     """With one layer, KV depends on a token and its position alone, so a move changes nothing."""
-    trial = Trial(save_model(tmp_path, *MODELS[MODEL], num_hidden_layers=1), trial.dtype)
+    trial = Trial(save_model(tmp_path, *MODELS[DENSE_MODEL], num_hidden_layers=1), trial.dtype)
     engine, segment = trial.start(kv_cache_dtype=kv_type), random_prompt(9, 80)
     replies = []
     for front in (random_prompt(10, 21), random_prompt(11, 5)):
@@ -118,7 +128,7 @@ def test_blend_moves_a_segment_behind_another_prefix(trial, tmp_path, kv_type):
 
 
 def test_a_seed_draws_the_same_in_an_overlapped_batch_as_alone_on_the_reference(folder_of):
-    trial, prompts = Trial(folder_of(MODEL), "float32"), ragged_prompts()[:4]
+    trial, prompts = Trial(folder_of(DENSE_MODEL, "float32"), "float32"), ragged_prompts()[:4]
     options = {"seed": 2**63 + 5, "temperature": 1.3, "top_p": 0.95, "top_k": 50, "min_p": 0.01}
     options |= {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "logit_bias": {20: 2.0}}
     replies = generate(trial.start(async_scheduling=True), prompts, **options)
@@ -129,6 +139,7 @@ def test_a_seed_draws_the_same_in_an_overlapped_batch_as_alone_on_the_reference(
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the interpreter compiles nothing")
+@also_with_experts
 def test_nothing_compiles_in_service(trial, monkeypatch):
     import triton
 
@@ -141,6 +152,7 @@ def test_nothing_compiles_in_service(trial, monkeypatch):
 
 
 @pytest.mark.skipif(not ON_GPU, reason="a CPU has no device to wait for")
+@also_with_experts
 def test_launching_a_step_never_waits_for_the_gpu(trial, monkeypatch):
     def without_waiting(launch):
         def guarded(*args):

@@ -5,6 +5,7 @@ version runs in Triton's interpreter. Neither needs a network, transformers or t
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 
 import pytest
@@ -17,6 +18,7 @@ from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import Caching, EngineSettings, Finish, Sampling, Submit
 from kvgrove.worker.loading import load_engine
+from tests.gpu.gpt_oss import make_gpt_oss
 from tests.kernels.backends import DEVICE, HAS_FP8, ON_GPU, needs_triton
 from tests.tiny import VOCAB_SIZE, make_model
 
@@ -28,11 +30,15 @@ if ON_GPU:
         "llama-15x5x64": ("llama", 15, 5, 64),
         "qwen2-28x4x128": ("qwen2", 28, 4, 128),
         "qwen3-16x8x128": ("qwen3", 16, 8, 128),
+        "gpt-oss-64x8x64": ("gpt_oss", 64, 8, 64),
     }
     HIDDEN_SIZE, PROMPT_TOKENS, OUTPUT_TOKENS, STEP_TOKENS = 1024, 1500, 40, 512
+    WINDOW = 128
 else:
-    MODELS = {"qwen3-3x1x16": ("qwen3", 3, 1, 16)}
+    MODELS = {"qwen3-3x1x16": ("qwen3", 3, 1, 16), "gpt-oss-2x1x16": ("gpt_oss", 2, 1, 16)}
     HIDDEN_SIZE, PROMPT_TOKENS, OUTPUT_TOKENS, STEP_TOKENS = 64, 44, 8, 24
+    WINDOW = 13
+DENSE_MODEL, *_, EXPERT_MODEL = MODELS
 SERVING_DTYPE = "bfloat16" if ON_GPU else "float16"  # the interpreter's bfloat16 is wrong
 # On the root mean square difference of a position's log-probabilities, whose spread is about 2.
 TOLERANCES = {"float32": 2e-4, "float16": 0.03, "bfloat16": 0.25}
@@ -43,9 +49,11 @@ needs_fp8 = pytest.mark.skipif(not HAS_FP8, reason="NOT CHECKED: this GPU has no
 
 
 def save_model(folder, family, heads, kv_heads, head_dim, **changes):
-    return make_model(
+    make = partial(make_model, family=family)
+    if family == "gpt_oss":
+        make = partial(make_gpt_oss, sliding_window=WINDOW)
+    return make(
         folder,
-        family,
         dtype=torch.bfloat16,  # so that rounding the weights adds nothing to the difference
         hidden_size=HIDDEN_SIZE,
         intermediate_size=2 * HIDDEN_SIZE,

@@ -11,7 +11,7 @@ import torch
 from kvgrove.models.config import read_config
 from kvgrove.models.layers.model import EMBEDDING
 from kvgrove.models.sharding import Shard
-from kvgrove.models.weights import loader
+from kvgrove.models.weights import checkpoint
 from tests.kernels.backends import DEVICE, ON_GPU
 from tests.tiny import make_model
 
@@ -38,12 +38,15 @@ class DrawnTensor:
     shape: tuple[int, ...]
     dtype = "BF16"
 
-    def read(self, part):
+    def check_shape(self, shape):
+        assert self.shape == tuple(shape)
+
+    def read(self):
         generator = torch.Generator(DEVICE).manual_seed(zlib.crc32(self.name.encode()))
-        values = torch.randn(part.shape, generator=generator, device=DEVICE, dtype=torch.bfloat16)
+        values = torch.randn(self.shape, generator=generator, device=DEVICE, dtype=torch.bfloat16)
         if len(self.shape) == 1:
             return values.mul_(0.1).add_(1)
-        if self.name == EMBEDDING:
+        if self.name == f"{EMBEDDING}.weight":
             return values
         # Attention is peaked, and each layer adds little, so that rounding does not snowball.
         gains = {"q_proj": 1.5, "k_proj": 1.5, "o_proj": 0.5, "down_proj": 0.25, "lm_head": 2}
@@ -57,9 +60,13 @@ def large_model(tmp_path, monkeypatch):
         pytest.skip("NOT CHECKED: an 8B model needs a GPU of 24 GB")
     file = make_model(tmp_path) / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | (LLAMA_3_8B if ON_GPU else SMALL)))
-    parts = Shard(read_config(tmp_path)).graph.parts.items()
-    tensors = {name: DrawnTensor(name, part.stored_shape) for name, part in parts}
-    monkeypatch.setattr(loader, "list_tensors", lambda folder: tensors)
+    graph = Shard(read_config(tmp_path)).graph
+    parts = [*graph.tables.values()]
+    parts += [part for matrix in graph.matrices.values() for part in matrix.parts]
+    shapes = {f"{each.name}.weight": (each.outputs, each.inputs) for each, *_ in parts}
+    shapes |= {vector.name: (vector.size,) for vector, _ in graph.vectors.values()}
+    tensors = {name: DrawnTensor(name, shape) for name, shape in shapes.items()}
+    monkeypatch.setattr(checkpoint, "list_tensors", lambda folder: tensors)
     return tmp_path
 
 
