@@ -17,10 +17,13 @@ from kvgrove.protocol import EngineSettings
 from kvgrove.settings import load_settings
 from kvgrove.worker import sizing
 from kvgrove.worker.loading import load_engine
+from tests.models.layouts import LAYOUTS, make_large
+from tests.models.running import load
 from tests.tiny import LLAMA_3_70B, make_model
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 GIB = 2**30
+MIXTRAL = {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
 EIGHT = "70b --gpu h200 --tensor-parallel-size 8"
 
 
@@ -111,6 +114,81 @@ def test_memory_is_what_an_engine_allocates(tmp_path, monkeypatch, family, dtype
     assert planned["capacity_tokens"] == engine.info.capacity_tokens == 4096
     scratch_bytes = pools[-1].storage.nbytes - planned["kv_bytes"]
     assert scratch_bytes in (0, 16 * planned["kv_bytes_per_token"])
+
+
+def save_config(name, **keys):
+    Path(name).write_text(json.dumps(LLAMA_3_70B | keys))
+    return f"{name} --gpu h200"
+
+
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "mxfp4"])
+def test_packed_weights_are_planned_as_they_are_loaded(tmp_path, monkeypatch, layout):
+    keys = {"vocab_size": 384, "hidden_size": 256, "num_hidden_layers": 1, "num_local_experts": 4}
+    keys |= {"intermediate_size": 384, "num_attention_heads": 8, "max_position_embeddings": 4096}
+    folder = make_large(tmp_path / "model", LLAMA_3_70B | MIXTRAL | keys, layout)
+    loaded, linear = [], ReferenceBackend.linear
+
+    def recording(backend, weight, *arguments):
+        if not isinstance(weight, torch.Tensor):
+            loaded.extend(each for each in vars(weight).values() if isinstance(each, torch.Tensor))
+        return linear(backend, weight, *arguments)
+
+    monkeypatch.setattr(ReferenceBackend, "linear", recording)
+    load(folder)
+    unquantized_bytes = 2 * (2 * 384 + 3) * 256 + 4 * 4 * 256  # tables, norms and the router
+    expected = sum(each.nbytes for each in loaded) + unquantized_bytes
+    assert figures("model --gpu l4")["weight_bytes"] == pytest.approx(expected, rel=0.03)
+
+
+def test_layers_that_a_checkpoint_leaves_alone_are_planned_in_16_bits():
+    options = LAYOUTS["compressed-mxfp4"][0]
+    whole = save_config("whole.json", quantization_config=options)
+    ignored = {"ignore": ["lm_head", "re:.*down_proj"]}
+    part = save_config("part.json", quantization_config=options | ignored)
+    extra_bytes = figures(part)["weight_bytes"] - figures(whole)["weight_bytes"]
+    assert extra_bytes == 80 * 8192 * 28672 * (2 - 17 / 32)
+    assert "parameters in MXFP4 and bfloat16" in invoke(f"plan {part}").stdout
+
+
+def test_all_experts_are_resident_and_a_step_reads_those_that_are_chosen():
+    keys = {"num_hidden_layers": 8, "num_local_experts": 8, "num_experts_per_tok": 1}
+    sparse = save_config("sparse.json", **MIXTRAL, **keys)
+    dense = save_config("dense.json", num_hidden_layers=8)
+    of_sparse, of_dense = figures(sparse), figures(dense)
+    router_values, mlp_values = 8 * 8 * 8192, 8 * 3 * 8192 * 28672
+    assert of_sparse["active_parameters"] == of_dense["parameters"] + router_values
+    extra_bytes = of_sparse["weight_bytes"] - of_dense["weight_bytes"]
+    assert extra_bytes == 2 * 7 * mlp_values + 4 * router_values
+    assert of_sparse["decode_rate"] == pytest.approx(of_dense["decode_rate"], rel=0.01)
+
+    def step_ms(model, tokens):
+        return figures(f"{model} --max-num-batched-tokens {tokens}")["full_step_ms"]
+
+    reading = 1 + 7 * mlp_values / (of_dense["parameters"] - 128256 * 8192)  # all 8 are chosen
+    assert step_ms(sparse, 64) == pytest.approx(reading * step_ms(dense, 64), rel=0.02)
+    assert step_ms(sparse, 8192) == pytest.approx(step_ms(dense, 8192), rel=0.01)  # arithmetic
+
+
+def test_a_window_keeps_all_its_kv_and_reads_only_the_window():
+    keys = {"architectures": None, "model_type": "mistral", "num_hidden_layers": 2}
+    windowed = save_config("windowed.json", **keys, sliding_window=1024)
+    full = save_config("full.json", **keys, sliding_window=None)
+    mixed = save_config(
+        "mixed.json",
+        **keys,
+        sliding_window=1024,
+        layer_types=["sliding_attention", "full_attention"],
+    )
+
+    def step_seconds(model, prompt_tokens):
+        return 1 / figures(f"{model} --prompt-tokens {prompt_tokens}")["decode_rate"]
+
+    assert {figures(each)["kv_bytes_per_token"] for each in (windowed, full, mixed)} == {8192}
+    assert step_seconds(windowed, 100_000) == pytest.approx(step_seconds(full, 1024 - 256))
+    halfway = (step_seconds(windowed, 100_000) + step_seconds(full, 100_000)) / 2
+    assert step_seconds(mixed, 100_000) == pytest.approx(halfway)
+    first_ms = [figures(f"{each} --prompt-tokens 100000")["ttft_ms"] for each in (windowed, full)]
+    assert first_ms[0] < first_ms[1] / 1.5
 
 
 def test_the_defaults_are_the_engines():

@@ -1,6 +1,5 @@
 """Each family's twin through the whole engine, against transformers in float32."""
 
-
 import pytest
 import torch
 

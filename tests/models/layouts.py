@@ -6,10 +6,12 @@ A writer turns a weight [out, in] into its tensors by suffix, and the weight tha
 import json
 import re
 import shutil
-from functools import partial
+from functools import cache, partial
 
 import torch
 from safetensors.torch import load_file, save_file
+
+from kvgrove.models.config import read_config
 
 FP8 = torch.float8_e4m3fn
 FP4_SIZES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -293,3 +295,31 @@ def save_as(source, folder, tensors, **config_changes):
 def change_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def make_large(folder, config, layout):
+    """A folder for this config in which matrices of one shape are equal, so it is quickly made.
+
+    Tables, routers and norms are bfloat16.
+    """
+    quantization, write = LAYOUTS[layout]
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    graph = read_config(folder).model.trace()
+
+    @cache
+    def tensors_of(shape, is_quantized):
+        weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)) / shape[1] ** 0.5
+        return write(weight)[0] if is_quantized else {"weight": weight.bfloat16()}
+
+    projections = [part.projection for part in graph.tables.values()]
+    projections += [part.projection for each in graph.matrices.values() for part in each.parts]
+    for experts, kept in graph.experts.values():
+        projections += [each for index in kept for each in experts.projections(index)]
+    tensors = {name: torch.ones(each.size).bfloat16() for name, (each, _) in graph.vectors.items()}
+    for each in projections:
+        own = tensors_of((each.outputs, each.inputs), each.name.endswith("_proj"))
+        for suffix, tensor in own.items():
+            tensors[f"{each.name}.{suffix}"] = tensor.clone(memory_format=torch.contiguous_format)
+    save_file(tensors, folder / "model.safetensors")
+    return folder

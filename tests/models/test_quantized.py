@@ -117,6 +117,41 @@ def test_fused_experts_with_the_inputs_first_and_a_square_gate_and_up(tmp_path):
     assert_equals_copy(*quantize(swapped, tmp_path, "compressed-fp8-block", EXPERTS, True))
 
 
+def test_mixtrals_experts_under_the_names_that_llm_compressor_gives(tmp_path):
+    source = save_twin(make_twin("mixtral", **SIZES), tmp_path / "twin")
+    packed, plain = quantize(source, tmp_path, "compressed-mxfp4")
+    names = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+    folder = renamed(packed, tmp_path / "renamed", r"w[123]", lambda match: names[match[0]])
+    assert_equals_copy(folder, plain)
+
+
+@pytest.mark.parametrize("prefix", ["experts", "moe.experts"])
+def test_gemma_4s_experts_one_by_one(tmp_path, prefix):
+    source = save_twin(make_twin("gemma4-experts", **EXPERT_SIZES), tmp_path / "twin")
+    apart = {}
+    for name, weight in weights_of(source).items():
+        layer, _, projection = name.partition(".experts.")
+        if not projection:
+            apart[name] = weight
+            continue
+        names = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
+        for index, expert in enumerate(weight):
+            for each, part in zip(names, expert.chunk(len(names)), strict=True):
+                apart[f"{layer}.{prefix}.{index}.{each}.weight"] = part
+    folder = save_as(source, tmp_path / "apart", apart)
+    torch.testing.assert_close(*(all_logits(load(each), PROMPTS) for each in (source, folder)))
+    assert_equals_copy(*quantize(folder, tmp_path, "modelopt-nvfp4", EXPERTS))
+
+
+def test_layers_for_multi_token_prediction_are_left_unread(tmp_path):
+    source = save_twin(make_twin("minimax-m2", num_mtp_modules=2), tmp_path)
+    expected = all_logits(load(source), PROMPTS)
+    change_weights(source, {"model.layers.3.self_attn.q_proj.weight": torch.ones(2, 2)})
+    torch.testing.assert_close(all_logits(load(source), PROMPTS), expected)
+    with pytest.raises(StartError, match=r"wrongly.*layers\.4"):
+        load(change_weights(source, {"model.layers.4.self_attn.q_proj.weight": torch.ones(2, 2)}))
+
+
 def test_modelopts_own_file_and_a_format_for_each_layer(llama, tmp_path):
     mlp, first_plain = quantize(llama, tmp_path / "1", "modelopt-nvfp4", r".*\.mlp\..*")
     attention, plain = quantize(first_plain, tmp_path / "2", "modelopt-fp8", r".*\.self_attn\..*")

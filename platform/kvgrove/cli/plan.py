@@ -36,6 +36,7 @@ class Report(Struct, kw_only=True):
     note: str
     model: str
     dtype: str
+    quantized_as: tuple[str, ...]  # the formats of the checkpoint's quantised layers
     kv_cache_dtype: str
     tensor_parallel_size: int
     gpu: GPU
@@ -131,6 +132,7 @@ def plan(
         note=_NOTE,
         model=settings.model,
         dtype=costs.dtype,
+        quantized_as=model_config.quantization.names,
         kv_cache_dtype="fp8" if settings.kv_cache_dtype == "fp8" else costs.dtype,
         tensor_parallel_size=settings.tensor_parallel_size,
         gpu=gpu,
@@ -192,9 +194,12 @@ def _serve_command(model: str, config: str | None, settings: Settings, estimates
 def _sections(report: Report, settings: Settings) -> Iterator[str]:
     gpu, traffic, estimates = report.gpu, report.traffic, report.estimates
     model = report.model if report.model.isprintable() else literal(report.model)
+    parameters = f"{estimates.parameters / 1e9:,.2f} billion parameters"
+    if estimates.active_parameters < estimates.parameters:
+        parameters += f" ({estimates.active_parameters / 1e9:,.2f} active)"
+    formats = " and ".join((*report.quantized_as, report.dtype))
     yield (
-        f"{model}: {estimates.parameters / 1e9:,.2f} billion parameters in {report.dtype}, "
-        f"KV in {report.kv_cache_dtype}\n"
+        f"{model}: {parameters} in {formats}, KV in {report.kv_cache_dtype}\n"
         f"{report.tensor_parallel_size} x {gpu.name}: {gpu.memory_gib:g} GiB, "
         f"{gpu.gb_per_second:,g} GB/s and {gpu.tflops:,g} TFLOPS each\n{report.note}"
     )

@@ -10,6 +10,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,6 +75,11 @@ class Packed:
         return len(self.codes), self.codes.shape[1] * self.element.per_byte
 
     @property
+    def inputs(self) -> int:
+        """Fewer than the stored columns, if some of those are padding."""
+        return self.shape[1] if self.input_order is None else int(self.input_order.max()) + 1
+
+    @property
     def kind(self) -> Hashable:
         """Weights of one kind and one input order can be stacked."""
         optional = (self.zeros is None, self.row_scales is None, self.input_order is None)
@@ -90,8 +96,7 @@ class Packed:
         values *= scales[:, groups]
         if self.input_order is None:
             return values
-        inputs = int(self.input_order.max()) + 1
-        return values.new_zeros(len(values), inputs).index_add_(1, self.input_order, values)
+        return values.new_zeros(len(values), self.inputs).index_add_(1, self.input_order, values)
 
     def take_rows(self, rows: slice) -> "Packed":
         return replace(
@@ -140,25 +145,24 @@ class Packed:
         order = groups.argsort(stable=True)
         places = torch.arange(len(order)) + (padding.cumsum(0) - padding)[groups[order]]
 
-        zeros = None if self.zeros is None else self.zeros[:, sources]
-        # A row of these is a column of the weight, so that whole rows are moved.
-        values = self.codes.new_full(
-            (len(sources), size, len(self.codes)), self.element.default_zero
-        )
-        if zeros is not None:
-            values.copy_(zeros.T[:, None])
-        values = values.flatten(0, 1)
-        values[places] = unpack(self.element, self.codes).T.contiguous()[columns[order]]
-        if self.element.per_byte == 2:
-            values = values[0::2] | (values[1::2] << 4)
-        input_order = torch.zeros(len(sources) * size, dtype=torch.int64)
+        old_columns, input_order = torch.zeros(2, len(sources) * size, dtype=torch.int64)
+        old_columns[places] = columns[order]
         input_order[places] = inputs[order]
-        codes, scales = values.T.contiguous(), self.scales[:, sources]
+
+        codes = unpack(self.element, self.codes)
+        codes = codes.gather(1, old_columns.expand(len(codes), -1))
+        zeros = None if self.zeros is None else self.zeros[:, sources]
+        padded = torch.ones_like(input_order).index_fill_(0, places, 0).nonzero()[:, 0]
+        codes[:, padded] = self.element.default_zero if zeros is None else zeros[:, padded // size]
+        if self.element.per_byte == 2:
+            pairs = codes.view(torch.int16)
+            codes = (pairs | (pairs >> 4)).byte()
+        scales = self.scales[:, sources]
         return Packed(self.element, codes, scales, size, zeros, self.row_scales, input_order)
 
     def copy_to(self, device: torch.device) -> "Packed":
         """With contiguous tensors of its own."""
-        copies = {
+        copies: dict[str, Any] = {
             name: tensor.to(device, copy=True, memory_format=torch.contiguous_format)
             for name, tensor in vars(self).items()
             if isinstance(tensor, Tensor)
@@ -168,7 +172,7 @@ class Packed:
 
 def stack(parts: Sequence[Packed]) -> Packed:
     """The rows of parts of one kind, one after another."""
-    stacked = {
+    stacked: dict[str, Any] = {
         name: torch.cat([getattr(part, name) for part in parts])
         for name in ("codes", "scales", "zeros", "row_scales")
         if getattr(parts[0], name) is not None
@@ -180,7 +184,8 @@ def unpack(element: Element, codes: Tensor) -> Tensor:
     """uint8 [out, in]: a code in each byte."""
     if element.per_byte == 1:
         return codes
-    return torch.stack((codes & 15, codes >> 4), dim=2).flatten(1)
+    pairs = codes.to(torch.int16, memory_format=torch.contiguous_format)
+    return ((pairs | (pairs << 4)) & 0x0F0F).view(torch.uint8)
 
 
 def decode(element: Element, codes: Tensor) -> Tensor:

@@ -82,7 +82,8 @@ def _fp8(options: dict[str, Any], source: str) -> QuantizationConfig:
         advice = "kvgrove has no reader for GPTQModel's FP8, whose scales divide the weights."
         raise Unsupported(f"{_KEY}.weight_scale_semantics", keys.weight_scale_semantics, advice)
     tile = Tile(*keys.weight_block_size) if keys.weight_block_size else PER_TENSOR
-    scheme = MXFP8 if (tile, keys.scale_fmt) == (MXFP8.tile, "ue8m0") else _fp8_scheme(tile)
+    is_mxfp8 = tile == MXFP8.tile and keys.scale_fmt == "ue8m0"
+    scheme = MXFP8 if is_mxfp8 else Scheme("FP8", 8, _checked(tile), 4)
     skipped = keys.modules_to_not_convert or keys.ignored_layers or ()
     return QuantizationConfig(Method.FP8, _all_but([OUTPUT, *skipped], scheme))
 
@@ -232,7 +233,7 @@ def _compressed_scheme(weights: _Arguments, layout: str | None) -> Scheme:
     if weights.num_bits == 4:
         _require("weights.group_size", weights.group_size, (16, 32))
         return NVFP4 if tile == NVFP4.tile else MXFP4
-    return MXFP8 if layout == "mxfp8-quantized" else _fp8_scheme(tile)
+    return MXFP8 if layout == "mxfp8-quantized" else Scheme("FP8", 8, _checked(tile), 2)
 
 
 class _ModelOptLayerKeys(Struct):
@@ -296,10 +297,6 @@ _METHODS: dict[str, Callable[[dict[str, Any], str], QuantizationConfig]] = {
 }
 
 
-def _fp8_scheme(tile: Tile) -> Scheme:
-    return Scheme("FP8", 8, _checked(tile), 4)
-
-
 def _integer_scheme(maker: str, bits: int, group_size: int | None, has_zeros: bool) -> Scheme:
     return Scheme(f"{maker}int{bits}", bits, _group(group_size), 3 if has_zeros else 2)
 
@@ -343,5 +340,7 @@ def _under_both_names(rule: Rule, naming: Naming) -> list[Rule]:
             advice = f"It is no regular expression: {error}."
             raise Unsupported(f"{_KEY}'s layer pattern", pattern, advice) from None
         pattern = pattern.replace(r"\.", ".").lstrip("^")
-    renamed = naming.rename(f"{pattern}.").removesuffix(".")
-    return [rule] if renamed == pattern else [rule, Rule(prefix + renamed, rule.scheme)]
+    # It may be a name's start, or parts from its middle.
+    renamed = [naming.rename(f"{pattern}.")[:-1], naming.rename(f".{pattern}.")[1:-1]]
+    others = dict.fromkeys(each for each in renamed if each != pattern)
+    return [rule, *(Rule(prefix + each, rule.scheme) for each in others)]

@@ -1,10 +1,13 @@
 """What one GPU of a replica holds, and how long it needs for a step."""
 
+from collections import Counter
+
 from kvgrove.kernels import ops
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.graph import Graph
 from kvgrove.models.sharding import Shard
 from kvgrove.planning.gpus import GPU
+from kvgrove.planning.weight_sizes import WeightSizes, experts_per_token
 from kvgrove.settings import Settings
 
 GIB = 2**30
@@ -15,6 +18,7 @@ FLOPS_SHARE = 0.5
 _FLOAT32_FLOPS_SHARE = 1 / 16  # it uses no tensor cores
 _SUM_SECONDS = 10e-6  # for the ranks to add up a few rows
 _RUNTIME_BYTES = GIB  # the CUDA context and graphs, and as much again for NCCL
+_NO_WINDOW = 2**63
 _LOGIT_COPIES = 8  # in float32, while the sampler sorts
 
 
@@ -29,14 +33,20 @@ class Costs:
         self._shard = shard = Shard(config, 0, self._ranks)
         self._value_bytes = 4 if self.dtype == "float32" else 2
 
-        self.weight_bytes = shard.parameters * self._value_bytes
+        self._weights = WeightSizes(shard, self._value_bytes)
+        self.weight_bytes = self._weights.resident_bytes
         kv_value_bytes = 1 if settings.kv_cache_dtype == "fp8" else self._value_bytes
         self.kv_token_bytes = shard.kv_values_per_token * kv_value_bytes
 
-        # A step looks up a few rows of the embedding, and multiplies by all of the output matrix.
-        self._vocabulary_values = config.vocab_size * config.model.hidden_size // self._ranks
-        matrices = 1 if config.model.tied_embeddings else 2
-        self._layer_values = shard.parameters - matrices * self._vocabulary_values
+        # All KV is kept, but a layer reads only its window. Both are summed by window.
+        self._query_widths: Counter[int] = Counter()
+        self._kv_read_bytes: Counter[int] = Counter()
+        for op in _attentions(shard.graph):
+            group, _, _, kv_heads = shard.kv_groups[op.group]
+            window = group.window or _NO_WINDOW
+            self._query_widths[window] += op.output.width
+            self._kv_read_bytes[window] += 2 * len(kv_heads) * group.head_dim * kv_value_bytes
+
         self._all_reduces = [op for op in shard.graph.ops if isinstance(op, ops.AllReduce)]
         self._reduced_values = sum(op.output.width for op in self._all_reduces)
         self._bytes_per_second = gpu.gb_per_second * 1e9 * BANDWIDTH_SHARE
@@ -59,12 +69,13 @@ class Costs:
     ) -> float:
         """For decodes that share no KV, and prompt tokens at this mean position."""
         tokens = decodes + prompt_tokens
-        weight_values = self._layer_values + self._vocabulary_values
-        reading = weight_values * self._value_bytes / self._bytes_per_second
-        products = 2 * (tokens * self._layer_values + decodes * self._vocabulary_values)
+        weights = self._weights
+        reading = weights.step_bytes(tokens) / self._bytes_per_second
+        products = 2 * (tokens * weights.token_values + decodes * weights.output_values)
+        kv_bytes = decodes * _within_windows(self._kv_read_bytes, context_tokens)
         return (
             max(reading, products / self._flops)
-            + decodes * context_tokens * self.kv_token_bytes / self._bytes_per_second
+            + kv_bytes / self._bytes_per_second
             + self._attention_seconds(prompt_tokens, position)
             + self._link_seconds(tokens)
             + len(self._all_reduces) * _SUM_SECONDS
@@ -72,18 +83,22 @@ class Costs:
 
     def prompt_seconds(self, tokens: float, position: float) -> float:
         """What prompt tokens add to steps that run anyway."""
-        products = 2 * tokens * self._layer_values / self._flops
+        products = 2 * tokens * self._weights.token_values / self._flops
         return products + self._attention_seconds(tokens, position) + self._link_seconds(tokens)
 
     def _attention_seconds(self, tokens: float, position: float) -> float:
-        width = sum(op.output.width for op in _attentions(self._shard.graph))
-        return 4 * tokens * position * width / self._flops
+        return 4 * tokens * _within_windows(self._query_widths, position) / self._flops
 
     def _link_seconds(self, tokens: float) -> float:
         """An all-reduce sends its rows around a ring."""
         row_bytes = self._reduced_values * self._value_bytes
         sent_share = 2 * (self._ranks - 1) / self._ranks
         return tokens * row_bytes * sent_share / self._link_bytes_per_second
+
+
+def _within_windows(by_window: Counter[int], context_tokens: float) -> float:
+    """The sum of amounts for one token of context, over the tokens that each window shows."""
+    return sum(amount * min(context_tokens, window) for window, amount in by_window.items())
 
 
 def _attentions(graph: Graph) -> list[ops.Attend]:
@@ -98,4 +113,7 @@ def _activation_values(graph: Graph) -> int:
             values += 3 * op.output.width  # the gate, the up and their product
         elif isinstance(op, ops.Matmul | ops.AddNorm | ops.WriteKV | ops.Attend):
             values += op.output.width
+    for name, top_k in experts_per_token(graph).items():
+        declared, _ = graph.experts[name]
+        values += top_k * (declared.intermediate_size + declared.hidden_size)
     return values

@@ -10,6 +10,7 @@ from kvgrove.models.config import ModelConfig
 from kvgrove.models.sharding import Shard
 from kvgrove.planning.costs import GIB, Costs
 from kvgrove.planning.gpus import GPU
+from kvgrove.planning.weight_sizes import WeightSizes
 from kvgrove.settings import Settings
 
 # The engine's own limits on a GPU. A test holds the two together.
@@ -52,6 +53,7 @@ class Estimates(Struct, frozen=True, kw_only=True):
     """Bytes are those of each GPU."""
 
     parameters: int
+    active_parameters: int  # without the experts that a token does not choose
     weight_bytes: int
     working_bytes: int
     kv_bytes: int
@@ -102,8 +104,10 @@ def estimate(
     full_steps, rest = divmod(traffic.uncached_tokens, chunk_tokens)
     full_seconds = _mixed_step_seconds(costs, traffic, decodes, chunk_tokens)
     rest_seconds = _mixed_step_seconds(costs, traffic, decodes, rest) if rest else 0
+    whole = Shard(config)
     return Estimates(
-        parameters=Shard(config).parameters,
+        parameters=whole.parameters,
+        active_parameters=whole.parameters - WeightSizes(whole, 1).unchosen_values,
         weight_bytes=costs.weight_bytes,
         working_bytes=working_bytes,
         kv_bytes=pages * page_tokens * costs.kv_token_bytes,

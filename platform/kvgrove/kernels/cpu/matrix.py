@@ -22,6 +22,8 @@ from kvgrove.kernels.functions import run_experts
 from kvgrove.kernels.interface import Vocabulary
 from kvgrove.kernels.ops import GLU, ClampedSwiGLU
 
+_FILL_VALUES = 2**20  # so many weights at a time are converted and padded
+
 
 class NativeMatrix(Vocabulary):
     """A matrix in any format that the native kernels multiply. A subclass stores the weights."""
@@ -67,8 +69,9 @@ class DenseMatrix(NativeMatrix):
         glu: GLU | None = None,
     ) -> None:
         super().__init__(library, float_format(library, dtype), weight.shape, glu)
-        columns = in_column_order(padded(weight, 1, 2), glu is not None)
-        panels, blocks = len(columns) // PANEL_COLUMNS, columns.shape[1] // 2
+        columns = weight if glu is None else in_column_order(weight, gated=True)
+        panels = -(-len(columns) // STRIP_COLUMNS) * STRIP_COLUMNS // PANEL_COLUMNS
+        blocks = -(-columns.shape[1] // 2)
         # Either way, self._panels is indexed [panel, column, block, row in the block].
         if dtype == torch.bfloat16:
             self._panels = arena.zeros((panels, blocks, PANEL_COLUMNS, 2), dtype).permute(
@@ -78,13 +81,20 @@ class DenseMatrix(NativeMatrix):
             self._panels = arena.zeros((panels, blocks, 2, PANEL_COLUMNS), dtype).permute(
                 0, 3, 1, 2
             )
-        source, target = columns.to(dtype).contiguous().view(self._panels.shape), self._panels
-        if dtype == torch.bfloat16:  # torch copies a block's two values faster as one integer
-            source, target = source.view(torch.int32), target.view(torch.int32)
-        target.copy_(source)
+        step = -(-_FILL_VALUES // (2 * blocks * PANEL_COLUMNS)) * PANEL_COLUMNS
+        for first in range(0, len(columns), step):
+            self._fill(first // PANEL_COLUMNS, columns[first : first + step])
         self.layout.panels = address(self._panels)
         if bias is not None:
             self.set_bias(bias.to(dtype))
+
+    def _fill(self, first_panel: int, columns: Tensor) -> None:
+        whole = padded(padded(columns, 1, 2), 0, PANEL_COLUMNS).to(self._panels.dtype).contiguous()
+        source = whole.view(-1, *self._panels.shape[1:])
+        target = self._panels[first_panel : first_panel + len(source)]
+        if source.dtype == torch.bfloat16:  # torch copies a block's two values faster as an integer
+            source, target = source.view(torch.int32), target.view(torch.int32)
+        target.copy_(source)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows = self._panels[token_ids // PANEL_COLUMNS, token_ids % PANEL_COLUMNS].flatten(1)

@@ -104,7 +104,10 @@ class Gemma4(Gemma3, kw_only=True):
     def naming(self) -> Naming:
         """Checkpoints have KV weights for the layers that compute no KV."""
         sharing = "|".join(map(str, range(self._layers_with_kv, self.num_hidden_layers)))
-        return Naming(unused=(rf"model\.layers\.({sharing})\.self_attn\.[kv]_(proj|norm)\..*",))
+        return Naming(
+            renames=((r"\.moe\.experts\.", ".experts."),),  # as some NVFP4 exports have them
+            unused=(rf"model\.layers\.({sharing})\.self_attn\.[kv]_(proj|norm)\..*",),
+        )
 
     @property
     def _layers_with_kv(self) -> int:

@@ -48,7 +48,6 @@ class GptOss(Family, kw_only=True):
             glu=ClampedSwiGLU(self.swiglu_alpha, self.swiglu_limit),
             has_bias=True,
             is_interleaved=True,
-            is_transposed=True,
         )
         router = Router(name=f"{name}.router", routing=routing, has_bias=True)
         return self.pre_norm_blocks(index, attention, MixtureOfExperts(router, experts))

@@ -1,7 +1,9 @@
 """MiniMax M2: Mixtral with a sigmoid router, partial RoPE, and one norm over all heads."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from kvgrove.kernels.ops import Routing
 from kvgrove.models.families.mixtral import Mixtral
@@ -29,6 +31,7 @@ class MiniMaxM2(Mixtral, kw_only=True):
     rms_norm_eps: Positive = 1e-6
     num_local_experts: ExpertCount = 256
     num_experts_per_tok: Count = 8
+    num_mtp_modules: Annotated[int, Meta(ge=0, le=64)] = 0
     rotary_dim: Count | None = None
     partial_rotary_factor: Positive | None = None
 
@@ -48,4 +51,7 @@ class MiniMaxM2(Mixtral, kw_only=True):
         return {"partial_rotary_factor": share} | super().rope_options(index)
 
     def naming(self) -> Naming:
-        return replace(super().naming(), unused=(r"(model\.)?mtp\..*",))
+        """The layers after the last are for multi-token prediction."""
+        extra = range(self.num_hidden_layers, self.num_hidden_layers + self.num_mtp_modules)
+        layers = tuple(rf"model\.layers\.{index}\..*" for index in extra)
+        return replace(super().naming(), unused=(r"(model\.)?mtp\..*", *layers))

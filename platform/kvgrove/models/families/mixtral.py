@@ -1,7 +1,5 @@
 """Mixtral: Mistral with a softmax router over a few large experts."""
 
-from dataclasses import replace
-
 from kvgrove.kernels.ops import Routing
 from kvgrove.models.family import ExpertCount, Family
 from kvgrove.models.folder.files import Count, Positive
@@ -31,7 +29,13 @@ class Mixtral(Family, kw_only=True):
     def mixture(self, index: int, router: Router) -> MixtureOfExperts:
         name = f"model.layers.{index}.mlp.experts"
         experts = self.experts(name, self.num_local_experts, self.intermediate_size, router.routing)
-        return MixtureOfExperts(router, replace(experts, projections=("w1", "w3", "w2")))
+        return MixtureOfExperts(router, experts)
 
     def naming(self) -> Naming:
-        return Naming(renames=((r"\.block_sparse_moe\.", ".mlp."),))
+        renames = (
+            (r"\.block_sparse_moe\.", ".mlp."),
+            (r"\.w1\b", ".gate_proj"),
+            (r"\.w3\b", ".up_proj"),
+            (r"\.w2\b", ".down_proj"),
+        )
+        return Naming(renames)

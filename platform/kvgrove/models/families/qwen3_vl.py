@@ -1,14 +1,11 @@
 """The language models of Qwen3-VL. For text, their three axes of RoPE have one position."""
 
-from dataclasses import replace
 from typing import Any
 
-from kvgrove.kernels.ops import Routing
 from kvgrove.models.families.qwen3 import Qwen3
 from kvgrove.models.families.qwen3_moe import Qwen3Moe
 from kvgrove.models.family import ExpertCount
 from kvgrove.models.folder.files import Count
-from kvgrove.models.weights.declarations import ExpertWeights
 
 
 class Qwen3VL(Qwen3, kw_only=True):
@@ -38,9 +35,6 @@ class Qwen3VLMoe(Qwen3Moe, kw_only=True):
 
     def rope_options(self, index: int) -> dict[str, Any]:
         return _without_axes(super().rope_options(index))
-
-    def experts(self, name: str, count: int, size: int, routing: Routing) -> ExpertWeights:
-        return replace(super().experts(name, count, size, routing), is_transposed=True)
 
 
 def _without_axes(options: dict[str, Any]) -> dict[str, Any]:

@@ -88,18 +88,15 @@ class ExpertWeights:
     intermediate_size: int
     glu: GLU = Activation.SILU
     has_bias: bool = False
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    is_transposed: bool = False
     is_interleaved: bool = False  # a fused tensor has a row of the gate and one of the up in turn
 
-    def projections_of(self, index: int) -> tuple[Projection, Projection, Projection]:
+    def projections(self, index: int) -> tuple[Projection, Projection, Projection]:
         """One expert's gate, up and down."""
         name, hidden, inner = f"{self.name}.{index}", self.hidden_size, self.intermediate_size
-        gate, up, down = self.projections
         return (
-            Projection(f"{name}.{gate}", hidden, inner, self.has_bias),
-            Projection(f"{name}.{up}", hidden, inner, self.has_bias),
-            Projection(f"{name}.{down}", inner, hidden, self.has_bias),
+            Projection(f"{name}.gate_proj", hidden, inner, self.has_bias),
+            Projection(f"{name}.up_proj", hidden, inner, self.has_bias),
+            Projection(f"{name}.down_proj", inner, hidden, self.has_bias),
         )
 
     @property

@@ -34,7 +34,7 @@ def _find_apart(
 ) -> Callable[[], Expert]:
     matrices = [
         StoredMatrix(checkpoint, each.name, (each.outputs, each.inputs))
-        for each in declared.projections_of(index)
+        for each in declared.projections(index)
     ]
     return _find_matrices(matrices, declared.has_bias)
 

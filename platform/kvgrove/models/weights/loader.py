@@ -20,7 +20,7 @@ from kvgrove.models.weights.checkpoint import Checkpoint
 from kvgrove.models.weights.declarations import ExpertWeights, Matrix, Part, Vector
 from kvgrove.models.weights.experts import find_experts
 from kvgrove.models.weights.files import FLOAT_TYPES
-from kvgrove.models.weights.matrices import make_linear, take_columns, take_rows
+from kvgrove.models.weights.matrices import dequantize, make_linear, take_columns, take_rows
 from kvgrove.models.weights.readers.find import find_matrix
 from kvgrove.models.weights.readers.stored_matrix import StoredMatrix
 from kvgrove.models.weights.split_vocabulary import SplitVocabulary
@@ -43,6 +43,7 @@ def load_decoder(
     checkpoint = Checkpoint(folder, config)
     weights = _Loader(checkpoint, shard, backend, group, weight_format, on_progress).load()
     give_back_freed_memory()  # the loader's copies
+    on_progress(1.0)
     return Decoder(shard, group, backend, weights)
 
 
@@ -70,13 +71,14 @@ class _Loader:
     def load(self) -> Weights:
         graph = self._shard.graph
         shared_table = self._find_shared_table()
-        tables = {name: self._find_table(part) for name, part in graph.tables.items()}
+        # The largest go first, while their pages of the file fit under the model's final size.
+        largest_first = sorted(graph.tables.items(), key=lambda each: -each[1].values)
+        tables = {name: self._find_table(part) for name, part in largest_first}
         matrices = {name: self._find_matrix(matrix) for name, matrix in graph.matrices.items()}
         vectors = {name: self._find_vector(*each) for name, each in graph.vectors.items()}
         experts = {name: self._find_experts(*each) for name, each in graph.experts.items()}
         self._checkpoint.check_all_claimed(self._shard.config.architecture)
 
-        # The largest matrices go first, while their second copy fits under the model's size.
         if shared_table:
             del tables[OUTPUT]
         loaded_tables = _load_all(tables)
@@ -134,7 +136,7 @@ class _Loader:
             rows = read()
             is_only_output = part.projection.name == OUTPUT
             if isinstance(rows, Packed) and not (is_only_output and rows.input_order is None):
-                rows = rows.dequantize()
+                rows = dequantize(rows, self._backend.dtype)
             table = self._backend.vocabulary(rows, self._format)
             if self._group.size == 1:
                 return table
@@ -149,7 +151,7 @@ class _Loader:
         def load() -> Linear:
             parts = [read() for read in weights]
             if matrix.is_float32:
-                parts = [each.dequantize() if isinstance(each, Packed) else each for each in parts]
+                parts = [dequantize(each, torch.float32) for each in parts]
             weight_format = FLOAT32 if matrix.is_float32 else self._format
             read_biases = [read() for read in biases]
             return make_linear(self._backend, parts, read_biases, weight_format, matrix.glu)

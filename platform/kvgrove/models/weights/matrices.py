@@ -14,6 +14,8 @@ from kvgrove.kernels.interface import Backend, Linear, Weight
 from kvgrove.kernels.ops import GLU
 from kvgrove.kernels.packed import Packed
 
+_DEQUANTIZED_VALUES = 2**20
+
 
 def take_rows(weight: Weight, rows: slice) -> Weight:
     return weight.take_rows(rows) if isinstance(weight, Packed) else weight[rows]
@@ -23,6 +25,19 @@ def take_columns(weight: Weight, columns: range) -> Weight:
     if isinstance(weight, Packed):
         return weight.take_columns(columns)
     return weight[:, columns.start : columns.stop]
+
+
+def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
+    """A few rows at a time, since a table in float32 can be as large as the rest of the model."""
+    if isinstance(weight, Tensor):
+        return weight
+    outputs, inputs = weight.shape[0], weight.inputs
+    dense = torch.empty(outputs, inputs, dtype=dtype)
+    step = -(-_DEQUANTIZED_VALUES // inputs)
+    for first in range(0, outputs, step):
+        rows = slice(first, first + step)
+        dense[rows] = weight.take_rows(rows).dequantize()
+    return dense
 
 
 def make_linear(
