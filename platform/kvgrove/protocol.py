@@ -24,11 +24,6 @@ SchedulingPolicy = Literal["fair", "fcfs"]
 # `too_complex`: its grammar ran into a limit of llguidance's.
 # `too_late`: not even its first token could have come before its deadline, so nothing ran.
 FinishReason = Literal["stop", "length", "cancelled", "no_room", "too_complex", "too_late", "error"]
-# A chat reply shows these even where they are special tokens: the gateway parses them.
-REPLY_MARKERS = (
-    *("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
-    *("<think>", "</think>", "[THINK]", "[/THINK]"),
-)
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):

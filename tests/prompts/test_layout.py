@@ -75,10 +75,10 @@ def test_a_template_that_joins_arguments_as_text_gets_text(tmp_path):
 
 @pytest.mark.parametrize(
     "template",
-    [CHATML, PLAIN.replace("if tools", "if false"), PLAIN.replace("m.tool_calls", "[]")],
-    ids=["nothing", "no tools", "no calls"],
+    [CHATML, PLAIN.replace("m.tool_calls", "[]")],
+    ids=["nothing", "no calls"],
 )
-def test_the_built_in_prompt_serves_where_a_template_leaves_something_out(tmp_path, template):
+def test_the_built_in_prompt_serves_where_a_template_shows_no_syntax_for_calls(tmp_path, template):
     text = renderer_for(tmp_path, template).render_text(tool_loop())
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "at": 7}}\n</tool_call>'
     response = '<tool_response>\n{"sky": "grey"}\n</tool_response>'

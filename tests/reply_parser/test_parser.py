@@ -8,9 +8,10 @@ from kvgrove.gateway.deltas import ChoiceReader
 from kvgrove.protocol import Logprob, Output, TokenLogprobs
 from kvgrove.reply_parser.calls import HELD_ARGUMENT_CHARS
 from kvgrove.reply_parser.parser import ReplyParser
-from kvgrove.reply_parser.shape import CallFormat, ReplyShape, ThinkTags
+from kvgrove.reply_parser.shape import ReplyShape
+from kvgrove.reply_parser.table import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_ARRAY, MISTRAL_THINK
 
-HERMES, LLAMA, ARRAY, ARGS = CallFormat
+ARRAY, ARGS = MISTRAL_ARRAY, MISTRAL_ARGS
 NAMES = frozenset({"f", "math.add"})
 TRICKY = r'{"b": "</tool_call> } \" \\", "a": [1e999, 123456789012345678901234567890, {}]}'
 LONG = "x" * HELD_ARGUMENT_CHARS
@@ -237,9 +238,11 @@ def test_long_arguments_stream_as_they_are_written():
     assert json.loads("".join(piece.arguments for piece in pieces)) == {"a": "".join(words)}
 
 
-def test_the_limit_inside_the_arguments_is_length():
+def test_the_limit_inside_the_arguments_is_length_and_keeps_only_a_call_that_was_opened():
     cut = '<tool_call>{"name": "f", "arguments": {"a": "b'
-    assert read([cut], "length") == ("", "", [("f", '{"a": "b')], "length")
+    assert read([f"So. {cut}"], "length") == ("", "So. ", [], "length")
+    assert read([cut + LONG], "length") == ("", "", [("f", '{"a": "b' + LONG)], "length")
+    assert read([cut], "length", enforced=True) == ("", "", [("f", '{"a": "b')], "length")
     assert read([call()], "length")[3] == "length"
 
 
@@ -258,8 +261,9 @@ def test_two_calls_have_their_own_indexes_and_ids_that_every_template_takes():
         ("Hm\n</think>\n\nYes", {"reasoning": "open"}, "Hm", "Yes"),
         (" on</think>Yes", {"reasoning": "open", "continues": True}, " on", "Yes"),
         ("<think>never </thi", {}, "never </thi", ""),
-        ("[THINK]a[/THINK]b", {"tags": ThinkTags("[THINK]", "[/THINK]")}, "a", "b"),
+        ("[THINK]a[/THINK]b", {"tags": MISTRAL_THINK}, "a", "b"),
         (f"<think>{call()}</think>b", {}, call(), "b"),
+        ("</think>\n\nb", {}, "", "b"),
         ("Use <think>a</think>", {}, "", "Use <think>a</think>"),
         ("<think>a</think>", {"reasoning": "absent"}, "", "<think>a</think>"),
         (f'"{call()}"', {"calls_follow_text": False}, "", f'"{call()}"'),
@@ -320,9 +324,9 @@ def damaged_call(rng):
     return text[:at] + random_text(rng) + text[at + rng.choice([0, 1, 3, 99]) :]
 
 
-@pytest.mark.parametrize("form", CallFormat)
+@pytest.mark.parametrize("form", [HERMES, LLAMA, ARRAY, ARGS], ids=lambda form: form.name)
 def test_streamed_and_whole_replies_agree_and_every_opened_call_is_completed(form):
-    rng = random.Random(form.value)
+    rng = random.Random(form.name)
     bits = [form.opener, "</tool_call>", "<think>", "</think>", " ", "\n", "text", "<", "[", "]"]
     bits += ['{"name": "f", "arguments": ', '{"name": "f", "parameters": {}}', "f[ARGS]", "{}"]
     bits += ["}", '"', "\\", ", ", ";", TRICKY, f'{{"a": "{LONG}"', call(), "[TOOL_CALLS]f[ARGS]{}"]

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from kvgrove.errors import StartError
-from kvgrove.models.folder.tokenizer import load_tokenizer, pipeline_steps
-from kvgrove.protocol import REPLY_MARKERS
+from kvgrove.models.folder.tokenizer import load_tokenizer, pipeline_steps, read_tokenizer_config
+from kvgrove.reply_parser.markers import reply_markers
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _TAG = re.compile(r"<[^<>]*>|\[[^\[\]]*\]")
@@ -28,10 +28,13 @@ class Detokenizer:
         self._tokenizer = load_tokenizer(folder)
         added = self._tokenizer.get_added_tokens_decoder()
         self._special_ids = {token_id for token_id, token in added.items() if token.special}
-        markers = {token_id for token_id, token in added.items() if token.content in REPLY_MARKERS}
+        shown = reply_markers(
+            {each.content for each in added.values()}, read_tokenizer_config(folder)
+        )
+        markers = {token_id for token_id, token in added.items() if token.content in shown}
         self._hidden_in_replies = self._special_ids - markers
         self._marker_texts = {added[token_id].content for token_id in self._special_ids}
-        self._marker_texts.update(REPLY_MARKERS)
+        self._marker_texts.update(shown)
         self._alphabet: dict[int, int] | None = None  # bytes by code point
         self._replacements: list[tuple[str, str]] = []
         self._byte_fallback = False

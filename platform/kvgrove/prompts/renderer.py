@@ -20,6 +20,8 @@ from kvgrove.prompts.json_text import map_strings, well_formed
 from kvgrove.prompts.templates.chat_format import ChatFormat, PromptText
 from kvgrove.prompts.templates.template import ChatTemplate, find_template, find_tool_template
 from kvgrove.prompts.templates.turn_end import find_turn_end
+from kvgrove.reply_parser.formats import CallFormat, ReasoningFormat
+from kvgrove.reply_parser.response_template import declared_formats
 
 _TAG = re.compile(r"<.+>|\[.+\]")
 
@@ -44,17 +46,26 @@ class Renderer:
         self.max_token_bytes = self._longest_token_bytes()
 
         self._formats: dict[bool, ChatFormat] = {}  # by whether the request has tools
+        self.call_format: CallFormat | None = None  # None if calls cannot be read
+        self.reasoning_format: ReasoningFormat | None = None
         if source is not None:
             plain = for_tools = ChatTemplate(source, variables, specials)
             if chat_template is None and (source := find_tool_template(folder, config)):
                 for_tools = ChatTemplate(source, variables, specials)
             token_break = self._encoder.token_break
-            self._formats[False] = ChatFormat(plain, False, tags - specials, token_break)
-            self._formats[True] = ChatFormat(for_tools, True, tags - specials, token_break)
+            declared = declared_formats(config)
+            self._formats[False] = ChatFormat(plain, False, tags - specials, token_break, declared)
+            self._formats[True] = ChatFormat(
+                for_tools, True, tags - specials, token_break, declared
+            )
+            self.call_format = self._formats[True].call_format
+            self.reasoning_format = self._formats[False].reasoning_format
         ends = [find_turn_end(form.template, specials | tags) for form in self._formats.values()]
         # What ends an assistant's turn in the templates: tokens, or else plain text.
-        end_tokens = sorted({end.token for end in ends if end.token})
-        self.end_token_ids = tuple(map(self._tokenizer.token_to_id, end_tokens))
+        end_tokens = {end.token for end in ends if end.token}
+        if self.call_format is not None and self.call_format.end_token in specials | tags:
+            end_tokens.add(self.call_format.end_token)
+        self.end_token_ids = tuple(map(self._tokenizer.token_to_id, sorted(end_tokens)))
         self.end_texts = tuple(sorted({end.text for end in ends if end.text}))
 
     def render(

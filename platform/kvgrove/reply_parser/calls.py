@@ -3,11 +3,15 @@
 import json
 import re
 from dataclasses import dataclass, field
+from functools import partial
 
 from kvgrove.reply_parser.cursor import Cursor, Reading
-from kvgrove.reply_parser.json_repair import JsonRepair, repaired_object
+from kvgrove.reply_parser.formats import CallFormat, marker_of, words_of
+from kvgrove.reply_parser.json_repair import JsonRepair, repaired_value
+from kvgrove.reply_parser.parameters import NAME, ParameterReader, read_words
 from kvgrove.reply_parser.pieces import PieceWriter
-from kvgrove.reply_parser.shape import CallFormat, ReplyShape
+from kvgrove.reply_parser.shape import ReplyShape
+from kvgrove.reply_parser.table import MISTRAL_ARGS
 
 # A call that has been opened is never taken back. So it is opened when its arguments are whole, or
 # have grown this long: until then, it can still turn out to be text.
@@ -15,16 +19,20 @@ HELD_ARGUMENT_CHARS = 256
 FENCE = "```"
 HERMES_CLOSER = "</tool_call>"
 
-_NAME = re.compile(r"[\w.:/-]*")
 _NAME_CHARS = 256
 _NAME_KEYS = ("name", "function", "tool")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-_IGNORED_KEYS = ("id", "type")
+_IGNORED_KEYS = ("id", "type", "tool_call_id")
+_NAME_KEY = re.compile(r'"([^"]+)": "\{name\}"')
+_LAST_KEY = re.compile(r'"(\w+)": $')
+_INDEX = re.compile(r":\d+$")
 _CLOSING_BRACES = re.compile(r"[}\s]*")
 
 
 @dataclass(slots=True)
 class _Call:
+    """What has been read of one call."""
+
     is_marked: bool  # it follows the opener of the model's format, so it is meant as a call
     is_native: bool  # it is in the model's format, which is the one that a grammar guides
     name: str = ""
@@ -36,27 +44,41 @@ class _Call:
 
 
 class CallReader:
-    """What its methods leave recorded on the cursor was no call."""
+    """Reads the calls of one reply. What its methods leave recorded on the cursor was no call."""
 
     def __init__(self, shape: ReplyShape, cursor: Cursor, writer: PieceWriter) -> None:
         self._shape = shape
+        self._form = form = shape.calls
         self._cursor = cursor
         self._writer = writer
-        self._end_markers = (HERMES_CLOSER, shape.calls.opener, FENCE)
+        self._end_markers = (*form.end_markers, HERMES_CLOSER, form.opener, FENCE)
+        self._name_keys = {*_NAME_KEYS, *_NAME_KEY.findall(form.head)}
+        self._argument_keys = {*_ARGUMENT_KEYS, *_LAST_KEY.findall(form.head)}
 
     def read_marked(self) -> Reading[bool]:
         """Read what follows the opener of the model's format. True if it was all calls."""
-        cursor = self._cursor
+        cursor, form = self._cursor, self._form
         yield from cursor.spaces()
         if is_fenced := (yield from cursor.take(FENCE)):
             yield from self.skip_language()
-        if (yield from cursor.peek()) in ("{", "["):
+        first = yield from cursor.peek()
+        # Models of every format fall back on JSON objects now and then.
+        is_own_bracket = not form.is_object and form.lead.startswith("[")
+        if first in ("{", "[") and not is_own_bracket:
             is_call = yield from self._read_objects(is_marked=True, is_native=True)
+        elif not form.is_object:
+            yield from read_words(cursor, words_of(form.lead))
+            is_call = yield from self._read_block(is_marked=True)
+        elif self._shape.enforced:
+            is_call = False
         else:
-            is_call = yield from self._read_named_call()
+            call = _Call(is_marked=True, is_native=False)
+            is_call = yield from self._read_named_call(call, MISTRAL_ARGS)
         if is_call:
-            closers = (FENCE, HERMES_CLOSER) if is_fenced else (HERMES_CLOSER,)
-            yield from self._skip_closers(*closers)
+            fence = [FENCE] if is_fenced else []
+            yield from self._skip_closers(*fence, *words_of(form.closer) or [HERMES_CLOSER])
+        else:
+            self._drop_if_cut()
         return is_call
 
     def read_unmarked(self, closer: str, *, is_native: bool = False) -> Reading[bool]:
@@ -66,9 +88,29 @@ class CallReader:
             yield from self._skip_closers(closer)
         return is_call
 
+    def read_without_opener(self) -> Reading[bool]:
+        """Read calls that begin with the format's head. They count if they name a tool."""
+        is_call = yield from self._read_block(is_marked=False)
+        if is_call:
+            yield from self._skip_closers(*words_of(self._form.closer))
+        return is_call
+
+    def read_addressed(self, recipient: str) -> Reading[bool]:
+        """Read the body of a message whose header names a tool."""
+        call = _Call(is_marked=True, is_native=True)
+        yield from self._cursor.spaces()
+        is_call = self._accept_name(call, recipient.removeprefix("functions."))
+        if is_call:
+            yield from self._read_json_arguments(call)
+            is_call = self._conclude(call)
+        if is_call:
+            yield from self._cursor.run(_CLOSING_BRACES)
+            self._cursor.record()
+        return is_call
+
     def skip_language(self) -> Reading[None]:
         """Skip the `json` after a fence."""
-        yield from self._cursor.run(_NAME)
+        yield from self._cursor.run(NAME)
         yield from self._cursor.spaces()
 
     def _skip_closers(self, *closers: str) -> Reading[None]:
@@ -76,6 +118,28 @@ class CallReader:
             yield from self._cursor.spaces()
             yield from self._cursor.take_closer(closer)
         self._cursor.record()
+
+    def _drop_if_cut(self) -> None:
+        """A call that the token limit cut before it was opened is neither a call nor content."""
+        if self._cursor.is_cut:
+            self._cursor.advance(len(self._cursor.unread))
+            self._cursor.record()
+
+    def _read_block(self, is_marked: bool) -> Reading[bool]:
+        """Read the calls between a block's lead and its closer. True if the last was a call."""
+        cursor, form = self._cursor, self._form
+        head_start = words_of(form.head)[0] if marker_of(form.head) else ""
+        while (yield from self._read_named_call(_Call(is_marked, is_native=is_marked), form)):
+            yield from self._skip_closers(*words_of(form.tail))
+            if form.separator is None:
+                return True
+            yield from cursor.spaces()
+            has_separator = yield from cursor.take(form.separator.strip())
+            yield from cursor.spaces()
+            cursor.record()
+            if not (has_separator and (yield from cursor.sees(head_start))):
+                return True
+        return False
 
     def _read_objects(self, is_marked: bool, is_native: bool) -> Reading[bool]:
         """Read one or more calls, in an array or not. True if the last was a call."""
@@ -108,7 +172,8 @@ class CallReader:
             key = yield from JsonRepair(cursor, lambda _: None).read_key()
             if key is None or not (yield from self._read_member(call, key)):
                 if not call.is_open and not (call.is_marked and call.has_arguments):
-                    return False
+                    call.has_arguments = False
+                    return self._conclude(call)
                 break
             yield from cursor.spaces()
             yield from cursor.take(",")
@@ -128,9 +193,9 @@ class CallReader:
     def _read_member(self, call: _Call, key: str) -> Reading[bool]:
         """Read the value of one of a call's keys. False if the call cannot go on."""
         yield from self._cursor.spaces()
-        if key in _ARGUMENT_KEYS and not call.has_arguments:
-            return (yield from self._read_arguments(call))
-        is_name = key in _NAME_KEYS and not call.name
+        if key in self._argument_keys and not call.has_arguments:
+            return (yield from self._read_json_arguments(call))
+        is_name = key in self._name_keys and not call.name
         if is_name and (yield from self._cursor.take("{")):
             return True  # the members go on inside, as in OpenAI's `{"function": {...}}`
         if not (is_name or call.is_marked or key in _IGNORED_KEYS):
@@ -143,23 +208,29 @@ class CallReader:
             call.other_members.append(f"{json.dumps(key, ensure_ascii=False)}: {value}")
         return True
 
-    def _read_named_call(self) -> Reading[bool]:
-        """Read `f[ARGS]{...}`, `f({...})` or `f {...}`."""
-        cursor = self._cursor
-        is_own_format = self._shape.calls is CallFormat.MISTRAL_ARGS
-        if self._shape.enforced and not is_own_format:
-            return False
-        call = _Call(is_marked=True, is_native=is_own_format)
-        if not self._accept_name(call, (yield from cursor.run(_NAME))):
-            return False
-        if (yield from cursor.take("[CALL_ID]")):
-            yield from cursor.run(_NAME)
+    def _read_named_call(self, call: _Call, form: CallFormat) -> Reading[bool]:
+        """Read a format's head, which has the name, and the arguments."""
+        cursor, words = self._cursor, words_of(form.head)
         yield from cursor.spaces()
-        yield from cursor.take("[ARGS]")
+        if words[0] not in ("{name}", '"') and not (yield from cursor.sees(words[0])):
+            return False
+        name_end = words.index("{name}") + 1
+        name = (yield from read_words(cursor, words[:name_end]))["{name}"]
+        if "{name}:{index}" in form.head:
+            name = _INDEX.sub("", name)
+        if not self._accept_name(call, name):
+            return False
+        yield from read_words(cursor, words[name_end:])
+        yield from cursor.spaces()
+        if form.arguments != "json" and not (yield from cursor.sees("{")):
+            yield from self._read_parameters(call)
+            return self._conclude(call)
         has_parentheses = yield from cursor.take("(")
         yield from cursor.spaces()
-        if (yield from self._read_arguments(call)) and has_parentheses:
-            yield from cursor.take(")")
+        if (yield from self._read_json_arguments(call)):
+            yield from cursor.run(_CLOSING_BRACES)
+            if has_parentheses:
+                yield from cursor.take(")")
         return self._conclude(call)
 
     def _accept_name(self, call: _Call, name: str) -> bool:
@@ -182,33 +253,46 @@ class CallReader:
     def _is_guided(self, call: _Call) -> bool:
         return self._shape.enforced and call.is_native
 
-    def _read_arguments(self, call: _Call) -> Reading[bool]:
+    def _read_json_arguments(self, call: _Call) -> Reading[bool]:
         """False if nothing more of the call can follow."""
         cursor = self._cursor
         if not (yield from cursor.sees("{")):
             return (yield from self._read_encoded_arguments(call))
-        held_chars = 0 if self._is_guided(call) else HELD_ARGUMENT_CHARS
-
-        def add(text: str) -> None:
-            if call.is_open:
-                if text:
-                    self._writer.add_arguments(text)
-                return
-            call.arguments.append(text)
-            call.argument_chars += len(text)
-            if call.name and call.argument_chars > held_chars:
-                self._open(call)
-
-        repair = JsonRepair(cursor, add, self._end_markers)
+        add = partial(self._add_arguments, call)
+        repair = JsonRepair(cursor, add, self._end_markers, self._form.quote)
         if (yield from repair.read()):
             call.has_arguments = True
-        elif not (yield from cursor.peek()) and cursor.is_cut:
-            repair.flush()
-            call.has_arguments = True
         elif call.is_open:
-            yield from repair.close_malformed()
+            if cursor.is_cut:
+                repair.flush()
+            else:
+                yield from repair.close_malformed()
             call.has_arguments = True
         return call.has_arguments
+
+    def _read_parameters(self, call: _Call) -> Reading[None]:
+        types = self._shape.parameter_types.get(call.name, {})
+        add = partial(self._add_arguments, call)
+        reader = ParameterReader(self._cursor, self._form, types, self._is_guided(call), add)
+        is_whole = yield from reader.read()
+        if call.is_open and not is_whole and not self._cursor.is_cut:
+            yield from reader.close_malformed()
+        # A word that merely follows a mention of the opener, and ends the reply, is no call.
+        is_word = "".join(call.arguments) == "{}" and call.name not in self._shape.names
+        if is_word and not call.is_open and not (yield from self._cursor.peek()):
+            return
+        call.has_arguments = is_whole or call.is_open
+
+    def _add_arguments(self, call: _Call, text: str) -> None:
+        if call.is_open:
+            if text:
+                self._writer.add_arguments(text)
+            return
+        call.arguments.append(text)
+        call.argument_chars += len(text)
+        held_chars = 0 if self._is_guided(call) else HELD_ARGUMENT_CHARS
+        if call.name and call.argument_chars > held_chars:
+            self._open(call)
 
     def _read_encoded_arguments(self, call: _Call) -> Reading[bool]:
         """Some models write null for no arguments, or a string of JSON as the API does."""
@@ -217,8 +301,8 @@ class CallReader:
         if value in ("null", '""', "[]"):
             arguments = "{}"
         elif value is not None and value.startswith('"'):
-            arguments = repaired_object(json.loads(value))
-        if arguments is not None:
+            arguments = repaired_value(json.loads(value))
+        if arguments is not None and arguments.startswith("{"):
             call.arguments = [arguments]
             call.has_arguments = True
         return call.has_arguments
@@ -229,7 +313,10 @@ class CallReader:
         return "".join(parts).strip() if is_whole else None
 
     def _conclude(self, call: _Call) -> bool:
+        """Open the call if it is whole. False if it is no call."""
         if not (call.name and call.has_arguments):
+            if call.name:
+                self._drop_if_cut()
             return False
         if not call.is_open:
             self._open(call)

@@ -13,14 +13,17 @@ Reading = Generator[None, None, Value]
 Sink = Callable[[str], None]
 
 _SPACES = re.compile(r"\s*")
+_LONGEST_GAP_CHARS = 16
 _EVERYTHING = re.compile(r".*", re.DOTALL)
 
 
 class Cursor:
+    """A position in text of which the rest may still be on its way."""
+
     def __init__(self) -> None:
         self.position = 0  # how many characters have been read
         self.ended = False  # no more text will come
-        self.is_cut = False  # a token limit ended it
+        self.is_cut = False  # a token limit ended it, and reading has needed text past that end
         self._text = ""
         self._at = 0
         self._recorded: list[str] | None = None
@@ -69,6 +72,17 @@ class Cursor:
                 return literal
         return ""
 
+    def is_followed_by(self, marker: str, literals: tuple[str, ...]) -> Reading[bool]:
+        """Whether one of the literals, or the end, comes after the marker that is next.
+
+        A little whitespace may stand between them.
+        """
+        for offset in range(len(marker), len(marker) + _LONGEST_GAP_CHARS):
+            character = yield from self.peek(offset)
+            if not character.isspace():
+                return not character or bool((yield from self.sees_any(literals, offset)))
+        return False
+
     def take(self, literal: str) -> Reading[bool]:
         if found := (yield from self.sees(literal)):
             self.advance(len(literal))
@@ -106,6 +120,9 @@ class Cursor:
 
     def pass_until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
         """Hand on all that comes before the first marker. Returns it unread, or "" at the end."""
+        if not markers:
+            yield from self.pass_rest(sink)
+            return ""
         initials = re.escape("".join(marker[0] for marker in markers))
         plain = re.compile(f"[^{initials}]*")
         while True:

@@ -18,6 +18,7 @@ _JSON_SPACES = (" ", "\t", "\r", "\n")
 _SPACES = re.compile(r"[ \t\r\n]*")
 _REST_OF_LINE = re.compile(r"[^\n]*")
 _WORD = re.compile(r"[-+.$\w]*")
+_BARE_KEY = re.compile(r"[^:,{}\[\]<\n]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _LITERALS = {"true": "true", "false": "false", "null": "null"}
 _LITERALS |= {"True": "true", "False": "false", "None": "null"}
@@ -29,9 +30,16 @@ _LOOKAHEAD_CHARS = 64
 
 
 class JsonRepair:
-    """Reads one value. `end_markers` are what follows it if the model forgets its last brackets."""
+    """Reads one value, and passes it on as valid JSON."""
 
-    def __init__(self, cursor: Cursor, sink: Sink, end_markers: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, cursor: Cursor, sink: Sink, end_markers: tuple[str, ...] = (), raw_quote: str = ""
+    ) -> None:
+        """`end_markers` are what follows the value if the model forgets its last brackets.
+
+        `raw_quote` is the format's own quotation mark, between which nothing is escaped.
+        """
+        self._raw_quote = raw_quote
         self._cursor = cursor
         self._sink = sink
         self._end_markers = end_markers
@@ -55,6 +63,12 @@ class JsonRepair:
     def flush(self) -> None:
         """After a token limit: pass on the rest as it stands."""
         self._emit("")
+
+    def abandon(self) -> str:
+        """Close whatever is open. Returns the text that was read and not passed on."""
+        if closers := '"' * self._in_string + "".join(reversed(self._closers)):
+            self._sink(closers)
+        return "".join(self._held)
 
     def close_malformed(self) -> Reading[None]:
         """After a failure: close the object, and spoil the member that was being read.
@@ -81,7 +95,7 @@ class JsonRepair:
             self._emit_value(cursor.advance(1))
             self._closers.append(_CLOSERS[first])
             return True
-        if first in _QUOTES:
+        if (yield from self._sees_string()):
             self._emit_value("")
             self._in_string = True
             self._in_string = not (yield from self._pass_string(self._sink, is_key=False))
@@ -128,11 +142,11 @@ class JsonRepair:
 
     def _hold_key(self) -> Reading[bool]:
         key_at = len(self._held)
-        if (yield from self._cursor.peek()) in _QUOTES:
+        if (yield from self._sees_string()):
             if not (yield from self._pass_string(self._held.append, is_key=True)):
                 return False
-        elif word := (yield from self._cursor.run(_WORD)):
-            self._held.append(f'"{word}"')
+        elif word := (yield from self._cursor.run(_BARE_KEY if self._raw_quote else _WORD)):
+            self._held.append(json.dumps(word.rstrip(), ensure_ascii=False))
         else:
             return False
         key = "".join(self._held[key_at:])
@@ -156,9 +170,25 @@ class JsonRepair:
             else:
                 return
 
+    def _sees_string(self) -> Reading[bool]:
+        if (yield from self._cursor.peek()) in _QUOTES:
+            return True
+        return bool(self._raw_quote) and (yield from self._cursor.sees(self._raw_quote))
+
+    def _pass_raw_string(self, sink: Sink) -> Reading[bool]:
+        sink('"')
+        yield from self._cursor.pass_until(
+            (self._raw_quote,), lambda text: sink(json.dumps(text, ensure_ascii=False)[1:-1])
+        )
+        if is_closed := (yield from self._cursor.take(self._raw_quote)):
+            sink('"')
+        return is_closed
+
     def _pass_string(self, sink: Sink, is_key: bool) -> Reading[bool]:
         """Quotes that the model did not escape come in pairs, so the second of two never closes."""
         cursor = self._cursor
+        if self._raw_quote and (yield from cursor.take(self._raw_quote)):
+            return (yield from self._pass_raw_string(sink))
         quote = cursor.advance(1)
         inner_quotes = 0
         sink('"')
@@ -215,8 +245,8 @@ class JsonRepair:
         self._held = []
 
 
-def repaired_object(text: str) -> str | None:
-    """`text` as a JSON object, or None if it is not nearly one."""
+def repaired_value(text: str) -> str | None:
+    """`text` as a JSON value, or None if it is not nearly one."""
     cursor = Cursor()
     cursor.feed(text.strip())
     cursor.ended = True
@@ -227,5 +257,4 @@ def repaired_object(text: str) -> str | None:
             parts.clear()
 
     next(read(), None)
-    repaired = "".join(parts)
-    return repaired if repaired.startswith("{") else None
+    return "".join(parts) or None

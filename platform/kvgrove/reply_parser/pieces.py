@@ -98,6 +98,13 @@ class PieceWriter:
             text = self._content.push(text)
         self._write_content(self._stops.push(text))
 
+    def end_content(self) -> None:
+        """Write the content that was held back, since markers that are no content come next."""
+        if self._content is not None:
+            self._write_content(self._stops.push(self._content.release()))
+        self._write_content(self._stops.flush())
+        self._content_end = None
+
     def open_call(self, name: str, arguments: str) -> None:
         if self.is_closed:
             return

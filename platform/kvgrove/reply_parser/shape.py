@@ -1,41 +1,29 @@
-"""What the parser of one reply looks for."""
+"""The settings with which one reply is parsed."""
 
-from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct
 
+from kvgrove.reply_parser.formats import CallFormat, ReasoningFormat
+from kvgrove.reply_parser.table import HERMES, THINK
 
-class CallFormat(Enum):
-    HERMES = auto()  # <tool_call>{"name": "f", "arguments": {}}</tool_call>
-    LLAMA = auto()  # {"name": "f", "parameters": {}} as the whole reply
-    MISTRAL_ARRAY = auto()  # [TOOL_CALLS][{"name": "f", "arguments": {}}]
-    MISTRAL_ARGS = auto()  # [TOOL_CALLS]f[ARGS]{}
-
-    @property
-    def opener(self) -> str:
-        if self is CallFormat.HERMES:
-            return "<tool_call>"
-        return "<|python_tag|>" if self is CallFormat.LLAMA else "[TOOL_CALLS]"
-
-
-class ThinkTags(NamedTuple):
-    opener: str = "<think>"
-    closer: str = "</think>"
+# The JSON types of one tool's parameters, by name. The name "" stands for any other parameter.
+ParameterTypes = dict[str, frozenset[str]]
 
 
 class ReplyShape(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How one chat reply is read. It travels to the engine with the sampling settings."""
 
-    tags: ThinkTags = ThinkTags()
+    tags: ReasoningFormat = THINK
     reasoning: Literal["absent", "possible", "open"] = "possible"  # at the reply's start
     thinking_token_budget: int | None = None
     continues: bool = False  # the reply goes on from text of the prompt's
     stop: tuple[str, ...] = ()  # matched in the content alone
     turn_ends: tuple[str, ...] = ()  # the template's, if plain text; they act as the end token
-    calls: CallFormat = CallFormat.HERMES
+    calls: CallFormat = HERMES
     names: frozenset[str] = frozenset()  # of the tools that may be called
     strict_names: frozenset[str] = frozenset()  # their calls count only if a grammar guided them
+    parameter_types: dict[str, ParameterTypes] = {}  # by tool, if the format's values are raw text
     parallel: bool = True
     calls_follow_text: bool = True  # false if the content must be JSON
     ends_at_tool_response: bool = True  # a model that makes up its call's result is stopped
@@ -47,5 +35,7 @@ class ReplyShape(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
         A budget can close reasoning at any token, so a grammar cannot guide such a call under one.
         """
-        is_guidable = self.thinking_token_budget is None and self.calls is not CallFormat.LLAMA
-        return bool(self.names) and (is_guidable or not self.enforced)
+        if not self.names or self.tags.has_channels:
+            return False
+        is_guidable = self.thinking_token_budget is None and not self.calls.is_bare
+        return is_guidable or not self.enforced

@@ -16,10 +16,11 @@ from kvgrove.guidance import compile_grammar, token_trie
 from kvgrove.prompts.conversation import Conversation, JsonFormat, Message, Tool, ToolChoice
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.prompts.replies.formats import ModelFormat, probe, reply_shape
-from kvgrove.reply_parser.shape import CallFormat
+from kvgrove.reply_parser.table import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_ARRAY, QWEN_XML
 from tests.vocabularies import save_tokenizer
 
-HERMES, LLAMA, ARRAY, ARGS = CallFormat
+ARRAY, ARGS = MISTRAL_ARRAY, MISTRAL_ARGS
+JSON_FORMS = [HERMES, LLAMA, ARRAY, ARGS]
 TRIE = token_trie([*(bytes([byte]) for byte in range(256)), b""], [256], list)
 HELLO = [Message("user", "Hello")]
 UNIT = {
@@ -64,7 +65,7 @@ def language(*args, **fields):
     return allows
 
 
-@pytest.mark.parametrize("form", CallFormat)
+@pytest.mark.parametrize("form", JSON_FORMS)
 def test_a_forced_call_is_in_the_models_format_and_follows_its_schema(form):
     allows = language(form, tools=TOOLS, tool_choice=REQUIRED)
     assert allows(written(form, ("get", GOOD)))
@@ -76,7 +77,7 @@ def test_a_forced_call_is_in_the_models_format_and_follows_its_schema(form):
     assert not allows("Hello")
 
 
-@pytest.mark.parametrize("form", CallFormat)
+@pytest.mark.parametrize("form", JSON_FORMS)
 def test_a_named_tool_is_called_once(form):
     allows = language(form, tools=TOOLS, tool_choice=ToolChoice("required", ("get",)))
     assert allows(written(form, ("get", GOOD)))
@@ -84,7 +85,7 @@ def test_a_named_tool_is_called_once(form):
     assert not allows(written(form, ("get", GOOD), ("get", GOOD)))
 
 
-@pytest.mark.parametrize("form", CallFormat)
+@pytest.mark.parametrize("form", JSON_FORMS)
 def test_with_strict_tools_text_is_free_and_a_call_is_valid(form):
     allows = language(form, tools=TOOLS, tool_choice=ToolChoice(parallel=False))
     lead = "" if form is LLAMA else "Let me <see> [it].\n"
@@ -111,14 +112,14 @@ def test_a_reply_may_end_with_a_valid_call_inside_its_reasoning(form, choice):
     assert not allows("<think>Hm.")
 
 
-@pytest.mark.parametrize("form", CallFormat)
+@pytest.mark.parametrize("form", JSON_FORMS)
 def test_with_the_choice_none_no_call_can_be_written(form):
     allows = language(form, tools=TOOLS, tool_choice=ToolChoice("none"))
     assert allows("Hello")
     assert not allows(written(form, ("get", GOOD)))
 
 
-@pytest.mark.parametrize("form", CallFormat)
+@pytest.mark.parametrize("form", JSON_FORMS)
 def test_with_tools_and_a_format_the_reply_is_one_or_the_other(form):
     schema = {"type": "object", "properties": {"name": {"$ref": "#/$defs/n"}}}
     schema["$defs"] = {"n": {"enum": ["getter"]}}
@@ -228,14 +229,15 @@ def test_what_schema_libraries_add_and_rules_out_nothing_is_accepted():
     assert not allows('{"day": "soon"}')
 
 
-def test_a_call_format_that_cannot_be_read_is_refused_unless_the_call_is_forced(folder):
+def test_a_call_format_that_cannot_be_read_is_refused(folder):
     template = (
         "{{ tools | tojson }}{% for m in messages %}{{ m.content }}"
         "{% for c in m.tool_calls %}CALL {{ c.function | tojson }}{% endfor %}{% endfor %}"
     )
-    with pytest.raises(Refusal, match="cannot read"):
-        plan(folder, template, tools=TOOLS)
-    assert plan(folder, template, tools=TOOLS, tool_choice=REQUIRED).shape.calls is HERMES
+    for choice in (ToolChoice(), REQUIRED):
+        with pytest.raises(Refusal, match="cannot read"):
+            plan(folder, template, tools=TOOLS, tool_choice=choice)
+    assert not plan(folder, template, tools=TOOLS, tool_choice=ToolChoice("none")).shape.names
 
 
 @pytest.mark.parametrize(
@@ -250,7 +252,7 @@ def test_a_call_format_that_cannot_be_read_is_refused_unless_the_call_is_forced(
         ("mistralai-Mistral-Nemo-Instruct-2407", ARRAY, None),
         ("Mistral-Small-3.2-24B-Instruct-2506", ARGS, None),
         ("mistralai-Ministral-3-14B-Reasoning-2512", ARGS, "[THINK]"),
-        ("Qwen3-Coder", None, None),
+        ("Qwen3-Coder", QWEN_XML, None),
     ],
 )
 def test_the_format_is_picked_from_a_real_template(folder, name, form, think):

@@ -17,8 +17,15 @@ from pydantic import AnyUrl, BaseModel, Field, create_model
 from kvgrove.gateway.refusal import Refusal
 from kvgrove.guidance import compile_grammar
 from kvgrove.prompts.conversation import JsonFormat, Tool
-from kvgrove.reply_parser.shape import CallFormat
-from tests.prompts.replies.test_grammar import HERMES, REQUIRED, TRIE, language, source, written
+from tests.prompts.replies.test_grammar import (
+    HERMES,
+    JSON_FORMS,
+    REQUIRED,
+    TRIE,
+    language,
+    source,
+    written,
+)
 
 NUMBER = {"type": "integer"}
 
@@ -36,7 +43,7 @@ def orders(keys):
     return [json.dumps(dict.fromkeys(order, 1)) for order in itertools.permutations(keys)]
 
 
-@pytest.mark.parametrize("form", CallFormat)
+@pytest.mark.parametrize("form", JSON_FORMS)
 def test_arguments_come_in_any_order_and_each_once(form):
     allows = as_arguments(an_object("by", z=NUMBER, y=NUMBER, b=NUMBER, **{"🙂": NUMBER}), form)
     assert all(map(allows, orders("zyb") + orders("yb")))

@@ -14,11 +14,11 @@ from kvgrove.prompts.replies.grammar import needs_grammar
 from kvgrove.protocol import Sampling
 from kvgrove.reply_parser.shape import ReplyShape
 
-_PROMPT_END_TOKENS = 16
+_PROMPT_END_TOKENS = 40
 
 
 class ReplyPlan(Struct, frozen=True):
-    """If the shape is `enforced`, `GrammarWriter` makes the grammar from this."""
+    """How one chat's reply is read. If its shape is `enforced`, a grammar is made from this."""
 
     conversation: Conversation
     shape: ReplyShape
@@ -38,7 +38,7 @@ class ReplyPlan(Struct, frozen=True):
 
 
 class ReplyPlanner:
-    """For one model. Safe to call from several threads."""
+    """Plans the replies of one model. Safe to call from several threads."""
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
@@ -49,12 +49,12 @@ class ReplyPlanner:
     ) -> ReplyPlan:
         prompt_end = self._renderer.decode(token_ids[-_PROMPT_END_TOKENS:])
         shape = reply_shape(self._model, conversation, prompt_end)
-        if shape.names and self._model.calls is None and conversation.tool_choice.mode == "auto":
+        if shape.names and self._model.calls is None:
             raise Refusal(
                 Cause.UNSUPPORTED,
                 "This model's chat template writes tool calls in a format that the server cannot "
-                "read. Force a call, or start the server with a --chat-template in the Hermes, "
-                "Llama 3 or Mistral format.",
+                "read. Send no tools, or start the server with a --chat-template in a format "
+                "that it knows, such as Hermes.",
                 request.spelt("tools"),
             )
         options = request.options

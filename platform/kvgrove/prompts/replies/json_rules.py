@@ -21,7 +21,7 @@ _WIDEST_OBJECT = 2000
 _LONGEST_TUPLE = 16
 _MOST_STEPS = 200_000
 
-_OBJECT_KEYWORDS = {"properties", "required", "additionalProperties"}
+OBJECT_KEYWORDS = {"properties", "required", "additionalProperties"}
 _ARRAY_KEYWORDS = {"items", "prefixItems", "minItems", "maxItems"}
 _SCALAR_KEYWORDS = {"minLength", "maxLength", "pattern", "format", "multipleOf"}
 _SCALAR_KEYWORDS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
@@ -31,7 +31,7 @@ _NO_CONSTRAINT = {"$defs", "definitions", "$schema", "$id", "discriminator", "x-
 # A key has one spelling, so that a listed property cannot pass for an additional one.
 KEY_TERMINAL = r'KEY: /"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'
 
-_Constraints = tuple[Schema, ...]
+Constraints = tuple[Schema, ...]
 
 
 class InexpressibleError(Exception):
@@ -46,16 +46,12 @@ class Layout(NamedTuple):
     comma: str
     colon: str
     keeps_required_order: bool
+    braces: tuple[str, str] = ('"{"', '"}"')
 
 
-def json_rules(
-    name: str, schema: Schema, layout: Layout, strict: bool, most_chars: int
-) -> list[str]:
-    """The rule `name`, and those that it needs. `schema` comes from `schemas`."""
-    return _Writer(name, schema, layout, strict, most_chars).write()
+class RuleWriter:
+    """Writes the rule `name` for a schema from `schemas`, and the rules that it needs."""
 
-
-class _Writer:
     def __init__(
         self, name: str, root: Schema, layout: Layout, strict: bool, most_chars: int
     ) -> None:
@@ -68,17 +64,36 @@ class _Writer:
         self._rules: list[str] = []
         self._split_nodes: dict[int, list[Schema]] = {}  # by the id of a node
         self._names: dict[tuple[int, ...], str] = {}  # by the ids of the constraints
-        self._leaves: dict[str, str] = {}  # by their JSON
-        self._unwritten: deque[tuple[str, _Constraints]] = deque()
+        self._shared: dict[str, str] = {}  # names of rules and terminals, by their bodies
+        self._nodes: list[Schema] = []  # kept, so that no other takes one of their ids
+        self._unwritten: deque[tuple[str, Constraints]] = deque()
 
     def write(self) -> list[str]:
         if any("$id" in node for path, node in subschemas(self._root) if path):
             raise InexpressibleError
-        self._add(self._prefix, _either([self._value([self._root])]))
+        self._add(self._prefix, either([self.value([self._root])]))
+        return self.finish()
+
+    def finish(self) -> list[str]:
+        """All the rules, with those that `value` has only named so far."""
         while self._unwritten:
             name, constraints = self._unwritten.popleft()
             self._add(name, self._body(name, constraints))
         return self._rules
+
+    def shared_rule(self, body: str) -> str:
+        """The name of a rule with this body."""
+        return self._share(f"{self._prefix}_leaf_{len(self._shared)}", body)
+
+    def terminal(self, body: str) -> str:
+        """The name of a terminal with this body."""
+        return self._share(f"{self._prefix}_text_{len(self._shared)}".upper(), body)
+
+    def _share(self, name: str, body: str) -> str:
+        if body not in self._shared:
+            self._shared[body] = name
+            self._add(name, body)
+        return self._shared[body]
 
     def _add(self, name: str, body: str) -> None:
         self._rules.append(f"{name}: {body}")
@@ -86,12 +101,12 @@ class _Writer:
         if self._chars_left < 0:
             raise InexpressibleError
 
-    def _value(self, nodes: list[Any], given: _Constraints = ()) -> str | None:
+    def value(self, nodes: list[Any], given: Constraints = ()) -> str | None:
         """The rule for a value that satisfies all of them, or None if one is `false`."""
-        constraints = self._constraints(nodes, given)
+        constraints = self.constraints(nodes, given)
         if constraints is None:
             return None
-        if not any(map(_has_structure, constraints)):
+        if not any(map(has_structure, constraints)):
             return self._leaf(constraints)
         key = tuple(map(id, constraints))
         if key not in self._names:
@@ -99,7 +114,8 @@ class _Writer:
             self._unwritten.append((self._names[key], constraints))
         return self._names[key]
 
-    def _constraints(self, nodes: list[Any], given: _Constraints) -> _Constraints | None:
+    def constraints(self, nodes: list[Any], given: Constraints) -> Constraints | None:
+        """`given` and those of the nodes, or None if a node is `false`."""
         found = {id(each): each for each in given}
         pending = nodes[::-1]
         while pending:
@@ -112,7 +128,7 @@ class _Writer:
             if not isinstance(node, dict) or self._steps_left < 0:  # also a cycle of references
                 raise InexpressibleError
             found |= {id(each): each for each in self._split(node)}
-            pending += reversed(_typed(node.get("allOf", []), list))
+            pending += reversed(typed(node.get("allOf", []), list))
             if "$ref" in node:
                 pending.append(resolve(self._root, node["$ref"]))
         return tuple(found.values())
@@ -120,6 +136,7 @@ class _Writer:
     def _split(self, node: Schema) -> list[Schema]:
         """A node's own constraints. They are kept, so that their ids can name them."""
         if id(node) not in self._split_nodes:
+            self._nodes.append(node)
             unions = ["anyOf"]
             # Alternatives with a discriminator cannot overlap.
             if "discriminator" in node or not self._strict:
@@ -130,37 +147,37 @@ class _Writer:
             self._split_nodes[id(node)] = [part for part in parts if part]
         return self._split_nodes[id(node)]
 
-    def _body(self, name: str, constraints: _Constraints) -> str:
+    def _body(self, name: str, constraints: Constraints) -> str:
         if union := next((each for each in constraints if "anyOf" in each), None):
             others = tuple(each for each in constraints if each is not union)
-            return _either([self._value([each], others) for each in _typed(union["anyOf"], list)])
-        if not all(map(_is_expressed, constraints)):
+            return either([self.value([each], others) for each in typed(union["anyOf"], list)])
+        if not all(map(is_expressed, constraints)):
             return self._leaf(constraints)
-        typed = [set(_types(each)) for each in constraints if "type" in each]
-        if typed:
-            kinds = set.intersection(*typed)
+        stated = [set(types_of(each)) for each in constraints if "type" in each]
+        if stated:
+            kinds = set.intersection(*stated)
         else:
-            is_object = any(_OBJECT_KEYWORDS & each.keys() for each in constraints)
+            is_object = any(OBJECT_KEYWORDS & each.keys() for each in constraints)
             kinds = {"object" if is_object else "array"}
-        return _either(
+        return either(
             [
                 self._object(name, constraints) if "object" in kinds else None,
                 self._array(constraints) if "array" in kinds else None,
-                self._scalar(constraints) if typed else None,
+                self._scalar(constraints) if stated else None,
             ]
         )
 
-    def _scalar(self, constraints: _Constraints) -> str | None:
+    def _scalar(self, constraints: Constraints) -> str | None:
         parts = []
         for each in constraints:
             parts.append({key: value for key, value in each.items() if key in _SCALAR_KEYWORDS})
             if "type" in each:
-                parts[-1]["type"] = [t for t in _types(each) if t not in ("object", "array")]
+                parts[-1]["type"] = [t for t in types_of(each) if t not in ("object", "array")]
                 if not parts[-1]["type"]:
                     return None
         return self._leaf(tuple(parts))
 
-    def _leaf(self, constraints: _Constraints) -> str:
+    def _leaf(self, constraints: Constraints) -> str:
         schema: Schema = {"allOf": list(constraints)} if constraints else {}
         references = [node["$ref"] for _, node in subschemas(schema) if "$ref" in node]
         if references:
@@ -169,25 +186,21 @@ class _Writer:
             schema |= {
                 key: self._root[key] for key in ("$defs", "definitions") if key in self._root
             }
-        text = native_rule(schema, self._layout, self._strict)
-        if text not in self._leaves:
-            self._leaves[text] = f"{self._prefix}_leaf_{len(self._leaves)}"
-            self._add(self._leaves[text], text)
-        return self._leaves[text]
+        return self.shared_rule(native_rule(schema, self._layout, self._strict))
 
-    def _array(self, constraints: _Constraints) -> str:
+    def _array(self, constraints: Constraints) -> str:
         space, comma = self._layout.space, self._layout.comma
-        prefixes = [_typed(each.get("prefixItems", []), list) for each in constraints]
+        prefixes = [typed(each.get("prefixItems", []), list) for each in constraints]
         length = max(map(len, prefixes))
 
         def item_at(index: int) -> str | None:
             pairs = zip(prefixes, constraints, strict=True)
-            return self._value(
+            return self.value(
                 [p[index] if index < len(p) else c.get("items", True) for p, c in pairs]
             )
 
-        least = max(_count(each.get("minItems", 0)) for each in constraints)
-        most = min((_count(e["maxItems"]) for e in constraints if "maxItems" in e), default=None)
+        least = max(count_of(each.get("minItems", 0)) for each in constraints)
+        most = min((count_of(e["maxItems"]) for e in constraints if "maxItems" in e), default=None)
         if length > _LONGEST_TUPLE:
             return self._leaf(constraints)
         # The items of the prefix, then the first of those that are alike.
@@ -205,51 +218,51 @@ class _Writer:
             if index and index >= least:
                 inside = f"({inside})?"
         empty = None if least else f'"[" {space} "]"'
-        return _either([empty, inside and f'"[" {space} {inside} {space} "]"'])
+        return either([empty, inside and f'"[" {space} {inside} {space} "]"'])
 
-    def _object(self, name: str, constraints: _Constraints) -> str:
-        listed = {key: None for e in constraints for key in _typed(e.get("properties", {}), dict)}
+    def _object(self, name: str, constraints: Constraints) -> str:
+        listed = {key: None for e in constraints for key in typed(e.get("properties", {}), dict)}
         required = {
-            _typed(key, str): None
+            typed(key, str): None
             for each in constraints
-            for key in _typed(each.get("required", []), list)
+            for key in typed(each.get("required", []), list)
         }
         keys = listed | required
         if len(keys) > _WIDEST_OBJECT:
             return self._leaf(constraints)
-        members = {key: self._member(key, constraints) for key in keys}
-        must = [_either([members[key]]) for key in keys if key in required]
+        members = {key: self._member(key, _schemas_of(key, constraints)) for key in keys}
+        must = [either([members[key]]) for key in keys if key in required]
         may = [member for key, member in members.items() if member and key not in required]
         # JSON Schema allows any other key by default, and a small model then invents keys for ever.
         others = [e["additionalProperties"] for e in constraints if "additionalProperties" in e]
-        other = self._other_member(name, list(keys), others) if others or not listed else None
+        other = self._other_member(list(keys), others) if others or not listed else None
 
         space = self._layout.space
-        empty = None if must else f'"{{" {space} "}}"'
+        opener, closer = self._layout.braces
+        empty = None if must else f"{opener} {space} {closer}".strip() or '""'
         count = len(must) + len(may)
         has_fixed_order = not may and (self._layout.keeps_required_order or count < 2)
         if has_fixed_order or count > _TRACKED_PROPERTIES:
             inside = self._untracked(name, must, may, other)
         else:
             inside = self._tracked(name, must, may, other)
-        return _either([empty, inside and f'"{{" {space} {inside} {space} "}}"'])
+        return either([empty, inside and f"{opener} {space} {inside} {space} {closer}"])
 
-    def _member(self, key: str, constraints: _Constraints) -> str | None:
-        nodes = [
-            each.get("properties", {}).get(key, each.get("additionalProperties", True))
-            for each in constraints
-        ]
-        value = self._value(nodes)
-        return value and f"{_key_literal(key)} {self._layout.colon} {value}"
+    def _member(self, key: str, nodes: list[Any]) -> str | None:
+        value = self.value(nodes)
+        return value and f"{self._key(key)} {self._layout.colon} {value}"
 
-    def _other_member(self, name: str, keys: list[str], nodes: list[Any]) -> str | None:
-        if (value := self._value(nodes)) is None:
-            return None
-        key_rule = self._leaf(({"type": "string"},))
-        if keys:
-            key_rule = f"{name}_key".upper()
-            self._add(key_rule, f"KEY & ~({' | '.join(map(_key_literal, keys))})")
-        return f"{key_rule} {self._layout.colon} {value}"
+    def _other_member(self, keys: list[str], nodes: list[Any]) -> str | None:
+        value = self.value(nodes)
+        return value and f"{self._other_key(keys)} {self._layout.colon} {value}"
+
+    def _key(self, key: str) -> str:
+        return json.dumps(json.dumps(key, ensure_ascii=False))
+
+    def _other_key(self, keys: list[str]) -> str:
+        if not keys:
+            return self._leaf(({"type": "string"},))
+        return self.terminal(f"KEY & ~({' | '.join(map(self._key, keys))})")
 
     def _tracked(self, name: str, must: list[str], may: list[str], other: str | None) -> str:
         """Each property comes at most once. The required ones have the lowest bits."""
@@ -290,37 +303,40 @@ def native_rule(schema: Schema, layout: Layout, strict: bool) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': layout.options | {'lenient': not strict}})}"
 
 
-def _has_structure(constraint: Schema) -> bool:
+def has_structure(constraint: Schema) -> bool:
     keywords = constraint.keys()
-    return "anyOf" in keywords or not keywords.isdisjoint(_OBJECT_KEYWORDS | _ARRAY_KEYWORDS)
+    return "anyOf" in keywords or not keywords.isdisjoint(OBJECT_KEYWORDS | _ARRAY_KEYWORDS)
 
 
-def _is_expressed(constraint: Schema) -> bool:
+def is_expressed(constraint: Schema) -> bool:
     return _NOT_EXPRESSED.isdisjoint(constraint) and not isinstance(constraint.get("items"), list)
 
 
-def _types(constraint: Schema) -> list[str]:
+def types_of(constraint: Schema) -> list[str]:
     kinds = constraint["type"]
-    return [_typed(kind, str) for kind in (kinds if isinstance(kinds, list) else [kinds])]
+    return [typed(kind, str) for kind in (kinds if isinstance(kinds, list) else [kinds])]
 
 
-def _count(value: object) -> int:
+def count_of(value: object) -> int:
     if type(value) is not int or value < 0:
         raise InexpressibleError
     return value
 
 
-def _typed(value: Any, kind: type) -> Any:
+def typed(value: Any, kind: type) -> Any:
     if not isinstance(value, kind):
         raise InexpressibleError
     return value
 
 
-def _either(alternatives: list[str | None]) -> str:
+def either(alternatives: list[str | None]) -> str:
     if not any(alternatives):
         raise InexpressibleError
     return " | ".join(filter(None, alternatives))
 
 
-def _key_literal(key: str) -> str:
-    return json.dumps(json.dumps(key, ensure_ascii=False))
+def _schemas_of(key: str, constraints: Constraints) -> list[Any]:
+    return [
+        each.get("properties", {}).get(key, each.get("additionalProperties", True))
+        for each in constraints
+    ]

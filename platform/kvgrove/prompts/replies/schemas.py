@@ -29,9 +29,7 @@ UNSUPPORTED_KEYWORDS |= {"not", "if", "then", "else", "propertyNames", "unevalua
 UNSUPPORTED_KEYWORDS |= {"dependencies", "dependentRequired", "dependentSchemas"}
 _PROPERTY_COUNTS = ("minProperties", "maxProperties")
 # An escape, a class of characters, the start of a look-around, or any other character.
-_PATTERN_PIECE = re.compile(
-    r"\\.|\[(?:\\.|\[:\w+:\]|[^\\\]\[]|\[(?!:))*+\]|\(\?<?[=!]|.", re.DOTALL
-)
+PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|\[:\w+:\]|[^\\\]\[]|\[(?!:))*+\]|\(\?<?[=!]|.", re.DOTALL)
 # In a class: a range that begins with a class, any other escape, and a bracket.
 _CLASS_PIECE = re.compile(r"(\\[dDsSwW])-|\\.|(\[)(?!:)")
 _BACK_REFERENCE = re.compile(r"\\[k1-9]")
@@ -188,7 +186,7 @@ def _translated_pattern(pattern: str, strict: bool) -> str | None:
     """
     if len(pattern) > PATTERN_CHARS:
         return pattern if strict else None
-    pieces = [_translated_class(p) if p[0] == "[" else p for p in _PATTERN_PIECE.findall(pattern)]
+    pieces = [_translated_class(p) if p[0] == "[" else p for p in PATTERN_PIECE.findall(pattern)]
     if strict:
         return "".join(pieces)
     kept = []

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from kvgrove.prompts.canonical import canonical_messages, canonical_tools
 from kvgrove.prompts.conversation import Conversation, Message
 from kvgrove.prompts.errors import PromptError
@@ -16,6 +18,7 @@ from kvgrove.prompts.templates.template import ChatTemplate
 from kvgrove.prompts.templates.tool_repairs import respellings
 from kvgrove.prompts.templates.tool_results import in_call_order
 from kvgrove.prompts.templates.traits import traits_of
+from kvgrove.reply_parser.response_template import DeclaredFormats
 
 _Json = dict[str, Any]
 _CUT = "\ud806"  # a lone surrogate, which no request holds
@@ -48,10 +51,13 @@ class ChatFormat:
         with_tools: bool,
         added_tokens: Collection[str],
         token_break: str,
+        declared: DeclaredFormats,
     ) -> None:
         """`added_tokens` are the tokenizer's that look like tags and are not special."""
         self.template = template
-        self._traits = traits_of(template, with_tools)
+        self._traits = traits_of(template, with_tools, declared)
+        self.call_format = self._traits.call_format
+        self.reasoning_format = self._traits.reasoning_format
         markers = find_markers(self._render_sample, template.source, added_tokens)
         self._chat_escaper = Escaper(markers, False, token_break, template.deleted_words)
         self._tool_escaper = Escaper(markers, True, token_break, template.deleted_words)
@@ -126,12 +132,16 @@ class ChatFormat:
         continues_last: bool = False,
     ) -> list[str]:
         """Text and special tokens in turn."""
-        turns, given_tools = lay_out(messages, tools, self._traits)
+        if continues_last and messages:
+            # The space after the cut shows whether the template trims the text.
+            messages = [
+                *messages[:-1],
+                replace(messages[-1], content=f"{messages[-1].content}{_CUT} "),
+            ]
+        turns, given_tools = lay_out(messages, tools, self._traits, self.template.mark)
         waived_check = self._traits.waived_check
         if not (continues_last and turns):
             return self.template.render(turns, given_tools, variables, True, waived_check)
-        # The space after the cut shows whether the template trims the text.
-        turns[-1]["content"] += f"{_CUT} "
         parts = self.template.render(turns, given_tools, variables, False, waived_check)
         for index, part in enumerate(parts):
             kept, cut, rest = part.partition(_CUT)

@@ -10,12 +10,16 @@ from msgspec.structs import replace
 
 from kvgrove.prompts import json_text
 from kvgrove.prompts.conversation import Message, Tool, ToolCall
-from kvgrove.prompts.templates.tool_prompt import as_plain_turns
-from kvgrove.prompts.templates.traits import Traits
+from kvgrove.prompts.templates.tool_prompt import (
+    with_calls_as_text,
+    with_tagged_results,
+    with_tool_list,
+)
+from kvgrove.prompts.templates.traits import REASONING_FIELDS, Traits, content_blocks
+from kvgrove.reply_parser.table import HERMES
 
 _Json = dict[str, Any]
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
-_REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
 
 
 def definition(tool: Tool) -> _Json:
@@ -33,11 +37,22 @@ def definition(tool: Tool) -> _Json:
 
 
 def lay_out(
-    messages: list[Message], tools: list[_Json], traits: Traits
+    messages: list[Message], tools: list[_Json], traits: Traits, mark: Callable[[str], str]
 ) -> tuple[list[_Json], list[_Json] | None]:
-    """The template's `messages` and `tools`. Results must be in the order of their calls."""
-    if not traits.tools:
-        messages, tools = as_plain_turns(messages, tools), []
+    """The template's `messages` and `tools`. Results must be in the order of their calls.
+
+    `mark` marks the special tokens in text that the server writes in the template's place.
+    """
+    form = traits.call_format or HERMES
+    if form == HERMES and not traits.prints_tools and not traits.prints_calls:
+        mark = str  # the tags of the built-in prompt's own format are text
+    if not traits.prints_results:
+        messages = with_tagged_results(messages)
+    if not traits.prints_calls:
+        messages = [with_calls_as_text(message, form, mark) for message in messages]
+    if tools and not traits.prints_tools:
+        messages = with_tool_list(messages, tools, form, mark, not traits.prints_results)
+        tools = []
     if not traits.parallel_calls:
         messages = _one_call_a_turn(messages)
     if traits.text_needs_own_turn:
@@ -138,8 +153,12 @@ def _spelt(message: Message, traits: Traits, call_id: Callable[[str], str]) -> _
     spelt: _Json = {"role": message.role, "content": message.content}
     if message.name:
         spelt["name"] = message.name
-    if message.reasoning:
-        spelt |= dict.fromkeys(_REASONING_NAMES, message.reasoning)
+    if message.reasoning and traits.reasoning_in_blocks:
+        spelt["content"] = content_blocks(message.reasoning, message.content)
+    elif message.reasoning:
+        spelt |= dict.fromkeys(REASONING_FIELDS, message.reasoning)
+    if message.tool_calls and traits.calls_need_null_content and not message.content.strip():
+        spelt["content"] = None
     if message.role == "tool":
         spelt["tool_call_id"] = call_id(message.tool_call_id)
     if message.tool_calls:

@@ -14,6 +14,7 @@ from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from kvgrove.errors import StartError
 from kvgrove.models.folder.files import read_optional_object, read_text
@@ -27,7 +28,9 @@ RENDERED_CHARS = 2**25
 # Others look through all messages for each message. This is the thread's processor time.
 RENDER_SECONDS = 10.0
 _PIECES_PER_CLOCK_READING = 64
+_OWN_LIST = "_own_list"
 _TAG_START = re.compile(r"\s*[<\[]\S")
+_NO_REASONING = {"reasoning_content": ""}
 _WORD = re.compile(r"[^\s<>\[\]]+")
 _SEARCHING_METHODS = frozenset(
     ("split", "rsplit", "partition", "rpartition", "startswith", "endswith", "find", "replace")
@@ -71,6 +74,26 @@ class RaisedByTemplate(TemplateError):
     """The template called `raise_exception`."""
 
 
+class _OwnList(list[Any]):
+    """A list that a template began as `[]`, and so may change."""
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Lets a template change its own lists, and nothing that it was given."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_own = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return is_own or super().is_safe_attribute(obj, attr, value)
+
+
+class _OwnListMaker(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        if node.items:
+            return self.generic_visit(node)
+        maker = nodes.Name(_OWN_LIST, "load", lineno=node.lineno)
+        return nodes.Call(maker, [], [], None, None, lineno=node.lineno)
+
+
 class ChatTemplate:
     """A compiled template. Safe to render from several threads."""
 
@@ -94,6 +117,7 @@ class ChatTemplate:
                 string.value = self._marks.mark(string.value)
             for text in data:
                 text.data = self._marks.mark(text.data)
+            _OwnListMaker().visit(tree).set_environment(environment)
             self._template: Template = environment.from_string(tree)
         except TemplateSyntaxError as error:
             raise StartError(
@@ -101,7 +125,15 @@ class ChatTemplate:
                 "Correct it, or pass another with --chat-template."
             ) from error
         self._variables = {name: self._marks.mark(value) for name, value in variables.items()}
+        self._needs_reasoning_field = False
+        self._needs_reasoning_field = not self._takes_answer({}) and self._takes_answer(
+            _NO_REASONING
+        )
         self._check_every_token_is_marked()
+
+    def mark(self, text: str) -> str:
+        """The server's own text, with its special tokens marked as if the template wrote them."""
+        return self._marks.mark(text)
 
     def render(
         self,
@@ -115,6 +147,8 @@ class ChatTemplate:
 
         The template goes on if it calls `raise_exception` with the message `waived_check`.
         """
+        if self._needs_reasoning_field:
+            messages = [_NO_REASONING | m if m["role"] == "assistant" else m for m in messages]
         chat = {"messages": messages, "tools": tools, "add_generation_prompt": opens_reply}
         own = self._variables | chat
         for name in client_variables or ():
@@ -147,6 +181,12 @@ class ChatTemplate:
         for roles in (["user", "assistant", "user"], ["system", "user"]):
             with suppress(PromptError):
                 yield from self.render([{"role": role, "content": "Hello"} for role in roles])[::2]
+
+    def _takes_answer(self, fields: dict[str, str]) -> bool:
+        question = {"role": "user", "content": "Hello"}
+        with suppress(PromptError):
+            return bool(self.render([question, question | {"role": "assistant"} | fields]))
+        return False
 
     def _check_every_token_is_marked(self) -> None:
         """A token assembled in a way that marks miss would silently reach the model as text."""
@@ -208,11 +248,18 @@ def _raise_exception(message: object, *, waived_check: str | None = None) -> str
     return ""
 
 
-def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
+def _to_json(value: object, *options: Any, **named_options: Any) -> str:
+    """Jinja's `map` and `select` give iterators."""
+    listed = list(value) if isinstance(value, Iterator) else value
+    return json_text.write(listed, *options, **named_options)
+
+
+def _environment() -> _Sandbox:
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
-    environment.filters["tojson"] = json_text.write
+    environment.filters["tojson"] = _to_json
+    environment.globals[_OWN_LIST] = _OwnList
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
     return environment

@@ -1,5 +1,6 @@
-"""Tools, calls and responses as plain turns, for a template that does not print them itself."""
+"""Tools, calls and results as plain turns, for a template that does not print them itself."""
 
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
@@ -7,6 +8,10 @@ from msgspec.structs import replace
 
 from kvgrove.prompts import json_text
 from kvgrove.prompts.conversation import Message, ToolCall
+from kvgrove.prompts.templates.call_text import write_calls
+from kvgrove.reply_parser.formats import CallFormat
+
+_Mark = Callable[[str], str]
 
 # A small model follows best what it read last, and copies a form more surely than a description.
 _BEFORE_TOOLS = "You can call these functions:\n<tools>\n"
@@ -14,38 +19,46 @@ _AFTER_TOOLS = """
 </tools>
 
 When a function can help, call it. Write each call in exactly this form, with the function's name \
-and its arguments as JSON:
-<tool_call>
-{"name": "function_name", "arguments": {"argument_name": "value"}}
-</tool_call>
-The result comes back inside <tool_response></tool_response>. Use it to answer the user."""
+and its arguments{as_json}:
+"""
+_EXAMPLE = ToolCall("a1b2c3d4e", "function_name", '{"argument_name": "value"}')
+_ON_RESULTS = (
+    "\nThe result comes back inside <tool_response></tool_response>. Use it to answer the user."
+)
 
 
-def as_plain_turns(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+def with_tool_list(
+    messages: list[Message],
+    tools: list[dict[str, Any]],
+    form: CallFormat,
+    mark: _Mark,
+    has_tagged_results: bool,
+) -> list[Message]:
+    """The messages with the built-in tool prompt after the system text."""
+    prompt = _BEFORE_TOOLS + "\n".join(map(json_text.write, tools))
+    prompt += _AFTER_TOOLS.format(as_json=" as JSON" if form.arguments == "json" else "")
+    prompt += write_calls(form, [_EXAMPLE], mark)
+    if has_tagged_results:
+        prompt += _ON_RESULTS
+    if messages and messages[0].role == "system":
+        return [replace(messages[0], content=f"{messages[0].content}\n\n{prompt}"), *messages[1:]]
+    return [Message("system", prompt), *messages]
+
+
+def with_tagged_results(messages: list[Message]) -> list[Message]:
+    """Each run of results becomes one turn of the user's."""
     turns: list[Message] = []
-    for are_responses, run in groupby(messages, lambda message: message.role == "tool"):
-        if are_responses:
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        if are_results:
             texts = (f"<tool_response>\n{message.content}\n</tool_response>" for message in run)
             turns.append(Message("user", "\n".join(texts)))
         else:
-            turns += map(_with_calls_as_text, run)
-    if not tools:
-        return turns
-    prompt = _BEFORE_TOOLS + "\n".join(map(json_text.write, tools)) + _AFTER_TOOLS
-    if turns and turns[0].role == "system":
-        return [replace(turns[0], content=f"{turns[0].content}\n\n{prompt}"), *turns[1:]]
-    return [Message("system", prompt), *turns]
+            turns += run
+    return turns
 
 
-def _with_calls_as_text(message: Message) -> Message:
+def with_calls_as_text(message: Message, form: CallFormat, mark: _Mark) -> Message:
     if not message.tool_calls:
         return message
-    texts = filter(None, [message.content, *map(_call_text, message.tool_calls)])
+    texts = filter(None, [message.content, write_calls(form, message.tool_calls, mark)])
     return replace(message, content="\n".join(texts), tool_calls=())
-
-
-def _call_text(call: ToolCall) -> str:
-    parsed = json_text.read_object(call.arguments)
-    arguments = call.arguments if parsed is None else json_text.write(parsed)
-    name = json_text.write(call.name)
-    return f'<tool_call>\n{{"name": {name}, "arguments": {arguments}}}\n</tool_call>'
