@@ -34,10 +34,16 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """A folder's tests share servers and builds, so one process runs them, always in one order."""
+    """A folder's tests share servers and builds, so one process runs them all."""
     if hasattr(config, "workerinput"):
         for item in items:
             item.add_marker(pytest.mark.xdist_group(item.nodeid.split("::")[0].split("/")[1]))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """pytest-randomly prints its seed in the header, which -q leaves out."""
+    if (seed := config.getoption("randomly_seed", None)) is not None:
+        terminalreporter.write_line(f"To repeat this order of tests: --randomly-seed={seed}")
 
 
 @pytest.fixture(scope="session")
