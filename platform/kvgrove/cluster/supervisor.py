@@ -34,6 +34,8 @@ WAIT_SECONDS = 120.0
 # tenant may have just become dedicated through another gateway.
 STRAY_SECONDS = 10.0
 
+Warm = Callable[[Replica, str | None], Awaitable[None]]
+
 
 class Roster:
     info: ModelInfo  # of the shared replica with the smallest pool
@@ -87,10 +89,15 @@ class Roster:
             await self.close()
             raise
 
-    def supervise(self) -> None:
-        """Ready the replicas, and from now on keep them running. Set the hooks first."""
+    def supervise(self, warm: Warm | None = None) -> None:
+        """Prepare the replicas, and from now on keep them running.
+
+        `warm` is awaited for each new worker once it has the rules, and with a tenant's id when
+        that tenant comes back to a replica.
+        """
         if self._supervising:
             return
+        self.warm = warm or self.warm
         self._supervising = True
         for replica in self.shared:
             self.router.reset(replica.name)
