@@ -38,7 +38,7 @@ acceptance: $(VENV)/.ray
 	$(BIN)/pytest -m acceptance --timeout 3600 -s $(ARGS)
 
 bench: $(VENV)/.tools
-	$(BIN)/python -m kvgrove.bench.suite $(if $(MODEL),--model "$(MODEL)") $(ARGS)
+	$(BIN)/python -m benchmarks.suite $(if $(MODEL),--model "$(MODEL)") $(ARGS)
 
 # Compiling takes most of the first part's time, so its tests share the GPU. The second part needs
 # the GPU alone, and runs even if the first has failed.

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from kvgrove.bench.suite.rows import ROWS
+from benchmarks.suite.rows import ROWS
 from tests.bench.scripted_server import COMMAND
 from tests.tiny import make_model
 
@@ -22,7 +22,7 @@ def test_rows_are_merged_into_one_page_with_every_target_judged(tmp_path):
 
     def run(*flags):
         flags = ["--model", model, "--out", out, "--repeats", 1, *flags]
-        subprocess.run([sys.executable, "-m", "kvgrove.bench.suite", *map(str, flags)], check=True)
+        subprocess.run([sys.executable, "-m", "benchmarks.suite", *map(str, flags)], check=True)
         return json.loads((out / "performance.json").read_text())
 
     first = run("fair")

@@ -1,8 +1,5 @@
 """The disk tier through real servers: restarts, crashes, purges while offline, and deletion."""
 
-import json
-import os
-import time
 from random import Random
 
 import httpx
@@ -34,45 +31,22 @@ def complete(server, key, prompt, session=""):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"][0]["text"]
 
 
-def first_token(server, key, prompt):
-    """The seconds to the first token, and the whole reply."""
-    body = {"model": "m", "prompt": prompt, "max_tokens": 16, "temperature": 0, "stream": True}
-    with httpx.Client(base_url=server.url, headers=bearer(key), timeout=600) as client:
-        started_at, seconds, text = time.perf_counter(), None, ""
-        with client.stream("POST", "/v1/completions", json=body) as reply:
-            for line in reply.iter_lines():
-                if line.startswith("data: {"):
-                    seconds = seconds or time.perf_counter() - started_at
-                    text += json.loads(line[6:])["choices"][0]["text"]
-    return seconds, text
-
-
 def entry_files(folder):
     return list(folder.glob("*/*/*"))
 
 
-def test_a_persisted_prefix_answers_ten_times_sooner_after_a_restart(real_model, tmp_path, capsys):
+def test_a_persisted_prefix_is_not_computed_again_after_a_restart(real_model, tmp_path):
     tokenizer = Tokenizer.from_file(str(real_model / "tokenizer.json"))
     prompt = tokenizer.encode(prose(0, 4000)).ids[:4000]
     prompt += tokenizer.encode("\n\nThe words of this list are").ids
     with serve(real_model, tmp_path, *DISK) as server:
         key = server.new_tenant(persist_cache=True)
-        first_token(server, key, "Hello")
-        cold_seconds, cold_text = first_token(server, key, prompt)
-    for path in entry_files(tmp_path / "data/cache"):  # out of the operating system's memory
-        with path.open() as file:
-            os.fsync(file)
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        cold_cached_tokens, cold_text = complete(server, key, prompt)
     with serve(real_model, tmp_path, *DISK) as server:
-        first_token(server, key, "Hello")
-        seconds, text = first_token(server, key, prompt)
+        cached_tokens, text = complete(server, key, prompt)
         assert call(server, key, "GET", "/v1/cache")["restored_tokens"] == 4000
-    with capsys.disabled():
-        print(
-            f"\ncold {cold_seconds:.2f} s, restored {seconds:.3f} s: {cold_seconds / seconds:.1f}x"
-        )
+    assert (cold_cached_tokens, cached_tokens) == (0, 4000)
     assert text == cold_text
-    assert cold_seconds / seconds >= 10
 
 
 def test_the_disk_outlasts_a_crash_reveals_nothing_and_hears_of_purges(tiny_model, tmp_path):

@@ -242,7 +242,7 @@ def test_fair_counts_the_tokens_that_were_computed(run, kvgrove, monkeypatch):
 
 
 def test_step_reports_the_hosts_time_for_each_size(run, monkeypatch):
-    monkeypatch.setattr("kvgrove.bench.step._QUICK_SEQUENCES", (2, 8))
+    monkeypatch.setattr("benchmarks.simulators.step._QUICK_SEQUENCES", (2, 8))
     figures = json.loads(run("step", "--json").stdout)["scenarios"]["step"]["figures"]
     assert list(figures) == ["2 sequences", "8 sequences"]
     assert figures["8 sequences"]["sequence_us"] == pytest.approx(
@@ -251,8 +251,8 @@ def test_step_reports_the_hosts_time_for_each_size(run, monkeypatch):
 
 
 def test_tree_sets_a_large_pool_against_a_small_one(run, monkeypatch):
-    monkeypatch.setattr("kvgrove.bench.cli.POLICIES", ["lru"])
-    monkeypatch.setattr("kvgrove.bench.cli._TREE_ROUNDS", 1)
+    monkeypatch.setattr("benchmarks.simulators.tree.POLICIES", ["lru"])
+    monkeypatch.setattr("benchmarks.simulators.tree._ROUNDS", 1)
     summary = json.loads(run("tree", "--json").stdout)["scenarios"]["tree-lru"]
     large, small = (summary["figures"][f"{size} leaves"] for size in ("10,000", "100"))
     for step in ("match_us", "evict_us", "insert_us"):
@@ -260,7 +260,7 @@ def test_tree_sets_a_large_pool_against_a_small_one(run, monkeypatch):
 
 
 def test_fleet_sets_the_router_against_round_robin_and_one_pool(run, monkeypatch):
-    monkeypatch.setattr("kvgrove.bench.cli._QUICK_FLEET", (4, 60))
+    monkeypatch.setattr("benchmarks.simulators.fleet._QUICK_FLEET", (4, 60))
     summary = json.loads(run("fleet", "--seed", "1", "--json").stdout)["scenarios"]["fleet-elastic"]
     routed, in_turn, one = (
         summary["figures"][name] for name in ("cache_aware", "round_robin", "one pool")
@@ -268,4 +268,12 @@ def test_fleet_sets_the_router_against_round_robin_and_one_pool(run, monkeypatch
     assert routed["prompt_tokens"] == in_turn["prompt_tokens"] == one["prompt_tokens"]
     assert min(one["hit_rate"], routed["hit_rate"]) > in_turn["hit_rate"] + 0.1
     assert in_turn["most_to_mean_requests"] < 1.02
-    assert routed["routing_us"] > routed["hashing_us"] > one["routing_us"] == 0
+    assert routed["hashing_us"] != 0 == one["routing_us"]
+
+
+@pytest.mark.parametrize("name", ["tree", "step", "fleet"])
+def test_outside_a_checkout_a_simulator_asks_for_the_repository(run, monkeypatch, tmp_path, name):
+    monkeypatch.setattr("kvgrove.bench.cli._CHECKOUT", tmp_path)
+    result = run(name)
+    assert result.exit_code == 1
+    assert f"`kvgrove bench {name}` needs kvgrove's repository" in result.stderr

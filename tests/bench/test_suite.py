@@ -6,13 +6,13 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
+from benchmarks.suite.__main__ import suite
+from benchmarks.suite.contestants import FLAGS, INT8, OURS, Peer, read_peers
+from benchmarks.suite.page import BEGIN, END, read_page, targets_table, write_page
+from benchmarks.suite.result import Entrant, Measurement
+from benchmarks.suite.rows import ROWS
+from benchmarks.suite.servers import Servers
 from kvgrove.bench.errors import BenchError
-from kvgrove.bench.suite.__main__ import suite
-from kvgrove.bench.suite.contestants import FLAGS, INT8, OURS, Peer, read_peers
-from kvgrove.bench.suite.page import BEGIN, END, read_page, targets_table, write_page
-from kvgrove.bench.suite.result import Entrant, Measurement
-from kvgrove.bench.suite.rows import ROWS
-from kvgrove.bench.suite.servers import Servers
 from kvgrove.cli.main import serve
 from tests.bench.scripted_server import COMMAND
 

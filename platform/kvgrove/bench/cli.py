@@ -1,17 +1,18 @@
 """`kvgrove bench`."""
 
+import importlib
 import re
 import secrets
-import time
+import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import click
 import msgspec
 
-from kvgrove.bench import dedup, fair, fleet, intake, mixed, neighbour, step, tree
+from kvgrove.bench import dedup, fair, intake, mixed, neighbour
 from kvgrove.bench.admin import Admin
 from kvgrove.bench.client import Target
 from kvgrove.bench.driver import Run, alternate
@@ -19,7 +20,7 @@ from kvgrove.bench.errors import BenchError
 from kvgrove.bench.material import Ruler, gather
 from kvgrove.bench.report import Report, cpu_name, print_tables
 from kvgrove.bench.summary import summarise
-from kvgrove.bench.workloads import WORKLOADS, Scenario, Script, warm_up
+from kvgrove.bench.workloads import WORKLOADS, Script, warm_up
 from kvgrove.errors import StartError
 from kvgrove.settings import DEFAULT_MODEL
 from kvgrove.system.machine import usable_cores
@@ -28,9 +29,10 @@ from kvgrove_radix.rules import Rules
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
-_LONE_WORKLOADS = ("mixed", "fair", "intake", "neighbour", "dedup", "tree", "step", "fleet")
-_TREE_ROUNDS = 20
-_FLEET, _QUICK_FLEET = (64, 10_000), (8, 1000)  # replicas and tenants
+# They are in benchmarks/simulators, which the wheel leaves out.
+_SIMULATORS = ("tree", "step", "fleet")
+_LONE_WORKLOADS = ("mixed", "fair", "intake", "neighbour", "dedup", *_SIMULATORS)
+_CHECKOUT = Path(__file__).parents[3]
 
 
 @click.command()
@@ -135,7 +137,8 @@ def bench(
     """Measure any OpenAI-compatible server.
 
     mixed, fair, intake, neighbour, dedup, tree, step and fleet need kvgrove, and each runs alone.
-    With no workload named, all the others run.
+    tree, step and fleet need a checkout of its repository. With no workload named, all the
+    others run.
     """
     seed = secrets.randbits(32) if seed is None else seed
     keys = [_checked_key("--api-key", key) for key in api_keys]
@@ -144,13 +147,13 @@ def bench(
         targets = _targets(url, named_urls, timeout_seconds)
         lone = _lone_workload(workloads, len(targets), admin_key)
         source = "generated"
-        if lone == "tree":
-            targets, pending = [], _run_tree(quick, repeats, seed)
-        elif lone == "step":
-            targets, pending = [], step.measure(quick, repeats, seed)
-        elif lone == "fleet":
-            size = _QUICK_FLEET if quick else _FLEET
-            targets, pending = [], fleet.measure(*size, evictions * repeats, seed)
+        pending: Iterator[Run]
+        if lone == "fleet":
+            targets = []
+            pending = _simulator(lone).measure(quick, evictions * repeats, seed)
+        elif lone in _SIMULATORS:
+            targets = []
+            pending = _simulator(lone).measure(quick, repeats, seed)
         elif lone == "intake" and admin_key:
             intake.populate(targets, admin_key, model, tenants)
             pending = intake.measure(targets, tenants, 50 if quick else 1000, repeats, seed)
@@ -199,7 +202,7 @@ def _lone_workload(names: Sequence[str], targets: int, admin_key: str | None) ->
     if (name := next((each for each in names if each in _LONE_WORKLOADS), None)) is None:
         return None
     needs, met = "with --admin-key and one kvgrove server", targets == 1 and bool(admin_key)
-    if name in ("tree", "step", "fleet"):
+    if name in _SIMULATORS:
         needs, met = "and needs no server", True
     elif name == "mixed":
         needs, met = "with --admin-key and a kvgrove server as the first target", bool(admin_key)
@@ -211,15 +214,14 @@ def _lone_workload(names: Sequence[str], targets: int, admin_key: str | None) ->
     return name
 
 
-def _run_tree(quick: bool, repeats: int, seed: int) -> Iterator[Run]:
-    leaves, tenants = (10_000, 100) if quick else (100_000, 1000)
-    for policy in [*POLICIES] * repeats:
-        started = time.perf_counter()
-        small, large = tree.measure(policy, leaves, tenants, _TREE_ROUNDS, seed)
-        seconds = time.perf_counter() - started
-        for size, costs in ((leaves, large), (leaves // 100, small)):
-            figures = {f"{step}_us": cost for step, cost in asdict(costs).items()}
-            yield Run(Scenario(f"tree-{policy}", (), []), f"{size:,} leaves", seconds, [], figures)
+def _simulator(name: str) -> ModuleType:
+    if not (_CHECKOUT / "benchmarks" / "simulators" / f"{name}.py").is_file():
+        raise BenchError(
+            f"`kvgrove bench {name}` needs kvgrove's repository, and this is an installed package. "
+            "Clone the repository, run `pip install --editable .` in it, and try again."
+        )
+    sys.path.insert(0, str(_CHECKOUT))
+    return importlib.import_module(f"benchmarks.simulators.{name}")
 
 
 def _run_workloads(

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from enum import Enum
 
-from kvgrove.bench.mixed import IN_BATCHES
-from kvgrove.bench.suite.contestants import (
+from benchmarks.suite.contestants import (
     FIRST_COME,
     INT8,
     OURS,
@@ -14,7 +13,8 @@ from kvgrove.bench.suite.contestants import (
     UNCACHED,
     UNCHUNKED,
 )
-from kvgrove.bench.suite.result import Measurement, Result
+from benchmarks.suite.result import Measurement, Result
+from kvgrove.bench.mixed import IN_BATCHES
 
 TURNS, OUTPUT = "turns_per_second", "output_tokens_per_second"
 PREFILL, DECODE = "prefill_tokens_per_second", "decode_tokens_per_second"

@@ -1,14 +1,10 @@
-"""The real engine over a model that costs nothing, so that only the host's work is left.
-
-`python -m kvgrove.bench.free_model SEED STEPS SEQUENCES...` prints a step's CPU seconds for each.
-"""
+"""The host's time for a step: the real engine over a model that costs nothing."""
 
 import gc
 import random
-import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice, product
 from pathlib import Path
 from string import ascii_lowercase
@@ -16,6 +12,8 @@ from string import ascii_lowercase
 import numpy as np
 from tokenizers import Tokenizer, decoders, models
 
+from kvgrove.bench.driver import Run
+from kvgrove.bench.workloads import Scenario
 from kvgrove.engine.detokenizer import Detokenizer
 from kvgrove.engine.engine import Engine
 from kvgrove.engine.grammar.client import Grammars
@@ -30,6 +28,8 @@ from kvgrove.protocol import Caching, ModelInfo, Sampling, Submit
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.rules import Rules
 
+_SEQUENCES = (32, 64, 128, 256, 512, 1024)
+_QUICK_SEQUENCES = (32, 256)
 _VOCAB = 128_256
 _PAGE_TOKENS = 16
 _STEP_TOKENS = 8192
@@ -106,18 +106,25 @@ def decoding_engine(sequences: int, detokenizer: Detokenizer, seed: int) -> Engi
     return engine
 
 
-def main(seed: int, steps: int, *sizes: int) -> None:
+def measure(quick: bool, repeats: int, seed: int) -> Iterator[Run]:
+    sizes, steps = (_QUICK_SEQUENCES, 32) if quick else (_SEQUENCES, 160)
+    scenario = Scenario("step", (), [], compares=False)
     detokenizer = made_up_detokenizer()
     gc.collect()
     gc.freeze()  # as the worker does
-    for sequences in sizes:
-        engine = decoding_engine(sequences, detokenizer, seed)
-        started = time.process_time()
-        tokens = sum(len(engine.step()) for _ in range(steps))
-        seconds = time.process_time() - started
-        assert tokens == steps * sequences
-        print(seconds / steps, flush=True)
+    try:
+        for size in sizes * repeats:
+            started = time.perf_counter()
+            seconds = _step_cpu_seconds(decoding_engine(size, detokenizer, seed), size, steps)
+            figures = {"step_ms": seconds * 1e3, "sequence_us": seconds * 1e6 / size}
+            yield Run(scenario, f"{size:,} sequences", time.perf_counter() - started, [], figures)
+    finally:
+        gc.unfreeze()
 
 
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+def _step_cpu_seconds(engine: Engine, sequences: int, steps: int) -> float:
+    started = time.process_time()
+    tokens = sum(len(engine.step()) for _ in range(steps))
+    seconds = time.process_time() - started
+    assert tokens == steps * sequences
+    return seconds / steps

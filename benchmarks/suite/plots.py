@@ -6,10 +6,10 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchmarks.suite import targets
+from benchmarks.suite.result import Measurement, Result
+from benchmarks.suite.targets import LABELS, lower_is_better
 from kvgrove.bench.report import number
-from kvgrove.bench.suite import targets
-from kvgrove.bench.suite.result import Measurement, Result
-from kvgrove.bench.suite.targets import LABELS, lower_is_better
 
 # By file: a caption, and each panel's scenario and figure.
 _PLOTS = {

@@ -3,10 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from kvgrove.bench import fair, mixed
-from kvgrove.bench.admin import Admin
-from kvgrove.bench.driver import Run, alternate
-from kvgrove.bench.suite.contestants import (
+from benchmarks.suite.contestants import (
     FIRST_COME,
     INT8,
     OURS,
@@ -16,7 +13,10 @@ from kvgrove.bench.suite.contestants import (
     UNCHUNKED,
     Peer,
 )
-from kvgrove.bench.suite.servers import Server, Servers
+from benchmarks.suite.servers import Server, Servers
+from kvgrove.bench import fair, mixed
+from kvgrove.bench.admin import Admin
+from kvgrove.bench.driver import Run, alternate
 from kvgrove.bench.workloads import WORKLOADS, Request, Scenario, Script, question, warm_up
 from kvgrove.models.config import read_config
 from kvgrove.models.sharding import Shard

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from benchmarks.suite.result import Measurement, Result, write_whole
+from benchmarks.suite.targets import LABELS, Aim, Best, Verdict, judge
 from kvgrove.bench.errors import BenchError
 from kvgrove.bench.report import number
-from kvgrove.bench.suite.result import Measurement, Result, write_whole
-from kvgrove.bench.suite.targets import LABELS, Aim, Best, Verdict, judge
 from kvgrove.bench.summary import Figures
 
 BEGIN = "<!-- `make bench` writes everything from here -->"

@@ -9,10 +9,10 @@ from heapq import heappop, heappush
 from itertools import count
 from statistics import fmean, median
 
-from kvgrove.bench import traffic
+from benchmarks.simulators import traffic
+from benchmarks.simulators.traffic import Conversation
 from kvgrove.bench.driver import Run
 from kvgrove.bench.summary import percentile
-from kvgrove.bench.traffic import Conversation
 from kvgrove.bench.workloads import Scenario
 from kvgrove.cluster.chains import Chains
 from kvgrove.cluster.router import Booking, Policy, Router
@@ -23,6 +23,7 @@ from kvgrove_radix.tree.journal import journal_of
 from kvgrove_radix.tree.node import Namespace
 from kvgrove_radix.tree.tokens import Tokens
 
+_FLEET, _QUICK_FLEET = (64, 10_000), (8, 1000)  # replicas and tenants
 _PAGE_TOKENS, _KEY = 16, b"simulation"
 # Of each replica. They are assumptions, and no machine's figures.
 _POOL_TOKENS = 65_536
@@ -203,7 +204,8 @@ class Simulation:
         request.cost.following += time.perf_counter() - started
 
 
-def measure(replicas: int, tenants: int, evictions: Sequence[str], seed: int) -> Iterator[Run]:
+def measure(quick: bool, evictions: Sequence[str], seed: int) -> Iterator[Run]:
+    replicas, tenants = _QUICK_FLEET if quick else _FLEET
     conversations = list(traffic.conversations(tenants, replicas * _REQUESTS_PER_SECOND, seed))
     routings: tuple[Policy | None, ...] = ("cache_aware", "round_robin", None)
     for eviction in evictions:

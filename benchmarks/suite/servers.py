@@ -15,9 +15,9 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.suite.contestants import FLAGS, PORT, Peer
 from kvgrove.bench.client import Target
 from kvgrove.bench.errors import BenchError
-from kvgrove.bench.suite.contestants import FLAGS, PORT, Peer
 from kvgrove.settings import ADMIN_KEY_VARIABLE
 
 _PATIENCE_SECONDS = 900  # for a start, and for a reply's next chunk

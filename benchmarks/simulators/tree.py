@@ -3,17 +3,22 @@
 import gc
 import random
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from statistics import median
 
+from kvgrove.bench.driver import Run
+from kvgrove.bench.workloads import Scenario
 from kvgrove_radix.accounting.claims import Handle
 from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules, Share
 from kvgrove_radix.tree.node import Namespace
 from kvgrove_radix.tree.tokens import Tokens, as_tokens
 
 _PAGE_TOKENS = 16
 _SYSTEM_PAGES, _LEAF_PAGES = 8, 4
+_ROUNDS = 20
 _ROUND_REQUESTS = 200
 
 
@@ -74,11 +79,22 @@ class _FullPool:
         return as_tokens(memoryview(self._rng.randbytes(2 * pages * _PAGE_TOKENS)).cast("H"))
 
 
-def measure(policy: str, leaves: int, tenants: int, rounds: int, seed: int) -> tuple[Costs, Costs]:
+def measure(quick: bool, repeats: int, seed: int) -> Iterator[Run]:
+    leaves, tenants = (10_000, 100) if quick else (100_000, 1000)
+    for policy in [*POLICIES] * repeats:
+        started = time.perf_counter()
+        small, large = _costs(policy, leaves, tenants, seed)
+        seconds = time.perf_counter() - started
+        for size, costs in ((leaves, large), (leaves // 100, small)):
+            figures = {f"{step}_us": cost for step, cost in asdict(costs).items()}
+            yield Run(Scenario(f"tree-{policy}", (), []), f"{size:,} leaves", seconds, [], figures)
+
+
+def _costs(policy: str, leaves: int, tenants: int, seed: int) -> tuple[Costs, Costs]:
     """With a hundredth of the leaves and tenants, and with all. The two pools take turns."""
     pools = [_FullPool(policy, leaves // scale, tenants // scale, seed) for scale in (100, 1)]
     gc.collect()
-    for _ in range(rounds):
+    for _ in range(_ROUNDS):
         for pool in pools:
             for _ in range(_ROUND_REQUESTS):
                 pool.request()

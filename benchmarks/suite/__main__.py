@@ -1,4 +1,4 @@
-"""`python -m kvgrove.bench.suite`, which `make bench` runs."""
+"""`python -m benchmarks.suite`, which `make bench` runs."""
 
 import os
 import secrets
@@ -13,14 +13,14 @@ from pathlib import Path
 
 import click
 
+from benchmarks.suite.contestants import Peer, read_peers
+from benchmarks.suite.page import read_page, targets_table, write_page
+from benchmarks.suite.result import Entrant, Measurement, Result, read_result, write_result
+from benchmarks.suite.rows import ROWS
+from benchmarks.suite.servers import Servers
 from kvgrove.bench.errors import BenchError
 from kvgrove.bench.material import Ruler, gather
 from kvgrove.bench.report import cpu_name
-from kvgrove.bench.suite.contestants import Peer, read_peers
-from kvgrove.bench.suite.page import read_page, targets_table, write_page
-from kvgrove.bench.suite.result import Entrant, Measurement, Result, read_result, write_result
-from kvgrove.bench.suite.rows import ROWS
-from kvgrove.bench.suite.servers import Servers
 from kvgrove.bench.summary import summarise
 from kvgrove.bench.workloads import Script
 from kvgrove.errors import StartError
@@ -135,7 +135,7 @@ def _measure(
 
 
 def _publish(out: Path, result: Result) -> None:
-    from kvgrove.bench.suite.plots import write_plots
+    from benchmarks.suite.plots import write_plots
 
     if ordered := {name: result[name] for name in ROWS if name in result}:
         write_result(out / _RESULT, ordered)
