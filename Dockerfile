@@ -1,4 +1,4 @@
-# Not yet built or run: no container engine was at hand. docs/deployment.md has the commands.
+# Not yet built or run: no container engine was at hand. docs/reference/deployment.md has the commands.
 FROM python:3.12-bookworm AS build
 # For a GPU, name the index of a CUDA build of torch instead.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu

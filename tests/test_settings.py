@@ -100,7 +100,7 @@ def test_every_source_reads_a_value_alike(load_file, name, text, value):
     ],
 )
 def test_a_bad_value_is_refused_with_its_source(load_file, name, text):
-    complaint = f" must be .*, not '{re.escape(text)}'"
+    complaint = f" is not valid: '?{re.escape(text)}(\\.0)?'? is not "
     with pytest.raises(StartError, match=flag_name(name) + complaint):
         load_settings({name: text}, {})
     with pytest.raises(StartError, match=variable_name(name) + complaint):
@@ -112,21 +112,25 @@ def test_a_bad_value_is_refused_with_its_source(load_file, name, text):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("port = true", "port in .* must be a whole number"),
-        ("port = 80.5", "port in .* must be a whole number"),
-        ("port = [80]", "port in .* must be a whole number"),
-        ("model = false", "model in .* must be a folder or a name"),
-        ('host = ""', "host in .* must be an address"),
-        ('served_model_name = ["a", ""]', "served_model_name in .* must be one or more names"),
+        ("port = true", "port in .* does not take true or false"),
+        ("port = 80.5", "port in .* '80.5' is not a valid int"),
+        ("port = [80]", "port in .* takes one number"),
+        ("model = false", "model in .* does not take true or false"),
+        ('host = ""', "host in .* is empty"),
+        ('enforce_eager = ""', "enforce_eager in .* is empty"),
+        ('served_model_name = ["a", ""]', "served_model_name in .* is empty"),
         ("max_modle_len = 1", "'max_modle_len'. Did you mean max_model_len?"),
         ("max-model-len = 1", "Did you mean max_model_len?"),
         ("PORT = 1", "Did you mean port?"),
         ("zzz = 1", "unknown setting 'zzz'. See"),
         ("[server]\nport = 1", r"section \[server\]"),
         ('admin_key = "x"', "Set KVGROVE_ADMIN_KEY"),
-        ("port = 1\ndevice = cpu", "not valid TOML.*line 2.*'device = cpu'"),
-        ("device = \u201ccpu\u201d\n", r"not valid TOML.*\\u201ccpu"),
-        ('model = "modèle"'.encode("cp1252"), "model in .* is not UTF-8"),
+        ("port = 1\ndevice = cpu", "not valid TOML.*line 2, column 10"),
+        ("device = \u201ccpu\u201d\n", r"not valid TOML.*\\u201c"),
+        ("port\xa0= 1", r"not valid TOML.*\\xa0"),
+        ("port = 1".encode("utf-16-le"), r"site\.toml is not UTF-8 text: it has NUL"),
+        pytest.param("a = {" + "b . '.'." * 5000 + "c = 1}", "more than 32 parts", id="dotted"),
+        ('model = "modèle"'.encode("cp1252"), r"site\.toml is not UTF-8 text.*byte 12"),
         pytest.param("a = " + "[" * 5000, "nested", id="deep"),
         pytest.param("#" * (MAX_FILE_BYTES + 1), "larger than the limit", id="huge"),
     ],
@@ -142,15 +146,11 @@ def test_a_mistake_in_the_file_is_named(load_file, content, message):
         CLEAN.encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
-        CLEAN.encode("utf-16-be"),
         ("\ufeff" + CLEAN).encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
-        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace("\n", " \t\n\n  "),
         CLEAN.replace('"b"', '" b "').rstrip(),
-        CLEAN.encode().replace("Café".encode(), "Café".encode("cp1252")),
     ],
     ids=lambda saved: "",
 )
@@ -160,9 +160,9 @@ def test_a_file_reads_the_same_however_it_was_saved(load_file, saved):
 
 
 @pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
-def test_spaces_inside_a_string_are_kept(load_file, quote):
-    content = f"# it's\nchat_template\xa0= {quote}{{{{ a }}}}\xa0#\xa0{quote}\xa0"
-    assert load_file(content).chat_template == "{{ a }}\xa0#\xa0"
+def test_a_string_may_look_like_a_long_dotted_key(load_file, quote):
+    text = "{{ a }}\xa0" + "a." * 100
+    assert load_file(f"chat_template = {quote}{text}{quote}").chat_template == text
 
 
 def test_a_missing_file_is_named(tmp_path):

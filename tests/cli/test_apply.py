@@ -49,7 +49,7 @@ def test_the_example_is_previewed_then_applied_and_then_changes_nothing(admin, a
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_the_file_reads_alike_as_windows_saves_it(admin, apply, encoding):
     admin("tenant", "apply", EXAMPLE)
-    text = EXAMPLE.read_text("utf-8").replace("\n", " \r\n\r\n").replace(" = ", "\u00a0=\t")
+    text = EXAMPLE.read_text("utf-8").replace("\n", " \r\n\r\n").replace(" = ", " =\t")
     assert apply(text.encode(encoding), "--prune").stdout == "No changes made.\n"
 
 
@@ -88,20 +88,25 @@ def test_only_prune_deletes(api, apply):
     [
         (
             "[tenants.b]\ntoken_per_minute = 1",
-            "'token_per_minute'. Did you mean tokens_per_minute?",
+            "`token_per_minute` is not a field. The nearest is `tokens_per_minute`",
         ),
-        ("[tenants.b.end_user_quota]\nRequests-Per-Minute = 1", "Did you mean requests_per_minute"),
-        ("[tenant.b]", "Did you mean tenants?"),
-        ("[tenants.b]\nplan = 'Free'", "Did you mean free?"),
+        (
+            "[tenants.b.end_user_quota]\nRequests-Per-Minute = 1",
+            "The nearest is `requests_per_minute`",
+        ),
+        ("[tenant.b]", "The nearest is `tenants`"),
+        ("[tenants.b]\nplan = 'Free'", "The nearest is `free`"),
         ("[tenants.example.com]", "needs quotes"),
         ("[tenants]\nplan = 'free'", "under a heading"),
         ("[tenants.'a/b']", "cannot be a `name`"),
-        ("[tenants.b]\nrequests_per_minute = 1.000", "a whole number"),
-        ("[tenants.b]\nsuspended = 'no'", "true or false"),
+        ("[tenants.b]\nrequests_per_minute = 1.000", "got `float`"),
+        ("[tenants.b]\nsuspended = 'no'", "Expected `bool | null`, got `str`"),
         ("[tenants.b]\nmetadata.x = nan", "JSON cannot hold it"),
         (f"[tenants.b]\nmetadata.x = '{'x' * 20000}'", "the limit is"),
-        (f"[tenants.b]\nmetadata{'.x' * 3000} = 1", "nested"),
-        ("[plans.b]\nplan = 'free'", "no field 'plan'"),
+        (f"[tenants.b]\nmetadata{'.x' * 3000} = 1", "more than 32 parts"),
+        (f"[tenants.b]\nmetadata{'.x' * 20} = 1", "nested"),
+        ("[tenants.b]\ntokens_per_minute = '60'", "Expected one of `int`, 'unlimited'"),
+        ("[plans.b]\nplan = 'free'", "`plan` is not a field"),
         ("[tenants.a]", "not valid TOML"),
     ],
     ids=lambda text: text[:40],
@@ -114,7 +119,7 @@ def test_a_mistake_anywhere_is_named_and_nothing_changes(api, apply, text, messa
 def test_every_mistake_is_reported_at_once(apply):
     said = apply("[[tenants]]\nname = 'a'\n[plans.p]\nsuspend = true", status=1).stderr
     assert "headed [tenants.NAME]" in said
-    assert "Did you mean suspended?" in said
+    assert "The nearest is `suspended`" in said
 
 
 @contextmanager

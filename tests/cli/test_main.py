@@ -60,7 +60,7 @@ def test_only_flags_that_were_given_beat_the_other_sources(invoke, tmp_path):
     [
         ("a --model b", "Two models were given: a and b"),
         ("--served-model-name chat org/model", "Give the model first"),
-        ("--port 70000", "--port must be a whole number from 0 to 65535, not '70000'"),
+        ("--port 70000", "--port is not valid: 70000 is not in the range 0<=x<=65535"),
         ("--max-model-length 5", "--max-model-len"),
         ("--config absent.toml", "Cannot read absent.toml"),
     ],
@@ -76,7 +76,7 @@ def test_an_unknown_flag_gets_the_nearest_one_and_the_page_on_vllm(invoke):
     result = invoke("serve --max-num-queued-reqs 5")
     assert (result.exit_code, result.settings) == (2, None)
     assert "--max-queued-requests" in result.output
-    assert "docs/vllm.md" in result.output
+    assert "docs/reference/vllm.md" in result.output
 
 
 def test_a_misspelt_variable_is_pointed_out(invoke):

@@ -93,11 +93,11 @@ def test_an_admin_keys_life(admin):
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
-        ("tenant create a request_per_minute=1", 2, "Did you mean requests_per_minute?"),
-        ("tenant create a end_user_quota.tokens=1", 2, "no field 'end_user_quota.tokens'"),
-        ("tenant create a end_user_quota.tokens=null", 2, "no field 'end_user_quota.tokens'"),
-        ("tenant create a requests_per_minute=-1", 2, "a whole number from 0"),
-        ("tenant create a on_overflow=cut", 2, '"clamp" or "refuse"'),
+        ("tenant create a request_per_minute=1", 2, "The nearest is `requests_per_minute`"),
+        ("tenant create a end_user_quota.tokens=1", 2, "`end_user_quota.tokens` is not a field"),
+        ("tenant create a end_user_quota.tokens=null", 2, "`end_user_quota.tokens` is not a field"),
+        ("tenant create a requests_per_minute=-1", 2, "Expected `int` >= 0"),
+        ("tenant create a on_overflow=cut", 2, "'clamp', 'refuse'"),
         ("tenant create a pro", 2, "FIELD=VALUE"),
         ("tenant create a plan=absent", 1, "none named 'absent'"),
         ("tenant create \udcff", 1, "cannot be a `name`"),

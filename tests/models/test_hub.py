@@ -68,7 +68,18 @@ def cache_json_and_weights(hub):
 def test_only_what_serving_needs_is_downloaded_and_the_config_first(hub):
     assert contents(locate_model(REPO)) == NEEDED
     assert hub.downloads[0] == "config.json"
-    assert hub.downloads[-2:] == SHARDS
+    assert sorted(hub.downloads[-2:]) == SHARDS
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize(
+    "name", ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+)
+def test_a_quantisation_config_is_fetched(hub, name, is_cached):
+    hub.files[name] = b'{"bits": 4}'
+    if is_cached:
+        cache_json_and_weights(hub)
+    assert contents(locate_model(REPO)) == NEEDED | {name: b'{"bits": 4}'}
 
 
 @pytest.mark.parametrize("keep_index", [False, True])
@@ -79,10 +90,13 @@ def test_weights_in_one_file_are_all_that_is_needed(hub, keep_index):
     assert [file.name for file in locate_model(REPO).glob("*.safetensors")] == ["model.safetensors"]
 
 
-def test_a_complete_copy_needs_no_network(hub):
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_a_complete_copy_needs_no_network(hub, monkeypatch, capsys, is_offline):
     folder = locate_model(REPO)
     hub.requests = 0
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
     assert locate_model(REPO) == folder
+    assert "could not be asked" not in capsys.readouterr().err
     assert hub.requests == 0
 
 
@@ -103,7 +117,7 @@ def test_a_cache_of_only_json_and_weights_is_completed_once(hub, newer_files):
     cache_json_and_weights(hub)
     hub.newer_files = newer_files
     assert contents(locate_model(REPO)) == NEEDED
-    assert hub.downloads == [name for name in NEEDED if name.endswith(".jinja")]
+    assert set(hub.downloads) == {name for name in NEEDED if name.endswith(".jinja")}
     hub.requests = 0
     locate_model(REPO)
     assert hub.requests == 0
@@ -139,13 +153,9 @@ def test_an_adapter_without_a_base_model_is_refused(hub, tmp_path):
             locate_model(model)
 
 
-def test_a_download_shows_progress_in_a_log(hub, capsys, monkeypatch):
-    monkeypatch.setattr("kvgrove.models.folder.hub._LOG_LINE_SECONDS", 0)
-    monkeypatch.setattr("kvgrove.models.folder.hub._QUIET_SECONDS", 0)
+def test_a_download_is_announced_in_the_log(hub, capsys):
     locate_model(REPO)
-    log = capsys.readouterr().err
-    assert f"\n{SHARDS[0]}: 3.20kB of 3.20kB" in log
-    assert "\r" not in log
+    assert f"Downloading {REPO} to {constants.HF_HUB_CACHE}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,17 @@ def test_the_template_for_tools_counts(folder):
     assert len(set(hashes)) == 3
 
 
+@pytest.mark.parametrize(
+    "name", ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+)
+def test_a_quantisation_config_counts(folder, name):
+    hashes = [hash_of(folder)]
+    for bits in (4, 8):
+        (folder / name).write_text(json.dumps({"bits": bits}))
+        hashes.append(hash_of(folder))
+    assert len(set(hashes)) == 3
+
+
 def test_a_large_file_counts_on_both_sides_of_a_pieces_edge(folder):
     edge = 64 << 20
     os.truncate(folder / SHARDS[0], edge + 2)

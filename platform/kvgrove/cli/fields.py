@@ -1,14 +1,13 @@
 """A tenant's or a plan's values, typed as FIELD=VALUE or read from a file, and their check."""
 
-import difflib
 import json
-from collections.abc import Callable, Collection, Iterable
-from typing import Any, get_args
+from collections.abc import Callable, Iterable
 
 import click
 import msgspec
-from msgspec import UNSET, Struct, UnsetType, structs
+from msgspec import UNSET, Struct, UnsetType
 
+from kvgrove.system.validation import field_errors
 from kvgrove_tenants.directory.own_values import Values, changed, changes_shape
 from kvgrove_tenants.refusals import InvalidField
 
@@ -72,64 +71,16 @@ def _parse_value(field: str, text: str) -> object:
     return text if field == "plan" and not isinstance(value, str | None) else value
 
 
-def problems(values: Values, shape: type[Struct], path: str = "") -> list[str]:
+def problems(values: Values, shape: type[Struct]) -> list[str]:
     """A sentence for each field that the server would refuse."""
-    types = {field.name: field.type for field in structs.fields(shape)}
-    found = []
+    if found := [str(error) for error in field_errors(values, shape)]:
+        return found
     for name, value in values.items():
-        if name not in types:
-            found.append(f"There is no field {path + name!a:.80}. {nearest(name, types)}")
-        elif isinstance(value, dict) and (inner := _struct_in(types[name])):
-            found += problems(value, inner, f"{path}{name}.")
-        elif problem := _problem(name, value, shape):
-            found.append(f"{path}{name} cannot be {value!a:.80}: {problem}")
+        try:
+            json.dumps(value, allow_nan=False)
+            changed("{}", {name: value})
+        except InvalidField as error:
+            found.append(str(error))
+        except (ValueError, RecursionError):
+            found.append(f"`{name}` is not valid: JSON cannot hold it.")
     return found
-
-
-def nearest(name: str, known: Collection[str]) -> str:
-    if matches := difflib.get_close_matches(name.lower().replace("-", "_")[:80], known, 1):
-        return f"Did you mean {matches[0]}?"
-    return f"Choose from: {', '.join(sorted(known))}." if known else "There are none."
-
-
-def _struct_in(kind: Any) -> type[Struct] | None:
-    members = (each for each in get_args(kind) if isinstance(each, type))
-    return next((each for each in members if issubclass(each, Struct)), None)
-
-
-def _problem(name: str, value: object, shape: type[Struct]) -> str:
-    try:
-        json.dumps(value, allow_nan=False)
-        msgspec.convert({name: value}, shape)
-        changed("{}", {name: value})
-    except msgspec.ValidationError:
-        kind = next(field.type for field in structs.fields(shape) if field.name == name)
-        schema = msgspec.json.schema(kind, schema_hook=lambda _: {"type": "object"})
-        return f"it must be {_described(schema)}."
-    except InvalidField as error:
-        return str(error)
-    except (ValueError, RecursionError):
-        return "JSON cannot hold it."
-    return ""
-
-
-def _described(schema: dict[str, Any]) -> str:
-    match schema:
-        case {"anyOf": members}:
-            return " or ".join(filter(None, map(_described, members)))
-        case {"enum": choices}:
-            return " or ".join(json.dumps(choice) for choice in choices if choice is not None)
-        case {"type": "integer" | "number" as kind}:
-            noun = "a whole number" if kind == "integer" else "a number"
-            bounds = [f"from {schema['minimum']}"] if "minimum" in schema else []
-            if "exclusiveMinimum" in schema:
-                bounds += [f"above {schema['exclusiveMinimum']} and up"]
-            bounds += [f"to {schema['maximum']}"] if "maximum" in schema else []
-            return " ".join([noun, *bounds, "(without quotes)"])
-        case {"type": "boolean"}:
-            return "true or false (without quotes)"
-        case {"type": "string"}:
-            return "text in quotes"
-        case {"type": "null"}:
-            return ""
-    return "a table"

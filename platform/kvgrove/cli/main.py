@@ -51,7 +51,7 @@ class _ServeCommand(click.Command):
         try:
             return super().parse_args(ctx, repeated)
         except click.NoSuchOption as error:
-            hint = "If it is one of vLLM's, docs/vllm.md says what takes its place."
+            hint = "If it is one of vLLM's, docs/reference/vllm.md says what takes its place."
             raise click.UsageError(f"{error.format_message()} {hint}", ctx) from None
 
 

@@ -1,7 +1,5 @@
 """`kvgrove simulate`: what-if on a trace in a file. It needs no server and no model."""
 
-import difflib
-import json
 from collections.abc import Iterator
 from typing import IO
 
@@ -10,6 +8,9 @@ import msgspec
 from msgspec import UNSET, structs
 
 from kvgrove.cli.display import literal, show, table
+from kvgrove.errors import StartError
+from kvgrove.system.tomlfile import as_text
+from kvgrove.system.validation import FieldError, convert, nearest
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.simulation import report
 from kvgrove_radix.simulation.files import read_trace
@@ -116,9 +117,9 @@ def _read_setting(file: IO[bytes]) -> Setting:
     if len(data := file.read(_MAX_SETTING_BYTES + 1)) > _MAX_SETTING_BYTES:
         raise click.BadParameter(f"it may have {_MAX_SETTING_BYTES} bytes.", param_hint="--setting")
     try:
-        return msgspec.json.decode(data.decode(json.detect_encoding(data)), type=Setting)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise click.BadParameter(f"{_printable(str(error))}.", param_hint="--setting") from None
+        return convert(msgspec.json.decode(as_text(data, "The file")), Setting)
+    except (StartError, FieldError, msgspec.DecodeError, RecursionError) as error:
+        raise click.BadParameter(_printable(str(error)), param_hint="--setting") from None
 
 
 def _with_assignments(setting: Setting, assignments: tuple[str, ...], trace: Trace) -> Setting:
@@ -147,8 +148,8 @@ def _with_assignments(setting: Setting, assignments: tuple[str, ...], trace: Tra
             before = tenants.get(each, TenantSetting())
             tenants[each] = structs.replace(before, **{field: getattr(change, field)})
     for name in sorted(tenants.keys() - known):
-        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)
-        advice = f" The nearest is {literal(nearest[0])}." if nearest else ""
+        match = nearest(name, known, cutoff=0)
+        advice = f" The nearest is {literal(match)}." if match else ""
         raise click.UsageError(f"The trace has no tenant named {literal(name)}.{advice}")
     return structs.replace(setting, tenants=tenants)
 

@@ -8,9 +8,10 @@ from typing import Literal
 import click
 import msgspec
 
-from kvgrove.cli.fields import PlanValues, TenantValues, nearest, problems
+from kvgrove.cli.fields import PlanValues, TenantValues, problems
 from kvgrove.cli.remote import Item
 from kvgrove.system.tomlfile import read_toml
+from kvgrove.system.validation import suggest
 from kvgrove_tenants.directory.names import check_name
 from kvgrove_tenants.directory.own_values import Values, dumped, terms_of
 from kvgrove_tenants.errors import InvalidName
@@ -39,7 +40,7 @@ class Change:
 
 
 def read_declaration(file: str) -> Declaration:
-    """Reports every mistake at once."""
+    """The plans and tenants in a file. The error lists all of its mistakes."""
     try:
         # TOML's dates and times become text.
         sections = msgspec.to_builtins(read_toml(file))
@@ -51,7 +52,7 @@ def read_declaration(file: str) -> Declaration:
 
 def _section_problems(section: str, entries: object) -> Iterator[str]:
     if section not in _SHAPES:
-        yield f"There is no section {section!a:.80}. {nearest(section, _SHAPES)}"
+        yield f"There is no section {section!a:.80}. {suggest(section, _SHAPES)}."
         return
     if not isinstance(entries, dict):
         yield f"Each of the {section} needs a table of its own, headed [{section}.NAME]."
@@ -75,13 +76,13 @@ def _section_problems(section: str, entries: object) -> Iterator[str]:
 def changes_for(
     declared: Declaration, plans: list[Item], tenants: list[Item], *, prune: bool
 ) -> list[Change]:
-    """In an order that the server accepts, with deletions last."""
+    """The changes that make the server match the file, in an order that it accepts."""
     plans_now = {plan["name"]: plan["own"] for plan in plans}
     tenants_now = {each["name"]: {**each["own"], "plan": each["plan"]} for each in tenants}
-    usable = {*declared.plans, *(() if prune else plans_now)}
+    usable = sorted({*declared.plans, *(() if prune else plans_now)})
     found = [
         f"The plan {plan!a:.140} of the tenant {name!r} is not declared"
-        + (", so --prune would delete it." if plan in plans_now else f". {nearest(plan, usable)}")
+        + (", so --prune would delete it." if plan in plans_now else f". {suggest(plan, usable)}.")
         for name, values in declared.tenants.items()
         if (plan := values.get("plan")) is not None and plan not in usable
     ]
@@ -107,7 +108,7 @@ def check_reserves(
     *,
     prune: bool,
 ) -> None:
-    """The server checks each change, and would find these faults only halfway through.
+    """Check the reserves before any change. The server would refuse them only halfway through.
 
     `pool_tokens` is one replica's size. A dedicated tenant's reserve is in a pool of its own.
     """
@@ -154,7 +155,7 @@ def _differences(kind: Kind, declared: Named, present: Named) -> Iterator[Change
 
 
 def _same(first: object, second: object) -> bool:
-    """To Python's `==`, 1 and true are the same."""
+    """Whether two values are equal as JSON. Python's `==` would take 1 for true."""
     return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
 
 

@@ -1,9 +1,10 @@
 """What each scope has spent in a month, in memory: the stored total plus the unstored entries."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Mapping
 from typing import TypeVar
 
+from cachetools import LRUCache
 from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
@@ -20,7 +21,7 @@ class Spending:
     def __init__(self, max_end_users: int) -> None:
         self.max_end_users = max_end_users
         self._stored: dict[Budget, int] = {}  # of tenants and keys
-        self._end_users: OrderedDict[Budget, int] = OrderedDict()  # least recently stored first
+        self._end_users: LRUCache[Budget, int] = LRUCache(max_end_users)
         self._has_all_end_users = False
         self._unstored: Counter[Budget] = Counter()
         self._unstored_by_scope: Counter[str] = Counter()
@@ -48,13 +49,12 @@ class Spending:
     def update_stored(self, totals: Mapping[Budget, int]) -> None:
         """A total only grows, so an older value never replaces a newer one."""
         for budget, tokens in totals.items():
-            if budget[0].startswith(END_USER_PREFIX):
-                self._end_users[budget] = max(tokens, self._end_users.pop(budget, 0))
-            else:
+            if not budget[0].startswith(END_USER_PREFIX):
                 self._stored[budget] = max(tokens, self._stored.get(budget, 0))
-        while len(self._end_users) > self.max_end_users:
-            self._end_users.popitem(last=False)
-            self._has_all_end_users = False
+                continue
+            if budget not in self._end_users and len(self._end_users) == self.max_end_users:
+                self._has_all_end_users = False  # another one is about to be evicted
+            self._end_users[budget] = max(tokens, self._end_users.get(budget, 0))
 
     def add_unstored(self, entry: UsageEntry) -> None:
         self._count_unstored(entry, entry.quota_tokens)

@@ -2,7 +2,6 @@
 that they could not store, an entry a line.
 """
 
-import codecs
 from pathlib import Path
 
 import msgspec
@@ -17,17 +16,17 @@ def find_spills(folder: Path) -> list[Path]:
 
 def read_spill(path: Path) -> list[UsageEntry]:
     try:
-        lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
+        lines = path.read_text("utf-8-sig").split("\n")
     except FileNotFoundError:
         return []
-    except OSError as error:
+    except (OSError, UnicodeDecodeError) as error:
         raise StoreError(f"Cannot read the unwritten usage in {path}: {error}.") from error
     entries = []
     for number, line in enumerate(lines, start=1):
         try:
             if line.strip():
                 entries.append(msgspec.json.decode(line, type=UsageEntry))
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except msgspec.DecodeError as error:
             raise StoreError(
                 f"Line {number} of the unwritten usage in {path} is damaged: {error}. "
                 "Repair or remove the line."

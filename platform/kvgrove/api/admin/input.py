@@ -3,20 +3,17 @@
 A setting that was ignored would leave the operator believing that it holds.
 """
 
-import difflib
-import json
 import math
-import re
-from functools import cache
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from kvgrove.api.http.body import not_json, without_lone_surrogates
+from kvgrove.api.http.body import as_utf8, invalid_field, not_json, without_lone_surrogates
 from kvgrove.api.http.context import Connection, HttpRequest, gateway_of
 from kvgrove.api.http.receiving import declared_bytes, receive_body
 from kvgrove.gateway.refusal import Cause, Refusal, invalid
+from kvgrove.system.validation import FieldError, convert
 
 Shape = TypeVar("Shape", bound=Struct)
 
@@ -64,12 +61,11 @@ async def _read_object(request: HttpRequest) -> dict[str, Any]:
     refuse_query(request)
     limits = gateway_of(request).limits
     _check_size(declared_bytes(request, limits))
-    data = await receive_body(request, limits, _check_size)
+    data = as_utf8(await receive_body(request, limits, _check_size))
     try:
-        text = data.decode(json.detect_encoding(data))
-        mended = without_lone_surrogates(text.encode()) if text.strip() else b"{}"
+        mended = without_lone_surrogates(data) if data.strip() else b"{}"
         fields = msgspec.json.Decoder(float_hook=_number).decode(mended)
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except msgspec.DecodeError as error:
         raise not_json(str(error).removeprefix("JSON is malformed: ")) from error
     except RecursionError as error:
         raise not_json("it is nested too deeply") from error
@@ -92,58 +88,8 @@ def _check_size(size_bytes: int) -> None:
         raise Refusal(Cause.BODY_TOO_LARGE, problem)
 
 
-def _checked(
-    fields: dict[str, Any], shape: type[Shape], prefix: str = "", *, strict: bool = True
-) -> Shape:
-    _check_names(fields, shape, prefix)
-    _check_entries(fields, shape, prefix)
+def _checked(fields: dict[str, Any], shape: type[Shape], *, strict: bool = True) -> Shape:
     try:
-        return msgspec.convert(fields, shape, strict=strict)
-    except msgspec.ValidationError as error:
-        # As in: Expected `int`, got `str` - at `$.limit`
-        problem, _, place = str(error).rpartition(" - at `$.")
-        if not problem and (missing := re.search(r"required field `(\w+)`", place)):
-            raise invalid(prefix + missing[1], "is required") from error
-        path = place.rstrip("`")
-        words = _words(_types(shape).get(path.partition("[")[0]))
-        if words and problem.startswith("Invalid enum value"):
-            problem = f"the words that it takes are {words}"
-        raise invalid(prefix + path, f"is not valid: {problem[:200]}") from error
-
-
-def _check_entries(fields: dict[str, Any], shape: type[Struct], prefix: str) -> None:
-    """msgspec would not say which entry of a `dict[str, Struct]` is at fault."""
-    for name, entries in fields.items():
-        kinds = (_types(shape)[name], *get_args(_types(shape)[name]))
-        inner = next((get_args(kind)[1] for kind in kinds if get_origin(kind) is dict), None)
-        if isinstance(entries, dict) and isinstance(inner, type) and issubclass(inner, Struct):
-            for key, entry in entries.items():
-                path = f"{prefix}{name}.{key[:_NAME_CHARS]}"
-                if not isinstance(entry, dict):
-                    raise invalid(path, "must be an object")
-                _checked(entry, inner, f"{path}.")
-
-
-def _words(kind: object) -> str:
-    """The values of the `Literal` within a type."""
-    if get_origin(kind) is Literal:
-        return ", ".join(map(repr, get_args(kind)))
-    return "".join(map(_words, get_args(kind)))
-
-
-@cache
-def _types(shape: type[Struct]) -> dict[str, Any]:
-    return {field.encode_name: field.type for field in structs.fields(shape)}
-
-
-def _check_names(fields: dict[str, Any], shape: type[Struct], path: str) -> None:
-    types = _types(shape)
-    for name, value in fields.items():
-        if name not in types:
-            shown = name[:_NAME_CHARS]
-            nearest = difflib.get_close_matches(shown.strip().lower(), types, n=1, cutoff=0.5)
-            advice = f"The nearest is `{nearest[0]}`" if nearest else f"Use {', '.join(types)}"
-            raise invalid(path + shown, f"is not a field of this request. {advice}")
-        for kind in (types[name], *get_args(types[name])):
-            if isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, Struct):
-                _check_names(value, kind, f"{path}{name}.")
+        return convert(fields, shape, strict=strict)
+    except FieldError as error:
+        raise invalid_field(error) from error

@@ -1,17 +1,17 @@
 """Decodes a JSON body into a struct, whatever its content type, or says what is wrong with it."""
 
-import codecs
 import re
 from collections.abc import Mapping
-from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Raw, Struct, structs
+import webencodings
+from msgspec import Raw, Struct
 
 from kvgrove.api.http.json_size import check_json_size
 from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.refusal import Cause, Refusal, invalid
+from kvgrove.system.validation import FieldError, field_types, translate
 
 Body = TypeVar("Body", bound=Struct)
 # For each field that cannot be honoured, the values that ask for nothing and so may pass.
@@ -19,7 +19,6 @@ Unsupported = Mapping[str, tuple[object, ...]]
 
 _NULL = Raw(b"null")
 _HARMLESS_VALUE_BYTES = 256
-_MESSAGE_CHARS = 300
 _HIGH_HALF = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
 _LOW_HALF = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(
@@ -28,15 +27,15 @@ _LONE_SURROGATE = re.compile(
 
 
 def decode(data: bytes, shape: type[Body], unsupported: Unsupported, limits: Limits) -> Body:
-    """A top-level null is the same as leaving the field out.
+    """The body as a struct. A top-level null is the same as leaving the field out.
 
     A lone surrogate and a whole float in an integer's place are mended once decoding has failed,
     so other bodies pay nothing for them.
     """
+    data = as_utf8(data)
+    check_json_size(data, limits)
+    types = field_types(shape)
     try:
-        data = _without_bom(data)
-        check_json_size(data, limits)
-        types = _field_types(shape)
         given: dict[str, Any] = {}
         for name, raw in _raw_fields(data).items():
             if raw == _NULL:
@@ -53,12 +52,19 @@ def decode(data: bytes, shape: type[Body], unsupported: Unsupported, limits: Lim
         given = {name: _with_integers(raw, types[name], name) for name, raw in given.items()}
         return msgspec.json.decode(msgspec.json.encode(given), type=shape)
     except msgspec.ValidationError as error:
-        raise _invalid_field(str(error)) from error
+        raise invalid_field(translate(error)) from error
     except msgspec.DecodeError as error:
         problem = str(error).removeprefix("JSON is malformed: ") if data.strip() else "it is empty"
         raise not_json(problem) from error
+
+
+def as_utf8(data: bytes) -> bytes:
+    """A body in UTF-8, or in UTF-16 with a byte order mark, as plain UTF-8."""
+    try:
+        text, _ = webencodings.decode(data, "utf-8", "strict")
     except UnicodeDecodeError as error:
         raise not_json(f"it is not valid {error.encoding.upper()} ({error.reason})") from error
+    return text.encode()
 
 
 def without_lone_surrogates(data: bytes) -> bytes:
@@ -79,7 +85,7 @@ def convert(value: dict[str, Any], shape: type[Body], path: str) -> Body:
     try:
         return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
-        raise _invalid_field(str(error), path) from error
+        raise invalid_field(translate(error, path)) from error
 
 
 def not_supported(param: str, what: str = "") -> Refusal:
@@ -89,11 +95,6 @@ def not_supported(param: str, what: str = "") -> Refusal:
         "the reply. Leave it out.",
         param,
     )
-
-
-@cache
-def _field_types(shape: type[Struct]) -> dict[str, Any]:
-    return {field.encode_name: field.type for field in structs.fields(shape)}
 
 
 def _raw_fields(data: bytes) -> dict[str, Raw]:
@@ -118,14 +119,8 @@ def _with_integers(raw: Raw, kind: Any, name: str) -> object:
                 raise
             return msgspec.json.decode(raw, type=kind, strict=False)
     except msgspec.ValidationError as error:
-        raise _invalid_field(str(error), name) from error
+        raise invalid_field(translate(error, name)) from error
     return raw
-
-
-def _without_bom(data: bytes) -> bytes:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace").encode()
-    return data.removeprefix(codecs.BOM_UTF8)
 
 
 def _is_one_of(value: Raw, harmless: tuple[object, ...]) -> bool:
@@ -136,15 +131,7 @@ def not_json(problem: str) -> Refusal:
     return Refusal(Cause.INVALID_JSON, f"The request body is not valid JSON: {problem}.")
 
 
-def _invalid_field(message: str, within: str = "") -> Refusal:
-    """msgspec's messages end with the place, as in: Expected `int`, got `str` - at `$.n`."""
-    problem, _, place = message[:_MESSAGE_CHARS].partition(" - at ")
-    path = (within + place.rpartition("`$")[2]).strip("`.")
-    if named := re.match(r"Object (missing required|contains unknown) field `([^`]*)", problem):
-        known = named[1] == "missing required"
-        path = f"{path}.{named[2]}".lstrip(".")
-        return invalid(path, "is required" if known else "is not a field of this request")
-    if not path:
-        return Refusal(Cause.INVALID_VALUE, f"The request body is not valid: {problem}.")
-    fault = "has a bad key" if place.startswith("`key`") else "is not valid"
-    return invalid(path, f"{fault}: {problem}")
+def invalid_field(error: FieldError) -> Refusal:
+    if not error.path:
+        return Refusal(Cause.INVALID_VALUE, f"The request body {error.problem}.")
+    return invalid(error.path, error.problem)

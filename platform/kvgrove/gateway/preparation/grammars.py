@@ -6,9 +6,9 @@ Compiling a schema can take seconds, so it has threads of its own, which tenants
 import asyncio
 import hashlib
 import threading
-from collections import OrderedDict
 from functools import partial
 
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from kvgrove.gateway.limits import Limits
@@ -38,7 +38,7 @@ class GrammarWriter:
         self._executor = FairExecutor(max(usable_cores() // 8, 1))  # the engine needs the cores
         # Whether a grammar compiles does not depend on the vocabulary, so single bytes serve.
         self._trie = token_trie([*(bytes([byte]) for byte in range(256)), b""], [256], list)
-        self._compiled: OrderedDict[bytes, None] = OrderedDict()  # fingerprints, oldest first
+        self._compiled: LRUCache[bytes, None] = LRUCache(_REMEMBERED_GRAMMARS)  # by fingerprint
         self._lock = threading.Lock()
 
     async def add_to(self, prepared: PreparedRequest, caller: Caller) -> PreparedRequest:
@@ -79,9 +79,6 @@ class GrammarWriter:
             raise CompileError(error)
         with self._lock:
             self._compiled[fingerprint] = None
-            self._compiled.move_to_end(fingerprint)
-            if len(self._compiled) > _REMEMBERED_GRAMMARS:
-                self._compiled.popitem(last=False)
 
 
 def _fingerprint(source: str, caller_key: bytes) -> bytes:

@@ -26,6 +26,9 @@ OPTIONAL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    "hf_quant_config.json",
+    "quantize_config.json",
+    "quant_config.json",
 )
 
 # Threads share out pieces, so one large file hashes as fast as many. Clients pin the hash, so
@@ -47,7 +50,7 @@ def weight_files(folder: Path, names: Container[str]) -> list[str]:
 
 
 class CheckpointHash:
-    """Hashes in the background. Make it before loading, and take the result after.
+    """A checkpoint's hash, computed in the background. Make it before loading the model.
 
     Gateway and worker then read the files at about the same time as the loader, so the page cache
     serves most of their reads.
@@ -66,7 +69,7 @@ class CheckpointHash:
             threading.Thread(target=self._run, name="checkpoint-hash", daemon=True).start()
 
     def result(self) -> str:
-        """Blocks. Raises StartError if a file changed since the start: which one was loaded?"""
+        """The hash. Blocks, and raises StartError if a file changed while it was read."""
         try:
             digest = self._outcome.result()
             changes = self._stamps.items() ^ _stamps(self._folder).items()

@@ -1,4 +1,4 @@
-"""Reads a script from disk with the files that it names. No request ever leads here."""
+"""Reads warmup scripts, and the files that they name, from disk. No request can call this."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from kvgrove.system.tomlfile import as_text, parse_toml, read_bytes
 
 
 def read_scripts(names: Sequence[str]) -> list[WarmupScript]:
-    """Raises StartError. A script without a name has its file's."""
+    """The scripts in these files, each named for its file by default. Raises StartError."""
     scripts: dict[str, WarmupScript] = {}
     for name in dict.fromkeys(names):
         fields = parse_toml(read_bytes(name, MAX_OPERATOR_BYTES), name)
@@ -64,9 +64,7 @@ class _Inliner:
         if self._read_bytes > MAX_OPERATOR_BYTES:
             raise StartError(f"Its files come to more than {MAX_OPERATOR_BYTES} bytes, the limit.")
         try:
-            table[field] = parse(as_text(data))
-        except UnicodeError:
-            raise StartError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+            table[field] = parse(as_text(data, file))
         except (ValueError, RecursionError) as error:
             raise StartError(f"{file} is not valid JSON: {error}.") from None
 

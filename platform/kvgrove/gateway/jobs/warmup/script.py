@@ -1,14 +1,13 @@
 """A warmup script once the files that it names have been read in."""
 
-import difflib
 import json
-import re
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from kvgrove.gateway.refusal import Cause, Refusal, invalid, shown
+from kvgrove.gateway.refusal import Cause, Refusal, invalid
+from kvgrove.system.validation import FieldError, UnknownField, convert
 from kvgrove_tenants.directory.names import check_name
 from kvgrove_tenants.errors import InvalidName
 
@@ -45,10 +44,10 @@ def checked_script(fields: dict[str, Any], *, by_operator: bool) -> WarmupScript
     """Raises `Refusal`. The chat dialect checks messages and tools later."""
     _check_json(fields)
     try:
-        script = msgspec.convert(fields, WarmupScript)
+        script = convert(fields, WarmupScript)
         check_name(script.name)
-    except msgspec.ValidationError as error:
-        raise _misfit(str(error)) from None
+    except FieldError as error:
+        raise _refusal(error) from None
     except InvalidName as error:
         raise Refusal(Cause.INVALID_VALUE, str(error), "name") from None
     copies = size_bytes = 0
@@ -130,25 +129,13 @@ def _check_prompt(prompt: WarmupPrompt, path: str, by_operator: bool) -> None:
             raise _names_a_file(f"{path}.messages[{index}].content_file")
 
 
-def _misfit(message: str) -> Refusal:
-    """msgspec's messages end with the place, as in: Expected `str`, got `int` - at `$.name`."""
-    problem, place = re.fullmatch(r"(?s)(.*?)(?: - at `\$\.([^`]*)`)?", message).groups("")  # type: ignore[union-attr]
-    named = re.fullmatch(r"(?s)Object (missing required|contains unknown) field `(.*)`", problem)
-    if not named:
-        return invalid(place, f"is not valid: {problem[:200]}")
-    field = named[2] if named[2].isidentifier() and len(named[2]) <= 80 else shown(named[2])
-    path = f"{place}.{field}".lstrip(".")
-    if named[1] == "missing required":
-        return invalid(path, "is required")
-    if place and field in FILE_FIELDS:
-        return _names_a_file(path)
-    in_prompts = (*WarmupPrompt.__struct_fields__, *FILE_FIELDS)
-    if not place and field in in_prompts:
-        return invalid(path, "belongs to a prompt. Put it under [[prompts]]")
-    known = in_prompts if place else WarmupScript.__struct_fields__
-    nearest = difflib.get_close_matches(field.lower(), known, n=1, cutoff=0.5)
-    advice = f"The nearest is `{nearest[0]}`" if nearest else f"Use {', '.join(known)}"
-    return invalid(path, f"is not a field of a warmup script. {advice}")
+def _refusal(error: FieldError) -> Refusal:
+    if isinstance(error, UnknownField):
+        if error.parent and error.name in FILE_FIELDS:
+            return _names_a_file(error.path)
+        if not error.parent and error.name in (*WarmupPrompt.__struct_fields__, *FILE_FIELDS):
+            return invalid(error.path, "belongs to a prompt. Put it under [[prompts]]")
+    return invalid(error.path, error.problem)
 
 
 def _names_a_file(path: str) -> Refusal:
