@@ -10,10 +10,10 @@ services:
     ports: ["127.0.0.1:8000:8000"]
     environment:
       KVGROVE_MODEL: ${KVGROVE_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
-      KVGROVE_ADMIN_KEY: ${KVGROVE_ADMIN_KEY:?see docs/deployment.md}
-      KVGROVE_MASTER_KEY: ${KVGROVE_MASTER_KEY:?see docs/deployment.md}
+      KVGROVE_ADMIN_KEY: ${KVGROVE_ADMIN_KEY:?see docs/reference/deployment.md}
+      KVGROVE_MASTER_KEY: ${KVGROVE_MASTER_KEY:?see docs/reference/deployment.md}
       KVGROVE_DATABASE_URL: postgresql://kvgrove@postgres/kvgrove
-      PGPASSWORD: ${POSTGRES_PASSWORD:?see docs/deployment.md}
+      PGPASSWORD: ${POSTGRES_PASSWORD:?see docs/reference/deployment.md}
       KVGROVE_LOG_FORMAT: json
     volumes: ["data:/data"]
     init: true
@@ -26,7 +26,7 @@ services:
     image: postgres:17
     environment:
       POSTGRES_USER: kvgrove
-      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?see docs/deployment.md}
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?see docs/reference/deployment.md}
     volumes: ["database:/var/lib/postgresql/data"]
     restart: unless-stopped
     healthcheck:

@@ -1,5 +1,6 @@
 # One kvgrove server on a PostgreSQL of yours. Not yet run: no cluster was at hand.
-# docs/deployment.md makes the secret `kvgrove`. Set `image` to where you pushed the Dockerfile's.
+# docs/reference/deployment.md makes the secret `kvgrove`.
+# Set `image` to where you pushed the Dockerfile's.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,4 @@
-"""What fp8 KV costs the quickstart model. docs/quantization.md has the figures."""
+"""What fp8 KV costs the quickstart model. docs/performance.md has the figures."""
 
 import time
 

@@ -84,7 +84,9 @@ def test_a_tool_loop_completes_and_its_second_call_is_cached(python, server, fra
 
 
 def test_the_manuals_examples_run_in_sessions(python, tiny_model, tmp_path):
-    examples = [block.text for block in blocks("docs/agents.md") if block.mark == FRAMEWORKS]
+    examples = [
+        block.text for block in blocks("docs/reference/clients.md") if block.mark == FRAMEWORKS
+    ]
     with serve_examples(tiny_model, tmp_path) as server:
         key = server.new_tenant()
         environment = {

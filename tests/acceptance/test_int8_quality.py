@@ -1,4 +1,4 @@
-"""What int8 costs the quickstart model. docs/quantization.md has the figures."""
+"""What int8 costs the quickstart model. docs/performance.md has the figures."""
 
 import json
 

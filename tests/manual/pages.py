@@ -3,15 +3,16 @@
 import functools
 import re
 import shlex
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
 # Their commands take minutes, and most need a second server.
-NOT_RUN = {"docs/benchmarks.md", "docs/performance.md"}
+NOT_RUN = {"benchmarks.md", "performance.md"}
 ADDRESS = re.compile(r"(http://)?(127\.0\.0\.1|localhost):8000")
 FRAMEWORKS = "needs the frameworks"
 
@@ -39,9 +40,15 @@ class Block:
         return ADDRESS.sub(url, self.text).replace("kvg-…", key)
 
 
+def git(*words):
+    return subprocess.check_output(["git", *words], cwd=ROOT, text=True, stderr=subprocess.PIPE)
+
+
 @functools.cache
 def tokens(page):
-    return MarkdownIt().enable("table").parse((ROOT / page).read_text())
+    """`page` is a path from the root. `COMMIT:PATH` is that page as it was at a commit."""
+    text = git("show", page) if ":" in page else (ROOT / page).read_text()
+    return MarkdownIt().enable("table").parse(text)
 
 
 def inlines(page, kind):
@@ -63,7 +70,24 @@ def blocks(page):
 
 
 def runnable(page):
-    return [] if page in NOT_RUN else [block for block in blocks(page) if not block.mark]
+    if Path(page).name in NOT_RUN:
+        return []
+    return [block for block in blocks(page) if not block.mark]
+
+
+def column(page, heading, index=0):
+    """The code spans in one column of the tables under a heading, or under any for None."""
+    found, under, cell = [], "", None
+    for before, token in zip(tokens(page), tokens(page)[1:], strict=False):
+        if before.type == "heading_open":
+            under = token.content
+        elif token.type == "tr_open":
+            cell = -1
+        elif before.type == "td_open":
+            cell += 1
+            if cell == index and heading in (under, None):
+                found += [each.content for each in token.children if each.type == "code_inline"]
+    return found
 
 
 def needs_only_the_server(block):
