@@ -57,17 +57,13 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_model():
     """The folder of the quickstart model, for tests marked `acceptance`."""
-    from huggingface_hub import snapshot_download
+    from kvgrove.errors import StartError
+    from kvgrove.models.folder.hub import locate_model
 
     try:
-        folder = snapshot_download(
-            REAL_MODEL,
-            allow_patterns=["*.json", "*.jinja", "*.safetensors"],
-            ignore_patterns=["*/*"],
-        )
-    except Exception as error:  # the hub's client raises its own errors and its transport's
-        pytest.skip(f"NOT CHECKED: {REAL_MODEL} could not be downloaded: {error}")
-    return Path(folder)
+        return locate_model(REAL_MODEL)
+    except StartError as error:
+        pytest.skip(f"NOT CHECKED: {error}")
 
 
 @pytest.fixture(scope="session")

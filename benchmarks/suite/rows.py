@@ -15,7 +15,7 @@ from benchmarks.suite.contestants import (
 )
 from benchmarks.suite.servers import Server, Servers
 from kvgrove.bench import fair, mixed
-from kvgrove.bench.admin import Admin
+from kvgrove.bench.admin import AdminClient
 from kvgrove.bench.driver import Run, alternate
 from kvgrove.bench.workloads import WORKLOADS, Request, Scenario, Script, question, warm_up
 from kvgrove.models.config import read_config
@@ -49,8 +49,8 @@ def _ready(servers: Servers, names: Sequence[str], script: Script) -> list[Serve
     return ready
 
 
-def _admin(server: Server) -> Admin:
-    return Admin(server.target, server.admin_key or "")
+def _admin(server: Server) -> AdminClient:
+    return AdminClient(server.target, server.admin_key or "")
 
 
 def _side_by_side(*workloads: str) -> Measure:

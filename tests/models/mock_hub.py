@@ -23,10 +23,6 @@ class Hub(ThreadingHTTPServer):
         self.proceed = threading.Event()
 
 
-def _digest(data):
-    return hashlib.sha256(data).hexdigest()
-
-
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
@@ -34,14 +30,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         if path == f"/api/models/{REPO}" and hub.newer_files is not None:
             self._list("f00d" * 10, hub.newer_files)
-        elif path in (f"/api/models/{REPO}", f"/api/models/{REPO}/revision/main"):
+        elif path in (f"/api/models/{REPO}", f"/api/models/{REPO}/revision/{COMMIT}"):
             self._list(COMMIT, hub.files)
-        elif path == f"/api/models/{REPO}/tree/{COMMIT}":
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": _digest(data)}
-                for name, data in hub.files.items()
-            ]
-            self._reply(200, json.dumps(tree).encode())
         elif not path.startswith(f"/{REPO}/resolve/"):
             self._reply(401, b"", error="RepoNotFound")
         elif hub.gated:
@@ -61,7 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _reply(self, status, body, error=None, stall=False):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{_digest(body)}"')
+        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
         self.send_header("X-Repo-Commit", COMMIT)
         if error:
             self.send_header("X-Error-Code", error)

@@ -68,7 +68,7 @@ def cache_json_and_weights(hub):
 def test_only_what_serving_needs_is_downloaded_and_the_config_first(hub):
     assert contents(locate_model(REPO)) == NEEDED
     assert hub.downloads[0] == "config.json"
-    assert sorted(hub.downloads[-2:]) == SHARDS
+    assert hub.downloads[-2:] == SHARDS
 
 
 @pytest.mark.parametrize("is_cached", [False, True])
@@ -153,9 +153,11 @@ def test_an_adapter_without_a_base_model_is_refused(hub, tmp_path):
             locate_model(model)
 
 
-def test_a_download_is_announced_in_the_log(hub, capsys):
+def test_a_download_shows_progress_in_a_log(hub, capsys):
     locate_model(REPO)
-    assert f"Downloading {REPO} to {constants.HF_HUB_CACHE}" in capsys.readouterr().err
+    assert (
+        f"Downloading {SHARDS[1]} (2 of 2) to {constants.HF_HUB_CACHE}" in capsys.readouterr().err
+    )
 
 
 @pytest.mark.parametrize(
@@ -230,6 +232,11 @@ def test_a_file_is_not_a_model(hub, tmp_path):
     (tmp_path / "model.gguf").touch()
     with pytest.raises(StartError, match="is a file"):
         locate_model("model.gguf")
+
+
+def test_a_config_comes_with_its_quantisation_config(hub):
+    hub.files["hf_quant_config.json"] = b"{}"
+    assert set(contents(fetch_config(REPO).parent)) == {"config.json", "hf_quant_config.json"}
 
 
 def test_a_config_is_fetched_alone_and_once_and_serving_then_fetches_the_rest(hub):

@@ -26,7 +26,9 @@ class _Pacing(Struct):
     target_itl_ms: float | None
 
 
-class Admin:
+class AdminClient:
+    """A client of kvgrove's admin routes."""
+
     def __init__(self, target: Target, key: str) -> None:
         target.require_kvgrove()
         self._target = target
@@ -34,7 +36,10 @@ class Admin:
 
     @contextmanager
     def tenants(self, terms: list[dict[str, object]], model: str | None) -> Iterator[list[str]]:
-        """The target uses their keys, in this order. They are deleted with all that they hold."""
+        """Create tenants for the block, and have the target use their keys in this order.
+
+        They are deleted afterwards, with all that they hold.
+        """
         stem, keys = f"bench-{secrets.token_hex(4)}", []
         names = [f"{stem}-{index}" for index in range(len(terms))]
         with ExitStack() as cleanup:
@@ -46,7 +51,7 @@ class Admin:
 
     @contextmanager
     def keeping_policy(self) -> Iterator[Pool]:
-        """Afterwards the policy is as it was, and comes from where it came."""
+        """Restore the eviction policy, and where it was set, when the block ends."""
         pool = self.pool()
         try:
             yield pool

@@ -13,12 +13,12 @@ import click
 import msgspec
 
 from kvgrove.bench import dedup, fair, intake, mixed, neighbour
-from kvgrove.bench.admin import Admin
+from kvgrove.bench.admin import AdminClient
 from kvgrove.bench.client import Target
 from kvgrove.bench.driver import Run, alternate
 from kvgrove.bench.errors import BenchError
 from kvgrove.bench.material import Ruler, gather
-from kvgrove.bench.report import Report, cpu_name, print_tables
+from kvgrove.bench.report import BenchReport, cpu_name, print_tables
 from kvgrove.bench.summary import summarise
 from kvgrove.bench.workloads import WORKLOADS, Script, warm_up
 from kvgrove.errors import StartError
@@ -163,11 +163,11 @@ def bench(
             source = material.source
             scripts = [Script(material, ruler, quick, seed, repeat) for repeat in range(repeats)]
             if lone == "mixed" and admin_key:
-                itl_seconds = Admin(targets[0], admin_key).target_itl_seconds()
+                itl_seconds = AdminClient(targets[0], admin_key).target_itl_seconds()
                 _prepare(targets, scripts[0], keys, admin_key, model)
                 pending = mixed.measure(targets, scripts, itl_seconds)
             elif lone and admin_key:
-                server = (targets[0], Admin(targets[0], admin_key), model, scripts)
+                server = (targets[0], AdminClient(targets[0], admin_key), model, scripts)
                 if lone == "dedup":
                     pending = dedup.measure(*server, fractions)
                 elif lone == "fair":
@@ -183,7 +183,7 @@ def bench(
     except (BenchError, StartError) as error:
         raise click.ClickException(str(error)) from error
 
-    report = Report(
+    report = BenchReport(
         cpu=cpu_name(),
         cores=usable_cores(),
         data=source,

@@ -25,7 +25,7 @@ _Shape = TypeVar("_Shape")
 
 @dataclass(frozen=True)
 class Reply:
-    """Times are in seconds since the request was sent."""
+    """One streamed reply's counts and times. Times are seconds since the request was sent."""
 
     prompt_tokens: int
     cached_tokens: int | None  # None if the server does not say
@@ -112,7 +112,10 @@ class Target:
         self.model = model
 
     def create_tenants(self, admin_key: str, count: int, fields: Mapping[str, object]) -> list[str]:
-        """Returns their keys. Raises `BenchError` if the target is not kvgrove."""
+        """Create tenants and return their keys.
+
+        Raises `BenchError` if the target is not kvgrove.
+        """
         self.require_kvgrove()
         stem = f"bench-{secrets.token_hex(4)}"
         bodies = [{"name": f"{stem}-{tenant}", **fields} for tenant in range(count)]
@@ -130,7 +133,10 @@ class Target:
         return self.call(path, self._key(tenant), None, _Record).cache.blended_tokens
 
     def chat(self, request: Request, on_decoding: Callable[[], object] = lambda: None) -> Reply:
-        """`on_decoding` is called at the second chunk, since the first may only name the role."""
+        """Send one request and time its reply.
+
+        `on_decoding` is called at the second chunk, since the first may only name the role.
+        """
         body: dict[str, object] = {
             "model": self.model,
             "messages": request.messages,
@@ -197,7 +203,10 @@ class Target:
         return self._keys[tenant % len(self._keys)] if self._keys else None
 
     def _is_kvgrove(self) -> bool:
-        """Asked without a key, so that the admin's key is not shown to the peers."""
+        """Whether the server is kvgrove.
+
+        It asks without a key, so that no peer sees the admin's.
+        """
         try:
             with self.open("/live", None, None):
                 return True

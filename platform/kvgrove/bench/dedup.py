@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kvgrove.bench.admin import Admin
+from kvgrove.bench.admin import AdminClient
 from kvgrove.bench.client import Reply, Target
 from kvgrove.bench.driver import Run
 from kvgrove.bench.errors import BenchError
@@ -44,7 +44,7 @@ def turns_of(conversations: Sequence[list[Message]]) -> list[Turn]:
 
 def measure(
     target: Target,
-    admin: Admin,
+    admin: AdminClient,
     model: str | None,
     scripts: Sequence[Script],
     fractions: Sequence[float],

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 
-from kvgrove.bench.admin import Admin
+from kvgrove.bench.admin import AdminClient
 from kvgrove.bench.client import Reply, Target
 from kvgrove.bench.driver import Run
 from kvgrove.bench.summary import percentile
@@ -40,7 +40,7 @@ _LATENCY = Scenario("fair-light", (), [], compares=False)
 
 
 def measure(
-    target: Target, admin: Admin, model: str | None, scripts: Sequence[Script]
+    target: Target, admin: AdminClient, model: str | None, scripts: Sequence[Script]
 ) -> Iterator[Run]:
     """A run's `target` names a tenant, or says whether the light one was alone."""
     itl_seconds = admin.target_itl_seconds()

@@ -23,7 +23,7 @@ _VERBS = ("check", "confirm", "update", "cancel", "record", "explain", "approve"
 
 @dataclass(frozen=True)
 class Agent:
-    """With real tools, calls and tool messages."""
+    """An agent's policy and conversations, with real tools, calls and tool messages."""
 
     policy: str
     tools: list[object]
@@ -91,7 +91,7 @@ class _Question(msgspec.Struct):
 
 
 def gather(ruler: Ruler, data: Path | None, questions: Path | None) -> Material:
-    """What is not given is generated."""
+    """Read the data sets that are given, and generate text for the others."""
     material = generate(ruler) if data is None else read_tau_bench(data)
     if questions is None:
         return material
@@ -100,7 +100,10 @@ def gather(ruler: Ruler, data: Path | None, questions: Path | None) -> Material:
 
 
 def read_tau_bench(folder: Path) -> Material:
-    """Tools become system text and their results user text, so that all servers see one prompt."""
+    """Read tau-bench's recordings.
+
+    Tools become system text and their results user text, so that all servers see one prompt.
+    """
     name = _POLICY
     try:
         policy = (folder / name).read_text("utf-8-sig")

@@ -47,7 +47,10 @@ class Goal:
 
 
 def traffic(script: Script) -> list[Arrival]:
-    """Given their number, a Poisson process's arrivals are uniform. So the rate is exact."""
+    """Poisson arrivals.
+
+    Given their number, a Poisson process's arrivals are uniform. So the rate is exact.
+    """
     count, long = (15, (500, 40)) if script.quick else (40, (2000, 300))
     sizes = {"short": (100, 5), "long": long}
     rng = random.Random(f"{script.seed} {script.repeat} mixed")

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from kvgrove.bench.admin import Admin
+from kvgrove.bench.admin import AdminClient
 from kvgrove.bench.client import Target
 from kvgrove.bench.driver import Run
 from kvgrove.bench.errors import BenchError
@@ -25,7 +25,7 @@ _ALONE = Scenario("neighbour-absent", (), [], compares=False)
 
 def measure(
     target: Target,
-    admin: Admin,
+    admin: AdminClient,
     model: str | None,
     scripts: Sequence[Script],
     weights: Sequence[float],

@@ -15,7 +15,7 @@ from rich.table import Column, Table
 from kvgrove.bench.summary import Summary
 
 
-class Report(Struct, kw_only=True):
+class BenchReport(Struct, kw_only=True):
     cpu: str  # the client's
     cores: int
     data: str
@@ -36,7 +36,7 @@ def cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def print_tables(report: Report, *, stderr: bool) -> None:
+def print_tables(report: BenchReport, *, stderr: bool) -> None:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200

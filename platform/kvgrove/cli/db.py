@@ -16,7 +16,7 @@ from kvgrove_migrations.schema import Standing, State
 from kvgrove_tenants.crypto.master_key import find_vault
 from kvgrove_tenants.crypto.rotation import rotate
 from kvgrove_tenants.db import backup as backups
-from kvgrove_tenants.db.carry_over import Report, carry_over
+from kvgrove_tenants.db.carry_over import CarryOverReport, carry_over
 from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.db.dialects import Location, locate
 from kvgrove_tenants.db.dialects.sqlite import SQLite
@@ -144,7 +144,7 @@ def carry_over_command(settings: Settings, location: Location, replaced_url: str
         raise SystemExit(1)
 
 
-async def _carry_over(replaced_location: Location, location: Location) -> Report:
+async def _carry_over(replaced_location: Location, location: Location) -> CarryOverReport:
     async with AsyncExitStack() as opened:
         replaced = await Database.connect(replaced_location)
         opened.push_async_callback(replaced.close)
@@ -153,7 +153,7 @@ async def _carry_over(replaced_location: Location, location: Location) -> Report
         return await carry_over(replaced, restored)
 
 
-def _show_report(report: Report) -> None:
+def _show_report(report: CarryOverReport) -> None:
     for line in report.kept:
         click.echo(line)
     for line in report.failures:

@@ -12,7 +12,7 @@ from contextlib import suppress
 import click
 import httpx
 
-from kvgrove.cli.demo_traffic import HABITS, POOL_TOKENS, DemoError, Traffic
+from kvgrove.cli.demo_traffic import HABITS, POOL_TOKENS, DemoError, DemoTraffic
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -70,7 +70,7 @@ async def _show(output: asyncio.StreamReader, admin_key: str) -> None:
     """Runs until it is cancelled, or raises `DemoError`."""
     url = await _ready_url(output)
     async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
-        traffic = await Traffic.onboard(http, admin_key)
+        traffic = await DemoTraffic.onboard(http, admin_key)
         click.echo(f"\nConsole:    {url}/console\nAdmin key:  {admin_key}\n")
         for name, habit in HABITS.items():
             click.echo(f"  {name:15}{habit}")

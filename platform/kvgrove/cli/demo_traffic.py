@@ -41,7 +41,7 @@ class _Conversation:
     messages: list[Message] = field(default_factory=list)
 
 
-class Traffic:
+class DemoTraffic:
     def __init__(self, http: httpx.AsyncClient, keys: dict[str, str]) -> None:
         self._http = http
         self._keys = keys

@@ -23,14 +23,14 @@ def new_key_line(api_key: str) -> str:
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
-    """Nothing is cut or wrapped, so that it can be searched and copied."""
+    """Rows as aligned text. Nothing is cut or wrapped, so that it can be searched and copied."""
     lines = list(rows)
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines)
 
 
 def literal(value: object) -> str:
-    """As it would be typed, with nothing that a terminal would act on."""
+    """A value as JSON, with nothing that a terminal would act on."""
     text = json.dumps(value, ensure_ascii=False, sort_keys=True)
     return text if text.isprintable() else json.dumps(value, sort_keys=True)
 

@@ -21,7 +21,9 @@ def parse_assignments(
     own: Values,
     inherited: Callable[[Values], Values] = lambda values: {},
 ) -> Values:
-    """`a.b=1` changes one entry of the table `a`, and keeps the others that are in effect.
+    """Parse FIELD=VALUE words.
+
+    `a.b=1` changes one entry of the table `a`, and keeps the others that are in effect.
 
     `inherited` gives the plan's values for a tenant's. An own table replaces the plan's whole.
     """
@@ -52,7 +54,10 @@ def parse_assignments(
 
 
 def _with_entries(own: Values | None, inherited: Values, changes: Values) -> Values | None:
-    """None if nulls have brought back all of the plan's table, so that it is followed again."""
+    """The table after `changes`.
+
+    None if nulls have brought back all of the plan's table, so that it is followed again.
+    """
     table = dict(inherited if own is None else own)
     for name, value in changes.items():
         table[name] = inherited.get(name) if value is None else value

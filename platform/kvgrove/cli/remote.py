@@ -31,7 +31,10 @@ class OutcomeUnknown(click.ClickException):
 
 
 class Remote:
-    """A path is given as its segments, so a name can never turn it into another."""
+    """A client of the admin routes.
+
+    A path is given as its segments, so a name can never turn it into another.
+    """
 
     def __init__(self, url: str, admin_key: str) -> None:
         base = _base_url(url)
@@ -74,7 +77,7 @@ class Remote:
             query["cursor"] = page["next_cursor"]
 
     def create_tenant(self, name: str, values: Item) -> Item:
-        """The reply has the only copy of the first key, so a lost one is asked for again."""
+        """Create a tenant, with retries: the reply has the only copy of its first key."""
         check_name(name)
         headers = {"Idempotency-Key": secrets.token_hex(16)}
         body = {**values, "name": name}

@@ -8,7 +8,7 @@ import click
 from kvgrove.cli.display import literal, moment, new_key_line, show, table
 from kvgrove.cli.fields import TenantValues, parse_assignments
 from kvgrove.cli.remote import Item, Remote, on_server
-from kvgrove.cli.tenant_file import Change, changes_for, check_reserves, read_declaration
+from kvgrove.cli.tenant_file import PlannedChange, changes_for, check_reserves, read_declaration
 from kvgrove_tenants.directory.own_values import LIMITS
 
 
@@ -137,11 +137,16 @@ def _assigned(remote: Remote, assignments: Sequence[str], own: Item) -> Item:
     return parse_assignments(assignments, TenantValues, own, inherited)
 
 
-def _make_all(remote: Remote, changes: list[Change]) -> Iterator[tuple[Change, str | None]]:
-    """A change that is refused for its reserve waits for the others, which may make room."""
+def _make_all(
+    remote: Remote, changes: list[PlannedChange]
+) -> Iterator[tuple[PlannedChange, str | None]]:
+    """Make the changes.
+
+    One that is refused for its reserve waits for the others, which may make room.
+    """
     done, waiting = 0, changes
     while waiting:
-        deferred: list[Change] = []
+        deferred: list[PlannedChange] = []
         for change in waiting:
             if deferred and (change.action, change.kind) == ("delete", "plan"):
                 deferred.append(change)  # a tenant may have yet to leave it
@@ -165,8 +170,8 @@ def _make_all(remote: Remote, changes: list[Change]) -> Iterator[tuple[Change, s
         waiting = deferred
 
 
-def _make(remote: Remote, change: Change) -> str | None:
-    """Returns a new tenant's key."""
+def _make(remote: Remote, change: PlannedChange) -> str | None:
+    """Make one change, and return the key of a new tenant."""
     match change.action, change.kind:
         case "create", "tenant":
             return str(remote.create_tenant(change.name, change.after)["api_key"])
@@ -179,7 +184,7 @@ def _make(remote: Remote, change: Change) -> str | None:
     return None
 
 
-def _described(change: Change, api_key: str | None) -> str:
+def _described(change: PlannedChange, api_key: str | None) -> str:
     lines = [f"{change.action} {change.kind} {change.name}"]
     for field, value in change.after.items():
         before = f"{literal(change.before[field])} -> " if change.before else ""

@@ -31,7 +31,7 @@ class Declaration:
 
 
 @dataclass(frozen=True)
-class Change:
+class PlannedChange:
     action: Literal["create", "update", "delete"]
     kind: Kind
     name: str
@@ -75,7 +75,7 @@ def _section_problems(section: str, entries: object) -> Iterator[str]:
 
 def changes_for(
     declared: Declaration, plans: list[Item], tenants: list[Item], *, prune: bool
-) -> list[Change]:
+) -> list[PlannedChange]:
     """The changes that make the server match the file, in an order that it accepts."""
     plans_now = {plan["name"]: plan["own"] for plan in plans}
     tenants_now = {each["name"]: {**each["own"], "plan": each["plan"]} for each in tenants}
@@ -95,8 +95,12 @@ def changes_for(
         *_differences("tenant", declared.tenants, tenants_now),
     ]
     if prune:
-        changes += [Change("delete", "tenant", n) for n in tenants_now if n not in declared.tenants]
-        changes += [Change("delete", "plan", n) for n in plans_now if n not in declared.plans]
+        changes += [
+            PlannedChange("delete", "tenant", n) for n in tenants_now if n not in declared.tenants
+        ]
+        changes += [
+            PlannedChange("delete", "plan", n) for n in plans_now if n not in declared.plans
+        ]
     return changes
 
 
@@ -138,10 +142,10 @@ def check_reserves(
     _refuse(declared.file, found)
 
 
-def _differences(kind: Kind, declared: Named, present: Named) -> Iterator[Change]:
+def _differences(kind: Kind, declared: Named, present: Named) -> Iterator[PlannedChange]:
     for name, wanted in declared.items():
         if name not in present:
-            yield Change("create", kind, name, after=wanted)
+            yield PlannedChange("create", kind, name, after=wanted)
             continue
         own = present[name]
         after = {
@@ -151,7 +155,7 @@ def _differences(kind: Kind, declared: Named, present: Named) -> Iterator[Change
             if (key in wanted or key != "suspended") and not _same(wanted.get(key), own.get(key))
         }
         if after:
-            yield Change("update", kind, name, {key: own.get(key) for key in after}, after)
+            yield PlannedChange("update", kind, name, {key: own.get(key) for key in after}, after)
 
 
 def _same(first: object, second: object) -> bool:

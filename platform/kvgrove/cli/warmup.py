@@ -36,7 +36,10 @@ def warmup(
 
 
 def _run(remote: Remote, script: WarmupScript) -> Item:
-    """Progress goes to stderr. Every prompt is announced as waiting before the first one runs."""
+    """Run one script, with its progress on stderr.
+
+    Every prompt is announced as waiting before the first one runs.
+    """
     total = done = 0
     for event in remote.events("POST", "warmup", params={"stream": True}, content=as_json(script)):
         if event.get("object") == "warmup":
@@ -67,5 +70,5 @@ def _listing(scripts: list[Item]) -> str:
 
 
 def _plain(text: str) -> str:
-    """A template's error may quote a prompt."""
+    """Text made safe for a terminal, since a template's error may quote a prompt."""
     return text if text.isprintable() else literal(text)

@@ -39,7 +39,9 @@ def respaced(text: str) -> str:
 
 
 def canonical_messages(messages: list[Message], numbers_calls: bool) -> list[Message]:
-    """Calls are numbered in order, so a later turn never changes an earlier id.
+    """The messages with canonical call ids and spacing.
+
+    Calls are numbered in order, so a later turn never changes an earlier id.
 
     Results must be in the order of their calls.
     """

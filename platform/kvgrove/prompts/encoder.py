@@ -32,7 +32,7 @@ def encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list
 
 
 class ChatEncoder:
-    """A twin of the tokenizer that knows the special tokens only under private aliases.
+    """A copy of the tokenizer that knows the special tokens only under private aliases.
 
     Each text is tokenised between its two special tokens, so the library's rules on spaces at the
     start and around them hold as in the whole prompt. The two share one vocabulary in memory.
@@ -76,7 +76,7 @@ class ChatEncoder:
                 self._original_ids[token_id] = letters
 
     def encode(self, parts: list[str], tenant_id: str = "", key: bytes = b"") -> list[Encoded]:
-        """`parts` holds text and special tokens in turn, beginning and ending with text.
+        """Tokenise `parts`: text and special tokens in turn, beginning and ending with text.
 
         With a tenant, its texts are looked up and remembered by their fingerprints under `key`.
         """

@@ -33,7 +33,7 @@ class _SpeltNumber(numbers.Number):
 
 
 def read_object(text: str) -> dict[str, Any] | None:
-    """None unless `text` is a JSON object that `write` can give back with no value lost."""
+    """Parse a JSON object. None unless `write` can give it back with no value lost."""
     try:
         value = json.loads(
             text,
@@ -95,7 +95,7 @@ def write(
 
 
 def _is_shallow(value: object) -> bool:
-    """Templates and `write` descend by recursion."""
+    """Whether a value is shallow enough for templates and `write`, which recurse."""
     level: list[Any] = [value]
     for _ in range(_DEPTH):
         inner = (each.values() if isinstance(each, dict) else each for each in level)

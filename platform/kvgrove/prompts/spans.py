@@ -34,7 +34,7 @@ class _Flag(NamedTuple):
 
 
 class Locator:
-    """Serves one rendering."""
+    """Finds the token spans of one rendering's tools and messages."""
 
     def __init__(
         self, messages: Iterable[tuple[int | None, Message]], tools: Iterable[tuple[int, _Json]]
@@ -68,7 +68,10 @@ class Locator:
     def spans(
         self, parts: list[str], places: list[tuple[int, int]], encoded: list[Encoded]
     ) -> list[Span]:
-        """`parts` is the real rendering, and `encoded` its tokens."""
+        """The token span of each tool and message.
+
+        `parts` is the real rendering, and `encoded` its tokens.
+        """
         text = "".join(parts)
         part_chars = [0, *accumulate(map(len, parts))]
         part_tokens = [0, *accumulate(len(each.token_ids) for each in encoded)]
@@ -93,7 +96,10 @@ class Locator:
         return spans
 
     def _extents(self, text: str, places: list[tuple[int, int]]) -> dict[_Owner, tuple[int, int]]:
-        """In characters. What is printed twice, or in two places, counts where it stands first."""
+        """The spans in characters.
+
+        What is printed twice, or in two places, counts where it stands first.
+        """
         extents: dict[_Owner, tuple[int, int]] = {}
         met: defaultdict[int, int] = defaultdict(int)
         previous: _Owner | None = None
@@ -145,7 +151,10 @@ class Locator:
         return replace(message, content=content, reasoning=reasoning, tool_calls=tuple(calls))
 
     def _flag_text(self, indexes: list[int], text: str, required: bool = True) -> str:
-        """The flags stand inside the outer spaces, so that a template can still trim those."""
+        """Put flags around a text.
+
+        The flags stand inside the outer spaces, so that a template can still trim those.
+        """
         if not (core := text.strip()):
             return text
         lead, trail = text[: len(text) - len(text.lstrip())], text[len(text.rstrip()) :]
@@ -194,7 +203,7 @@ def flag_places(parts: list[str], flagged: list[str]) -> list[tuple[int, int]]:
 
 
 def _spellings(text: str) -> tuple[str, ...]:
-    """As it is, and as a JSON string holds it."""
+    """The text as it is, and as a JSON string holds it."""
     return (text, json_text.write(text)[1:-1]) if text else ()
 
 
@@ -231,7 +240,10 @@ def _end_of_words(prompt: str, place: int, value: object) -> int:
 
 
 def _find_near(prompt: str, text: str, place: int) -> int:
-    """A template puts no more than a few words of its own between two of the client's."""
+    """Find text close to a position.
+
+    A template puts no more than a few words of its own between two of the client's.
+    """
     return prompt.find(text, place, place + 64 + len(text))
 
 

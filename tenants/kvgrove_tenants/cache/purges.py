@@ -43,7 +43,7 @@ class CachePurgeRow(Row):
 
 
 class Purges(NamedTuple):
-    """One tenant's, as `COLUMNS` reads them. Each is None until there has been one."""
+    """One tenant's purge state, as `COLUMNS` reads it. Each field is None until a purge."""
 
     generation: str | None
     closes: int | None
@@ -59,7 +59,7 @@ COLUMNS = (CachePurgeRow.generation, CachePurgeRow.closes, CachePurgeRow.closed_
 
 
 async def generation_of_all(session: AsyncSession) -> str:
-    """It changes with each purge of all tenants, and is empty before the first."""
+    """The generation of the last purge of all tenants. It is empty before the first."""
     row = await session.get(InstallationRow, _GENERATION)
     return row.value if row else ""
 
@@ -77,7 +77,7 @@ async def record_purge(
     details: Mapping[str, str | None],
     session_mark: bytes = b"",
 ) -> None:
-    """Of all tenants, of one, or of one of its sessions. `details` go to the audit log."""
+    """Record a purge of all tenants, of one, or of one session. `details` go to the audit log."""
     record = partial(_record_purge, log, admin, tenant_id, details, session_mark)
     await DiskSpace(log.database).freeing(record)
 

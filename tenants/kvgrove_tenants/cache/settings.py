@@ -35,12 +35,17 @@ _ROWS_A_QUERY = 1000
 
 
 class CacheSettings:
+    """The stored cache settings of the pool and of each tenant, with their versions."""
+
     def __init__(self, log: AuditLog, reserves: Reserves) -> None:
         self._log = log
         self._reserves = reserves
 
     async def update(self, admin: Admin, changes: Mapping[str, Any]) -> None:
-        """`changes` have been checked against `CacheChanges`."""
+        """Store the changes as a new version.
+
+        `changes` have been checked against `CacheChanges`.
+        """
         settings = {name: changes[name] for name in SETTINGS if name in changes}
         tenants = changes.get("tenants", {})
         async with self._log.change(admin) as change:
@@ -72,7 +77,7 @@ class CacheSettings:
             )
 
     async def page(self, query: PageQuery) -> Page[CacheVersion]:
-        """Newest first."""
+        """One page of versions, newest first."""
         rows = select(CacheVersionRow).order_by(CacheVersionRow.version.desc())
         if (after := query.after_number()) is not None:
             rows = rows.where(CacheVersionRow.version < after)

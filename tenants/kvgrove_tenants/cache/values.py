@@ -35,7 +35,7 @@ IfVersion = Annotated[Count, Meta(description="Change nothing unless this is the
 
 
 class CacheChanges(Struct, kw_only=True, forbid_unknown_fields=True):
-    """Null gives up a value. `tenants` is by name."""
+    """A change to the cache's settings. Null clears a value. `tenants` is by name."""
 
     policy: PolicyName | UnsetType | None = UNSET
     max_pinned_fraction: Annotated[float, Meta(ge=0, le=1)] | UnsetType | None = UNSET
@@ -50,7 +50,7 @@ def cache_values(own_json: str) -> Values:
 
 
 def settings_of(settings_json: str) -> Values:
-    """What this release cannot read, such as a later one's policy, has no effect."""
+    """The pool's stored settings. A value that only a later release knows is skipped."""
     values = {}
     for name, value in loaded(settings_json).items():
         if name in SETTINGS:

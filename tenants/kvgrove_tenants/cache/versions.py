@@ -58,7 +58,7 @@ def difference(
 
 
 async def last_version(session: AsyncSession) -> tuple[int, str]:
-    """Its number and its settings as JSON. Version 0 is the state before any change."""
+    """The newest version's number, and its settings as JSON. Version 0 precedes any change."""
     row = CacheVersionRow
     query = select(row.version, row.settings_json).order_by(row.version.desc()).limit(1)
     last = (await session.execute(query)).first()
@@ -71,7 +71,7 @@ async def add_version(
     settings_json: str | None = None,
     reverts_to: int | None = None,
 ) -> CacheVersion | None:
-    """A change that changes no cache value makes no version."""
+    """Add a version to the history, unless no cache value has changed."""
     if not (changes := [each for each in differences if each.after]):
         return None
     version, last_json = await last_version(change.session)

@@ -24,7 +24,7 @@ def is_well_formed(key: str) -> bool:
 
 
 def hint(key: str) -> str:
-    """Enough to tell keys apart."""
+    """The part of a key that listings show, enough to tell keys apart."""
     return f"{key.rpartition('-')[0]}-...{key[-4:]}"
 
 

@@ -60,12 +60,15 @@ async def recorded_fingerprint(session: AsyncSession) -> str | None:
 
 
 async def recorded(session: AsyncSession, name: str) -> str | None:
-    """Also before the schema exists."""
+    """A value in the installation's table. It can be read before the schema exists."""
     return await (await session.connection()).run_sync(installation_value, name)
 
 
 def read_keys(given: str | None, file: Path) -> list[bytes]:
-    """During a rotation there are several, with commas between them and the new one first."""
+    """The master keys that are configured.
+
+    A rotation has several, with commas between them and the new one first.
+    """
     source, text = (VARIABLE, given) if given else (str(file), _read(file))
     if text is None:
         return []
@@ -123,7 +126,7 @@ def _decode(text: str, source: str) -> bytes:
 
 
 def _create(file: Path) -> None:
-    """The file appears whole, is on disk before anything depends on it, and replaces nothing."""
+    """Write a new key file atomically and durably. An existing file is never replaced."""
     try:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=file.parent, prefix=f".{file.name}.") as draft:

@@ -39,7 +39,7 @@ class Rotated(NamedTuple):
 
 
 async def rotate(database: Database, given: str | None, file: Path) -> Rotated:
-    """To the first of the keys in `given` or else in `file`. A file with one key gets a new one."""
+    """Rotate to the first key in `given`, or else in `file`. A file with one key gets a new one."""
     async with database.reading() as session:
         if await recorded(session, FINGERPRINT) is None:
             raise StoreError(f"No server has started on {database.location}, so it has no key yet.")
@@ -64,7 +64,7 @@ async def rotate(database: Database, given: str | None, file: Path) -> Rotated:
 
 
 async def _rewrap(database: Database, vault: Vault, new: str) -> str:
-    """One transaction. Returns the fingerprint that the database had."""
+    """Rewrap the data keys in one transaction, and return the previous fingerprint."""
     async with AuditLog(database, time.time).change(DB_COMMAND) as change:
         session = change.session
         binding = await session.get_one(InstallationRow, FINGERPRINT)
@@ -87,7 +87,7 @@ async def _rewrap(database: Database, vault: Vault, new: str) -> str:
 
 
 def _retire(file: Path, keys: Sequence[bytes]) -> list[Path]:
-    """Backups from before the rotation need the old keys, so each gets a file of its own."""
+    """Save each old key in a file of its own, since earlier backups need it."""
     retired = {Path(f"{file}.retired-{fingerprint_of(key)}"): key for key in keys[1:]}
     for path, key in retired.items():
         _save(path, [key])
@@ -107,7 +107,10 @@ def _save(file: Path, keys: Sequence[bytes]) -> None:
 
 @contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
-    """Two rotations would each save a key, and the database could get the one that was lost."""
+    """Lock out other rotations.
+
+    Two rotations would each save a key, and the database could get the one that was lost.
+    """
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:

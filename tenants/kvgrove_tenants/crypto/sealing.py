@@ -16,7 +16,10 @@ def seal(key: bytes, place: str, data: bytes) -> bytes:
 
 
 def unseal(key: bytes, place: str, sealed: bytes) -> bytes | None:
-    """None if it is damaged, or was sealed with another key or for another place."""
+    """The decrypted data.
+
+    None if it is damaged, or was sealed with another key or for another place.
+    """
     nonce, body = sealed[1 : 1 + _NONCE_BYTES], sealed[1 + _NONCE_BYTES :]
     if sealed[:1] != _VERSION or len(nonce) < _NONCE_BYTES:
         return None

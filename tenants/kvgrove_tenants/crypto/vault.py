@@ -15,7 +15,9 @@ OPERATOR_ID = ""  # in a tenant id's place, for the operator's own data key
 
 
 class Vault:
-    """Stored keys and hashes depend on every label here, so none may ever change.
+    """Key wrapping and derivation under the master key.
+
+    Stored keys and hashes depend on every label here, so none may ever change.
 
     The database may move to another master key at any time. So whoever stores something under one
     passes the `fingerprint` that the same transaction has read. None is this vault's first key.
@@ -51,11 +53,14 @@ class Vault:
         self._operator_data_key = self._unwrap(OPERATOR_ID, wrapped)
 
     def operator_key(self, purpose: str) -> bytes:
-        """For what belongs to no tenant. Like a tenant's keys, it outlasts a rotation."""
+        """The key for data that belongs to no tenant.
+
+        Like a tenant's keys, it outlasts a rotation.
+        """
         return _expand(self._operator_data_key, f"operator {purpose}")
 
     def scripts_key(self, fingerprint: str | None) -> bytes:
-        """For the operator's warmup scripts, which a rotation seals anew."""
+        """The key for the operator's warmup scripts. A rotation encrypts them again."""
         return _expand(self._master_key(fingerprint), "operator storage")
 
     def _wrap(self, tenant_id: str, data_key: bytes, fingerprint: str | None) -> bytes:
@@ -89,7 +94,7 @@ class Vault:
 
 
 def fingerprint_of(master_key: bytes) -> str:
-    """It tells one master key from another, and reveals neither."""
+    """A digest that identifies a master key without revealing it."""
     return _expand(master_key, "fingerprint")[:16].hex()
 
 

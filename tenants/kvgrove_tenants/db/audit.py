@@ -35,6 +35,8 @@ class AuditQuery(PageQuery, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """A write transaction, with the audit entries that it adds."""
+
     session: AsyncSession
     admin: Admin
     now: int
@@ -42,7 +44,7 @@ class Change:
     def record(
         self, action: str, target: str, subject_id: str, before: object, after: object
     ) -> None:
-        """A change that changes nothing leaves no entry. The states must hold no secret."""
+        """Add an audit entry, unless nothing has changed. The states must hold no secret."""
         if dumped(before) != dumped(after):
             self.note(action, target, {"before": before, "after": after}, subject_id)
 
@@ -76,7 +78,7 @@ class AuditLog:
             await follow()
 
     async def page(self, query: AuditQuery) -> Page[AuditEntry]:
-        """Newest first."""
+        """One page of audit entries, newest first."""
         rows = select(AuditRow).order_by(AuditRow.id.desc()).limit(query.limit + 1)
         if (after := query.after_number()) is not None:
             rows = rows.where(AuditRow.id < after)

@@ -18,7 +18,7 @@ from kvgrove_tenants.cache.purges import replace_generation_of_all
 from kvgrove_tenants.crypto.master_key import FINGERPRINT
 from kvgrove_tenants.db.carry_over import (
     PURGED_FOR_SAFETY,
-    Report,
+    CarryOverReport,
     carry_over,
     clear_runtime_tables,
 )
@@ -34,7 +34,7 @@ _JOURNALS = ("-wal", "-shm", "-journal")
 
 class Restored(NamedTuple):
     replaced_file: Path | None  # where the old database is kept, if there was one
-    report: Report
+    report: CarryOverReport
 
 
 def back_up(database: SQLite, target: Path) -> None:
@@ -74,7 +74,7 @@ def restore(
                 else:
                     with _engine(draft).begin() as connection:
                         replace_generation_of_all(connection)
-                    report = Report(kept=[PURGED_FOR_SAFETY])
+                    report = CarryOverReport(kept=[PURGED_FOR_SAFETY])
                 _fold_log(draft)
                 if os.geteuid() == 0 and path.exists():
                     # After `sudo`, the server's own user must still be able to open it.
@@ -85,7 +85,7 @@ def restore(
     return Restored(kept, report)
 
 
-async def _carry_over(path: Path, draft: Path) -> Report:
+async def _carry_over(path: Path, draft: Path) -> CarryOverReport:
     restored = await Database.open(SQLite(draft))
     # Not `Database.connect`, which refuses a damaged file: parts of one may still be readable.
     replaced = Database(SQLite(path, read_only=True), ExitStack(), TIMEOUT_SECONDS)
@@ -138,7 +138,10 @@ def _fingerprint_if_usable(connection: Connection, backup: Path) -> str | None:
 
 
 def _set_aside(path: Path) -> Path | None:
-    """Byte for byte, since it may be damaged. At no moment is there no database at `path`."""
+    """Keep the old database byte for byte, since it may be damaged.
+
+    There is a database at `path` at every moment.
+    """
     kept = Path(f"{path}.replaced-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}")
     while kept.exists():
         kept = Path(f"{kept}+")

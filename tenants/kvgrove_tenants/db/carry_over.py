@@ -1,4 +1,4 @@
-"""Keeps a restored backup from undoing what the database that it replaces knows to be gone.
+"""Repeats deletions, revocations and usage from a replaced database in its restored backup.
 
 Only evidence counts: an audit entry that the backup lacks, or a row in `erasures`. That a row is
 missing proves nothing, since the replaced database may be empty, older, or another installation's.
@@ -58,24 +58,24 @@ _Read = Callable[[Executable], Awaitable[Sequence[Any]]]
 
 
 @dataclass
-class Report:
-    """Lines for the operator."""
+class CarryOverReport:
+    """What a carry-over kept and what it could not, as lines for the operator."""
 
     kept: list[str] = field(default_factory=list)  # how the result differs from the backup
     failures: list[str] = field(default_factory=list)  # what could not be carried over, and why
 
 
 class _Unreadable(Exception):
-    """The replaced database cannot tell. It may be damaged, which must not stop a restore."""
+    """The replaced database could not be read. That must not stop a restore."""
 
 
-async def carry_over(replaced: Database, restored: Database) -> Report:
+async def carry_over(replaced: Database, restored: Database) -> CarryOverReport:
     """Change `restored`, which is migrated and which no server uses. Safe to repeat."""
     return await _CarryOver(replaced, restored).run()
 
 
 def clear_runtime_tables(connection: Connection) -> None:
-    """Works at any revision."""
+    """Empty the tables that describe running gateways. It works at any revision."""
     for name in set(_RUNTIME_TABLES) & set(inspect(connection).get_table_names()):
         connection.execute(delete(table(name)))
 
@@ -85,10 +85,10 @@ class _CarryOver:
         self._replaced = replaced
         self._restored = restored
         self._log = AuditLog(restored, time.time)
-        self._report = Report()
+        self._report = CarryOverReport()
         self._knows_purges = False
 
-    async def run(self) -> Report:
+    async def run(self) -> CarryOverReport:
         async with self._restored.writing() as session:
             await (await session.connection()).run_sync(clear_runtime_tables)
             backup_requests = int(await session.scalar(_REQUESTS) or 0)
@@ -167,7 +167,7 @@ class _CarryOver:
                     session.add(AuditRow(**{**entry._asdict(), "id": None}))
 
     async def _replace_secrets(self, later: Sequence[Any]) -> None:
-        """A rotated key keeps its newest secret, and a key that was given an expiry keeps it."""
+        """Give each rotated key its newest secret, and keep any expiry that it was given."""
         entries = [each for each in later if each.action == "key.rotate" or _changes_expiry(each)]
         if not entries:
             return
@@ -208,7 +208,10 @@ class _CarryOver:
                     self._report.kept.append(f"The tenant {tenant.name!r} stays suspended.")
 
     async def _repeat_purges(self, later: Sequence[Any]) -> None:
-        """A worker's disk may have missed them. A closed session costs its tenant's whole cache."""
+        """Repeat the purges, which a worker's disk may have missed.
+
+        For a closed session, its tenant's whole cache is purged.
+        """
         purged = {entry.subject_id for entry in later if entry.action == "cache.purge"}
         if EVERYTHING in purged:
             await record_purge(self._log, DB_COMMAND, None, {"tenant": None})
@@ -220,7 +223,7 @@ class _CarryOver:
                 self._report.kept.append(f"The cache of {tenant.name!r} stays purged.")
 
     async def _copy_usage(self) -> None:
-        """So nothing served goes unbilled, no budget refills, and the export's cursor holds."""
+        """Copy the usage, so that all is billed, no budget refills and export cursors hold."""
         copied = 0
         position = UsageRequestRow.position
         async with self._restored.writing() as session:
@@ -240,7 +243,10 @@ class _CarryOver:
             self._report.kept.append(f"The usage of {copied:,} later requests stays counted.")
 
     async def _copy_leases(self, session: AsyncSession) -> None:
-        """They hold the levels of rate limits, and what a killed gateway may have spent."""
+        """Copy the quota leases.
+
+        They hold the levels of rate limits, and what a killed gateway may have spent.
+        """
         async with self._reading_replaced() as theirs:
             connection = await theirs.connection()
             tables = await connection.run_sync(lambda sync: inspect(sync).get_table_names())
@@ -257,7 +263,10 @@ class _CarryOver:
             last = rows[-1].position
 
     async def _delete_stored_text(self) -> None:
-        """Responses, and tenants' own warmup scripts. The operator's scripts are settings."""
+        """Delete stored responses and tenants' own warmup scripts.
+
+        The operator's scripts are settings, and stay.
+        """
         responses = await self._only_restored(select(ResponseRow.tenant_id, ResponseRow.id))
         store = ResponseStore(self._restored)
         deleted = sum([await store.delete(tenant_id, each) for tenant_id, each in responses])

@@ -25,6 +25,8 @@ _FAILURES = (SQLAlchemyError, OSError, psycopg.Error)
 
 
 class Database:
+    """A pool of connections to the store's database, with its change feed."""
+
     def __init__(self, location: Location, held: ExitStack, timeout_seconds: float) -> None:
         self.location = location  # as text, it has no password
         self.dialect: Literal["sqlite", "postgresql"] = location.dialect
@@ -64,14 +66,14 @@ class Database:
 
     @asynccontextmanager
     async def reading(self) -> AsyncIterator[AsyncSession]:
-        """One snapshot. It neither waits for writers nor holds them up."""
+        """A read transaction on one snapshot. It neither waits for writers nor blocks them."""
         with self._explaining("read"):
             async with AsyncSession(self._reader) as session:
                 yield session
 
     @asynccontextmanager
     async def writing(self) -> AsyncIterator[AsyncSession]:
-        """One transaction. It excludes other writers from its start, so a check stays true."""
+        """A write transaction. It excludes other writers from its start, so a check stays true."""
         outage = self._last_outage
         async with self._write_turn:
             # Those who queued behind a write that hung fail with it, not one timeout after another.

@@ -36,7 +36,7 @@ _LIVE_BYTES = text(
 
 
 class DiskSpace:
-    """It keeps nothing in memory, so all gateways on a machine see the same."""
+    """The free space around a SQLite file. It caches nothing, so all gateways see the same."""
 
     def __init__(self, database: Database) -> None:
         location = database.location
@@ -123,7 +123,10 @@ class DiskSpace:
 
 
 def _bytes_above_floor(path: Path) -> int:
-    """The write-ahead log counts as free, because its space is used again."""
+    """The free bytes above the floor.
+
+    The write-ahead log counts as free, since its space is reused.
+    """
     disk = shutil.disk_usage(path.parent)
     return disk.free + _log_bytes(path) - min(_FLOOR_BYTES, disk.total // 4)
 
@@ -153,7 +156,10 @@ def _size_bytes(path: Path) -> int:
 
 @asynccontextmanager
 async def _locked_reserve(path: Path) -> AsyncIterator[BinaryIO]:
-    """The lock keeps one deletion from refilling the file while another needs its space."""
+    """Lock the reserve file.
+
+    That keeps one deletion from refilling the file while another needs its space.
+    """
     descriptor = os.open(_reserve_path(path), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     with os.fdopen(descriptor, "ab", buffering=0) as reserve:
         while True:
@@ -166,14 +172,14 @@ async def _locked_reserve(path: Path) -> AsyncIterator[BinaryIO]:
 
 
 def _fill(reserve: BinaryIO, path: Path) -> None:
-    """With random bytes, since a file system that compresses would store no zeros."""
+    """Fill the file with random bytes, since a compressing file system would store no zeros."""
     with suppress(OSError):
         while os.fstat(reserve.fileno()).st_size < _reserve_bytes(path):
             reserve.write(os.urandom(_BLOCK_BYTES))
 
 
 def _empty_log(path: Path) -> None:
-    """If a reader is in the way, the log stays as it is."""
+    """Truncate the write-ahead log, unless a reader is using it."""
     with (
         suppress(sqlite3.Error),
         closing(sqlite3.connect(path, timeout=_CHECKPOINT_SECONDS)) as connection,

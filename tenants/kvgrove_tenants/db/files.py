@@ -14,7 +14,7 @@ def sync(path: Path) -> None:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Wholly or not at all, and readable by its owner alone. It has one writer at a time."""
+    """Replace a file atomically, readable by its owner alone. It must have one writer at a time."""
     # The next writer takes over a draft that a crash left, so no copy of the data lingers.
     draft = path.with_name(f".{path.name}.draft")
     draft.unlink(missing_ok=True)

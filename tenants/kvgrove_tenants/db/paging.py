@@ -38,7 +38,10 @@ class Page(Struct, Generic[Item], kw_only=True):
 
 
 def page_of(items: Sequence[Item], query: PageQuery, key: Callable[[Item], str]) -> Page[Item]:
-    """`items` were fetched with a limit of one more than the query's."""
+    """One page of items, with the cursor of the next.
+
+    `items` were fetched with a limit of one more than the query's.
+    """
     data = list(items[: query.limit])
     if len(items) <= query.limit:
         return Page(data=data)

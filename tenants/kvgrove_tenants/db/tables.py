@@ -65,7 +65,10 @@ class ErasureRow(Row):
 
 
 class TenantKeyRow(Identified, Row):
-    """A rotation changes the digest and keeps the id, to which quotas and usage are charged."""
+    """A tenant's API key.
+
+    A rotation changes the digest and keeps the id, to which quotas and usage are charged.
+    """
 
     __tablename__ = "tenant_keys"
 
@@ -105,7 +108,10 @@ class IdempotencyRow(Row):
 
 
 class AuditRow(Row):
-    """Writers exclude each other, so ids rise in commit order and gateways can follow them."""
+    """An audit entry.
+
+    Writers exclude each other, so ids rise in commit order and gateways can follow them.
+    """
 
     __tablename__ = "audit"
 

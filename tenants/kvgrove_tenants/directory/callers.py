@@ -1,4 +1,4 @@
-"""Who holds a key, as a request sees it. These are snapshots: a change makes new ones."""
+"""The authenticated holder of a key. These are snapshots: a change makes new ones."""
 
 from dataclasses import dataclass, field
 from typing import Literal

@@ -51,7 +51,10 @@ async def begin_erasure(session: AsyncSession, tenant: TenantRow) -> None:
 
 
 async def finish_erasures(database: Database) -> None:
-    """Any gateway may do it, and several at once. Raises `StoreError`."""
+    """Erase what is left of deleted tenants.
+
+    Several gateways may do it at once. Raises `StoreError`.
+    """
     async with database.reading() as session:
         ids = list(await session.scalars(select(ErasureRow.tenant_id).filter_by(finished=False)))
     if ids:

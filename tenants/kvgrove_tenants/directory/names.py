@@ -14,7 +14,7 @@ _NOUNS = {TenantRow: "tenant", PlanRow: "plan", AdminKeyRow: "admin key"}
 
 
 def is_name(text: str) -> bool:
-    """A name must survive as one segment of a URL path and as one line of a log."""
+    """Whether the text is valid as one segment of a URL path and as one line of a log."""
     return (
         1 <= len(text) <= MAX_NAME_CHARS
         and text.isprintable()

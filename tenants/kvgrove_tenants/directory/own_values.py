@@ -47,7 +47,7 @@ def changes_shape(name: str, *more_fields: Any, only: Collection[str] = _TYPES) 
 
 
 def changed(own_json: str, changes: Mapping[str, object]) -> str:
-    """`changes` have been checked against a `changes_shape`."""
+    """The stored JSON after `changes`, which have been checked against a `changes_shape`."""
     _check_metadata(changes.get("metadata"))
     own = loaded(own_json)
     for field, value in changes.items():
@@ -59,7 +59,7 @@ def changed(own_json: str, changes: Mapping[str, object]) -> str:
 
 
 def terms_of(*layers_json: str) -> Terms:
-    """Later layers win."""
+    """The settings that layers of stored values add up to. Later layers win."""
     values: Values = {}
     for layer in layers_json:
         values |= read_values(layer, _TYPES)

@@ -78,7 +78,7 @@ class Plans:
 
 
 def edit_plan(change: Change, row: PlanRow, changes: Mapping[str, object]) -> CacheDifference:
-    """The caller guards the reserves, and adds the version."""
+    """Change a plan's row. The caller guards the reserves, and adds the version."""
     before_json, row.own_json = row.own_json, changed(row.own_json, changes)
     check_plan(row.name, before_json, row.own_json)
     change.record("plan.update", row.name, row.id, loaded(before_json), loaded(row.own_json))

@@ -57,7 +57,10 @@ class _Order(NamedTuple):
 
 
 class Revocations:
-    """Each change raises what the store's own method does, or `NotStoredYet`."""
+    """Revocations and suspensions that hold even during a database outage.
+
+    Each change raises what the store's own method does, or `NotStoredYet`.
+    """
 
     def __init__(self, store: TenantStore, directory: Directory, folder: Path | None) -> None:
         """Without a `folder`, pending revocations do not outlast the process."""
@@ -110,7 +113,10 @@ class Revocations:
         return await self._enforcing(Revocation("tenant", tenant_id), admin, write)
 
     async def list_keys(self, tenant_name: str, query: PageQuery) -> Page[Key]:
-        """In an outage it answers from memory, so that the id of a key can still be found."""
+        """A tenant's keys.
+
+        In an outage they come from memory, so that a key's id can still be found.
+        """
         try:
             return await self._store.keys.page(tenant_name, query)
         except StoreError:
@@ -195,7 +201,10 @@ class Revocations:
 
 
 async def _apply(change: Change, revocation: Revocation, order: _Order) -> None:
-    """Safe to repeat. It goes by id, since the name may by now be another's."""
+    """Store one revocation.
+
+    It is safe to repeat, and goes by id, since the name may have been reused.
+    """
     session = change.session
     if revocation.kind == "key":
         if key := await session.get(TenantKeyRow, revocation.id):
@@ -210,7 +219,7 @@ async def _apply(change: Change, revocation: Revocation, order: _Order) -> None:
 
 
 async def _resumed_since(change: Change, tenant_id: str, unix_seconds: int) -> bool:
-    """A gateway that comes back with an old suspension must not undo a later decision."""
+    """Whether the tenant was resumed later. An old suspension must not undo that."""
     updates = select(AuditRow.details_json).filter_by(subject_id=tenant_id, action="tenant.update")
     for text in await change.session.scalars(updates.where(AuditRow.created_at > unix_seconds)):
         details = loaded(text)

@@ -45,7 +45,7 @@ class CreatedTenant(Tenant, frozen=True, kw_only=True):
 
 
 class Tenants:
-    """`values` and `changes` hold `plan` and fields of a `changes_shape`."""
+    """The stored tenants. `values` and `changes` hold `plan` and fields of a `changes_shape`."""
 
     def __init__(self, log: AuditLog, vault: Vault, reserves: Reserves) -> None:
         self._log = log
@@ -113,7 +113,7 @@ class Tenants:
             return _tenant_of(row, plan)
 
     async def delete(self, admin: Admin, name: str) -> None:
-        """Its keys, data key, responses and warmups go with it, and the log forgets its name."""
+        """Delete a tenant with its keys, data key, responses and warmups, and erase its name."""
         database = self._log.database
         async with database.reading() as session:
             tenant_id = (await names.require(session, TenantRow, name)).id
@@ -133,7 +133,10 @@ class Tenants:
 def edit_tenant(
     change: Change, row: TenantRow, values: Values, old_plan: str | None, plan: str | None
 ) -> CacheDifference:
-    """The plans' names are for the log. The caller guards the reserves, and adds the version."""
+    """Change a tenant's row.
+
+    The plans' names are for the log. The caller guards the reserves, and adds the version.
+    """
     before, before_json = _state(row, old_plan), row.own_json
     row.own_json = changed(before_json, values)
     change.record("tenant.update", row.name, row.id, before, _state(row, plan))

@@ -13,7 +13,7 @@ Price = Annotated[float, Meta(ge=0, le=1_000_000)]
 
 
 class Quota(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """`None` is no limit, and 0 allows nothing."""
+    """Rate, concurrency and budget limits. `None` is no limit, and 0 allows nothing."""
 
     requests_per_minute: Count | None = None
     tokens_per_minute: Count | None = None

@@ -40,7 +40,7 @@ class Mailbox:
         self._id = gateway_id
 
     async def send(self, messages: Iterable[tuple[str, bytes]]) -> None:
-        """Each is a recipient and the data for it. One transaction writes them all."""
+        """Send each recipient its data, all in one transaction."""
         rows = [
             {
                 "sender": self._id,

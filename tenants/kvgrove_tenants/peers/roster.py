@@ -1,4 +1,4 @@
-"""Which gateways are alive: each has a row, whose heartbeat it advances while it has company."""
+"""Which gateways are alive. Each has a row, and sends heartbeats while there are others."""
 
 import asyncio
 import logging
@@ -31,7 +31,7 @@ _LEAVE_SECONDS = 1.0
 
 
 class GatewayRow(Row):
-    """A gateway counts as alive exactly while it has a row."""
+    """A gateway, which counts as alive exactly while it has a row."""
 
     __tablename__ = "gateways"
 
@@ -63,7 +63,7 @@ class Roster:
         return frozenset(self._peers)
 
     def departure(self, gateway_id: str) -> asyncio.Future[None]:
-        """Done once that one of `others` has left the roster. It is shared: do not cancel it."""
+        """A future that is done when that gateway has left. It is shared: do not cancel it."""
         return self._peers[gateway_id].departure
 
     @asynccontextmanager
@@ -95,7 +95,7 @@ class Roster:
                 peer.missed_heartbeats = 0
 
     async def _heartbeat(self) -> None:
-        """Advance this gateway's row, or put it back, and remove those that have stood still."""
+        """Advance or restore this gateway's row, and remove those that miss their heartbeats."""
         async with self._turn:
             async with self._database.writing() as session:
                 heartbeats = await _read(session)
@@ -158,7 +158,7 @@ async def _read(session: AsyncSession) -> dict[str, int]:
 
 
 async def remove_gateways(session: AsyncSession, gateway_ids: list[str]) -> None:
-    """Declare them dead. One that is not puts its row back."""
+    """Declare these gateways dead. One that is alive puts its row back."""
     await session.execute(delete(GatewayRow).where(GatewayRow.id.in_(gateway_ids)))
     await discard_mail(session, living=select(GatewayRow.id))
     await publish(session, MEMBERSHIP)

@@ -48,7 +48,10 @@ class TooManyCalls(Exception):
 
 
 class _Call(Struct, tag="call"):
-    """Two releases may run side by side, so messages only gain fields, and those have defaults."""
+    """A call on the wire.
+
+    Two releases may run side by side, so messages only gain fields, and those have defaults.
+    """
 
     id: str
     method: str
@@ -61,7 +64,7 @@ class _Reply(Struct, tag="reply"):
 
 
 class PeerRpc:
-    """Both the client and the server. Lives on the event loop."""
+    """The client and the server of calls between gateways. It lives on the event loop."""
 
     def __init__(self, mailbox: Mailbox, roster: Roster, changes: ChangeFeed) -> None:
         self._mailbox = mailbox

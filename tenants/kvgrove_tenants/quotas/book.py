@@ -36,7 +36,10 @@ _SOLE_RETRY_SECONDS = 30
 
 
 class Quotas:
-    """Limits are read from each `Caller`, so give the newest. `end_user` is an `end_user_hash`."""
+    """This gateway's rate limiter and budget keeper.
+
+    Limits are read from each `Caller`, so give the newest. `end_user` is an `end_user_hash`.
+    """
 
     def __init__(self, ledger: Ledger, peers: PeerGroup) -> None:
         self._ledger = ledger
@@ -130,7 +133,7 @@ class Quotas:
         )
 
     async def status(self, caller: Caller) -> QuotaStatus:
-        """Raises `StoreError`."""
+        """What is left of the caller's limits. Raises `StoreError`."""
         tenant, key = meters = self._table.of(caller, "")
         if not self._table.is_sole:
             self._table.keep(meters)
@@ -183,7 +186,10 @@ class Quotas:
 
 
 def _output_estimate(meters: Sequence[Meter], prompt_tokens: int, max_output_tokens: int) -> int:
-    """It never makes a request larger than a limit, or the request would be refused for ever."""
+    """The output tokens to reserve.
+
+    It never makes a request larger than a limit, which would refuse it for ever.
+    """
     estimate = min(max_output_tokens, OUTPUT_STEP_TOKENS)
     for meter in meters:
         if meter.tokens.limit is not None:
@@ -199,7 +205,10 @@ def _denials(meters: Sequence[Meter], demand: Demand, prompt_tokens: int) -> lis
 
 
 def _severity(denial: Denial) -> tuple[float, bool]:
-    """A shorter prompt is no remedy for a caller who can run nothing, so that is said first."""
+    """The key that picks which denial to report.
+
+    A caller who can run nothing is told so first, since a shorter prompt is no remedy.
+    """
     seconds = math.inf if denial.retry_seconds is None else denial.retry_seconds
     return seconds, denial.obstacle is not Obstacle.PROMPT_TOO_LARGE
 

@@ -1,4 +1,4 @@
-"""A limit of so many a minute, and this gateway's share of it."""
+"""A per-minute limit as a leaky bucket, and this gateway's share of it."""
 
 import math
 
@@ -6,7 +6,7 @@ from kvgrove_tenants.quotas.lease import MINUTE_SECONDS, NO_SHARE, RateShare
 
 
 class Bucket:
-    """Use fills it, and it drains at `size` a minute. Filled past `size`, it is in debt."""
+    """A leaky bucket that drains at `size` a minute. Filled past `size`, it is in debt."""
 
     __slots__ = ("_drained_at", "_empty_at", "level", "size")
 
@@ -23,7 +23,7 @@ class Bucket:
         self._drained_at = now
 
     def give_back(self, amount: int, added_at: float) -> None:
-        """If it has been empty since, the amount has drained, and what it holds is another's."""
+        """Refund an amount, unless the bucket has emptied since it was added."""
         if self._empty_at <= added_at:
             self.level -= min(self.level, amount)
 
@@ -59,7 +59,10 @@ class RateLimit:
             self.total.drain(now)
 
     def set_limit(self, limit: int | None, now: float) -> None:
-        """The share keeps its proportion. Earlier use costs at most a minute under a new limit."""
+        """Change the limit.
+
+        The share keeps its proportion. Earlier use costs at most a minute under a new limit.
+        """
         if limit == self.limit:
             return
         size = limit or 0
@@ -89,7 +92,7 @@ class RateLimit:
         return self.limit is None or self.own.level + amount <= self.own.size
 
     def seconds_until_room(self, amount: int) -> float:
-        """In the whole limit, for an amount within it."""
+        """The wait until the whole limit has room for an amount that is within it."""
         if not self.limit:
             return 0.0
         return max(0.0, self.total.level + amount - self.limit) * MINUTE_SECONDS / self.limit

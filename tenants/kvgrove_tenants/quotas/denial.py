@@ -26,7 +26,10 @@ _ABOUT_TOKENS = (
 
 
 class Denial(Exception):
-    """The message is for the client. `retry_seconds` is None when a retry is pointless."""
+    """A request that a quota refuses.
+
+    The message is for the client. `retry_seconds` is None when a retry is pointless.
+    """
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ class RateShare(Struct, frozen=True, array_like=True):
     moved_level: float = 0.0
 
     def level_after(self, seconds: float, limit: int) -> float:
-        """What was used under another limit costs at most a minute under `limit`."""
+        """The level under a new limit. Earlier use costs at most a minute under `limit`."""
         level = self.level if limit == self.limit else min(self.level, limit)
         drained = max(seconds, 0) * (self.share or self.limit) / MINUTE_SECONDS
         return max(level - drained, 0.0)
@@ -44,8 +44,11 @@ class RateShare(Struct, frozen=True, array_like=True):
 NO_SHARE = RateShare()
 
 
-class Lease(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """It is stored as JSON, in the database and in the journal, so it may only gain fields."""
+class QuotaLease(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One gateway's part of a scope's limits.
+
+    It is stored as JSON, in the database and in the journal, so it may only gain fields.
+    """
 
     at: float  # Unix seconds; when the levels were as given
     # What the holder may still add to the scope's monthly total. A lease has no month: the leases
@@ -67,7 +70,7 @@ class Lease(Struct, frozen=True, kw_only=True, omit_defaults=True):
         rates = (self.requests, self.tokens)
         return not any(rate.level_after(unix_now - self.at, rate.limit) for rate in rates)
 
-    def with_unseen_levels(self, stored: "Lease") -> "Lease":
+    def with_unseen_levels(self, stored: "QuotaLease") -> "QuotaLease":
         """A holder's own view, corrected by its row."""
         age_seconds = self.at - stored.at
         return replace(
@@ -76,8 +79,8 @@ class Lease(Struct, frozen=True, kw_only=True, omit_defaults=True):
             tokens=self.tokens.with_unseen_level(stored.tokens, age_seconds),
         )
 
-    def used_up(self, unix_now: float) -> "Lease":
-        """With full buckets, for a holder that has gone and may have used them unseen."""
+    def used_up(self, unix_now: float) -> "QuotaLease":
+        """The lease with full buckets, for a holder that has gone and may have used them."""
 
         def full(rate: RateShare) -> RateShare:
             level = rate.level_after(unix_now - self.at, rate.limit)
@@ -106,14 +109,14 @@ class LeaseRequest:
     scope: str
     tenant_id: str
     quota: Quota
-    held: Lease
+    held: QuotaLease
     demands: Sequence[Demand]  # of the requests that wait for this renewal
     takes_spare: bool  # whether to lease ahead of demand
     includes_pool: bool  # whether `held` already counts the levels of the unleased shares
 
 
 @dataclass(frozen=True, slots=True)
-class Elsewhere:
+class PeerHoldings:
     """What the other gateways have of a scope, as of a renewal."""
 
     holds_leases: bool = False
@@ -125,9 +128,9 @@ class Elsewhere:
 
 @dataclass(frozen=True, slots=True)
 class Grant:
-    lease: Lease
-    elsewhere: Elsewhere
-    pool: Lease  # the shares of per-minute limits that nobody holds, with their levels
+    lease: QuotaLease
+    elsewhere: PeerHoldings
+    pool: QuotaLease  # the shares of per-minute limits that nobody holds, with their levels
 
 
 def sole_budget_tokens(budget: int, spent_tokens: int) -> int:
@@ -138,8 +141,8 @@ def sole_budget_tokens(budget: int, spent_tokens: int) -> int:
 def grant(
     request: LeaseRequest,
     spent_tokens: int,
-    others: Sequence[Lease],
-    unowned: Sequence[Lease],
+    others: Sequence[QuotaLease],
+    unowned: Sequence[QuotaLease],
     gateways: int,
 ) -> Grant:
     """Renew a lease so that it and the other leases together stay within the limits.
@@ -185,7 +188,7 @@ def grant(
 
     requests = split("requests", quota.requests_per_minute, len(admissions))
     tokens = split("tokens", quota.tokens_per_minute, sum(each.tokens for each in admissions))
-    lease = Lease(
+    lease = QuotaLease(
         at=held.at,
         budget_tokens=budget_tokens,
         used_tokens=held.used_tokens,
@@ -194,17 +197,19 @@ def grant(
         requests=requests.own,
         tokens=tokens.own,
     )
-    elsewhere = Elsewhere(
+    elsewhere = PeerHoldings(
         holds_leases=bool(others or stranded_tokens),
         used_tokens=stranded_tokens + sum(each.used_tokens for each in others),
         running_requests=sum(each.running_requests for each in others),
         requests_level=requests.level_elsewhere,
         tokens_level=tokens.level_elsewhere,
     )
-    return Grant(lease, elsewhere, Lease(at=held.at, requests=requests.pool, tokens=tokens.pool))
+    return Grant(
+        lease, elsewhere, QuotaLease(at=held.at, requests=requests.pool, tokens=tokens.pool)
+    )
 
 
-def total_level(leases: Sequence[Lease], name: str, limit: int, unix_now: float) -> float:
+def total_level(leases: Sequence[QuotaLease], name: str, limit: int, unix_now: float) -> float:
     """The leases' levels of one per-minute limit together. `name` is "requests" or "tokens"."""
     levels: list[float] = [
         getattr(lease, name).level_after(unix_now - lease.at, limit) for lease in leases

@@ -22,8 +22,8 @@ from kvgrove_tenants.peers.roster import GatewayRow
 from kvgrove_tenants.quotas.lease import (
     ABANDONED_LEASE_SECONDS,
     Grant,
-    Lease,
     LeaseRequest,
+    QuotaLease,
     RateShare,
     grant,
     sole_budget_tokens,
@@ -33,18 +33,18 @@ from kvgrove_tenants.usage.scopes import Budget, month_of
 from kvgrove_tenants.usage.tables import UsageMonthRow
 
 _VALUES_A_QUERY = 1000
-_decode_lease = msgspec.json.Decoder(Lease).decode
+_decode_lease = msgspec.json.Decoder(QuotaLease).decode
 
 
 class StoredLease(NamedTuple):
     scope: str
     gateway_id: str
     tenant_id: str
-    lease: Lease
+    lease: QuotaLease
     abandoned_at: int | None = None
 
     def abandoned(self, unix_now: float) -> "StoredLease":
-        """As it counts once its holder is found gone without having released it."""
+        """The lease as it counts once its holder has gone without releasing it."""
         return self._replace(lease=self.lease.used_up(unix_now), abandoned_at=int(unix_now))
 
 
@@ -65,13 +65,16 @@ class Renewed:
     totals: dict[Budget, int] = field(default_factory=dict)
     lost_sole: bool = False
     # Set if it has become the only gateway: by scope, the unowned leases that have not drained.
-    inherited: dict[str, list[Lease]] | None = None
+    inherited: dict[str, list[QuotaLease]] | None = None
 
 
 async def renew_leases(
     connection: AsyncConnection, gateway_id: str, renewal: Renewal, totals: Mapping[Budget, int]
 ) -> Renewed:
-    """`totals` are the monthly totals that this transaction has read already."""
+    """Renew a gateway's leases.
+
+    `totals` are the monthly totals that this transaction has read already.
+    """
     renewed = Renewed(totals=dict(totals))
     given_up: list[StoredLease] = []
     if renewal.gives_up_sole:
@@ -192,7 +195,7 @@ def _renew_scope(
             others.append(_whole(request.quota, unix_now))
         elif budget is not None and all(row.gateway_id != sole.gateway_id for row in foreign):
             # It gets a row, since the amount must not shrink as the total grows.
-            implied = Lease(at=0, budget_tokens=sole_budget_tokens(budget, spent_tokens))
+            implied = QuotaLease(at=0, budget_tokens=sole_budget_tokens(budget, spent_tokens))
             abandoned.append(sole._replace(scope=scope, tenant_id=tenant_id, lease=implied))
 
     unowned = [row.lease for row in abandoned]
@@ -201,7 +204,7 @@ def _renew_scope(
     # The abandoned rows' levels have gone into the pool.
     for row in abandoned:
         if row.lease.budget_tokens:
-            rows.append(row._replace(lease=Lease(at=0, budget_tokens=row.lease.budget_tokens)))
+            rows.append(row._replace(lease=QuotaLease(at=0, budget_tokens=row.lease.budget_tokens)))
     if not granted.pool.is_drained(unix_now):
         rows.append(StoredLease(scope, POOL, tenant_id, granted.pool, int(unix_now)))
     # What was admitted before a limit was lowered is held too, until it ends.
@@ -215,8 +218,8 @@ def _renew_scope(
     return granted, rows
 
 
-def _whole(quota: Quota, unix_now: float) -> Lease:
-    return Lease(
+def _whole(quota: Quota, unix_now: float) -> QuotaLease:
+    return QuotaLease(
         at=unix_now,
         budget_tokens=quota.monthly_token_budget or 0,
         concurrency=quota.max_concurrent_requests or 0,
@@ -227,14 +230,17 @@ def _whole(quota: Quota, unix_now: float) -> Lease:
 
 async def _become_sole(
     connection: AsyncConnection, gateway_id: str, unix_now: float
-) -> dict[str, list[Lease]] | None:
-    """None while a gateway that has gone may have spent from a budget without storing it."""
+) -> dict[str, list[QuotaLease]] | None:
+    """Take the lease for every scope.
+
+    None while a gateway that has gone may have spent from a budget without storing it.
+    """
     await expire_leases(connection, gateway_id, unix_now)
     foreign = await _read(connection, QuotaLeaseRow.gateway_id != gateway_id)
     if any(row.scope == EVERY_SCOPE or row.lease.budget_tokens for row in foreign):
         return None
-    await _store(connection, [StoredLease(EVERY_SCOPE, gateway_id, "", Lease(at=unix_now))])
-    inherited: dict[str, list[Lease]] = {}
+    await _store(connection, [StoredLease(EVERY_SCOPE, gateway_id, "", QuotaLease(at=unix_now))])
+    inherited: dict[str, list[QuotaLease]] = {}
     for row in foreign:
         if not row.lease.is_drained(unix_now):
             inherited.setdefault(row.scope, []).append(row.lease)

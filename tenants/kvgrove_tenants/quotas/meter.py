@@ -8,10 +8,10 @@ from kvgrove_tenants.quotas.bucket import RateLimit
 from kvgrove_tenants.quotas.lease import (
     BUDGET_LEASE_SECONDS,
     Demand,
-    Elsewhere,
     Grant,
-    Lease,
     LeaseRequest,
+    PeerHoldings,
+    QuotaLease,
     sole_budget_tokens,
     total_level,
 )
@@ -19,13 +19,16 @@ from kvgrove_tenants.usage.scopes import month_of
 from kvgrove_tenants.usage.spending import Spending
 
 _NO_LIMITS = Quota()
-_NOWHERE = Elsewhere()
+_NOWHERE = PeerHoldings()
 # After a recall, it leases nothing ahead of demand for this long, so that the caller gets its turn.
 _YIELD_SECONDS = 1.0
 
 
 class Meter:
-    """Call `advance` before anything else; the other methods act at the time last given to it."""
+    """One scope's use and lease on this gateway.
+
+    Call `advance` first: the other methods act at the time last given to it.
+    """
 
     def __init__(
         self, scope: str, tenant_id: str, spending: Spending, changed: set["Meter"]
@@ -80,11 +83,17 @@ class Meter:
     # What is left.
 
     def spent_tokens(self) -> int:
-        """This month's. Other gateways may have stored more since the last renewal."""
+        """The tokens spent this month.
+
+        Other gateways may have stored more since the last renewal.
+        """
         return self._spending.tokens((self.scope, month_of(self.unix_now)))
 
     def free_budget_tokens(self) -> float:
-        """Neither spent nor reserved. Infinite without a budget, and negative past it."""
+        """The budget that is neither spent nor reserved.
+
+        Infinite without a budget, and negative past it.
+        """
         budget = self.quota.monthly_token_budget
         if budget is None:
             return math.inf
@@ -148,7 +157,7 @@ class Meter:
         self._is_recalled = True
         self.schedule_renewal()
 
-    def hold_as_sole(self, inherited: Sequence[Lease] = ()) -> None:
+    def hold_as_sole(self, inherited: Sequence[QuotaLease] = ()) -> None:
         """Hold what the lease for every scope gives. `inherited` have earlier gateways' levels."""
         self.is_sole = True
         self.elsewhere = _NOWHERE
@@ -163,14 +172,18 @@ class Meter:
             self._leased_tokens = 0 if stored is None else sole_budget_tokens(limit, stored)
             self._lease_ends_at = math.inf
 
-    def levels(self) -> Lease | None:
+    def levels(self) -> QuotaLease | None:
         """The state of its per-minute limits, for the journal. None if it has none."""
         if not (self.requests.limit or self.tokens.limit):
             return None
-        return Lease(at=self.unix_now, requests=self.requests.share(), tokens=self.tokens.share())
+        return QuotaLease(
+            at=self.unix_now, requests=self.requests.share(), tokens=self.tokens.share()
+        )
 
     def begin_renewal(self, storing_tokens: int) -> LeaseRequest:
-        """`storing_tokens` are in the batch of usage that the same transaction stores.
+        """The request for this scope's renewal.
+
+        `storing_tokens` are in the batch of usage that the same transaction stores.
 
         What is given back is given up here, before the database hears of it. So the meter never
         holds more than its row, whatever becomes of the transaction.
@@ -183,7 +196,7 @@ class Meter:
             self._leased_concurrency = min(self._leased_concurrency, running_requests)
             self.requests.own.size = self.tokens.own.size = 0
             self._yields_until = self._now + _YIELD_SECONDS
-        held = Lease(
+        held = QuotaLease(
             at=self.unix_now,
             budget_tokens=max(self._leased_tokens - storing_tokens, 0),
             used_tokens=max(used_tokens - storing_tokens, 0),

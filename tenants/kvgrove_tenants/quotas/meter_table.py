@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from kvgrove_tenants.directory.callers import Caller
 from kvgrove_tenants.directory.terms import Quota
-from kvgrove_tenants.quotas.lease import Lease
+from kvgrove_tenants.quotas.lease import QuotaLease
 from kvgrove_tenants.quotas.lease_store import Renewal, Renewed
 from kvgrove_tenants.quotas.meter import Meter
 from kvgrove_tenants.usage.entry import UsageEntry
@@ -24,7 +24,10 @@ END_USER_IDLE_SECONDS = 60
 
 
 class MeterTable:
-    """While it `is_sole`, the gateway holds a lease for every scope, and new meters need none."""
+    """This gateway's meters, by scope.
+
+    While it `is_sole`, the gateway holds a lease for every scope, and new meters need none.
+    """
 
     def __init__(
         self, spending: Spending, clock: Callable[[], float], unix_clock: Callable[[], float]
@@ -35,7 +38,7 @@ class MeterTable:
         self._unix_clock = unix_clock
         self._meters: OrderedDict[str, Meter] = OrderedDict()  # by scope, in the order of the sweep
         self._changed: set[Meter] = set()
-        self._inherited: dict[str, list[Lease]] = {}
+        self._inherited: dict[str, list[QuotaLease]] = {}
         self._tries_for_sole = False
         self._gives_up_sole = False
 
@@ -112,7 +115,10 @@ class MeterTable:
                 meter.recall()
 
     def begin_renewal(self, batch: Sequence[UsageEntry]) -> Renewal:
-        """For the transaction that stores `batch`. End with `finish_renewal` or `retry_renewal`."""
+        """Begin a renewal in the transaction that stores `batch`.
+
+        End it with `finish_renewal` or `retry_renewal`.
+        """
         storing_tokens: Counter[str] = Counter()
         for entry in batch:
             for scope, _ in budgets_of(entry):
@@ -133,7 +139,7 @@ class MeterTable:
         return renewal
 
     def finish_renewal(self, renewal: Renewal, renewed: Renewed) -> None:
-        """Call it in the same step in which the batch's tokens become stored ones."""
+        """Apply a renewal. Call it in the step in which the batch's tokens become stored ones."""
         if renewed.lost_sole:
             self.give_up_sole()
         meters = [self._meters[request.scope] for request in renewal.requests]
@@ -148,7 +154,7 @@ class MeterTable:
                 self._inherited.pop(request.scope, None)
 
     def retry_renewal(self, renewal: Renewal) -> None:
-        """The transaction failed, or its answer was lost."""
+        """Schedule a renewal again, after its transaction failed or its answer was lost."""
         self._changed.update(self._meters[request.scope] for request in renewal.requests)
         self._gives_up_sole |= renewal.gives_up_sole
         if renewal.tries_for_sole:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvgrove_tenants.quotas.lease import Demand, Lease
+from kvgrove_tenants.quotas.lease import Demand, QuotaLease
 from kvgrove_tenants.quotas.meter import Meter
 from kvgrove_tenants.quotas.meter_table import MeterTable
 
@@ -11,7 +11,10 @@ OUTPUT_STEP_TOKENS = 256
 
 
 class Reservation:
-    """Ends with one call of `settle` or `withdraw`. Tokens are counted after the discount."""
+    """The quota that one admitted request holds.
+
+    Ends with one call of `settle` or `withdraw`. Tokens are counted after the discount.
+    """
 
     def __init__(
         self,
@@ -84,7 +87,7 @@ class Reservation:
             self._granted_output_tokens -= int(excess_tokens)
             self._adjust(-int(excess_tokens))
 
-    def levels(self) -> dict[str, Lease]:
+    def levels(self) -> dict[str, QuotaLease]:
         """By scope, the state of its per-minute limits, for the journal."""
         self._table.advance(self.meters)
         return {meter.scope: lease for meter in self.meters if (lease := meter.levels())}
@@ -106,7 +109,7 @@ class Reservation:
             meter.schedule_renewal()
 
     def withdraw(self) -> None:
-        """The request was refused after all, and costs nothing."""
+        """Return all that was reserved, for a request that was refused after all."""
         for meter in self.meters:
             meter.requests.give_back(1, self._added_at)
         self.settle(0)

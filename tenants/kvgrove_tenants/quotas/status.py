@@ -12,7 +12,7 @@ class Allowance(Struct, frozen=True):
 
 
 class Allowances(Struct, frozen=True):
-    """`None` is no limit."""
+    """What is left of one scope's limits. `None` is no limit."""
 
     requests_per_minute: Allowance | None
     tokens_per_minute: Allowance | None

@@ -53,7 +53,7 @@ class StoredScript(NamedTuple):
 
 
 class WarmupStore:
-    """A change by an `admin` is audited."""
+    """The stored warmup scripts. A change by an `admin` is audited."""
 
     def __init__(self, log: AuditLog, vault: Vault) -> None:
         self._vault = vault
@@ -61,7 +61,10 @@ class WarmupStore:
         self._database = log.database
 
     async def versions(self) -> dict[ScriptKey, str]:
-        """Scripts that publish come first, since others may continue their prefixes."""
+        """The stored scripts' versions.
+
+        Scripts that publish come first, since others may continue their prefixes.
+        """
         query = select(WarmupRow.owner_id, WarmupRow.name, WarmupRow.version).order_by(
             WarmupRow.tenant_id.is_not(None), WarmupRow.created_at
         )
@@ -107,7 +110,7 @@ class WarmupStore:
         return version
 
     async def delete(self, key: ScriptKey, admin: Admin | None) -> bool:
-        """False if there is none."""
+        """Delete a script. Returns False if there is none."""
         # What is not a name is not sent: PostgreSQL would fail on a NUL.
         if not is_name(key.name):
             return False
@@ -142,7 +145,7 @@ class WarmupStore:
 
 
 async def reseal_operator_scripts(session: AsyncSession, old_key: bytes, new_key: bytes) -> None:
-    """A part that is damaged stays as it is."""
+    """Encrypt the operator's scripts under a new key. A damaged part stays as it is."""
     for row in await session.scalars(select(WarmupRow).filter_by(owner_id="")):
         place = _place(ScriptKey(row.owner_id, row.name), row.tenant_id or "")
         if (data := unseal(old_key, place, row.sealed)) is not None:

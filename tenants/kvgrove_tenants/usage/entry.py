@@ -8,7 +8,7 @@ Outcome = Literal["completed", "cancelled", "deadline", "failed"]
 
 
 class UsageEntry(Struct, frozen=True, kw_only=True):
-    """Made once, when the worker has accounted for every sequence of an admitted request.
+    """The usage of one admitted request, made once all of its sequences are accounted for.
 
     What went through the model is `computed_tokens + output_tokens + overhead_tokens`, less one
     for each of `sampled_choices`: a choice's last token is never fed back.

@@ -47,7 +47,10 @@ class UsagePage(Struct, kw_only=True):
 async def export_page(
     database: Database, after: int, limit: int, tenant_id: str | None = None
 ) -> UsagePage:
-    """A row that is stored later has a higher cursor, whenever its request ended."""
+    """One page of request rows.
+
+    A row that is stored later has a higher cursor, whenever its request ended.
+    """
     query = (
         select(UsageRequestRow.__table__)
         .where(UsageRequestRow.position > after, UsageRequestRow.outcome != ERASED)

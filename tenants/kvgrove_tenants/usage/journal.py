@@ -131,7 +131,7 @@ class Journal:
             self._retry()
 
     def close(self, *, delete: bool) -> None:
-        """A journal that is not deleted is recovered by the next gateway that finds it."""
+        """Close the file. Unless it is deleted, the next gateway that finds it recovers it."""
         if delete:
             self.path.unlink(missing_ok=True)
         os.close(self._descriptor)
@@ -192,7 +192,7 @@ class AbandonedJournal:
 
     @classmethod
     def claim(cls, path: Path) -> Self | None:
-        """None if it is in use or gone. Raises `OSError`."""
+        """Lock an abandoned journal. None if it is in use or gone. Raises `OSError`."""
         try:
             descriptor = os.open(path, os.O_RDWR)
         except FileNotFoundError:
@@ -248,7 +248,7 @@ def _write_zeros(descriptor: int, indexes: Iterable[int]) -> None:
 
 
 def _sync_and_zero(descriptor: int, indexes: Iterable[int]) -> None:
-    """A record's new copy is on the disk before the old one goes."""
+    """Erase outdated records, once their new copies are on the disk."""
     os.fsync(descriptor)
     _write_zeros(descriptor, indexes)
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from kvgrove_tenants.db.background import repeating
 from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.quotas.lease import Lease
+from kvgrove_tenants.quotas.lease import QuotaLease
 from kvgrove_tenants.quotas.lease_store import expire_leases, release_leases, renew_leases
 from kvgrove_tenants.quotas.meter_table import MeterTable
 from kvgrove_tenants.usage.batches import (
@@ -134,7 +134,7 @@ class Ledger:
             count, path = len(self._buffer), self._recorder.path
             logger.warning("The usage of %d requests waits in %s for the next start.", count, path)
 
-    def record(self, entry: UsageEntry, levels: Mapping[str, Lease] | None = None) -> None:
+    def record(self, entry: UsageEntry, levels: Mapping[str, QuotaLease] | None = None) -> None:
         """Take an ended request's usage. It counts at once, and from here on survives a crash."""
         self._buffer.append(entry)
         self.spending.add_unstored(entry)
@@ -238,7 +238,7 @@ class Ledger:
 
 
 async def _ignoring_outages(work: Callable[[], Awaitable[None]]) -> None:
-    """For work that is tried again soon."""
+    """Ignore a database outage, in work that is tried again soon."""
     try:
         await work()
     except StoreError:

@@ -15,7 +15,10 @@ def nanos(price: float) -> int:
 
 
 def cost(row: Mapping[str, int]) -> int:
-    """Only what ran is billed: a cancelled prompt may be neither cached nor computed in full."""
+    """A request's price.
+
+    Only what ran is billed: a cancelled prompt may be neither cached nor computed in full.
+    """
     return (
         row["computed_tokens"] * row["input_price_nanos"]
         + row["cached_tokens"] * row["cached_input_price_nanos"]

@@ -10,7 +10,7 @@ import msgspec
 
 from kvgrove_tenants.db.background import until_set
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.quotas.lease import Lease
+from kvgrove_tenants.quotas.lease import QuotaLease
 from kvgrove_tenants.usage.entry import UsageEntry
 from kvgrove_tenants.usage.journal import Journal
 
@@ -27,11 +27,11 @@ class JournalRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a request is billed if the gateway ends now. It is stored, so it only gains fields."""
 
     entry: UsageEntry
-    levels: dict[str, Lease] = {}  # by scope, so that a crash refills no per-minute limit
+    levels: dict[str, QuotaLease] = {}  # by scope, so that a crash refills no per-minute limit
 
 
 class Recorder:
-    """Without a folder it keeps nothing."""
+    """The writer of this gateway's usage journal. Without a folder it keeps nothing."""
 
     def __init__(self, folder: Path | None, gateway_id: str) -> None:
         name = f"{JOURNAL_PREFIX}{gateway_id}{JOURNAL_SUFFIX}"
@@ -53,7 +53,10 @@ class Recorder:
         return None
 
     async def start(self) -> None:
-        """Raises `StoreError` for a folder that cannot be written. A full one is a `problem`."""
+        """Open the journal.
+
+        A folder that cannot be written raises `StoreError`, and a full one is a `problem`.
+        """
         if self.path is None:
             return
         await self._create(self.path)
@@ -87,7 +90,7 @@ class Recorder:
             self._journal.put(request_id, msgspec.json.encode(record))
 
     def forget(self, request_id: str) -> None:
-        """The database has it."""
+        """Drop a record that the database has stored."""
         if self._journal is not None:
             self._journal.remove(request_id)
 
@@ -108,7 +111,7 @@ class Recorder:
             self._create_error = error
 
     async def _keep_checkpointing(self) -> None:
-        """Apart from `_keep_maintaining`, so that a slow disk delays no checkpoint."""
+        """Write checkpoints, apart from `_keep_maintaining` so that a slow disk delays none."""
         while not self._closing.is_set():
             await until_set(self._closing, CHECKPOINT_SECONDS)
             try:

@@ -17,13 +17,15 @@ from kvgrove_tenants.usage.entry import UsageEntry
 from kvgrove_tenants.usage.journal import AbandonedJournal
 from kvgrove_tenants.usage.recorder import JOURNAL_PREFIX, JOURNAL_SUFFIX, JournalRecord
 from kvgrove_tenants.usage.spending import Spending
-from kvgrove_tenants.usage.spill import find_spills, read_spill
 
 logger = logging.getLogger(__name__)
 
 
 class Recovery:
-    """Any step may be repeated, by any gateway: the database stores a request id only once."""
+    """The import of usage that ended gateways left behind.
+
+    Any step may be repeated, by any gateway: the database stores a request id only once.
+    """
 
     def __init__(self, database: Database, folder: Path, spending: Spending) -> None:
         self._database = database
@@ -32,9 +34,12 @@ class Recovery:
         self._reported: set[Path] = set()
 
     async def import_spills(self) -> None:
-        """Raises `StoreError`, and the file then stays."""
-        for path in find_spills(self._folder):
-            await self._store(read_spill(path))
+        """Store the usage in `unwritten-usage*.jsonl` files.
+
+        After a `StoreError` the file stays.
+        """
+        for path in sorted(self._folder.glob("unwritten-usage*.jsonl")):
+            await self._store(_read_spill(path))
             path.unlink(missing_ok=True)
 
     async def recover_journals(self, own: Path | None, unix_now: float) -> bool:
@@ -86,3 +91,24 @@ class Recovery:
 def _read_records(journal: AbandonedJournal) -> list[JournalRecord]:
     records = [msgspec.json.decode(payload, type=JournalRecord) for payload in journal.read()]
     return sorted(records, key=lambda record: record.entry.ended_at)
+
+
+def _read_spill(path: Path) -> list[UsageEntry]:
+    """The entries, one a line, that a release without a journal could not store."""
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")
+    except FileNotFoundError:
+        return []
+    except (OSError, UnicodeDecodeError) as error:
+        raise StoreError(f"Cannot read the unwritten usage in {path}: {error}.") from error
+    entries = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            if line.strip():
+                entries.append(msgspec.json.decode(line, type=UsageEntry))
+        except msgspec.DecodeError as error:
+            raise StoreError(
+                f"Line {number} of the unwritten usage in {path} is damaged: {error}. "
+                "Repair or remove the line."
+            ) from error
+    return entries

@@ -25,11 +25,14 @@ _SUMS = ("requests", *COUNTS)
 
 
 class ReportTooLarge(Exception):
-    """The message is fit to show."""
+    """A report that would have too many rows. The message is fit to show."""
 
 
 class UsageSum(Struct, kw_only=True, omit_defaults=True):
-    """Of the first five fields, only those that the report is grouped by are present."""
+    """One row of a report.
+
+    Of the first five fields, only those that the report is grouped by are present.
+    """
 
     tenant_name: str | None = None
     tenant_id: str | None = None
@@ -72,7 +75,10 @@ async def usage_report(
     tenant_id: str | None = None,
     most_rows: int = MOST_REPORT_ROWS,
 ) -> UsageReport:
-    """Both days are included. Raises `ReportTooLarge` or `StoreError`."""
+    """The usage between two days.
+
+    Both days are included. Raises `ReportTooLarge` or `StoreError`.
+    """
     fields = _group_fields(group_by)
     day = UsageDayRow.__table__.c
     groups = [day[name] for name in (*fields, *PRICES)]
@@ -96,7 +102,7 @@ async def usage_report(
 
 
 def _priced(rows: Sequence[RowMapping], fields: list[str]) -> tuple[UsageSum, list[UsageSum]]:
-    """Money is multiplied here, where whole numbers cannot overflow."""
+    """The sums with their cost. Money is multiplied here, where whole numbers cannot overflow."""
     total: Counter[str] = Counter()
     groups: dict[tuple[Any, ...], Counter[str]] = {}
     for row in rows:

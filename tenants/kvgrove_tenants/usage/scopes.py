@@ -18,7 +18,7 @@ def key_scope(key_id: str) -> str:
 
 
 def end_user_scope(tenant_id: str, end_user: str) -> str:
-    """`end_user` is the keyed hash, never the client's text."""
+    """An end user's scope. `end_user` is the keyed hash, never the client's text."""
     return f"{END_USER_PREFIX}{tenant_id}:{end_user}"
 
 

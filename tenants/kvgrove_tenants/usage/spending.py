@@ -16,7 +16,10 @@ Key = TypeVar("Key")
 
 
 class Spending:
-    """A stored total is exact on the only gateway. On one of several it may be too low."""
+    """Monthly token totals, by scope.
+
+    A stored total is exact on the only gateway. On one of several it may be too low.
+    """
 
     def __init__(self, max_end_users: int) -> None:
         self.max_end_users = max_end_users
@@ -27,13 +30,13 @@ class Spending:
         self._unstored_by_scope: Counter[str] = Counter()
 
     def stored_tokens(self, budget: Budget) -> int | None:
-        """None for an end user whose total may be in the database and is not in memory."""
+        """A budget's stored total. None for an end user whose total may be only in the database."""
         if budget[0].startswith(END_USER_PREFIX):
             return self._end_users.get(budget, 0 if self._has_all_end_users else None)
         return self._stored.get(budget, 0)
 
     def unstored_tokens(self, scope: str) -> int:
-        """Of any month."""
+        """A scope's tokens that are not stored yet, of any month."""
         return self._unstored_by_scope[scope]
 
     def tokens(self, budget: Budget) -> int:
@@ -47,7 +50,10 @@ class Spending:
         self.update_stored(totals)
 
     def update_stored(self, totals: Mapping[Budget, int]) -> None:
-        """A total only grows, so an older value never replaces a newer one."""
+        """Take in stored totals.
+
+        A total only grows, so an older value never replaces a newer one.
+        """
         for budget, tokens in totals.items():
             if not budget[0].startswith(END_USER_PREFIX):
                 self._stored[budget] = max(tokens, self._stored.get(budget, 0))

@@ -15,7 +15,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 
 
 def read_text(path: Path) -> str:
-    """Without its BOM, and with plain newlines."""
+    """A UTF-8 file's text, without its byte order mark and with LF line ends."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

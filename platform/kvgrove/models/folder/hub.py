@@ -1,20 +1,15 @@
-"""Turns a model's name into a local folder, with as little downloaded as serving needs."""
+"""Turns a model's name into a local folder, with as little downloaded as serving needs.
 
-import glob
+Files are fetched one by one: `snapshot_download` needs a listing route that some mirrors lack.
+"""
+
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import (
-    HfApi,
-    constants,
-    errors,
-    get_cached_repo_tree,
-    snapshot_download,
-    try_to_load_from_cache,
-)
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from kvgrove.errors import StartError
@@ -22,6 +17,7 @@ from kvgrove.models.config import read_config
 from kvgrove.models.folder.identity import (
     CONFIG,
     OPTIONAL_FILES,
+    QUANT_CONFIGS,
     TOKENIZER,
     WEIGHT_INDEX,
     weight_files,
@@ -49,28 +45,22 @@ def locate_model(model: str, tensor_parallel_size: int = 1) -> Path:
             f"{model} is a file. Give the folder that holds {CONFIG} and the safetensors weights."
         )
     else:
-        folder = fetch_config(model).parent
-        if _has_tokenizer_and_weights(folder):
-            _fetch_optional_files(model, folder)
-        else:
-            check_size(read_config(folder), tensor_parallel_size)
-            with _hub_errors(model):
-                _download(model, folder)
+        with _hub_errors(model):
+            folder = _snapshot_folder(model)
+            if _has_tokenizer_and_weights(folder):
+                _complete(model, folder, _OPTIONAL_FILES)
+            else:
+                _download(model, folder, tensor_parallel_size)
     _report_adapter(model, folder)
     return folder
 
 
 def fetch_config(model: str) -> Path:
-    """A hub model's config file, from the cache if it is there. No weights are downloaded."""
+    """A hub model's config file, with its quantisation configs beside it. Raises StartError."""
     with _hub_errors(model):
-        if isinstance(cached := try_to_load_from_cache(model, CONFIG), str):
-            return Path(cached)
-        folder = _fetch(model, None, [CONFIG, _ADAPTER_CONFIG])
-    if (folder / CONFIG).is_file():
-        return folder / CONFIG
-    if (folder / _ADAPTER_CONFIG).is_file():
-        raise _only_an_adapter(model)
-    raise _lacks(model, CONFIG)
+        folder = _snapshot_folder(model)
+        _complete(model, folder, QUANT_CONFIGS)
+    return folder / CONFIG
 
 
 @contextmanager
@@ -102,54 +92,74 @@ def _report_adapter(model: str, folder: Path) -> None:
     )
 
 
+def _snapshot_folder(model: str) -> Path:
+    """The cache's folder that has the model's config. It is named for its commit."""
+    if isinstance(cached := try_to_load_from_cache(model, CONFIG), str):
+        return Path(cached).parent
+    offered = _offered_files(model)
+    if CONFIG not in offered:
+        raise _only_an_adapter(model) if _ADAPTER_CONFIG in offered else _lacks(model, CONFIG)
+    return Path(hf_hub_download(model, CONFIG)).parent
+
+
 def _has_tokenizer_and_weights(folder: Path) -> bool:
     present = {file.name for file in folder.iterdir() if file.is_file()}
     return present >= {TOKENIZER, *weight_files(folder, present)}
 
 
-def _fetch_optional_files(model: str, folder: Path) -> None:
-    """Fetch the small files that another program left out when it filled the cache."""
+def _complete(model: str, folder: Path, names: Iterable[str]) -> None:
+    """Fetch the optional files of which the cache knows nothing, if the hub can be reached."""
+    commit = folder.name
+    unknown = [name for name in names if not try_to_load_from_cache(model, name, revision=commit)]
+    if not unknown:
+        return
     try:
-        _fetch(model, folder.name, [CONFIG, *_OPTIONAL_FILES])
+        offered = _offered_files(model, commit)
     except Exception as error:  # the cached copy must serve without a network
-        absent = [name for name in _OPTIONAL_FILES if not (folder / name).is_file()]
         _say(
-            f"Serving the cached copy of {model} as it is. {constants.ENDPOINT} could not be asked "
-            f"({type(error).__name__}) whether the model also has {', '.join(absent)}."
+            f"Using the cached copy of {model} as it is. {constants.ENDPOINT} could not be asked "
+            f"({type(error).__name__}) whether the model also has {', '.join(unknown)}."
         )
+        return
+    _fetch(model, folder, unknown, offered)
 
 
-def _download(model: str, folder: Path) -> None:
-    commit = folder.name  # a snapshot's folder is named for it
-    _say(f"Downloading {model} to {folder.parent.parent}")
-    _fetch(model, commit, [CONFIG, TOKENIZER, WEIGHT_INDEX, *_OPTIONAL_FILES])
-    offered = {file.path for file in get_cached_repo_tree(model, revision=commit)}
+def _download(model: str, folder: Path, tensor_parallel_size: int) -> None:
+    offered = _offered_files(model, folder.name)
+    _fetch(model, folder, QUANT_CONFIGS, offered)
+    check_size(read_config(folder), tensor_parallel_size)
+    _fetch(model, folder, (TOKENIZER, WEIGHT_INDEX, *_OPTIONAL_FILES), offered)
     weights = weight_files(folder, offered)
     for name in (TOKENIZER, *weights):
         if name not in offered:
             raise _lacks(model, name)
-    _fetch(model, commit, weights)
-    # A killed download leaves its part of a file behind, and nothing else would remove it.
-    for name in offered:
-        blob = (folder / name).resolve()
-        for part in blob.parent.glob(f"{glob.escape(blob.name)}.*.incomplete"):
+    for number, name in enumerate(weights, start=1):
+        _say(f"Downloading {name} ({number} of {len(weights)}) to {folder.parent.parent}")
+        _fetch(model, folder, [name], offered)
+
+
+def _offered_files(model: str, commit: str | None = None) -> set[str]:
+    """The names of the model's files, at `commit` or else at the newest one."""
+    # Unlike a download, this call is not retried, so a wrong name or no network fails at once.
+    listing = HfApi().model_info(model, timeout=_ANSWER_SECONDS)
+    if commit is not None and listing.sha != commit:
+        listing = HfApi().model_info(model, revision=commit, timeout=_ANSWER_SECONDS)
+    return {file.rfilename for file in listing.siblings or ()}
+
+
+def _fetch(model: str, folder: Path, names: Iterable[str], offered: Container[str]) -> None:
+    """Download the files that the model has. Note the others, so that no later start asks."""
+    for name in names:
+        if name not in offered:
+            note = folder.parent.parent / ".no_exist" / folder.name / name
+            with suppress(OSError):  # the cache may be read-only
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
+            continue
+        blob = Path(hf_hub_download(model, name, revision=folder.name)).resolve()
+        # A killed download leaves its part of the file behind, and nothing else would remove it.
+        for part in blob.parent.glob(f"{blob.name}.*.incomplete"):
             part.unlink(missing_ok=True)
-
-
-def _fetch(model: str, commit: str | None, names: Iterable[str]) -> Path:
-    """Download those of the files that the model has, and return their folder.
-
-    The client caches a commit's listing, so files that are all there need no network.
-    """
-    try:
-        get_cached_repo_tree(model, revision=commit)
-    except errors.CachedRepoTreeNotFoundError:
-        # The client would wait for the listing without a time limit.
-        HfApi(library_name="kvgrove").model_info(model, timeout=_ANSWER_SECONDS)
-    patterns = [glob.escape(name) for name in names]
-    return Path(
-        snapshot_download(model, revision=commit, allow_patterns=patterns, library_name="kvgrove")
-    )
 
 
 def _only_an_adapter(model: str) -> StartError:

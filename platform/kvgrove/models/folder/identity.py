@@ -19,6 +19,7 @@ CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
+QUANT_CONFIGS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 OPTIONAL_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -26,9 +27,7 @@ OPTIONAL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
-    "hf_quant_config.json",
-    "quantize_config.json",
-    "quant_config.json",
+    *QUANT_CONFIGS,
 )
 
 # Threads share out pieces, so one large file hashes as fast as many. Clients pin the hash, so

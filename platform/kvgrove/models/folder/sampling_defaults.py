@@ -21,7 +21,10 @@ _RANGES = {
 
 
 def read_sampling_defaults(folder: Path) -> SamplingDefaults:
-    """A value that is missing or null stays OpenAI's. Raises StartError for a bad one."""
+    """The model's sampling defaults.
+
+    A value that is missing or null stays OpenAI's. Raises StartError for a bad one.
+    """
     path = folder / "generation_config.json"
     saved = read_optional_object(path)
     values: dict[str, Any] = {}

@@ -7,7 +7,7 @@ be computed though the earlier prompt held them too, or if a conversation's hist
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from kvgrove.prompts.comparison.fingerprints import Fingerprints, Outline, Piece, ReplyEnding
+from kvgrove.prompts.comparison.fingerprints import Fingerprints, Piece, PromptDigest, ReplyEnding
 from kvgrove.prompts.prefix import common_length
 
 Change = Literal[
@@ -31,7 +31,7 @@ class Divergence(NamedTuple):
 
 
 def reprinted_reply(
-    now: Fingerprints, earlier: Outline, replies: Iterable[ReplyEnding], found_tokens: int
+    now: Fingerprints, earlier: PromptDigest, replies: Iterable[ReplyEnding], found_tokens: int
 ) -> Divergence | None:
     """What is lost when a template prints the reply to `earlier` otherwise than it was generated.
 
@@ -53,10 +53,10 @@ def reprinted_reply(
     return None
 
 
-class Contrast:
+class PromptDiff:
     """A prompt beside an earlier one that it does not extend."""
 
-    def __init__(self, now: Fingerprints, earlier: Outline, earlier_fork: int) -> None:
+    def __init__(self, now: Fingerprints, earlier: PromptDigest, earlier_fork: int) -> None:
         """`earlier_fork` is where the earlier one's own dialogue first held something new."""
         self._now, self._earlier = now, earlier
         self._same_pieces = common_length(now.outline.prefixes, earlier.prefixes)
@@ -65,7 +65,10 @@ class Contrast:
         self._dialogue_stop = self._repeated_dialogue_stop(earlier_fork)
 
     def divergence(self, found_tokens: int) -> Divergence | None:
-        """None if it cost nothing. A cache that keeps all would have found `found_tokens`."""
+        """Where the prompt diverges, or None if that cost nothing.
+
+        A cache that keeps all would have found `found_tokens`.
+        """
         pieces, same = self._now.pieces, self._same_pieces
         if same == len(pieces):
             return None

@@ -28,8 +28,8 @@ _CLOSING_TOKENS = 16  # at most this many close a message: a call's closing tag,
 _PHRASE = re.compile(b".{3,31}?[%s]|.{1,32}" % re.escape(bytes(range(0, 256, 8))), re.DOTALL)
 
 
-class Outline(Struct, frozen=True, kw_only=True):
-    """All that is kept of a prompt."""
+class PromptDigest(Struct, frozen=True, kw_only=True):
+    """A prompt's keyed hashes, which are all that is kept of it."""
 
     namespace: int
     prefixes: Hashes  # of the tokens up to each of `stops`
@@ -51,7 +51,7 @@ class Outline(Struct, frozen=True, kw_only=True):
 
 
 class ReplyEnding(NamedTuple):
-    """All that is kept of a reply."""
+    """A fingerprint of a reply's end, which is all that is kept of it."""
 
     stop: int  # the length of the prompt and the reply together
     suffixes: Hashes  # of its last tokens, at several lengths
@@ -103,7 +103,7 @@ class Fingerprints:
 
         self.pieces = list(_chat_pieces(chat, rendered, opening)) or _text_pieces(self.tokens)
         self.samples = sorted(self._samples(tools), key=lambda sample: sample.stop)
-        self.outline = Outline(
+        self.outline = PromptDigest(
             namespace=self._hash("namespace"),
             prefixes=array("Q", self._prefixes(piece.stop for piece in self.pieces)),
             stops=as_tokens(piece.stop for piece in self.pieces),
@@ -118,16 +118,16 @@ class Fingerprints:
         )
         self.dialogue_prefixes = list(self._dialogue_prefixes())
 
-    def extends(self, earlier: Outline) -> bool:
+    def extends(self, earlier: PromptDigest) -> bool:
         """Whether the prompt begins with all of another, up to the end of its last message."""
         return next(self._prefixes([earlier.stops[-1]])) == earlier.prefixes[-1]
 
-    def keeps_reply_opening(self, earlier: Outline) -> bool:
+    def keeps_reply_opening(self, earlier: PromptDigest) -> bool:
         """Whether the prompt also has what the template printed after that one's last message."""
         return next(self._prefixes([earlier.whole_tokens])) == earlier.whole
 
     def reply_ending(self, output: Tokens) -> ReplyEnding:
-        """Of a reply to this prompt."""
+        """The fingerprint of a reply to this prompt."""
         suffixes = (self._suffix(output[-length:].tobytes()) for length in _ENDING_TOKENS)
         return ReplyEnding(self.tokens + len(output), array("Q", suffixes))
 
@@ -175,7 +175,7 @@ class Fingerprints:
             yield int.from_bytes(state.digest())
 
     def _samples(self, tools: list[int]) -> Iterator[Sample]:
-        """Prompts that share text pick the same phrases of it: those with the lowest checksums."""
+        """The phrases with the lowest checksums. Prompts that share text pick the same ones."""
         runs = []
         for piece in self.pieces:
             if piece.part == "tools":
@@ -210,7 +210,10 @@ def _chat_pieces(chat: Conversation, rendered: Rendered, opening: int) -> Iterat
 
 
 def _text_pieces(tokens: int) -> list[Piece]:
-    """Each is an eighth of what precedes it, so even a long prompt has few."""
+    """Split text into pieces.
+
+    Each is an eighth of what precedes it, so even a long prompt has few.
+    """
     pieces: list[Piece] = []
     start = 0
     while start < tokens:

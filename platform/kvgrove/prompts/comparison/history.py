@@ -1,4 +1,4 @@
-"""Each tenant's recent prompts as hashes, and which of them a new prompt stands beside."""
+"""Each tenant's recent prompts as hashes, and the search for those related to a new prompt."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from kvgrove.prompts.comparison.divergence import Contrast
-from kvgrove.prompts.comparison.fingerprints import Fingerprints, Outline, ReplyEnding
+from kvgrove.prompts.comparison.divergence import PromptDiff
+from kvgrove.prompts.comparison.fingerprints import Fingerprints, PromptDigest, ReplyEnding
 from kvgrove.prompts.prefix import common_length
 from kvgrove.prompts.recall import Recall
 
@@ -21,22 +21,26 @@ _CANDIDATES = 3
 @dataclass(eq=False, slots=True)
 class Earlier:
     serial: int  # a later prompt has a greater one
-    outline: Outline
+    outline: PromptDigest
     fork: int  # how many messages of its dialogue an earlier prompt began with too
     stored: bool | None  # None until it is known
     replies: tuple[ReplyEnding, ...] = ()  # of its first few choices
 
 
 class Relatives(NamedTuple):
+    """The earlier prompts that a new one extends or differs from."""
+
     known_tokens: int  # how much of the prompt is known to have begun an earlier one
     holder: Earlier | None  # the latest such prompt
     extends: bool  # it begins with the whole of one
     fork: int
-    contrasts: list[Contrast]  # with those that it may be a changed form of
+    contrasts: list[PromptDiff]  # with those that it may be a changed form of
     previous_turn: Earlier | None  # the longest prompt whose whole dialogue it goes on from
 
 
 class History:
+    """Each tenant's recent prompts, indexed by their fingerprints."""
+
     def __init__(self) -> None:
         self._prompts: Recall[Earlier] = Recall(_TENANT_HASHES, _TOTAL_HASHES)  # by serial
         # The serial of the latest prompt with a fingerprint, or of a request's first prompt.
@@ -58,7 +62,7 @@ class History:
         return earlier
 
     def find(self, tenant_id: str, key: int | str) -> Earlier | None:
-        """By a fingerprint, or by a request's id."""
+        """An earlier prompt, by a fingerprint or by its request's id."""
         return self._prompts.get(tenant_id, self._latest.get(tenant_id, key))
 
     def forget(self, tenant_id: str) -> None:
@@ -66,7 +70,9 @@ class History:
         self._latest.forget(tenant_id)
 
     def relatives(self, tenant_id: str, now: Fingerprints) -> Relatives:
-        """The latest prompt that shares the most of the dialogue's start is its own last turn.
+        """Find the related prompts.
+
+        The latest one that shares the most of the dialogue's start is taken for its previous turn.
 
         If the dialogue changed early on, that turn is found by what else the two share.
         """
@@ -91,7 +97,7 @@ class History:
             for each in own
         )
         contrasts = [
-            Contrast(now, each.outline, each.fork)
+            PromptDiff(now, each.outline, each.fork)
             for each in dict.fromkeys(candidates)
             if each and each.serial > since and each not in extended
             if each in own or not has_own_turn
@@ -118,17 +124,20 @@ class History:
         return [earlier for earlier, _ in votes.most_common(_CANDIDATES)]
 
 
-def _same_agent(now: Outline, earlier: Outline) -> bool:
+def _same_agent(now: PromptDigest, earlier: PromptDigest) -> bool:
     return now.system == earlier.system and now.tool_set == earlier.tool_set
 
 
-def _goes_on_from(now: Outline, earlier: Outline) -> bool:
-    """Its last message may be an instruction that an agent puts after the transcript each time."""
+def _goes_on_from(now: PromptDigest, earlier: PromptDigest) -> bool:
+    """Whether a dialogue continues an earlier one, except perhaps for its last message.
+
+    That may be an instruction that an agent puts after the transcript each time.
+    """
     return common_length(now.dialogue, earlier.dialogue) >= max(len(earlier.dialogue) - 1, 1)
 
 
 def _ends(hashes: Sequence[int]) -> list[int]:
-    """A long prompt is found by its start and its end, so that adding it takes little time."""
+    """The first and last hashes. Only these are indexed, so that adding a long prompt is quick."""
     if len(hashes) <= 2 * _KEYS_AT_EACH_END:
         return list(hashes)
     return [*hashes[:_KEYS_AT_EACH_END], *hashes[-_KEYS_AT_EACH_END:]]

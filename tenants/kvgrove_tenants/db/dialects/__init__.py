@@ -10,7 +10,10 @@ Location = SQLite | PostgreSQL
 
 
 def locate(url: str) -> Location:
-    """Touches nothing. No message repeats the URL, because it may hold a password."""
+    """Parse a database URL without connecting.
+
+    No message repeats the URL, which may hold a password.
+    """
     expected = (
         "it must look like sqlite:////path/to/kvgrove.db or postgresql://user:password@host/name"
     )

@@ -52,13 +52,16 @@ class _Connection(psycopg.AsyncConnection[Any]):
             raise psycopg.OperationalError("it did not answer in time") from None
 
     async def cancel_safe(self, *, timeout: float = 0) -> None:
-        """Hang up. A request to cancel would wait for a server that has stopped answering."""
+        """Close the connection.
+
+        A request to cancel would wait for a server that has stopped answering.
+        """
         with suppress(OSError), socket.socket(fileno=os.dup(self.fileno())) as duplicate:
             duplicate.shutdown(socket.SHUT_RDWR)
 
     @property
     def was_closed_by_server(self) -> bool:
-        """An idle connection receives nothing else. Unlike a ping, this cannot hang."""
+        """Whether an idle connection has been closed. Unlike a ping, this check cannot hang."""
         if self.closed:
             return True
         poller = select.poll()
@@ -67,7 +70,10 @@ class _Connection(psycopg.AsyncConnection[Any]):
 
     @property
     def is_read_only(self) -> bool:
-        """As the server last reported it, which PostgreSQL does from version 14 on."""
+        """Whether the server last reported itself read-only.
+
+        PostgreSQL reports it from version 14 on.
+        """
         settings = ("default_transaction_read_only", "in_hot_standby")
         return any(self.info.parameter_status(name) == "on" for name in settings)
 
@@ -83,11 +89,11 @@ class PostgreSQL:
         return self._shown
 
     def prepare(self, timeout_seconds: float) -> ExitStack:
-        """The server looks after its own files."""
+        """Do nothing: the server manages its own files."""
         return ExitStack()
 
     def compact(self, timeout_seconds: float) -> None:
-        """The server reuses the space in its own time."""
+        """Do nothing: the server reuses the space by itself."""
 
     def engine(self, timeout_seconds: float, *, migrates: bool = False) -> AsyncEngine:
         engine = create_async_engine(
@@ -103,18 +109,21 @@ class PostgreSQL:
         return engine
 
     def for_writing(self, engine: AsyncEngine) -> AsyncEngine:
-        """Its statements see what the writer that it waited for has committed."""
+        """The engine for writes.
+
+        A statement sees what the writer that it waited for has committed.
+        """
         return engine.execution_options(isolation_level="READ COMMITTED")
 
     def for_reading(self, engine: AsyncEngine) -> AsyncEngine:
-        """Its statements see one snapshot, as on SQLite."""
+        """The engine for reads. Its statements see one snapshot, as on SQLite."""
         return engine.execution_options(isolation_level="REPEATABLE READ")
 
     def exclude_writers(self, connection: Connection) -> None:
         connection.execute(_EXCLUDE_WRITERS)
 
     def notify(self) -> None:
-        """A trigger has done so."""
+        """Do nothing: a trigger sends the notification."""
 
     async def notifications(self) -> AsyncGenerator[None, None]:
         """Yield once it listens, and then for each notification.
@@ -165,7 +174,7 @@ class PostgreSQL:
 
 
 async def _keep_alive(connection: _Connection) -> None:
-    """An empty pipeline is a round trip with no statement. The answer has changed settings."""
+    """Make a round trip with no statement. The answer reports any changed settings."""
     async with connection.pipeline():
         pass
     _require_writable(connection)
@@ -177,6 +186,6 @@ def _require_writable(connection: _Connection) -> None:
 
 
 def _reconnect_if_read_only(context: ExceptionContext) -> None:
-    """After a failover, new connections find the primary."""
+    """Reconnect if the server is read-only, to find the new primary after a failover."""
     if isinstance(context.original_exception, psycopg.errors.ReadOnlySqlTransaction):
         context.is_disconnect = True

@@ -81,7 +81,7 @@ def _hosts_and_ports(addresses: str) -> Parameters:
 
 
 def _move_server_settings(parameters: Parameters) -> None:
-    """A name that libpq does not know, such as `search_path`, is a setting of the session."""
+    """Turn names that libpq does not know, such as `search_path`, into session settings."""
     known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
     for name in [name for name in parameters if name not in known]:
         setting = re.sub(r"([\\\s])", r"\\\1", f"{name}={parameters.pop(name)}")
@@ -89,7 +89,7 @@ def _move_server_settings(parameters: Parameters) -> None:
 
 
 def _add_defaults(parameters: Parameters) -> None:
-    """The URL and libpq's environment variables come first."""
+    """Add kvgrove's defaults for what neither the URL nor libpq's variables set."""
     hosts = parameters.get("host") or parameters.get("hostaddr") or os.environ.get("PGHOST", "")
     fails_over = "," in hosts
     if "PGCONNECT_TIMEOUT" not in os.environ:
@@ -102,7 +102,10 @@ def _add_defaults(parameters: Parameters) -> None:
 
 
 def _find_system_certificates(parameters: Parameters) -> None:
-    """The OpenSSL in the driver's wheel looks for them where it was built, not on this system."""
+    """Point libpq at this system's CA certificates.
+
+    The OpenSSL in the driver's wheel looks for them where it was built, not on this system.
+    """
     if parameters.get("sslrootcert", os.environ.get("PGSSLROOTCERT")) != "system":
         return
     bundle = ssl.get_default_verify_paths().cafile

@@ -74,7 +74,9 @@ class SQLite:
             return held.pop_all()
 
     def claim(self, *, alone: bool) -> ExitStack:
-        """Users share a lock that a restore takes alone. It ends with its process, even if killed.
+        """Take the file's lock: shared for ordinary use, exclusive for a restore.
+
+        It ends with its process, even if that is killed.
 
         It is on a file of its own: closing a descriptor of the database would drop SQLite's locks.
         """
@@ -92,7 +94,10 @@ class SQLite:
             return held.pop_all()
 
     def compact(self, timeout_seconds: float) -> None:
-        """`secure_delete` would not do: it misses the copies that splitting a page leaves."""
+        """Rewrite the file without deleted rows.
+
+        `secure_delete` would not do: it misses the copies that splitting a page leaves.
+        """
         try:
             with closing(sqlite3.connect(self.path, timeout=timeout_seconds)) as connection:
                 connection.execute("VACUUM")
@@ -131,7 +136,7 @@ class SQLite:
         return engine
 
     def exclude_writers(self, connection: Connection) -> None:
-        """BEGIN IMMEDIATE has done so."""
+        """Do nothing: BEGIN IMMEDIATE already excludes them."""
 
     def notify(self) -> None:
         """Wake the listeners after a commit, by touching the lock file."""
@@ -178,7 +183,10 @@ def check_pages(connection: sqlite3.Connection, pragma: str) -> None:
 
 
 def _use_wal(connection: sqlite3.Connection, timeout_seconds: float) -> None:
-    """When two connections switch at once, SQLite fails one instead of making it wait."""
+    """Switch to WAL mode.
+
+    When two connections switch at once, SQLite fails one instead of making it wait.
+    """
     deadline = time.monotonic() + timeout_seconds
     while True:
         try:

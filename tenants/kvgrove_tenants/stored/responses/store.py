@@ -27,7 +27,7 @@ _FOOTPRINTS = select(ResponseRow.position, ResponseRow.tenant_id, ResponseRow.st
 
 
 class ResponseStore:
-    """It keeps nothing in memory, so every gateway on the database sees the same responses."""
+    """The stored responses. It caches nothing, so all gateways on the database see the same."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class ResponseStore:
             }
 
     async def delete(self, tenant_id: str, response_id: str) -> bool:
-        """False if the tenant has no such response."""
+        """Delete a response. Returns False if the tenant has no such response."""
         wanted = and_(self._visible_to(tenant_id), ResponseRow.id == response_id)
         return bool(await self._remove_where(wanted))
 
@@ -155,7 +155,7 @@ class ResponseStore:
     async def _trim_batch(
         self, session: AsyncSession, tenant_id: str, responses: int, stored_bytes: int, terms: Terms
     ) -> bool:
-        """False if another batch may be needed."""
+        """Remove one batch of old responses. Returns False if another may be needed."""
         if within_caps(responses, stored_bytes, terms):
             return True
         own = _FOOTPRINTS.where(ResponseRow.tenant_id == tenant_id)
@@ -168,7 +168,7 @@ class ResponseStore:
         return len(surplus) < BATCH_ROWS
 
     async def _remove_where(self, wanted: ColumnElement[bool]) -> int:
-        """Returns how many there were."""
+        """Remove the matching responses, and return how many there were."""
 
         async def remove_batch() -> int:
             async with self._database.writing() as session:
@@ -202,7 +202,7 @@ def within_caps(responses: int, stored_bytes: int, terms: Terms) -> bool:
 async def _add_to_totals(
     session: AsyncSession, tenant_id: str, responses: int, stored_bytes: int
 ) -> tuple[int, int] | None:
-    """The new totals, or None for a tenant that has never stored a response."""
+    """Add to a tenant's totals and return them. None if it has never stored a response."""
     row = ResponseTotalsRow
     change = (
         update(row)
