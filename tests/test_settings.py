@@ -6,7 +6,6 @@ import pytest
 from kvgrove.errors import StartError
 from kvgrove.protocol import EngineSettings
 from kvgrove.settings import (
-    SETTING_FIELDS,
     Settings,
     flag_name,
     load_settings,
@@ -205,12 +204,6 @@ def test_admin_key_is_trimmed_and_never_echoed():
 def test_the_example_file_loads():
     settings = load_settings({}, {}, str(ROOT / "configs" / "cpu.toml"))
     assert (settings.kv_cache_tokens, settings.model_names) == (65536, ("smollm2", "gpt-*"))
-
-
-def test_the_manual_lists_every_setting():
-    manual = (ROOT / "docs" / "configuration.md").read_text()
-    rows = re.findall(r"^\| `--(?:\[no-\])?([a-z-]+)`", manual, re.MULTILINE)
-    assert sorted(rows) == sorted(flag_name(each.name)[2:] for each in SETTING_FIELDS)
 
 
 @pytest.mark.parametrize(

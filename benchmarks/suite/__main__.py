@@ -112,7 +112,8 @@ def _measure(
     name: str, servers: Servers, peers: Mapping[str, Peer], scripts: Sequence[Script], model: str
 ) -> Measurement:
     contestants = ROWS[name].contestants(name, peers)
-    runs, busy = [], servers.settle()
+    runs = []
+    busy = servers.settle()
     for run in ROWS[name].measure(servers, contestants, scripts):
         _say(f"{run.scenario.name} on {run.target}: {run.seconds:.1f} s")
         runs.append(run)

@@ -54,7 +54,10 @@ def targets_table(result: Result) -> str:
 
 
 def _verdict_cells(verdict: Verdict) -> list[str]:
-    aim, value, against, ratio = verdict.aim, verdict.value, "", ""
+    aim = verdict.aim
+    value = verdict.value
+    against = ""
+    ratio = ""
     if verdict.other is not None:
         name = verdict.other_name if aim.limit else _plain(verdict.other_name)
         against = f"{number(verdict.other)} ({name})"

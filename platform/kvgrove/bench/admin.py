@@ -40,7 +40,8 @@ class AdminClient:
 
         They are deleted afterwards, with all that they hold.
         """
-        stem, keys = f"bench-{secrets.token_hex(4)}", []
+        stem = f"bench-{secrets.token_hex(4)}"
+        keys = []
         names = [f"{stem}-{index}" for index in range(len(terms))]
         with ExitStack() as cleanup:
             for name, fields in zip(names, terms, strict=True):

@@ -201,11 +201,14 @@ def bench(
 def _lone_workload(names: Sequence[str], targets: int, admin_key: str | None) -> str | None:
     if (name := next((each for each in names if each in _LONE_WORKLOADS), None)) is None:
         return None
-    needs, met = "with --admin-key and one kvgrove server", targets == 1 and bool(admin_key)
+    needs = "with --admin-key and one kvgrove server"
+    met = targets == 1 and bool(admin_key)
     if name in _SIMULATORS:
-        needs, met = "and needs no server", True
+        needs = "and needs no server"
+        met = True
     elif name == "mixed":
-        needs, met = "with --admin-key and a kvgrove server as the first target", bool(admin_key)
+        needs = "with --admin-key and a kvgrove server as the first target"
+        met = bool(admin_key)
     elif name == "intake":
         needs = "with --admin-key and two kvgrove servers: --target many=URL --target one=URL"
         met = targets == 2 and bool(admin_key)

@@ -163,7 +163,9 @@ class Target:
 
     def _account(self, events: list[tuple[float, bytes]], request: Request) -> Reply:
         token_seconds: list[float] = []
-        usage, finish_seconds, opened = None, None, False
+        usage = None
+        finish_seconds = None
+        opened = False
         for seconds, data in events:
             if data in (b"[DONE]", b""):
                 continue

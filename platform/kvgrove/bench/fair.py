@@ -85,7 +85,8 @@ def _contest(target: Target, script: Script, itl_seconds: float) -> Iterator[Run
         try:
             # Only the stretch in which all are backlogged counts: neither the ramp nor the drain.
             before = wait_for_more([0] * len(_BUSY))
-            start, flooded = time.perf_counter(), []
+            start = time.perf_counter()
+            flooded = []
             for _ in range(count):
                 done.wait(alone_seconds * rng.uniform(*_PAUSES))
                 flooded.append(target.chat(light()))

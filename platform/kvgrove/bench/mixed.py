@@ -121,7 +121,8 @@ def send(
         return replace(reply, token_seconds=token_seconds, finish_seconds=finish_seconds)
 
     with ThreadPool(len(arrivals)) as pool:
-        start, sent = time.perf_counter(), []
+        start = time.perf_counter()
+        sent = []
         for index in range(0, len(arrivals), batch or 1):
             group = arrivals[index : index + (batch or 1)]
             time.sleep(max(start + group[-1].moment * span_seconds - time.perf_counter(), 0))

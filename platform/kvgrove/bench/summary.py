@@ -29,7 +29,8 @@ def summarise(runs: Sequence[Run], targets: Sequence[str]) -> dict[str, Summary]
     """`targets` come first, and others in the order of their runs."""
     summaries = {}
     for name in dict.fromkeys(run.scenario.name for run in runs):
-        figures, repeats = {}, {}
+        figures = {}
+        repeats = {}
         named = [run for run in runs if run.scenario.name == name]
         for target in dict.fromkeys([*targets, *(run.target for run in named)]):
             own = [run for run in named if run.target == target]

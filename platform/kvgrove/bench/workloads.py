@@ -104,7 +104,8 @@ def chat(script: Script) -> list[Scenario]:
     system = script.system("chat", 200 if script.quick else 500)
     conversations = []
     for user in range(users):
-        history, requests = [system], []
+        history = [system]
+        requests = []
         first = user * (len(questions) // users)
         for text in questions[first : first + turns]:
             history = [*history, {"role": "user", "content": text}]

@@ -118,7 +118,8 @@ class DemoTraffic:
     async def _chat(self, tenant: str, messages: list[Message], session_id: str = "") -> str:
         """A refusal is no fault: the admin may have limited, suspended or deleted the tenant."""
         body = {"model": self._model, "messages": messages, "max_tokens": _REPLY_TOKENS}
-        path, headers = "/v1/chat/completions", {"x-session-id": session_id} if session_id else {}
+        path = "/v1/chat/completions"
+        headers = {"x-session-id": session_id} if session_id else {}
         reply = await _send(self._http, self._keys[tenant], "POST", path, body, headers)
         return reply.json()["choices"][0]["message"]["content"] or "" if reply.is_success else ""
 

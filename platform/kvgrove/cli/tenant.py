@@ -126,7 +126,7 @@ def apply(remote: Remote, file: str, dry_run: bool, prune: bool, as_json: bool) 
     made = ((change, None) for change in changes) if dry_run else _make_all(remote, changes)
     for change, api_key in made:
         show(as_json, {**asdict(change), "api_key": api_key}, _described(change, api_key))
-    count = f"{len(changes) or 'No'} change{'s' * (len(changes) != 1)}"
+    count = "1 change" if len(changes) == 1 else f"{len(changes) or 'No'} changes"
     click.echo(f"{count} would be made." if dry_run else f"{count} made.", err=as_json)
 
 
@@ -144,7 +144,8 @@ def _make_all(
 
     One that is refused for its reserve waits for the others, which may make room.
     """
-    done, waiting = 0, changes
+    done = 0
+    waiting = changes
     while waiting:
         deferred: list[PlannedChange] = []
         for change in waiting:

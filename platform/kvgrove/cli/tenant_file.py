@@ -120,12 +120,14 @@ def check_reserves(
     kept = (
         {} if prune else {each["name"]: {**each["own"], "plan": each["plan"]} for each in tenants}
     )
-    found, reserved_tokens = [], 0
+    found = []
+    reserved_tokens = 0
     for kind, named in (("plan", declared.plans), ("tenant", kept | declared.tenants)):
         for name, values in named.items():
             terms = terms_of(dumped(plans_after.get(values.get("plan"), {})), dumped(values))
             reserve, cap = terms.cache_reserved_tokens, terms.cache_max_tokens
-            reserved_tokens += reserve if kind == "tenant" and terms.isolation == "shared" else 0
+            if kind == "tenant" and terms.isolation == "shared":
+                reserved_tokens += reserve
             if cap is not None and reserve > cap:
                 found.append(
                     f"The {kind} {name!r} would have cache_reserved_tokens of {reserve}, which is "

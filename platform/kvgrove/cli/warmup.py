@@ -54,12 +54,14 @@ def _run(remote: Remote, script: WarmupScript) -> Item:
         doing = f"{prompt.label()}: computing {prompt.tokens:,} tokens"
         text = doing if prompt.state == "running" else prompt.summary()
         click.echo(f"{script.name} [{done + 1}/{total}] {text}", err=True)
-        done += prompt.state == "warm"
+        if prompt.state == "warm":
+            done += 1
     raise OutcomeUnknown(f"The server broke off. `--list` shows whether it has {script.name!r}.")
 
 
 def _listing(scripts: list[Item]) -> str:
-    rows, notes = [["NAME", "STATE", "SOURCE", "PROMPTS", "TOKENS", "STORED"]], []
+    rows = [["NAME", "STATE", "SOURCE", "PROMPTS", "TOKENS", "STORED"]]
+    notes = []
     for script in scripts:
         name, prompts = script["name"], msgspec.convert(script["prompts"], list[PromptState])
         tokens = sum(prompt.tokens for prompt in prompts if prompt.state == "warm")

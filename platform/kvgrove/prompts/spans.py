@@ -183,11 +183,13 @@ class Locator:
 
 def flag_places(parts: list[str], flagged: list[str]) -> list[tuple[int, int]]:
     """Each flag's number and its place in `parts`. `flagged` renders a locator's conversation."""
-    places, offset = [], 0
+    places = []
+    offset = 0
     for part, twin in zip(parts, flagged, strict=False):
         pieces = _FLAG.split(twin)
         bare = "".join(pieces[::2])
-        same_head, same_tail = len(part), 0
+        same_head = len(part)
+        same_tail = 0
         if bare != part:
             same_head = common_length(part, bare)
             same_tail = common_length(part[same_head:][::-1], bare[same_head:][::-1])

@@ -104,7 +104,8 @@ async def _record_purge(
                 row.closed_sessions = marks[-REMEMBERED_SESSIONS * _MARK_BYTES :]
                 row.closes += 1
             else:
-                row.generation, row.closed_sessions = uuid.uuid4().hex, b""
+                row.generation = uuid.uuid4().hex
+                row.closed_sessions = b""
             session.add(row)
         target = details["tenant"] or "cache"
         change.note("cache.purge", target, details, tenant_id or EVERYTHING)

@@ -42,7 +42,8 @@ async def begin_erasure(session: AsyncSession, tenant: TenantRow) -> None:
             tenant.id in entry.details_json
             or loaded(entry.details_json).get("tenant") == tenant.name
         ):
-            entry.target, entry.details_json = tenant.id, "{}"
+            entry.target = tenant.id
+            entry.details_json = "{}"
     versions = select(CacheVersionRow).where(CacheVersionRow.changes_json.contains(tenant.id))
     for row in await session.scalars(versions):
         row.changes_json = dumped(

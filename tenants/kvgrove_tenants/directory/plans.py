@@ -70,7 +70,7 @@ class Plans:
             count, example = (await change.session.execute(users)).one()
             if count:
                 raise Conflict(
-                    f"The plan {name!r} is in use by {count:,} tenant{'s' * (count > 1)}, "
+                    f"The plan {name!r} is in use by {count:,} tenant{'s' if count > 1 else ''}, "
                     f"such as {example!r}. Move them to another plan first."
                 )
             await change.session.delete(row)

@@ -1,1 +1,1 @@
-"""How the gateways on one database coordinate. docs/gateways.md has the promises."""
+"""How the gateways on one database coordinate, as docs/design/coordination.md describes."""

@@ -19,7 +19,8 @@ class Bucket:
         if self.size and self.level:
             self.level -= (now - self._drained_at) * self.size / MINUTE_SECONDS
         if self.level <= 0:
-            self.level, self._empty_at = 0.0, now
+            self.level = 0.0
+            self._empty_at = now
         self._drained_at = now
 
     def give_back(self, amount: int, added_at: float) -> None:

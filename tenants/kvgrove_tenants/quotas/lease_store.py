@@ -185,7 +185,9 @@ def _renew_scope(
     peers: Collection[str],
 ) -> tuple[Grant, list[StoredLease]]:
     """Returns the grant, and all of the scope's rows as they are to be."""
-    scope, tenant_id, unix_now = request.scope, request.tenant_id, request.held.at
+    scope = request.scope
+    tenant_id = request.tenant_id
+    unix_now = request.held.at
     budget = request.quota.monthly_token_budget
     rows = [row for row in foreign if row.abandoned_at is None]
     abandoned = [row for row in foreign if row.abandoned_at is not None]

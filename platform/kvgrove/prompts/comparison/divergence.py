@@ -113,7 +113,9 @@ class PromptDiff:
 
     def _repeated_dialogue_stop(self, earlier_fork: int) -> int:
         """Where the part of the dialogue ends that the earlier prompt already had."""
-        now, earlier, same = self._now.outline.dialogue, self._earlier.dialogue, self._same_messages
+        now = self._now.outline.dialogue
+        earlier = self._earlier.dialogue
+        same = self._same_messages
         if self._rejoins():
             known = set(earlier)
             return max((p.stop for p in self._dialogue() if now[p.place] in known), default=0)
@@ -134,7 +136,9 @@ class PromptDiff:
 
     def _repeated_samples_stop(self, start: int) -> int:
         """The end of the run from `start` in which known text outweighs new text the most."""
-        balance, best, stop = 0.0, float(_LEAST_SHARED_TOKENS), 0
+        balance = 0.0
+        best = float(_LEAST_SHARED_TOKENS)
+        stop = 0
         first = True
         for sample in self._now.samples:
             if sample.stop > start:

@@ -160,7 +160,8 @@ class Fingerprints:
         return self._hash(*(call.id for call in message.tool_calls))
 
     def _prefixes(self, stops: Iterable[int]) -> Iterator[int]:
-        state, start = self._keyed.copy(), 0
+        state = self._keyed.copy()
+        start = 0
         state.update(b"prefix")
         for stop in stops:
             state.update(self._tokens[start * TOKEN_BYTES : stop * TOKEN_BYTES])

@@ -71,7 +71,8 @@ def with_host_first(parameters: Parameters, host: str, port: int) -> Parameters:
 
 
 def _hosts_and_ports(addresses: str) -> Parameters:
-    hosts, ports = [], []
+    hosts = []
+    ports = []
     for address in addresses.split(","):
         if (found := _ADDRESS.fullmatch(address)) is None:
             raise ValueError
