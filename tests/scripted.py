@@ -7,6 +7,7 @@ import dataclasses
 import json
 import os
 import re
+from functools import lru_cache
 from pathlib import Path
 
 _PATHS = [Path(__file__).with_name("scripted_site"), Path(__file__).parent.parent]
@@ -50,24 +51,34 @@ def _end_of(part, token_ids):
     return next((end for end in ends if token_ids[end - len(part) : end] == part), 0)
 
 
-def steer_the_engine():
-    """Runs in the worker. It biases each draw toward the script's next token."""
+def _follow_scripts(model_folder):
+    """A row processor for `load_engine`, which biases each row toward its script's next token."""
     from msgspec.structs import replace
 
-    from kvgrove.engine.generation import Generation
+    from kvgrove.models.folder.tokenizer import load_tokenizer
 
-    plain_draw = Generation.draw
+    tokenizer = load_tokenizer(Path(model_folder))
 
-    def draw(self, *args):
-        drawn, tokenizer = plain_draw(self, *args), self._detokenizer._tokenizer
-        if not hasattr(self, "script"):
-            text = _script(tokenizer.decode(drawn.tokens.tolist(), skip_special_tokens=False))
-            self.script = None if text is None else tokenizer.encode(text + "<|im_end|>").ids
-        if self.script is None:
-            return drawn
-        output = drawn.tokens[drawn.prompt_tokens :].tolist()
-        token_id = _next_token(self.script, output, tokenizer)
-        sampling = replace(drawn.sampling, logit_bias={token_id: 1e4})
-        return dataclasses.replace(drawn, sampling=sampling)
+    @lru_cache(maxsize=256)
+    def script_of(prompt):
+        text = _script(tokenizer.decode(list(prompt), skip_special_tokens=False))
+        return None if text is None else tokenizer.encode(text + "<|im_end|>").ids
 
-    Generation.draw = draw
+    def steered(row):
+        if (script := script_of(tuple(row.tokens[: row.prompt_tokens]))) is None:
+            return row
+        token_id = _next_token(script, row.tokens[row.prompt_tokens :].tolist(), tokenizer)
+        sampling = replace(row.sampling, logit_bias={token_id: 1e4})
+        return dataclasses.replace(row, sampling=sampling)
+
+    return lambda rows: [steered(row) for row in rows]
+
+
+def run_scripted_worker(link):
+    from kvgrove.worker.core import run_worker
+    from kvgrove.worker.loading import load_engine
+
+    def load(settings, *ranks):
+        return load_engine(settings, *ranks, process_rows=_follow_scripts(settings.model_folder))
+
+    run_worker(link, load)

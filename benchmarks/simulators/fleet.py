@@ -15,8 +15,8 @@ from kvgrove.bench.driver import Run
 from kvgrove.bench.summary import percentile
 from kvgrove.bench.workloads import Scenario
 from kvgrove.cluster.chains import Chains
-from kvgrove.cluster.router import Booking, Policy, Router
-from kvgrove_radix.accounting.claims import Claim, Handle
+from kvgrove.cluster.router import Policy, Reservation, Router
+from kvgrove_radix.accounting.requests import CacheRequest, Handle
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.rules import Rules
 from kvgrove_radix.tree.journal import journal_of
@@ -47,8 +47,8 @@ class _Request:
     turn: int
     prompt: Tokens
     sent_at: float
-    claim: Claim
-    booking: Booking | None
+    cache_request: CacheRequest
+    reservation: Reservation | None
     cost: _Cost
 
 
@@ -120,11 +120,11 @@ class Simulation:
         prompt = history + conversation.turns[turn].asked
         namespace, session_id = Namespace(conversation.tenant_id), conversation.session_id
         self._costs.append(cost := _Cost())
-        name, booking = self._route(namespace, prompt.tolist(), int(session_id or 0), cost)
+        name, reservation = self._route(namespace, prompt.tolist(), int(session_id or 0), cost)
         replica = self._replicas[name]
         replica.cache.advance(self._now)
-        claim = replica.cache.open(namespace, 0, session_id)
-        request = _Request(conversation, turn, prompt, self._now, claim, booking, cost)
+        cache_request = replica.cache.open(namespace, 0, session_id)
+        request = _Request(conversation, turn, prompt, self._now, cache_request, reservation, cost)
         replica.waiting.append(request)
         replica.requests += 1
         self._prompt_tokens += len(prompt)
@@ -132,27 +132,27 @@ class Simulation:
 
     def _route(
         self, namespace: Namespace, prompt: list[int], session: int, cost: _Cost
-    ) -> tuple[str, Booking | None]:
+    ) -> tuple[str, Reservation | None]:
         if (router := self._router) is None:
             return self._names[0], None
         started = time.perf_counter()
         chains = self._chains.of(namespace, prompt)
         hashed = time.perf_counter()
         name = router.choose(self._names, chains, session).replica
-        booking = router.book(name, chains, len(prompt), session)
+        reservation = router.reserve(name, chains, len(prompt), session)
         cost.hashing, cost.choosing = hashed - started, time.perf_counter() - hashed
-        return name, booking
+        return name, reservation
 
     def _admit(self, replica: _Replica) -> None:
         cache = replica.cache
         while replica.waiting and replica.prefilling < self._lanes:
             request = replica.waiting[0]
-            handle = cache.acquire(request.claim, request.prompt, leaves_room=True)
+            handle = cache.acquire(request.cache_request, request.prompt, leaves_room=True)
             if not isinstance(handle, Handle):
                 if replica.prefilling or replica.decoding:
                     return
                 self._refused += 1
-                cache.close(replica.waiting.popleft().claim)
+                cache.close(replica.waiting.popleft().cache_request)
                 self._report(replica, request, Router.release)
                 continue
             replica.waiting.popleft()
@@ -184,7 +184,7 @@ class Simulation:
         cache.publish(handle, history, stop)
         cache.leases.add_branch(handle, history, stop, len(request.prompt))
         cache.release(handle)
-        cache.close(request.claim)
+        cache.close(request.cache_request)
         replica.decoding -= 1
         self._report(replica, request, Router.release)
         if (next_turn := request.turn + 1) < len(conversation.turns):
@@ -192,14 +192,14 @@ class Simulation:
         self._admit(replica)
 
     def _report(
-        self, replica: _Replica, request: _Request, update: Callable[[Router, Booking], None]
+        self, replica: _Replica, request: _Request, update: Callable[[Router, Reservation], None]
     ) -> None:
-        if self._router is None or request.booking is None:
+        if self._router is None or request.reservation is None:
             return
         stored, removed = journal_of(replica.cache.pool).changes()
         sequences = len(replica.waiting) + replica.prefilling + replica.decoding
         started = time.perf_counter()
-        update(self._router, request.booking)
+        update(self._router, request.reservation)
         self._router.report(replica.name, sequences, stored, removed)
         request.cost.following += time.perf_counter() - started
 

@@ -15,15 +15,17 @@ from tokenizers import Tokenizer, decoders, models
 from kvgrove.bench.driver import Run
 from kvgrove.bench.workloads import Scenario
 from kvgrove.engine.detokenizer import Detokenizer
-from kvgrove.engine.engine import Engine
-from kvgrove.engine.grammar.client import Grammars
-from kvgrove.engine.grammar.messages import Setup
+from kvgrove.engine.engine import Engine, OverlappedEngine
+from kvgrove.engine.grammar.client import GrammarClient
+from kvgrove.engine.grammar.messages import GrammarSetup
+from kvgrove.engine.output_processor import OutputProcessor
 from kvgrove.engine.packing import pack
 from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
-from kvgrove.engine.sampling.inputs import Draw, DrawTable, Sampled
+from kvgrove.engine.sampling.inputs import Sampled, SamplingRow, SamplingTable
 from kvgrove.engine.sampling.sampler import Samples
 from kvgrove.engine.scheduling.scheduler import Limits, Scheduler
+from kvgrove.engine.step_sampler import StepSampler
 from kvgrove.protocol import Caching, ModelInfo, Sampling, Submit
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.rules import Rules
@@ -39,9 +41,9 @@ _TENANTS = 16
 
 
 class _FreeSamples(Samples):
-    def __init__(self, draws: Sequence[Draw], rng: np.random.Generator) -> None:
-        self._table = DrawTable(draws, _VOCAB)
-        self._values = rng.integers(_VOCAB, size=len(draws))
+    def __init__(self, rows: Sequence[SamplingRow], rng: np.random.Generator) -> None:
+        self._table = SamplingTable(rows, _VOCAB)
+        self._values = rng.integers(_VOCAB, size=len(rows))
 
     def result(self) -> list[Sampled]:
         return self._table.read(self._values)
@@ -56,8 +58,8 @@ class _FreeRunner(Runner):
     def forward(self, plan: Plan) -> None:
         pack(plan.chunks, _PAGE_TOKENS)
 
-    def sample(self, draws: Sequence[Draw]) -> Samples:
-        return _FreeSamples(draws, self._rng)
+    def sample(self, rows: Sequence[SamplingRow]) -> Samples:
+        return _FreeSamples(rows, self._rng)
 
 
 def made_up_detokenizer() -> Detokenizer:
@@ -92,10 +94,11 @@ def decoding_engine(sequences: int, detokenizer: Detokenizer, seed: int) -> Engi
     )
     cache = PrefixCache(capacity_tokens // _PAGE_TOKENS, _PAGE_TOKENS, Rules())
     scheduler = Scheduler(cache, Limits(_STEP_TOKENS, sequences))
-    grammars = Grammars(Setup("", _VOCAB, ()))
-    engine = Engine(
-        info, scheduler, _FreeRunner(seed), detokenizer, frozenset(), grammars, overlaps=True
-    )
+    grammars = GrammarClient(GrammarSetup("", _VOCAB, ()))
+    runner = _FreeRunner(seed)
+    outputs = OutputProcessor(scheduler, grammars, detokenizer, frozenset())
+    sampler = StepSampler(scheduler, runner, outputs.requests, grammars, overlaps=True)
+    engine = OverlappedEngine(info, scheduler, runner, sampler, outputs, grammars)
     rng = random.Random(seed)
     for index in range(sequences):
         prompt = list(memoryview(rng.randbytes(2 * rng.choice(_PROMPT_TOKENS))).cast("H"))

@@ -9,7 +9,7 @@ from statistics import median
 
 from kvgrove.bench.driver import Run
 from kvgrove.bench.workloads import Scenario
-from kvgrove_radix.accounting.claims import Handle
+from kvgrove_radix.accounting.requests import Handle
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules, Share
@@ -59,13 +59,13 @@ class _FullPool:
         started = time.perf_counter()
         cache.lookup(*stored)
         matched = time.perf_counter()
-        claim = cache.open(namespace)
-        handle = cache.acquire(claim, tokens)
+        cache_request = cache.open(namespace)
+        handle = cache.acquire(cache_request, tokens)
         evicted = time.perf_counter()
         assert isinstance(handle, Handle)
         cache.publish(handle, tokens, len(tokens))
         cache.release(handle)
-        cache.close(claim)
+        cache.close(cache_request)
         self.seconds.append((matched - started, evicted - matched, time.perf_counter() - evicted))
 
     def costs(self) -> Costs:

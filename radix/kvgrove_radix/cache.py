@@ -8,15 +8,15 @@ tree or still private to it.
 from itertools import count
 from typing import NamedTuple
 
-from kvgrove_radix.accounting.accounts import Account, Shortage
-from kvgrove_radix.accounting.claims import Claim, Group, Handle, PageCopy
+from kvgrove_radix.accounting.accounts import PageAccount, Shortage
 from kvgrove_radix.accounting.leases import Leases
-from kvgrove_radix.accounting.pool import Pool
+from kvgrove_radix.accounting.pool import PagePool
+from kvgrove_radix.accounting.requests import CacheRequest, Handle, PageCopy
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.policies.base import EvictionPolicy
 from kvgrove_radix.rules import Rules
 from kvgrove_radix.tree.hashes import PageHasher
-from kvgrove_radix.tree.node import OPERATOR, Namespace, Node, PrivateNamespace, State
+from kvgrove_radix.tree.node import OPERATOR, ChoiceGroup, Namespace, Node, PrivateNamespace, State
 from kvgrove_radix.tree.radix_tree import Match
 from kvgrove_radix.tree.removals import Loss
 from kvgrove_radix.tree.segments import SegmentIndex
@@ -40,6 +40,8 @@ class _Need(NamedTuple):
 
 
 class PrefixCache:
+    """The radix tree and its pages, as the scheduler uses them."""
+
     shares_prefixes = True
     # The last token is always computed: its logits are what the request came for.
     recomputed_tokens = 1
@@ -48,12 +50,12 @@ class PrefixCache:
         self, capacity_pages: int, page_tokens: int, rules: Rules, hash_key: bytes = b""
     ) -> None:
         self.page_tokens = page_tokens
-        self.pool = pool = Pool(capacity_pages, page_tokens)
+        self.pool = pool = PagePool(capacity_pages, page_tokens)
         self.tree, self.accounts = pool.tree, pool.accounts
         self.leases = Leases(pool)
         self._hasher = PageHasher(hash_key, page_tokens)
         self.segments = SegmentIndex(pool, self._hasher)
-        self._groups: dict[tuple[Namespace, str], Group] = {}  # those that have an id
+        self._groups: dict[tuple[Namespace, str], ChoiceGroup] = {}  # those that have an id
         self._group_numbers = count()
         self.configure(rules)
 
@@ -83,7 +85,8 @@ class PrefixCache:
         Sessions end, and requests that are open store nothing more. They keep the private nodes
         that continue nothing else, which no other request can read.
         """
-        pages, root = 0, self.tree.root
+        pages = 0
+        root = self.tree.root
         private = [each for each in root.children if isinstance(each, PrivateNamespace)]
         spared = {node for each in private for node in self.tree.nodes_below(root, each)}
         # A published prefix can go only after the entries that continue it.
@@ -113,22 +116,26 @@ class PrefixCache:
         """How many tokens `acquire` would reuse."""
         return self._match(namespace, tokens).end_tokens
 
-    def reusable_tokens(self, claim: Claim, tokens: Tokens) -> int:
+    def reusable_tokens(self, request: CacheRequest, tokens: Tokens) -> int:
         """As `lookup`, for a request that is open and so may have private nodes too."""
-        return self._match_for(claim, tokens).end_tokens
+        return self._match_for(request, tokens).end_tokens
 
-    def shortage(self, claim: Claim, tokens: Tokens) -> Shortage | None:
+    def shortage(self, request: CacheRequest, tokens: Tokens) -> Shortage | None:
         """What would keep `acquire` from them, if it had to leave room."""
-        need = self._need(claim, self._match_for(claim, tokens), len(tokens))
-        return self._shortage(claim, need, leaves_room=True)
+        need = self._need(request, self._match_for(request, tokens), len(tokens))
+        return self._shortage(request, need, leaves_room=True)
 
-    def demand(self, claim: Claim, tokens: Tokens, *, overrides_shares: bool) -> Demand | None:
+    def demand(
+        self, request: CacheRequest, tokens: Tokens, *, overrides_shares: bool
+    ) -> Demand | None:
         """What other tenants' running requests would have to give up for `acquire`, if anything."""
-        account, pool = claim.account, self.pool
+        account, pool = request.account, self.pool
         if pool.has_room(account, self._pages_for(len(tokens)) + self.accounts.handles):
             return None
-        need = self._need(claim, self._match_for(claim, tokens), len(tokens))
-        shortage = self._shortage(claim, need, leaves_room=True, overrides_shares=overrides_shares)
+        need = self._need(request, self._match_for(request, tokens), len(tokens))
+        shortage = self._shortage(
+            request, need, leaves_room=True, overrides_shares=overrides_shares
+        )
         if shortage in (Shortage.OWN, Shortage.OWED):
             return None
         if shortage is None and not pool.policy.keeps_shares:
@@ -139,7 +146,8 @@ class PrefixCache:
             own_pages = min(own_pages, pool.shares.unprotected_pages(account))
         pages = account.used_pages - own_pages + need.new_pages
         if pages > account.limit_pages:
-            pages, own_pages = account.limit_pages, own_pages + pages - account.limit_pages
+            own_pages += pages - account.limit_pages
+            pages = account.limit_pages
         level = pages / account.share.weight
         missing_pages = need.new_pages + need.published_path_pages + self.accounts.handles
         missing_pages -= pool.free_pages_for(account) + own_pages
@@ -155,8 +163,10 @@ class PrefixCache:
         free_of_charge = unpinned_published = 0
         for node, pages in self._whole_pages(self._match(namespace, tokens)):
             is_own = self.pool.account_of(node) is account
-            free_of_charge += pages if node.pins or not is_own else 0
-            unpinned_published += 0 if node.pins or is_own else pages
+            if node.pins or not is_own:
+                free_of_charge += pages
+            if not (node.pins or is_own):
+                unpinned_published += pages
         ceiling_pages = self.accounts.ceiling_pages(account, granted_pages, unpinned_published)
         charged_pages = self._pages_for(len(tokens)) - free_of_charge
         if ceiling_pages < charged_pages and self.pool.policy.keeps_shares:
@@ -167,17 +177,17 @@ class PrefixCache:
 
     def loss(self, handle: Handle, tokens: Tokens) -> Loss | None:
         """What a request that has just been acquired would have found, but for removals."""
-        namespace, removals = handle.claim.namespace, self.pool.removals
-        edge, previous, cause = handle.tree_tokens, _last_hash(handle.node), None
+        namespace, removals = handle.request.namespace, self.pool.removals
+        edge = handle.tree_tokens
+        previous = _last_hash(handle.node)
+        cause = None
         stop = len(tokens) - self.recomputed_tokens
         for page_hash in self._hasher.chain(namespace, tokens, edge, len(tokens), previous):
             if (found := removals.cause_of(page_hash)) is None:
                 break
-            edge, previous, cause = (
-                min(edge + self.page_tokens, len(tokens)),
-                page_hash,
-                cause or found,
-            )
+            edge = min(edge + self.page_tokens, len(tokens))
+            previous = page_hash
+            cause = cause or found
         # The entry may have ended inside the next page.
         for end in range(min(edge + self.page_tokens - 1, len(tokens)), edge, -1):
             (page_hash,) = self._hasher.chain(namespace, tokens, edge, end, previous)
@@ -197,27 +207,27 @@ class PrefixCache:
         *,
         stores: bool = True,
         group_id: str = "",
-    ) -> Claim:
-        """A request has arrived, which the caller has found to be within its tenant's limit.
+    ) -> CacheRequest:
+        """Open a request, which the caller has found to be within its tenant's limit.
 
-        The choices of one prompt each open a claim, with the same `group_id`.
+        The choices of one prompt each open a request, with the same `group_id`.
         """
         account = self.accounts[namespace.tenant_id]
-        account.claims += 1
+        account.open_requests += 1
         session = self.leases.join(account, session_id) if session_id else None
         limit_pages = max(account.limit_pages, self._pages_for(longest_tokens))
         stores = stores and self.shares_prefixes and not account.forgotten
         if (group := self._groups.get((namespace, group_id))) is None:
             private = PrivateNamespace.numbered(namespace.tenant_id, next(self._group_numbers))
-            group = Group(group_id, private)
+            group = ChoiceGroup(group_id, private)
             if group_id:
                 self._groups[namespace, group_id] = group
-        group.claims += 1
-        return Claim(namespace, account, session, limit_pages, stores, account.purges, group)
+        group.open_requests += 1
+        return CacheRequest(namespace, account, session, limit_pages, stores, account.purges, group)
 
     def acquire(
         self,
-        claim: Claim,
+        request: CacheRequest,
         tokens: Tokens,
         *,
         leaves_room: bool = False,
@@ -231,28 +241,30 @@ class PrefixCache:
         tenant's running requests must stay inside its reserve. With `overrides_shares`, there is
         no `Shortage.SHARE`.
         """
-        account = claim.account
-        match = self._match_for(claim, tokens)
-        need = self._need(claim, match, len(tokens))
+        account = request.account
+        match = self._match_for(request, tokens)
+        need = self._need(request, match, len(tokens))
         fixed_pages = account.fixed_pages + need.own_path_pages + need.new_pages
         if not borrows and fixed_pages > account.floor_pages:
             return Shortage.POOL
         if not self.pool.has_room(account, need.new_pages):
             self.leases.yield_pins(account, fixed_pages, need.new_pages)
-        if shortage := self._shortage(claim, need, leaves_room, overrides_shares):
+        if shortage := self._shortage(request, need, leaves_room, overrides_shares):
             return shortage
-        if claim.group.purges is None:
-            claim.group.purges = account.purges
+        if request.group.purges is None:
+            request.group.purges = account.purges
         pool, all_pages = self.pool, self._pages_for(len(tokens))
         shared_pages, copied_tokens = divmod(match.end_tokens, self.page_tokens)
         source = match.node.pages[match.node_tokens // self.page_tokens] if copied_tokens else None
         pool.clock.ticks += all_pages
-        handle = self._hold(claim, match, len(tokens))
+        handle = self._hold(request, match, len(tokens))
         missed_hashes = self._hasher.chain(
-            claim.namespace, tokens, handle.tree_tokens, len(tokens), _last_hash(handle.node)
+            request.namespace, tokens, handle.tree_tokens, len(tokens), _last_hash(handle.node)
         )
         pool.policy.on_acquire(handle, missed_hashes)
-        handle.pages += pool.allocate(claim.account, all_pages - shared_pages, claim.limit_pages)
+        handle.pages += pool.allocate(
+            request.account, all_pages - shared_pages, request.limit_pages
+        )
         if source is not None:
             handle.copy = PageCopy(source, handle.pages[shared_pages], copied_tokens)
         return handle
@@ -263,14 +275,14 @@ class PrefixCache:
         """Give the handle room for `total_tokens`."""
         if (new_pages := self._pages_for(total_tokens) - len(handle.pages)) <= 0:
             return None
-        claim, pool = handle.claim, self.pool
-        account, granted_pages = claim.account, claim.limit_pages
+        request, pool = handle.request, self.pool
+        account, granted_pages = request.account, request.limit_pages
         if not pool.has_room(account, new_pages):
             self.leases.yield_pins(account, account.fixed_pages + new_pages, new_pages)
             need = _Need(new_pages)
             # A tenant's only request must be able to finish, however small the tenant's share.
             overrides_shares = overrides_shares or account.handles == 1
-            if shortage := self._shortage(claim, need, False, overrides_shares):
+            if shortage := self._shortage(request, need, False, overrides_shares):
                 return shortage
         handle.pages += pool.allocate(account, new_pages, granted_pages)
         return None
@@ -282,12 +294,12 @@ class PrefixCache:
         Where the tree has an equal page already, `handle.pages` is pointed at it and the handle's
         own is freed, so no step in flight may name the handle's pages.
         """
-        if handle.claim.stores or handle.claim.group.id:
+        if handle.request.stores or handle.request.group.id:
             self.set_aside(handle, tokens, computed_tokens)
 
     def set_aside(self, handle: Handle, tokens: Tokens, computed_tokens: int) -> None:
         """As `publish`, before a preemption: also a request that stores nothing finds it again."""
-        claim, namespaces = handle.claim, handle.claim.namespaces
+        request, namespaces = handle.request, handle.request.namespaces
         if computed_tokens <= handle.tree_tokens or handle.node.detached:
             return
         self._take_back_open_page(handle)
@@ -300,7 +312,7 @@ class PrefixCache:
         )
         equal_pages = self._descend(handle, match)
         own = slice(first, first + len(equal_pages))
-        self.pool.free(claim.account, handle.pages[own])
+        self.pool.free(request.account, handle.pages[own])
         handle.pages[own] = equal_pages
 
         # What is left of the match lies inside the first page of a node off the handle's path.
@@ -310,7 +322,7 @@ class PrefixCache:
         )
         if match.end_tokens == computed_tokens:
             if last_page_is_idle:
-                self.pool.mark_user(last, claim.session)
+                self.pool.mark_user(last, request.session)
                 self.pool.touch(last)
             return
         if last_page_is_idle and len(last.tokens) == match.end_tokens - handle.tree_tokens:
@@ -320,10 +332,7 @@ class PrefixCache:
     def release(self, handle: Handle) -> None:
         """Let go of the path and free the private pages. The handle is empty afterwards."""
         self.pool.policy.on_release(handle)
-        self._let_go(handle)
-
-    def _let_go(self, handle: Handle) -> None:
-        pool, account = self.pool, handle.claim.account
+        pool, account = self.pool, handle.request.account
         pool.free(account, handle.pages[self._pages_for(handle.tree_tokens) :])
         for node in handle.node.path():
             # Otherwise a path that grows turn by turn would get slower to match with each.
@@ -343,24 +352,24 @@ class PrefixCache:
         if not pool.policy.lends:
             pool.trim_remainder()
 
-    def close(self, claim: Claim) -> None:
-        """The request has ended, and has released its handle."""
-        claim.account.claims -= 1
-        claim.group.claims -= 1
-        if not claim.group.claims:
-            self._dissolve(claim.group, claim.namespace)
-        if claim.session is not None:
-            self.leases.leave(claim.session)
-        self._drop_if_forgotten(claim.account)
+    def close(self, request: CacheRequest) -> None:
+        """End a request, once it has released its handle."""
+        request.account.open_requests -= 1
+        request.group.open_requests -= 1
+        if not request.group.open_requests:
+            self._dissolve(request.group, request.namespace)
+        if request.session is not None:
+            self.leases.leave(request.session)
+        self._drop_if_forgotten(request.account)
 
-    def _dissolve(self, group: Group, namespace: Namespace) -> None:
+    def _dissolve(self, group: ChoiceGroup, namespace: Namespace) -> None:
         self._groups.pop((namespace, group.id), None)
         self.leases.drop_prompt(group)
         for parent in group.parents:
             self.pool.remove(self.tree.nodes_below(parent, group.namespace), None)
 
-    def _drop_if_forgotten(self, account: Account) -> None:
-        if account.forgotten and not account.claims:
+    def _drop_if_forgotten(self, account: PageAccount) -> None:
+        if account.forgotten and not account.open_requests:
             self.accounts.refresh()
             del self.accounts.by_tenant[account.tenant_id]
             self.leases.sessions.pop(account.tenant_id, None)
@@ -370,29 +379,29 @@ class PrefixCache:
         stop = len(tokens) - self.recomputed_tokens
         return self.tree.match(namespace, tokens, stop, self.tree.root, 0)
 
-    def _match_for(self, claim: Claim, tokens: Tokens) -> Match:
+    def _match_for(self, request: CacheRequest, tokens: Tokens) -> Match:
         stop = len(tokens) - self.recomputed_tokens
-        return self.tree.match_through(claim.namespaces, tokens, stop, self.tree.root, 0)
+        return self.tree.match_through(request.namespaces, tokens, stop, self.tree.root, 0)
 
-    def _need(self, claim: Claim, match: Match, tokens: int) -> _Need:
+    def _need(self, request: CacheRequest, match: Match, tokens: int) -> _Need:
         new_pages = self._pages_for(tokens) - match.end_tokens // self.page_tokens
         own_path_pages = published_path_pages = 0
         for node, pages in self._whole_pages(match):
             if node.holds or node.pins:
                 break
-            if node.namespace.tenant_id == claim.account.tenant_id:
+            if node.namespace.tenant_id == request.account.tenant_id:
                 own_path_pages += pages
             else:
                 published_path_pages += pages
         return _Need(new_pages, own_path_pages, published_path_pages)
 
     def _shortage(
-        self, claim: Claim, need: _Need, leaves_room: bool, overrides_shares: bool = False
+        self, request: CacheRequest, need: _Need, leaves_room: bool, overrides_shares: bool = False
     ) -> Shortage | None:
-        account = claim.account
+        account = request.account
         shortage = self.accounts.shortage(
             account,
-            claim.limit_pages,
+            request.limit_pages,
             need.new_pages,
             self.pool.allocator.free_pages,
             own_path_pages=need.own_path_pages,
@@ -403,7 +412,7 @@ class PrefixCache:
             return shortage
         return Shortage.SHARE
 
-    def _exceeds_share(self, account: Account, need: _Need, leaves_room: bool) -> bool:
+    def _exceeds_share(self, account: PageAccount, need: _Need, leaves_room: bool) -> bool:
         """Whether a tenant that is running already would evict pages inside others' shares."""
         pool = self.pool
         if not (account.handles and pool.policy.keeps_shares):
@@ -414,14 +423,16 @@ class PrefixCache:
             return False
         if more_pages <= self.accounts.running_allowance_pages():
             return False
-        missing_pages = more_pages + need.published_path_pages + leaves_room * account.handles
+        missing_pages = more_pages + need.published_path_pages
+        if leaves_room:
+            missing_pages += account.handles
         missing_pages -= pool.free_pages_for(account) + account.evictable_pages
         level = fixed_pages / account.share.weight
         return missing_pages > pool.shares.takeable_pages(account, level, missing_pages)
 
-    def _hold(self, claim: Claim, match: Match, tokens: int) -> Handle:
-        handle = Handle(claim, self.tree.root, 0, [], tokens, match.end_tokens)
-        claim.account.handles += 1
+    def _hold(self, request: CacheRequest, match: Match, tokens: int) -> Handle:
+        handle = Handle(request, self.tree.root, 0, [], tokens, match.end_tokens)
+        request.account.handles += 1
         self.accounts.handles += 1
         handle.pages = self._descend(handle, match)
         return handle
@@ -443,7 +454,7 @@ class PrefixCache:
                 break
             node.holds += 1
             self.pool.settle(node)
-            self.pool.mark_user(node, handle.claim.session)
+            self.pool.mark_user(node, handle.request.session)
             runs.append(node.pages)
         pages = [page for run in reversed(runs) for page in run]
         handle.node = end
@@ -461,8 +472,8 @@ class PrefixCache:
                 handle.node = leaf.parent
 
     def _append(self, handle: Handle, tokens: Tokens, stop: int) -> None:
-        node, start, namespace = handle.node, handle.tree_tokens, handle.claim.namespaces[-1]
-        session = handle.claim.session
+        node, start, namespace = handle.node, handle.tree_tokens, handle.request.namespaces[-1]
+        session = handle.request.session
         user = session if session is not None and session.listed else None
         pages = handle.pages[start // self.page_tokens : self._pages_for(stop)]
         hashes = list(self._hasher.chain(namespace, tokens, start, stop, _last_hash(node)))
@@ -480,8 +491,8 @@ class PrefixCache:
                 user.nodes[leaf] = None
             if node.namespace == OPERATOR != namespace:
                 self.pool.add_pins(node, 1)
-            if node.namespace != namespace == handle.claim.group.namespace:
-                handle.claim.group.parents[node] = None
+            if node.namespace != namespace == handle.request.group.namespace:
+                handle.request.group.parents[node] = None
         handle.tree_tokens = stop
 
     def _pages_for(self, tokens: int) -> int:

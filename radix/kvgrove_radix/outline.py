@@ -1,4 +1,4 @@
-"""An outline of the tree for people: sizes, owners and claims, and nothing that a prompt said.
+"""An outline of the tree for people: sizes, owners and states, and nothing that a prompt said.
 
 It is made between two steps, so it visits a bounded number of nodes however large the tree is.
 Owners' totals come from their accounts, and so are exact even where the walk stops early.
@@ -12,7 +12,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from kvgrove_radix.accounting.accounts import Account
+from kvgrove_radix.accounting.accounts import PageAccount
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.tree.node import OPERATOR, Node, State
 
@@ -127,7 +127,7 @@ def _joined(first: OutlineOwner, second: OutlineOwner) -> OutlineOwner:
     )
 
 
-def _walks(root: Node, accounts: list[Account], visits_left: int) -> list[_Walk]:
+def _walks(root: Node, accounts: list[PageAccount], visits_left: int) -> list[_Walk]:
     """Visits are shared by size. The smallest owner goes first, and passes on what it leaves."""
     tops = _tops(root, accounts)
     pages_left = sum(account.used_pages for account in accounts)
@@ -140,7 +140,7 @@ def _walks(root: Node, accounts: list[Account], visits_left: int) -> list[_Walk]
     return walks[::-1]
 
 
-def _tops(root: Node, accounts: list[Account]) -> dict[str, list[Iterator[Node]]]:
+def _tops(root: Node, accounts: list[PageAccount]) -> dict[str, list[Iterator[Node]]]:
     """Where each owner's nodes begin: at the root, or at the end of a published prefix."""
     tops: dict[str, list[Iterator[Node]]] = {account.tenant_id: [] for account in accounts}
     published = [root]
@@ -178,7 +178,7 @@ def _walk(tops: list[Iterator[Node]], most_visits: int) -> _Walk:
     return walk
 
 
-def _owner(cache: PrefixCache, account: Account, walk: _Walk, kept: list[int]) -> OutlineOwner:
+def _owner(cache: PrefixCache, account: PageAccount, walk: _Walk, kept: list[int]) -> OutlineOwner:
     size, now = cache.page_tokens, cache.pool.clock.seconds
     places = {visit: place for place, visit in enumerate(kept)}
     nodes = []

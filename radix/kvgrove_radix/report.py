@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from kvgrove_radix.accounting.accounts import UNLIMITED, Account
-from kvgrove_radix.accounting.claims import Session
+from kvgrove_radix.accounting.accounts import UNLIMITED, PageAccount
 from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.tree.node import Session
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class SessionReport:
     own_tokens: int  # used by it alone, and so freed when it ends
 
 
-def tenant_report(cache: PrefixCache, account: Account) -> TenantReport:
+def tenant_report(cache: PrefixCache, account: PageAccount) -> TenantReport:
     size = cache.page_tokens
     return TenantReport(
         cached_tokens=account.cached_pages * size,

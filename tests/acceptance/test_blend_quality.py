@@ -95,7 +95,7 @@ def test_blended_responses_answer_as_exact_ones_do(
     system = Message("system", "You answer questions about airline reservations.")
     if system_prompt == "same":
         system = Message("system", recordings[0]["traj"][0]["content"])
-    pool = examiner.driver.engine._runner.pool
+    pool = examiner.driver.engine.runner.pool
     move = pool.move
 
     def move_zeros(sources, targets, turn):

@@ -21,10 +21,10 @@ CHAT = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "Hell
 TROUBLE = """
 import pathlib, sys, time
 if "kvgrove.worker.main" in sys.orig_argv:
-    from kvgrove.worker.core import Desk
-    step = Desk.step
+    from kvgrove.worker.core import WorkerCore
+    step = WorkerCore.step
     def troubled(self):
-        if self._engine.has_work and (file := pathlib.Path("trouble")).exists():
+        if self.engine.has_work and (file := pathlib.Path("trouble")).exists():
             kind = file.read_text()
             file.unlink()
             time.sleep(3600 * (kind == "stuck"))
@@ -33,7 +33,7 @@ if "kvgrove.worker.main" in sys.orig_argv:
                 sum(range(100_000))
                 time.sleep(0.005)
         return step(self)
-    Desk.step = troubled
+    WorkerCore.step = troubled
 """
 
 

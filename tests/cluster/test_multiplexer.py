@@ -9,7 +9,7 @@ import pytest
 
 from kvgrove.cluster.client import unaccounted
 from kvgrove.cluster.ray import host, joining, multiplexer
-from kvgrove.cluster.ray.host import Claim, Host, Refused
+from kvgrove.cluster.ray.host import Host, Refused, WorkerSpec
 from kvgrove.cluster.ray.room import bundle_of, places
 from kvgrove.errors import StartError
 from kvgrove.protocol import (
@@ -53,19 +53,19 @@ def decoded(frames, kind):
 
 
 class Wire:
-    """A multiplexer with two guests. The test plays the worker."""
+    """A multiplexer with two peers. The test plays the worker."""
 
     def __init__(self):
         self._sent = []
         self.multiplexer = multiplexer.Multiplexer(self._sent.append)
         self.a, self.b = self.multiplexer.attach(), self.multiplexer.attach()
 
-    def send(self, guest, *commands):
-        self.multiplexer.take(guest, encode(commands))
+    def send(self, peer, *commands):
+        self.multiplexer.take(peer, encode(commands))
         return self.passed()
 
-    def leave(self, guest):
-        self.multiplexer.detach(guest, "left")
+    def leave(self, peer):
+        self.multiplexer.detach(peer, "left")
         return self.passed()
 
     def passed(self):
@@ -76,8 +76,8 @@ class Wire:
         self.multiplexer.deliver(encode(events))
         return self.heard(self.a), self.heard(self.b)
 
-    def heard(self, guest):
-        return decoded(guest.read(), Event)
+    def heard(self, peer):
+        return decoded(peer.read(), Event)
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def wire():
 
 def test_equal_ids_of_two_gateways_stay_apart(wire):
     (of_a, query_a), (of_b, query_b) = (
-        wire.send(guest, submit(7), PurgedQuery(1, None, "")) for guest in (wire.a, wire.b)
+        wire.send(peer, submit(7), PurgedQuery(1, None, "")) for peer in (wire.a, wire.b)
     )
     assert wire.send(wire.b, Cancel(7)) == [Cancel(of_b.sequence_id)]
     assert wire.emit(
@@ -182,21 +182,21 @@ def started(monkeypatch):
     return workers
 
 
-def claim(dtype="auto", release=None):
+def spec(dtype="auto", release=None):
     settings = EngineSettings(model_folder="/nowhere")
-    return Claim(settings, {"--dtype": dtype}, release or host.version("kvgrove"))
+    return WorkerSpec(settings, {"--dtype": dtype}, release or host.version("kvgrove"))
 
 
 def test_a_worker_that_two_gateways_give_up_on_is_replaced_once(started):
     async def scenario():
         actor = Host()
-        a, b = await actor.attach(claim()), await actor.attach(claim())
+        a, b = await actor.attach(spec()), await actor.attach(spec())
         await until(lambda: started)
         await actor.kill(a)
-        await actor.attach(claim())
+        await actor.attach(spec())
         await actor.kill(b)
         assert await actor.pull(b) == host.ENDED
-        await actor.attach(claim())
+        await actor.attach(spec())
         await until(lambda: len(started) == 2)
         assert [each.is_killed for each in started] == [True, False]
         assert await actor.gateways() == 2
@@ -207,13 +207,13 @@ def test_a_worker_that_two_gateways_give_up_on_is_replaced_once(started):
 def test_other_settings_or_another_release_are_refused_by_name(started):
     async def scenario():
         actor = Host()
-        assert "kvgrove 0.0.0" in (await actor.attach(claim(release="0.0.0"))).message
-        first = await actor.attach(claim())
-        assert await actor.attach(claim("float32")) == Refused(
+        assert "kvgrove 0.0.0" in (await actor.attach(spec(release="0.0.0"))).message
+        first = await actor.attach(spec())
+        assert await actor.attach(spec("float32")) == Refused(
             "Its workers run with other settings: --dtype is float32 here and auto there."
         )
         await actor.detach(first)  # without accepting the worker, which then ends
-        assert isinstance(await actor.attach(claim("float32")), str)
+        assert isinstance(await actor.attach(spec("float32")), str)
 
     asyncio.run(scenario())
 
@@ -221,7 +221,7 @@ def test_other_settings_or_another_release_are_refused_by_name(started):
 def test_a_silent_gateway_loses_its_sequences_and_the_worker_stays(started, monkeypatch):
     async def scenario():
         actor = Host()
-        link = await actor.attach(claim())
+        link = await actor.attach(spec())
         await until(lambda: started)
         await actor.push(link, [encode([configure(1), submit(1)])])
         assert not started[0].is_killed
@@ -240,7 +240,7 @@ def test_a_silent_gateway_loses_its_sequences_and_the_worker_stays(started, monk
 def test_a_node_that_lacks_the_folder_takes_its_own_or_says_so(monkeypatch):
     async def failure():
         actor = Host()
-        (failed,) = decoded(await actor.pull(await actor.attach(claim())), Event)
+        (failed,) = decoded(await actor.pull(await actor.attach(spec())), Event)
         return failed.message
 
     monkeypatch.delenv("KVGROVE_MODEL", raising=False)
@@ -259,7 +259,7 @@ def test_a_worker_fits_on_one_node_and_the_default_leaves_a_place_free():
 
 @pytest.mark.parametrize("address", ["local", "ray://head:10001", "head", "head:0", "head:65536"])
 def test_an_address_that_is_no_running_clusters_head_is_refused(address):
-    with pytest.raises(StartError, match="--ray-address must be auto, or the HOST:PORT"):
+    with pytest.raises(StartError, match="--ray-address is not valid: .*(HOST:PORT|range)"):
         load_settings({"ray_address": address}, {})
 
 

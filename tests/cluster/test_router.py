@@ -32,18 +32,20 @@ class Pools:
 
     def send(self, prompt, namespace=ACME, session=0, name=None):
         name = name or self.choose(prompt, namespace, session).replica
-        return name, self.router.book(name, self.chains.of(namespace, prompt), len(prompt), session)
+        return name, self.router.reserve(
+            name, self.chains.of(namespace, prompt), len(prompt), session
+        )
 
     def run(self, prompt, namespace=ACME, session=0, name=None):
         """Returns the replica, and the tokens that it found cached."""
-        name, booking = self.send(prompt, namespace, session, name)
+        name, reservation = self.send(prompt, namespace, session, name)
         cache, prompt = self.caches[name], as_tokens(prompt)
         handle = cache.acquire(claim := cache.open(namespace), prompt)
         cached_tokens = handle.matched_tokens
         cache.publish(handle, prompt, len(prompt))
         cache.release(handle)
         cache.close(claim)
-        self.router.release(booking)
+        self.router.release(reservation)
         self.router.report(name, 0, *journal_of(cache.pool).changes())
         return name, cached_tokens
 

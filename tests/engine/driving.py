@@ -1,5 +1,6 @@
 """Runs prompts through an in-process engine."""
 
+import time
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -16,11 +17,11 @@ class Reply:
 
 
 class Driver:
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, clock=time.monotonic, **settings):
         settings.setdefault("kv_cache_tokens", 8192)
         settings.setdefault("target_itl_ms", 3_600_000)  # steps must not depend on the machine
         settings.setdefault("enable_speculation", False)  # drafts depend on step times too
-        self.engine = load_engine(EngineSettings(model_folder=str(folder), **settings))
+        self.engine = load_engine(EngineSettings(model_folder=str(folder), **settings), clock=clock)
         self.replies = {}
         self._ids = count()
 

@@ -167,9 +167,8 @@ def test_without_native_kernels_auto_falls_back_and_says_so(tmp_path, monkeypatc
 
 
 def test_a_request_that_cannot_meet_its_deadline_is_refused_before_anything_runs(tiny_model):
-    driver = Driver(tiny_model, max_num_batched_tokens=16)
-    ticks = itertools.count()
-    driver.engine._clock = lambda: next(ticks)  # so a step takes a second or more
+    ticks = itertools.count()  # so a step takes a second or more
+    driver = Driver(tiny_model, lambda: next(ticks), max_num_batched_tokens=16)
     driver.one(range(3, 203))
     late, in_time = (Urgency(deadline_seconds=seconds) for seconds in (2, 500))
     refused = driver.one(range(4, 204), urgency=late).finish

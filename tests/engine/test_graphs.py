@@ -61,7 +61,7 @@ def test_padded_replays_give_the_eager_answers(tiny_model, expected, recorded_ro
         assert token_ids == expected[0]
         assert logprobs == pytest.approx(expected[1], abs=1e-4)
     stats = driver.engine.stats(0)
-    assert stats.steps / 2 < driver.engine._runner.graphs.replays < stats.steps
+    assert stats.steps / 2 < driver.engine.runner.graphs.replays < stats.steps
     assert stats.capacity_tokens == settings.get("kv_cache_tokens", 8192)
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
-from kvgrove.engine.sampling.inputs import Draw, DrawTable
+from kvgrove.engine.sampling.inputs import SamplingRow, SamplingTable
 from kvgrove.engine.sampling.sampler import Samples, penalise_all_rows, penalise_row_by_row
 from kvgrove.protocol import Sampling
 
@@ -22,7 +22,9 @@ OPTIONS = [
 
 
 def greedy_draw(prompt, **options):
-    return Draw(Sampling(max_tokens=1, temperature=0, **options), array("I", prompt), len(prompt))
+    return SamplingRow(
+        Sampling(max_tokens=1, temperature=0, **options), array("I", prompt), len(prompt)
+    )
 
 
 def best_by_definition(logits, draw):
@@ -55,7 +57,7 @@ def test_running_counts_agree_with_the_definition_whatever_is_drafted():
 def test_both_ways_to_penalise_repetition_give_the_same_scores():
     rng = random.Random(1)
     draws = [greedy_draw(rng.choices(range(VOCAB), k=30), **each) for each in OPTIONS]
-    repetitions = DrawTable(draws, VOCAB).edits.repetitions
+    repetitions = SamplingTable(draws, VOCAB).edits.repetitions
     logits = torch.randn(len(draws), VOCAB, generator=torch.Generator().manual_seed(1))
     by_rows, at_once = logits.clone(), logits.clone()
     penalise_row_by_row(by_rows, repetitions)
@@ -71,13 +73,13 @@ def allocated_bytes_of_a_step(prompt_tokens, output_tokens, options):
     draws = [greedy_draw(prompt, **options) for _ in range(16)]
     for draw in draws:
         draw.tokens.extend([5, 6] * (output_tokens // 2))
-    DrawTable(draws, vocab)
+    SamplingTable(draws, vocab)
     for draw in draws:
         draw.tokens.append(5)
     masked = [dataclasses.replace(draw, allowed=b"\xff") for draw in draws[:8]]
     tracemalloc.start()
     try:
-        DrawTable(masked + draws[8:], vocab)
+        SamplingTable(masked + draws[8:], vocab)
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -99,8 +101,8 @@ def test_a_steps_work_does_not_grow_with_the_prompt_or_the_output(options):
 def test_each_token_is_read_once():
     draw = greedy_draw([1, 2], repetition_penalty=2.0, frequency_penalty=1.0)
     draw.tokens.append(3)
-    DrawTable([draw], 8)
+    SamplingTable([draw], 8)
     draw.tokens[:] = array("I", [0, 0, 0, 4])  # a second reading would find the zeros
-    edits = DrawTable([draw], 8).edits
+    edits = SamplingTable([draw], 8).edits
     assert edits.repetitions.seen_bits.tolist() == [[0b11110]]
     assert edits.count_penalties.indices.tolist() == [3, 4]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvgrove.engine.sampling.inputs import Draw
+from kvgrove.engine.sampling.inputs import SamplingRow
 from kvgrove.engine.sampling.noise import exponential_noise, stream_keys
 from kvgrove.engine.sampling.sampler import (
     Samples,
@@ -28,7 +28,7 @@ def device(request):
 
 def draw(prompt=(0,), output=(), allowed=b"", **options):
     tokens = array("I", [*prompt, *output])
-    return Draw(Sampling(max_tokens=1, **options), tokens, len(prompt), allowed)
+    return SamplingRow(Sampling(max_tokens=1, **options), tokens, len(prompt), allowed)
 
 
 def random_logits(rows, device="cpu", vocab=VOCAB):

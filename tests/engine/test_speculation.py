@@ -9,7 +9,7 @@ import pytest
 from kvgrove.engine import cuda_graphs as graphs
 from kvgrove.engine.scheduling.pacing import Pacer
 from kvgrove.engine.scheduling.sequence import Sequence
-from kvgrove.engine.scheduling.step_times import StepTimes, Terms
+from kvgrove.engine.scheduling.step_times import StepFeatures, StepTimes
 from kvgrove.engine.speculation.drafts import choose_drafts
 from kvgrove.engine.speculation.ngrams import NgramMatch
 from kvgrove.errors import StartError
@@ -29,7 +29,7 @@ FEW_TOKENS = {"logit_bias": {10: 50.0, 11: 50.0, 12: 50.0}, "temperature": 1.0, 
 
 
 def set_costs(monkeypatch, **seconds):
-    monkeypatch.setattr(StepTimes, "costs", Terms(**seconds))
+    monkeypatch.setattr(StepTimes, "costs", StepFeatures(**seconds))
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +106,7 @@ def assert_same(driver, prompts, expected, **sampling):
     ids=["greedy", "hot", "cuts", "penalties", "grammar", "grammar-penalties"],
 )
 def test_the_reply_is_the_same_token_for_token(plain, drafting, foresee, monkeypatch, sampling):
-    monkeypatch.setattr("kvgrove.engine.engine._MASK_SECONDS", 60)
+    monkeypatch.setattr("kvgrove.engine.step_sampler.MASK_SECONDS", 60)
     expected = plain.batch(PROMPTS, **PLAIN | sampling)
     foresee(PROMPTS, expected)
     assert min(assert_same(drafting, PROMPTS, expected, **PLAIN | sampling)) > 50
@@ -216,7 +216,7 @@ def test_a_blended_prompt_drafts_like_any_other(plain, drafting, foresee):
 
 
 def test_a_grammar_ends_a_reply_in_mid_draft(plain, drafting, foresee, monkeypatch):
-    monkeypatch.setattr("kvgrove.engine.engine._MASK_SECONDS", 60)
+    monkeypatch.setattr("kvgrove.engine.step_sampler.MASK_SECONDS", 60)
     sampling = DIGITS | {"grammar": grammar("/[0-9]{6}/")}
     expected = plain.one([5], **sampling)
     foresee([[5]], [expected], errors=0)
@@ -224,14 +224,15 @@ def test_a_grammar_ends_a_reply_in_mid_draft(plain, drafting, foresee, monkeypat
 
 
 @pytest.mark.parametrize("fate", ["resumes", "crashes"])
-def test_masks_that_do_not_come_only_waste_the_draft(plain, drafting, foresee, fate):
+def test_masks_that_do_not_come_only_waste_the_draft(plain, drafting, foresee, monkeypatch, fate):
+    monkeypatch.setattr("kvgrove.engine.grammar.client.PING_SECONDS", 3600)
     expected = plain.one([5], **DIGITS)
     foresee([[5]], [expected], errors=0)
     guided, engine = drafting.submit([5], **DIGITS), drafting.engine
     while not drafting.replies[guided].token_ids:
         drafting.step()
-    engine._grammars.wait_for([guided], 60, 60)
-    child, before = engine._grammars._process._child, engine.stats(0)
+    engine.grammars.wait_for([guided], 60, 60)
+    child, before = engine.grammars.processes[None], engine.stats(0)
     child.send_signal(signal.SIGSTOP)
     os.waitpid(child.pid, os.WUNTRACED)
     try:
@@ -251,7 +252,7 @@ def test_a_step_with_a_draft_leaves_the_graphs(tiny_model, plain, foresee, monke
     foresee(PROMPTS[:1], expected[:1])
     driver = Driver(tiny_model, enable_speculation=True, kernels="reference", max_num_seqs=2)
     assert min(assert_same(driver, PROMPTS[:2], expected, **PLAIN)) > 0
-    assert driver.engine._runner.graphs.replays > 0
+    assert driver.engine.runner.graphs.replays > 0
 
 
 @pytest.mark.parametrize(("overlaps", "drafts"), [(None, True), (True, False)])

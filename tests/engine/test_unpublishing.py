@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from kvgrove.engine.unpublishing import unpublish_all_but
-from kvgrove_radix.accounting.claims import Handle
+from kvgrove_radix.accounting.requests import Handle
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules
@@ -35,7 +35,7 @@ def test_only_the_kept_prompts_stay_published_and_the_books_hold(policy, seed):
         if pin:
             cache.leases.pin(handle, tokens, len(tokens), pin)
         cache.release(handle)
-        cache.close(handle.claim)
+        cache.close(handle.request)
 
     for step in range(300):
         tokens = as_tokens(random.choices([1, 2], k=random.randrange(1, 9)))

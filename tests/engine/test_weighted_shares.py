@@ -427,7 +427,7 @@ def test_no_backlogged_tenant_is_under_its_share_by_more_than_one_request():
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "finding"),
     [
-        (FairPageRules, "owed_to", lambda *args: None, "is under its share"),
+        (FairPageRules, "victim_for", lambda *args: None, "is under its share"),
         (ElasticPolicy, "keeps_shares", False, "evicted under its share"),
         (PrefixCache, "_exceeds_share", lambda *args: False, "evicted under its share"),
     ],

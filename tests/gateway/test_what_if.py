@@ -1,6 +1,4 @@
 import asyncio
-import subprocess
-import sys
 from itertools import count
 from types import SimpleNamespace
 
@@ -15,15 +13,16 @@ from kvgrove.gateway.insight.what_if.ring import EventRing, in_blocks
 from kvgrove.gateway.insight.what_if.simulator import Simulator
 from kvgrove.gateway.refusal import Cause, Refusal
 from kvgrove.protocol import Caching, Finish, PromptLease
+from kvgrove.system.child_process import ChildProcess
+from kvgrove.system.framing import framed
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.simulation import job
 from kvgrove_radix.simulation.files import trace_lines
 from kvgrove_radix.simulation.report import Question
 from kvgrove_radix.simulation.trace import Purge, Request, Unpin
 from kvgrove_radix.tree.node import Namespace
 from kvgrove_radix.tree.tokens import as_tokens, common_tokens
 from tests.radix.simulation.traces import neighbours, request, span, token_trace
-from tests.serving import wait_until
+from tests.serving import PATIENCE_SECONDS, wait_until
 
 
 def test_hashes_agree_exactly_as_far_as_tokens_do_and_only_in_one_namespace():
@@ -179,7 +178,10 @@ def test_one_simulation_runs_at_a_time_at_low_priority_and_ends_when_it_is_cance
     assert asyncio.run(scenario()).hit_rate == 160 / 1734
 
 
-def test_the_process_ends_when_its_server_is_gone():
-    data = b"".join([msgspec.json.encode(QUESTION), b"\n", *trace_lines(ENDLESS), job.END, b"\n"])
-    done = subprocess.run([sys.executable, "-m", job.__name__], input=data, capture_output=True)
-    assert (done.returncode, done.stdout, done.stderr) == (1, b"", b"")
+def test_the_process_ends_when_its_server_is_gone(capfd):
+    child = ChildProcess(Simulator.__module__)
+    with child.socket:
+        for body in (msgspec.json.encode(QUESTION), *trace_lines(ENDLESS), b""):
+            child.write(framed(body))
+    assert child.wait(PATIENCE_SECONDS) == 0
+    assert capfd.readouterr() == ("", "")

@@ -44,11 +44,11 @@ def check_cache(cache, handles):
         path_pages = [page for node in path for page in node.pages]
         assert handle.pages[: len(path_pages)] == path_pages
         assert handle.tree_tokens == sum(len(node.tokens) for node in path)
-        readable = (OPERATOR, handle.claim.namespace, handle.claim.group.namespace)
+        readable = (OPERATOR, handle.request.namespace, handle.request.group.namespace)
         assert all(node.namespace in readable for node in path)
         for page in handle.pages[len(path_pages) :]:
             assert page not in owners
-            owners[page] = handle.claim.namespace.tenant_id
+            owners[page] = handle.request.namespace.tenant_id
 
     used = Counter(owners.values())
     assert pool.allocator.free_pages == pool.allocator.capacity_pages - len(owners)
@@ -80,7 +80,7 @@ def _claims(cache, attached):
             if lease.group is None:
                 ends.add(lease)
             else:
-                assert lease.group.claims
+                assert lease.group.open_requests
             (pins if lease.pinned else leases).update(node.path())
         if node.parent is not None and node.parent.namespace == OPERATOR != node.namespace:
             pins.update(node.parent.path())

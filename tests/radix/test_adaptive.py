@@ -120,7 +120,7 @@ def serve(cache, requests):
                 assert cache.grow(handle, length) is None
                 cache.publish(handle, tokens, length)
             cache.release(handle)
-            cache.close(handle.claim)
+            cache.close(handle.request)
     check_cache(cache, [handle for handle, _ in running])
     return hits
 

@@ -4,7 +4,7 @@ import pytest
 
 from kvgrove_radix.accounting.accounts import Shortage
 from kvgrove_radix.accounting.allocator import PageAllocator
-from kvgrove_radix.accounting.claims import PageCopy
+from kvgrove_radix.accounting.requests import PageCopy
 from kvgrove_radix.cache import NoPrefixCache
 from kvgrove_radix.tree.node import Namespace
 from kvgrove_radix.tree.tokens import as_tokens, common_tokens

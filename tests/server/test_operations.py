@@ -25,8 +25,7 @@ from kvgrove.errors import StartError
 from kvgrove.gateway.insight.metrics import Metrics
 from kvgrove.server.tls import tls_options
 from kvgrove.settings import SETTING_FIELDS, Settings, load_settings, variable_name
-from kvgrove.system import logs, machine
-from kvgrove.worker import process
+from kvgrove.system import child_process, logs, machine
 from tests.serving import ADMIN_KEY, PATIENCE_SECONDS, launch
 
 ROOT = Path(__file__).parents[2]
@@ -166,12 +165,12 @@ def test_cores_and_memory_follow_the_cgroup(tmp_path, monkeypatch, layout):
 
 
 def test_a_worker_gets_the_quotas_threads_unless_told_otherwise(monkeypatch):
-    monkeypatch.setattr(process, "visible_cores", lambda: 64)
-    monkeypatch.setattr(process, "usable_cores", lambda: 3)
+    monkeypatch.setattr(child_process, "visible_cores", lambda: 64)
+    monkeypatch.setattr(child_process, "usable_cores", lambda: 3)
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
-    assert process._environment()["OMP_NUM_THREADS"] == "5"
+    assert child_process.child_environment()["OMP_NUM_THREADS"] == "5"
     monkeypatch.delenv("OMP_NUM_THREADS")
-    assert process._environment()["OMP_NUM_THREADS"] == "3"
+    assert child_process.child_environment()["OMP_NUM_THREADS"] == "3"
 
 
 def dashboard_queries():

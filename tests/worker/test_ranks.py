@@ -4,7 +4,7 @@ import queue
 import pytest
 
 from kvgrove.protocol import EngineSettings
-from kvgrove.worker.leader import Followers
+from kvgrove.worker.tensor_parallel import Followers
 from tests.cluster.parallel import (
     FLAGS,
     assert_answers_as,
@@ -67,5 +67,5 @@ def test_a_follower_that_ends_while_loading_is_named(tmp_path, monkeypatch, prog
     (tmp_path / "torch.py").write_text(program)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     failures = queue.SimpleQueue()
-    Followers(EngineSettings(model_folder="", tensor_parallel_size=2), failures.put)
+    Followers(failures.put).start(EngineSettings(model_folder="", tensor_parallel_size=2))
     assert failures.get(timeout=PATIENCE_SECONDS).startswith(f"Tensor-parallel rank 1 {message}")

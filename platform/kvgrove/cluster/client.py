@@ -1,4 +1,4 @@
-"""The gateway's handle on one life of one worker. Everything here runs on the event loop."""
+"""The gateway's handle on one worker process. Everything here runs on the event loop."""
 
 import asyncio
 import itertools
@@ -24,6 +24,7 @@ from kvgrove.protocol import (
     FinishReason,
     ModelInfo,
     Output,
+    Pages,
     PagesQuery,
     PurgedQuery,
     Ready,
@@ -37,9 +38,8 @@ logger = logging.getLogger(__name__)
 
 Kind = TypeVar("Kind", bound=Answer)
 Sink = Callable[[Output], None]
-MakeQuery = Callable[
-    [int], AnyQuery | PagesQuery | Vacate | SyncPurges | PurgedQuery
-]  # from its id
+# Makes a query, given its id.
+MakeQuery = Callable[[int], AnyQuery | PagesQuery | Vacate | SyncPurges | PurgedQuery]
 
 STOPPED = "The model worker has stopped."
 # Silence is counted in pings and not by the clock, so a gateway that was paused blames no worker.
@@ -73,13 +73,18 @@ def unaccounted(reason: FinishReason, output_tokens: int = 0, error: str = "") -
 
 
 class WorkerClient:
-    info: ModelInfo
+    """Sends commands over a Link, delivers the events, and pings the worker."""
 
-    def __init__(self, link: Link, settings: EngineSettings) -> None:
+    # `start` sets these.
+    info: ModelInfo
+    _pinger: asyncio.Task[None]
+    _listener: asyncio.Task[None]
+
+    def __init__(self, link: Link, settings: EngineSettings, on_idle: Callable[[], None]) -> None:
+        """`on_idle` is called when the last open sequence has ended, and when the worker has."""
         self.alive = True
-        self.on_report: Callable[[Report], None] = lambda report: None
-        # Called when the last open sequence has ended, and when the worker has.
-        self.on_idle: Callable[[], None] = lambda: None
+        self._on_report: Callable[[Report], None] = lambda report: None
+        self._on_idle = on_idle
         self._link = link
         self._failure = ""
         self._query_ids = itertools.count(1)
@@ -90,19 +95,23 @@ class WorkerClient:
         self._patience_seconds = settings.hang_seconds / _UNANSWERED_PINGS
         self._ready = asyncio.Future[ModelInfo | None]()
         self._unanswered_pings = 0
-        link.send(msgspec.msgpack.encode(settings))
-        self._pinger = asyncio.create_task(self._ping(settings.hang_seconds))
-        self._listener = asyncio.create_task(self._listen())
 
     @classmethod
     async def start(
-        cls, link: Link, settings: EngineSettings, checkpoint: Callable[[], str]
+        cls,
+        link: Link,
+        settings: EngineSettings,
+        checkpoint: Callable[[], str],
+        on_idle: Callable[[], None] = lambda: None,
     ) -> Self:
         """Wait until the worker has loaded a model, and refuse it unless that is the one expected.
 
         `checkpoint` returns the expected hash, and may block. On StartError the link is closed.
         """
-        client = cls(link, settings)
+        client = cls(link, settings, on_idle)
+        link.send(msgspec.msgpack.encode(settings))
+        client._pinger = asyncio.create_task(client._ping(settings.hang_seconds))
+        client._listener = asyncio.create_task(client._listen())
         try:
             if (info := await asyncio.shield(client._ready)) is None:
                 cause = await link.cause_of_death()
@@ -140,7 +149,7 @@ class WorkerClient:
         return max(next(iter(self._asked_at.values()), now) + self._patience_seconds - now, 0)
 
     def submit(self, submit: Submit, sink: Sink) -> None:
-        """`sink` is never called before this returns.
+        """Start a sequence. `sink` is never called before this returns.
 
         It gets exactly one Output with `finish`, whether the sequence ends, is cancelled or loses
         its worker. Only in the last case is `alive` false by then.
@@ -154,13 +163,14 @@ class WorkerClient:
             self._send(Cancel(sequence_id))
 
     def tell(self, make: MakeQuery) -> None:
-        """It holds for all that is sent afterwards."""
+        """Send a query and ignore its answer. It holds for all that is sent afterwards."""
         if self.alive:
             self._send(make(next(self._query_ids)))
 
     def ask(self, make: MakeQuery, kind: type[Kind]) -> asyncio.Future[Kind]:
-        """The question is sent at once. The answer may raise `WorkerUnavailable`."""
-        query, answer = make(next(self._query_ids)), asyncio.Future[Answer]()
+        """Send a query at once. Awaiting its answer may raise `WorkerUnavailable`."""
+        query = make(next(self._query_ids))
+        answer = asyncio.Future[Answer]()
         if self.alive:
             self._send(query)
             self._queries[query.query_id] = answer
@@ -168,6 +178,17 @@ class WorkerClient:
         else:
             answer.set_exception(WorkerUnavailable(STOPPED))
         return cast(asyncio.Future[Kind], answer)
+
+    async def follow_pages(
+        self, on_pages: Callable[[list[int]], None], on_report: Callable[[Report], None]
+    ) -> None:
+        """Give `on_pages` the hashes of all cached pages, and `on_report` each later change."""
+        early: list[Report] = []
+        self._on_report = early.append
+        on_pages((await self.ask(PagesQuery, Pages)).hashes)
+        self._on_report = on_report
+        for report in early:
+            on_report(report)
 
     async def died(self) -> str:
         """Wait for the worker's end, and say for the operator what happened to it."""
@@ -186,7 +207,7 @@ class WorkerClient:
         await asyncio.shield(self._listener)
 
     def _send(self, command: Command) -> None:
-        """Commands sent in one turn of the loop travel together, and so reach the same step."""
+        """Commands sent in one loop iteration travel together, and so reach the same step."""
         if not self.alive:
             raise WorkerUnavailable(STOPPED)
         # Encoded now, a value that msgpack cannot hold fails its own caller and not the batch.
@@ -232,7 +253,7 @@ class WorkerClient:
         if isinstance(event, Output):
             self._deliver(event)
         elif isinstance(event, Report):
-            self.on_report(event)
+            self._on_report(event)
         elif isinstance(event, Answer):
             self._asked_at.pop(event.query_id, None)
             answer = self._queries.pop(event.query_id, None)
@@ -255,7 +276,7 @@ class WorkerClient:
             logger.exception("Could not deliver the output of sequence %d", output.sequence_id)
             self.cancel(output.sequence_id)
         if not self._sequences:
-            self.on_idle()
+            self._on_idle()
 
     def _fail_open_work(self) -> None:
         if not self._ready.done():
@@ -267,4 +288,4 @@ class WorkerClient:
             if not answer.done():
                 answer.set_exception(WorkerUnavailable(STOPPED))
         self._queries.clear()
-        self.on_idle()
+        self._on_idle()

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from kvgrove.cluster.client import STOPPED, Sink, WorkerClient, unaccounted
 from kvgrove.cluster.replica import Replica
-from kvgrove.cluster.router import Booking, Chain, Router
+from kvgrove.cluster.router import Chain, Reservation, Router
 from kvgrove.protocol import Finish, Output, Submit
 from kvgrove_radix.tree.node import OPERATOR
 
@@ -20,7 +20,7 @@ MOST_DEATHS = 3
 
 @dataclass(eq=False, slots=True)
 class Route:
-    """One prompt's way, which its choices share."""
+    """A prompt's page hashes and the replica that it went to. Its choices share one."""
 
     chains: Sequence[Chain] = ()
     is_warmup: bool = False  # the tenant's other replicas get it next
@@ -30,7 +30,7 @@ class Route:
 
 
 @dataclass(eq=False, slots=True)
-class _Sequence:
+class _DispatchedSequence:
     submit: Submit
     sink: Sink
     route: Route
@@ -39,7 +39,7 @@ class _Sequence:
     submitted_at: float
     delay_ms: float = 0.0  # until it reached its last worker
     client: WorkerClient | None = None
-    booking: Booking | None = None
+    reservation: Reservation | None = None
     timer: asyncio.TimerHandle | None = None
     deaths: int = 0
     started: bool = False
@@ -47,6 +47,8 @@ class _Sequence:
 
 
 class Dispatcher:
+    """Holds the open sequences, sends each to a replica, and passes its outputs to its sink."""
+
     def __init__(
         self,
         router: Router,
@@ -59,8 +61,8 @@ class Dispatcher:
         self._page_tokens = page_tokens
         self._homes = homes
         self._wait_seconds = wait_seconds
-        self._sequences: dict[int, _Sequence] = {}
-        self._waiting: dict[int, _Sequence] = {}
+        self._sequences: dict[int, _DispatchedSequence] = {}
+        self._waiting: dict[int, _DispatchedSequence] = {}
         self._closed = False
 
     def submit(
@@ -71,7 +73,7 @@ class Dispatcher:
         only: Replica | None,
         take_back: Callable[[], bool],
     ) -> None:
-        sequence = _Sequence(submit, sink, route, only, take_back, time.monotonic())
+        sequence = _DispatchedSequence(submit, sink, route, only, take_back, time.monotonic())
         self._place(sequence)
         self._sequences[submit.sequence_id] = sequence
 
@@ -93,7 +95,7 @@ class Dispatcher:
         return serving[self._router.choose(list(serving), route.chains, session).replica]
 
     def wake(self) -> None:
-        """A replica may have begun to serve."""
+        """Try the waiting sequences again, since a replica may have begun to serve."""
         for sequence in list(self._waiting.values()):
             self._place(sequence)
 
@@ -101,7 +103,7 @@ class Dispatcher:
         self._closed = True
         self.wake()
 
-    def _place(self, sequence: _Sequence) -> None:
+    def _place(self, sequence: _DispatchedSequence) -> None:
         submit, only = sequence.submit, sequence.only
         if self._closed or (only is not None and not self._may_take(only, submit.tenant_id)):
             self._end_soon(sequence, unaccounted("error", error=STOPPED))
@@ -115,17 +117,19 @@ class Dispatcher:
         submit = replace(submit, urgency=replace(submit.urgency, deadline_seconds=left_seconds))
         replica.client.submit(submit, partial(self._receive, sequence))
         self._stop_waiting(sequence)
-        sequence.client, sequence.route.replica = replica.client, replica.name
+        sequence.client = replica.client
+        sequence.route.replica = replica.name
         if self._is_routed(replica):
             # Later choices wait for the first to compute their prompt.
-            chains, tokens = (
-                ((), 0) if submit.choice else (sequence.route.chains, len(submit.prompt))
-            )
+            chains = () if submit.choice else sequence.route.chains
+            tokens = 0 if submit.choice else len(submit.prompt)
             session = _session(submit.tenant_id, submit.caching.session_id)
             stores = submit.caching.store
-            sequence.booking = self._router.book(replica.name, chains, tokens, session, stores)
+            sequence.reservation = self._router.reserve(
+                replica.name, chains, tokens, session, stores
+            )
 
-    def _choose(self, sequence: _Sequence) -> Replica | None:
+    def _choose(self, sequence: _DispatchedSequence) -> Replica | None:
         submit, route, size = sequence.submit, sequence.route, self._page_tokens
         serving = self._serving(submit.tenant_id)
         if (first := next(iter(serving.values()), None)) is None or not self._is_routed(first):
@@ -140,8 +144,8 @@ class Dispatcher:
 
     def _serving(self, tenant_id: str) -> dict[str, Replica]:
         serving = [each for each in self._homes(tenant_id) if each.serving]
-        sound = [each for each in serving if each.client and not each.client.is_suspect]
-        return {each.name: each for each in sound or serving}
+        responsive = [each for each in serving if each.client and not each.client.is_suspect]
+        return {each.name: each for each in responsive or serving}
 
     def _may_take(self, replica: Replica, tenant_id: str) -> bool:
         is_home = tenant_id == OPERATOR.tenant_id or replica in self._homes(tenant_id)
@@ -150,15 +154,15 @@ class Dispatcher:
     def _is_routed(self, replica: Replica) -> bool:
         return len(self._homes(replica.tenant_id)) > 1 and not replica.tenant_id
 
-    def _wait(self, sequence: _Sequence) -> None:
+    def _wait(self, sequence: _DispatchedSequence) -> None:
         if sequence.timer is None:
             self._waiting[sequence.submit.sequence_id] = sequence
             self._give_up_in(self._wait_seconds(), sequence)
 
-    def _give_up_in(self, seconds: float, sequence: _Sequence) -> None:
+    def _give_up_in(self, seconds: float, sequence: _DispatchedSequence) -> None:
         sequence.timer = asyncio.get_running_loop().call_later(seconds, self._give_up, sequence)
 
-    def _give_up(self, sequence: _Sequence) -> None:
+    def _give_up(self, sequence: _DispatchedSequence) -> None:
         seconds, homes = self._wait_seconds(), self._homes(sequence.submit.tenant_id)
         left_seconds = max(each.excused_until for each in homes) + seconds - time.monotonic()
         if left_seconds > 0:
@@ -167,31 +171,32 @@ class Dispatcher:
             error = f"No model worker has been ready for {seconds:.0f} s. Try again later."
             self._end_soon(sequence, unaccounted("error", error=error))
 
-    def _stop_waiting(self, sequence: _Sequence) -> None:
+    def _stop_waiting(self, sequence: _DispatchedSequence) -> None:
         if sequence.timer is not None:
             sequence.timer.cancel()
             sequence.timer = None
             del self._waiting[sequence.submit.sequence_id]
 
-    def _end_soon(self, sequence: _Sequence, finish: Finish) -> None:
-        """Not at once, since the caller may be the sink's own request."""
+    def _end_soon(self, sequence: _DispatchedSequence, finish: Finish) -> None:
+        """End it in the loop's next iteration: the caller may be the sink's own request."""
         self._stop_waiting(sequence)
         sequence.delay_ms = (time.monotonic() - sequence.submitted_at) * 1000
         output = Output(sequence.submit.sequence_id, finish=finish)
         asyncio.get_running_loop().call_soon(self._end, sequence, output, finish)
 
-    def _receive(self, sequence: _Sequence, output: Output) -> None:
+    def _receive(self, sequence: _DispatchedSequence, output: Output) -> None:
         if output.token_ids and not sequence.started:
             sequence.started = True
-            if sequence.booking is not None:
-                self._router.computed(sequence.booking)
+            if sequence.reservation is not None:
+                self._router.computed(sequence.reservation)
         if (finish := output.finish) is None:
             sequence.sink(output)
             return
-        if sequence.booking is not None:
-            self._router.release(sequence.booking)
+        if sequence.reservation is not None:
+            self._router.release(sequence.reservation)
         assert sequence.client is not None
-        is_lost, sequence.client, sequence.booking = not sequence.client.alive, None, None
+        is_lost = not sequence.client.alive
+        sequence.client = sequence.reservation = None
         if is_lost and not (sequence.cancelled or sequence.only or self._closed):
             sequence.deaths += 1
             if sequence.deaths == MOST_DEATHS:
@@ -203,7 +208,7 @@ class Dispatcher:
                 return
         self._end(sequence, output, finish)
 
-    def _end(self, sequence: _Sequence, output: Output, finish: Finish) -> None:
+    def _end(self, sequence: _DispatchedSequence, output: Output, finish: Finish) -> None:
         del self._sequences[output.sequence_id]
         finish = replace(finish, queue_ms=finish.queue_ms + sequence.delay_ms)
         sequence.sink(replace(output, finish=finish))

@@ -13,7 +13,7 @@ from kvgrove.cluster.dispatch import Route
 from kvgrove.cluster.link import Launcher
 from kvgrove.cluster.replica import Replica
 from kvgrove.cluster.router import Policy
-from kvgrove.cluster.supervisor import Roster
+from kvgrove.cluster.supervisor import ReplicaSupervisor
 from kvgrove.cluster.totals import total, whole_session
 from kvgrove.protocol import (
     Answer,
@@ -37,11 +37,12 @@ from kvgrove_radix.report import SessionReport, TenantReport
 _NOT_URGENT = Urgency()
 
 
-class Fleet(Roster):
-    """Lives on the event loop. A replica that is down fails no question.
+class Fleet(ReplicaSupervisor):
+    """The gateway's one interface to the workers. It lives on the event loop.
 
-    One that is overdue is not waited for if the others can answer. It takes its commands in order,
-    so it will have followed a purge before it serves anything that was sent later.
+    A replica that is down fails no query, and one that is overdue is not waited for if the others
+    can answer. It takes its commands in order, so it will have followed a purge before it serves
+    anything that was sent later.
     """
 
     def __init__(
@@ -101,7 +102,7 @@ class Fleet(Roster):
     async def ask(
         self, make: MakeQuery, kind: type[Kind], tenant_id: str | None = None
     ) -> list[Kind]:
-        """Of every worker that may have something of the tenant's, and lives to answer."""
+        """Query every live worker that may have something of the tenant's."""
         return await _answers(self.holders(tenant_id), make, kind)
 
     async def stats(self, tenant_id: str | None = None) -> Stats:
@@ -127,7 +128,7 @@ class Fleet(Roster):
         return replace(stats, policy=self._rules.policy, tenants=tenants)
 
     def empty_stats(self) -> Stats:
-        """Of a replica whose first worker has yet to answer."""
+        """The statistics of a replica whose first worker has yet to answer."""
         return Stats(
             query_id=0,
             policy=self._rules.policy,

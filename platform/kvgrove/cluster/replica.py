@@ -1,4 +1,4 @@
-"""One place in the fleet, and the workers that fill it one after another."""
+"""One replica of the model, whose worker process is restarted whenever it ends."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from kvgrove.cluster.client import WorkerClient, WorkerUnavailable
 from kvgrove.cluster.link import Launcher
-from kvgrove.cluster.totals import Tally
+from kvgrove.cluster.totals import ReplicaStats
 from kvgrove.errors import StartError
 from kvgrove.protocol import Answer, EngineSettings, Flush, ModelInfo, Vacate
 
@@ -45,7 +45,7 @@ class Replica:
         self.order: Order = "serve"
         self.restarts = 0
         self.error: str | None = None  # why the last worker ended or did not start
-        self.tally = Tally()
+        self.tally = ReplicaStats()
         self.load_seconds = 0.0  # of the last start
         self.loaded_at = 0.0
         self._settings = settings
@@ -88,9 +88,10 @@ class Replica:
         """Start a worker or attach to one. Raises StartError."""
         began_at = time.monotonic()
         link, settings = await self._launcher.open(self._settings, bool(self.tenant_id))
-        client = await WorkerClient.start(link, settings, self._checkpoint)
-        client.on_idle = self._changed.set
-        self.client, self._warm, self.loaded_at = client, False, time.monotonic()
+        client = await WorkerClient.start(link, settings, self._checkpoint, self._changed.set)
+        self.client = client
+        self._warm = False
+        self.loaded_at = time.monotonic()
         self.load_seconds = self.loaded_at - began_at
         if client.info.device == "cpu":
             # The default follows free memory, which the other replicas go on to fill.
@@ -101,9 +102,11 @@ class Replica:
         self, prepare: Callable[["Replica"], Awaitable[None]], on_change: Callable[[], None]
     ) -> None:
         """Keep a worker here until it is retired. `prepare` readies each for traffic."""
-        failures, is_first = 0, True
+        failures = 0
+        is_first = True
         while self.order != "retire":
-            self.restarts += not is_first
+            if not is_first:
+                self.restarts += 1
             is_first = False
             try:
                 if self.connected is None:
@@ -170,7 +173,7 @@ class Replica:
                     await client.ask(lambda id_: Flush(id_, _FLUSH_SECONDS), Answer)
 
     async def _back_off(self, seconds: float) -> None:
-        """An order cuts it short."""
+        """Wait before a restart. An order ends the wait."""
         self._backing_off = True
         self._changed.clear()
         with suppress(TimeoutError):

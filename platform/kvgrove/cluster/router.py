@@ -6,10 +6,11 @@ have to be computed.
 """
 
 from bisect import bisect_left
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from cachetools import LRUCache
 
 Chain = Sequence[int]
 Policy = Literal["cache_aware", "round_robin"]
@@ -28,7 +29,7 @@ _SESSIONS = 2**17
 
 
 @dataclass(eq=False, slots=True)
-class _View:
+class _ReplicaView:
     name: str
     pages: set[int]
     coming_pages: set[int] = field(default_factory=set)  # of prompts that are being computed
@@ -37,7 +38,7 @@ class _View:
     foreign_sequences: int = 0  # other gateways'
     waiting_tokens: int = 0
     recent_tokens: int = 0  # computed here lately
-    booked_turn: int = 0
+    last_routed: int = 0
 
     def load(self) -> int:
         sequences = self.sequences + self.foreign_sequences
@@ -54,34 +55,34 @@ class _View:
         return best
 
 
-class Choice(NamedTuple):
+class RouteChoice(NamedTuple):
     replica: str
     cached_pages: int
     elsewhere_pages: int  # the most that any other replica has
 
 
 @dataclass(eq=False, slots=True)
-class Booking:
+class Reservation:
     """A sequence's part of a replica's load."""
 
-    view: _View
+    view: _ReplicaView
     waiting_tokens: int
     coming_pages: Chain
 
 
 class Router:
-    """Only `holds` may be called from another thread."""
+    """A view of each replica's pages and load. Only `holds` is safe in another thread."""
 
     def __init__(self, page_tokens: int, policy: Policy = "cache_aware") -> None:
         self.policy = policy
         self._page_tokens = page_tokens
-        self._views: dict[str, _View] = {}
-        self._sessions: OrderedDict[int, str] = OrderedDict()
-        self._turn = 0
+        self._views: dict[str, _ReplicaView] = {}
+        self._sessions: LRUCache[int, str] = LRUCache(_SESSIONS)  # each one's replica
+        self._routed = 0
 
     def reset(self, name: str, pages: Iterable[int] = ()) -> None:
         """A replica joins, or has lost its worker. It now has these pages and no load."""
-        self._views = self._views | {name: _View(name, set(pages))}
+        self._views = self._views | {name: _ReplicaView(name, set(pages))}
 
     def report(
         self, name: str, sequences: int, stored: Iterable[int], removed: Iterable[int]
@@ -97,61 +98,65 @@ class Router:
     def holds(self, page_hash: int) -> bool:
         return any(page_hash in view.pages for view in self._views.values())
 
-    def choose(self, names: Sequence[str], chains: Sequence[Chain], session: int = 0) -> Choice:
+    def choose(
+        self, names: Sequence[str], chains: Sequence[Chain], session: int = 0
+    ) -> RouteChoice:
         """One of `names`, which must not be empty. Changes nothing. 0 is no session."""
         matches = {name: view.match(chains) for name, view in self._views.items()}
         views = [self._views[name] for name in names]
         if self.policy == "round_robin":
-            name = min(views, key=lambda view: view.booked_turn).name
+            name = min(views, key=lambda view: view.last_routed).name
         elif (name := self._sessions.get(session, "")) not in names:
             best = _cheapest(views, lambda name: matches[name][0] * self._page_tokens)
             if self._is_crowded(best, views, *matches[best.name]):
                 best = _cheapest(views, lambda name: 0)
             name = best.name
         cached_pages, _ = matches.pop(name)
-        return Choice(name, cached_pages, max((each for each, _ in matches.values()), default=0))
+        return RouteChoice(
+            name, cached_pages, max((each for each, _ in matches.values()), default=0)
+        )
 
-    def book(
+    def reserve(
         self,
         name: str,
         chains: Sequence[Chain],
         prompt_tokens: int,
         session: int = 0,
         stores: bool = True,
-    ) -> Booking:
-        """A sequence is sent. Call `computed` at its first token, and `release` at its end."""
+    ) -> Reservation:
+        """Count a sequence in. Call `computed` at its first token, and `release` at its end."""
         view = self._views[name]
         pages, chain = view.match(chains)
         new_tokens = prompt_tokens - pages * self._page_tokens
-        booking = Booking(view, new_tokens, chain[pages:] if stores else ())
+        reservation = Reservation(view, new_tokens, chain[pages:] if stores else ())
         view.sequences += 1
         view.waiting_tokens += new_tokens
-        view.coming_pages.update(booking.coming_pages)
+        view.coming_pages.update(reservation.coming_pages)
         if 0 < pages < len(chain) and (last := chain[pages - 1]) in view.pages:
             view.forks[last] = view.forks.get(last, 0) + 1
-        self._turn = view.booked_turn = self._turn + 1
+        self._routed += 1
+        view.last_routed = self._routed
         view.recent_tokens += new_tokens
         if view.recent_tokens > 2 * (len(view.pages) * self._page_tokens + prompt_tokens):
             for each in self._views.values():
                 each.recent_tokens //= 2
         if session:
             self._sessions[session] = name
-            self._sessions.move_to_end(session)
-            if len(self._sessions) > _SESSIONS:
-                self._sessions.popitem(last=False)
-        return booking
+        return reservation
 
-    def computed(self, booking: Booking) -> None:
+    def computed(self, reservation: Reservation) -> None:
         """From now on the worker's reports speak for the prompt's pages."""
-        booking.view.waiting_tokens -= booking.waiting_tokens
-        booking.view.coming_pages.difference_update(booking.coming_pages)
-        booking.waiting_tokens, booking.coming_pages = 0, ()
+        reservation.view.waiting_tokens -= reservation.waiting_tokens
+        reservation.view.coming_pages.difference_update(reservation.coming_pages)
+        reservation.waiting_tokens, reservation.coming_pages = 0, ()
 
-    def release(self, booking: Booking) -> None:
-        self.computed(booking)
-        booking.view.sequences -= 1
+    def release(self, reservation: Reservation) -> None:
+        self.computed(reservation)
+        reservation.view.sequences -= 1
 
-    def _is_crowded(self, view: _View, views: list[_View], pages: int, chain: Chain) -> bool:
+    def _is_crowded(
+        self, view: _ReplicaView, views: list[_ReplicaView], pages: int, chain: Chain
+    ) -> bool:
         if not pages or view.forks.get(chain[pages - 1], 0) < _FORKS:
             return False
         mean_tokens = sum(each.recent_tokens for each in views) / len(views)
@@ -159,6 +164,6 @@ class Router:
         return view.recent_tokens > worth_tokens
 
 
-def _cheapest(views: list[_View], saved_tokens: Callable[[str], int]) -> _View:
+def _cheapest(views: list[_ReplicaView], saved_tokens: Callable[[str], int]) -> _ReplicaView:
     """Among equals, the one whose cache has had the least to make room for."""
     return min(views, key=lambda view: (view.load() - saved_tokens(view.name), view.recent_tokens))

@@ -17,10 +17,7 @@ from kvgrove.protocol import (
     Configure,
     EngineSettings,
     ModelInfo,
-    Pages,
-    PagesQuery,
     PurgeGeneration,
-    Report,
     Stats,
     SyncPurges,
     TierTerms,
@@ -37,7 +34,9 @@ STRAY_SECONDS = 10.0
 Warm = Callable[[Replica, str | None], Awaitable[None]]
 
 
-class Roster:
+class ReplicaSupervisor:
+    """Starts the shared and the dedicated replicas, and keeps them running and configured."""
+
     info: ModelInfo  # of the shared replica with the smallest pool
 
     def __init__(
@@ -60,7 +59,9 @@ class Roster:
             )
             for index in range(settings.replicas)
         ]
-        self._launcher, self._settings, self._checkpoint = launcher, settings, checkpoint
+        self._launcher = launcher
+        self._settings = settings
+        self._checkpoint = checkpoint
         self._dedicated: dict[str, Replica] = {}  # by tenant id, with those that are retiring
         self._departed_restarts = 0
         self._departed: list[Stats] = []
@@ -146,7 +147,7 @@ class Roster:
         return tenant_id == OPERATOR.tenant_id or replica in self.homes(tenant_id)
 
     def holders(self, tenant_id: str | None) -> list[Replica]:
-        """Those that may have something of a tenant's, or of anybody's."""
+        """The replicas that may have something of a tenant's, or of anybody's."""
         if not tenant_id:
             return self.replicas
         return [*self.shared, *filter(None, [self._dedicated.get(tenant_id)])]
@@ -154,8 +155,10 @@ class Roster:
     def configure(
         self, rules: Rules, tiers: dict[str, TierTerms] | None = None, version: int = 0
     ) -> None:
-        """The rules hold for all that is sent afterwards, and for workers yet to start."""
-        self._rules, self._tier_terms, self._rules_version = rules, tiers or {}, version
+        """Set the rules, for all that is sent afterwards and for workers yet to start."""
+        self._rules = rules
+        self._tier_terms = tiers or {}
+        self._rules_version = version
         shared_rules = self.rules_of("")
         for replica in self.replicas:
             own = self.rules_of(replica.tenant_id) if replica.tenant_id else shared_rules
@@ -176,7 +179,7 @@ class Roster:
             self._sync_purges(replica, changes)
 
     def rules_of(self, tenant_id: str) -> Rules:
-        """On that tenant's dedicated replica, or with no tenant on the shared ones."""
+        """The rules of that tenant's dedicated replica, or with no tenant of the shared ones."""
         shares = self._rules.shares
         if tenant_id:
             shares = {tenant_id: shares[tenant_id]} if tenant_id in shares else {}
@@ -198,10 +201,10 @@ class Roster:
         if not dedicated:
             self._dedicated[tenant_id].give("retire")
             for replica in self.shared:
-                self._spawn(self._welcome_back(replica, tenant_id))
+                self._spawn(self._warm_returning_tenant(replica, tenant_id))
         else:
             if tenant_id in self._dedicated:
-                self._spawn(self._welcome_back(self._dedicated[tenant_id], tenant_id))
+                self._spawn(self._warm_returning_tenant(self._dedicated[tenant_id], tenant_id))
             else:
                 self._spawn(self._keep_dedicated(self._add_dedicated(tenant_id)))
             self._dedicated[tenant_id].give("serve")
@@ -243,7 +246,7 @@ class Roster:
                 self._launcher.release(name)
             await asyncio.sleep(STRAY_SECONDS)
 
-    async def _welcome_back(self, replica: Replica, tenant_id: str) -> None:
+    async def _warm_returning_tenant(self, replica: Replica, tenant_id: str) -> None:
         if (client := replica.connected) is None:
             return
         try:
@@ -257,24 +260,15 @@ class Roster:
         assert client is not None
         self._configure(replica, self.rules_of(replica.tenant_id))
         if not replica.tenant_id and len(self.shared) > 1:
-            await self._follow(replica)
+            # A worker that other gateways have used may have many pages already.
+            name, router = replica.name, self.router
+            await client.follow_pages(
+                lambda hashes: router.reset(name, hashes),
+                lambda report: router.report(name, report.sequences, report.stored, report.removed),
+            )
         await replica.tally.refresh(client)
         await self._greet(replica, None)
         await replica.tally.refresh(client)  # or it could be shown as serving, and cold
-
-    async def _follow(self, replica: Replica) -> None:
-        """Give the router the worker's pages, which may be many if others have used it."""
-        client, name, early = replica.client, replica.name, list[Report]()
-        assert client is not None
-
-        def report(event: Report) -> None:
-            self.router.report(name, event.sequences, event.stored, event.removed)
-
-        client.on_report = early.append
-        self.router.reset(name, (await client.ask(PagesQuery, Pages)).hashes)
-        client.on_report = report
-        for event in early:
-            report(event)
 
     async def _greet(self, replica: Replica, tenant_id: str | None) -> None:
         if self.warm is not None:
@@ -309,7 +303,7 @@ class Roster:
             client.tell(lambda query_id: SyncPurges(query_id, generations, is_new, version))
 
     def _configure(self, replica: Replica, rules: Rules) -> None:
-        """A worker gets the keys of only the tenants that it serves."""
+        """Send a worker its rules, and the disk keys of only the tenants that it serves."""
         self._sync_purges(replica, [])  # the disk is opened with the generations
         if replica.client is not None:
             tiers = {k: v for k, v in self._tier_terms.items() if self.is_home(replica, k)}

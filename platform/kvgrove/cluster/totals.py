@@ -25,7 +25,7 @@ _COUNTERS = {
 _EACH = {"query_id", "reserved_tokens", "limit_tokens"}
 
 
-class Tally:
+class ReplicaStats:
     """One replica's statistics. Its counters never fall."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ class Packed(NamedTuple):
     token_ids: NDArray[np.int64]  # [T]
     # The rows whose logits pick a token: one for each chunk that samples, then the drafts' rows.
     sample_rows: NDArray[np.int64]
-    # [2, n]: the rows whose token is a stand-in, and where the step before samples the real one.
+    # [2, n]: the rows whose token is a placeholder, and where the step before samples the real one.
     awaited: NDArray[np.int64]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from kvgrove_radix.accounting.claims import PageCopy
+from kvgrove_radix.accounting.requests import PageCopy
 from kvgrove_radix.tree.segments import Source
 
 PAGE_NUMBER_BYTES = 4
@@ -34,7 +34,7 @@ class Chunk(Struct, array_like=True, gc=False):
     page_table: bytes  # the sequence's, which may reach past the chunk
     samples: bool  # the chunk ends the sequence so far, so its last logits pick a token
     move: Move | None = None  # ends at `start`. Moves run after the copies and before any chunk
-    # Its one token is a stand-in for what the step before is sampling in this row.
+    # Its one token is a placeholder for what the step before is sampling in this row.
     awaited_row: int | None = None
     # Guesses at the tokens from `stop` on. Each is computed and samples, and none is scheduled.
     draft: tuple[int, ...] = ()

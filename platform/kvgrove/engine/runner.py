@@ -10,7 +10,7 @@ from torch import Tensor
 from kvgrove.engine.cuda_graphs import DecodeGraphs
 from kvgrove.engine.packing import Packed, pack
 from kvgrove.engine.plan import Move, Plan
-from kvgrove.engine.sampling.inputs import Draw
+from kvgrove.engine.sampling.inputs import SamplingRow
 from kvgrove.engine.sampling.sampler import Samples
 from kvgrove.kernels.interface import KVPool
 from kvgrove.kernels.transfers import upload
@@ -54,20 +54,20 @@ class Runner:
             )
 
     @torch.inference_mode()
-    def sample(self, draws: Sequence[Draw]) -> Samples:
-        """On the leader, once after each `forward`, with a draw for each row that samples."""
-        samples = Samples(self._logits, draws)
+    def sample(self, requests: Sequence[SamplingRow]) -> Samples:
+        """On the leader, once after each `forward`, for the rows that sample."""
+        samples = Samples(self._logits, requests)
         self._logits, self._sampled_ids = torch.empty(0), samples.token_ids
         return samples
 
     @torch.inference_mode()
-    def set_aside(self, row: int) -> Tensor:
-        """Before `sample`: the logits of a row that cannot be drawn yet."""
+    def copy_logits(self, row: int) -> Tensor:
+        """Before `sample`: the logits of a row that cannot be sampled yet."""
         return self._logits[row].clone()
 
     @torch.inference_mode()
-    def sample_set_aside(self, logits: list[Tensor], draws: Sequence[Draw]) -> Samples:
-        return Samples(torch.stack(logits), draws)
+    def sample_deferred(self, logits: list[Tensor], requests: Sequence[SamplingRow]) -> Samples:
+        return Samples(torch.stack(logits), requests)
 
     def _token_ids(self, step: Packed) -> Tensor:
         """On the device, where the tokens that the host has yet to see are filled in."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from kvgrove_radix.accounting.pool import Pool
+from kvgrove_radix.accounting.pool import PagePool
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.tree.node import OPERATOR, Node
 from kvgrove_radix.tree.radix_tree import Match, RadixTree
@@ -45,7 +45,7 @@ def _match(tree: RadixTree, tokens: Tokens) -> Match:
     return tree.match(OPERATOR, tokens, len(tokens), tree.root, 0)
 
 
-def _hold_pages_of(pool: Pool, tokens: Tokens) -> Node:
+def _hold_pages_of(pool: PagePool, tokens: Tokens) -> Node:
     """Hold the published pages that have only tokens of this prompt, and return the last node."""
     node, node_tokens, _ = _match(pool.tree, tokens)
     if node_tokens < len(node.tokens):
@@ -54,7 +54,7 @@ def _hold_pages_of(pool: Pool, tokens: Tokens) -> Node:
     return node
 
 
-def _add_holds(pool: Pool, nodes: Iterable[Node], change: int) -> None:
+def _add_holds(pool: PagePool, nodes: Iterable[Node], change: int) -> None:
     for node in nodes:
         node.holds += change
         pool.settle(node)

@@ -1,9 +1,13 @@
-"""Frames on the socket between gateway and worker: a length, then that many bytes of msgpack."""
+"""Frames on the socket to a child process: a length, then that many bytes of msgpack."""
 
+import socket
 import struct
+from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 
+READ_BYTES = 1 << 18
 _LENGTH = struct.Struct("<Q")
 
 
@@ -33,3 +37,11 @@ class FrameSplitter:
             bodies.append(unread[_LENGTH.size : end])
             del unread[:end]
         return bodies
+
+
+def read_frames(connection: socket.socket) -> Iterator[bytearray]:
+    """The bodies of frames as they arrive, until the other end closes. It blocks."""
+    splitter = FrameSplitter()
+    with suppress(ConnectionError):
+        while data := connection.recv(READ_BYTES):
+            yield from splitter.feed(data)

@@ -1,59 +1,74 @@
-"""A worker's side of the protocol, apart from how frames travel."""
+"""The worker's main loop: take the gateway's commands, step the engine, and send back events.
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+The first frame holds EngineSettings and is answered with Ready or Failed. After that, frames of
+commands come in and frames of events go out.
+"""
 
+import queue
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+
+from kvgrove.engine.engine import Engine
 from kvgrove.protocol import (
     Answer,
     Cancel,
     Command,
+    EngineSettings,
     Event,
     Pages,
     PagesQuery,
     Purged,
     PurgedQuery,
+    Ready,
     Report,
     Submit,
     SyncPurges,
     Vacate,
 )
+from kvgrove.system.child_process import ParentLink
+from kvgrove.worker.loading import freeze_heap, load_engine
 from kvgrove.worker.purge_follower import PurgeFollower
+from kvgrove.worker.ranks import check_ranks, replica_device
+from kvgrove.worker.tensor_parallel import Followers, outliving_a_lost_rank
+from kvgrove.worker.watchdog import Watchdog
 from kvgrove_radix.tree.journal import HashJournal, journal_of
 
-if TYPE_CHECKING:
-    from kvgrove.engine.engine import Engine
+# How late an idle worker may be in erasing what has expired.
+_IDLE_SECONDS = 5
 
 
-class Desk:
-    """Call `take` and `step` in turn, and send on what each returns."""
+class WorkerCore:
+    """The worker's side of the protocol, without I/O.
 
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    Call `handle` and `step` alternately, and send the events that each returns.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         self._purges = PurgeFollower(engine)
         self._journal: HashJournal | None = None  # kept only once a router has asked
-        self._prompts: dict[int, int] = {}  # the tokens of each open sequence's prompt
+        self._prompt_tokens: dict[int, int] = {}  # by open sequence
         self._reported_sequences = 0
 
     @property
     def longest_prompt_tokens(self) -> int:
-        return max(self._prompts.values(), default=0)
+        return max(self._prompt_tokens.values(), default=0)
 
-    def take(self, commands: Iterable[Command]) -> list[Event]:
-        engine, answers = self._engine, list[Event]()
+    def handle(self, commands: Iterable[Command]) -> list[Event]:
+        answers: list[Event] = []
         for command in commands:
             match command:
                 case Submit():
-                    self._prompts[command.sequence_id] = len(command.prompt)
+                    self._prompt_tokens[command.sequence_id] = len(command.prompt)
                     self._purges.submit(command)
                 case Cancel(sequence_id):
-                    engine.cancel(sequence_id)
+                    self.engine.cancel(sequence_id)
                 case PagesQuery(query_id):
                     answers += self._report()
-                    if self._journal is None:
-                        self._journal = journal_of(engine.cache.pool)
-                        engine.tiers.report_to(self._journal.note)
-                        self._journal.changes()
-                    answers.append(Pages(query_id, list(self._journal.copies)))
+                    answers.append(Pages(query_id, self._page_hashes()))
                 case SyncPurges(query_id):
                     self._purges.sync(command)
                     answers.append(Answer(query_id))
@@ -63,26 +78,76 @@ class Desk:
                 case Vacate(query_id):
                     answers.append(Answer(query_id))
                 case _:
-                    answers.append(engine.answer(command))
+                    answers.append(self.engine.answer(command))
         if any(isinstance(each, Report | Pages) for each in answers):
             return answers + self._report()  # reports keep their order
         return self._report() + answers
 
     def step(self) -> list[Event]:
-        if not self._engine.has_work:
-            self._engine.expire()
+        if not self.engine.has_work:
+            self.engine.expire()
             return self._report()
-        outputs = self._engine.step()
+        outputs = self.engine.step()
         for output in outputs:
             if output.finish is not None:
-                del self._prompts[output.sequence_id]
+                del self._prompt_tokens[output.sequence_id]
         return [*outputs, *self._report()]
+
+    def _page_hashes(self) -> list[int]:
+        """The hashes of all cached pages. From the first call on, changes are reported."""
+        if self._journal is None:
+            self._journal = journal_of(self.engine.cache.pool)
+            self.engine.tiers.report_to(self._journal.note)
+            self._journal.changes()
+        return list(self._journal.copies)
 
     def _report(self) -> list[Event]:
         if self._journal is None:
             return []
-        (stored, removed), sequences = self._journal.changes(), len(self._prompts)
+        stored, removed = self._journal.changes()
+        sequences = len(self._prompt_tokens)
         if not (stored or removed) and sequences == self._reported_sequences:
             return []
         self._reported_sequences = sequences
         return [Report(sequences, stored, removed)]
+
+
+@outliving_a_lost_rank()
+def run_worker(link: ParentLink, load: Callable[..., Engine] = load_engine) -> NoReturn:
+    """Load the model and serve the gateway. `load` takes the arguments of `load_engine`."""
+    settings = replica_device(msgspec.msgpack.decode(link.inbox.get(), type=EngineSettings))
+    if settings.tensor_parallel_size == 1:
+        engine = load(settings)
+    else:
+        check_ranks(settings)
+        followers = Followers(link.fail)
+        engine = load(settings, followers.start(settings), followers.broadcast)
+        followers.wait_until_loaded()
+    freeze_heap()
+    link.send([Ready(engine.info)])
+    _serve(WorkerCore(engine), settings, link)
+
+
+def _serve(core: WorkerCore, settings: EngineSettings, link: ParentLink) -> NoReturn:
+    engine = core.engine
+    decoder = msgspec.msgpack.Decoder(list[Command])
+    watchdog = Watchdog(settings.hang_seconds, link.fail)
+    watchdog.start()
+    while True:
+        commands: list[Command] = []
+        if not engine.has_work:
+            while link.inbox.empty() and engine.prepare():
+                pass
+            with suppress(queue.Empty):
+                commands = decoder.decode(link.inbox.get(timeout=_IDLE_SECONDS))
+        while not link.inbox.empty():
+            commands += decoder.decode(link.inbox.get())
+        with watchdog.watching():
+            answers = core.handle(commands)
+        if answers:
+            link.send(answers)
+        unchunked_tokens = 0 if settings.enable_chunked_prefill else core.longest_prompt_tokens
+        with watchdog.watching(max(unchunked_tokens / engine.info.max_num_batched_tokens, 1)):
+            events = core.step()
+        if events:
+            link.send(events)

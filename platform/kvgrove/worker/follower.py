@@ -2,25 +2,15 @@
 
 from typing import NoReturn
 
-import msgspec
-
-from kvgrove.engine.plan import Plan
-from kvgrove.worker import child
-from kvgrove.worker.child import ParentLink
-from kvgrove.worker.leader import Assignment, Loaded
+from kvgrove.system.child_process import ParentLink, run_child
 
 
 def _work(link: ParentLink) -> NoReturn:
-    from kvgrove.worker.loading import load_follower
+    # Importing torch takes seconds, in which the link must already notice the leader's death.
+    from kvgrove.worker.tensor_parallel import run_follower
 
-    assignment = msgspec.msgpack.decode(link.inbox.get(), type=Assignment)
-    runner = load_follower(assignment.settings, assignment.rank, assignment.meeting_file)
-    child.freeze_heap()
-    link.send([Loaded()])
-    decoder = msgspec.msgpack.Decoder(Plan)
-    while True:
-        runner.forward(decoder.decode(link.inbox.get()))
+    run_follower(link)
 
 
 if __name__ == "__main__":
-    child.run(_work)
+    run_child(_work)

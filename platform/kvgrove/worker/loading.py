@@ -1,18 +1,22 @@
 """Builds an engine, or the runner of a rank that follows one, from its settings."""
 
+import gc
 import os
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvgrove.engine.detokenizer import Detokenizer
-from kvgrove.engine.engine import Engine
-from kvgrove.engine.grammar.client import Grammars
-from kvgrove.engine.grammar.messages import Setup
+from kvgrove.engine.engine import Engine, OverlappedEngine
+from kvgrove.engine.grammar.client import GrammarClient
+from kvgrove.engine.grammar.messages import GrammarSetup
+from kvgrove.engine.output_processor import OutputProcessor
 from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.scheduling.scheduler import Scheduler
+from kvgrove.engine.step_sampler import RowProcessor, StepSampler
 from kvgrove.engine.tiers.startup import open_tiers
 from kvgrove.kernels.formats import DENSE
 from kvgrove.kernels.interface import Backend
@@ -26,6 +30,8 @@ from kvgrove.worker import ranks, sizing
 from kvgrove.worker.kv_scales import find_scales
 from kvgrove_radix.cache import NoPrefixCache, PrefixCache
 from kvgrove_radix.rules import Rules
+
+_COLLECTIONS_PER_FULL_ONE = 1000  # of the middle generation; Python's own is 10
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ def _load_rank(
     settings: EngineSettings, config: ModelConfig, rank: int, meeting_file: str
 ) -> _Rank:
     """Every rank runs this, and all that has a collective before the first plan belongs here."""
-    settings = ranks.take_place(settings, rank)
+    settings = ranks.place_rank(settings, rank)
     backend, notes = select_backend(settings, config.dtype)
     group = ranks.join(rank, settings.tensor_parallel_size, meeting_file, backend.device)
     folder = Path(settings.model_folder)
@@ -64,11 +70,14 @@ def load_follower(settings: EngineSettings, rank: int, meeting_file: str) -> Run
 def load_engine(
     settings: EngineSettings,
     meeting_file: str = "",
-    announce: Callable[[Plan], None] = lambda plan: None,
+    broadcast: Callable[[Plan], None] = lambda plan: None,
+    *,
+    clock: Callable[[], float] = time.monotonic,
+    process_rows: RowProcessor | None = None,
 ) -> Engine:
-    """Raises StartError for whatever the operator can fix.
+    """Load the model and wire an engine. Raises StartError for whatever the operator can fix.
 
-    With several ranks, the others must be loading too, and `announce` sends them each plan.
+    With several ranks, the others must be loading too, and `broadcast` sends them each plan.
     """
     folder = Path(settings.model_folder)
     checkpoint = CheckpointHash(folder)
@@ -117,20 +126,28 @@ def load_engine(
         notes=tuple(notes),
         worker_id=uuid.uuid4().hex,
     )
-    turn_ends = (each for each in settings.end_token_ids if each < config.vocab_size)
-    eos_token_ids = config.eos_token_ids.union(turn_ends)
-    grammars = Grammars(Setup(str(folder), config.vocab_size, tuple(sorted(eos_token_ids))))
+    template_ends = (each for each in settings.end_token_ids if each < config.vocab_size)
+    eos_token_ids = config.eos_token_ids.union(template_ends)
+    end_token_ids = tuple(sorted(eos_token_ids))
+    grammars = GrammarClient(GrammarSetup(str(folder), config.vocab_size, end_token_ids))
     overlaps = settings.async_scheduling
     if overlaps is None:
         overlaps = backend.device.type == "cuda" and not limits.speculates
-    tiers = open_tiers(settings, info, cache, leader.runner.pool)
-    return Engine(
-        info,
-        Scheduler(cache, limits, tiers),
-        leader.runner,
-        detokenizer,
-        eos_token_ids,
-        grammars,
-        overlaps=overlaps,
-        announce=announce,
+    runner = leader.runner
+    scheduler = Scheduler(cache, limits, open_tiers(settings, info, cache, runner.pool))
+    outputs = OutputProcessor(scheduler, grammars, detokenizer, eos_token_ids)
+    sampler = StepSampler(
+        scheduler, runner, outputs.requests, grammars, overlaps=overlaps, process_rows=process_rows
     )
+    engine_type = OverlappedEngine if overlaps else Engine
+    return engine_type(info, scheduler, runner, sampler, outputs, grammars, clock, broadcast)
+
+
+def freeze_heap() -> None:
+    """Keep the garbage collector from walking what has been loaded, which lives for ever.
+
+    A full collection still walks the cache's tree, which leaves no garbage, so they are made rare.
+    """
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)

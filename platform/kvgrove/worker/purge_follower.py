@@ -1,9 +1,8 @@
 """A worker's side of purges: it compares each tenant's purge generation with the one it had."""
 
-from typing import TYPE_CHECKING
-
 from msgspec.structs import replace
 
+from kvgrove.engine.engine import Engine
 from kvgrove.protocol import (
     Purge,
     Purged,
@@ -15,16 +14,16 @@ from kvgrove.protocol import (
 )
 from kvgrove_radix.tree.node import OPERATOR
 
-if TYPE_CHECKING:
-    from kvgrove.engine.engine import Engine
-
 _REMEMBERED_RESULTS = 4096
 
 
 class PurgeFollower:
-    """Until the first `SyncPurges`, every tenant exists and none has been purged."""
+    """Applies purges to an engine.
 
-    def __init__(self, engine: "Engine") -> None:
+    Until the first `SyncPurges`, every tenant exists and none has been purged.
+    """
+
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._generations: dict[str, PurgeGeneration] = {}  # of the tenants that it serves
         self._is_synced = False
@@ -49,7 +48,7 @@ class PurgeFollower:
         for tenant_id, new in changes.items():
             old = before[tenant_id]
             if old is None:
-                self._welcome(tenant_id, new)
+                self._add_tenant(tenant_id, new)
             elif new is None:
                 self._forget(tenant_id)
             elif old.id != new.id and not purges_all:
@@ -72,7 +71,7 @@ class PurgeFollower:
         """The tokens that such a purge removed from the pool. Only the first to ask gets them."""
         return self._results.pop((tenant_id, session_id), 0)
 
-    def _welcome(self, tenant_id: str, generation: PurgeGeneration | None) -> None:
+    def _add_tenant(self, tenant_id: str, generation: PurgeGeneration | None) -> None:
         """A tenant may come back from its dedicated worker while it still has sequences here."""
         account = self._engine.cache.accounts.by_tenant.get(tenant_id)
         if generation is not None and account is not None:

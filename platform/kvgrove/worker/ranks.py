@@ -47,7 +47,7 @@ def replica_device(settings: EngineSettings) -> EngineSettings:
     return replace(settings, device=f"cuda:{first + index % places * size}")
 
 
-def take_place(settings: EngineSettings, rank: int) -> EngineSettings:
+def place_rank(settings: EngineSettings, rank: int) -> EngineSettings:
     """The settings with this rank's device. Call it once, before choosing a back end."""
     size = settings.tensor_parallel_size
     if (processes := size * settings.replicas) > 1:

@@ -10,7 +10,7 @@ import torch
 from kvgrove.engine import cuda_graphs as graphs
 from kvgrove.engine.plan import Chunk, Plan, page_table
 from kvgrove.engine.runner import Runner
-from kvgrove.engine.sampling.inputs import Draw
+from kvgrove.engine.sampling.inputs import SamplingRow
 from kvgrove.engine.scheduling.scheduler import Limits
 from kvgrove.errors import StartError
 from kvgrove.kernels.interface import KVShape
@@ -175,4 +175,4 @@ def _run_trial_step(decoder: Decoder, shape: KVShape, tokens: int, sequences: in
     # One greedy row makes the sampler copy the logits of all the others.
     samplings = [*[sampling] * (sequences - 1), Sampling(max_tokens=1, temperature=0)]
     if decoder.group.rank == 0:
-        runner.sample([Draw(each, as_tokens([0]), 1, b"\1") for each in samplings]).result()
+        runner.sample([SamplingRow(each, as_tokens([0]), 1, b"\1") for each in samplings]).result()

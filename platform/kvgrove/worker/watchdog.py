@@ -12,13 +12,13 @@ _BUSY_SHARE = 0.005
 
 
 class Watchdog:
-    """It counts its own ticks and not the clock's, so a pause of the process is no hang."""
+    """A thread that fails the worker in a stuck step. It counts ticks, so a pause is no hang."""
 
     def __init__(self, hang_seconds: float, fail: Callable[[str], object]) -> None:
         self._hang_seconds = hang_seconds
         self._fail = fail
-        self._turn = self._seen_turn = 0
-        self._size = 0.0  # none between turns
+        self._job = self._seen_job = 0
+        self._size = 0.0  # 0 between jobs
         self._ticks = self._still_ticks = 0
 
     def start(self) -> None:
@@ -27,7 +27,7 @@ class Watchdog:
     @contextmanager
     def watching(self, size: float = 1.0) -> Iterator[None]:
         """Around work that is as large as `size` full steps."""
-        self._turn += 1
+        self._job += 1
         self._size = size
         try:
             yield
@@ -35,8 +35,9 @@ class Watchdog:
             self._size = 0.0
 
     def tick(self, was_busy: bool) -> None:
-        if self._turn != self._seen_turn or not (size := self._size):
-            self._seen_turn, self._ticks, self._still_ticks = self._turn, 0, 0
+        if self._job != self._seen_job or not (size := self._size):
+            self._seen_job = self._job
+            self._ticks = self._still_ticks = 0
             return
         self._ticks += 1
         self._still_ticks = 0 if was_busy else self._still_ticks + 1

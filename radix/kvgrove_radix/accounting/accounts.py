@@ -5,6 +5,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import add, sub
 from typing import NamedTuple
 
 from kvgrove_radix.rules import Rules, Share
@@ -22,7 +23,7 @@ _RUNNING_FRACTION = 1 / 4
 
 
 class Shortage(Enum):
-    """Whose running requests stand in the way."""
+    """Why a request gets no pages, by whose running requests stand in the way."""
 
     OWN = auto()  # the tenant's: it is at its cap, or fills its partition
     REMAINDER = auto()  # those of the tenants that share what no partition takes
@@ -31,7 +32,7 @@ class Shortage(Enum):
     SHARE = auto()  # the tenant's: more would evict what others have cached within their shares
 
 
-class _Sums(NamedTuple):
+class _Totals(NamedTuple):
     """An account's part in the totals."""
 
     spare_pages: int = 0
@@ -39,13 +40,13 @@ class _Sums(NamedTuple):
     remainder_pages: int = 0
     remainder_fixed_pages: int = 0
     remainder_pinned_pages: int = 0
-    debtors: int = 0
+    borrowers: int = 0
     borrowed_held_pages: int = 0  # held by running requests, beyond a reserve
 
 
 @dataclass(slots=True, eq=False)
-class Account:
-    """Every page is charged to one, running or cached."""
+class PageAccount:
+    """One tenant's pages and limits. Every page, running or cached, is charged to an account."""
 
     tenant_id: str
     share: Share = field(default_factory=Share)
@@ -64,16 +65,16 @@ class Account:
     # leaf, and so is the first leased one when none is idle.
     idle: OrderedDict[Node, None] = field(default_factory=OrderedDict)
     leased: OrderedDict[Node, None] = field(default_factory=OrderedDict)
-    claims: int = 0
+    open_requests: int = 0
     handles: int = 0
     purges: int = 0
-    forgotten: bool = False  # dropped when its last claim ends
+    forgotten: bool = False  # dropped when its last request ends
 
     prompt_tokens: int = 0
     hit_tokens: int = 0
     removed_pages: Counter[Cause] = field(default_factory=Counter)
     evictors: Counter[str] = field(default_factory=Counter)  # pages lost, by tenant id
-    sums: _Sums = field(default_factory=_Sums)
+    in_totals: _Totals = field(default_factory=_Totals)
 
     @property
     def evictable_pages(self) -> int:
@@ -93,10 +94,13 @@ class Account:
     def spare_pages(self) -> int:
         """How many it can lose without falling below its reserve."""
         borrowed_pages = self.used_pages + self.wanted_pages - self.floor_pages
-        return max(min(self.idle_pages + self.leased_pages, borrowed_pages), 0)
+        if borrowed_pages <= 0:
+            return 0
+        evictable_pages = self.idle_pages + self.leased_pages
+        return evictable_pages if evictable_pages < borrowed_pages else borrowed_pages
 
     @property
-    def is_debtor(self) -> bool:
+    def is_borrowing(self) -> bool:
         """Whether its running requests hold pages beyond its reserve."""
         return self.handles > 0 and self.fixed_pages > self.floor_pages
 
@@ -122,27 +126,33 @@ class Account:
 
 
 class Accounts:
-    """Whoever changes an account adds it to `changed`. Totals hold after `refresh`."""
+    """All tenants' accounts. Add each that changes to `changed`; totals hold after `refresh`."""
 
-    def __init__(self, capacity_pages: int, page_tokens: int) -> None:
+    def __init__(
+        self,
+        capacity_pages: int,
+        page_tokens: int,
+        on_change: Callable[[PageAccount], None] = lambda account: None,
+    ) -> None:
+        """`refresh` calls `on_change` with each account that has changed."""
         self.capacity_pages = capacity_pages
         self.page_tokens = page_tokens
-        self.by_tenant: dict[str, Account] = {}
-        self.changed: dict[Account, None] = {}
-        self.on_change: Callable[[Account], None] = lambda account: None
+        self.by_tenant: dict[str, PageAccount] = {}
+        self.changed: dict[PageAccount, None] = {}
+        self._on_change = on_change
         self.handles = 0
-        self.totals = _Sums()
+        self.totals = _Totals()
         self.remainder_limit_pages = UNLIMITED
         self.rules = Rules()
         self._floors: dict[str, int] = {}
         self._unreserved_pages = capacity_pages
-        self.pinners: dict[Account, None] = {}  # the tenants with pinned pages
+        self.pinners: dict[PageAccount, None] = {}  # the tenants with pinned pages
         self._lends = True
         self.operator = self[OPERATOR.tenant_id]
 
-    def __getitem__(self, tenant_id: str) -> Account:
+    def __getitem__(self, tenant_id: str) -> PageAccount:
         if (account := self.by_tenant.get(tenant_id)) is None:
-            account = self.by_tenant[tenant_id] = Account(tenant_id)
+            account = self.by_tenant[tenant_id] = PageAccount(tenant_id)
             self._set_bounds(account)
         return account
 
@@ -157,7 +167,7 @@ class Accounts:
     def floor_pages(self, tenant_id: str) -> int:
         return self._floors.get(tenant_id, 0)
 
-    def count_pinned(self, account: Account, pages: int) -> None:
+    def count_pinned(self, account: PageAccount, pages: int) -> None:
         account.pinned_pages += pages
         self.changed[account] = None
         if account.pinned_pages and account is not self.operator:
@@ -167,24 +177,23 @@ class Accounts:
 
     def refresh(self) -> None:
         for account in self.changed:
-            before, fixed_pages = account.sums, account.fixed_pages
-            counts = account.in_remainder
-            account.sums = after = _Sums(
+            before, fixed_pages = account.in_totals, account.fixed_pages
+            in_remainder = account.in_remainder
+            account.in_totals = after = _Totals(
                 account.spare_pages,
                 max(min(account.used_pages, account.floor_pages), account.pinned_pages),
-                counts * account.used_pages,
-                counts * fixed_pages,
-                counts * account.pinned_pages,
-                account.is_debtor,
+                account.used_pages if in_remainder else 0,
+                fixed_pages if in_remainder else 0,
+                account.pinned_pages if in_remainder else 0,
+                account.is_borrowing,
                 max(fixed_pages - account.resting_pinned_pages - account.floor_pages, 0),
             )
             if after != before:
-                changes = zip(self.totals, after, before, strict=True)
-                self.totals = _Sums._make([total + new - old for total, new, old in changes])
-            self.on_change(account)
+                self.totals = _Totals(*map(add, self.totals, map(sub, after, before)))
+            self._on_change(account)
         self.changed.clear()
 
-    def limit_pages(self, account: Account, granted_pages: int = 0) -> int:
+    def limit_pages(self, account: PageAccount, granted_pages: int = 0) -> int:
         """The most that it may have. A request was granted its limit when it arrived."""
         if account is self.operator:
             return account.used_pages + self._unpledged_pages(account)
@@ -197,7 +206,7 @@ class Accounts:
 
     def shortage(
         self,
-        account: Account,
+        account: PageAccount,
         granted_pages: int,
         new_pages: int,
         free_pages: int,
@@ -214,7 +223,7 @@ class Accounts:
         totals = self.totals
         evictable_pages = account.evictable_pages - own_path_pages
         fixed_pages = account.used_pages - evictable_pages + new_pages
-        own_room = leaves_room * account.handles
+        own_room = account.handles if leaves_room else 0
         if fixed_pages + own_room > self.limit_pages(account, granted_pages):
             return Shortage.OWN
         if account.in_remainder:
@@ -224,16 +233,17 @@ class Accounts:
 
         others_pages = free_pages + totals.spare_pages - account.spare_pages - published_path_pages
         if fixed_pages > account.floor_pages:
-            fits = new_pages + leaves_room * self.handles <= others_pages + evictable_pages
+            all_room = self.handles if leaves_room else 0
+            fits = new_pages + all_room <= others_pages + evictable_pages
             return None if fits else Shortage.POOL
         # What it lacks of its reserve comes from borrowers before any of its own pages go.
         if min(new_pages, account.floor_pages - account.used_pages) <= others_pages:
             return None
-        if totals.debtors:
+        if totals.borrowers:
             return Shortage.OWED
         return None if new_pages <= others_pages + evictable_pages else Shortage.POOL
 
-    def ceiling_pages(self, account: Account, granted_pages: int, taken_pages: int) -> int:
+    def ceiling_pages(self, account: PageAccount, granted_pages: int, taken_pages: int) -> int:
         """The most unpinned pages that one request could have charged to it if nothing else ran.
 
         `taken_pages` are the operator's unpinned pages that the request would hold as well, less
@@ -241,7 +251,7 @@ class Accounts:
         """
         self.refresh()
         totals = self.totals
-        kept_pages = totals.kept_pages - account.sums.kept_pages + account.pinned_pages
+        kept_pages = totals.kept_pages - account.in_totals.kept_pages + account.pinned_pages
         ceilings = [
             self.limit_pages(account, granted_pages) - account.pinned_pages,
             self.capacity_pages - kept_pages - taken_pages,
@@ -256,7 +266,7 @@ class Accounts:
         """The most that all tenants may pin together."""
         return int(self.capacity_pages * self.rules.max_pinned_fraction * _TENANTS_PIN_FRACTION)
 
-    def pin_limit_pages(self, account: Account) -> int:
+    def pin_limit_pages(self, account: PageAccount) -> int:
         """The most that a tenant may pin, whatever others have. Its requests need room too."""
         if (own_tokens := account.share.max_pinned_tokens) is None:
             pages = int(self.tenants_pin_budget_pages * _DEFAULT_PIN_FRACTION)
@@ -264,7 +274,7 @@ class Accounts:
             pages = own_tokens // self.page_tokens
         return min(pages, int(account.limit_pages * self.rules.max_pinned_fraction))
 
-    def pin_room_pages(self, account: Account) -> int:
+    def pin_room_pages(self, account: PageAccount) -> int:
         """What all pins so far leave it of the budgets that it shares. It may be negative."""
         bounds = [self._unpledged_pages(account)]
         if account is self.operator:
@@ -278,7 +288,7 @@ class Accounts:
             bounds.append(budget_pages - self.totals.remainder_pinned_pages)
         return min(bounds)
 
-    def _unpledged_pages(self, account: Account) -> int:
+    def _unpledged_pages(self, account: PageAccount) -> int:
         """What pins and published prefixes have left of their budget, and of the unreserved pool.
 
         It is negative after the rules have shrunk either.
@@ -310,7 +320,7 @@ class Accounts:
     def _cap_pages(self, share: Share) -> int:
         return UNLIMITED if share.max_tokens is None else share.max_tokens // self.page_tokens
 
-    def _set_bounds(self, account: Account) -> None:
+    def _set_bounds(self, account: PageAccount) -> None:
         is_operator = account.tenant_id == OPERATOR.tenant_id
         account.share = Share() if is_operator else self.rules.share_of(account.tenant_id)
         account.floor_pages = self.floor_pages(account.tenant_id)

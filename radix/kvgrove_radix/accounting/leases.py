@@ -4,11 +4,11 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvgrove_radix.accounting.accounts import Account
-from kvgrove_radix.accounting.claims import Group, Handle, Lease, Session
+from kvgrove_radix.accounting.accounts import PageAccount
 from kvgrove_radix.accounting.clock import Deadlines
-from kvgrove_radix.accounting.pool import Pool
-from kvgrove_radix.tree.node import Node, State
+from kvgrove_radix.accounting.pool import PagePool
+from kvgrove_radix.accounting.requests import Handle
+from kvgrove_radix.tree.node import ChoiceGroup, Lease, Node, Session, State
 from kvgrove_radix.tree.removals import Cause
 from kvgrove_radix.tree.tokens import Tokens
 
@@ -19,9 +19,9 @@ class PinRefusal(NamedTuple):
 
 
 class Leases:
-    """A path is leased by the request that holds it, after its last `publish`."""
+    """Leases, pins and sessions. A request leases the path it holds, after its last `publish`."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: PagePool) -> None:
         self._pool = pool
         self._clock = pool.clock
         self._deadlines = pool.lease_deadlines
@@ -43,17 +43,17 @@ class Leases:
 
     def protect(self, handle: Handle, tokens: Tokens, stop: int, seconds: float) -> None:
         """Lease tokens[:stop]. At the deadline the pages only lose their protection."""
-        if handle.claim.stores:
+        if handle.request.stores:
             self._begin(Lease(self._path_to(handle, tokens, stop)), self._clock.seconds + seconds)
 
     def keep_prompt(self, handle: Handle, tokens: Tokens, stop: int) -> None:
         """Lease tokens[:stop] for the choices of the handle's group that have yet to end."""
-        group = handle.claim.group
-        if group.claims > 1 and group.prompt is None:
+        group = handle.request.group
+        if group.open_requests > 1 and group.prompt is None:
             group.prompt = Lease(self._path_to(handle, tokens, stop), group=group)
             self._begin(group.prompt, None)
 
-    def drop_prompt(self, group: Group) -> None:
+    def drop_prompt(self, group: ChoiceGroup) -> None:
         if group.prompt is not None:
             self._end(group.prompt)
             group.prompt = None
@@ -62,7 +62,7 @@ class Leases:
 
     def pin(self, handle: Handle, tokens: Tokens, stop: int, name: str) -> PinRefusal | None:
         """Pin tokens[:stop] in place of what had this name. A refusal leaves the old pin."""
-        pool, account = self._pool, handle.claim.account
+        pool, account = self._pool, handle.request.account
         end = self._path_to(handle, tokens, stop)
         pins = self.pins.setdefault(account.tenant_id, {})
         if old := pins.get(name):
@@ -72,7 +72,7 @@ class Leases:
         left_pages = self._pinnable_pages(account, wanted_pages)
         missing_pages = wanted_pages - pool.accounts.pin_room_pages(account)
         new = Lease(end, pinned=True)
-        self._begin(new, None)  # even if refused: a split node rejoins its queue by being claimed
+        self._begin(new, None)  # even if refused: a split node rejoins its queue by being pinned
         if wanted_pages <= left_pages:
             pins[name] = new
             if wanted_pages:
@@ -107,11 +107,11 @@ class Leases:
             left_pages -= account.pinned_pages
             left_weight -= weight
 
-    def lent_pinned_pages(self, taker: Account, level: float) -> int:
+    def lent_pinned_pages(self, taker: PageAccount, level: float) -> int:
         """The pinned pages that would yield to a tenant at `level`."""
         return sum(pages for _, pages in self._lenders(taker, level))
 
-    def yield_pins(self, taker: Account, fixed_pages: int, new_pages: int) -> None:
+    def yield_pins(self, taker: PageAccount, fixed_pages: int, new_pages: int) -> None:
         """Shorten pins that are over their share, where they keep `new_pages` from a tenant.
 
         With those, its requests and pins have `fixed_pages`. A pin yields only if the pages are
@@ -133,7 +133,7 @@ class Leases:
                 return
             self._shorten_pins(pinner, pinner.pinned_pages - min(missing_pages, lent_pages))
 
-    def _pinnable_pages(self, account: Account, wanted_pages: int) -> int:
+    def _pinnable_pages(self, account: PageAccount, wanted_pages: int) -> int:
         """How many more it may pin, counting the pins that would yield to `wanted_pages`."""
         accounts = self._pool.accounts
         pages = accounts.pin_room_pages(account)
@@ -143,7 +143,7 @@ class Leases:
             pages = min(pages, accounts.pin_limit_pages(account) - account.pinned_pages)
         return max(pages, 0)
 
-    def _take_pin_budget(self, taker: Account, missing_pages: int) -> None:
+    def _take_pin_budget(self, taker: PageAccount, missing_pages: int) -> None:
         level = taker.pinned_pages / taker.share.weight
         for pinner, lent_pages in list(self._lenders(taker, level)):
             if missing_pages <= 0:
@@ -151,7 +151,7 @@ class Leases:
             self._shorten_pins(pinner, pinner.pinned_pages - min(missing_pages, lent_pages))
             missing_pages -= lent_pages
 
-    def _lenders(self, taker: Account, level: float) -> Iterator[tuple[Account, int]]:
+    def _lenders(self, taker: PageAccount, level: float) -> Iterator[tuple[PageAccount, int]]:
         """The other tenants whose pins may yield, highest first, with their pages over `level`."""
         self._pool.accounts.refresh()
         for pinned_level, pinner in self._pool.shares.pinners:
@@ -161,7 +161,7 @@ class Leases:
             if pages > 0 and pinner is not taker and pinner.in_remainder == taker.in_remainder:
                 yield pinner, pages
 
-    def _shorten_pins(self, account: Account, kept_pages: int) -> None:
+    def _shorten_pins(self, account: PageAccount, kept_pages: int) -> None:
         """Its newest pin goes first, from the end. The pages stay cached."""
         pool, pins = self._pool, self.pins.get(account.tenant_id, {})
         while (excess_pages := account.pinned_pages - kept_pages) > 0:
@@ -181,7 +181,7 @@ class Leases:
     def find(self, tenant_id: str, session_id: str) -> Session | None:
         return self.sessions.get(tenant_id, OrderedDict()).get(session_id)
 
-    def join(self, account: Account, session_id: str) -> Session:
+    def join(self, account: PageAccount, session_id: str) -> Session:
         """Count a request in, until `leave`. Past the cap, the least recent session is dropped."""
         now = self._clock.seconds
         sessions = self.sessions.setdefault(account.tenant_id, OrderedDict())
@@ -197,14 +197,14 @@ class Leases:
         session.open_requests -= 1
         self._renew(session, self._ttl_seconds(session))
 
-    def revive(self, account: Account, session_id: str, seconds: float) -> None:
+    def revive(self, account: PageAccount, session_id: str, seconds: float) -> None:
         """List a session of an earlier run, which has no pages here, for `seconds` from now."""
         session = self.join(account, session_id)
         session.requests = session.open_requests = 0
         if session.listed:
             self._session_deadlines.set(session, self._clock.seconds + seconds)
 
-    def enforce_cap(self, account: Account) -> None:
+    def enforce_cap(self, account: PageAccount) -> None:
         """A session that is dropped loses its leases, and its pages stay as any others."""
         sessions = self.sessions.get(account.tenant_id, OrderedDict())
         while len(sessions) > account.share.max_sessions:
@@ -212,8 +212,8 @@ class Leases:
 
     def add_branch(self, handle: Handle, tokens: Tokens, stop: int, prompt_tokens: int) -> None:
         """Lease tokens[:stop] for the request's session, in place of the branches it extends."""
-        session = handle.claim.session
-        if session is None or not session.listed or not handle.claim.stores:
+        session = handle.request.session
+        if session is None or not session.listed or not handle.request.stores:
             return
         branch = Lease(self._path_to(handle, tokens, stop), False, session, prompt_tokens)
         deadline = self._clock.seconds + self._ttl_seconds(session)
@@ -278,18 +278,18 @@ class Leases:
         """The node that ends with the page of the last cached token of tokens[:stop]."""
         pool, page_tokens = self._pool, self._pool.tree.page_tokens
         node, node_tokens, _ = pool.tree.match_through(
-            handle.claim.namespaces, tokens, stop, pool.tree.root, 0
+            handle.request.namespaces, tokens, stop, pool.tree.root, 0
         )
         pages = -(-node_tokens // page_tokens)
         if pages * page_tokens > len(node.tokens) and node.holds and node is not handle.node:
             pages -= 1  # another request is still filling that page
         end = pool.split(node, pages)
         for each in end.path():
-            pool.mark_user(each, handle.claim.session)
+            pool.mark_user(each, handle.request.session)
         return end
 
     def _begin(self, lease: Lease, deadline: float | None) -> None:
-        (self._pool.add_pins if lease.pinned else self._pool.add_leases)(lease.node, 1)
+        self._count(lease, 1)
         if deadline is not None:
             self._deadlines.set(lease, deadline)
         self._pool.end_at(lease, lease.node)
@@ -301,7 +301,13 @@ class Leases:
         self._deadlines.cancel(lease)
         if lease.session is not None:
             lease.session.branches.remove(lease)
-        (self._pool.add_pins if lease.pinned else self._pool.add_leases)(node, -1)
+        self._count(lease, -1)
+
+    def _count(self, lease: Lease, change: int) -> None:
+        if lease.pinned:
+            self._pool.add_pins(lease.node, change)
+        else:
+            self._pool.add_leases(lease.node, change)
 
 
 def _tokens_up_to(end: Node) -> dict[Node, int]:

@@ -3,43 +3,44 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
-from kvgrove_radix.accounting.accounts import Account, Accounts
+from kvgrove_radix.accounting.accounts import Accounts, PageAccount
 from kvgrove_radix.accounting.allocator import PageAllocator
-from kvgrove_radix.accounting.claims import Lease, Session
 from kvgrove_radix.accounting.clock import Clock, Deadlines
 from kvgrove_radix.accounting.shares import Shares
 from kvgrove_radix.policies.base import EvictionPolicy
 from kvgrove_radix.policies.lru import LruPolicy
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.tree.node import OPERATOR, Node, PrivateNamespace, State
+from kvgrove_radix.tree.node import OPERATOR, Lease, Node, PrivateNamespace, Session, State
 from kvgrove_radix.tree.radix_tree import RadixTree
 from kvgrove_radix.tree.removals import Cause, Removals
 
-_REMEMBERED_PAGES = range(2**15, 2**18)
+_FEWEST_REMEMBERED_PAGES = 2**15
+_MOST_REMEMBERED_PAGES = 2**18
 # An idle page counts as recently used for this long.
 RECENT_SECONDS = 300.0
 
 
-class Pool:
+class PagePool:
+    """The KV pool's page numbers: the tree, the free list, and whom each page is charged to."""
+
     def __init__(self, capacity_pages: int, page_tokens: int) -> None:
         self.tree = RadixTree(page_tokens)
         self.allocator = PageAllocator(capacity_pages)
         self.page_hashes = [0] * capacity_pages  # 0 for a page that no match can find
-        self.accounts = Accounts(capacity_pages, page_tokens)
-        self.accounts.on_change = self._tell_policies
+        self.accounts = Accounts(capacity_pages, page_tokens, self._tell_policies)
         self.clock = Clock()
         self.policy: EvictionPolicy = LruPolicy(self.accounts, self.clock)
         self.shares = Shares(self.accounts, self.clock, self.policy)
         self.lease_deadlines = Deadlines[Lease]()
-        fewest, most = _REMEMBERED_PAGES.start, _REMEMBERED_PAGES.stop
-        self.removals = Removals(min(max(2 * capacity_pages, fewest), most))
+        remembered_pages = max(2 * capacity_pages, _FEWEST_REMEMBERED_PAGES)
+        self.removals = Removals(min(remembered_pages, _MOST_REMEMBERED_PAGES))
         # It gets a leaf whose last pages are about to be evicted, and how many. It changes nothing.
         self.on_evict: Callable[[Node, int], None] = lambda leaf, pages: None
         self._recent: OrderedDict[Node, None] = OrderedDict()  # idle and not stale, oldest first
-        self._idle_deadlines = Deadlines[Account]()
+        self._idle_deadlines = Deadlines[PageAccount]()
 
     def configure(self, rules: Rules, policy: type[EvictionPolicy]) -> None:
-        """Nothing is lost. The caller then trims each account to its cap or partition."""
+        """Apply rules and a policy. The caller then trims each account to its cap or partition."""
         self.accounts.configure(rules, keeps_reserves=policy.keeps_reserves, lends=policy.lends)
         accounts = self.accounts.by_tenant.values()
         if type(self.policy) is not policy:
@@ -53,12 +54,12 @@ class Pool:
         for account in accounts:
             self._watch_idle_age(account)
 
-    def account_of(self, node: Node) -> Account:
+    def account_of(self, node: Node) -> PageAccount:
         return self.accounts.by_tenant[node.namespace.tenant_id]
 
     # Pages
 
-    def has_room(self, account: Account, count: int) -> bool:
+    def has_room(self, account: PageAccount, count: int) -> bool:
         """Whether it plainly may take free pages. If not, it takes the totals to tell."""
         return (
             count <= self.allocator.free_pages
@@ -66,14 +67,14 @@ class Pool:
             and not (account.in_remainder or account is self.accounts.operator)
         )
 
-    def free_pages_for(self, account: Account) -> int:
+    def free_pages_for(self, account: PageAccount) -> int:
         """The free pages outside other tenants' partitions. It needs `Accounts.refresh` first."""
         if not account.in_remainder:
             return self.allocator.free_pages
         unused_pages = self.accounts.remainder_limit_pages - self.accounts.totals.remainder_pages
         return min(self.allocator.free_pages, unused_pages)
 
-    def allocate(self, account: Account, count: int, granted_pages: int) -> list[int]:
+    def allocate(self, account: PageAccount, count: int, granted_pages: int) -> list[int]:
         """Make room and charge it. The caller has found no `shortage`."""
         if not self.has_room(account, count):
             self._make_room(account, count, granted_pages)
@@ -81,7 +82,7 @@ class Pool:
         self.accounts.changed[account] = None
         return self.allocator.allocate(count)
 
-    def _make_room(self, account: Account, count: int, granted_pages: int) -> None:
+    def _make_room(self, account: PageAccount, count: int, granted_pages: int) -> None:
         accounts = self.accounts
         account.wanted_pages = count
         accounts.changed[account] = None
@@ -96,22 +97,22 @@ class Pool:
                 self._evict_own(account, missing)
         account.wanted_pages = 0
 
-    def free(self, account: Account, pages: list[int]) -> None:
+    def free(self, account: PageAccount, pages: list[int]) -> None:
         self.allocator.free(pages)
         for page in pages:
             self.page_hashes[page] = 0
         account.used_pages -= len(pages)
         self.accounts.changed[account] = None
 
-    def trim_to_limit(self, account: Account) -> None:
-        """Running requests may have kept it above a lowered limit."""
+    def trim_to_limit(self, account: PageAccount) -> None:
+        """Evict what is above its limit, where running requests may have kept it."""
         while account.evictable_pages and (
             (excess := account.used_pages + account.wanted_pages - account.limit_pages) > 0
         ):
             self._evict_own(account, excess)
 
-    def trim_remainder(self, requester: Account | None = None) -> None:
-        """Partitions are trimmed first, so whatever is spare belongs to the remainder."""
+    def trim_remainder(self, requester: PageAccount | None = None) -> None:
+        """Evict until the tenants without a partition fit. Trim the partitions first."""
         accounts = self.accounts
         room_pages = accounts.remainder_limit_pages - (requester.wanted_pages if requester else 0)
         accounts.refresh()
@@ -135,7 +136,7 @@ class Pool:
                 self.cut(leaf, len(leaf.pages), "expired")
             self._watch_idle_age(account)
 
-    def _evict_borrowed(self, evictor: Account | None, pages: int) -> bool:
+    def _evict_borrowed(self, evictor: PageAccount | None, pages: int) -> bool:
         self.accounts.refresh()
         if (victim := self.shares.victim(evictor, pages)) is None:
             return False
@@ -146,10 +147,10 @@ class Pool:
         self._evict(leaf, min(pages, owner.spare_pages), evictor or owner)
         return True
 
-    def _evict_own(self, account: Account, pages: int) -> None:
+    def _evict_own(self, account: PageAccount, pages: int) -> None:
         self._evict(self.shares.own_victim(account), pages, account)
 
-    def _evict(self, leaf: Node, pages: int, evictor: Account) -> None:
+    def _evict(self, leaf: Node, pages: int, evictor: PageAccount) -> None:
         if leaf.state not in (State.IDLE, State.LEASED):
             raise ValueError("a held or pinned node cannot be evicted")
         idle = leaf.state is State.IDLE
@@ -177,7 +178,8 @@ class Pool:
 
         A held one matches nothing from now on, and is freed when it is released.
         """
-        wanted, pages = dict.fromkeys(nodes), 0
+        wanted = dict.fromkeys(nodes)
+        pages = 0
         for start in list(wanted):
             for node in start.path():
                 if node not in wanted or node.children:
@@ -203,7 +205,9 @@ class Pool:
         parent = node.parent
         assert parent is not None
         self.mark_user(node, None)
-        ends, node.ends, node.leases = node.ends or {}, None, 0
+        ends = node.ends or {}
+        node.ends = None
+        node.leases = 0
         for lease in ends.values():
             self.end_at(lease, parent)
         if parent.namespace == OPERATOR != node.namespace:
@@ -212,7 +216,7 @@ class Pool:
     # States
 
     def settle(self, node: Node) -> None:
-        """Put a node in the state that its claims call for, at the young end of its queue."""
+        """Update a node's state from its holds, pins and leases. It joins that queue's end."""
         if node.holds:
             state = State.HELD
         elif node.pins:
@@ -223,7 +227,9 @@ class Pool:
             return
         account = self.account_of(node)
         self._leave_state(account, node)
-        node.state, node.rested_at, node.rested_tick = state, self.clock.seconds, self.clock.ticks
+        node.state = state
+        node.rested_at = self.clock.seconds
+        node.rested_tick = self.clock.ticks
         node.is_stale = False
         self._count(account, node, len(node.pages))
         if state is State.LEASED:
@@ -271,7 +277,7 @@ class Pool:
             self.add_leases(node, -1)
 
     def split(self, node: Node, pages: int) -> Node:
-        """The node that ends after the first `pages` of `node`. The caller then claims it."""
+        """The node that ends after the first `pages` of `node`. The caller must then hold it."""
         is_new = 0 < pages < len(node.pages)
         head = self.tree.split(node, pages)
         if is_new:
@@ -292,7 +298,7 @@ class Pool:
             del node.session.nodes[node]
             node.session = None
 
-    def _leave_state(self, account: Account, node: Node) -> None:
+    def _leave_state(self, account: PageAccount, node: Node) -> None:
         self._count(account, node, -len(node.pages))
         if node.state is State.LEASED:
             del account.leased[node]
@@ -301,7 +307,7 @@ class Pool:
             self._recent.pop(node, None)
             self.policy.on_wake(node)
 
-    def _count(self, account: Account, node: Node, change: int) -> None:
+    def _count(self, account: PageAccount, node: Node, change: int) -> None:
         state = node.state
         if state is State.IDLE:
             account.idle_pages += change
@@ -313,16 +319,16 @@ class Pool:
             account.resting_pinned_pages += change
         self.accounts.changed[account] = None
 
-    def _tell_policies(self, account: Account) -> None:
+    def _tell_policies(self, account: PageAccount) -> None:
         self.policy.on_account(account)
         self.shares.on_account(account)
 
-    def _idle_deadline(self, account: Account) -> float:
+    def _idle_deadline(self, account: PageAccount) -> float:
         max_idle_seconds = account.share.max_idle_seconds
         assert max_idle_seconds is not None
         return next(iter(account.idle)).rested_at + max_idle_seconds
 
-    def _watch_idle_age(self, account: Account) -> None:
+    def _watch_idle_age(self, account: PageAccount) -> None:
         if account.idle and account.share.max_idle_seconds is not None:
             self._idle_deadlines.set(account, self._idle_deadline(account))
         else:

@@ -9,7 +9,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from itertools import count
 
-from kvgrove_radix.accounting.accounts import Account, Accounts
+from kvgrove_radix.accounting.accounts import Accounts, PageAccount
 from kvgrove_radix.accounting.age_race import AgeRace
 from kvgrove_radix.accounting.clock import Clock
 from kvgrove_radix.policies.base import EvictionPolicy
@@ -20,17 +20,17 @@ class Levels:
     """Accounts sorted by a level. It iterates from the highest down."""
 
     def __init__(self) -> None:
-        self._sorted: list[tuple[float, int, Account]] = []
-        self._entries: dict[Account, tuple[float, int, Account]] = {}
+        self._sorted: list[tuple[float, int, PageAccount]] = []
+        self._entries: dict[PageAccount, tuple[float, int, PageAccount]] = {}
         self._serials = count()
 
-    def __iter__(self) -> Iterator[tuple[float, Account]]:
+    def __iter__(self) -> Iterator[tuple[float, PageAccount]]:
         return ((level, account) for level, _, account in reversed(self._sorted))
 
     def __bool__(self) -> bool:
         return bool(self._sorted)
 
-    def set(self, account: Account, level: float | None) -> None:
+    def set(self, account: PageAccount, level: float | None) -> None:
         """`None` takes the account out."""
         if (old := self._entries.get(account)) is not None:
             if old[0] == level:
@@ -55,11 +55,11 @@ class Shares:
         self._policy = policy
         self._users = Levels()  # those with spare pages or running requests, by all their pages
         self.pinners = Levels()  # those whose pins may yield, by their pinned pages
-        self._unprotected: dict[Account, int] = {}
+        self._unprotected: dict[PageAccount, int] = {}
         self._all_unprotected_pages = 0
-        self._oldest_unprotected = AgeRace[Account]()
+        self._oldest_unprotected = AgeRace[PageAccount]()
 
-    def on_account(self, account: Account) -> None:
+    def on_account(self, account: PageAccount) -> None:
         """Its pages or its share have changed."""
         weight, spare_pages = account.share.weight, account.spare_pages
         self._users.set(account, account.level if spare_pages or account.handles else None)
@@ -74,11 +74,11 @@ class Shares:
         else:
             self._oldest_unprotected.withdraw(account)
 
-    def unprotected_pages(self, account: Account) -> int:
+    def unprotected_pages(self, account: PageAccount) -> int:
         return self._unprotected.get(account, 0)
 
     def takeable_pages(
-        self, taker: Account, level: float, most_pages: int, *, running: bool = False
+        self, taker: PageAccount, level: float, most_pages: int, *, running: bool = False
     ) -> int:
         """The other tenants' cached pages that are unprotected, or above `level`.
 
@@ -98,7 +98,7 @@ class Shares:
             pages += max(excess_pages - self.unprotected_pages(other), 0)
         return pages
 
-    def victim(self, evictor: Account | None, pages: int) -> tuple[Node, int] | None:
+    def victim(self, evictor: PageAccount | None, pages: int) -> tuple[Node, int] | None:
         """The next leaf to trim, and how many of the `pages` that are needed it may lose.
 
         None if no account has a spare page.
@@ -126,14 +126,14 @@ class Shares:
             pages = min(pages, max(richest.used_pages - richest.pages_at(level), 1))
         return leaf, pages
 
-    def own_victim(self, account: Account) -> Node:
+    def own_victim(self, account: PageAccount) -> Node:
         """The leaf that a tenant gives up first. Its leases yield only when it has no idle page."""
         return self._policy.own_victim(account) if account.idle else next(iter(account.leased))
 
     def _is_unprotected(self, idle_leaf: Node) -> bool:
         return idle_leaf.is_stale or not self._policy.protects_recent
 
-    def _has_older_lease(self, account: Account, leaf: Node) -> bool:
+    def _has_older_lease(self, account: PageAccount, leaf: Node) -> bool:
         """Over its tenant's share, a leased page competes by age and weight like any other."""
         if not account.leased:
             return False
@@ -142,5 +142,5 @@ class Shares:
         leaf_age = now - leaf.rested_tick
         return lease_age / account.share.weight > leaf_age / self._owner(leaf).share.weight
 
-    def _owner(self, node: Node) -> Account:
+    def _owner(self, node: Node) -> PageAccount:
         return self._accounts.by_tenant[node.namespace.tenant_id]

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
-from kvgrove_radix.accounting.accounts import Account, Accounts
-from kvgrove_radix.accounting.claims import Handle
+from kvgrove_radix.accounting.accounts import Accounts, PageAccount
 from kvgrove_radix.accounting.clock import Clock
+from kvgrove_radix.accounting.requests import Handle
 from kvgrove_radix.tree.node import Node
 
 
@@ -39,7 +39,7 @@ class EvictionPolicy(ABC):
     def victim(self) -> Node | None:
         """An idle leaf of an account that has `spare_pages`. None only if there is none."""
 
-    def own_victim(self, account: Account) -> Node:
+    def own_victim(self, account: PageAccount) -> Node:
         """The idle leaf that a tenant gives up when it must pay for itself. It has one."""
         return next(iter(account.idle))
 
@@ -47,7 +47,7 @@ class EvictionPolicy(ABC):
         """How much of a victim's tail may go before the policy is asked again."""
         return len(leaf.pages)
 
-    def on_account(self, account: Account) -> None:
+    def on_account(self, account: PageAccount) -> None:
         """Its pages, nodes or share have changed. It is told before the next `victim`."""
 
     def on_acquire(self, handle: Handle, missed_hashes: Iterator[int]) -> None:
@@ -60,13 +60,13 @@ class EvictionPolicy(ABC):
         """A request still holds all that it stored, and is about to let go."""
 
     def on_idle(self, node: Node) -> None:
-        """The last claim on the node has ended."""
+        """The node's last hold, lease or pin has ended."""
 
     def on_split(self, head: Node, tail: Node) -> None:
         """The first pages of the idle node `tail` have become its idle parent, soon to be woken."""
 
     def on_wake(self, node: Node) -> None:
-        """The node is no longer idle: it is claimed, or has no pages left."""
+        """The node is no longer idle: it is held, leased or pinned, or has no pages left."""
 
     def on_cut(self, leaf: Node, pages: int, evicted: bool) -> None:
         """An idle leaf is about to lose its last `pages`, to an eviction or for another cause."""

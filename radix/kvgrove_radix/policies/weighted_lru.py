@@ -1,6 +1,6 @@
 """The leaf with the greatest idle time ÷ its tenant's weight goes first."""
 
-from kvgrove_radix.accounting.accounts import Account, Accounts
+from kvgrove_radix.accounting.accounts import Accounts, PageAccount
 from kvgrove_radix.accounting.age_race import AgeRace
 from kvgrove_radix.accounting.clock import Clock
 from kvgrove_radix.policies.base import EvictionPolicy
@@ -15,13 +15,13 @@ class WeightedLruPolicy(EvictionPolicy):
 
     def __init__(self, accounts: Accounts, clock: Clock) -> None:
         super().__init__(accounts, clock)
-        self._race = AgeRace[Account]()
+        self._race = AgeRace[PageAccount]()
 
     def victim(self) -> Node | None:
         account = self._race.oldest(self.clock.ticks)
         return None if account is None else next(iter(account.idle))
 
-    def on_account(self, account: Account) -> None:
+    def on_account(self, account: PageAccount) -> None:
         if account.idle and account.spare_pages:
             self._race.enter(account, next(iter(account.idle)).rested_tick, account.share.weight)
         else:

@@ -1,4 +1,4 @@
-"""The trace's own file format, which docs/what-if.md describes, and the choice of a reader."""
+"""The trace's own file format (see docs/reference/what-if.md), and the choice of a reader."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain

@@ -10,8 +10,8 @@ from math import inf
 from msgspec import structs
 
 from kvgrove_radix.accounting.accounts import Accounts
-from kvgrove_radix.accounting.claims import Claim, Handle
 from kvgrove_radix.accounting.clock import Clock
+from kvgrove_radix.accounting.requests import CacheRequest, Handle
 from kvgrove_radix.policies.base import EvictionPolicy
 from kvgrove_radix.rules import Rules, Share
 from kvgrove_radix.simulation.foresight import Reuse, foresee
@@ -127,9 +127,11 @@ class _OptimalReplay(Replay):
         self._policy = self.cache.pool.policy
         self._policy.reuses = foresee(trace)
 
-    def _acquire(self, number: int, claim: Claim, prompt: Tokens) -> Handle | None:
+    def _acquire(self, number: int, cache_request: CacheRequest, prompt: Tokens) -> Handle | None:
         if self._spare_pages:
             pool = self.cache.pool
-            pool.free(claim.account, pool.allocate(claim.account, self._spare_pages, 0))
+            pool.free(
+                cache_request.account, pool.allocate(cache_request.account, self._spare_pages, 0)
+            )
         self._policy.move_to(number)
-        return super()._acquire(number, claim, prompt)
+        return super()._acquire(number, cache_request, prompt)

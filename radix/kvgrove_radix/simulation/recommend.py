@@ -88,13 +88,13 @@ def _planned_shares(
     sizes = sorted({int(pages * part) * trace.page_tokens for part in _RESERVE_SIZES} - {0})
     alone = {size: _each_alone(trace, rules, now, size) for size in sizes}
     reserves, total_tokens = _reserves(rules), now.total.prompt_tokens
-    rates = {tenant: tally.hit_rate for tenant, tally in now.tenants.items()}
+    rates = {tenant: counts.hit_rate for tenant, counts in now.tenants.items()}
     shares: dict[str, Share] = {}
     while True:
         left_tokens = capacity_tokens * _MOST_RESERVED - sum(reserves.values())
         steps = []
-        for tenant, tally in now.tenants.items():
-            worth = (tally.prompt_tokens / total_tokens + 1 / len(rates)) / 2
+        for tenant, counts in now.tenants.items():
+            worth = (counts.prompt_tokens / total_tokens + 1 / len(rates)) / 2
             cap = rules.share_of(tenant).max_tokens
             for size in sizes:
                 more_tokens = size - reserves.get(tenant, 0)

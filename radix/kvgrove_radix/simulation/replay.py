@@ -7,7 +7,7 @@ from math import inf
 from typing import NamedTuple
 
 from kvgrove_radix.accounting.allocator import PageAllocator
-from kvgrove_radix.accounting.claims import Claim, Handle
+from kvgrove_radix.accounting.requests import CacheRequest, Handle
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.policies.base import EvictionPolicy
 from kvgrove_radix.rules import Rules, Share
@@ -17,7 +17,7 @@ from kvgrove_radix.tree.tokens import Tokens
 
 
 @dataclass(slots=True)
-class Tally:
+class HitCounts:
     requests: int = 0
     prompt_tokens: int = 0
     hit_tokens: int = 0
@@ -30,16 +30,16 @@ class Tally:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    tenants: dict[str, Tally]
+    tenants: dict[str, HitCounts]
 
     @property
-    def total(self) -> Tally:
-        tallies = self.tenants.values()
-        return Tally(
-            sum(each.requests for each in tallies),
-            sum(each.prompt_tokens for each in tallies),
-            sum(each.hit_tokens for each in tallies),
-            sum(each.refused_requests for each in tallies),
+    def total(self) -> HitCounts:
+        counts = self.tenants.values()
+        return HitCounts(
+            sum(each.requests for each in counts),
+            sum(each.prompt_tokens for each in counts),
+            sum(each.hit_tokens for each in counts),
+            sum(each.refused_requests for each in counts),
         )
 
     @property
@@ -106,7 +106,7 @@ class Replay:
         cache.pool.allocator = _CountingAllocator(cache.accounts.capacity_pages)
         cache.configure(_in_symbols(rules, trace.symbol_tokens), policy)
         self._running: list[_Running] = []  # a heap
-        self._tallies: dict[str, Tally] = defaultdict(Tally)
+        self._counts: dict[str, HitCounts] = defaultdict(HitCounts)
 
     def run(self) -> Outcome:
         cache, leases = self.cache, self.cache.leases
@@ -126,7 +126,7 @@ class Replay:
                 else:
                     leases.close(session, "purged")
         self._finish_until(inf)
-        return Outcome(dict(self._tallies))
+        return Outcome(dict(self._counts))
 
     def _advance(self, seconds: float) -> None:
         self.cache.advance(max(seconds, self.cache.pool.clock.seconds))
@@ -139,30 +139,31 @@ class Replay:
     def _start(self, number: int, request: Request) -> None:
         cache, trace, symbols = self.cache, self._trace, request.symbols()
         prompt = symbols[: trace.prompt_symbols(request, symbols)]
-        tally = self._tallies[request.tenant] if request.counted else Tally()
-        tally.requests += 1
-        tally.prompt_tokens += request.prompt_tokens
+        counts = self._counts[request.tenant] if request.counted else HitCounts()
+        counts.requests += 1
+        counts.prompt_tokens += request.prompt_tokens
         if not prompt:
             return
         namespace = Namespace(request.tenant, request.salt)
-        claim = cache.open(
+        cache_request = cache.open(
             namespace, 0, request.session, stores=request.store, group_id=request.group
         )
-        if (handle := self._acquire(number, claim, prompt)) is None:
-            tally.refused_requests += 1
-            cache.close(claim)
+        if (handle := self._acquire(number, cache_request, prompt)) is None:
+            counts.refused_requests += 1
+            cache.close(cache_request)
             return
-        tally.hit_tokens += min(handle.matched_tokens * trace.symbol_tokens, request.prompt_tokens)
+        counts.hit_tokens += min(handle.matched_tokens * trace.symbol_tokens, request.prompt_tokens)
         # At once, as a request with the same prefix would wait for it.
         cache.publish(handle, symbols, len(prompt) - trace.symbols_for(request.uncomputed_tokens))
         ends_at_seconds = request.at_seconds + request.running_seconds
         heappush(self._running, _Running(ends_at_seconds, number, request, symbols, handle))
 
-    def _acquire(self, number: int, claim: Claim, prompt: Tokens) -> Handle | None:
+    def _acquire(self, number: int, cache_request: CacheRequest, prompt: Tokens) -> Handle | None:
         """`number` is the request's place in the trace."""
         cache = self.cache
-        while not isinstance(got := cache.acquire(claim, prompt, leaves_room=True), Handle):
-            if not self._running or cache.room_tokens(claim.namespace, prompt) < len(prompt):
+        while not isinstance(got := cache.acquire(cache_request, prompt, leaves_room=True), Handle):
+            room_tokens = cache.room_tokens(cache_request.namespace, prompt)
+            if not self._running or room_tokens < len(prompt):
                 return None
             self._finish(heappop(self._running))
         return got
@@ -182,10 +183,10 @@ class Replay:
         leases.add_branch(handle, symbols, stop, prompt_symbols)
         for tokens, seconds in request.leases:
             leases.protect(handle, symbols, min(trace.symbols_for(tokens), stop), seconds)
-        if request.pin and handle.claim.stores and stop >= prompt_symbols:
+        if request.pin and handle.request.stores and stop >= prompt_symbols:
             leases.pin(handle, symbols, prompt_symbols, request.pin)
         cache.release(handle)
-        cache.close(handle.claim)
+        cache.close(handle.request)
 
 
 def _in_symbols(rules: Rules, symbol_tokens: int) -> Rules:

@@ -9,7 +9,7 @@ from msgspec import UNSET, Struct, UnsetType
 from kvgrove_radix.rules import Rules
 from kvgrove_radix.simulation.optimal import OPTIMAL, replay_optimal
 from kvgrove_radix.simulation.recommend import AIM, recommend
-from kvgrove_radix.simulation.replay import Outcome, Tally, replay
+from kvgrove_radix.simulation.replay import HitCounts, Outcome, replay
 from kvgrove_radix.simulation.setting import Setting, difference
 from kvgrove_radix.simulation.trace import Trace
 
@@ -109,15 +109,15 @@ def simulate(trace: Trace, question: Question) -> Simulation:
 
 
 def _figures(then: Outcome, others: dict[str, Outcome], tenant: str | None) -> dict[str, Any]:
-    def part(outcome: Outcome) -> Tally:
+    def part(outcome: Outcome) -> HitCounts:
         return outcome.total if tenant is None else outcome.tenants[tenant]
 
-    tally = part(then)
+    counts = part(then)
     return {
-        "requests": tally.requests,
-        "prompt_tokens": tally.prompt_tokens,
-        "refused_requests": tally.refused_requests,
-        "hit_rate": tally.hit_rate,
+        "requests": counts.requests,
+        "prompt_tokens": counts.prompt_tokens,
+        "refused_requests": counts.refused_requests,
+        "hit_rate": counts.hit_rate,
         **{name: part(outcome).hit_rate for name, outcome in others.items()},
     }
 
@@ -128,12 +128,12 @@ def _rates(outcome: Outcome) -> tuple[float, dict[str, float]]:
 
 
 def _observed(trace: Trace) -> Outcome:
-    tallies: dict[str, Tally] = defaultdict(Tally)
+    counts_by_tenant: dict[str, HitCounts] = defaultdict(HitCounts)
     for request in trace.requests:
         if request.counted:
-            tallies[request.tenant].prompt_tokens += request.prompt_tokens
-            tallies[request.tenant].hit_tokens += request.cached_tokens or 0
-    return Outcome(tallies)
+            counts_by_tenant[request.tenant].prompt_tokens += request.prompt_tokens
+            counts_by_tenant[request.tenant].hit_tokens += request.cached_tokens or 0
+    return Outcome(counts_by_tenant)
 
 
 def _notes(then: Outcome, rules: Rules, capacity_tokens: int) -> list[str]:

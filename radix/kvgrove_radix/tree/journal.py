@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from kvgrove_radix.accounting.pool import Pool
+from kvgrove_radix.accounting.pool import PagePool
 
 
 class HashJournal(list[int]):
@@ -41,7 +41,7 @@ class HashJournal(list[int]):
         return stored, removed
 
 
-def journal_of(pool: Pool) -> HashJournal:
+def journal_of(pool: PagePool) -> HashJournal:
     """The pool keeps one from the first call on."""
     if not isinstance(pool.page_hashes, HashJournal):
         pool.page_hashes = HashJournal(pool.page_hashes)

@@ -1,14 +1,12 @@
-"""A node of the tree, and the index of its children."""
+"""A node of the tree, the index of its children, and the leases and sessions on it."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from kvgrove_radix.tree.tokens import TOKEN_BYTES, Tokens, common_tokens
-
-if TYPE_CHECKING:
-    from kvgrove_radix.accounting.claims import Lease, Session
 
 
 class Namespace(NamedTuple):
@@ -35,7 +33,7 @@ OPERATOR = Namespace("")
 
 
 class State(Enum):
-    """The strongest claim on a node. Each runs along a whole path, so no child's is stronger."""
+    """A node's strongest protection. Each runs along a whole path, so no child's is stronger."""
 
     IDLE = auto()
     LEASED = auto()  # it goes after its tenant's idle pages
@@ -93,7 +91,7 @@ class Node:
         self.note: Any = None  # the policy's own. A split copies it; a merge keeps the child's
 
     def continues_parent(self) -> bool:
-        """Whether the edge to the parent marks nothing: no fork, and no claim or owner ends."""
+        """Whether the edge to the parent marks nothing: no fork, no lease's end, no new owner."""
         parent = self.parent
         return (
             parent is not None
@@ -145,3 +143,53 @@ class Siblings:
         if not neighbours:
             return None
         return self.by_key[max(neighbours, key=lambda other: common_tokens(key, other))]
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """The protection of the path from the root to `node`. One that yields pages gets shorter."""
+
+    node: Node
+    pinned: bool = False  # a pin is not evicted
+    # A lease is a session's branch, a named pin, a group's prompt, or only a deadline on a path.
+    session: "Session | None" = None
+    prompt_tokens: int = 0  # of the request that a branch stands for
+    superseded: bool = False  # a later request of the session went on from this one's prompt
+    group: "ChoiceGroup | None" = None
+
+    @property
+    def key(self) -> object:
+        """Its place among those that end at its node. Mere deadlines share one."""
+        return self if self.pinned or self.session or self.group else None
+
+
+@dataclass(slots=True, eq=False)
+class Session:
+    """A tenant's named conversation, whose latest branches are leased."""
+
+    tenant_id: str
+    id: str
+    created_at: float
+    used_at: float
+    branches: list[Lease] = field(default_factory=list)  # least recently used first
+    nodes: dict[Node, None] = field(default_factory=dict)  # those that only it has used
+    requests: int = 0
+    open_requests: int = 0
+    extended_until: float = 0.0  # later branches last this long too
+    closed: bool = False  # its open requests store nothing more
+    listed: bool = True
+
+
+@dataclass(slots=True, eq=False)
+class ChoiceGroup:
+    """The choices of one prompt, which compute it once even if they may store nothing.
+
+    A request with one choice is a group of its own, and has no id.
+    """
+
+    id: str
+    namespace: PrivateNamespace
+    open_requests: int = 0
+    purges: int | None = None  # its account's count when its first choice got pages
+    parents: dict[Node, None] = field(default_factory=dict)  # those that its private nodes continue
+    prompt: Lease | None = None  # keeps the prompt for the choices that have yet to run

@@ -44,6 +44,8 @@ class RadixTree:
         The longest match wins, and among equals the one that stays longest in the earlier ones.
         """
         first, later = namespaces[0], namespaces[1:]
+        if later and first not in node.children:  # the usual case: nothing is published
+            first, later = later[0], later[1:]
         if not later:
             return self._follow(first, tokens, stop, node, start)
         best = self.match_through(later, tokens, stop, node, start)

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from itertools import takewhile
 from typing import NamedTuple
 
-from kvgrove_radix.accounting.claims import Handle
-from kvgrove_radix.accounting.pool import Pool
+from kvgrove_radix.accounting.pool import PagePool
+from kvgrove_radix.accounting.requests import Handle
 from kvgrove_radix.tree.hashes import PageHasher
 from kvgrove_radix.tree.tokens import Tokens
 
@@ -27,7 +27,7 @@ class _Entry(NamedTuple):
 class SegmentIndex:
     """It keeps fingerprints and page numbers, and no tokens."""
 
-    def __init__(self, pool: Pool, hasher: PageHasher) -> None:
+    def __init__(self, pool: PagePool, hasher: PageHasher) -> None:
         self._pool = pool
         self._page_tokens = pool.tree.page_tokens
         self._hasher = hasher
@@ -35,7 +35,7 @@ class SegmentIndex:
         self._room_pages = 2 * pool.allocator.capacity_pages  # segments share their edge pages
 
     def find(self, handle: Handle, tokens: Tokens, start: int, stop: int) -> Source | None:
-        fingerprint = self._hasher.fingerprint(handle.claim.namespace, tokens[start:stop])
+        fingerprint = self._hasher.fingerprint(handle.request.namespace, tokens[start:stop])
         return self._source(fingerprint, stop - start)
 
     def add(self, handle: Handle, tokens: Tokens, start: int, stop: int) -> None:
@@ -43,14 +43,14 @@ class SegmentIndex:
 
         The earliest is the likeliest to have been computed in full.
         """
-        if not handle.claim.stores:
+        if not handle.request.stores:
             return
         size = self._page_tokens
         last = -(-stop // size) if stop <= handle.tree_tokens else handle.tree_tokens // size
         page_hashes = self._pool.page_hashes
         pages = list(takewhile(page_hashes.__getitem__, handle.pages[start // size : last]))
         new_tokens = min(len(pages) * size - start % size, stop - start)
-        fingerprint = self._hasher.fingerprint(handle.claim.namespace, tokens[start:stop])
+        fingerprint = self._hasher.fingerprint(handle.request.namespace, tokens[start:stop])
         old = self._source(fingerprint, stop - start)
         if new_tokens <= (old.tokens if old else 0):
             return

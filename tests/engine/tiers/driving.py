@@ -27,13 +27,15 @@ class Tiered(Driver):
     ):
         self.model, self.folder, self.later_seconds = model, Path(folder), later_seconds
         self.settings = {"kv_cache_tokens": POOL_TOKENS, "disk_cache_gb": 0.1, **settings}
-        with patch("time.time", return_value=time.time() + later_seconds):
-            super().__init__(model, disk_cache_folder=str(folder), **self.settings)
         self._skipped_seconds = 0.0
-        self.engine._clock = lambda: time.monotonic() + self._skipped_seconds
+        with patch("time.time", return_value=time.time() + later_seconds):
+            super().__init__(model, self._now, disk_cache_folder=str(folder), **self.settings)
         self._purges = PurgeFollower(self.engine)
         self.sync_purges(generations or {})
         self.configure(terms or {}, rules or Rules())
+
+    def _now(self):
+        return time.monotonic() + self._skipped_seconds
 
     def configure(self, terms, rules=None):
         self.terms, self.rules = terms, rules or self.rules

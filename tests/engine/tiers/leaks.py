@@ -11,7 +11,7 @@ def secrets_of(model, token_ids, text):
     """By kind, strings of bytes of which any would give the prompt away."""
     driver = Driver(model)
     driver.one(token_ids, max_tokens=1)
-    pool = driver.engine._runner.pool
+    pool = driver.engine.runner.pool
     pages = pool.export_pages(list(range(len(token_ids) // 16)))().tobytes()
     some = token_ids[20:28]
     return {

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from kvgrove.engine.tiers.entries import Entry, Standing
+from kvgrove.engine.tiers.entries import Retention, TierEntry
 from kvgrove.engine.tiers.fair_queue import FairQueue
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove.protocol import TierTerms
@@ -21,7 +21,7 @@ def make_tier(pages, **shares):
 
 def put(tier, tenant_id, pages, kept_until=NOW):
     for page in pages:
-        tier.put(Entry(tenant_id, page, [b"%d" % page], Standing(kept_until)), lambda: None)
+        tier.put(TierEntry(tenant_id, page, [b"%d" % page], Retention(kept_until)), lambda: None)
 
 
 def kept(tier, tenant_id):

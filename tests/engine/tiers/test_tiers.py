@@ -11,7 +11,7 @@ from msgspec import structs
 
 from kvgrove.cluster.chains import Chains
 from kvgrove.engine.tiers import disk, restoring, saving
-from kvgrove.engine.tiers.files import Folder
+from kvgrove.engine.tiers.files import TenantFolder
 from kvgrove.errors import StartError
 from kvgrove.protocol import (
     Caching,
@@ -26,7 +26,7 @@ from kvgrove.protocol import (
     TierTerms,
     session_mark,
 )
-from kvgrove.worker.core import Desk
+from kvgrove.worker.core import WorkerCore
 from kvgrove_radix.rules import Rules, Share
 from kvgrove_radix.tree.node import OPERATOR, Namespace
 from tests.engine.driving import Driver
@@ -203,9 +203,9 @@ def test_a_full_disk_drops_entries_until_there_is_room(start, cold, monkeypatch,
         write(folder, entry, data[:100])
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    engine, write = start(PERSISTS), Folder.write
+    engine, write = start(PERSISTS), TenantFolder.write
     with monkeypatch.context() as full:
-        full.setattr(Folder, "write", write_half)
+        full.setattr(TenantFolder, "write", write_half)
         engine.one(A)
         engine.flood()
         engine.skip(0)
@@ -222,7 +222,7 @@ def test_a_full_disk_drops_entries_until_there_is_room(start, cold, monkeypatch,
 def test_no_step_waits_for_a_stuck_writer(start, monkeypatch):
     engine, stuck = start(), threading.Event()
     monkeypatch.setattr(disk, "BACKLOG_BYTES", 1)
-    monkeypatch.setattr(Folder, "write", lambda *arguments: stuck.wait(120))
+    monkeypatch.setattr(TenantFolder, "write", lambda *arguments: stuck.wait(120))
     for tokens in (A, B, prompt(3), A):
         reply = engine.replies[engine.submit(tokens)]
         while reply.finish is None:
@@ -234,9 +234,9 @@ def test_no_step_waits_for_a_stuck_writer(start, monkeypatch):
 
 
 def test_a_flood_that_fills_the_writers_backlog_drops_only_its_own_entries(start, monkeypatch):
-    engine, stuck, write = start(), threading.Event(), Folder.write
+    engine, stuck, write = start(), threading.Event(), TenantFolder.write
     monkeypatch.setattr(disk, "BACKLOG_BYTES", 36 * engine.engine.tiers.disk.page_bytes)
-    monkeypatch.setattr(Folder, "write", lambda *args: stuck.wait(120) and write(*args))
+    monkeypatch.setattr(TenantFolder, "write", lambda *args: stuck.wait(120) and write(*args))
     floods = [(prompt(seed, 250), "flood") for seed in range(10, 18)]
     for tokens, tenant in [*floods[:6], (A, "a"), *floods[6:]]:
         reply = engine.replies[engine.submit(tokens, tenant, max_tokens=1)]
@@ -261,10 +261,10 @@ def test_a_flood_of_paths_to_persist_drops_only_its_own(start, monkeypatch):
 @pytest.fixture
 def stuck_read(start, monkeypatch):
     """An engine, a sequence that waits for the disk, and the event that lets the disk answer."""
-    engine, stuck, read = start(kv_cache_tokens=320), threading.Event(), Folder.read_data
+    engine, stuck, read = start(kv_cache_tokens=320), threading.Event(), TenantFolder.read_data
     engine.one(A)
     engine.one(prompt(999, 319), tenant="flood", max_tokens=1, store=False)
-    monkeypatch.setattr(Folder, "read_data", lambda *args: stuck.wait(120) and read(*args))
+    monkeypatch.setattr(TenantFolder, "read_data", lambda *args: stuck.wait(120) and read(*args))
     sequence_id = engine.submit(A, max_tokens=4)
     engine.step()
     assert engine.engine.stats(0).held_tokens == 208
@@ -319,8 +319,8 @@ def test_choices_of_one_prompt_share_one_load(start):
     engine.one(A)
     engine.one(prompt(9, 511), "flood", 1)
     with pytest.MonkeyPatch.context() as counting:
-        reads, read = [], Folder.read_data
-        counting.setattr(Folder, "read_data", lambda *args: reads.append(1) or read(*args))
+        reads, read = [], TenantFolder.read_data
+        counting.setattr(TenantFolder, "read_data", lambda *args: reads.append(1) or read(*args))
         replies = engine.batch([A] * 3)
     assert all(reply.finish.cached_tokens >= 192 for reply in replies)
     assert len(reads) == 1
@@ -339,8 +339,10 @@ def test_six_tenants_that_restore_at_once_each_load_their_entries_once_and_use_t
     engine = engine.restarted(
         kv_cache_tokens=480, scheduling_policy=policy, async_scheduling=overlaps
     )
-    reads, read = [], Folder.read_data
-    monkeypatch.setattr(Folder, "read_data", lambda *args: reads.append(args[1]) or read(*args))
+    reads, read = [], TenantFolder.read_data
+    monkeypatch.setattr(
+        TenantFolder, "read_data", lambda *args: reads.append(args[1]) or read(*args)
+    )
     asked = {engine.submit(each, name, max_tokens=4): each for name, each in prompts.items()}
     engine.drain()
     for sequence_id, tokens in asked.items():
@@ -359,9 +361,9 @@ def test_a_flood_of_restores_gets_only_its_weighted_share_of_the_reads(start, mo
     asked = [*((prompt(seed), "b") for seed in range(10, 16)), (A, "a")]
     for tokens, tenant in asked:
         engine.one(tokens, tenant)
-    engine, readers, read = engine.restarted(), [], Folder.read_data
+    engine, readers, read = engine.restarted(), [], TenantFolder.read_data
     monkeypatch.setattr(
-        Folder, "read_data", lambda *args: readers.append(args[1].tenant_id) or read(*args)
+        TenantFolder, "read_data", lambda *args: readers.append(args[1].tenant_id) or read(*args)
     )
     for tokens, tenant in asked:
         engine.submit(tokens, tenant, max_tokens=1)
@@ -403,7 +405,7 @@ def test_a_prefix_is_computed_while_loading_measures_slower(start):
     engine = start()
     engine.one(A)
     tiers = engine.engine.tiers
-    engine.engine._scheduler.pacer.chunk_seconds = lambda start, tokens: tokens * 0.001
+    engine.engine.scheduler.pacer.chunk_seconds = lambda start, tokens: tokens * 0.001
     for seconds_a_token, cached_tokens in [(0.002, 0), (0.0, 192)]:
         engine.flood()
         tiers.restorer.loading[tiers.disk].add(10**9, seconds_a_token * 10**9)
@@ -555,12 +557,12 @@ def test_the_router_hears_of_pages_until_they_have_left_every_tier(start):
     engine.one(A)
     engine = engine.restarted()
     (chain,) = Chains(b"key", 16, lambda page_hash: False).of(Namespace("a"), A)
-    desk = Desk(engine.engine)
-    assert desk.take([PagesQuery(0)])[-1].hashes == chain
+    core = WorkerCore(engine.engine)
+    assert core.handle([PagesQuery(0)])[-1].hashes == chain
     engine.one(A)
     engine.flood()
-    assert not desk.take([])
-    assert sorted(desk.take([Purge(0, "a")])[0].removed) == sorted(chain)
+    assert not core.handle([])
+    assert sorted(core.handle([Purge(0, "a")])[0].removed) == sorted(chain)
 
 
 def test_a_folder_has_one_worker_and_replicas_that_are_gone_lose_theirs(start):

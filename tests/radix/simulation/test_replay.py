@@ -7,7 +7,7 @@ import pytest
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules, Share
 from kvgrove_radix.simulation.optimal import replay_optimal
-from kvgrove_radix.simulation.replay import Replay, Tally, replay
+from kvgrove_radix.simulation.replay import HitCounts, Replay, replay
 from kvgrove_radix.simulation.trace import Extend, Purge, Unpin
 from tests.radix.simulation.traces import BLOCK, block_trace, neighbours, request, span, token_trace
 
@@ -21,7 +21,7 @@ def hits(*events, capacity=64, rules=LRU):
 @pytest.mark.parametrize(("blocks", "hit_blocks"), [(2, 2), (3, 2), (4, 3), (10**9, 3)])
 def test_lru_trims_the_tail_of_the_oldest_prompt(blocks, hit_blocks):
     trace = block_trace([1, 2], [1, 3], [4], [1, 2])
-    assert replay(trace, blocks * BLOCK, LRU).total == Tally(4, 7 * BLOCK, hit_blocks * BLOCK)
+    assert replay(trace, blocks * BLOCK, LRU).total == HitCounts(4, 7 * BLOCK, hit_blocks * BLOCK)
 
 
 def test_a_match_ends_inside_a_page_and_never_takes_the_last_token():
@@ -48,14 +48,14 @@ def test_tenants_and_salts_share_only_what_is_published():
 @pytest.mark.parametrize("rules", [LRU, Rules("hard_partition"), Rules("adaptive")])
 def test_a_request_larger_than_the_pool_is_refused_and_takes_nothing(rules):
     trace = token_trace(request(span(0, 9)), request(span(100, 65)), request(span(0, 9)))
-    assert replay(trace, 64, rules).total == Tally(3, 83, 8, refused_requests=1)
-    assert replay(trace, 1, rules).total == Tally(3, 83, 0, refused_requests=3)
+    assert replay(trace, 64, rules).total == HitCounts(3, 83, 8, refused_requests=1)
+    assert replay(trace, 1, rules).total == HitCounts(3, 83, 0, refused_requests=3)
 
 
 def test_a_cap_refuses_a_long_prompt_and_cuts_a_long_output():
     rules = Rules(shares={"a": Share(max_tokens=16)})
     events = request(span(0, 17)), request(span(0, 5), span(5, 40)), request(span(0, 16))
-    assert replay(token_trace(*events), 64, rules).total == Tally(3, 38, 15, refused_requests=1)
+    assert replay(token_trace(*events), 64, rules).total == HitCounts(3, 38, 15, refused_requests=1)
 
 
 def test_shares_in_a_trace_of_blocks_are_in_tokens():
@@ -74,7 +74,7 @@ def test_a_running_request_holds_its_pages():
 
 def test_requests_that_do_not_fit_together_take_turns():
     events = [request(span(100 * i, 40), running_seconds=9) for i in range(4)]
-    assert replay(token_trace(*events), 64, LRU).total == Tally(4, 160, 0)
+    assert replay(token_trace(*events), 64, LRU).total == HitCounts(4, 160, 0)
 
 
 FLOOD = [request(span(100 * i, 32), at=1) for i in (1, 2, 3)]

@@ -1,7 +1,7 @@
-"""What a Ray actor is: the keeper of one replica's worker process. It needs no Ray itself.
+"""The Ray actor's class, which keeps one replica's worker process. It needs no Ray itself.
 
-A worker starts when a gateway attaches and finds none. A link belongs to one life of the worker, so
-however many gateways give up on that life, it is ended once.
+A worker starts when a gateway attaches and finds none. A link belongs to one worker process, so
+however many gateways give up on that process, it is ended once.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from kvgrove.cluster.link import Link
 from kvgrove.cluster.local import LocalLink
-from kvgrove.cluster.ray.multiplexer import LOST_TOUCH, Guest, Multiplexer
+from kvgrove.cluster.ray.multiplexer import LOST_TOUCH, GatewayPeer, Multiplexer
 from kvgrove.errors import StartError
 from kvgrove.models.folder.hub import locate_model
 from kvgrove.protocol import EngineSettings, Failed, Pulse
@@ -33,11 +33,11 @@ ENDED = "was ended by a gateway"
 _POLL_SECONDS = 2
 
 
-class Claim(Struct, frozen=True):
+class WorkerSpec(Struct, frozen=True):
     """The worker that a gateway wants."""
 
     settings: EngineSettings  # `model_folder` is an absolute path, or a name on the hub
-    terms: Mapping[str, str]  # what all gateways must agree on, by the name that people know
+    flags: Mapping[str, str]  # what all gateways must agree on, by the name that people know
     release: str
 
 
@@ -59,13 +59,13 @@ async def start_worker(settings: EngineSettings) -> Link:
     return link
 
 
-class _Life:
-    def __init__(self, claim: Claim) -> None:
-        self.terms = claim.terms
+class _WorkerInstance:
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.flags = spec.flags
         self.multiplexer = Multiplexer(self._send)
         self.is_ending = False
         self._link: Link | None = None
-        self._starting = asyncio.create_task(start_worker(claim.settings))
+        self._starting = asyncio.create_task(start_worker(spec.settings))
         self.task = asyncio.create_task(self._run())
 
     def kill(self) -> None:
@@ -103,75 +103,77 @@ class _Life:
 
 
 @dataclass(slots=True)
-class _Visit:
-    life: _Life
-    guest: Guest
+class _Attachment:
+    worker: _WorkerInstance
+    peer: GatewayPeer
     silent_ticks: int = 0
 
 
 class Host:
-    """Ray may run calls in any order, so a link has one `push` and one `pull` open at most."""
+    """The actor. Ray may reorder calls, so a link has one `push` and one `pull` open at most."""
 
     def __init__(self) -> None:
-        self._life: _Life | None = None
-        self._visits: dict[str, _Visit] = {}  # by link
+        self._worker: _WorkerInstance | None = None
+        self._attachments: dict[str, _Attachment] = {}  # by link
         self._ticking: asyncio.Task[None] | None = None
 
     async def gateways(self) -> int:
-        return len(self._life.multiplexer.guests) if self._life else 0
+        return len(self._worker.multiplexer.peers) if self._worker else 0
 
-    async def attach(self, claim: Claim) -> str | Refused:
+    async def attach(self, spec: WorkerSpec) -> str | Refused:
         """Returns the link's id."""
-        if claim.release != (release := version("kvgrove")):
-            return Refused(f"The gateway is kvgrove {claim.release}, and the node has {release}.")
-        while (life := self._life) and life.is_ending and not life.task.done():
-            await asyncio.wait([life.task])
-        if life is None or life.task.done():
-            life = self._life = _Life(claim)
+        if spec.release != (release := version("kvgrove")):
+            return Refused(f"The gateway is kvgrove {spec.release}, and the node has {release}.")
+        while (worker := self._worker) and worker.is_ending and not worker.task.done():
+            await asyncio.wait([worker.task])
+        if worker is None or worker.task.done():
+            worker = self._worker = _WorkerInstance(spec)
         elif differences := [
-            f"{name} is {value} here and {life.terms.get(name)} there"
-            for name, value in claim.terms.items()
-            if value != life.terms.get(name)
+            f"{name} is {value} here and {worker.flags.get(name)} there"
+            for name, value in spec.flags.items()
+            if value != worker.flags.get(name)
         ]:
             return Refused(f"Its workers run with other settings: {'; '.join(differences)}.")
         self._ticking = self._ticking or asyncio.create_task(self._tick())
-        self._visits[link := secrets.token_hex(16)] = _Visit(life, life.multiplexer.attach())
+        link = secrets.token_hex(16)
+        self._attachments[link] = _Attachment(worker, worker.multiplexer.attach())
         return link
 
     async def push(self, link: str, bodies: list[bytes]) -> None:
-        if visit := self._visits.get(link):
+        if attachment := self._attachments.get(link):
             for body in bodies:
-                visit.life.multiplexer.take(visit.guest, body)
+                attachment.worker.multiplexer.take(attachment.peer, body)
 
     async def pull(self, link: str) -> list[bytes] | str:
         """Wait a while for frames. After the last come words that complete "The worker ..."."""
-        if (visit := self._visits.get(link)) is None:
+        if (attachment := self._attachments.get(link)) is None:
             return LOST_TOUCH
-        guest, visit.silent_ticks = visit.guest, 0
-        if not guest.cause:
+        peer = attachment.peer
+        attachment.silent_ticks = 0
+        if not peer.cause:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
-                    await guest.has_news.wait()
-        return guest.read() or guest.cause or []
+                    await peer.has_frames.wait()
+        return peer.read() or peer.cause or []
 
     async def detach(self, link: str) -> None:
-        if (visit := self._visits.pop(link, None)) is None:
+        if (attachment := self._attachments.pop(link, None)) is None:
             return
-        multiplexer = visit.life.multiplexer
-        multiplexer.detach(visit.guest, LOST_TOUCH)
+        multiplexer = attachment.worker.multiplexer
+        multiplexer.detach(attachment.peer, LOST_TOUCH)
         # It may have the wrong checkpoint, and would then stand in the way of the right one.
-        if not multiplexer.guests and not multiplexer.is_configured:
-            visit.life.kill()
+        if not multiplexer.peers and not multiplexer.is_configured:
+            attachment.worker.kill()
 
     async def kill(self, link: str) -> None:
         """A gateway that was dropped has not heard from the worker, and cannot judge it."""
-        if (visit := self._visits.get(link)) and not visit.guest.cause:
-            visit.life.kill()
+        if (attachment := self._attachments.get(link)) and not attachment.peer.cause:
+            attachment.worker.kill()
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            for link, visit in list(self._visits.items()):
-                visit.silent_ticks += 1
-                if visit.silent_ticks >= LEASE_TICKS:
+            for link, attachment in list(self._attachments.items()):
+                attachment.silent_ticks += 1
+                if attachment.silent_ticks >= LEASE_TICKS:
                     await self.detach(link)

@@ -15,7 +15,7 @@ from ray.exceptions import ActorUnavailableError, RayError
 
 from kvgrove.cluster.link import Link
 from kvgrove.cluster.ray.deployment import Deployment
-from kvgrove.cluster.ray.host import Claim, Refused
+from kvgrove.cluster.ray.host import Refused, WorkerSpec
 from kvgrove.cluster.ray.link import RayLink
 from kvgrove.cluster.ray.room import bundle_of, described, places
 from kvgrove.errors import StartError
@@ -50,7 +50,7 @@ class RayLauncher:
         try:
             actor, placed = await asyncio.wrap_future(self._thread.submit(self._place, name))
             await asyncio.wait_for(placed, seconds)
-            answer = await _attach(actor, self._claim(settings))
+            answer = await _attach(actor, self._spec(settings))
         except TimeoutError:
             raise StartError(
                 f"Ray has not placed {name} in {seconds:g} s. It needs {described(self._bundle)} "
@@ -105,7 +105,7 @@ class RayLauncher:
             settings, nodes = self._settings, list(self._deployment.nodes().values())
             has_gpus = any(node.get("GPU") for node in nodes)
             on_gpus = settings.device == "cuda" or (settings.device == "auto" and has_gpus)
-            gpus = settings.tensor_parallel_size * on_gpus
+            gpus = settings.tensor_parallel_size if on_gpus else 0
             wanted = bundle_of(nodes, settings.replicas, gpus, settings.ray_worker_cpus)
             # The defaults follow the cluster, which may have changed since the first gateway came.
             self._bundle = reserved or wanted
@@ -113,19 +113,19 @@ class RayLauncher:
                 raise self._refusal(f"Its workers have {had:g} GPUs each, and not {gpus}.")
         return self._deployment.actor(name, self._bundle)
 
-    def _claim(self, settings: EngineSettings) -> Claim:
+    def _spec(self, settings: EngineSettings) -> WorkerSpec:
         # As they were given: a replica's own settings have what its first worker settled on.
         names = [*_AGREED, *EngineSettings.__struct_fields__]
         given = {name: value for name, value in vars(self._settings).items() if name in names}
-        terms = {flag_name(name): _shown(value) for name, value in given.items()}
-        terms["--disk-cache-dir"] = settings.disk_cache_folder or "unused"
-        terms["the mark of the database's key"] = hashlib.sha256(settings.hash_key).hexdigest()[:8]
+        flags = {flag_name(name): _shown(value) for name, value in given.items()}
+        flags["--disk-cache-dir"] = settings.disk_cache_folder or "unused"
+        flags["the mark of the database's key"] = hashlib.sha256(settings.hash_key).hexdigest()[:8]
         # Ray gives each worker its own GPUs and its number of threads.
         device = "cuda" if self._bundle.get("GPU") else "cpu"
         alone = replace(
             settings, model_folder=self._model, device=device, replicas=1, replica_index=0
         )
-        return Claim(alone, terms, version("kvgrove"))
+        return WorkerSpec(alone, flags, version("kvgrove"))
 
     def _refusal(self, problem: str) -> StartError:
         return StartError(
@@ -134,15 +134,15 @@ class RayLauncher:
         )
 
 
-async def _attach(actor: Any, claim: Claim) -> Any:
+async def _attach(actor: Any, spec: WorkerSpec) -> Any:
     try:
         async with asyncio.timeout(_STARTING_SECONDS):
             await _until_it_runs(actor)
-            return await actor.attach.remote(claim)
+            return await actor.attach.remote(spec)
     except TimeoutError:
         await asyncio.to_thread(ray.kill, actor, no_restart=True)
         raise StartError(
-            f"The Ray actor of {claim.settings.replica} did not answer in {_STARTING_SECONDS} s."
+            f"The Ray actor of {spec.settings.replica} did not answer in {_STARTING_SECONDS} s."
         ) from None
 
 

@@ -1,284 +1,345 @@
-"""The engine's handle on its grammar process, which the first grammar starts.
+"""The engine's handle on its grammar processes, which the first grammar starts.
 
-If the process dies or hangs, a new one is started, and each sequence's tokens are replayed to it.
-The tenants that were owed an answer go first, one at a time and alone. If the process dies again,
-that tenant's grammar is the cause, and only its sequences fail.
+All tenants share one process. If it crashes or hangs, a standby takes over, and each sequence's
+tokens are replayed to it. The tenants whose jobs were running at that moment are *isolated*: each
+goes on in a process of its own. If that process fails too, only its tenant's sequences fail.
 """
 
 import queue
-import socket
-import subprocess
-import sys
+import selectors
+import tempfile
 import threading
 import time
-from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 
 import msgspec
 
 from kvgrove.engine.grammar.messages import (
     Advance,
-    Answer,
     Close,
     DraftMasks,
-    Explore,
     Forget,
+    GrammarCommand,
+    GrammarSetup,
     Mask,
+    MaskDraft,
     Open,
-    Order,
-    Ready,
-    Setup,
+    RunningTenants,
+    VocabularyLoaded,
 )
-from kvgrove.protocol import Grammar
+from kvgrove.protocol import Grammar, Pulse
+from kvgrove.system.child_process import ChildProcess
+from kvgrove.system.framing import READ_BYTES, FrameSplitter, frame
 
-# A process that owes an answer and has sent nothing for this long is stuck.
-_PATIENCE_SECONDS = 30
-# How many processes in a row may die before they are ready.
-_MOST_STARTS = 3
+GRAMMAR_MODULE = "kvgrove.engine.grammar.process"
+# A process has hung if a tenant has waited this long without getting any mask.
+HANG_SECONDS = 30.0
+# The shared process is pinged after this much silence, and is blocked if as much again passes.
+PING_SECONDS = 0.5
+ISOLATION_SECONDS = 600.0
+# How many shared processes in a row may fail with no tenant to blame and no mask computed.
+_MOST_FAILURES = 3
 # The part of the engine's time that it may spend waiting for masks while other tenants could run.
 _WAITING_FRACTION = 0.05
 
-
-class _Process:
-    """A thread does the sending, so a step never waits for a process that is busy."""
-
-    def __init__(self, setup: Setup) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            module = "kvgrove.engine.grammar.process"
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-            )
-        self.connection = Connection(ours.detach())
-        self.is_ready = False
-        self.heard_at = time.monotonic()  # or when it began to owe an answer, if that is later
-        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._sender = threading.Thread(target=self._send_all, name="grammar-link", daemon=True)
-        self._sender.start()
-        self.send(setup)
-
-    def send(self, message: object) -> None:
-        self._outbox.put(msgspec.msgpack.encode(message))
-
-    def kill(self) -> None:
-        self._child.kill()
-        self._child.wait()
-        self._outbox.put(b"")
-        self._sender.join()
-        self.connection.close()
-
-    def _send_all(self) -> None:
-        with suppress(ConnectionError):
-            while data := self._outbox.get():
-                self.connection.send_bytes(data)
+_ANSWERS = msgspec.msgpack.Decoder(list[VocabularyLoaded | Pulse | Mask | DraftMasks])
 
 
 @dataclass(slots=True)
-class _Sequence:
+class _PendingMasks:
+    """The masks that one tenant waits for from a process."""
+
+    since: float  # when it began to wait, or last got one
+    sequence_ids: set[int] = field(default_factory=set)
+
+
+class GrammarProcess(ChildProcess):
+    """One grammar process. A thread does the writing, so a step never waits for a busy process."""
+
+    def __init__(self, module: str, setup: GrammarSetup) -> None:
+        with tempfile.TemporaryFile() as file:
+            file.truncate(RunningTenants.FILE_BYTES)
+            self.running_tenants = RunningTenants(file.fileno())
+            super().__init__(module, [file.fileno()])
+            first_frame = frame((setup, file.fileno()))
+        self.commands: list[GrammarCommand] = []  # yet to be sent
+        self.pending: dict[str, _PendingMasks] = {}  # by tenant id
+        self.heard_at: float | None = None  # None until it has loaded the vocabulary
+        self.pinged_at: float | None = None
+        self.splitter = FrameSplitter()
+        self.outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.outbox.put(first_frame)
+        self._writer = threading.Thread(target=self._write_outbox, name="grammars", daemon=True)
+        self._writer.start()
+
+    def expect_mask(self, tenant_id: str, sequence_id: int, now: float) -> None:
+        if tenant_id not in self.pending:
+            self.pending[tenant_id] = _PendingMasks(now)
+        self.pending[tenant_id].sequence_ids.add(sequence_id)
+
+    def stop_expecting(self, tenant_id: str, sequence_id: int) -> None:
+        if pending := self.pending.get(tenant_id):
+            pending.sequence_ids.discard(sequence_id)
+            if not pending.sequence_ids:
+                del self.pending[tenant_id]
+
+    def close(self) -> None:
+        self.kill()
+        self.outbox.put(b"")
+        self._writer.join()
+        self.socket.close()
+
+    def _write_outbox(self) -> None:
+        while data := self.outbox.get():
+            self.write(data)
+
+
+@dataclass(slots=True)
+class _GuidedSequence:
     tenant_id: str
     weight: float
     grammar: Grammar
     token_ids: list[int] = field(default_factory=list)
-    sent_tokens: int | None = None  # how many the process has been told of; None if it is not open
+    process: GrammarProcess | None = None  # the one in which it is open
+    sent_tokens: int = 0  # how many that process has been told of
     mask: Mask | None = None  # None while it is computed
-    has_matcher: bool = False  # the process has compiled its grammar
-    is_exploring: bool = False  # its draft is yet to be answered
+    is_compiled: bool = False  # in that process
+    awaits_draft_masks: bool = False
     draft_masks: DraftMasks | None = None  # they continue `mask`
 
 
-class Grammars:
-    """Keeps the next mask of each open sequence. A mask outlasts a preemption, as tokens do."""
+class GrammarClient:
+    """The next mask of each sequence that has a grammar. A mask outlasts a preemption."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: GrammarSetup, clock: Callable[[], float] = time.monotonic) -> None:
         self._setup = setup
-        self._process: _Process | None = None
-        self._failed_starts = 0
-        self._sequences: dict[int, _Sequence] = {}
-        self._unsent: dict[int, _Sequence] = {}  # the process is yet to hear of their last tokens
-        self._owed: set[int] = set()  # whose mask the process has been asked for
-        self._orders: list[Order] = []
-        self._suspects: deque[str] = deque()  # tenants; only the first's sequences are sent
-        self._is_on_trial = False  # they have been sent
+        self._clock = clock
+        # By the id of an isolated tenant. The shared process is under None.
+        self.processes: dict[str | None, GrammarProcess] = {}
+        self._standby: GrammarProcess | None = None  # started once two tenants have used grammars
+        self._tenant_ids: set[str] = set()  # the first two that did
+        self._selector = selectors.PollSelector()
+        self._isolated_until: dict[str, float] = {}  # by tenant id
+        self._failures = 0
+        self._sequences: dict[int, _GuidedSequence] = {}
+        self._unsent: dict[int, _GuidedSequence] = {}  # no process has heard of their last tokens
         self._waits_again_at: dict[str, float] = {}  # by tenant that has made the engine wait
-        self._decoder = msgspec.msgpack.Decoder(Answer)
 
     def open(self, sequence_id: int, tenant_id: str, weight: float, grammar: Grammar) -> None:
-        sequence = _Sequence(tenant_id, weight, grammar)
+        sequence = _GuidedSequence(tenant_id, weight, grammar)
         self._sequences[sequence_id] = self._unsent[sequence_id] = sequence
+        if len(self._tenant_ids) < 2:
+            self._tenant_ids.add(tenant_id)
 
     def advance(self, sequence_id: int, token_id: int) -> None:
-        """Only with a token that was drawn under a mask."""
+        """Add a token that was sampled under the sequence's mask, and ask for the next mask."""
         sequence = self._unsent[sequence_id] = self._sequences[sequence_id]
         sequence.token_ids.append(token_id)
         sequence.mask = None
 
-    def explore(self, sequence_id: int, draft: tuple[int, ...]) -> None:
-        """Order the masks that would follow the draft's tokens."""
+    def request_draft_masks(self, sequence_id: int, draft: tuple[int, ...]) -> None:
+        """Ask for the masks that would follow the draft's tokens."""
         sequence = self._sequences[sequence_id]
-        if sequence.has_matcher and not self._suspects:
-            sequence.is_exploring = True
-            self._orders.append(Explore(sequence_id, draft))
+        if sequence.process is not None and sequence.is_compiled:
+            sequence.awaits_draft_masks = True
+            self._queue_unsent()  # the draft continues the sequence's last token
+            sequence.process.commands.append(MaskDraft(sequence_id, draft))
             self.exchange()
 
     def draft_masks(self, sequence_id: int, draft: tuple[int, ...]) -> list[bytes]:
-        """Those that have come, for the draft's first tokens. Nobody waits for the rest."""
+        """The masks that have come for the draft's first tokens. Nobody waits for the rest."""
         sequence = self._sequences[sequence_id]
-        answer, sequence.draft_masks = sequence.draft_masks, None
-        sequence.is_exploring = False
-        is_current = sequence.mask is not None
-        return answer.bits if is_current and answer is not None and answer.draft == draft else []
+        answer = sequence.draft_masks
+        sequence.draft_masks = None
+        sequence.awaits_draft_masks = False
+        if sequence.mask is None or answer is None or answer.draft != draft:
+            return []
+        return answer.bits
+
+    def mask(self, sequence_id: int) -> Mask | None:
+        """The mask for the sequence's next token, if it has come."""
+        return self._sequences[sequence_id].mask
 
     def close(self, sequence_id: int) -> None:
         if (sequence := self._sequences.pop(sequence_id, None)) is None:
             return
         self._unsent.pop(sequence_id, None)
-        self._owed.discard(sequence_id)
-        if sequence.sent_tokens is not None:
-            self._orders.append(Close(sequence_id))
+        if sequence.process is not None:
+            sequence.process.stop_expecting(sequence.tenant_id, sequence_id)
+            sequence.process.commands.append(Close(sequence_id))
         if not self._sequences:
             self._waits_again_at.clear()
 
     def forget(self, tenant_id: str | None) -> None:
         """Drop the compiled grammars of a tenant, or of all."""
-        if self._process is not None:
-            self._orders.append(Forget(tenant_id))
-            self.exchange()
+        for process in self.processes.values():
+            process.commands.append(Forget(tenant_id))
+        self.exchange()
 
     def exchange(self, wait_seconds: float = 0.0) -> None:
-        """Send what was ordered, and take the masks that are ready."""
-        self._send()
-        while self._receive(wait_seconds):
+        """Send commands, take the masks that are ready, and replace processes that have failed."""
+        if not (self.processes or self._unsent):
+            return
+        self._queue_unsent()
+        for process in self.processes.values():
+            if process.commands:
+                process.outbox.put(frame(process.commands))
+                process.commands = []
+        while self.receive(wait_seconds):
             wait_seconds = 0.0
-        process = self._process
-        if process and self._owed and time.monotonic() - process.heard_at > _PATIENCE_SECONDS:
-            self._replace_process("stopped answering")
-
-    def peek(self, sequence_id: int) -> Mask | None:
-        return self._sequences[sequence_id].mask
+        for owner_id, process in list(self.processes.items()):
+            if process.pending and self._has_hung(process, is_shared=owner_id is None):
+                self._handle_failure(owner_id, "stopped answering")
+        self._end_isolations()
 
     def wait_for(self, sequence_ids: Iterable[int], seconds: float, free_seconds: float) -> None:
-        """Until all these have their masks, and those of their drafts, or `seconds` are up.
+        """Wait until these have their masks, and those of their drafts, or `seconds` are up.
 
         Waiting for longer than `free_seconds` holds up other tenants. The tenant that causes it is
         not waited for again until its share of the time has made up for that.
         """
         self.exchange()
-        began = time.monotonic()
+        began = self._clock()
         for sequence_id in sequence_ids:
             sequence = self._sequences[sequence_id]
-            if sequence.mask is not None and not sequence.is_exploring:
+            if sequence.mask is not None and not sequence.awaits_draft_masks:
                 continue
-            may_delay = began >= self._waits_again_at.get(sequence.tenant_id, 0.0)
-            deadline = began + (seconds if may_delay else free_seconds)
-            charged_from = max(time.monotonic(), began + free_seconds)
-            while sequence.mask is None or sequence.is_exploring:
-                if not self._receive(max(deadline - time.monotonic(), 0.0)):
+            waits_again_at = self._waits_again_at.get(sequence.tenant_id, 0.0)
+            deadline = began + (seconds if began >= waits_again_at else free_seconds)
+            charged_from = max(self._clock(), began + free_seconds)
+            while sequence.mask is None or sequence.awaits_draft_masks:
+                if not self.receive(max(deadline - self._clock(), 0.0)):
                     break
-            if (delay := min(time.monotonic(), deadline) - charged_from) > 0:
+            if (delay := min(self._clock(), deadline) - charged_from) > 0:
                 pause = delay / (_WAITING_FRACTION * self._share_of(sequence))
-                since = max(self._waits_again_at.get(sequence.tenant_id, 0.0), began)
-                self._waits_again_at[sequence.tenant_id] = since + pause
+                self._waits_again_at[sequence.tenant_id] = max(waits_again_at, began) + pause
 
-    def _share_of(self, sequence: _Sequence) -> float:
+    def _share_of(self, sequence: _GuidedSequence) -> float:
         weights = {each.tenant_id: each.weight for each in self._sequences.values()}
         return weights[sequence.tenant_id] / sum(weights.values())
 
-    def _send(self) -> None:
-        if self._process is None and self._unsent:
-            self._start_process()
-        if self._process is None:
-            return
-        was_idle = not self._owed
-        orders = [*map(self._order_for, self._sendable()), *self._orders]
-        self._orders = []
-        if orders:
-            self._process.send(orders)
-            if was_idle:
-                self._process.heard_at = time.monotonic()
+    def _queue_unsent(self) -> None:
+        """Give each sequence's new tokens to its process. Open it there first, if need be."""
+        unsent, self._unsent = self._unsent, {}
+        now = self._clock()
+        for sequence_id, sequence in unsent.items():
+            tenant_id, token_ids = sequence.tenant_id, sequence.token_ids
+            command: GrammarCommand = Advance(sequence_id, token_ids[sequence.sent_tokens :])
+            if sequence.process is None:
+                command = Open(sequence_id, tenant_id, sequence.weight, sequence.grammar, token_ids)
+                try:
+                    sequence.process = self._process_for(tenant_id)
+                except OSError as error:
+                    self._fail(sequence_id, f"could not start ({error.strerror})")
+                    continue
+            sequence.sent_tokens = len(token_ids)
+            sequence.process.commands.append(command)
+            sequence.process.expect_mask(tenant_id, sequence_id, now)
 
-    def _sendable(self) -> list[int]:
-        """A suspect is cleared once the process has answered for all that it had waiting."""
-        while self._suspects and not self._owed:
-            if self._is_on_trial:
-                self._suspects.popleft()
-                self._is_on_trial = False
-                continue
-            self._is_on_trial = True
-            suspect = self._suspects[0]
-            if own := [key for key, each in self._unsent.items() if each.tenant_id == suspect]:
-                return own
-        return [] if self._suspects else list(self._unsent)
+    def _process_for(self, tenant_id: str) -> GrammarProcess:
+        owner_id = tenant_id if tenant_id in self._isolated_until else None
+        if owner_id not in self.processes:
+            if owner_id is None and self._standby is not None:
+                process, self._standby = self._standby, None
+            else:
+                process = GrammarProcess(GRAMMAR_MODULE, self._setup)
+            self.processes[owner_id] = process
+            self._selector.register(process.socket, selectors.EVENT_READ, owner_id)
+        if self._standby is None and len(self._tenant_ids) > 1:
+            with suppress(OSError):  # a process is then started when it is needed
+                self._standby = GrammarProcess(GRAMMAR_MODULE, self._setup)
+        return self.processes[owner_id]
 
-    def _order_for(self, sequence_id: int) -> Order:
-        sequence = self._unsent.pop(sequence_id)
-        self._owed.add(sequence_id)
-        sent_tokens, sequence.sent_tokens = sequence.sent_tokens, len(sequence.token_ids)
-        if sent_tokens is not None:
-            return Advance(sequence_id, sequence.token_ids[sent_tokens:])
-        tenant_id, weight = sequence.tenant_id, sequence.weight
-        return Open(sequence_id, tenant_id, weight, sequence.grammar, sequence.token_ids)
-
-    def _receive(self, wait_seconds: float) -> bool:
-        if self._process is None or not self._process.connection.poll(wait_seconds):
+    def receive(self, wait_seconds: float) -> bool:
+        """Read from the processes that have written. Returns false if none did in time."""
+        if not self.processes:
             return False
-        try:
-            answer = self._decoder.decode(self._process.connection.recv_bytes())
-        except (EOFError, OSError):
-            self._replace_process("crashed")
-            return True
-        self._process.heard_at = time.monotonic()
-        if isinstance(answer, Ready):
-            self._process.is_ready = True
-            self._failed_starts = 0
-        elif answer.sequence_id in self._sequences:
-            self._keep(self._sequences[answer.sequence_id], answer)
-        return True
+        events = self._selector.select(wait_seconds)
+        for key, _ in events:
+            process = self.processes[key.data]
+            data = b""
+            with suppress(ConnectionError):
+                data = process.socket.recv(READ_BYTES)
+            if not data:
+                self._handle_failure(key.data, "crashed")
+                continue
+            process.heard_at = now = self._clock()
+            process.pinged_at = None
+            for body in process.splitter.feed(data):
+                (answer,) = _ANSWERS.decode(body)
+                if isinstance(answer, Mask | DraftMasks) and answer.sequence_id in self._sequences:
+                    self._keep(process, answer, now)
+        return bool(events)
 
-    def _keep(self, sequence: _Sequence, answer: Mask | DraftMasks) -> None:
-        """Answers come in order, so a mask outdates the draft's masks that came before it."""
-        if isinstance(answer, Mask):
-            self._owed.discard(answer.sequence_id)
-            sequence.mask = answer
-            sequence.draft_masks = None
-            sequence.has_matcher = True
-        else:
+    def _keep(self, process: GrammarProcess, answer: Mask | DraftMasks, now: float) -> None:
+        """Answers come in order, so a mask outdates the draft masks that came before it."""
+        sequence = self._sequences[answer.sequence_id]
+        if isinstance(answer, DraftMasks):
             sequence.draft_masks = answer
-            sequence.is_exploring = False
+            sequence.awaits_draft_masks = False
+            return
+        sequence.mask = answer
+        sequence.draft_masks = None
+        sequence.is_compiled = True
+        process.pending[sequence.tenant_id].since = now
+        process.stop_expecting(sequence.tenant_id, answer.sequence_id)
+        self._failures = 0
 
-    def _start_process(self) -> None:
-        try:
-            self._process = _Process(self._setup)
-        except OSError as error:
-            self._fail(list(self._unsent), f"could not start ({error.strerror})")
+    def _has_hung(self, process: GrammarProcess, is_shared: bool) -> bool:
+        """A job that holds the GIL blocks every tenant's, so the shared process is also pinged."""
+        now = self._clock()
+        waiting_since = min(each.since for each in process.pending.values())
+        if now - waiting_since > HANG_SECONDS:
+            return True
+        if not is_shared or process.heard_at is None:
+            return False
+        if process.pinged_at is not None:
+            return now - process.pinged_at > PING_SECONDS
+        if now - max(process.heard_at, waiting_since) > PING_SECONDS:
+            process.outbox.put(frame([]))
+            process.pinged_at = now
+        return False
 
-    def _replace_process(self, what: str) -> None:
-        """The next `exchange` starts the new one. A mask that has already come stays valid."""
-        assert self._process is not None
-        process, self._process = self._process, None
-        process.kill()
-        owed, self._owed, self._orders = self._owed, set(), []
+    def _handle_failure(self, owner_id: str | None, what: str) -> None:
+        """The next `exchange` reopens the process's sequences. Masks that have come stay valid."""
+        process = self._stop(owner_id)
+        suspects = process.running_tenants.read()
+        for tenant_id in suspects:
+            self._isolated_until[tenant_id] = self._clock() + ISOLATION_SECONDS
+        if not suspects:
+            self._failures += 1
+        gives_up = owner_id is not None or self._failures >= _MOST_FAILURES
+        if self._failures >= _MOST_FAILURES:
+            self._failures = 0
         for sequence_id, sequence in self._sequences.items():
-            sequence.sent_tokens = sequence.draft_masks = None
-            sequence.is_exploring = sequence.has_matcher = False
-            if sequence.mask is None:
+            if sequence.process is not process:
+                continue
+            sequence.process = sequence.draft_masks = None
+            sequence.is_compiled = sequence.awaits_draft_masks = False
+            if sequence.mask is None and gives_up:
+                self._fail(sequence_id, what)
+            elif sequence.mask is None:
                 self._unsent[sequence_id] = sequence
-        if not process.is_ready:
-            self._failed_starts += 1
-            if self._failed_starts >= _MOST_STARTS:
-                self._failed_starts = 0
-                self._fail(list(self._unsent), what)
-        elif self._is_on_trial:
-            self._fail(owed, what)
-        else:
-            by_size = sorted(owed, key=lambda key: len(self._sequences[key].grammar.source))
-            self._suspects = deque({self._sequences[key].tenant_id: None for key in by_size})
-        self._is_on_trial = False
 
-    def _fail(self, sequence_ids: Iterable[int], what: str) -> None:
-        for sequence_id in sequence_ids:
-            error = f"The grammar process {what}."
-            self._unsent.pop(sequence_id).mask = Mask(sequence_id, b"", error, is_lost=True)
+    def _fail(self, sequence_id: int, what: str) -> None:
+        self._unsent.pop(sequence_id, None)
+        error = f"The grammar process {what}."
+        self._sequences[sequence_id].mask = Mask(sequence_id, b"", error, is_lost=True)
+
+    def _end_isolations(self) -> None:
+        """A tenant returns to the shared process once its time is up and it has no sequence."""
+        for tenant_id, until in list(self._isolated_until.items()):
+            if until > self._clock():
+                continue
+            if all(each.tenant_id != tenant_id for each in self._sequences.values()):
+                del self._isolated_until[tenant_id]
+                if tenant_id in self.processes:
+                    self._stop(tenant_id)
+
+    def _stop(self, owner_id: str | None) -> GrammarProcess:
+        process = self.processes.pop(owner_id)
+        self._selector.unregister(process.socket)
+        process.close()
+        return process

@@ -1,20 +1,25 @@
-"""The messages between the engine and its grammar process."""
+"""The messages between the engine and a grammar process, and the memory that they share."""
+
+import mmap
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec import Struct
 
 from kvgrove.protocol import Grammar
 
 
-class Setup(Struct, frozen=True):
-    """The first message."""
+class GrammarSetup(Struct, frozen=True):
+    """The vocabulary. The first frame holds it, and the descriptor of the RunningTenants file."""
 
     model_folder: str
     vocab_size: int
     end_token_ids: tuple[int, ...]
 
 
-class Ready(Struct, frozen=True, tag=True):
-    """The process has loaded the vocabulary, and reads orders from here on."""
+class VocabularyLoaded(Struct, frozen=True, tag=True):
+    """The process reads commands from here on."""
 
 
 class Open(Struct, frozen=True, tag=True):
@@ -34,7 +39,7 @@ class Advance(Struct, frozen=True, tag=True):
     token_ids: list[int]
 
 
-class Explore(Struct, frozen=True, tag=True):
+class MaskDraft(Struct, frozen=True, tag=True):
     """Answered with DraftMasks. The sequence stays where it is."""
 
     sequence_id: int
@@ -62,5 +67,37 @@ class DraftMasks(Struct, frozen=True, tag=True):
     bits: list[bytes]  # the mask after each of its first tokens, as far as the grammar follows it
 
 
-Answer = Ready | Mask | DraftMasks
-Order = Open | Advance | Explore | Close | Forget
+GrammarCommand = Open | Advance | MaskDraft | Close | Forget
+
+
+class RunningTenants:
+    """The tenants that have a job running in a grammar process, kept in a mapped file.
+
+    The engine reads it after a crash or a hang, when the process can no longer be asked.
+    """
+
+    FILE_BYTES = 1 << 16
+
+    def __init__(self, descriptor: int) -> None:
+        self._memory = mmap.mmap(descriptor, self.FILE_BYTES)
+        self._tenant_ids: list[str] = []
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def running(self, tenant_id: str) -> Iterator[None]:
+        """Around a job. One that raises stays listed."""
+        with self._lock:
+            self._tenant_ids.append(tenant_id)
+            self._write()
+        yield
+        with self._lock:
+            self._tenant_ids.remove(tenant_id)
+            self._write()
+
+    def read(self) -> set[str]:
+        text = self._memory[: self._memory.find(b"\0", 0)].decode(errors="replace")
+        return set(text.splitlines())
+
+    def _write(self) -> None:
+        data = "\n".join(self._tenant_ids).encode() + b"\0"
+        self._memory[: len(data)] = data

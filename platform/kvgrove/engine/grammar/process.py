@@ -1,24 +1,20 @@
-"""The worker's child that compiles and follows grammars.
+"""The grammar process: a child of the worker that compiles grammars and computes their masks.
 
-It is a process because llguidance holds the interpreter's lock while it builds the token trie.
+It is a process because llguidance holds the GIL while it builds the token trie.
 Masks are then also computed while the model runs, and the worker outlives a crash in here.
 Tenants share the time for compiling, the time for masks and the cache by their weights.
 
     python -m kvgrove.engine.grammar.process FD
 """
 
-import os
-import sys
 import threading
 import time
-import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 from llguidance import LLMatcher, LLTokenizer
@@ -26,19 +22,20 @@ from llguidance import LLMatcher, LLTokenizer
 from kvgrove.engine.detokenizer import Detokenizer
 from kvgrove.engine.grammar.messages import (
     Advance,
-    Answer,
     Close,
     DraftMasks,
-    Explore,
     Forget,
+    GrammarCommand,
+    GrammarSetup,
     Mask,
+    MaskDraft,
     Open,
-    Order,
-    Ready,
-    Setup,
+    RunningTenants,
+    VocabularyLoaded,
 )
 from kvgrove.guidance import compile_grammar, token_trie
 from kvgrove.protocol import Grammar
+from kvgrove.system.child_process import ParentLink, crash, run_child
 from kvgrove.system.fair_executor import FairExecutor
 from kvgrove.system.machine import usable_cores
 
@@ -47,8 +44,10 @@ CACHED_SOURCE_CHARS = 8 * 1024 * 1024
 # Of text that a grammar forces, only the first token is needed.
 _FORCED_BYTES = 128
 # Of processor time, after which a draft gets no more masks. Other sequences wait for theirs.
-_EXPLORING_SECONDS = 0.01
+_DRAFT_SECONDS = 0.01
 _TOO_COMPLEX = "following it takes more work for one token than the server allows"
+
+Compiler = Callable[[LLTokenizer, str], LLMatcher]
 
 
 class GrammarCache:
@@ -86,95 +85,100 @@ class GrammarCache:
 
 
 @dataclass(slots=True)
-class _Sequence:
-    order: Open
+class _Matching:
+    """One sequence's progress through its grammar."""
+
+    opened: Open
     matcher: LLMatcher | None = None  # once its grammar is compiled
     is_closed: bool = False
 
 
 class _GrammarServer:
-    """The main thread takes orders, and hands their work to threads that tenants share."""
+    """The main thread takes commands, and hands their work to threads that tenants share."""
 
-    def __init__(self, connection: Connection, trie: LLTokenizer) -> None:
-        self._connection = connection
+    def __init__(
+        self, link: ParentLink, trie: LLTokenizer, compiler: Compiler, tenants: RunningTenants
+    ) -> None:
+        self._link = link
         self._trie = trie
+        self._compile = compiler
+        self._tenants = tenants
         self._cache = GrammarCache()
-        self._sequences: dict[int, _Sequence] = {}
+        self._sequences: dict[int, _Matching] = {}
         threads = max(usable_cores() // 8, 1)  # the model needs the cores
         self._compiling = FairExecutor(threads)
         self._masking = FairExecutor(threads)
         self._cache_lock = threading.Lock()
-        self._sending = threading.Lock()
 
-    def obey(self, order: Order) -> None:
-        match order:
+    def handle(self, command: GrammarCommand) -> None:
+        match command:
             case Open():
-                self._open(_Sequence(order))
+                self._open(_Matching(command))
             case Advance(sequence_id, token_ids):
                 sequence = self._sequences[sequence_id]
                 self._run(self._masking, sequence, partial(self._advance, sequence, token_ids))
-            case Explore(sequence_id, draft):
+            case MaskDraft(sequence_id, draft):
                 sequence = self._sequences[sequence_id]
-                self._run(self._masking, sequence, partial(self._explore, sequence, draft))
+                self._run(self._masking, sequence, partial(self._mask_draft, sequence, draft))
             case Close(sequence_id):
                 self._sequences.pop(sequence_id).is_closed = True
             case Forget(tenant_id):
                 with self._cache_lock:
                     self._cache.forget(tenant_id)
 
-    def send(self, answer: Answer) -> None:
-        with self._sending:
-            self._connection.send_bytes(msgspec.msgpack.encode(answer))
-
-    def _run(self, executor: FairExecutor, sequence: _Sequence, work: Callable[[], None]) -> None:
+    def _run(self, executor: FairExecutor, sequence: _Matching, work: Callable[[], object]) -> None:
         def job() -> None:
-            with _exiting_on_failure():
-                if not sequence.is_closed:
-                    work()
+            if sequence.is_closed:
+                return
+            try:
+                with self._tenants.running(sequence.opened.tenant_id):
+                    answer = work()
+                self._link.send([answer])
+            except BaseException:
+                crash()
 
-        executor.submit(sequence.order.tenant_id, sequence.order.weight, job)
+        executor.submit(sequence.opened.tenant_id, sequence.opened.weight, job)
 
-    def _open(self, sequence: _Sequence) -> None:
+    def _open(self, sequence: _Matching) -> None:
         """A grammar that is cached does not wait for its tenant's others to compile."""
-        self._sequences[sequence.order.sequence_id] = sequence
-        executor = self._compiling if self._cached(sequence.order) is None else self._masking
+        self._sequences[sequence.opened.sequence_id] = sequence
+        executor = self._compiling if self._cached(sequence.opened) is None else self._masking
         self._run(executor, sequence, partial(self._begin, sequence))
 
-    def _cached(self, order: Open) -> LLMatcher | None:
+    def _cached(self, opened: Open) -> LLMatcher | None:
         with self._cache_lock:
-            return self._cache.get(order.tenant_id, order.grammar)
+            return self._cache.get(opened.tenant_id, opened.grammar)
 
-    def _begin(self, sequence: _Sequence) -> None:
-        order = sequence.order
-        if (compiled := self._cached(order)) is None:
-            compiled = compile_grammar(self._trie, order.grammar.source)
+    def _begin(self, sequence: _Matching) -> Mask:
+        opened = sequence.opened
+        if (compiled := self._cached(opened)) is None:
+            compiled = self._compile(self._trie, opened.grammar.source)
             with self._cache_lock:
                 # A tenant that was deleted meanwhile has no sequence left, and must leave nothing.
                 if not sequence.is_closed:
-                    self._cache.add(order.tenant_id, order.weight, order.grammar, compiled)
+                    self._cache.add(opened.tenant_id, opened.weight, opened.grammar, compiled)
         sequence.matcher = compiled.deep_copy()
-        self._advance(sequence, order.token_ids)
+        return self._advance(sequence, opened.token_ids)
 
-    def _advance(self, sequence: _Sequence, token_ids: list[int]) -> None:
-        matcher, sequence_id = sequence.matcher, sequence.order.sequence_id
+    def _advance(self, sequence: _Matching, token_ids: list[int]) -> Mask:
+        matcher, sequence_id = sequence.matcher, sequence.opened.sequence_id
         assert matcher is not None
         if token_ids:
             matcher.consume_tokens(token_ids)
         bits = matcher.compute_bitmask()
         if matcher.is_error():
-            self.send(Mask(sequence_id, b"", _TOO_COMPLEX))
-        else:
-            self.send(Mask(sequence_id, bits))
+            return Mask(sequence_id, b"", _TOO_COMPLEX)
+        return Mask(sequence_id, bits)
 
-    def _explore(self, sequence: _Sequence, draft: tuple[int, ...]) -> None:
+    def _mask_draft(self, sequence: _Matching, draft: tuple[int, ...]) -> DraftMasks:
         assert sequence.matcher is not None
         masks = _masks_along(sequence.matcher, draft)
-        self.send(DraftMasks(sequence.order.sequence_id, draft, masks))
+        return DraftMasks(sequence.opened.sequence_id, draft, masks)
 
 
 def _masks_along(matcher: LLMatcher, draft: tuple[int, ...]) -> list[bytes]:
-    """They come from a copy, since a matcher never recovers from an error."""
-    deadline = time.thread_time() + _EXPLORING_SECONDS
+    """The mask after each token of a draft. It uses a copy: no matcher recovers from an error."""
+    deadline = time.thread_time() + _DRAFT_SECONDS
     matcher = matcher.deep_copy()
     masks = []
     for token_id in draft:
@@ -188,8 +192,8 @@ def _masks_along(matcher: LLMatcher, draft: tuple[int, ...]) -> list[bytes]:
     return masks
 
 
-def model_trie(setup: Setup) -> LLTokenizer:
-    """Tokens have the bytes that a reply shows for them, so grammar and parser see one text."""
+def model_trie(setup: GrammarSetup) -> LLTokenizer:
+    """The model's tokens, with the bytes that a reply shows: grammar and parser see one text."""
     detokenizer = Detokenizer(Path(setup.model_folder))
     tokens = [detokenizer.reply_bytes(token_id) for token_id in range(setup.vocab_size)]
     for token_id in setup.end_token_ids:
@@ -214,28 +218,15 @@ def model_trie(setup: Setup) -> LLTokenizer:
     return token_trie(tokens, setup.end_token_ids, encode)
 
 
-@contextmanager
-def _exiting_on_failure() -> Iterator[None]:
-    try:
-        yield
-    except (EOFError, ConnectionError):  # the worker has gone
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-
-
-def main() -> None:
-    connection = Connection(int(sys.argv[1]))
-    with _exiting_on_failure():
-        trie = model_trie(msgspec.msgpack.decode(connection.recv_bytes(), type=Setup))
-        server = _GrammarServer(connection, trie)
-        server.send(Ready())
-        decoder = msgspec.msgpack.Decoder(list[Order])
-        while True:
-            for order in decoder.decode(connection.recv_bytes()):
-                server.obey(order)
+def serve_grammars(link: ParentLink, compiler: Compiler = compile_grammar) -> NoReturn:
+    setup, descriptor = msgspec.msgpack.decode(link.inbox.get(), type=tuple[GrammarSetup, int])
+    server = _GrammarServer(link, model_trie(setup), compiler, RunningTenants(descriptor))
+    link.send([VocabularyLoaded()])
+    decoder = msgspec.msgpack.Decoder(list[GrammarCommand])
+    while True:
+        for command in decoder.decode(link.inbox.get()):
+            server.handle(command)
 
 
 if __name__ == "__main__":
-    main()
+    run_child(serve_grammars)

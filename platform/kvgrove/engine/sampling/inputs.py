@@ -21,8 +21,8 @@ Rows = NDArray[np.int64]
 
 
 @dataclass(slots=True)
-class Draw:
-    """The request for one token. One serves all of a sequence's steps, as `tokens` grows.
+class SamplingRow:
+    """What one row of logits asks of the sampler. A sequence reuses one as `tokens` grows.
 
     A copy with a mask or with drafted tokens shares the original's `penalties`.
     """
@@ -37,17 +37,25 @@ class Draw:
     is_plain: bool = field(init=False)  # it asks for nothing but a temperature
 
     def __post_init__(self) -> None:
-        s = self.sampling
-        is_greedy = s.temperature < GREEDY_TEMPERATURE or s.top_k == 1 or s.top_p == 0
-        self.inverse_temperature = 0.0 if is_greedy else max(1 / s.temperature, 1e-20)
-        self.truncates = not is_greedy and (s.min_p > 0 or s.top_p < 1 or s.top_k > 0)
-        penalises = s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1
-        if not (penalises or s.logit_bias):
+        sampling = self.sampling
+        is_greedy = (
+            sampling.temperature < GREEDY_TEMPERATURE or sampling.top_k == 1 or sampling.top_p == 0
+        )
+        self.inverse_temperature = 0.0 if is_greedy else max(1 / sampling.temperature, 1e-20)
+        self.truncates = not is_greedy and (
+            sampling.min_p > 0 or sampling.top_p < 1 or sampling.top_k > 0
+        )
+        penalises = (
+            sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.repetition_penalty != 1
+        )
+        if not (penalises or sampling.logit_bias):
             self.penalties = None
-        elif self.penalties is None or self.penalties.sampling is not s:
-            self.penalties = Penalties(s, self.tokens, self.prompt_tokens)
+        elif self.penalties is None or self.penalties.sampling is not sampling:
+            self.penalties = Penalties(sampling, self.tokens, self.prompt_tokens)
         changes_scores = self.truncates or self.penalties or self.allowed
-        self.is_plain = not changes_scores and s.top_logprobs is None
+        self.is_plain = not changes_scores and sampling.top_logprobs is None
 
 
 class Sampled(Struct, gc=False):
@@ -57,7 +65,7 @@ class Sampled(Struct, gc=False):
 
 
 # For a row whose token nobody takes.
-IGNORED = Draw(Sampling(max_tokens=1, temperature=0), array("I"), 0)
+IGNORED = SamplingRow(Sampling(max_tokens=1, temperature=0), array("I"), 0)
 
 
 class Repetitions(NamedTuple):
@@ -81,7 +89,7 @@ class Masks(NamedTuple):
     bits: NDArray[np.uint8]  # [rows, vocab / 8], lowest bit first
 
 
-class Chance(NamedTuple):
+class RandomRows(NamedTuple):
     """The rows that are not greedy."""
 
     rows: Rows
@@ -90,19 +98,21 @@ class Chance(NamedTuple):
     truncated: dict[int, Sampling]  # those with top_k, top_p or min_p, by their place in `rows`
 
 
-class DrawTable:
-    """A step's draws. It keeps nothing that changes when a sequence grows."""
+class SamplingTable:
+    """A step's rows, as arrays. It keeps nothing that changes when a sequence grows."""
 
-    def __init__(self, draws: Sequence[Draw], vocab: int) -> None:
-        self.rows = len(draws)
-        others = {row: draw for row, draw in enumerate(draws) if not draw.is_plain}
+    def __init__(self, requests: Sequence[SamplingRow], vocab: int) -> None:
+        self.rows = len(requests)
+        others = {row: request for row, request in enumerate(requests) if not request.is_plain}
         self.edits = _edits(others, vocab)
-        self.masks = _masks({row: d.allowed for row, d in others.items() if d.allowed}, vocab)
-        self.chance = _chance(draws)
+        self.masks = _masks(
+            {row: each.allowed for row, each in others.items() if each.allowed}, vocab
+        )
+        self.random = _random_rows(requests)
         self.top_logprobs = {
             row: count
-            for row, draw in others.items()
-            if (count := draw.sampling.top_logprobs) is not None
+            for row, request in others.items()
+            if (count := request.sampling.top_logprobs) is not None
         }
 
     def read(self, values: NDArray[Any]) -> list[Sampled]:
@@ -126,14 +136,20 @@ class DrawTable:
         return results
 
 
-def _chance(draws: Sequence[Draw]) -> Chance | None:
-    inverse_temperatures = np.array([draw.inverse_temperature for draw in draws], np.float32)
+def _random_rows(requests: Sequence[SamplingRow]) -> RandomRows | None:
+    inverse_temperatures = np.array(
+        [request.inverse_temperature for request in requests], np.float32
+    )
     if not len(rows := inverse_temperatures.nonzero()[0]):
         return None
-    draws = [draw for draw in draws if draw.inverse_temperature]
-    keys = stream_keys([d.sampling.seed for d in draws], [len(d.tokens) for d in draws])
-    truncated = {place: draw.sampling for place, draw in enumerate(draws) if draw.truncates}
-    return Chance(rows, inverse_temperatures[rows], keys, truncated)
+    requests = [request for request in requests if request.inverse_temperature]
+    keys = stream_keys(
+        [each.sampling.seed for each in requests], [len(each.tokens) for each in requests]
+    )
+    truncated = {
+        place: request.sampling for place, request in enumerate(requests) if request.truncates
+    }
+    return RandomRows(rows, inverse_temperatures[rows], keys, truncated)
 
 
 def _masks(allowed: dict[int, bytes], vocab: int) -> Masks | None:
@@ -144,31 +160,33 @@ def _masks(allowed: dict[int, bytes], vocab: int) -> Masks | None:
     return Masks(np.fromiter(allowed, np.int64), np.frombuffer(bits, np.uint8).reshape(-1, width))
 
 
-def _edits(draws: dict[int, Draw], vocab: int) -> Edits | None:
+def _edits(requests: dict[int, SamplingRow], vocab: int) -> Edits | None:
     biases: dict[int, Offsets] = {}
     seen_bits: dict[int, bytearray] = {}
     count_penalties: dict[int, Offsets] = {}
-    for row, draw in draws.items():
-        if (penalties := draw.penalties) is None:
+    for row, request in requests.items():
+        if (penalties := request.penalties) is None:
             continue
-        sampling = draw.sampling
+        sampling = request.sampling
         if sampling.logit_bias:
             biases[row] = penalties.biases
         if sampling.repetition_penalty != 1:
-            seen_bits[row] = penalties.seen_bits(draw.tokens, vocab)
+            seen_bits[row] = penalties.seen_bits(request.tokens, vocab)
         if sampling.presence_penalty or sampling.frequency_penalty:
-            count_penalties[row] = penalties.count_penalties(draw.tokens)
+            count_penalties[row] = penalties.count_penalties(request.tokens)
     if not (biases or seen_bits or count_penalties):
         return None
-    repetitions = _repetitions(seen_bits, draws)
+    repetitions = _repetitions(seen_bits, requests)
     return Edits(_joined(biases, vocab), repetitions, _joined(count_penalties, vocab))
 
 
-def _repetitions(seen_bits: dict[int, bytearray], draws: dict[int, Draw]) -> Repetitions | None:
+def _repetitions(
+    seen_bits: dict[int, bytearray], requests: dict[int, SamplingRow]
+) -> Repetitions | None:
     if not seen_bits:
         return None
     bits = np.frombuffer(bytearray().join(seen_bits.values()), np.uint8)
-    penalties = np.array([draws[row].sampling.repetition_penalty for row in seen_bits])
+    penalties = np.array([requests[row].sampling.repetition_penalty for row in seen_bits])
     return Repetitions(
         np.fromiter(seen_bits, np.int64),
         bits.reshape(len(seen_bits), -1),

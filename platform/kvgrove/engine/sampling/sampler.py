@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvgrove.engine.sampling.inputs import (
-    Chance,
-    Draw,
-    DrawTable,
     Edits,
     Masks,
+    RandomRows,
     Repetitions,
     Sampled,
+    SamplingRow,
+    SamplingTable,
 )
 from kvgrove.engine.sampling.noise import exponential_noise
 from kvgrove.engine.sampling.penalties import Offsets
@@ -28,7 +28,7 @@ from kvgrove.protocol import Sampling
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _LOGIT_LIMIT = 1e30  # stands for infinity, with room to subtract and scale in float32
-# Too light ever to be drawn; exp() is ten times slower where it underflows.
+# Too light ever to be sampled; exp() is ten times slower where it underflows.
 _LOWEST_EXPONENT = -80.0
 _GROUP_TOKENS = 256
 
@@ -39,8 +39,8 @@ class Samples:
     Making it only launches the work, and one transfer of all that the host needs.
     """
 
-    def __init__(self, logits: Tensor, draws: Sequence[Draw]) -> None:
-        self._table = table = DrawTable(draws, logits.shape[-1])
+    def __init__(self, logits: Tensor, requests: Sequence[SamplingRow]) -> None:
+        self._table = table = SamplingTable(requests, logits.shape[-1])
         self.token_ids = values = _choose(logits, table)
         if table.top_logprobs:
             records = _logprobs(logits, table.top_logprobs, self.token_ids)
@@ -52,18 +52,20 @@ class Samples:
         return self._table.read(self._download.result())
 
 
-def _choose(logits: Tensor, table: DrawTable) -> Tensor:
+def _choose(logits: Tensor, table: SamplingTable) -> Tensor:
     if not table.rows:
         return logits.new_empty(0, dtype=torch.int64)
     scores = logits if table.edits is None else _biased_and_penalised(logits, table.edits)
     if table.masks is not None:
         scores = _masked(scores, table.masks)
-    if (chance := table.chance) is None:
+    if (random := table.random) is None:
         return _argmax(scores)
-    if len(chance.rows) == table.rows:
-        return _draw_tokens(scores, chance)
-    rows = upload(chance.rows, scores.device)
-    return _argmax(scores).index_copy_(0, rows, _draw_tokens(scores.index_select(0, rows), chance))
+    if len(random.rows) == table.rows:
+        return _sample_tokens(scores, random)
+    rows = upload(random.rows, scores.device)
+    return _argmax(scores).index_copy_(
+        0, rows, _sample_tokens(scores.index_select(0, rows), random)
+    )
 
 
 def _argmax(scores: Tensor) -> Tensor:
@@ -137,27 +139,27 @@ def unpack_bits(bits: Tensor) -> Tensor:
     return (bits[:, :, None] >> shifts).bitwise_and_(1).flatten(1)
 
 
-def _draw_tokens(scores: Tensor, chance: Chance) -> Tensor:
+def _sample_tokens(scores: Tensor, random: RandomRows) -> Tensor:
     rows, vocab = scores.shape
     groups = -(-vocab // _GROUP_TOKENS)
     padded = scores.new_empty(rows, groups * _GROUP_TOKENS)
     padded[:, vocab:].zero_()
     weights = padded[:, :vocab]  # probabilities, scaled so that a row's largest is 1
     torch.nan_to_num(scores, -_LOGIT_LIMIT, _LOGIT_LIMIT, -_LOGIT_LIMIT, out=weights)
-    inverse_temperatures = upload(chance.inverse_temperatures, scores.device)[:, None]
+    inverse_temperatures = upload(random.inverse_temperatures, scores.device)[:, None]
     weights.sub_(weights.amax(dim=1, keepdim=True)).mul_(inverse_temperatures)
     weights.clamp_(min=_LOWEST_EXPONENT).exp_()
 
     if weights.is_cpu:
-        for row, sampling in chance.truncated.items():
+        for row, sampling in random.truncated.items():
             values = weights[row].numpy()
             values *= values >= cutoff_by_selection(values, sampling)
-    elif chance.truncated:
-        cut = upload(np.fromiter(chance.truncated, np.int64), scores.device)
-        some = weights.index_select(0, cut)
-        cutoffs = cutoffs_by_sorting(some, list(chance.truncated.values()))
-        weights.index_copy_(0, cut, some.mul_(some >= cutoffs))
-    return _race(padded.view(rows, groups, _GROUP_TOKENS), upload(chance.keys, scores.device))
+    elif random.truncated:
+        truncated = upload(np.fromiter(random.truncated, np.int64), scores.device)
+        some = weights.index_select(0, truncated)
+        cutoffs = cutoffs_by_sorting(some, list(random.truncated.values()))
+        weights.index_copy_(0, truncated, some.mul_(some >= cutoffs))
+    return _race(padded.view(rows, groups, _GROUP_TOKENS), upload(random.keys, scores.device))
 
 
 def cutoff_by_selection(weights: NDArray[np.float32], sampling: Sampling) -> float:
@@ -191,9 +193,9 @@ def cutoffs_by_sorting(weights: Tensor, samplings: Sequence[Sampling]) -> Tensor
 
 
 def _race(weights: Tensor, keys: Tensor) -> Tensor:
-    """Draw a group of `weights` [rows, groups, tokens], then a token in it.
+    """Sample a group of `weights` [rows, groups, tokens], then a token in it.
 
-    Each draw is a race: the greatest weight / exponential noise wins. Rounding in the logits
+    Each is a race: the greatest weight / exponential noise wins. Rounding in the logits
     changes a race only at a near tie, whereas it shifts every boundary of a cumulative sum. Two
     small races need a few hundred random numbers instead of one for each token.
     """
@@ -205,7 +207,7 @@ def _race(weights: Tensor, keys: Tensor) -> Tensor:
 
 
 def _logprobs(logits: Tensor, wanted: dict[int, int], chosen: Tensor) -> Tensor:
-    """The records that `DrawTable.read` takes, in float64, which holds a token id exactly."""
+    """The records that `SamplingTable.read` takes, in float64, which holds a token id exactly."""
     rows = upload(np.fromiter(wanted, np.int64), logits.device)
     logprobs = _finite(logits.index_select(0, rows)).log_softmax(dim=1).clamp_(min=LOWEST_LOGPROB)
     own = logprobs.gather(1, chosen.index_select(0, rows)[:, None])

@@ -1,8 +1,8 @@
 """Reuses a tool response's KV from behind another prefix, for tenants that have asked for it.
 
-segment: |-- recomputed --|------ moved, with its keys turned to the new position ------|
+segment: |-- recomputed --|------ moved, with its keys rotated to the new position ------|
 
-A segment's first tokens draw far more attention than the rest, and so depend most on what precedes
+A segment's first tokens get far more attention than the rest, and so depend most on what precedes
 them. This is the idea of EPIC. The result is approximate.
 """
 
@@ -11,7 +11,7 @@ from math import ceil
 
 from kvgrove.engine.plan import Move
 from kvgrove.engine.scheduling.sequence import Sequence
-from kvgrove_radix.accounting.claims import Handle
+from kvgrove_radix.accounting.requests import Handle
 from kvgrove_radix.tree.segments import SegmentIndex
 
 # A move ends a chunk, and the extra step costs about as much as computing this many tokens.

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from kvgrove_radix.accounting.accounts import Account
+from kvgrove_radix.accounting.accounts import PageAccount
 
 # Past this, a token of the greatest weight would soon be lost in rounding.
 _RESTART_AT = 2.0**24
@@ -18,28 +18,28 @@ class FairShare:
         """
         self._credit_tokens = credit_tokens
         self._debt_tokens = debt_tokens
-        self._now = 0.0  # the highest tag that has been given a turn
+        self._now = 0.0  # the highest tag that has been served
         self._lowest = 0.0
-        self._tags: dict[Account, float] = {}
+        self._tags: dict[PageAccount, float] = {}
 
     def __len__(self) -> int:
         return len(self._tags)
 
-    def tag(self, account: Account) -> float:
+    def tag(self, account: PageAccount) -> float:
         """It stays as it is while the tenant waits, so every tenant comes to be first."""
         return self._tags.setdefault(account, self._lowest)
 
-    def give_turn(self, account: Account) -> None:
+    def begin_service(self, account: PageAccount) -> None:
         tag = self.tag(account)
         self._now = max(self._now, tag)
         self._lowest = max(self._lowest, tag - self._credit_tokens / account.share.weight)
 
-    def charge(self, account: Account, tokens: int) -> None:
+    def charge(self, account: PageAccount, tokens: int) -> None:
         weight = account.share.weight
         tag = max(self.tag(account), self._lowest) + tokens / weight
         self._tags[account] = min(tag, self._now + self._debt_tokens / weight)
 
-    def keep_only(self, accounts: Collection[Account]) -> None:
+    def keep_only(self, accounts: Collection[PageAccount]) -> None:
         self._tags = {account: tag for account, tag in self._tags.items() if account in accounts}
 
     def rebase(self) -> None:

@@ -1,10 +1,9 @@
-"""Whose prompt goes next. docs/scheduling.md gives the rules and their reasons.
+"""The order in which prompts get tokens. See docs/design/scheduling.md.
 
 Age is counted in tokens that the engine has computed, so it means the same on any device.
 """
 
 import heapq
-from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,8 +14,8 @@ from msgspec.structs import replace
 from kvgrove.engine.scheduling.fair_share import FairShare
 from kvgrove.engine.scheduling.sequence import SHORT_OUTPUT_TOKENS, Sequence
 from kvgrove.engine.scheduling.slots import FullSlots
-from kvgrove.engine.scheduling.waiting import Lane, MayAdmit, Waiting, by_arrival
-from kvgrove_radix.accounting.accounts import Account
+from kvgrove.engine.scheduling.waiting import LaneQueue, MayAdmit, WaitingQueue, by_arrival
+from kvgrove_radix.accounting.accounts import PageAccount
 from kvgrove_radix.cache import PrefixCache
 
 SHORT_INPUT_TOKENS = 512
@@ -33,153 +32,130 @@ _REMEMBERED_TENANTS = 4096
 _FIRST_GUESS_TOKENS = 4 * SHORT_OUTPUT_TOKENS
 
 
-class Order(ABC):
-    """Between two turns, the scheduler calls `granted` for what it made of the first."""
+class FcfsOrder:
+    """First come, first served: no shares, lanes or priorities. FairOrder has the same methods."""
 
-    def __init__(self, waiting: Waiting) -> None:
+    def __init__(self, waiting: WaitingQueue) -> None:
         self._waiting = waiting
 
-    @abstractmethod
-    def turns(
+    def candidates(
         self, prefilling: list[Sequence], is_crowded: bool, may_admit: MayAdmit
     ) -> Iterator[Sequence]:
-        """`prefilling` is oldest first. `is_crowded`: slots or pages do not go round."""
+        """The prompts to try, in order. The scheduler calls `granted` before it takes the next.
 
-    @abstractmethod
-    def displaced_by(self, newcomer: Sequence, slots: FullSlots) -> Sequence | None: ...
-
-    @abstractmethod
-    def queued(self, sequence: Sequence) -> None:
-        """It is about to be added to those that wait."""
-
-    @abstractmethod
-    def decoded(self, sequences: Collection[Sequence]) -> None: ...
-
-    @abstractmethod
-    def drafted(self, sequence: Sequence, tokens: int) -> None: ...
-
-    @abstractmethod
-    def granted(self, sequence: Sequence, tokens: int) -> None: ...
-
-    @abstractmethod
-    def ended(self, sequence: Sequence) -> None: ...
-
-    @abstractmethod
-    def tokens_ahead(self, newcomer: Sequence, prompts: Iterable[Sequence]) -> float:
-        """A low estimate of the others' tokens that will be computed before its first."""
-
-
-class FirstCome(Order):
-    """No shares, lanes or priorities, and nobody takes another's slot."""
-
-    def turns(
-        self, prefilling: list[Sequence], is_crowded: bool, may_admit: MayAdmit
-    ) -> Iterator[Sequence]:
+        `prefilling` is oldest first. `is_crowded` says that slots or pages do not go round.
+        """
         lanes = (lane for own in self._waiting.lanes.values() for lane in own.values())
-        foremost = [each for lane in lanes for each in lane.foremost(may_admit)]
-        return iter(sorted(prefilling + foremost, key=by_arrival))
+        waiting = [each for lane in lanes for each in lane.candidates(may_admit)]
+        return iter(sorted(prefilling + waiting, key=by_arrival))
 
-    def displaced_by(self, newcomer: Sequence, slots: FullSlots) -> None:
+    def displaced_by(self, newcomer: Sequence, slots: FullSlots) -> Sequence | None:
+        """The running sequence whose slot a waiting one may take."""
         return None
 
+    def tokens_ahead(self, newcomer: Sequence, prompts: Iterable[Sequence]) -> float:
+        """A low estimate of the others' tokens that will be computed before its first."""
+        return _distinct_tokens(prompts)
+
     def queued(self, sequence: Sequence) -> None:
-        pass
+        """A sequence is about to be added to the waiting queue."""
 
     def decoded(self, sequences: Collection[Sequence]) -> None:
-        pass
+        """These sequences each get a decode in this step."""
 
     def drafted(self, sequence: Sequence, tokens: int) -> None:
-        pass
+        """A sequence gets a draft in this step."""
 
     def granted(self, sequence: Sequence, tokens: int) -> None:
-        pass
+        """A prompt gets a chunk in this step."""
 
     def ended(self, sequence: Sequence) -> None:
-        pass
-
-    def tokens_ahead(self, newcomer: Sequence, prompts: Iterable[Sequence]) -> float:
-        return _distinct_tokens(prompts)
+        """A sequence that was queued has ended."""
 
 
 @dataclass(slots=True)
-class _Habits:
-    short_credit_tokens: int  # what its short lane may have before the long one gets a turn
+class _TenantHistory:
+    short_credit_tokens: int  # what its short lane may have before the long one is served
     output_tokens: float = _FIRST_GUESS_TOKENS  # of its replies that end before their limit
 
 
-class FairOrder(Order):
-    def __init__(self, waiting: Waiting, cache: PrefixCache, step_tokens: int) -> None:
+class FairOrder(FcfsOrder):
+    """Tenants share tokens by weight. Within a tenant, priority and then short work go first."""
+
+    def __init__(self, waiting: WaitingQueue, cache: PrefixCache, step_tokens: int) -> None:
         super().__init__(waiting)
         self._cache = cache
         self._step_tokens = step_tokens
         self._shares = FairShare(_CREDIT_STEPS * step_tokens, _DEBT_STEPS * step_tokens)
-        self._habits: dict[Account, _Habits] = {}
-        self._open: Counter[Account] = Counter()
+        self._histories: dict[PageAccount, _TenantHistory] = {}
+        self._open: Counter[PageAccount] = Counter()
         self._computed_tokens = 0
 
     def queued(self, sequence: Sequence) -> None:
         sequence.queued_at_tokens = self._computed_tokens
-        self._open[sequence.claim.account] += 1
+        self._open[sequence.account] += 1
         sequence.began_long = self._begins_long(sequence)
 
     def ended(self, sequence: Sequence) -> None:
-        account = sequence.claim.account
+        account = sequence.account
         if sequence.ended and 0 < sequence.output_tokens < sequence.max_output_tokens:
-            habits = self._habits_of(account)
-            habits.output_tokens += (sequence.output_tokens - habits.output_tokens) / 4
+            history = self._history_of(account)
+            history.output_tokens += (sequence.output_tokens - history.output_tokens) / 4
         self._open[account] -= 1
         if not self._open[account]:
             del self._open[account]
-        if max(len(self._habits), len(self._shares)) > 2 * len(self._open) + _REMEMBERED_TENANTS:
-            self._habits = {each: self._habits_of(each) for each in self._open}
+        if max(len(self._histories), len(self._shares)) > 2 * len(self._open) + _REMEMBERED_TENANTS:
+            self._histories = {each: self._history_of(each) for each in self._open}
             self._shares.keep_only(self._open)
 
     def decoded(self, sequences: Collection[Sequence]) -> None:
         self._computed_tokens += max(len(sequences), self._step_tokens // _SMALL_STEPS_PER_STEP)
-        for account, tokens in Counter([each.claim.account for each in sequences]).items():
+        for account, tokens in Counter([each.account for each in sequences]).items():
             self._shares.charge(account, tokens)
 
     def drafted(self, sequence: Sequence, tokens: int) -> None:
-        self._shares.charge(sequence.claim.account, tokens)
+        self._shares.charge(sequence.account, tokens)
 
     def granted(self, sequence: Sequence, tokens: int) -> None:
         self._computed_tokens += tokens
-        self._shares.give_turn(account := sequence.claim.account)
+        account = sequence.account
+        self._shares.begin_service(account)
         self._shares.charge(account, tokens)
-        habits, most_tokens = self._habits_of(account), _SHORT_BURST_STEPS * self._step_tokens
-        credit_tokens = max(habits.short_credit_tokens, 0)
+        history = self._history_of(account)
+        most_tokens = _SHORT_BURST_STEPS * self._step_tokens
+        credit_tokens = max(history.short_credit_tokens, 0)
         credit_tokens += _SHORT_PER_LONG_TOKEN * tokens if sequence.is_long else -tokens
-        habits.short_credit_tokens = min(credit_tokens, most_tokens)
+        history.short_credit_tokens = min(credit_tokens, most_tokens)
 
     def displaced_by(self, newcomer: Sequence, slots: FullSlots) -> Sequence | None:
-        return slots.owed_to(newcomer, self._is_older(newcomer, _STARVED_STEPS))
+        return slots.victim_for(newcomer, self._is_older(newcomer, _STARVED_STEPS))
 
-    def turns(
+    def candidates(
         self, prefilling: list[Sequence], is_crowded: bool, may_admit: MayAdmit
     ) -> Iterator[Sequence]:
         self._shares.rebase()
         heap = [
-            (band, self._shares.tag(account), place, account, turns)
-            for place, (band, account, turns) in enumerate(
+            (band, self._shares.tag(account), place, account, candidates)
+            for place, (band, account, candidates) in enumerate(
                 self._bands(prefilling, is_crowded, may_admit)
             )
         ]
         heapq.heapify(heap)
         while heap:
-            band, _, place, account, turns = heapq.heappop(heap)
-            if (sequence := next(turns, None)) is not None:
+            band, _, place, account, candidates = heapq.heappop(heap)
+            if (sequence := next(candidates, None)) is not None:
                 yield sequence
-                heapq.heappush(heap, (band, self._shares.tag(account), place, account, turns))
+                heapq.heappush(heap, (band, self._shares.tag(account), place, account, candidates))
 
     def tokens_ahead(self, newcomer: Sequence, prompts: Iterable[Sequence]) -> float:
-        account, rank = newcomer.claim.account, self._rank(newcomer)
-        by_tenant: defaultdict[Account, list[Sequence]] = defaultdict(list)
+        account, rank = newcomer.account, self._rank(newcomer)
+        by_tenant: defaultdict[PageAccount, list[Sequence]] = defaultdict(list)
         for each in prompts:
-            if each.claim.account is account:
+            if each.account is account:
                 if each.is_long == newcomer.is_long and self._rank(each) < rank:
                     by_tenant[account].append(each)
             elif each.urgency.tenant_priority >= newcomer.urgency.tenant_priority:
-                by_tenant[each.claim.account].append(each)
+                by_tenant[each.account].append(each)
         own_tokens, weight = _distinct_tokens(by_tenant.pop(account, ())), account.share.weight
         due = self._shares.tag(account)
         due += max(own_tokens + newcomer.least_uncached_tokens - self._step_tokens, 0) / weight
@@ -192,59 +168,62 @@ class FairOrder(Order):
 
     def _bands(
         self, prefilling: list[Sequence], is_crowded: bool, may_admit: MayAdmit
-    ) -> Iterator[tuple[int, Account, Iterator[Sequence]]]:
-        """Each tenant's turns are in band 0, but those that overload holds back."""
+    ) -> Iterator[tuple[int, PageAccount, Iterator[Sequence]]]:
+        """Each tenant's candidates, with a band. It is above 0 if overload holds them back."""
 
         def may_admit_starved(sequence: Sequence) -> bool:
             return self._is_older(sequence, _STARVED_STEPS) and may_admit(sequence)
 
-        priorities, most_tokens = (
-            self._waiting.tenant_priorities,
-            _OVERLOAD_STEPS * self._step_tokens,
-        )
+        priorities = self._waiting.tenant_priorities
+        most_tokens = _OVERLOAD_STEPS * self._step_tokens
         top = max(priorities.values(), default=0)
         sums = accumulate(each.uncached_tokens for each in self._waiting)
         holds_back = min(priorities.values(), default=0) < top and (
             is_crowded or any(tokens > most_tokens for tokens in sums)
         )
-        begun: dict[Account, list[Sequence]] = {}
+        begun: dict[PageAccount, list[Sequence]] = {}
         for sequence in prefilling:
-            begun.setdefault(sequence.claim.account, []).append(sequence)
+            begun.setdefault(sequence.account, []).append(sequence)
         for account in {**begun, **priorities}:
-            band, own = top - priorities.get(account, top), begun.get(account, [])
+            band = top - priorities.get(account, top)
+            own = begun.get(account, [])
             if holds_back and band:
-                yield 0, account, self._own_turns(account, own, may_admit_starved)
-                yield band, account, self._own_turns(account, [], may_admit)
+                yield 0, account, self._own_candidates(account, own, may_admit_starved)
+                yield band, account, self._own_candidates(account, [], may_admit)
             else:
-                yield 0, account, self._own_turns(account, own, may_admit)
+                yield 0, account, self._own_candidates(account, own, may_admit)
 
-    def _own_turns(
-        self, account: Account, prefilling: list[Sequence], may_admit: MayAdmit
+    def _own_candidates(
+        self, account: PageAccount, prefilling: list[Sequence], may_admit: MayAdmit
     ) -> Iterator[Sequence]:
-        """Nothing is looked up until the first."""
+        """One tenant's candidates, best first. The cache is not asked until one is needed."""
         considered = [each for each in prefilling if each.handle is not None]
         self._raise_oldest(considered, self._waiting.lanes.get(account, {}).values())
-        lanes = self._waiting.lanes.get(account, {})
-        considered += [each for lane in lanes.values() for each in lane.foremost(may_admit)]
+        lanes = self._waiting.lanes.get(account, {})  # that may have requeued a sequence
+        considered += [each for lane in lanes.values() for each in lane.candidates(may_admit)]
         if not considered:
             return
         for sequence in considered:
-            sequence.measure(self._cache)
+            sequence.count_uncached(self._cache)
             if (is_long := self._begins_long(sequence)) != sequence.began_long:
                 self._waiting.remove(sequence)
                 sequence.began_long = is_long
                 self._waiting.add(sequence)
         considered.sort(key=self._rank, reverse=True)
-        short, long = ([s for s in considered if s.is_long == lane] for lane in (False, True))
-        habits = self._habits_of(account)
+        short = [each for each in considered if not each.is_long]
+        long = [each for each in considered if each.is_long]
+        history = self._history_of(account)
         if not long and True not in lanes:
-            habits.short_credit_tokens = _SHORT_BURST_STEPS * self._step_tokens
+            history.short_credit_tokens = _SHORT_BURST_STEPS * self._step_tokens
         while short and long:
             lead = short[-1].urgency.priority - long[-1].urgency.priority
-            yield (short if (lead or habits.short_credit_tokens) > 0 else long).pop()
+            if lead > 0 or (lead == 0 and history.short_credit_tokens > 0):
+                yield short.pop()
+            else:
+                yield long.pop()
         yield from reversed(short or long)
 
-    def _raise_oldest(self, prefilling: list[Sequence], lanes: Collection[Lane]) -> None:
+    def _raise_oldest(self, prefilling: list[Sequence], lanes: Collection[LaneQueue]) -> None:
         """A tenant's oldest, once it has been outranked for long, takes on the highest priority.
 
         So each wait is bounded, and yet an old backlog does not go before urgent work as a whole.
@@ -269,7 +248,7 @@ class FairOrder(Order):
         return -sequence.urgency.priority, 0 if is_overdue else work_tokens, by_arrival(sequence)
 
     def _begins_long(self, sequence: Sequence) -> bool:
-        """It is fixed at its first admission."""
+        """Whether it starts in the long lane. That is fixed at its first admission."""
         if sequence.cached_tokens is not None:
             return sequence.began_long
         return (
@@ -278,23 +257,25 @@ class FairOrder(Order):
         )
 
     def _expected_output(self, sequence: Sequence) -> float:
-        """A limit says little by itself: many clients send none, or a generous one."""
+        """A guess at its output tokens. Many clients send no limit, or a generous one."""
         if sequence.runs_to_limit:
             return sequence.max_output_tokens
-        usual_tokens = self._habits_of(sequence.claim.account).output_tokens
+        usual_tokens = self._history_of(sequence.account).output_tokens
         return min(sequence.max_output_tokens, round(usual_tokens))
 
     def _is_older(self, sequence: Sequence, steps: int) -> bool:
         return self._computed_tokens - sequence.queued_at_tokens > steps * self._step_tokens
 
-    def _habits_of(self, account: Account) -> _Habits:
-        if (habits := self._habits.get(account)) is None:
-            habits = self._habits[account] = _Habits(_SHORT_BURST_STEPS * self._step_tokens)
-        return habits
+    def _history_of(self, account: PageAccount) -> _TenantHistory:
+        if (history := self._histories.get(account)) is None:
+            history = self._histories[account] = _TenantHistory(
+                _SHORT_BURST_STEPS * self._step_tokens
+            )
+        return history
 
 
 def _distinct_tokens(prompts: Iterable[Sequence]) -> int:
-    """Prompts whose uncached parts begin alike may share nearly all, so the least one counts."""
+    """Their uncached tokens. Of prompts that go on alike, only the shortest counts."""
     least: dict[object, int] = {}
     for each in prompts:
         start = len(each.tokens) - each.uncached_tokens

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from kvgrove.engine.plan import Chunk
 from kvgrove.engine.scheduling.sequence import Sequence
-from kvgrove.engine.scheduling.step_times import StepTimes, Terms
+from kvgrove.engine.scheduling.step_times import StepFeatures, StepTimes
 
 # Steps vary, and their tokens have yet to reach the client.
 _AIMED_FRACTION = 0.9
@@ -14,9 +14,9 @@ _AIMED_FRACTION = 0.9
 _LEAST_PROMPT_FRACTION = 1 / 3
 # For this long after two tenants have both sent something, the next arrival is not kept waiting.
 # Nor is it ever again while prompts queue.
-_COMPANY_SECONDS = 30.0
+_CONTENDED_SECONDS = 30.0
 # How fast the best speed that was seen is forgotten, at each large step with a short context.
-_DOUBT = 1.02
+_SPEED_DECAY = 1.02
 _SHORT_CONTEXT_TOKENS = 1024
 # Refusals run no step, so a speed that was seen in a bad moment must lapse by itself.
 _SPEED_SECONDS = 60.0
@@ -24,7 +24,7 @@ _MOST_OVERRUN = 2.0  # more is a stall, which says nothing of the next step
 
 
 class Pacer:
-    """The engine tells it when each step with chunks began and ended, in order."""
+    """Forecasts step times. The engine tells it when each step began and ended, in order."""
 
     def __init__(self, target_seconds: float, step_tokens: int) -> None:
         self.target_seconds = target_seconds
@@ -34,8 +34,8 @@ class Pacer:
         # Of recent steps over the fit, which is slow to follow a machine that slows down.
         self._overrun = 1.0
         self._best_token_seconds = math.inf
-        self._begun: deque[tuple[Terms, float]] = deque()
-        self._ended_at = self._company_until = self._arrived_at = -math.inf
+        self._begun: deque[tuple[StepFeatures, float]] = deque()
+        self._ended_at = self._contended_until = self._arrived_at = -math.inf
         self._last_tenant_id = ""
 
     def least_token_seconds(self, now: float) -> float:
@@ -45,11 +45,13 @@ class Pacer:
 
     def arrived(self, tenant_id: str, now: float) -> None:
         if tenant_id != self._last_tenant_id:
-            self._company_until = self._arrived_at + _COMPANY_SECONDS
+            self._contended_until = self._arrived_at + _CONTENDED_SECONDS
         self._last_tenant_id, self._arrived_at = tenant_id, now
 
     def began(self, chunks: list[Chunk], now: float) -> None:
-        tokens, pairs, context_tokens = len(chunks), 0.0, 0
+        tokens = len(chunks)
+        pairs = 0.0
+        context_tokens = 0
         for chunk in chunks:
             if (count := len(chunk.token_ids)) == 1:
                 tokens += len(chunk.draft)
@@ -57,11 +59,12 @@ class Pacer:
             else:
                 tokens += count - 1
                 pairs += _pairs(chunk.start, count)
-        self._begun.append((Terms(tokens, 1, pairs, context_tokens), now))
+        self._begun.append((StepFeatures(tokens, 1, pairs, context_tokens), now))
 
     def ended(self, now: float) -> None:
         work, began_at = self._begun.popleft()
-        seconds, self._ended_at = now - max(began_at, self._ended_at), now
+        seconds = now - max(began_at, self._ended_at)
+        self._ended_at = now
         if work.pair and (expected_seconds := self.times.seconds(work)):
             ratio = min(seconds / expected_seconds, _MOST_OVERRUN)
             self._overrun += (ratio - self._overrun) * (0.7 if ratio > self._overrun else 0.25)
@@ -69,23 +72,24 @@ class Pacer:
         if work.token >= self._large_tokens:
             self._large_steps += 1
             if work.pair < work.token * _SHORT_CONTEXT_TOKENS:
-                self._best_token_seconds *= _DOUBT
+                self._best_token_seconds *= _SPEED_DECAY
         self._best_token_seconds = min(self._best_token_seconds, seconds / max(work.token, 1))
 
     def prompt_seconds(self, decoding: Collection[Sequence], waiting: int, now: float) -> float:
         """The time that prompts may add to a step of these decodes."""
-        is_flooded = waiting > 1 and self._company_until > -math.inf
-        if not (decoding or is_flooded or now < self._company_until):
+        is_flooded = waiting > 1 and self._contended_until > -math.inf
+        if not (decoding or is_flooded or now < self._contended_until):
             return math.inf
-        context_tokens = sum(sequence.scheduled_tokens for sequence in decoding)
-        seconds = self.times.seconds(Terms(len(decoding), 1, 0, context_tokens))
+        context_tokens = sum([sequence.scheduled_tokens for sequence in decoding])
+        seconds = self.times.seconds(StepFeatures(len(decoding), 1, 0, context_tokens))
         aimed_seconds = _AIMED_FRACTION * self.target_seconds / max(self._overrun, 1)
         return max(aimed_seconds - seconds, _LEAST_PROMPT_FRACTION * seconds)
 
     def chunk_seconds(self, start: int, tokens: int) -> float:
-        return self.times.seconds(Terms(token=tokens, pair=_pairs(start, tokens)))
+        return self.times.seconds(StepFeatures(token=tokens, pair=_pairs(start, tokens)))
 
     def tokens_within(self, seconds: float, start: int, most_tokens: int) -> int:
+        """The longest chunk from position `start` that takes no more than `seconds`."""
         if self.chunk_seconds(start, most_tokens) <= max(seconds, 0):
             return most_tokens
         if seconds <= 0:

@@ -1,4 +1,4 @@
-"""Who gives way when KV pages run out. docs/scheduling.md gives the rules and their reasons.
+"""Which sequence is preempted when KV pages run out. See docs/design/scheduling.md.
 
 A tenant's level is its pages divided by its weight, as in `kvgrove_radix.accounting.shares`.
 """
@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterable
 from itertools import takewhile
 
 from kvgrove.engine.scheduling.sequence import Sequence
-from kvgrove.engine.scheduling.slots import first_to_yield
-from kvgrove.engine.scheduling.waiting import Waiting
-from kvgrove_radix.accounting.accounts import Account, Shortage
+from kvgrove.engine.scheduling.slots import first_to_preempt
+from kvgrove.engine.scheduling.waiting import WaitingQueue
+from kvgrove_radix.accounting.accounts import PageAccount, Shortage
 from kvgrove_radix.cache import Demand, PrefixCache
 
-# A waiting sequence's claim to pages: its tenant's priority, negated, and level. Lower goes first.
+# A waiting sequence's rank for pages: its tenant's priority, negated, and level. Lower goes first.
 Rank = tuple[float, float]
 FIRST_RANK: Rank = (-math.inf, 0.0)
 
@@ -37,7 +37,7 @@ class PageRules:
         self._cache = cache
         self.guaranteed: Sequence | None = None  # nobody overtakes it or takes its pages
         # Tenants at their shares, each with the step in which it is tried again. Soonest first.
-        self.paused: dict[Account, int] = {}
+        self.paused: dict[PageAccount, int] = {}
 
     def rank(self, sequence: Sequence) -> Rank:
         return FIRST_RANK
@@ -54,24 +54,24 @@ class PageRules:
         """Whether a tenant that waits for pages would soon take back those that it got now."""
         return False
 
-    def owed_to(
+    def victim_for(
         self, newcomer: Sequence, running: list[Sequence], spared: Collection[Sequence]
     ) -> Sequence | None:
         """The next running sequence to preempt, if a waiting one is owed the pages it lacks."""
         return None
 
-    def in_the_way(
-        self, needy: Account, shortage: Shortage, running: Iterable[Sequence]
+    def victim_to_relieve(
+        self, requester: PageAccount, shortage: Shortage, running: Iterable[Sequence]
     ) -> Sequence | None:
-        """The first to yield of the running sequences whose pages would relieve the shortage."""
-        helpful = [each for each in running if _helps(each.claim.account, needy, shortage)]
-        return self._first_to_yield(helpful)
+        """The running sequence to preempt, of those whose pages would relieve the shortage."""
+        helpful = [each for each in running if _helps(each.account, requester, shortage)]
+        return self._first_to_preempt(helpful)
 
     def queued(self, sequence: Sequence) -> None:
         """A sequence has arrived."""
 
     def lacked_pages(self, sequence: Sequence, shortage: Shortage) -> None:
-        """A waiting sequence found no pages at its turn."""
+        """A waiting sequence was tried and found no pages."""
 
     def took_pages(self, sequence: Sequence) -> None:
         """A waiting sequence has preempted one that owed it pages."""
@@ -85,8 +85,8 @@ class PageRules:
     def planned(self, tokens: int) -> None:
         """A step of so many tokens has been planned."""
 
-    def _first_to_yield(self, sequences: list[Sequence]) -> Sequence | None:
-        return first_to_yield(sequences)
+    def _first_to_preempt(self, sequences: list[Sequence]) -> Sequence | None:
+        return first_to_preempt(sequences)
 
 
 class FairPageRules(PageRules):
@@ -99,14 +99,14 @@ class FairPageRules(PageRules):
     So one sequence at a time is *guaranteed*: nobody overtakes it or takes its pages.
     """
 
-    def __init__(self, cache: PrefixCache, waiting: Waiting, step_tokens: int) -> None:
+    def __init__(self, cache: PrefixCache, waiting: WaitingQueue, step_tokens: int) -> None:
         super().__init__(cache)
         self._waiting = waiting
         self._contest_tokens = _CONTEST_STEPS * step_tokens
         self._least_step_tokens = max(step_tokens // _SMALL_STEPS_PER_STEP, 1)
         self._guarantee_tokens = _GUARANTEE_STEPS * step_tokens
         self._running_priorities: Counter[int] = Counter()
-        self._running_tenants: dict[Account, int] = {}  # with their priorities
+        self._running_tenants: dict[PageAccount, int] = {}  # with their priorities
         self._fair_levels: dict[int, float] = {}  # by priority
         self._steps = 0
         self._levelled_at_step = 0
@@ -114,12 +114,12 @@ class FairPageRules(PageRules):
         self._now = 0
         self._guarantee_ends_at = 0
         self._last_guaranteed_at = 0
-        self._short_at: dict[Account, int] = {}  # when each last lacked pages, oldest first
+        self._short_at: dict[PageAccount, int] = {}  # when each last lacked pages, oldest first
 
     def rank(self, sequence: Sequence) -> Rank:
         if sequence is self.guaranteed:
             return FIRST_RANK
-        account = sequence.claim.account
+        account = sequence.account
         pages = account.fixed_pages + len(sequence.tokens) / self._cache.page_tokens
         return -sequence.urgency.tenant_priority, pages / account.share.weight
 
@@ -136,11 +136,13 @@ class FairPageRules(PageRules):
         return outranks_another or sequence is self.guaranteed
 
     def must_wait(self, newcomer: Sequence, running: list[Sequence]) -> bool:
-        account, cache = newcomer.claim.account, self._cache
-        if not (self._short_at and running and (awaited_pages := self._awaited_pages(newcomer))):
+        if not (self._short_at and running):
             return False
+        account, cache = newcomer.account, self._cache
         own_pages = len(newcomer.tokens) // cache.page_tokens + 1
         if account.fixed_pages + own_pages <= account.floor_pages:
+            return False
+        if not (awaited_pages := self._awaited_pages(newcomer)):
             return False
         cache.accounts.refresh()
         room_pages = cache.pool.free_pages_for(account) + cache.accounts.totals.spare_pages
@@ -148,41 +150,43 @@ class FairPageRules(PageRules):
         if missing_pages <= 0:
             return False
         demand = Demand(missing_pages, self.rank(newcomer)[1], fits=False)
-        return not self._owing(newcomer, demand, running, ())
+        return not self._preemptible(newcomer, demand, running, ())
 
-    def owed_to(
+    def victim_for(
         self, newcomer: Sequence, running: list[Sequence], spared: Collection[Sequence]
     ) -> Sequence | None:
-        claim, cache = newcomer.claim, self._cache
-        if cache.accounts.handles == claim.account.handles:
+        cache = self._cache
+        if cache.accounts.handles == newcomer.account.handles:
             return None
         overrides_shares = self.overrides_shares(newcomer)
-        demand = cache.demand(claim, newcomer.tokens, overrides_shares=overrides_shares)
+        demand = cache.demand(
+            newcomer.cache_request, newcomer.tokens, overrides_shares=overrides_shares
+        )
         if demand is None:
             return None
         # Cached pages are not worth the pages that running requests may always hold.
         if demand.fits and demand.missing_pages > -cache.accounts.running_allowance_pages():
             return None
-        return self._first_to_yield(self._owing(newcomer, demand, running, spared))
+        return self._first_to_preempt(self._preemptible(newcomer, demand, running, spared))
 
-    def in_the_way(
-        self, needy: Account, shortage: Shortage, running: Iterable[Sequence]
+    def victim_to_relieve(
+        self, requester: PageAccount, shortage: Shortage, running: Iterable[Sequence]
     ) -> Sequence | None:
         if shortage is not Shortage.OWED:  # only a reserve goes before the guarantee
             running = (each for each in running if each is not self.guaranteed)
-        return super().in_the_way(needy, shortage, running)
+        return super().victim_to_relieve(requester, shortage, running)
 
     def took_pages(self, sequence: Sequence) -> None:
-        self._note_shortage(sequence.claim.account)
+        self._note_shortage(sequence.account)
 
     def queued(self, sequence: Sequence) -> None:
-        self.paused.pop(sequence.claim.account, None)
+        self.paused.pop(sequence.account, None)
 
     def lacked_pages(self, sequence: Sequence, shortage: Shortage) -> None:
-        self._note_shortage(sequence.claim.account)
+        self._note_shortage(sequence.account)
         if shortage is Shortage.SHARE:
-            self.paused[sequence.claim.account] = self._steps + _PAUSE_STEPS
-        if sequence.claim.account.handles:
+            self.paused[sequence.account] = self._steps + _PAUSE_STEPS
+        if sequence.account.handles:
             sequence.lacks_pages_since = math.inf  # its tenant is being served
             return
         sequence.lacks_pages_since = min(sequence.lacks_pages_since, self._now)
@@ -192,7 +196,7 @@ class FairPageRules(PageRules):
 
     def admitted(self, sequence: Sequence) -> None:
         self._running_priorities[sequence.urgency.tenant_priority] += 1
-        self._running_tenants[sequence.claim.account] = sequence.urgency.tenant_priority
+        self._running_tenants[sequence.account] = sequence.urgency.tenant_priority
         sequence.lacks_pages_since = math.inf
         if sequence.recomputed_tokens >= len(sequence.tokens):
             self._guarantee(sequence)
@@ -202,9 +206,9 @@ class FairPageRules(PageRules):
         self._running_priorities[priority] -= 1
         if not self._running_priorities[priority]:
             del self._running_priorities[priority]
-        if not sequence.claim.account.handles:
-            del self._running_tenants[sequence.claim.account]
-        self.paused.pop(sequence.claim.account, None)
+        if not sequence.account.handles:
+            del self._running_tenants[sequence.account]
+        self.paused.pop(sequence.account, None)
 
     def planned(self, tokens: int) -> None:
         self._steps += 1
@@ -227,7 +231,7 @@ class FairPageRules(PageRules):
         if guaranteed.ended or self._now > self._guarantee_ends_at:
             self.guaranteed = None
 
-    def _owing(
+    def _preemptible(
         self,
         newcomer: Sequence,
         demand: Demand,
@@ -235,12 +239,12 @@ class FairPageRules(PageRules):
         spared: Collection[Sequence],
     ) -> list[Sequence]:
         """The sequences that may be preempted for it. Empty if they could not meet its demand."""
-        by_tenant: dict[Account, list[Sequence]] = {}
+        by_tenant: dict[PageAccount, list[Sequence]] = {}
         for sequence in running:
-            by_tenant.setdefault(sequence.claim.account, []).append(sequence)
-        by_tenant.pop(newcomer.claim.account, None)
+            by_tenant.setdefault(sequence.account, []).append(sequence)
+        by_tenant.pop(newcomer.account, None)
         owed_pages = 0
-        owing: list[Sequence] = []
+        preemptible: list[Sequence] = []
         priority = newcomer.urgency.tenant_priority
         for account, sequences in by_tenant.items():
             is_below = account.fixed_pages <= demand.level * account.share.weight
@@ -251,21 +255,21 @@ class FairPageRules(PageRules):
                 kept = sequences[:1]
             if pages := _yielding_pages(sequences, kept, newcomer, demand):
                 owed_pages += pages
-                owing += [each for each in sequences if each not in kept]
-        return owing if owed_pages >= demand.missing_pages else []
+                preemptible += [each for each in sequences if each not in kept]
+        return preemptible if owed_pages >= demand.missing_pages else []
 
     def _keeps_running(self, oldest: Sequence, newcomer: Sequence, demand: Demand) -> bool:
         """Whether a tenant's oldest request is spared, however far it is over the newcomer's level.
 
-        With more tenants than the pool has room for requests, each is over its share. They take
-        turns then, and preempting one for the next would only cost its recomputation.
+        With more tenants than the pool has room for requests, each is over its share. They run
+        one after another then, and preempting one for the next would only cost its recomputation.
         """
         if demand.fits:
             return True  # it would be admitted again at once
         priority = newcomer.urgency.tenant_priority
         if oldest.urgency.tenant_priority < priority or demand.level <= self._fair_level(priority):
             return False
-        most_pages = oldest.claim.account.pages_at(demand.level * _OVER_SHARE_FACTOR)
+        most_pages = oldest.account.pages_at(demand.level * _OVER_SHARE_FACTOR)
         return len(oldest.tokens) <= most_pages * self._cache.page_tokens
 
     def _fair_level(self, priority: int) -> float:
@@ -283,7 +287,7 @@ class FairPageRules(PageRules):
             self._fair_levels[priority] = _max_min_level(demands, capacity_pages)
         return self._fair_levels[priority]
 
-    def _note_shortage(self, account: Account) -> None:
+    def _note_shortage(self, account: PageAccount) -> None:
         self._short_at.pop(account, None)
         self._short_at[account] = self._now
 
@@ -293,11 +297,14 @@ class FairPageRules(PageRules):
         pages = 0.0
         for account in self._short_at:
             lanes = self._waiting.lanes.get(account)
-            if not lanes or account is newcomer.claim.account:
+            if not lanes or account is newcomer.account:
                 continue
-            if account.in_remainder != newcomer.claim.account.in_remainder:
+            if account.in_remainder != newcomer.account.in_remainder:
                 continue
-            their_rank = min(self.rank(lane.oldest[0]) for lane in lanes.values())
+            their_rank = overtaking_rank
+            for lane in lanes.values():
+                if (lane_rank := self.rank(lane.oldest[0])) < their_rank:
+                    their_rank = lane_rank
             if their_rank >= overtaking_rank:
                 continue
             most_pages = account.limit_pages
@@ -313,17 +320,17 @@ class FairPageRules(PageRules):
             self._guarantee_ends_at = self._now + self._guarantee_tokens
             sequence.recomputed_tokens = 0
 
-    def _first_to_yield(self, sequences: list[Sequence]) -> Sequence | None:
+    def _first_to_preempt(self, sequences: list[Sequence]) -> Sequence | None:
         """One of the tenant with the lowest priority, and then the highest level."""
 
         def order(sequence: Sequence) -> tuple[int, float]:
-            account = sequence.claim.account
+            account = sequence.account
             return sequence.urgency.tenant_priority, -account.fixed_pages / account.share.weight
 
         if not sequences:
             return None
-        account = min(reversed(sequences), key=order).claim.account
-        return first_to_yield([each for each in sequences if each.claim.account is account])
+        account = min(reversed(sequences), key=order).account
+        return first_to_preempt([each for each in sequences if each.account is account])
 
 
 def _max_min_level(demands: list[tuple[float, float]], pages: float) -> float:
@@ -340,28 +347,28 @@ def _max_min_level(demands: list[tuple[float, float]], pages: float) -> float:
     return math.inf
 
 
-def _helps(account: Account, needy: Account, shortage: Shortage) -> bool:
+def _helps(account: PageAccount, requester: PageAccount, shortage: Shortage) -> bool:
     """Whether preempting one of the account's sequences would relieve another's shortage."""
     match shortage:
         case Shortage.OWN:
-            return account is needy
+            return account is requester
         case Shortage.REMAINDER:
             return account.in_remainder
         case Shortage.OWED:
-            return account.is_debtor
+            return account.is_borrowing
         case Shortage.POOL | Shortage.SHARE:
-            return account.is_debtor or account is needy
+            return account.is_borrowing or account is requester
 
 
 def _yielding_pages(
     sequences: list[Sequence], kept: list[Sequence], newcomer: Sequence, demand: Demand
 ) -> int:
     """What one tenant's running `sequences` must give up for a newcomer, while `kept` go on."""
-    account = sequences[0].claim.account
+    account = sequences[0].account
     lead = newcomer.urgency.tenant_priority - sequences[-1].urgency.tenant_priority
     if lead < 0 or len(kept) == len(sequences):
         return 0
-    if account.in_remainder != newcomer.claim.account.in_remainder:
+    if account.in_remainder != newcomer.account.in_remainder:
         return 0
     share_pages = math.ceil(demand.level * account.share.weight)
     if lead > 0 and not demand.fits:

@@ -1,4 +1,4 @@
-"""A step's plan in the making."""
+"""The state of one call of `Scheduler.plan`: its budgets, grants and blocked tenants."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,15 +7,15 @@ from kvgrove.engine.scheduling.pacing import Pacer
 from kvgrove.engine.scheduling.pages import FIRST_RANK, PageRules, Rank
 from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.scheduling.slots import FullSlots
-from kvgrove_radix.accounting.accounts import Account, Shortage
-from kvgrove_radix.accounting.claims import PageCopy
+from kvgrove_radix.accounting.accounts import PageAccount, Shortage
+from kvgrove_radix.accounting.requests import PageCopy
 
 # However slow the device, a step moves a prompt by this much.
 _LEAST_CHUNK_TOKENS = 16
 
 
 @dataclass
-class Worksheet:
+class PlanBuilder:
     budget_tokens: int
     page_rules: PageRules
     prompt_seconds: float = math.inf  # what prompts may still add to the step
@@ -24,8 +24,8 @@ class Worksheet:
     copies: list[PageCopy] = field(default_factory=list)
     admitted: set[Sequence] = field(default_factory=set)
     full_slots: FullSlots | None = None  # dropped whenever a sequence starts or stops running
-    # A later turn takes the pages that an earlier one is waiting for only if it outranks that one.
-    blocked: set[Account] = field(default_factory=set)
+    # A later sequence takes the pages that an earlier one waits for only if it outranks that one.
+    blocked: set[PageAccount] = field(default_factory=set)
     pool_rank: Rank | None = None  # what it takes to overtake those that found no pages
     remainder_rank: Rank | None = None  # likewise, in what no partition takes
 
@@ -34,7 +34,7 @@ class Worksheet:
         return self.budget_tokens <= 0 or (self.has_prompt and self.prompt_seconds <= 0)
 
     def may_admit(self, sequence: Sequence) -> bool:
-        account = sequence.claim.account
+        account = sequence.account
         if account in self.blocked or account in self.page_rules.paused:
             return False
         if account.in_remainder and not self._outranks(sequence, self.remainder_rank):
@@ -46,8 +46,8 @@ class Worksheet:
         return self._outranks(sequence, self.pool_rank)
 
     def block(self, sequence: Sequence, shortage: Shortage) -> None:
-        """It found no pages at its turn."""
-        self.blocked.add(sequence.claim.account)
+        """Note that a sequence found no pages, so that later ones do not simply overtake it."""
+        self.blocked.add(sequence.account)
         if shortage is Shortage.OWED:
             self.pool_rank = FIRST_RANK
         elif shortage is Shortage.REMAINDER:
@@ -61,12 +61,15 @@ class Worksheet:
         return rank is None or self.page_rules.rank(sequence) < rank
 
     def grant_chunk(self, sequence: Sequence, pacer: Pacer) -> int:
-        """As much of its prompt as tokens and time allow. Returns the tokens."""
+        """Grant as much of its prompt as tokens and time allow, and return those tokens."""
         wanted = min(sequence.pending_tokens, self.budget_tokens)
         start = sequence.scheduled_tokens
         tokens = pacer.tokens_within(self.prompt_seconds, start, wanted)
         tokens = max(tokens, min(wanted, 1 if self.has_prompt else _LEAST_CHUNK_TOKENS))
-        self.prompt_seconds -= pacer.chunk_seconds(start, tokens) if tokens == wanted else math.inf
+        if tokens == wanted:
+            self.prompt_seconds -= pacer.chunk_seconds(start, tokens)
+        else:
+            self.prompt_seconds = 0.0
         return self.grant(sequence, tokens)
 
     def grant(self, sequence: Sequence, tokens: int) -> int:

@@ -1,11 +1,11 @@
-"""Which tokens run in the next step. No tensors, text or clock of its own.
+"""The scheduler: which tokens run in the next step. It has no tensors, text or clock.
 
 One token budget covers the step. Decodes go first. Prompts get what is left of the tokens, and of
-the time that `pacing` allows, in the turns that `order` gives them.
+the time that `pacing` allows, in the order that `order` gives them.
 
 A sequence is admitted with pages for all the tokens it has. One that lacks pages, at admission or
-for a decode, may preempt another, whose KV stays cached for as long as it can. `pages` says who
-yields then, and `slots` who yields when every slot is taken.
+for a decode, may preempt another, whose KV stays cached for as long as it can. `pages` chooses
+that victim, and `slots` chooses one when --max-num-seqs sequences are running.
 """
 
 import math
@@ -20,18 +20,18 @@ from msgspec import Struct
 
 from kvgrove.engine.plan import Chunk, Plan
 from kvgrove.engine.scheduling.blending import moves_ahead, offer_segments
-from kvgrove.engine.scheduling.order import FairOrder, FirstCome, Order
+from kvgrove.engine.scheduling.order import FairOrder, FcfsOrder
 from kvgrove.engine.scheduling.pacing import Pacer
 from kvgrove.engine.scheduling.pages import FairPageRules, PageRules
-from kvgrove.engine.scheduling.plan_builder import Worksheet
+from kvgrove.engine.scheduling.plan_builder import PlanBuilder
 from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.scheduling.slots import FullSlots
-from kvgrove.engine.scheduling.waiting import Waiting, by_arrival
+from kvgrove.engine.scheduling.waiting import WaitingQueue, by_arrival
 from kvgrove.engine.speculation.drafts import LONGEST_DRAFT_TOKENS, choose_drafts
 from kvgrove.engine.tiers.interface import NoTiers
 from kvgrove.protocol import SchedulingPolicy, Urgency
-from kvgrove_radix.accounting.accounts import Account, Shortage
-from kvgrove_radix.accounting.claims import Handle
+from kvgrove_radix.accounting.accounts import PageAccount, Shortage
+from kvgrove_radix.accounting.requests import Handle
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.tree.node import OPERATOR, Namespace
 
@@ -50,7 +50,7 @@ class Limits:
     speculates: bool = False  # each step must then be committed before the next is planned
 
 
-class Flight(Struct, gc=False):
+class ScheduledChunk(Struct, gc=False):
     """A chunk that has been planned and not yet committed."""
 
     sequence: Sequence
@@ -58,14 +58,15 @@ class Flight(Struct, gc=False):
     chunk: Chunk
 
     @property
-    def counts(self) -> bool:
+    def is_live(self) -> bool:
         """False once its sequence has ended or been preempted: the result is then dropped."""
         return self.sequence.handle is self.handle
 
 
 class Scheduler:
-    """Each plan that has chunks is committed, in order. `add` and `end` may come at any time.
+    """Holds the waiting and the running sequences, and plans each step.
 
+    Each plan that has chunks must be committed, in order. `add` and `end` may come at any time.
     A step may be planned while the one before it runs. Steps run in the order of their plans, so a
     page that one in flight names can be freed: only a later step will write to it.
     """
@@ -74,14 +75,14 @@ class Scheduler:
         self.cache = cache
         self.tiers = tiers or NoTiers()
         self.limits = limits
-        self.waiting = Waiting()
+        self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # oldest first
         # Those that the last plan found to have no room even if nothing ran. The caller ends them.
         self.stranded: list[Sequence] = []
         self.preemptions = 0
-        self.in_flight: deque[list[Flight]] = deque()  # by step, oldest first
+        self.in_flight: deque[list[ScheduledChunk]] = deque()  # by step, oldest first
         self.pacer = Pacer(limits.target_itl_seconds, limits.step_tokens)
-        self._order: Order = FirstCome(self.waiting)
+        self._order = FcfsOrder(self.waiting)
         self.page_rules = PageRules(cache)
         if limits.policy == "fair":
             self._order = FairOrder(self.waiting, cache, limits.step_tokens)
@@ -92,28 +93,29 @@ class Scheduler:
         self._arrivals = count()
 
     def open(self, sequence: Sequence) -> None:
-        """One has arrived that, at its longest, is within its tenant's limit. Purges reach it."""
+        """Register a new sequence with the cache, so that purges reach it. It is not queued."""
         sequence.arrival = next(self._arrivals)
-        sequence.claim = self.cache.open(
+        sequence.cache_request = self.cache.open(
             sequence.namespace,
             sequence.prompt_tokens + sequence.max_output_tokens,
             sequence.caching.session_id,
             stores=sequence.caching.store,
             group_id=sequence.caching.group,
         )
+        sequence.account = sequence.cache_request.account
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence, and open it unless that has been done."""
         if sequence.arrival is None:
             self.open(sequence)
-        sequence.measure(self.cache)
+        sequence.count_uncached(self.cache)
         self._order.queued(sequence)
         self.page_rules.queued(sequence)
         self.waiting.add(sequence)
         self.pacer.arrived(sequence.namespace.tenant_id, self.cache.pool.clock.seconds)
 
     def least_wait_seconds(self, newcomer: Sequence) -> float:
-        """A low estimate of the time to the first token of one that has just been added."""
+        """A low estimate of the time to the first token of a sequence that was just added."""
         if (key := (newcomer.namespace, newcomer.urgency)) not in self._forecasts:
             self._forecasts[key] = _FORECAST_TRUST * self._tokens_ahead(newcomer)
         tokens = self._forecasts[key] + newcomer.least_uncached_tokens
@@ -124,7 +126,7 @@ class Scheduler:
         own = slice(start, start + self.cache.page_tokens)
         prompts = self._prefilling()
         for each in prompts:
-            each.measure(self.cache)
+            each.count_uncached(self.cache)
         others = (
             each
             for each in (*prompts, *islice(self.waiting, _FORECAST_SEQUENCES))
@@ -140,76 +142,81 @@ class Scheduler:
                 if sequence in queue:
                     queue.remove(sequence)
                     self._order.ended(sequence)
-            self.cache.close(sequence.claim)
+            self.cache.close(sequence.cache_request)
         else:
             self._release(sequence)
             self._order.ended(sequence)
 
     def plan(self) -> Plan:
         self._forecasts.clear()
-        sheet = Worksheet(self.limits.step_tokens, self.page_rules)
-        self._plan_decodes(sheet)
-        self._order.decoded(sheet.grants)
-        self._plan_prompts(sheet)
-        self.page_rules.planned(self.limits.step_tokens - sheet.budget_tokens)
-        flights = [self._flight(sequence, tokens) for sequence, tokens in sheet.grants.items()]
-        if self.limits.speculates and not sheet.has_prompt:
-            self._add_drafts(flights, sheet.budget_tokens)
-        if flights:
-            self.in_flight.append(flights)
-            for row, flight in enumerate([each for each in flights if each.chunk.samples]):
-                flight.sequence.awaited_row = row
-        return Plan(sheet.copies, [flight.chunk for flight in flights])
+        builder = PlanBuilder(self.limits.step_tokens, self.page_rules)
+        self._plan_decodes(builder)
+        self._order.decoded(builder.grants)
+        self._plan_prompts(builder)
+        self.page_rules.planned(self.limits.step_tokens - builder.budget_tokens)
+        step = [
+            self._schedule_chunk(sequence, tokens) for sequence, tokens in builder.grants.items()
+        ]
+        if self.limits.speculates and not builder.has_prompt:
+            self._add_drafts(step, builder.budget_tokens)
+        if step:
+            self.in_flight.append(step)
+            for row, scheduled in enumerate([each for each in step if each.chunk.samples]):
+                scheduled.sequence.awaited_row = row
+        return Plan(builder.copies, [scheduled.chunk for scheduled in step])
 
     def commit(self, new_tokens: Mapping[int, list[int]]) -> None:
         """Record that the oldest step in flight has run, and what it sampled by sequence id.
 
-        A sequence that has been postponed gets none.
+        A sequence that has been deferred gets none.
         """
         page_tokens = self.cache.page_tokens
-        for flight in self.in_flight.popleft():
-            sequence, handle = flight.sequence, flight.handle
+        for scheduled in self.in_flight.popleft():
+            sequence, handle = scheduled.sequence, scheduled.handle
             if sequence.handle is not handle:
                 continue
             was_in_prompt = sequence.computed_tokens < sequence.prompt_tokens
-            sequence.commit(flight.chunk, new_tokens.get(sequence.id))
+            sequence.commit(scheduled.chunk, new_tokens.get(sequence.id))
             if was_in_prompt or sequence.computed_tokens % page_tokens == 0:
                 self._publish(sequence, handle)
                 if was_in_prompt and sequence.computed_tokens >= sequence.prompt_tokens:
                     offer_segments(self.cache.segments, sequence, handle)
 
-    def confirm(self, sequence: Sequence, token_id: int) -> None:
-        """After `commit`, for each token of its draft that was right: add the one drawn there."""
-        sequence.confirm(token_id)
+    def accept_draft_token(self, sequence: Sequence, token_id: int) -> None:
+        """Add the token sampled behind a draft token that was right. Call it after `commit`."""
+        sequence.accept_draft_token(token_id)
         if sequence.computed_tokens % self.cache.page_tokens == 0:
             self._publish(sequence, _handle(sequence))
 
-    def postpone(self, sequence: Sequence) -> None:
-        """The step in flight gives it no token. It sits out until one is added to its tokens."""
+    def defer(self, sequence: Sequence) -> None:
+        """Note that the step in flight gives it no token. It sits out until it has one more."""
         sequence.awaited_row = None
 
     def _publish(self, sequence: Sequence, handle: Handle) -> None:
         settled_pages = handle.tree_tokens // self.cache.page_tokens
         self.cache.publish(handle, sequence.tokens, sequence.computed_tokens)
-        sequence.note_pages(handle.pages, settled_pages)
+        sequence.update_page_table(handle.pages, settled_pages)
 
-    def _add_drafts(self, flights: list[Flight], budget_tokens: int) -> None:
-        """A step samples no more rows than full slots would, or one longest draft."""
+    def _add_drafts(self, step: list[ScheduledChunk], budget_tokens: int) -> None:
+        """Add drafts, up to as many rows as full slots would sample, or one longest draft."""
         most_rows = max(self.limits.running_sequences, LONGEST_DRAFT_TOKENS + 1)
-        most_tokens = min(budget_tokens, most_rows - len(flights))
-        chunks = {flight.sequence: flight.chunk for flight in flights}
+        most_tokens = min(budget_tokens, most_rows - len(step))
+        chunks = {scheduled.sequence: scheduled.chunk for scheduled in step}
         drafts = choose_drafts(chunks, most_tokens, self.cache.page_tokens, self.pacer)
         for sequence, draft in drafts.items():
             chunks[sequence].draft = draft
             sequence.forward_tokens += len(draft)
             self._order.drafted(sequence, len(draft))
 
-    def _flight(self, sequence: Sequence, granted_tokens: int) -> Flight:
-        """It begins after a move that is due, and ends where the next one would begin."""
-        handle = _handle(sequence)
-        if sequence.awaited_row is not None:
-            return Flight(sequence, handle, sequence.schedule_awaited())
-        move, stop = None, len(sequence.tokens)
+    def _schedule_chunk(self, sequence: Sequence, granted_tokens: int) -> ScheduledChunk:
+        """The sequence's next chunk. With blending, it runs from one move to the next."""
+        handle = sequence.handle
+        assert handle is not None
+        stop = len(sequence.tokens)
+        is_last_output = sequence.prompt_tokens <= sequence.scheduled_tokens == stop - 1
+        if is_last_output or sequence.awaited_row is not None:
+            return ScheduledChunk(sequence, handle, sequence.schedule_decode())
+        move = None
         if sequence.caching.segments and sequence.scheduled_tokens < sequence.prompt_tokens:
             for ahead in moves_ahead(self.cache.segments, sequence, handle):
                 if move is None and ahead.start == sequence.scheduled_tokens:
@@ -224,20 +231,20 @@ class Scheduler:
         token_ids = sequence.tokens[start:stop].tolist()
         chunk = Chunk(sequence.id, start, token_ids, sequence.page_table, samples, move)
         sequence.schedule(chunk)
-        return Flight(sequence, handle, chunk)
+        return ScheduledChunk(sequence, handle, chunk)
 
-    def _plan_decodes(self, sheet: Worksheet) -> None:
+    def _plan_decodes(self, builder: PlanBuilder) -> None:
         page_tokens = self.cache.page_tokens
         for sequence in list(self.running):
-            if not sheet.budget_tokens:
+            if not builder.budget_tokens:
                 break
             has_slot = sequence.scheduled_tokens % page_tokens
-            if sequence.decodes and (has_slot or self._make_room(sheet, sequence)):
-                sheet.grants[sequence] = 1
-                sheet.budget_tokens -= 1
+            if sequence.decodes and (has_slot or self._make_room(builder, sequence)):
+                builder.grants[sequence] = 1
+                builder.budget_tokens -= 1
 
-    def _make_room(self, sheet: Worksheet, sequence: Sequence) -> bool:
-        """Get a slot for the newest token. Returns False if the sequence sits out or yields."""
+    def _make_room(self, builder: PlanBuilder, sequence: Sequence) -> bool:
+        """Get a page for the newest token. Returns false if it sits out or is preempted."""
         handle = _handle(sequence)
         held_pages = len(handle.pages)
         total_tokens = sequence.scheduled_tokens + 1
@@ -245,16 +252,18 @@ class Scheduler:
         while shortage := self.cache.grow(handle, total_tokens, overrides_shares=overrides):
             if sequence.awaited_row is not None:
                 return False  # the token in flight may be its last, and must not be lost
-            victim = self._in_the_way(sheet, sequence.claim.account, shortage) or sequence
-            self._preempt(sheet, victim)
+            victim = self._victim_to_relieve(builder, sequence.account, shortage) or sequence
+            self._preempt(builder, victim)
             if victim is sequence:
                 return False
-        sequence.note_pages(handle.pages, held_pages)
+        sequence.update_page_table(handle.pages, held_pages)
         return True
 
-    def _in_the_way(self, sheet: Worksheet, needy: Account, shortage: Shortage) -> Sequence | None:
-        running = (each for each in self.running if each not in sheet.admitted)
-        return self.page_rules.in_the_way(needy, shortage, running)
+    def _victim_to_relieve(
+        self, builder: PlanBuilder, requester: PageAccount, shortage: Shortage
+    ) -> Sequence | None:
+        running = (each for each in self.running if each not in builder.admitted)
+        return self.page_rules.victim_to_relieve(requester, shortage, running)
 
     def _prefilling(self) -> list[Sequence]:
         return [
@@ -263,67 +272,73 @@ class Scheduler:
             if len(each.tokens) > each.scheduled_tokens + 1 and not each.restoring
         ]
 
-    def _plan_prompts(self, sheet: Worksheet) -> None:
-        prefilling, chunked = self._prefilling(), self.limits.chunked_prefill
-        if sheet.is_full or not (prefilling or self.waiting):
+    def _plan_prompts(self, builder: PlanBuilder) -> None:
+        prefilling = self._prefilling()
+        chunked = self.limits.chunked_prefill
+        if builder.is_full or not (prefilling or self.waiting):
             return
         if chunked:
             now = self.cache.pool.clock.seconds
-            sheet.prompt_seconds = self.pacer.prompt_seconds(sheet.grants, len(self.waiting), now)
+            builder.prompt_seconds = self.pacer.prompt_seconds(
+                builder.grants, len(self.waiting), now
+            )
         lacks_slots = len(self.running) + len(self.waiting) > self.limits.running_sequences
-        is_crowded, may_admit = lacks_slots or self._lacks_pages, partial(self._may_admit, sheet)
-        for sequence in self._order.turns(prefilling, is_crowded, may_admit):
-            if not chunked and sheet.has_prompt:
-                sequence.measure(self.cache)
-                if sequence.uncached_tokens > sheet.budget_tokens:
+        is_crowded = lacks_slots or self._lacks_pages
+        may_admit = partial(self._may_admit, builder)
+        for sequence in self._order.candidates(prefilling, is_crowded, may_admit):
+            if not chunked and builder.has_prompt:
+                sequence.count_uncached(self.cache)
+                if sequence.uncached_tokens > builder.budget_tokens:
                     break
-            runner = self._runner_for(sheet, sequence)
-            if runner is None or runner.restoring:
+            chosen = self._sequence_to_run(builder, sequence)
+            if chosen is None or chosen.restoring:
                 continue
-            if runner in sheet.grants or runner.pending_tokens <= 0:
+            if chosen in builder.grants or chosen.pending_tokens <= 0:
                 continue
             if chunked:
-                self._order.granted(runner, sheet.grant_chunk(runner, self.pacer))
+                self._order.granted(chosen, builder.grant_chunk(chosen, self.pacer))
             else:
-                self._order.granted(runner, sheet.grant(runner, runner.pending_tokens))
-            if sheet.is_full:
+                self._order.granted(chosen, builder.grant(chosen, chosen.pending_tokens))
+            if builder.is_full:
                 break
-        self._lacks_pages = sheet.pool_rank is not None
+        self._lacks_pages = builder.pool_rank is not None
 
-    def _runner_for(self, sheet: Worksheet, sequence: Sequence) -> Sequence | None:
-        """Who gets this sequence's turn: itself, admitted if need be, or the one it waits for."""
+    def _sequence_to_run(self, builder: PlanBuilder, sequence: Sequence) -> Sequence | None:
+        """The candidate itself, admitted if need be, or the running prompt that it waits for."""
         if sequence.handle is not None:
             return sequence
-        if not self._may_admit(sheet, sequence):
+        if not self._may_admit(builder, sequence):
             return None
-        return self._leader_of(sequence) or (sequence if self._admit(sheet, sequence) else None)
+        if (leader := self._leader_of(sequence)) is not None:
+            return leader
+        return sequence if self._admit(builder, sequence) else None
 
-    def _may_admit(self, sheet: Worksheet, sequence: Sequence) -> bool:
+    def _may_admit(self, builder: PlanBuilder, sequence: Sequence) -> bool:
         return (
-            sheet.may_admit(sequence)
+            builder.may_admit(sequence)
             and sequence in self.waiting
-            and (self._has_free_slot or self._displaced_by(sheet, sequence) is not None)
+            and (self._has_free_slot or self._displaced_by(builder, sequence) is not None)
         )
 
     @property
     def _has_free_slot(self) -> bool:
         return len(self.running) < self.limits.running_sequences
 
-    def _displaced_by(self, sheet: Worksheet, sequence: Sequence) -> Sequence | None:
-        if sheet.full_slots is None:
-            sheet.full_slots = FullSlots(self.running, sheet.admitted)
-        return self._order.displaced_by(sequence, sheet.full_slots)
+    def _displaced_by(self, builder: PlanBuilder, sequence: Sequence) -> Sequence | None:
+        if builder.full_slots is None:
+            builder.full_slots = FullSlots(self.running, builder.admitted)
+        return self._order.displaced_by(sequence, builder.full_slots)
 
-    def _admit(self, sheet: Worksheet, sequence: Sequence) -> bool:
-        displaced = None if self._has_free_slot else self._displaced_by(sheet, sequence)
-        if (handle := self._acquire(sheet, sequence)) is None:
+    def _admit(self, builder: PlanBuilder, sequence: Sequence) -> bool:
+        displaced = None if self._has_free_slot else self._displaced_by(builder, sequence)
+        if (handle := self._acquire(builder, sequence)) is None:
             return False
         if displaced is not None and not self._has_free_slot:
-            self._preempt(sheet, displaced)
-        sheet.admitted.add(sequence)
-        sheet.full_slots = None
+            self._preempt(builder, displaced)
+        builder.admitted.add(sequence)
+        builder.full_slots = None
         sequence.handle = handle
-        sequence.note_pages(handle.pages, 0)
+        sequence.update_page_table(handle.pages, 0)
         sequence.computed_tokens = sequence.scheduled_tokens = handle.matched_tokens
         sequence.recomputed_tokens += max(sequence.preempted_at_tokens - handle.matched_tokens, 0)
         self.page_rules.admitted(sequence)
@@ -333,33 +348,33 @@ class Scheduler:
             sequence.published_tokens = sum(len(node.tokens) for node in published)
             sequence.loss = self.cache.loss(handle, sequence.tokens)
             if sequence.counts_hits:
-                sequence.claim.account.prompt_tokens += sequence.prompt_tokens
-                sequence.claim.account.hit_tokens += handle.matched_tokens
+                sequence.account.prompt_tokens += sequence.prompt_tokens
+                sequence.account.hit_tokens += handle.matched_tokens
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=by_arrival)
         is_restoring = self.tiers.begin_restore(sequence, self.pacer.chunk_seconds)
         if handle.copy is not None and not is_restoring:
-            sheet.copies.append(handle.copy)
+            builder.copies.append(handle.copy)
         return True
 
-    def _acquire(self, sheet: Worksheet, sequence: Sequence) -> Handle | None:
-        """Get its pages, preempting the sequences that owe it some."""
-        claim, tokens, rules = sequence.claim, sequence.tokens, self.page_rules
+    def _acquire(self, builder: PlanBuilder, sequence: Sequence) -> Handle | None:
+        """Get a waiting sequence's pages, and preempt the sequences that must give them up."""
+        request, tokens, rules = sequence.cache_request, sequence.tokens, self.page_rules
         if rules.must_wait(sequence, self.running):
-            shortage = Shortage.REMAINDER if claim.account.in_remainder else Shortage.POOL
+            shortage = Shortage.REMAINDER if request.account.in_remainder else Shortage.POOL
             rules.lacked_pages(sequence, shortage)
-            sheet.block(sequence, shortage)
+            builder.block(sequence, shortage)
             return None
         while True:
-            borrows = sheet.may_borrow(sequence)
-            if borrows and (victim := rules.owed_to(sequence, self.running, sheet.admitted)):
-                self._preempt(sheet, victim)
+            borrows = builder.may_borrow(sequence)
+            if borrows and (victim := rules.victim_for(sequence, self.running, builder.admitted)):
+                self._preempt(builder, victim)
                 rules.took_pages(sequence)
                 continue
             self.tiers.protect(sequence)
             # Leave each running sequence a page to decode into, or the newcomer is soon preempted.
             got = self.cache.acquire(
-                claim,
+                request,
                 tokens,
                 leaves_room=True,
                 borrows=borrows,
@@ -367,18 +382,18 @@ class Scheduler:
             )
             if isinstance(got, Handle):
                 return got
-            if got is not Shortage.OWED or not (
-                borrower := self._in_the_way(sheet, claim.account, got)
-            ):
+            if got is not Shortage.OWED:
                 break
-            self._preempt(sheet, borrower)
-        room_tokens = self.cache.room_tokens(sequence.namespace, tokens, claim.limit_pages)
+            if (borrower := self._victim_to_relieve(builder, request.account, got)) is None:
+                break
+            self._preempt(builder, borrower)
+        room_tokens = self.cache.room_tokens(sequence.namespace, tokens, request.limit_pages)
         if room_tokens < len(tokens) or not self.running:
             self.waiting.remove(sequence)
             self.stranded.append(sequence)
         else:
             rules.lacked_pages(sequence, got)
-            sheet.block(sequence, got)
+            builder.block(sequence, got)
         return None
 
     def _leader_of(self, sequence: Sequence) -> Sequence | None:
@@ -388,21 +403,21 @@ class Scheduler:
         found cached. Otherwise a burst of requests that merely open with the same word would be
         admitted one step after another.
         """
-        group = sequence.claim.group
+        group = sequence.cache_request.group
         leaders = [
             leader
             for leader in self.running
             if leader.computed_tokens < leader.prompt_tokens
             and leader.namespace == sequence.namespace
-            and (leader.claim.stores or leader.claim.group is group)
+            and (leader.cache_request.stores or leader.cache_request.group is group)
             and not _handle(leader).node.detached
         ]
         if not leaders:
             return None
-        cached_tokens = self.cache.reusable_tokens(sequence.claim, sequence.tokens)
+        cached_tokens = self.cache.reusable_tokens(sequence.cache_request, sequence.tokens)
         for leader in leaders:
             stop = cached_tokens + 1
-            if leader.claim.group is not group:
+            if leader.cache_request.group is not group:
                 stop = max(stop, _handle(leader).matched_tokens + self.cache.page_tokens)
             if (
                 leader.computed_tokens < stop <= min(leader.prompt_tokens, len(sequence.tokens) - 1)
@@ -411,11 +426,11 @@ class Scheduler:
                 return leader
         return None
 
-    def _preempt(self, sheet: Worksheet, sequence: Sequence) -> None:
-        sheet.budget_tokens += sheet.grants.pop(sequence, 0)
-        sheet.full_slots = None
+    def _preempt(self, builder: PlanBuilder, sequence: Sequence) -> None:
+        builder.budget_tokens += builder.grants.pop(sequence, 0)
+        builder.full_slots = None
         self._release(sequence)
-        sequence.measure(self.cache)
+        sequence.count_uncached(self.cache)
         sequence.preempted_at_tokens = sequence.scheduled_tokens
         sequence.computed_tokens = sequence.scheduled_tokens = 0
         sequence.awaited_row = None
@@ -425,14 +440,16 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         """The one way out of `running`. What was computed stays cached."""
         handle = _handle(sequence)
-        store = self.cache.publish if sequence.ended else self.cache.set_aside
-        store(handle, sequence.tokens, sequence.computed_tokens)
+        if sequence.ended:
+            self.cache.publish(handle, sequence.tokens, sequence.computed_tokens)
+        else:
+            self.cache.set_aside(handle, sequence.tokens, sequence.computed_tokens)
         offer_segments(self.cache.segments, sequence, handle)
         if sequence.ended:
             self._lease(sequence, handle)
         self.cache.release(handle)
         if sequence.ended:
-            self.cache.close(sequence.claim)
+            self.cache.close(sequence.cache_request)
         sequence.handle = None
         sequence.restoring = False
         self.running.remove(sequence)

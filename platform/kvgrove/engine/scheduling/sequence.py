@@ -6,20 +6,22 @@ from dataclasses import dataclass, field
 from kvgrove.engine.plan import PAGE_NUMBER_BYTES, Chunk, page_table
 from kvgrove.engine.speculation.ngrams import NgramMatch
 from kvgrove.protocol import Caching, Urgency
-from kvgrove_radix.accounting.claims import Claim, Handle
+from kvgrove_radix.accounting.accounts import PageAccount
 from kvgrove_radix.accounting.leases import PinRefusal
+from kvgrove_radix.accounting.requests import CacheRequest, Handle
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.tree.node import Namespace
 from kvgrove_radix.tree.removals import Loss
 from kvgrove_radix.tree.tokens import Tokens
 
 SHORT_OUTPUT_TOKENS = 64
-_STAND_IN = [0]
+_PLACEHOLDER = [0]
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """
+    """A prompt and its output so far, with how much of them has KV.
+
     tokens: |--- computed: has KV ---|--- in flight ---|--- pending ---|
                               computed_tokens   scheduled_tokens
 
@@ -35,12 +37,14 @@ class Sequence:
     urgency: Urgency = field(default_factory=Urgency)
     runs_to_limit: bool = False  # no end token stops it
     prompt_tokens: int = field(init=False)
-    claim: Claim = field(init=False)  # once the scheduler has it
+    # These two are set when the scheduler opens it.
+    cache_request: CacheRequest = field(init=False)
+    account: PageAccount = field(init=False)
     arrival: int | None = None  # rank among the scheduler's sequences; lower is older
     queued_at_tokens: float = math.inf  # all that the engine had computed by then
     outranked_at_tokens: float = math.inf  # likewise, once it is its tenant's oldest
     lacks_pages_since: float = math.inf  # likewise, while none of its tenant's runs
-    uncached_tokens: int = 0  # as of the last `measure`
+    uncached_tokens: int = 0  # as of the last `count_uncached`
     began_long: bool = False
     handle: Handle | None = None  # while running
     restoring: bool = False  # it gets no tokens while the tiers fill its pages
@@ -63,27 +67,30 @@ class Sequence:
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.tokens)
 
-    def measure(self, cache: PrefixCache) -> None:
+    def count_uncached(self, cache: PrefixCache) -> None:
         """Work out what it has yet to compute before its next token."""
         if self.handle is None:
-            self.uncached_tokens = len(self.tokens) - cache.reusable_tokens(self.claim, self.tokens)
+            self.uncached_tokens = len(self.tokens) - cache.reusable_tokens(
+                self.cache_request, self.tokens
+            )
         else:
             self.uncached_tokens = self.pending_tokens
 
-    def note_pages(self, pages: list[int], first: int) -> None:
-        """The cache may have changed the handle's pages from `first` on."""
+    def update_page_table(self, pages: list[int], first: int) -> None:
+        """Update the page table, after the cache may have changed the pages from `first` on."""
         self.page_table = self.page_table[: first * PAGE_NUMBER_BYTES] + page_table(pages[first:])
 
     def schedule(self, chunk: Chunk) -> None:
         self.scheduled_tokens = chunk.stop
         self.forward_tokens += chunk.new_tokens
 
-    def schedule_awaited(self) -> Chunk:
-        """The position of the token that the step in flight is sampling."""
+    def schedule_decode(self) -> Chunk:
+        """Schedule its last output token, which the step in flight may still be sampling."""
         start = self.scheduled_tokens
         self.scheduled_tokens += 1
         self.forward_tokens += 1
-        return Chunk(self.id, start, _STAND_IN, self.page_table, True, None, self.awaited_row)
+        token_ids = [self.tokens[start]] if self.awaited_row is None else _PLACEHOLDER
+        return Chunk(self.id, start, token_ids, self.page_table, True, None, self.awaited_row)
 
     def commit(self, chunk: Chunk, new_tokens: list[int] | None) -> None:
         if chunk.move is not None:  # what a preemption lost is not new
@@ -97,8 +104,8 @@ class Sequence:
         if self.scheduled_tokens == stop:
             self.awaited_row = None
 
-    def confirm(self, token_id: int) -> None:
-        """Its pending token was in the draft, and so has KV. `token_id` was drawn behind it."""
+    def accept_draft_token(self, token_id: int) -> None:
+        """Add the token that was sampled behind its pending one, which the draft has computed."""
         self.computed_tokens = self.scheduled_tokens = len(self.tokens)
         self.reached_tokens = max(self.reached_tokens, self.computed_tokens)
         self.tokens.append(token_id)
@@ -107,17 +114,17 @@ class Sequence:
     def decodes(self) -> bool:
         """Whether it is running and wants one more position, whose token may still be in flight."""
         if self.awaited_row is None:
-            return self.handle is not None and self.pending_tokens == 1
+            return self.handle is not None and len(self.tokens) == self.scheduled_tokens + 1
         return len(self.tokens) + 1 < self.prompt_tokens + self.max_output_tokens
 
     @property
     def is_long(self) -> bool:
-        """Its lane. One that was taken for short moves over once it has run on."""
+        """Whether it is in the long lane. A short one moves there once its output is long."""
         return self.began_long or self.output_tokens > SHORT_OUTPUT_TOKENS
 
     @property
     def least_uncached_tokens(self) -> int:
-        """If every segment that it may blend were found."""
+        """The uncached tokens that would be left if every segment that it may blend were found."""
         start = len(self.tokens) - self.uncached_tokens
         return self.uncached_tokens - sum(
             max(each.stop - max(each.start, start), 0) for each in self.caching.segments
@@ -129,7 +136,7 @@ class Sequence:
 
     @property
     def stores(self) -> bool:
-        return self.arrival is not None and self.claim.stores
+        return self.arrival is not None and self.cache_request.stores
 
     @property
     def output_tokens(self) -> int:

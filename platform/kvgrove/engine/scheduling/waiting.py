@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from kvgrove.engine.scheduling.sequence import Sequence
-from kvgrove_radix.accounting.accounts import Account
+from kvgrove_radix.accounting.accounts import PageAccount
 
 # How many of a lane's oldest, and of its most urgent, a step considers.
 _LOOKAHEAD_SEQUENCES = 32
@@ -19,15 +19,15 @@ def _by_urgency(sequence: Sequence) -> tuple[int, int]:
     return -sequence.urgency.priority, by_arrival(sequence)
 
 
-class Lane:
+class LaneQueue:
     """One tenant's short or long sequences. It is never empty."""
 
     def __init__(self) -> None:
         self.oldest: list[Sequence] = []
         self.most_urgent: list[Sequence] = []
 
-    def foremost(self, may_admit: MayAdmit) -> list[Sequence]:
-        """Only age and priority earn a slot, so none may be admitted if neither leader may."""
+    def candidates(self, may_admit: MayAdmit) -> list[Sequence]:
+        """Those worth trying. None may be admitted if neither the oldest nor most urgent may."""
         oldest, most_urgent = self.oldest[0], self.most_urgent[0]
         if not (may_admit(oldest) or (most_urgent is not oldest and may_admit(most_urgent))):
             return []
@@ -35,13 +35,13 @@ class Lane:
         return list(filter(may_admit, dict.fromkeys(both)))
 
 
-class Waiting:
-    """Iterates oldest first. Remove a sequence before its lane or its priority changes."""
+class WaitingQueue:
+    """The waiting sequences, oldest first. Remove one before its lane or priority changes."""
 
     def __init__(self) -> None:
-        self.lanes: dict[Account, dict[bool, Lane]] = {}  # by `is_long`
-        self.tenant_priorities: dict[Account, int] = {}
-        self.tokens: Counter[Account] = Counter()
+        self.lanes: dict[PageAccount, dict[bool, LaneQueue]] = {}  # by `is_long`
+        self.tenant_priorities: dict[PageAccount, int] = {}
+        self.tokens: Counter[PageAccount] = Counter()
         self._all: list[Sequence] = []
         self._members: set[Sequence] = set()
 
@@ -55,8 +55,8 @@ class Waiting:
         return sequence in self._members
 
     def add(self, sequence: Sequence) -> None:
-        account = sequence.claim.account
-        lane = self.lanes.setdefault(account, {}).setdefault(sequence.is_long, Lane())
+        account = sequence.account
+        lane = self.lanes.setdefault(account, {}).setdefault(sequence.is_long, LaneQueue())
         insort(lane.oldest, sequence, key=by_arrival)
         insort(lane.most_urgent, sequence, key=_by_urgency)
         insort(self._all, sequence, key=by_arrival)
@@ -66,7 +66,8 @@ class Waiting:
 
     def remove(self, sequence: Sequence) -> None:
         self._members.remove(sequence)
-        lanes = self.lanes[account := sequence.claim.account]
+        account = sequence.account
+        lanes = self.lanes[account]
         lane = lanes[sequence.is_long]
         self.tokens[account] -= len(sequence.tokens)
         for line in (lane.oldest, self._all):

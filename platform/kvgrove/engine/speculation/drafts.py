@@ -9,10 +9,10 @@ from operator import itemgetter
 
 from kvgrove.engine.scheduling.pacing import Pacer
 from kvgrove.engine.scheduling.sequence import Sequence
-from kvgrove.engine.scheduling.step_times import Terms
+from kvgrove.engine.scheduling.step_times import StepFeatures
 
 LONGEST_DRAFT_TOKENS = 15
-# Both chances and costs are estimates, so a token that is less likely than this is never drafted.
+# Probabilities and costs are estimates, so a token less likely than this is never drafted.
 LEAST_CHANCE = 0.2
 
 
@@ -29,27 +29,28 @@ def choose_drafts(
             sequence.max_output_tokens - sequence.output_tokens - 1,
             LONGEST_DRAFT_TOKENS,
         )
-        for token_id, chance in sequence.ngrams.predict(sequence.tokens, room_tokens):
-            if chance < LEAST_CHANCE:
+        for token_id, probability in sequence.ngrams.predict(sequence.tokens, room_tokens):
+            if probability < LEAST_CHANCE:
                 break
-            guesses.append((chance, sequence, token_id))
+            guesses.append((probability, sequence, token_id))
     if not guesses:
         return {}
 
     context_tokens = sum(len(sequence.tokens) for sequence in decoding)
-    seconds = pacer.times.seconds(Terms(len(decoding), 1, 0, context_tokens))
+    seconds = pacer.times.seconds(StepFeatures(len(decoding), 1, 0, context_tokens))
     expected_tokens = float(len(decoding))
     drafts: dict[Sequence, tuple[int, ...]] = {}
-    cut: set[Sequence] = set()
-    for chance, sequence, token_id in sorted(guesses, key=itemgetter(0), reverse=True):
+    stopped: set[Sequence] = set()
+    for probability, sequence, token_id in sorted(guesses, key=itemgetter(0), reverse=True):
         row_seconds = pacer.chunk_seconds(len(sequence.tokens), 1)
-        pays = chance * seconds >= expected_tokens * row_seconds
-        if sequence in cut or not pays or seconds + row_seconds > pacer.target_seconds:
-            cut.add(sequence)
+        pays = probability * seconds >= expected_tokens * row_seconds
+        if sequence in stopped or not pays or seconds + row_seconds > pacer.target_seconds:
+            stopped.add(sequence)
             continue
         drafts[sequence] = (*drafts.get(sequence, ()), token_id)
         seconds += row_seconds
-        expected_tokens += chance
-        if not (most_tokens := most_tokens - 1):
+        expected_tokens += probability
+        most_tokens -= 1
+        if not most_tokens:
             break
     return drafts

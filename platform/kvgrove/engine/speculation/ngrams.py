@@ -31,15 +31,15 @@ class NgramMatch:
         self._doubt = _FIRST_DOUBT
 
     def predict(self, tokens: Tokens, most_tokens: int) -> Iterator[tuple[int, float]]:
-        """The next tokens, each with the chance that it and all before it are right."""
+        """The next tokens, each with the probability that it and all before it are right."""
         self._follow(tokens)
         if not self._matched_tokens:
             return
-        chance = 1.0
+        probability = 1.0
         predicted = tokens[self._source : self._source + most_tokens]
         for matched_tokens, token_id in enumerate(predicted, self._matched_tokens):
-            chance *= matched_tokens / (matched_tokens + self._doubt)
-            yield token_id, chance
+            probability *= matched_tokens / (matched_tokens + self._doubt)
+            yield token_id, probability
 
     def _follow(self, tokens: Tokens) -> None:
         """A match that goes on is still the longest, so only a miss leads to a search."""

@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 
 from kvgrove.engine.tiers import files
-from kvgrove.engine.tiers.entries import Entry, Standing
-from kvgrove.engine.tiers.files import Folder
+from kvgrove.engine.tiers.entries import Retention, TierEntry
+from kvgrove.engine.tiers.files import TenantFolder
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove.errors import StartError
 from kvgrove.protocol import NEVER_PURGED, PurgeGeneration, TierTerms
@@ -29,17 +29,16 @@ class DiskTier(Tier):
     def __init__(
         self, path: Path, origin: str, capacity_bytes: int, page_bytes: int, accounts: Accounts
     ) -> None:
-        """Raises StartError. What is in the folder is unknown until the first `configure`."""
+        """Lock the folder first. What is in the folder is unknown until the first `configure`."""
         stored_bytes = page_bytes + files.PAGE_HEADER_BYTES
         super().__init__(capacity_bytes, stored_bytes, accounts, files.FRAME_BYTES)
         self._path, self._origin, self._kv_bytes = path, origin, page_bytes
-        _lock(path)
         self.generations: Mapping[str, PurgeGeneration] = {}  # by tenant id
-        self._folders: dict[str, Folder] = {}
+        self._folders: dict[str, TenantFolder] = {}
         self._is_open = False
         self._writer = ThreadPoolExecutor(1, "disk-writer")
-        self._writes: deque[tuple[Entry, Future[None]]] = deque()
-        self._stale: set[Entry] = set()  # their standing waits to be written
+        self._writes: deque[tuple[TierEntry, Future[None]]] = deque()
+        self._stale: set[TierEntry] = set()  # their retention waits to be written
         self._is_failing = False
         self.backlog_bytes = 0
         self._backlog_by_tenant: Counter[str] = Counter()
@@ -60,20 +59,20 @@ class DiskTier(Tier):
         share_bytes = limit_bytes * self._weight(tenant_id) / total_weight
         return self._backlog_by_tenant[tenant_id] < share_bytes
 
-    def put(self, entry: Entry, export: Callable[[], None]) -> None:
+    def put(self, entry: TierEntry, export: Callable[[], None]) -> None:
         if self.may_queue(entry.tenant_id, BACKLOG_BYTES):
             super().put(entry, export)
         else:
             self.counted_pages["dropped"] += len(entry.digests)
 
-    def renew(self, entry: Entry, standing: Standing) -> None:
-        super().renew(entry, standing)
+    def renew(self, entry: TierEntry, retention: Retention) -> None:
+        super().renew(entry, retention)
         entry.closes = self._generation_of(entry.tenant_id).closes
         if self.persists(entry.tenant_id) and entry not in self._stale:
             self._stale.add(entry)
-            self._writer.submit(self._write_standing, self._folders[entry.tenant_id], entry)
+            self._writer.submit(self._write_retention, self._folders[entry.tenant_id], entry)
 
-    def reader(self, entry: Entry) -> Callable[[], memoryview | None]:
+    def reader(self, entry: TierEntry) -> Callable[[], memoryview | None]:
         if entry.data is not None:
             return entry.data.result
         return partial(self._folders[entry.tenant_id].read_data, entry, self._kv_bytes)
@@ -121,7 +120,7 @@ class DiskTier(Tier):
         """Until all that has been asked of the writer is done, or for this long."""
         wait([self._writer.submit(lambda: None)], seconds)
 
-    def _keep(self, entry: Entry) -> None:
+    def _keep(self, entry: TierEntry) -> None:
         folder, data = self._folder_of(entry.tenant_id), entry.data
         assert data is not None
         entry.name, entry.closes = files.new_name(), self._generation_of(entry.tenant_id).closes
@@ -134,14 +133,14 @@ class DiskTier(Tier):
         if not self._backlog_by_tenant[tenant_id]:
             del self._backlog_by_tenant[tenant_id]
 
-    def _discard(self, entry: Entry) -> None:
+    def _discard(self, entry: TierEntry) -> None:
         super()._discard(entry)
         self._writer.submit(os.unlink, self._folders[entry.tenant_id].path / entry.name)
 
-    def _write_standing(self, folder: Folder, entry: Entry) -> None:
+    def _write_retention(self, folder: TenantFolder, entry: TierEntry) -> None:
         self._stale.discard(entry)
-        with suppress(OSError):  # it then keeps its older standing, or is found missing later
-            folder.write_standing(entry)
+        with suppress(OSError):  # it then keeps its older retention, or is found missing later
+            folder.write_retention(entry)
 
     def _terms_of(self, tenant_id: str) -> TierTerms:
         return self.terms.get(tenant_id, _NO_TERMS)
@@ -149,11 +148,11 @@ class DiskTier(Tier):
     def _generation_of(self, tenant_id: str) -> PurgeGeneration:
         return self.generations.get(tenant_id, NEVER_PURGED)
 
-    def _folder_of(self, tenant_id: str) -> Folder:
+    def _folder_of(self, tenant_id: str) -> TenantFolder:
         if tenant_id not in self._folders:
             key = self._terms_of(tenant_id).key or os.urandom(32)
             origin = f"{self._generation_of(tenant_id).id} {self._origin}"
-            self._folders[tenant_id] = Folder(self._path, tenant_id, key, origin)
+            self._folders[tenant_id] = TenantFolder(self._path, tenant_id, key, origin)
         return self._folders[tenant_id]
 
     def _open(self) -> None:
@@ -166,7 +165,7 @@ class DiskTier(Tier):
         for path in unknown:
             self._writer.submit(shutil.rmtree, path, ignore_errors=True)
 
-    def _open_folder(self, folder: Folder, generation: PurgeGeneration) -> None:
+    def _open_folder(self, folder: TenantFolder, generation: PurgeGeneration) -> None:
         entries = []
         for path in folder.path.glob(files.NAME_PATTERN):
             if entry := folder.read_entry(path.name, self._kv_bytes):
@@ -178,11 +177,11 @@ class DiskTier(Tier):
         # Of two that hold a page, the shorter was written for the prefix that others share.
         for entry in sorted(entries, key=lambda each: -len(each.digests)):
             self._list(entry)
-        closed = [e for e in entries if generation.closed_since(e.closes, e.standing.session_id)]
+        closed = [e for e in entries if generation.closed_since(e.closes, e.retention.session_id)]
         self.remove(closed, "purged")
 
 
-def _write(folder: Folder, entry: Entry, data: Future[memoryview]) -> None:
+def _write(folder: TenantFolder, entry: TierEntry, data: Future[memoryview]) -> None:
     if entry.is_listed:
         folder.write(entry, data.result())
 
@@ -198,8 +197,8 @@ def _erase_all_but(parent: Path, names: Collection[str]) -> None:
                 lock.parent.rmdir()
 
 
-def _lock(path: Path) -> None:
-    """Until the process ends."""
+def lock_folder(path: Path) -> None:
+    """Make the folder, and lock it until the process ends. Raises StartError."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.mkdir(mode=0o700, exist_ok=True)

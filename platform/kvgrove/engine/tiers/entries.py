@@ -13,23 +13,23 @@ DIGEST_BYTES = 20
 PUBLISHED_DIGEST_BYTES = 8  # these only decide what is erased
 
 
-class Standing(NamedTuple):
+class Retention(NamedTuple):
     """All that decides how long an entry lasts."""
 
     kept_until: float  # by the wall clock: its last use, or the end of its lease if that is later
     session_id: str = ""  # the only session that has used it
 
-    def joined(self, other: "Standing") -> "Standing":
+    def joined(self, other: "Retention") -> "Retention":
         session_id = self.session_id if self.session_id == other.session_id else ""
-        return Standing(max(self.kept_until, other.kept_until), session_id)
+        return Retention(max(self.kept_until, other.kept_until), session_id)
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class TierEntry:
     tenant_id: str
     first_page: int  # how many pages of the prefix come before it
     digests: list[bytes]  # one for each page
-    standing: Standing
+    retention: Retention
     hashes: list[int] = field(default_factory=list)  # the tree's, for miss reasons and the router
     closes: int = 0  # how many sessions its tenant had closed when it was last used
     published: bytes = b""  # the digest of the published prefix that it continues, if any

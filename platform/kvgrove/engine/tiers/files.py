@@ -1,7 +1,7 @@
 """The disk format. An entry is one file, which holds nothing in the clear but the preamble.
 
     preamble  "kvgrove", the version (1 byte), the number of pages (4 bytes)
-    header    sealed with the preamble: `_STANDING`, then each page's digest and hash
+    header    sealed with the preamble: `_RETENTION`, then each page's digest and hash
     body      sealed with the digests: the pages, as the KV pool exports them
 
 A sealed part is a nonce, AES-256-GCM and its tag. Each file has a key of its own, from its name
@@ -13,7 +13,7 @@ import struct
 from hashlib import blake2b
 from pathlib import Path
 
-from kvgrove.engine.tiers.entries import DIGEST_BYTES, PUBLISHED_DIGEST_BYTES, Entry, Standing
+from kvgrove.engine.tiers.entries import DIGEST_BYTES, PUBLISHED_DIGEST_BYTES, Retention, TierEntry
 
 VERSION = 1
 NAME_PATTERN = "[0-9a-f]" * 32  # of folders and of files
@@ -22,19 +22,19 @@ _MAGIC = b"kvgrove"
 _PREAMBLE = struct.Struct("<7sBI")
 # The first page, `kept_until`, `closes`, the session's id and `published`, which is zeros if there
 # is none. A fixed size lets it be rewritten.
-_STANDING = struct.Struct(f"<IdQH1016s{PUBLISHED_DIGEST_BYTES}s")
+_RETENTION = struct.Struct(f"<IdQH1016s{PUBLISHED_DIGEST_BYTES}s")
 _PAGE = struct.Struct(f"<{DIGEST_BYTES}sQ")
 PAGE_HEADER_BYTES = _PAGE.size
 _NONCE_BYTES, _TAG_BYTES, _BLOCK_BYTES = 12, 16, 16
 _SEAL_BYTES = _NONCE_BYTES + _TAG_BYTES
-FRAME_BYTES = _PREAMBLE.size + _STANDING.size + 2 * _SEAL_BYTES
+FRAME_BYTES = _PREAMBLE.size + _RETENTION.size + 2 * _SEAL_BYTES
 
 
 def new_name() -> str:
     return os.urandom(16).hex()
 
 
-class Folder:
+class TenantFolder:
     """One tenant's files under one key. Any thread may use it."""
 
     def __init__(self, parent: Path, tenant_id: str, tenant_key: bytes, origin: str) -> None:
@@ -43,18 +43,18 @@ class Folder:
         self._key = _derived(tenant_key, ascii((VERSION, tenant_id, origin)))
         self.path = parent / _derived(self._key, "folder")[:16].hex()
 
-    def write(self, entry: Entry, data: memoryview) -> None:
+    def write(self, entry: TierEntry, data: memoryview) -> None:
         """Raises OSError. What a crash leaves half written fails its tag."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         body = _seal(self._file_key(entry.name), b"".join(entry.digests), data)
         with open(self.path / entry.name, "xb", opener=_privately) as file:
             file.writelines([self._head(entry), *body])
 
-    def write_standing(self, entry: Entry) -> None:
+    def write_retention(self, entry: TierEntry) -> None:
         with open(self.path / entry.name, "r+b") as file:
             file.write(self._head(entry))
 
-    def read_entry(self, name: str, page_bytes: int) -> Entry | None:
+    def read_entry(self, name: str, page_bytes: int) -> TierEntry | None:
         """What a file says of itself, or None if it is damaged. Its body is not read."""
         try:
             with open(self.path / name, "rb", buffering=0) as file:
@@ -68,16 +68,16 @@ class Folder:
             return None
         if (header := _unseal(self._file_key(name), preamble, memoryview(sealed))) is None:
             return None
-        fields = _STANDING.unpack_from(header)
+        fields = _RETENTION.unpack_from(header)
         first_page, kept_until, closes, id_bytes, session_id, published = fields
         published = published if any(published) else b""
-        digests, hashes = map(list, zip(*_PAGE.iter_unpack(header[_STANDING.size :]), strict=True))
-        standing = Standing(kept_until, session_id[:id_bytes].decode())
-        return Entry(
-            self._tenant_id, first_page, digests, standing, hashes, closes, published, name=name
+        digests, hashes = map(list, zip(*_PAGE.iter_unpack(header[_RETENTION.size :]), strict=True))
+        retention = Retention(kept_until, session_id[:id_bytes].decode())
+        return TierEntry(
+            self._tenant_id, first_page, digests, retention, hashes, closes, published, name=name
         )
 
-    def read_data(self, entry: Entry, page_bytes: int) -> memoryview | None:
+    def read_data(self, entry: TierEntry, page_bytes: int) -> memoryview | None:
         """None unless it is exactly what was written for these prefixes."""
         try:
             with open(self.path / entry.name, "rb") as file:
@@ -87,14 +87,14 @@ class Folder:
             return None
         return _unseal(self._file_key(entry.name), b"".join(entry.digests), memoryview(sealed))
 
-    def _head(self, entry: Entry) -> bytes:
+    def _head(self, entry: TierEntry) -> bytes:
         preamble = _PREAMBLE.pack(_MAGIC, VERSION, len(entry.digests))
-        kept_until, session_id = entry.standing
+        kept_until, session_id = entry.retention
         text = session_id.encode()
-        standing = _STANDING.pack(
+        retention = _RETENTION.pack(
             entry.first_page, kept_until, entry.closes, len(text), text, entry.published
         )
-        header = memoryview(standing + b"".join(map(_PAGE.pack, entry.digests, entry.hashes)))
+        header = memoryview(retention + b"".join(map(_PAGE.pack, entry.digests, entry.hashes)))
         return b"".join([preamble, *_seal(self._file_key(entry.name), preamble, header)])
 
     def _file_key(self, name: str) -> bytes:
@@ -102,7 +102,7 @@ class Folder:
 
 
 def _head_bytes(pages: int) -> int:
-    return _PREAMBLE.size + _SEAL_BYTES + _STANDING.size + pages * _PAGE.size
+    return _PREAMBLE.size + _SEAL_BYTES + _RETENTION.size + pages * _PAGE.size
 
 
 def _derived(key: bytes, label: str) -> bytes:

@@ -10,7 +10,7 @@ Forecast = Callable[[int, int], float]
 
 
 class NoTiers:
-    """The pool is all the cache there is."""
+    """The tiers' interface, and its implementation when the pool is all the cache there is."""
 
     @property
     def has_work(self) -> bool:

@@ -1,4 +1,4 @@
-"""The way up: a sequence's prefix is loaded from the tiers, if that beats computing it.
+"""Restores a sequence's prefix from the tiers, if that is faster than computing it.
 
 The sequence has been admitted, so it holds a slot and pages for its whole prompt under the rules
 that share those among tenants. It gets no tokens in a step while its pages are filled, and nothing
@@ -13,12 +13,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kvgrove.engine.scheduling.sequence import Sequence
-from kvgrove.engine.tiers.entries import Entry, page_digests
+from kvgrove.engine.tiers.entries import TierEntry, page_digests
 from kvgrove.engine.tiers.fair_queue import FairQueue
 from kvgrove.engine.tiers.interface import Forecast
-from kvgrove.engine.tiers.rates import Rate
 from kvgrove.engine.tiers.tier import Tier
-from kvgrove_radix.accounting.claims import Handle
+from kvgrove_radix.accounting.requests import Handle
 from kvgrove_radix.cache import PrefixCache
 
 Import = Callable[[list[int], memoryview], None]
@@ -30,11 +29,37 @@ _READERS = 2
 PATIENCE_SECONDS = 10.0
 # A few small reads say more about the threads' luck than about the disk.
 _TRUSTED_BYTES = 2**25
+_DECAY = 0.95
+
+
+class LoadRate:
+    """How long a token has lately taken to load from a tier."""
+
+    def __init__(self, trusted_tokens: float) -> None:
+        self._trusted_tokens = trusted_tokens
+        self._tokens = self._seconds = 0.0
+
+    def add(self, tokens: int, seconds: float) -> None:
+        if self._tokens > 4 * self._trusted_tokens:
+            self.age()
+        self._tokens += tokens
+        self._seconds += seconds
+
+    def age(self) -> None:
+        """Weigh the past less. In the end the rate is unknown, so a slow disk gets another try."""
+        self._tokens *= _DECAY
+        self._seconds *= _DECAY
+
+    def seconds(self, tokens: int) -> float:
+        """0 while too little has been measured."""
+        if self._tokens < self._trusted_tokens:
+            return 0.0
+        return tokens * self._seconds / self._tokens
 
 
 class _Piece(NamedTuple):
     tier: Tier
-    entry: Entry
+    entry: TierEntry
     stop_page: int  # of the prefix; the entry may go on with other tokens
 
 
@@ -74,7 +99,7 @@ class Restorer:
         self._restores: list[_Restore] = []  # oldest first
         self._progress_at = 0.0  # when an entry last came, or none was being read
         trusted_tokens = _TRUSTED_BYTES * cache.page_tokens / page_bytes
-        self.loading = {tier: Rate(trusted_tokens) for tier in tiers}
+        self.loading = {tier: LoadRate(trusted_tokens) for tier in tiers}
         self.restored_pages: Counter[str] = Counter()  # by tenant
 
     @property
@@ -89,11 +114,13 @@ class Restorer:
 
         The pages that are evicted to admit it would otherwise push those out of their tier first.
         """
-        if not self._has_entries(sequence) or self._cache.shortage(sequence.claim, sequence.tokens):
+        if not self._has_entries(sequence):
+            return
+        if self._cache.shortage(sequence.cache_request, sequence.tokens):
             return
         for tier, entry, stop_page in self._pieces_beyond_pool(sequence):
             if stop_page == entry.first_page + len(entry.digests):
-                tier.renew(entry, entry.standing.joined(entry.standing._replace(kept_until=now)))
+                tier.renew(entry, entry.retention.joined(entry.retention._replace(kept_until=now)))
 
     def begin(self, sequence: Sequence, compute_seconds: Forecast) -> bool:
         """Called on admission. Returns true if the sequence must wait for a restore."""
@@ -138,11 +165,14 @@ class Restorer:
         wait(results, seconds, FIRST_COMPLETED)
 
     def _has_entries(self, sequence: Sequence) -> bool:
-        tenant_id, is_on = sequence.namespace.tenant_id, self._cache.shares_prefixes
-        return is_on and any(tenant_id in tier.shelves for tier in self._tiers)
+        if not self._cache.shares_prefixes:
+            return False
+        return any(sequence.namespace.tenant_id in tier.by_tenant for tier in self._tiers)
 
     def _pieces_beyond_pool(self, sequence: Sequence) -> deque[_Piece]:
-        return self._pieces(sequence, self._cache.reusable_tokens(sequence.claim, sequence.tokens))
+        return self._pieces(
+            sequence, self._cache.reusable_tokens(sequence.cache_request, sequence.tokens)
+        )
 
     def _pieces(self, sequence: Sequence, cached_tokens: int) -> deque[_Piece]:
         """The entries that continue its first `cached_tokens`, in order."""
@@ -195,7 +225,8 @@ class Restorer:
 
     def _import(self, restore: _Restore, read: _Read) -> bool:
         """Returns false if the entry is damaged, or has been removed since it was found."""
-        (tier, entry, stop_page), (data, seconds) = read.piece, read.result.result()
+        tier, entry, stop_page = read.piece
+        data, seconds = read.result.result()
         if data is None:
             tier.remove([entry], "damaged")
         if data is None or not entry.is_listed:
@@ -213,7 +244,7 @@ class Restorer:
         _set_restored(sequence, min(stop_page * size, len(sequence.tokens) - 1))
         settled_pages = handle.tree_tokens // size
         self._cache.publish(handle, sequence.tokens, sequence.computed_tokens)
-        sequence.note_pages(handle.pages, settled_pages)
+        sequence.update_page_table(handle.pages, settled_pages)
         seconds += time.perf_counter() - started_at
         self.loading[tier].add(len(entry.digests) * size, seconds)
         return True
@@ -230,11 +261,11 @@ class Restorer:
 
 
 def _set_restored(sequence: Sequence, tokens: int) -> None:
-    """Its first `tokens` have KV. They count as cached, unless it has run before."""
+    """Note that its first `tokens` have KV. They count as cached, unless it has run before."""
     sequence.computed_tokens = sequence.scheduled_tokens = tokens
     if not sequence.forward_tokens:
         if sequence.counts_hits:
-            sequence.claim.account.hit_tokens += tokens - (sequence.cached_tokens or 0)
+            sequence.account.hit_tokens += tokens - (sequence.cached_tokens or 0)
         sequence.cached_tokens = tokens
 
 

@@ -1,4 +1,4 @@
-"""The way down: copies pages of the pool into a tier, as they are evicted or ahead of that."""
+"""Copies pages of the pool into a tier, as they are evicted or ahead of that."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from kvgrove.engine.tiers.disk import BACKLOG_BYTES, DiskTier
-from kvgrove.engine.tiers.entries import Entry, Standing, page_digests, published_digests
+from kvgrove.engine.tiers.entries import Retention, TierEntry, page_digests, published_digests
 from kvgrove.engine.tiers.fair_queue import FairQueue
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove_radix.cache import PrefixCache
@@ -19,7 +19,7 @@ from kvgrove_radix.tree.tokens import Tokens, as_tokens
 # Launches a copy of pages. What it returns waits for the copy, in any thread.
 Export = Callable[[list[int]], Callable[[], memoryview]]
 
-# Larger entries are read no faster, and small ones cost a file and a step's turn each.
+# Larger entries are read no faster, and small ones cost a file and a part of a step each.
 ENTRY_BYTES = 2**23
 MOST_ENTRY_PAGES = 64
 _WAITING_PATHS = 1024
@@ -27,13 +27,13 @@ _ENTRIES_A_STEP = 2
 
 
 class _Run(NamedTuple):
-    entry: Entry
+    entry: TierEntry
     pages: list[int]
 
 
 @dataclass(slots=True)
 class _Path:
-    """Its pages wait in the pool, so what is purged meanwhile is never written."""
+    """A prefix to persist. Its pages wait in the pool, so what is purged is never written."""
 
     namespace: Namespace
     tokens: Tokens
@@ -60,7 +60,7 @@ class Saver:
         return self._cache.pool.clock.seconds + self._wall_offset_seconds
 
     def evicted(self, tiers: list[Tier], leaf: Node, pages: int) -> None:
-        """The last `pages` are about to be freed. Those before them in their entry go along.
+        """Save a leaf's last `pages` before they are freed, with the rest of their entry.
 
         A tier gets them if the one before it has refused any.
         """
@@ -69,9 +69,9 @@ class Saver:
         first_page = sum(len(node.pages) for node in leaf.path()) - len(leaf.pages)
         start = len(leaf.pages) - pages
         start = max(start - (first_page + start) % self._entry_pages, 0)
-        standing = self._standing(leaf, self._lease_end(leaf))
+        retention = self._retention(leaf, self._lease_end(leaf))
         for tier in tiers:
-            runs = list(self._missing(tier, leaf, first_page, start, standing))
+            runs = list(self._missing(tier, leaf, first_page, start, retention))
             are_kept = [self._put(tier, run) for run in runs]
             if all(are_kept):
                 break
@@ -88,7 +88,8 @@ class Saver:
 
     def work(self, disk: DiskTier) -> bool:
         """Export a little of what waits. Half of the writer's backlog is kept for evictions."""
-        budget, has_worked = _ENTRIES_A_STEP, False
+        budget = _ENTRIES_A_STEP
+        has_worked = False
         while budget and (
             ready := [each for each in self.paths if disk.may_queue(each, BACKLOG_BYTES // 2)]
         ):
@@ -115,7 +116,7 @@ class Saver:
         return path
 
     def _missing_on(self, tier: Tier, path: _Path) -> list[_Run]:
-        """From the prefix's start, so that whatever a crash leaves is of use."""
+        """The runs that the tier lacks, from the start: whatever a crash leaves is of use."""
         tree, size = self._cache.tree, self._cache.page_tokens
         match = tree.match(path.namespace, path.tokens, len(path.tokens), tree.root, 0)
         stop_page = (match.end_tokens - match.node_tokens) // size + len(match.node.pages)
@@ -128,11 +129,11 @@ class Saver:
                 lease_end = max(lease_end or own_end, own_end)
             stop_page -= len(node.pages)
             start = max(path.done_pages - stop_page, 0)
-            runs[:0] = self._missing(tier, node, stop_page, start, self._standing(node, lease_end))
+            runs[:0] = self._missing(tier, node, stop_page, start, self._retention(node, lease_end))
         return runs
 
     def _missing(
-        self, tier: Tier, node: Node, first_page: int, start: int, standing: Standing
+        self, tier: Tier, node: Node, first_page: int, start: int, retention: Retention
     ) -> Iterator[_Run]:
         """The node's whole pages from `start` that the tier lacks, or would not keep as long.
 
@@ -141,18 +142,18 @@ class Saver:
         """
         tenant_id = node.namespace.tenant_id
         digests = self._digests_of(node, first_page, start)
-        wanted: list[Standing | None] = []
+        wanted: list[Retention | None] = []
         for digest in reversed(digests):
             if (entry := tier.find(tenant_id, digest)) is None:
-                wanted.append(standing)
+                wanted.append(retention)
                 continue
-            joined = entry.standing.joined(standing)
-            if joined != entry.standing and entry.digests[-1] == digest:
+            joined = entry.retention.joined(retention)
+            if joined != entry.retention and entry.digests[-1] == digest:
                 tier.renew(entry, joined)
-            wanted.append(None if joined == entry.standing else joined)
+            wanted.append(None if joined == entry.retention else joined)
         wanted.reverse()
 
-        def group_of(index: int) -> tuple[Standing | None, int]:
+        def group_of(index: int) -> tuple[Retention | None, int]:
             return wanted[index - start], (first_page + index) // self._entry_pages
 
         for (each, _), group in groupby(range(start, start + len(digests)), group_of):
@@ -160,7 +161,7 @@ class Saver:
                 indexes = list(group)
                 low, high = indexes[0], indexes[-1] + 1
                 own_digests, hashes = digests[low - start : high - start], node.hashes[low:high]
-                entry = Entry(tenant_id, first_page + low, own_digests, each, hashes)
+                entry = TierEntry(tenant_id, first_page + low, own_digests, each, hashes)
                 entry.published = self._published_digest(node)
                 yield _Run(entry, node.pages[low:high])
 
@@ -172,7 +173,7 @@ class Saver:
         run.entry.data = self._copier.submit(self._export(run.pages))
 
     def _digests_of(self, node: Node, first_page: int, start: int) -> list[bytes]:
-        """A leaf is often trimmed a page at a time, and must not be hashed anew for each."""
+        """Its pages' digests, memoised: a leaf is often trimmed a page at a time."""
         size = self._cache.page_tokens
         stop = len(node.tokens) // size
         known = [self._digests.get(page, (0, b"")) for page in node.pages[start:stop]]
@@ -199,11 +200,11 @@ class Saver:
         ends = (node.ends or {}).values()
         return max((deadlines[lease] for lease in ends if lease in deadlines), default=None)
 
-    def _standing(self, node: Node, lease_end: float | None) -> Standing:
+    def _retention(self, node: Node, lease_end: float | None) -> Retention:
         session = node.session
         if lease_end is None and session is not None:
             lease_end = self._cache.leases.expires_at(session)
         is_in_use = node.state in (State.HELD, State.PINNED)
         used_at = self._cache.pool.clock.seconds if is_in_use else node.rested_at
         kept_until = max(used_at, lease_end or used_at) + self._wall_offset_seconds
-        return Standing(kept_until, session.id if session else "")
+        return Retention(kept_until, session.id if session else "")

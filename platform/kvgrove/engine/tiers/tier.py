@@ -1,4 +1,4 @@
-"""One tier's books: what each tenant has there, what goes when it is full, and what expires."""
+"""One tier's accounting: what each tenant has, what goes when it is full, and what expires."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -7,68 +7,70 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Literal
 
-from kvgrove.engine.tiers.entries import Entry, Standing
+from kvgrove.engine.tiers.entries import Retention, TierEntry
 from kvgrove.protocol import TierReport, TierTerms
 from kvgrove_radix.accounting.accounts import Accounts
 from kvgrove_radix.accounting.clock import Deadlines
 
-Fate = Literal["evicted", "expired", "purged", "damaged", "dropped"]
-Count = Literal["written", "restored"] | Fate
+RemovalCause = Literal["evicted", "expired", "purged", "damaged", "dropped"]
+Count = Literal["written", "restored"] | RemovalCause
 
 
 @dataclass(slots=True)
-class _Shelf:
+class _TenantEntries:
     """One tenant's entries. Two may hold the same page, and then the later one is found."""
 
-    entries: dict[Entry, None] = field(default_factory=dict)
-    by_digest: dict[bytes, Entry] = field(default_factory=dict)
+    entries: dict[TierEntry, None] = field(default_factory=dict)
+    by_digest: dict[bytes, TierEntry] = field(default_factory=dict)
     pages: int = 0
     # Oldest first, and among equals the furthest into its prefix. Some have been overtaken.
-    heap: list[tuple[float, int, int, Entry]] = field(default_factory=list)
+    heap: list[tuple[float, int, int, TierEntry]] = field(default_factory=list)
 
-    def oldest(self) -> Entry:
+    def oldest(self) -> TierEntry:
         while True:
             kept_until, _, _, entry = self.heap[0]
-            if entry.is_listed and entry.standing.kept_until == kept_until:
+            if entry.is_listed and entry.retention.kept_until == kept_until:
                 return entry
             heappop(self.heap)
 
 
 class Tier:
-    """As it stands it is host memory, where an entry's `data` is all that there is to keep."""
+    """The host-memory tier, where an entry's `data` is all there is. DiskTier extends it."""
 
     def __init__(
         self, capacity_bytes: int, page_bytes: int, accounts: Accounts, entry_bytes: int = 0
     ) -> None:
         """`entry_bytes` is what an entry takes beside its pages."""
         self.page_bytes = page_bytes
-        self.shelves: dict[str, _Shelf] = {}
+        self.by_tenant: dict[str, _TenantEntries] = {}
         self.terms: Mapping[str, TierTerms] = {}
         self.counted_pages: Counter[Count] = Counter()
-        self.on_removed: Callable[[Entry, Fate], None] = lambda entry, fate: None
+        self.on_removed: Callable[[TierEntry, RemovalCause], None] = lambda entry, cause: None
         self.note_hashes: Callable[[list[int], int], None] = lambda hashes, change: None
         self._capacity_bytes = capacity_bytes
         self._entry_bytes = entry_bytes
         self._used_bytes = 0
         self._accounts = accounts
-        self._deadlines = Deadlines[Entry]()
+        self._deadlines = Deadlines[TierEntry]()
         self._idle_seconds: dict[str, float | None] = defaultdict(lambda: None)
         self._order = count()
 
-    def find(self, tenant_id: str, digest: bytes) -> Entry | None:
-        shelf = self.shelves.get(tenant_id)
-        return shelf.by_digest.get(digest) if shelf else None
+    def find(self, tenant_id: str, digest: bytes) -> TierEntry | None:
+        owned = self.by_tenant.get(tenant_id)
+        return owned.by_digest.get(digest) if owned else None
 
-    def entries(self, tenant_id: str | None, session_id: str = "") -> list[Entry]:
-        """Of all tenants, of one, or of one of its sessions."""
-        ids = list(self.shelves) if tenant_id is None else [tenant_id]
-        found = (entry for each in ids for entry in self.shelves.get(each, _Shelf()).entries)
-        return [entry for entry in found if session_id in ("", entry.standing.session_id)]
+    def entries(self, tenant_id: str | None, session_id: str = "") -> list[TierEntry]:
+        """The entries of all tenants, of one, or of one of its sessions."""
+        ids = list(self.by_tenant) if tenant_id is None else [tenant_id]
+        found = (
+            entry for each in ids for entry in self.by_tenant.get(each, _TenantEntries()).entries
+        )
+        return [entry for entry in found if session_id in ("", entry.retention.session_id)]
 
     def pages_of(self, tenant_id: str) -> int:
-        return self.shelves[tenant_id].pages if tenant_id in self.shelves else 0
+        return self.by_tenant[tenant_id].pages if tenant_id in self.by_tenant else 0
 
-    def put(self, entry: Entry, export: Callable[[], None]) -> None:
+    def put(self, entry: TierEntry, export: Callable[[], None]) -> None:
         """Keep it, unless it would be the first to go. Only then must `export` set its `data`."""
         self._list(entry)
         self._trim([entry.tenant_id], entry)
@@ -76,36 +78,36 @@ class Tier:
             export()
             self._keep(entry)
 
-    def renew(self, entry: Entry, standing: Standing) -> None:
-        entry.standing = standing
+    def renew(self, entry: TierEntry, retention: Retention) -> None:
+        entry.retention = retention
         self._rank(entry)
 
-    def remove(self, entries: Iterable[Entry], fate: Fate) -> None:
+    def remove(self, entries: Iterable[TierEntry], cause: RemovalCause) -> None:
         for entry in entries:
             if entry.is_listed:
                 self._unlist(entry)
-                self.counted_pages[fate] += len(entry.digests)
-                self.on_removed(entry, fate)
+                self.counted_pages[cause] += len(entry.digests)
+                self.on_removed(entry, cause)
                 self._discard(entry)
 
     def erase(self, tenant_id: str | None) -> None:
         """Purge one tenant's entries, or all."""
         self.remove(self.entries(tenant_id), "purged")
 
-    def reader(self, entry: Entry) -> Callable[[], memoryview | None]:
-        """For another thread. It gives the entry's KV, or None if that is damaged."""
+    def reader(self, entry: TierEntry) -> Callable[[], memoryview | None]:
+        """A function for any thread, which returns the entry's KV, or None if it is damaged."""
         assert entry.data is not None
         return entry.data.result
 
     def configure(self, terms: Mapping[str, TierTerms], now: float) -> None:
-        """Call it after any change to the pool's rules too."""
+        """Apply tenants' settings. Call it after any change to the pool's rules too."""
         self.terms = terms
-        for tenant_id, shelf in self.shelves.items():
+        for tenant_id, owned in self.by_tenant.items():
             if self._idle_seconds[tenant_id] != self._max_idle_seconds(tenant_id):
-                for entry in shelf.entries:
+                for entry in owned.entries:
                     self._set_deadline(entry)
         self.advance(now)
-        self._trim(list(self.shelves))
+        self._trim(list(self.by_tenant))
 
     def advance(self, now: float) -> None:
         if self._deadlines.earliest <= now:
@@ -116,18 +118,18 @@ class Tier:
         return TierReport(
             capacity_bytes=self._capacity_bytes,
             used_bytes=self._used_bytes,
-            cached_tokens=sum(shelf.pages for shelf in self.shelves.values()) * size,
+            cached_tokens=sum(owned.pages for owned in self.by_tenant.values()) * size,
             **{f"{name}_tokens": pages * size for name, pages in self.counted_pages.items()},
         )
 
-    def _keep(self, entry: Entry) -> None:
+    def _keep(self, entry: TierEntry) -> None:
         self.counted_pages["written"] += len(entry.digests)
 
-    def _discard(self, entry: Entry) -> None:
+    def _discard(self, entry: TierEntry) -> None:
         entry.data = None
 
-    def _trim(self, tenant_ids: list[str], newcomer: Entry | None = None) -> None:
-        def evict(entry: Entry) -> None:
+    def _trim(self, tenant_ids: list[str], newcomer: TierEntry | None = None) -> None:
+        def evict(entry: TierEntry) -> None:
             if entry is newcomer:
                 self._unlist(entry)
             else:
@@ -137,9 +139,9 @@ class Tier:
             terms = self.terms.get(tenant_id)
             if terms is not None and terms.max_tokens is not None:
                 while self.pages_of(tenant_id) * self._accounts.page_tokens > terms.max_tokens:
-                    evict(self.shelves[tenant_id].oldest())
+                    evict(self.by_tenant[tenant_id].oldest())
         while self._used_bytes > self._capacity_bytes:
-            evict(self.shelves[max(self.shelves, key=self._borrowed_pages_per_weight)].oldest())
+            evict(self.by_tenant[max(self.by_tenant, key=self._borrowed_pages_per_weight)].oldest())
 
     def _borrowed_pages_per_weight(self, tenant_id: str) -> float:
         """What a tenant has above its reserve, which is the same fraction as it is of the pool.
@@ -155,54 +157,54 @@ class Tier:
     def _weight(self, tenant_id: str) -> float:
         return self._accounts.rules.share_of(tenant_id).weight
 
-    def _list(self, entry: Entry) -> None:
-        shelf = self.shelves.setdefault(entry.tenant_id, _Shelf())
+    def _list(self, entry: TierEntry) -> None:
+        owned = self.by_tenant.setdefault(entry.tenant_id, _TenantEntries())
         entry.is_listed = True
         self.note_hashes(entry.hashes, 1)
-        shelf.entries[entry] = None
-        shelf.by_digest.update(dict.fromkeys(entry.digests, entry))
-        shelf.pages += len(entry.digests)
+        owned.entries[entry] = None
+        owned.by_digest.update(dict.fromkeys(entry.digests, entry))
+        owned.pages += len(entry.digests)
         self._used_bytes += self._bytes_of(entry)
         self._rank(entry)
 
-    def _unlist(self, entry: Entry) -> None:
-        shelf = self.shelves[entry.tenant_id]
+    def _unlist(self, entry: TierEntry) -> None:
+        owned = self.by_tenant[entry.tenant_id]
         entry.is_listed = False
         self.note_hashes(entry.hashes, -1)
-        del shelf.entries[entry]
+        del owned.entries[entry]
         for digest in entry.digests:
-            if shelf.by_digest.get(digest) is entry:
-                del shelf.by_digest[digest]
-        shelf.pages -= len(entry.digests)
+            if owned.by_digest.get(digest) is entry:
+                del owned.by_digest[digest]
+        owned.pages -= len(entry.digests)
         self._used_bytes -= self._bytes_of(entry)
         self._deadlines.cancel(entry)
-        if not shelf.entries:
-            del self.shelves[entry.tenant_id]
+        if not owned.entries:
+            del self.by_tenant[entry.tenant_id]
             self._idle_seconds.pop(entry.tenant_id, None)
 
-    def _rank(self, entry: Entry) -> None:
-        def rank_of(each: Entry) -> tuple[float, int, int, Entry]:
-            return each.standing.kept_until, -each.first_page, next(self._order), each
+    def _rank(self, entry: TierEntry) -> None:
+        def rank_of(each: TierEntry) -> tuple[float, int, int, TierEntry]:
+            return each.retention.kept_until, -each.first_page, next(self._order), each
 
-        shelf = self.shelves[entry.tenant_id]
-        heappush(shelf.heap, rank_of(entry))
-        if len(shelf.heap) > 2 * len(shelf.entries) + 64:
-            shelf.heap = [rank_of(each) for each in shelf.entries]
-            heapify(shelf.heap)
+        owned = self.by_tenant[entry.tenant_id]
+        heappush(owned.heap, rank_of(entry))
+        if len(owned.heap) > 2 * len(owned.entries) + 64:
+            owned.heap = [rank_of(each) for each in owned.entries]
+            heapify(owned.heap)
         self._set_deadline(entry)
 
-    def _set_deadline(self, entry: Entry) -> None:
+    def _set_deadline(self, entry: TierEntry) -> None:
         """What only a session has used ends with its lease, and the rest after its idle time."""
         seconds = self._idle_seconds[entry.tenant_id] = self._max_idle_seconds(entry.tenant_id)
-        if entry.standing.session_id:
+        if entry.retention.session_id:
             seconds = 0.0
         if seconds is None:
             self._deadlines.cancel(entry)
         else:
-            self._deadlines.set(entry, entry.standing.kept_until + seconds)
+            self._deadlines.set(entry, entry.retention.kept_until + seconds)
 
     def _max_idle_seconds(self, tenant_id: str) -> float | None:
         return self._accounts.rules.share_of(tenant_id).max_idle_seconds
 
-    def _bytes_of(self, entry: Entry) -> int:
+    def _bytes_of(self, entry: TierEntry) -> int:
         return len(entry.digests) * self.page_bytes + self._entry_bytes

@@ -10,11 +10,11 @@ from msgspec import structs
 
 from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.tiers.disk import DiskTier
-from kvgrove.engine.tiers.entries import Entry, published_digests
+from kvgrove.engine.tiers.entries import TierEntry, published_digests
 from kvgrove.engine.tiers.interface import Forecast, NoTiers
 from kvgrove.engine.tiers.restoring import Restorer
 from kvgrove.engine.tiers.saving import Saver
-from kvgrove.engine.tiers.tier import Fate, Tier
+from kvgrove.engine.tiers.tier import RemovalCause, Tier
 from kvgrove.protocol import (
     AnyQuery,
     Configure,
@@ -34,7 +34,7 @@ _IDLE_SECONDS = 0.005
 _MOST_TOUCHED_BYTES = 2**29
 
 
-class Pages(Protocol):
+class PageStorage(Protocol):
     """The KV pool, as bytes."""
 
     @property
@@ -49,7 +49,7 @@ class Tiers(NoTiers):
     def __init__(
         self,
         cache: PrefixCache,
-        pages: Pages,
+        pages: PageStorage,
         host: Tier | None,
         disk: DiskTier | None,
         wall_offset_seconds: float,
@@ -129,7 +129,7 @@ class Tiers(NoTiers):
 
     def session_ids(self, tenant_id: str) -> set[str]:
         entries = (entry for tier in self._tiers for entry in tier.entries(tenant_id))
-        return {entry.standing.session_id for entry in entries} - {""}
+        return {entry.retention.session_id for entry in entries} - {""}
 
     def added_to(self, stats: Stats) -> Stats:
         self.advance()
@@ -168,10 +168,10 @@ class Tiers(NoTiers):
     def _revive(self, disk: DiskTier) -> None:
         """Give what was found on disk its tenant's account, and a session that can be closed."""
         leases, now = self._cache.leases, self._saver.now
-        for entry in sorted(disk.entries(None), key=lambda each: each.standing):
+        for entry in sorted(disk.entries(None), key=lambda each: each.retention):
             account = self._cache.accounts[entry.tenant_id]
-            if session_id := entry.standing.session_id:
-                leases.revive(account, session_id, entry.standing.kept_until - now)
+            if session_id := entry.retention.session_id:
+                leases.revive(account, session_id, entry.retention.kept_until - now)
 
     def _touch_pool(self, pages: int) -> None:
         """The first write to memory can cost more than the disk, so the start pays for it."""
@@ -199,7 +199,7 @@ class Tiers(NoTiers):
         seconds = self._cache.leases.expires_at(session) - self._cache.pool.clock.seconds
         for tier in self._tiers:
             for entry in tier.entries(tenant_id, session_id):
-                tier.renew(entry, entry.standing._replace(kept_until=self._saver.now + seconds))
+                tier.renew(entry, entry.retention._replace(kept_until=self._saver.now + seconds))
 
     def _flush(self, disk: DiskTier, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -211,16 +211,16 @@ class Tiers(NoTiers):
             if not self._has_writes:
                 break
 
-    def _left_host(self, entry: Entry, fate: Fate) -> None:
-        self._note_cause(entry, fate)
-        if fate != "evicted" or (disk := self.disk) is None:
+    def _left_host(self, entry: TierEntry, cause: RemovalCause) -> None:
+        self._note_cause(entry, cause)
+        if cause != "evicted" or (disk := self.disk) is None:
             return
         found = {disk.find(entry.tenant_id, digest) for digest in entry.digests}
-        if all(each and each.standing.joined(entry.standing) == each.standing for each in found):
+        if all(each and each.retention.joined(entry.retention) == each.retention for each in found):
             return
         disk.put(replace(entry), lambda: None)
 
-    def _note_cause(self, entry: Entry, fate: Fate) -> None:
+    def _note_cause(self, entry: TierEntry, cause: RemovalCause) -> None:
         """The pool remembers these pages as evicted, which is no longer why they are missed."""
-        if fate == "expired" or fate == "purged":
-            self._cache.pool.removals.add(entry.hashes, fate)
+        if cause == "expired" or cause == "purged":
+            self._cache.pool.removals.add(entry.hashes, cause)

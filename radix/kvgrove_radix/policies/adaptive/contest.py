@@ -3,7 +3,7 @@
 from collections import Counter
 from math import sqrt
 
-from kvgrove_radix.accounting.accounts import Account
+from kvgrove_radix.accounting.accounts import PageAccount
 from kvgrove_radix.accounting.clock import Clock
 from kvgrove_radix.policies.adaptive.curves import Curve
 from kvgrove_radix.policies.adaptive.history import History, Reuse, Run
@@ -24,7 +24,7 @@ class Shadow:
         self._stride = history.stride
         self._only_curve = only_curve
         self._held: dict[Run, int] = {}
-        self._account_pages: Counter[Account] = Counter()
+        self._account_pages: Counter[PageAccount] = Counter()
         self._pages = 0
 
     def add(self, run: Run) -> None:
@@ -46,7 +46,7 @@ class Shadow:
             unbroken = unbroken and found == pages
         return hits
 
-    def trim(self, account: Account, own_room_pages: int, room_pages: int) -> None:
+    def trim(self, account: PageAccount, own_room_pages: int, room_pages: int) -> None:
         while (excess := self._account_pages[account] - max(own_room_pages, 0) // self._stride) > 0:
             self._evict(self._ranking.least_of(account), excess)
         while (excess := self._pages - room_pages // self._stride) > 0:
@@ -54,7 +54,7 @@ class Shadow:
                 break
             self._evict(run, excess)
 
-    def review(self, account: Account) -> None:
+    def review(self, account: PageAccount) -> None:
         pages = self._account_pages[account] * self._stride
         self._ranking.shelter(account, pages <= account.floor_pages)
 

@@ -7,7 +7,7 @@ in the bands that it has passed, so neither youth nor forgetting biases the esti
 
 from collections import deque
 
-from kvgrove_radix.accounting.accounts import Account
+from kvgrove_radix.accounting.accounts import PageAccount
 from kvgrove_radix.policies.adaptive.visit import Kind
 
 BANDS = 32
@@ -83,7 +83,7 @@ def worths_of(hazards: list[float]) -> list[float]:
 class Learner:
     """One tenant's curves. No other tenant's requests count in them."""
 
-    def __init__(self, account: Account, first_guess: Curve) -> None:
+    def __init__(self, account: PageAccount, first_guess: Curve) -> None:
         self.account = account
         self._curves: dict[Kind, Curve] = {(): first_guess}
         # They are fitted in turn, so that the work is even and a rare kind follows its broader one.

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import cast
 
-from kvgrove_radix.accounting.accounts import Account, Accounts
-from kvgrove_radix.accounting.claims import Handle
+from kvgrove_radix.accounting.accounts import Accounts, PageAccount
 from kvgrove_radix.accounting.clock import Clock
+from kvgrove_radix.accounting.requests import Handle
 from kvgrove_radix.policies.adaptive.contest import Shadow, Verdict
 from kvgrove_radix.policies.adaptive.curves import Curve, Learner
 from kvgrove_radix.policies.adaptive.history import History, Run
@@ -31,10 +31,10 @@ class AdaptivePolicy(ElasticPolicy):
         self.verdict = Verdict()
         self.history = history = History(accounts.capacity_pages, self._forget)
         self._by_age = Curve()
-        self._learners: dict[Account, Learner] = {}
+        self._learners: dict[PageAccount, Learner] = {}
         self._leaves = Ranking[Node](clock, history.band_ends)
         self._shadows = Shadow(clock, history), Shadow(clock, history, self._by_age)
-        self._fixed_pages: dict[Account, int] = {}
+        self._fixed_pages: dict[PageAccount, int] = {}
         self._all_fixed_pages = 0
 
     # Choosing
@@ -42,7 +42,7 @@ class AdaptivePolicy(ElasticPolicy):
     def victim(self) -> Node | None:
         return self._leaves.least() if self.verdict.trusts_learning else super().victim()
 
-    def own_victim(self, account: Account) -> Node:
+    def own_victim(self, account: PageAccount) -> Node:
         if self.verdict.trusts_learning:
             return self._leaves.least_of(account)
         return super().own_victim(account)
@@ -55,7 +55,7 @@ class AdaptivePolicy(ElasticPolicy):
 
     # Following the tree
 
-    def on_account(self, account: Account) -> None:
+    def on_account(self, account: PageAccount) -> None:
         super().on_account(account)
         self._leaves.shelter(account, not account.spare_pages)
         for shadow in self._shadows:
@@ -89,7 +89,7 @@ class AdaptivePolicy(ElasticPolicy):
     # Learning
 
     def on_acquire(self, handle: Handle, missed_hashes: Iterator[int]) -> None:
-        account, cached_pages = handle.claim.account, len(handle.pages)
+        account, cached_pages = handle.request.account, len(handle.pages)
         prompt_pages = self._prompt_pages(handle)
         self.history.age(self.clock.ticks)
         reuses = self.history.take(chain(_hashes(handle.node), missed_hashes), cached_pages)
@@ -128,7 +128,7 @@ class AdaptivePolicy(ElasticPolicy):
         while end > published_pages:
             start, kind = visit.stretch_before(end)
             if sample := history.sample(hashes[max(start, published_pages) : end]):
-                learner, pages = self._learner(handle.claim.account), len(sample)
+                learner, pages = self._learner(handle.request.account), len(sample)
                 curve = learner.curve(kind)
                 run = Run(learner, curve, visit, end, self.clock.ticks, sample, pages, pages)
                 for shadow in self._shadows:
@@ -140,7 +140,7 @@ class AdaptivePolicy(ElasticPolicy):
         for shadow in self._shadows:
             shadow.forget(run)
 
-    def _learner(self, account: Account) -> Learner:
+    def _learner(self, account: PageAccount) -> Learner:
         if (learner := self._learners.get(account)) is None:
             if len(self._learners) > 2 * len(self.accounts.by_tenant):
                 self._learners = {

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Generic, TypeVar
 
-from kvgrove_radix.accounting.accounts import Account
+from kvgrove_radix.accounting.accounts import PageAccount
 from kvgrove_radix.accounting.clock import Clock
 from kvgrove_radix.policies.adaptive.curves import Curve
 
@@ -23,7 +23,7 @@ _REVIEWS_PER_CHOICE = 3
 
 @dataclass(slots=True, eq=False)
 class _Queue(Generic[Item]):
-    account: Account
+    account: PageAccount
     curve: Curve
     entries: list[tuple[int, int, Item]] = field(default_factory=list)  # tick, serial, item
     bid: tuple[float, int, int, Item] | None = None  # worth and entry, while it is in the order
@@ -35,12 +35,13 @@ class Ranking(Generic[Item]):
         self._band_ends = band_ends[:-1]  # the last band takes every greater age
         self._serials = count()
         self._places: dict[Item, tuple[_Queue[Item], tuple[int, int, Item]]] = {}
-        self._queues: dict[Account, dict[Curve, _Queue[Item]]] = {}
-        self._sheltered: set[Account] = set()
+        self._queues: dict[PageAccount, dict[Curve, _Queue[Item]]] = {}
+        self._sheltered: set[PageAccount] = set()
         self._bids: list[tuple[float, int, int, Item]] = []
-        self._turns: OrderedDict[_Queue[Item], None] = OrderedDict()  # longest unreviewed first
+        # The longest unreviewed first.
+        self._review_order: OrderedDict[_Queue[Item], None] = OrderedDict()
 
-    def add(self, item: Item, account: Account, curve: Curve, tick: int) -> None:
+    def add(self, item: Item, account: PageAccount, curve: Curve, tick: int) -> None:
         queues = self._queues.setdefault(account, {})
         if (queue := queues.get(curve)) is None:
             queue = queues[curve] = _Queue(account, curve)
@@ -62,7 +63,7 @@ class Ranking(Generic[Item]):
                 del self._queues[queue.account]
                 self._sheltered.discard(queue.account)
 
-    def shelter(self, account: Account, sheltered: bool) -> None:
+    def shelter(self, account: PageAccount, sheltered: bool) -> None:
         """Say whether `least` must pass over its entries. This lapses when it has none."""
         if sheltered != (account in self._sheltered) and account in self._queues:
             self._sheltered ^= {account}
@@ -72,11 +73,11 @@ class Ranking(Generic[Item]):
     def least(self) -> Item | None:
         if not self._bids:
             return None
-        for _ in range(min(_REVIEWS_PER_CHOICE, len(self._turns))):
-            self._review(next(iter(self._turns)))
+        for _ in range(min(_REVIEWS_PER_CHOICE, len(self._review_order))):
+            self._review(next(iter(self._review_order)))
         return self._bids[0][3]
 
-    def least_of(self, account: Account) -> Item:
+    def least_of(self, account: PageAccount) -> Item:
         """It has an entry."""
         return min(map(self._bid, self._queues[account].values()))[3]
 
@@ -90,9 +91,9 @@ class Ranking(Generic[Item]):
 
     def _review(self, queue: _Queue[Item]) -> None:
         bid = self._bid(queue) if queue.entries and queue.account not in self._sheltered else None
-        self._turns.pop(queue, None)
+        self._review_order.pop(queue, None)
         if bid is not None:
-            self._turns[queue] = None
+            self._review_order[queue] = None
         if bid != queue.bid:
             if queue.bid is not None:
                 del self._bids[bisect_left(self._bids, queue.bid)]

@@ -1,12 +1,14 @@
-"""One sequence's reply: its text, the reason it ends, and its account."""
+"""Turns sampled tokens into Outputs: text, logprobs, stop conditions and the final usage."""
 
 import dataclasses
 
 from msgspec.structs import replace
 
 from kvgrove.engine.detokenizer import Detokenizer
+from kvgrove.engine.grammar.client import GrammarClient
 from kvgrove.engine.reply_watcher import ReplyWatcher
-from kvgrove.engine.sampling.inputs import Draw, Sampled
+from kvgrove.engine.sampling.inputs import Sampled, SamplingRow
+from kvgrove.engine.scheduling.scheduler import Scheduler
 from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.thinking_budget import ThinkingBudget
 from kvgrove.protocol import Finish, FinishReason, Logprob, Output, Submit, TokenLogprobs
@@ -14,7 +16,9 @@ from kvgrove.reply_parser.stops import StopMatcher
 from kvgrove_radix.tree.tokens import as_tokens
 
 
-class Generation:
+class RequestState:
+    """One sequence's reply so far, and how its next token is to be sampled."""
+
     def __init__(
         self, submit: Submit, detokenizer: Detokenizer, eos_token_ids: frozenset[int], now: float
     ) -> None:
@@ -29,9 +33,9 @@ class Generation:
             runs_to_limit=submit.sampling.ignore_eos,
         )
         sampling = submit.sampling
-        self._most_tokens = len(submit.prompt) + sampling.max_tokens
+        self._max_total_tokens = len(submit.prompt) + sampling.max_tokens
         self.has_grammar = sampling.grammar is not None
-        self._draw = Draw(sampling, self.sequence.tokens, self.sequence.prompt_tokens)
+        self._row = SamplingRow(sampling, self.sequence.tokens, self.sequence.prompt_tokens)
         self._detokenizer = detokenizer
         self._text = detokenizer.stream(submit.continues_prompt)
         self._is_chat = not submit.continues_prompt
@@ -47,9 +51,9 @@ class Generation:
                     shape.thinking_token_budget, self._watcher.parser, detokenizer
                 )
         self._stops = StopMatcher(self._raw_stops)
-        self._end_token_ids = frozenset(sampling.stop_token_ids).union(
-            () if sampling.ignore_eos and sampling.grammar is None else eos_token_ids
-        )
+        self._end_token_ids = frozenset(sampling.stop_token_ids)
+        if self.has_grammar or not sampling.ignore_eos:
+            self._end_token_ids |= eos_token_ids
         self._submitted_at = now
         self.deadline_at = now + submit.urgency.deadline_seconds
         self._scheduled_at: float | None = None
@@ -57,29 +61,31 @@ class Generation:
 
     @property
     def next_token_is_forced(self) -> bool:
-        """If so, a token that was drawn ahead, behind a draft, does not hold."""
+        """Whether the thinking budget dictates it. A token sampled behind a draft is then void."""
         return self._budget is not None and self._budget.forced_token_id is not None
 
-    def draw(self, mask: bytes = b"", draft: tuple[int, ...] = ()) -> Draw:
-        """The next one, or the one that would be next if the sequence went on with `draft`."""
+    def sampling_row(self, mask: bytes = b"", draft: tuple[int, ...] = ()) -> SamplingRow:
+        """The row for the next token, or for the one that would follow `draft`."""
         if draft:
             tokens = self.sequence.tokens + as_tokens(draft)
-            return dataclasses.replace(self._draw, tokens=tokens, allowed=mask)
+            return dataclasses.replace(self._row, tokens=tokens, allowed=mask)
         if self._budget is not None:
             mask = self._budget.narrow(mask)
-        return dataclasses.replace(self._draw, allowed=mask) if mask else self._draw
+        return dataclasses.replace(self._row, allowed=mask) if mask else self._row
 
     def mark_scheduled(self, now: float) -> None:
         if self._scheduled_at is None:
             self._scheduled_at = now
 
-    def accept(self, sampled: Sampled, now: float) -> Output:
+    def add_token(self, sampled: Sampled, now: float) -> Output:
         """Report a token that the scheduler has committed, and whether it was the last."""
-        sequence, token_id, cached_tokens = self.sequence, sampled.token_id, None
+        sequence, token_id = self.sequence, sampled.token_id
+        cached_tokens = None
         if self._first_token_at is None:
-            self._first_token_at, cached_tokens = now, sequence.cached_tokens
+            self._first_token_at = now
+            cached_tokens = sequence.cached_tokens
         is_end_token = token_id in self._end_token_ids
-        is_last = is_end_token or len(sequence.tokens) >= self._most_tokens
+        is_last = is_end_token or len(sequence.tokens) >= self._max_total_tokens
         text = "" if is_end_token else self._text.push(token_id)
         logprobs = []
         if sampled.logprob is not None:
@@ -94,20 +100,21 @@ class Generation:
             has_stopped |= self._stops.stopped
         finish = None
         if has_stopped or is_last:
-            finish = self._account("stop" if has_stopped or is_end_token else "length", now)
+            finish = self._finish("stop" if has_stopped or is_end_token else "length", now)
         return Output(sequence.id, [token_id], text, logprobs, finish, cached_tokens)
 
     def abort(self, reason: FinishReason, now: float, error: str = "") -> Output:
-        return Output(self.sequence.id, finish=self._account(reason, now, error))
+        return Output(self.sequence.id, finish=self._finish(reason, now, error))
 
-    def strand(self, now: float, room_tokens: int) -> Output:
+    def abort_for_lack_of_room(self, now: float, room_tokens: int) -> Output:
         """The cache has no room for it to go on. A reply that has begun ends as at its limit."""
         if not self.sequence.output_tokens:
-            finish = replace(self._account("no_room", now), room_tokens=room_tokens)
+            finish = replace(self._finish("no_room", now), room_tokens=room_tokens)
             return Output(self.sequence.id, finish=finish)
         text = self._stops.push(self._text.flush())
-        text += "" if self._stops.stopped else self._stops.flush()
-        return Output(self.sequence.id, text=text, finish=self._account("length", now))
+        if not self._stops.stopped:
+            text += self._stops.flush()
+        return Output(self.sequence.id, text=text, finish=self._finish("length", now))
 
     def _pass_raw_stops(self, token_id: int, text: str, is_last: bool) -> str:
         """A special token shows no text, but a stop string that spells it out matches it."""
@@ -133,7 +140,7 @@ class Generation:
         begins_character = not text or self._text.is_inside_character
         return TokenLogprobs(chosen, top, start, self._text_chars + begins_character)
 
-    def _account(self, reason: FinishReason, now: float, error: str = "") -> Finish:
+    def _finish(self, reason: FinishReason, now: float, error: str = "") -> Finish:
         scheduled_at = now if self._scheduled_at is None else self._scheduled_at
         first_token_at = now if self._first_token_at is None else self._first_token_at
         return Finish(
@@ -152,3 +159,74 @@ class Generation:
             stored=self.sequence.stores,
             forward_tokens=self.sequence.forward_tokens,
         )
+
+
+class OutputProcessor:
+    """The engine's open requests and their pending Outputs. Every sequence ends through it."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        grammars: GrammarClient,
+        detokenizer: Detokenizer,
+        eos_token_ids: frozenset[int],
+    ) -> None:
+        self.requests: dict[int, RequestState] = {}  # by sequence id
+        self.pending: list[Output] = []
+        self.eos_token_ids = eos_token_ids
+        self._scheduler = scheduler
+        self._grammars = grammars
+        self._detokenizer = detokenizer
+
+    def add(self, submit: Submit, now: float) -> RequestState:
+        request = RequestState(submit, self._detokenizer, self.eos_token_ids, now)
+        self.requests[submit.sequence_id] = request
+        return request
+
+    def reject(self, submit: Submit, now: float, error: str) -> None:
+        """Answer a sequence that the scheduler never gets."""
+        request = RequestState(submit, self._detokenizer, self.eos_token_ids, now)
+        self.pending.append(request.abort("error", now, error))
+
+    def add_token(self, sequence_id: int, sampled: Sampled, now: float) -> None:
+        """Report a token that the scheduler has committed, and end the sequence if it was last."""
+        request = self.requests[sequence_id]
+        if request.has_grammar and self.abort_if_grammar_failed(sequence_id, now):
+            return
+        output = request.add_token(sampled, now)
+        if output.finish is not None:
+            self._end(output)
+            return
+        self.pending.append(output)
+        if request.has_grammar:
+            self._grammars.advance(sequence_id, sampled.token_id)
+
+    def abort(self, sequence_id: int, reason: FinishReason, now: float, error: str = "") -> None:
+        self._end(self.requests[sequence_id].abort(reason, now, error))
+
+    def abort_for_lack_of_room(self, sequence_id: int, now: float) -> None:
+        request = self.requests[sequence_id]
+        sequence = request.sequence
+        room_tokens = self._scheduler.cache.room_tokens(sequence.namespace, sequence.tokens)
+        self._end(request.abort_for_lack_of_room(now, room_tokens))
+
+    def abort_if_grammar_failed(self, sequence_id: int, now: float) -> bool:
+        mask = self._grammars.mask(sequence_id)
+        if mask is None or not mask.error:
+            return False
+        self.abort(sequence_id, "error" if mask.is_lost else "too_complex", now, mask.error)
+        return True
+
+    def take(self) -> list[Output]:
+        outputs, self.pending = self.pending, []
+        return outputs
+
+    def _end(self, output: Output) -> None:
+        """Release all that the sequence holds, and report its last Output."""
+        assert output.finish is not None
+        sequence = self.requests.pop(output.sequence_id).sequence
+        self._grammars.close(sequence.id)
+        self._scheduler.end(sequence)
+        self._scheduler.tiers.ended(sequence)
+        finish = replace(output.finish, pin_refusal=sequence.pin_refusal)
+        self.pending.append(replace(output, finish=finish))
