@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from kvgrove.api.anthropic.body import UNSUPPORTED, MessagesBody
 from kvgrove.api.anthropic.translation import request_to_run
 from kvgrove.api.http.body import decode
-from kvgrove.api.http.delivery import Origin
+from kvgrove.api.http.exchange import Origin
 from kvgrove.api.openai import chat, completions
 from kvgrove.api.openai.responses.body import ResponseBody, read_draft
 from kvgrove.api.openai.responses.translation import neutral_request

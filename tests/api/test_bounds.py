@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvgrove.api.http.management_calls import ManagementCalls
+from kvgrove.api.http.tenant_shares import ManagementCalls
 from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.refusal import Refusal
 from kvgrove.prompts.errors import PromptError
@@ -58,7 +58,7 @@ def test_counting_needs_a_free_slot(rig, own_tenant):
         for path in COUNTING_ROUTES:
             error = error_of(post_text(http, path, "Hello"), 429)
             assert "max_concurrent_requests" in error["message"]
-    rig.run(rig.gateway.drained(200))
+    rig.drain()
 
 
 @pytest.mark.parametrize("path", [*COUNTING_ROUTES, *CHAT_ROUTES])

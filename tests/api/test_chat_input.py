@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvgrove.api.http.delivery import Origin
+from kvgrove.api.http.exchange import Origin
 from kvgrove.api.openai.chat import translate
 from kvgrove.gateway.limits import Limits
 from tests.api.calls import HELLO

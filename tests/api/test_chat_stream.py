@@ -5,9 +5,9 @@ import json
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
-from kvgrove.api.http.delivery import Origin
+from kvgrove.api.http.exchange import Origin
 from kvgrove.api.openai.chat import ChatBody, ChatReply
-from kvgrove.gateway.generation import Delta
+from kvgrove.gateway.deltas import Delta
 
 
 def test_choices_may_get_their_first_tokens_in_any_order():

@@ -21,12 +21,10 @@ import uvicorn
 import uvloop
 from msgspec.structs import force_setattr
 
-from kvgrove.api.app import create_app
 from kvgrove.api.openai.completions import CompletionReply
 from kvgrove.cluster.local import LocalLauncher
 from kvgrove.gateway.authentication import Authenticator
 from kvgrove.gateway.limits import Limits
-from kvgrove.gateway.service import Gateway
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.settings import Settings
 from kvgrove.worker.process import WorkerProcess
@@ -37,6 +35,7 @@ from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.usage.ledger import Ledger
 from tests.api.calls import GREEDY, bearer, cached_tokens, complete, error_of, events, ok, token_ids
 from tests.cluster.fleets import start_fleet
+from tests.gateway.wiring import begin_serving, wired
 from tests.serving import wait_until
 from tests.tenants.usage.entries import report
 
@@ -61,8 +60,6 @@ class Rig:
         self.database = self.run(Database.open(f"sqlite:///{folder}/tenants.db"))
         self.store = TenantStore(self.database, Vault(bytes(32)))
         self.ledger = Ledger(self.database)
-        self.authenticator = Authenticator(self.store, None)
-        self.run(self.authenticator.start())
         self.tenant = self.run(self.store.tenants.create(SUPPLIED_ADMIN, "first", {}))
         self.key = self.tenant.api_key
         self.other_key = self.run(self.store.tenants.create(SUPPLIED_ADMIN, "other", {})).api_key
@@ -70,13 +67,11 @@ class Rig:
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(240)
 
-    async def _attach(self):
-        self.gateway.attach(self.worker, self.renderer)
-        await self.worker.ready()
+    def drain(self, seconds=200):
+        self.run(self.gateway.tracker.drain(seconds, self.gateway.limits.last_step_seconds))
 
     def close(self):
         self.run(self.worker.close())
-        self.run(self.authenticator.close())
         self.run(self.database.close())
         self.loop.call_soon_threadsafe(self.loop.stop)
         self.thread.join()
@@ -85,16 +80,19 @@ class Rig:
     @contextmanager
     def serving(self, *, loaded=True, caches_prompts=True, **limits):
         settings = Settings(served_model_name=("tiny",), enable_prefix_caching=caches_prompts)
-        self.gateway = Gateway(
-            self.store, self.authenticator, self.ledger, settings, Limits(**limits)
+        authenticator = Authenticator(self.store, "admin")
+        self.run(authenticator.start())
+        wiring = wired(
+            self.store, authenticator, settings, limits=Limits(**limits), ledger=self.ledger
         )
+        self.gateway = wiring.gateway
         if loaded:
-            self.run(self._attach())
+            self.run(begin_serving(wiring, self.worker, self.renderer))
         listener = socket.create_server(("127.0.0.1", 0), backlog=512)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         self.address = listener.getsockname()
         self.url = f"http://127.0.0.1:{self.address[1]}"
-        app = create_app(self.gateway)
+        app = wiring.app
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5))
         done = asyncio.run_coroutine_threadsafe(server.serve([listener]), self.loop)
         try:
@@ -103,6 +101,7 @@ class Rig:
         finally:
             server.should_exit = True
             done.result(240)
+            self.run(authenticator.close())
 
     @contextmanager
     def paused(self):
@@ -131,7 +130,7 @@ class Rig:
         """Wait until this gateway has `count` records, all with `status`."""
 
         async def look():
-            found = list(self.gateway.records._by_tenant[self.tenant.id].values())
+            found = list(self.gateway.telemetry.records._by_tenant[self.tenant.id].values())
             return [record.status for record in found] == [status] * count and found
 
         return wait_until(lambda: self.run(look()), f"{count} {status} requests")
@@ -218,10 +217,10 @@ def test_a_reader_that_stops_loses_its_backlog_after_the_work_has_ended_too(rig)
         rig.posted(stream=True, logprobs=20, n=8, max_tokens=150) as stalled,
     ):
         rig.records(1, "completed")
-        (ticket,) = rig.gateway.tickets.values()
-        assert ticket.generation.backlog_tokens()
+        (caller,) = rig.gateway.tracker.callers.values()
+        assert caller.stream.backlog_tokens()
         force_setattr(rig.gateway.limits, "stall_seconds", 0.01)
-        wait_until(lambda: not ticket.generation.backlog_tokens(), "the backlog to be dropped")
+        wait_until(lambda: not caller.stream.backlog_tokens(), "the backlog to be dropped")
         assert (
             events(stalled.getresponse().read().decode())[-1]["error"]["code"] == "client_stalled"
         )
@@ -248,9 +247,11 @@ def test_nothing_is_reported_as_written_when_the_cache_is_off(rig):
         assert ok(complete(http))["usage"]["prompt_tokens_details"]["cache_write_tokens"] == 0
 
 
-def test_only_the_live_probe_answers_while_the_model_loads(rig):
+def test_only_what_needs_no_worker_answers_while_the_model_loads(rig):
     with rig.serving(loaded=False) as http:
         ok(http.get("/live"))
+        for path in ("/metrics", "/admin/tenants", "/admin/requests", "/admin/warmup"):
+            assert http.get(path, headers=bearer("admin")).status_code == 200
         for reply in (http.get("/health"), http.get("/v1/models"), complete(http)):
             assert error_of(reply, 503)["code"] == "model_loading"
 
@@ -260,10 +261,10 @@ def test_a_drain_lets_admitted_requests_finish_and_admits_no_more(rig):
         with rig.paused():
             admitted = stack.enter_context(rig.posted(max_tokens=4, n=1))
             rig.records(1, "running")
-            rig.gateway.begin_drain()
+            rig.gateway.state.begin_drain()
             for reply in (http.get("/health"), complete(http)):
                 assert error_of(reply, 503)["code"] == "shutting_down"
-        rig.run(rig.gateway.drained(200))
+        rig.drain()
         assert json.load(admitted.getresponse())["usage"]["completion_tokens"] == 4
 
 
@@ -274,8 +275,8 @@ def test_a_drain_deadline_ends_what_is_left_with_an_error(rig):
             messages = [{"role": "user", "content": "Hi"}]
             stream = sdk.chat.completions.create(model="tiny", messages=messages, stream=True)
             rig.records(2, "running")
-            rig.gateway.begin_drain()
-            rig.run(rig.gateway.drained(0))
+            rig.gateway.state.begin_drain()
+            rig.drain(0)
 
             assert whole.getresponse().status == 503
             with pytest.raises(openai.APIError, match="shut down before the reply was complete"):
@@ -286,7 +287,7 @@ def test_a_drain_deadline_ends_what_is_left_with_an_error(rig):
 
 def rejections(rig, cause):
     name = "kvgrove_request_rejections_total"
-    return rig.gateway.metrics.registry.get_sample_value(name, {"cause": cause})
+    return rig.gateway.telemetry.metrics.registry.get_sample_value(name, {"cause": cause})
 
 
 def test_one_tenant_cannot_fill_the_queue_and_a_deadline_frees_its_place(rig):
@@ -326,7 +327,7 @@ def test_a_full_queue_sheds_the_newest_request_of_lower_priority(rig, monkeypatc
             shed = posted.pop(1).getresponse()
             assert (shed.status, b"higher priority" in shed.read()) == (503, True)
         assert [each.getresponse().status for each in posted] == [200] * 3
-        rig.run(rig.gateway.drained(200))
+        rig.drain()
         ok(complete(http))  # the one that was shed took nothing from the minute's four
     rig.assert_idle()
 
@@ -339,8 +340,8 @@ def test_slow_uploads_hold_only_their_tenants_share_of_what_has_come(rig):
         slow.request("POST", "/v1/completions", "{", {**bearer(rig.key), "Content-Length": 390_000})
         ok(complete(http, **large))
         slow.send(b" " * 290_000)
-        upload = next(iter(rig.gateway.tickets.values())).upload
-        wait_until(lambda: upload._held_bytes > 290_000, "the bytes to arrive")
+        caller = next(iter(rig.gateway.tracker.callers.values()))
+        wait_until(lambda: caller.body_bytes > 290_000, "the bytes to arrive")
         assert error_of(complete(http, **large), 503)["code"] == "queue_full"
         ok(complete(http))
         http.headers.update(bearer(rig.other_key))
@@ -363,7 +364,7 @@ def test_the_queue_counts_choices_too(rig):
         assert error_of(complete(http, **many, deadline_seconds=100), 503)["code"] == "queue_full"
         http.headers.update(bearer(rig.other_key))
         error_of(complete(http, deadline_seconds=0.1), 504)
-    rig.run(rig.gateway.drained(200))
+    rig.drain()
     rig.assert_idle()
 
 
@@ -372,7 +373,7 @@ def test_the_queue_counts_text_that_is_held_and_never_tokenised(rig):
     with rig.serving(queued_tokens=10_000) as http, rig.paused(), rig.posted(**large):
         rig.records(1, "running")
         assert error_of(complete(http, **large), 503)["code"] == "queue_full"
-    rig.run(rig.gateway.drained(200))
+    rig.drain()
     rig.assert_idle()
 
 
@@ -405,7 +406,7 @@ def test_a_slow_upload_meets_the_terms_of_its_admission(rig, own_tenant, terms, 
     with rig.serving() as http, closing(HTTPConnection(*rig.address, timeout=120)) as slow:
         headers = {**bearer(rig.key), "Content-Length": len(body)}
         slow.request("POST", "/v1/completions", body[:1], headers)
-        wait_until(lambda: rig.gateway.tickets, "the upload to begin")
+        wait_until(lambda: rig.gateway.tracker.callers, "the upload to begin")
         own_tenant(**terms)
         complete(http)
         slow.send(body[1:])
@@ -421,8 +422,10 @@ def test_deleting_a_tenant_cancels_its_work_and_bills_what_ran(rig, own_tenant):
 
         last = events((first + reply.read()).decode())[-1]
         assert last["error"]["message"] == "The tenant was deleted."
-        rig.run(rig.gateway.drained(200))
-        assert rig.gateway.records.find(rig.tenant.id, reply.headers["x-request-id"]) is None
+        rig.drain()
+        assert (
+            rig.gateway.telemetry.records.find(rig.tenant.id, reply.headers["x-request-id"]) is None
+        )
         error_of(complete(http), 401)
     rig.assert_idle()
     rig.run(rig.ledger.flush())
@@ -431,7 +434,7 @@ def test_deleting_a_tenant_cancels_its_work_and_bills_what_ran(rig, own_tenant):
     assert 0 < row.output_tokens < LONG_TOKENS
 
 
-def test_a_full_usage_buffer_closes_the_door_until_it_is_written(rig, monkeypatch):
+def test_a_full_usage_buffer_refuses_requests_until_it_is_written(rig, monkeypatch):
     monkeypatch.setattr(rig, "ledger", Ledger(rig.database, most_buffered=2))
     with rig.serving() as http:
         ok(complete(http))
@@ -467,7 +470,7 @@ def test_usage_and_overhead_add_up_to_what_the_engine_ran(rig, monkeypatch):
         for seed in range(6):
             with rig.posted(stream=True, prompt=token_ids(40, seed)) as connection:
                 connection.getresponse().read(300 * seed)
-        rig.run(rig.gateway.drained(200))
+        rig.drain()
     after = rig.run(rig.worker.stats())
 
     assert len(entries) == len({entry.request_id for entry in entries}) == 7
@@ -488,10 +491,11 @@ def test_two_hundred_stalled_clients_lose_their_pages_and_quota(rig):
 
         def statuses():
             return [
-                record.status for record in rig.gateway.records._by_tenant[rig.tenant.id].values()
+                record.status
+                for record in rig.gateway.telemetry.records._by_tenant[rig.tenant.id].values()
             ]
 
         wait_until(lambda: "running" not in statuses(), "every request to end")
         assert "cancelled" in statuses()
-        assert not rig.gateway._unsettled
+        assert not rig.gateway.tracker._unsettled
         rig.assert_idle()

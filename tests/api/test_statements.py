@@ -6,15 +6,14 @@ from contextlib import AsyncExitStack
 import httpx
 from sqlalchemy import Engine, event
 
-from kvgrove.api.app import create_app
 from kvgrove.gateway.authentication import Authenticator
-from kvgrove.gateway.service import Gateway
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.settings import Settings
 from kvgrove_tenants.crypto.vault import Vault
 from kvgrove_tenants.directory.store import TenantStore
 from tests.api.calls import bearer, complete, ok
 from tests.cluster.fleets import start_fleet
+from tests.gateway.wiring import begin_serving, wired
 from tests.tenants.usage.entries import opened
 
 
@@ -26,18 +25,16 @@ async def client_of_a_gateway(stack, model, url):
     stack.push_async_callback(authenticator.close)
     worker = await start_fleet(model, kv_cache_tokens=1024)
     stack.push_async_callback(worker.close)
-    gateway = Gateway(store, authenticator, ledger, Settings(served_model_name=("tiny",)))
-    gateway.attach(worker, Renderer(model, None))
-    http = httpx.AsyncClient(
-        transport=httpx.ASGITransport(create_app(gateway)), base_url="http://g"
-    )
+    wiring = wired(store, authenticator, Settings(served_model_name=("tiny",)), ledger=ledger)
+    await begin_serving(wiring, worker, Renderer(model, None))
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(wiring.app), base_url="http://g")
     stack.push_async_callback(http.aclose)
     quota = {"tokens_per_minute": 10**6, "monthly_token_budget": 10**6}
     tenant = {"name": "acme", **quota, "end_user_quota": quota}
     made = await http.post("/admin/tenants", json=tenant, headers=bearer("admin"))
     http.headers.update(bearer(made.json()["api_key"]))
-    # Its poll for changed keys runs by the clock, whatever is served.
-    await authenticator.close()
+    # The poll for changes runs by the clock, whatever is served.
+    await ledger.database.changes.close()
     return http, ledger
 
 

@@ -9,23 +9,21 @@ from functools import partial
 import httpx
 import msgspec
 
-from kvgrove.api.app import create_app
-from kvgrove.api.tenant.warmups import read_chat
 from kvgrove.cluster.dispatch import Route
 from kvgrove.errors import StartError
 from kvgrove.gateway.authentication import Authenticator
-from kvgrove.gateway.jobs.warmup.keeper import Warmups
-from kvgrove.gateway.service import Gateway
+from kvgrove.gateway.state import ServerState
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import Caching, Command, EngineSettings, Pulse, Ready, Submit
+from kvgrove.server.wiring import reserves_for
 from kvgrove.settings import Settings
-from kvgrove.worker.core import Desk
+from kvgrove.worker.core import WorkerCore
 from kvgrove.worker.loading import load_engine
 from kvgrove_tenants.crypto.vault import Vault
 from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.directory.store import TenantStore
-from kvgrove_tenants.usage.ledger import Ledger
 from tests.cluster.fleets import start_fleet
+from tests.gateway.wiring import begin_serving, peers_of, wired
 from tests.serving import PATIENCE_SECONDS
 
 POISON = 299  # a prompt that begins with it kills its worker
@@ -52,10 +50,10 @@ async def until(condition):
 class Worker:
     """A Link. It takes commands, and steps while `steps_left` is not 0."""
 
-    def __init__(self, engine, desk=None, steps_left=-1):
+    def __init__(self, engine, core=None, steps_left=-1):
         self.engine, self.pings = engine, 0
         self.submits, self.steps_left, self.silent = [], steps_left, False
-        self._desk, self._frames = desk or Desk(self.engine), asyncio.Queue()
+        self._core, self._frames = core or WorkerCore(self.engine), asyncio.Queue()
         self._settings = None
         self._stepping = asyncio.create_task(self._step())
 
@@ -72,7 +70,7 @@ class Worker:
         if any(each.prompt[0] == POISON for each in self.submits):
             self.kill()
         else:
-            self._emit(self._desk.take(commands) if commands else [Pulse()])
+            self._emit(self._core.handle(commands) if commands else [Pulse()])
 
     async def receive(self):
         return await self._frames.get()
@@ -94,14 +92,14 @@ class Worker:
         while True:
             await until(lambda: self.engine.has_work and self.steps_left)
             self.steps_left -= 1
-            self._emit(self._desk.step())
+            self._emit(self._core.step())
             await asyncio.sleep(0)
 
 
 class Launcher:
     def __init__(self, steps_left=-1):
         self.steps_left = steps_left  # of each new worker
-        self._desks = {}  # by engine
+        self._cores = {}  # by engine
         self.workers = {}  # the latest, by name
         self.broken = False
         self.no_room = ""
@@ -111,8 +109,8 @@ class Launcher:
         if self.broken:
             raise StartError("The model is gone.")
         engine = self.attach_to or load_engine(settings)
-        desk = self._desks.setdefault(engine, Desk(engine))
-        self.workers[settings.replica] = Worker(engine, desk, self.steps_left)
+        core = self._cores.setdefault(engine, WorkerCore(engine))
+        self.workers[settings.replica] = Worker(engine, core, self.steps_left)
         return self.workers[settings.replica], settings
 
     def release(self, name):
@@ -128,9 +126,11 @@ class Launcher:
 class Site:
     """A gateway, with a client that is its admin unless it is given a tenant."""
 
-    def __init__(self, gateway, launcher, http):
-        self.gateway, self.launcher, self.http = gateway, launcher, http
-        self.fleet, self.workers = gateway.fleet, launcher.workers
+    def __init__(self, wiring, authenticator, peers, launcher, http):
+        self.gateway, self.store, self.warmups = wiring.gateway, wiring.store, wiring.warmups
+        self.authenticator, self.peers = authenticator, peers
+        self.launcher, self.http = launcher, http
+        self.fleet, self.workers = self.gateway.state.fleet, launcher.workers
 
     async def call(self, method, path, body=None, tenant=None, status=None, headers=None):
         key = tenant["api_key"] if tenant else "admin"
@@ -173,7 +173,7 @@ class Site:
 
     async def billed(self, name):
         """A tenant's usage rows."""
-        await self.gateway.ledger.flush()
+        await self.gateway.metering.ledger.flush()
         rows = (await self.get("/admin/usage/requests"))["data"]
         return [row for row in rows if row["tenant_name"] == name]
 
@@ -208,7 +208,8 @@ async def site(
     async with AsyncExitStack() as stack:
         database = await Database.open(f"sqlite:///{folder}/kvgrove.db")
         stack.push_async_callback(database.close)
-        store = TenantStore(database, Vault(bytes(32)))
+        settings, state = Settings(served_model_name=("tiny",), **settings), ServerState()
+        store = TenantStore(database, Vault(bytes(32)), reserves=reserves_for(settings, state))
         authenticator = Authenticator(store, "admin")
         await authenticator.start()
         stack.push_async_callback(authenticator.close)
@@ -218,17 +219,14 @@ async def site(
         sizes = {"replicas": replicas, "kv_cache_tokens": POOL_TOKENS, "hang_seconds": hang_seconds}
         fleet = await start_fleet(model, launcher, policy, device="cpu", dtype="float32", **sizes)
         stack.push_async_callback(fleet.close)
-        settings = Settings(served_model_name=("tiny",), **settings)
-        gateway = Gateway(store, authenticator, Ledger(database), settings)
-        gateway.warmups = Warmups(gateway, partial(read_chat, gateway.limits), [])
-        stack.push_async_callback(gateway.warmups.close)
-        fleet.warm = gateway.warmups.repeat
-        gateway.attach(fleet, Renderer(model))
-        await fleet.ready()
-        await gateway.warmups.start(print)
-        transport = httpx.ASGITransport(create_app(gateway))
+        peers = peers_of(store)
+        wiring = wired(store, authenticator, settings, state=state, peers=peers)
+        stack.push_async_callback(wiring.warmups.close)
+        await begin_serving(wiring, fleet, Renderer(model))
+        await wiring.warmups.start(print)
+        transport = httpx.ASGITransport(wiring.app)
         http = httpx.AsyncClient(transport=transport, base_url="http://gateway")
-        yield Site(gateway, launcher, await stack.enter_async_context(http))
+        yield Site(wiring, authenticator, peers, launcher, await stack.enter_async_context(http))
 
 
 def _restore_threads():

@@ -27,7 +27,7 @@ async def test_a_tenant_moves_out_and_back_while_it_is_served(s):
 
     await s.call("PATCH", "/admin/tenants/acme", DEDICATED)
     sent = len(shared.submits)
-    await until(lambda: s.fleet.replicas[-1].serving and not s.gateway.warmups._tasks)
+    await until(lambda: s.fleet.replicas[-1].serving and not s.warmups._tasks)
     for system in ("for all", "ours"):
         record = await s.complete(acme, chat(system))
         assert record["replica"] == own_name

@@ -111,7 +111,7 @@ async def test_requests_wait_for_the_only_replica_but_not_for_ever(s):
     assert "No model worker has been ready" in given_up["reply"]["error"]["message"]
 
     waiting, cancelled = s.start(acme, A), s.start(acme, B)
-    await until(lambda: sum(bool(t.generation) for t in s.gateway.tickets.values()) == 2)
+    await until(lambda: sum(bool(t.stream) for t in s.gateway.tracker.callers.values()) == 2)
     cancelled.cancel()
     await s.call("DELETE", "/v1/cache", tenant=acme)
     s.launcher.broken = False

@@ -216,7 +216,7 @@ def test_gateways_on_one_worker_purge_once_and_one_that_lags_stores_nothing(on_a
             purged, deleted = await here.tenant("purged"), await here.tenant("deleted")
             for tenant in (purged, deleted):
                 await there.complete(tenant, A)
-            lagging = there.gateway.authenticator.directory
+            lagging = there.authenticator.directory
             with patch.object(lagging, "catch_up", partial(asyncio.sleep, 0)):
                 await asyncio.sleep(0)
                 async with lagging._turn:  # a reading that had begun is over
@@ -238,7 +238,7 @@ async def test_a_request_that_waits_for_a_worker_is_overtaken_only_by_its_own_se
     s.launcher.broken = True
     s.workers["shared-0"].kill()
     waiting = [s.start(acme, A, "closed"), s.start(acme, B, "open")]
-    await until(lambda: sum(bool(each.generation) for each in s.gateway.tickets.values()) == 2)
+    await until(lambda: sum(bool(each.stream) for each in s.gateway.tracker.callers.values()) == 2)
     await s.gateway.cache.purges.purge(None, acme["id"], "acme", "closed", is_alone=True)
     s.launcher.broken = False
     await asyncio.gather(*waiting)
@@ -248,7 +248,7 @@ async def test_a_request_that_waits_for_a_worker_is_overtaken_only_by_its_own_se
 
 @contextmanager
 def unwritable(s):
-    with patch.object(s.gateway.store.log, "change", side_effect=StoreError("It is full.")):
+    with patch.object(s.store.log, "change", side_effect=StoreError("It is full.")):
         yield
 
 

@@ -30,7 +30,7 @@ async def restart(s):
 
 
 async def settled(s):
-    await until(lambda: not s.gateway.warmups._tasks)
+    await until(lambda: not s.warmups._tasks)
 
 
 async def cached(s, tenant, system):

@@ -4,7 +4,6 @@ from prometheus_client import generate_latest
 
 from kvgrove.gateway.insight.metrics import OTHER_TENANTS, Metrics
 from kvgrove.gateway.insight.records import Timings
-from kvgrove.gateway.refusal import Cause, Refusal
 from kvgrove.protocol import Stats
 from tests.scraping import samples
 from tests.tenants.usage.entries import entry
@@ -46,13 +45,10 @@ def test_the_parts_add_up_to_the_first_token_and_one_that_never_came_is_not_time
     assert seen["request_success_total", "acme"] == seen["requests_total", "cancelled"] == 1
 
 
-def test_a_loading_or_slow_engine_holds_up_no_scrape_and_its_late_answer_is_kept():
+def test_a_slow_engine_holds_up_no_scrape_and_its_late_answer_is_kept():
     pool = {"capacity_tokens": 64, "free_tokens": 16, "cached_tokens": 32, "held_tokens": 16}
     work = {"running_sequences": 2, "waiting_sequences": 3, "forward_tokens": 9, "preemptions": 1}
     stats = Stats(query_id=1, policy="lru", tenants={}, steps=1, **pool, **work)
-
-    async def loading():
-        raise Refusal(Cause.LOADING, "The model is still loading.")
 
     async def scenario():
         metrics, answer = Metrics(), asyncio.Future()
@@ -60,7 +56,6 @@ def test_a_loading_or_slow_engine_holds_up_no_scrape_and_its_late_answer_is_kept
         async def slow():
             return await answer
 
-        await metrics.refresh_engine(loading)
         await metrics.refresh_engine(slow)
         assert read(metrics)["num_requests_waiting",] == 0
         answer.set_result(stats)

@@ -1,6 +1,6 @@
 import pytest
 
-from kvgrove.gateway.admission.queue import Place, Queue
+from kvgrove.gateway.admission.queue import Queue, QueueEntry
 from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.refusal import Refusal
 from kvgrove.protocol import Urgency
@@ -13,7 +13,8 @@ class Line:
     def enter(self, name, tenant_priority=0, priority=0, tokens=1):
         """A name's first letter is its tenant."""
         urgency = Urgency(tenant_priority, priority)
-        self.queue.enter(Place(name[0], urgency, 1, tokens, lambda _: self.shed.append(name)))
+        shed = self.queue.enter(QueueEntry(name, name[0], urgency, 1, tokens))
+        self.shed += [each.request_id for each in shed]
 
 
 def test_the_lowest_tenant_loses_places_first_and_then_the_longest_queue():

@@ -1,6 +1,6 @@
 import pytest
 
-from kvgrove.gateway.preparation.served_names import ServedNames
+from kvgrove.gateway.preparation.validation import ServedNames
 from kvgrove.gateway.refusal import Refusal
 
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from kvgrove.gateway.bootstrap import FirstKeys
 from kvgrove.kernels.formats import INT8
 from kvgrove.kernels.selection import select_backend
 from kvgrove.models.config import read_config
@@ -11,6 +10,7 @@ from kvgrove.models.weights.loader import load_decoder
 from kvgrove.protocol import EngineSettings
 from kvgrove.server import banner
 from kvgrove.settings import load_settings
+from kvgrove_tenants.directory.store import FirstKeys
 from tests.cli.test_plan import invoke
 from tests.engine.driving import Driver
 from tests.models.running import all_logits, load, random_tokens

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import uvloop
 
-from kvgrove.api.http.unread_replies import UnreadReplies
+from kvgrove.api.http.tenant_shares import UnreadReplies
 from kvgrove.gateway.limits import Limits
 from kvgrove.server.http_server import serving_http
 from kvgrove.server.tls import tls_options

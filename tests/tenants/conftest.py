@@ -28,16 +28,18 @@ def start_gateway(run, clock):
     """Returns a store and its authenticator, as one gateway has them."""
     stack = AsyncExitStack()
 
-    async def start(url, admin_key, options):
+    async def start(url, admin_key, reserves, options):
         database = await Database.open(url, **options)
         stack.push_async_callback(database.close)
-        store = TenantStore(database, Vault(bytes(range(32))), lambda: clock.now)
+        store = TenantStore(database, Vault(bytes(range(32))), lambda: clock.now, reserves=reserves)
         authenticator = Authenticator(store, admin_key, lambda: clock.now)
         await authenticator.start()
         stack.push_async_callback(authenticator.close)
         return store, authenticator
 
-    yield lambda url, admin_key=None, **options: run(start(url, admin_key, options))
+    yield lambda url, admin_key=None, reserves=None, **options: run(
+        start(url, admin_key, reserves, options)
+    )
     run(stack.aclose())
 
 

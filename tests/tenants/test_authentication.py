@@ -52,7 +52,7 @@ async def next_refresh(auth):
 def test_another_gateway_follows_every_kind_of_change(run, start_gateway, database_url):
     (store, _), (_, other) = start_gateway(database_url), start_gateway(database_url)
     deleted = []
-    other.directory.on_tenant_deleted = deleted.append
+    other.directory.subscribe_to_deletions(deleted.append)
     run(store.plans.create(ROOT, "free", {"requests_per_minute": 1}))
     tenant = run(store.tenants.create(ROOT, "acme", {"plan": "free"}))
     admin_key = run(store.admin_keys.create(ROOT, NewAdminKey("viewer", ["read"]))).api_key

@@ -3,13 +3,16 @@
 import asyncio
 import random
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from sqlalchemy import update
 
-from kvgrove.gateway.cache_admin.control import CacheControl, share_of
+from kvgrove.gateway.cache_admin.manager import share_of
 from kvgrove.gateway.refusal import Cause, Refusal
-from kvgrove.settings import load_settings
+from kvgrove.gateway.state import LoadedModel, ServerState
+from kvgrove.server.wiring import reserves_for
+from kvgrove.settings import Settings, load_settings
 from kvgrove_radix.rules import Rules, Share
 from kvgrove_tenants.cache.values import CACHE_FIELDS
 from kvgrove_tenants.cache.versions import CacheVersionRow
@@ -18,6 +21,7 @@ from kvgrove_tenants.db.paging import PageQuery
 from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
 from kvgrove_tenants.directory.terms import Terms
 from kvgrove_tenants.refusals import Conflict, InvalidField
+from tests.gateway.wiring import wired
 
 RESERVE, CAP = "cache_reserved_tokens", "cache_max_tokens"
 
@@ -27,8 +31,9 @@ def start(start_gateway, database_url):
     """A gateway whose worker only keeps the rules that it is sent."""
 
     def start(pool_tokens=1000, settings=None):
-        store, auth = start_gateway(database_url)
-        cache, sent = CacheControl(store, auth.directory, [], None, settings), []
+        state, sent = ServerState(), []
+        store, auth = start_gateway(database_url, reserves=reserves_for(Settings(), state))
+        cache = wired(store, auth, settings, state=state).gateway.cache
         if pool_tokens:
             sizes = dict.fromkeys(
                 ("capacity_tokens", "max_model_len", "context_tokens"), pool_tokens
@@ -37,7 +42,8 @@ def start(start_gateway, database_url):
             fleet = SimpleNamespace(info=info, rules_of=lambda tenant_id: sent[-1])
             fleet.configure = lambda rules, tiers, log_position: sent.append(rules)
             fleet.sync_purges = lambda changes, log_position: None
-            cache.attach(fleet)
+            state.begin_warming(LoadedModel(fleet, Mock()))
+            cache.start()
         return SimpleNamespace(**vars(store), directory=auth.directory, control=cache, sent=sent)
 
     return start

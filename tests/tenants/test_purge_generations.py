@@ -28,7 +28,8 @@ class Memory:
 def following(store, directory, memory):
     tiers, forget = TierControl(directory, has_disk=True), memory.forgotten.append
     control = PurgeControl(store, directory, tiers, [memory], forget, lambda _: None, Settings())
-    directory.on_cache_change = lambda tenant_ids, new_ids: control.follow(tenant_ids)
+    control.start()
+    directory.subscribe_to_cache_changes(lambda tenant_ids, new_ids: control.follow(tenant_ids))
     return control
 
 

@@ -9,15 +9,12 @@ from functools import partial
 import httpx
 import pytest
 
-from kvgrove.api.app import create_app
 from kvgrove.gateway.authentication import Authenticator
-from kvgrove.gateway.service import Gateway
-from kvgrove.settings import Settings
 from kvgrove_tenants.crypto.vault import Vault
 from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.directory import revocations
 from kvgrove_tenants.directory.store import TenantStore
-from kvgrove_tenants.usage.ledger import Ledger
+from tests.gateway.wiring import wired
 from tests.tenants.peers.gateways import until
 
 SUSPEND = {"suspended": True}
@@ -55,8 +52,7 @@ async def started(url, folder, admin_key="supplied", clock=time.time):
         authenticator = Authenticator(store, admin_key, data_dir=folder)
         await authenticator.start()
         stack.push_async_callback(authenticator.close)
-        gateway = Gateway(store, authenticator, Ledger(database), Settings())
-        transport = httpx.ASGITransport(create_app(gateway))
+        transport = httpx.ASGITransport(wired(store, authenticator).app)
         client = httpx.AsyncClient(transport=transport, base_url="http://gateway")
         yield Api(await stack.enter_async_context(client))
 

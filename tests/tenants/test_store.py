@@ -4,8 +4,8 @@ import json
 import pytest
 from sqlalchemy import func, select, text, update
 
-from kvgrove.gateway.bootstrap import FirstKeys, first_start
 from kvgrove.gateway.refusal import Refusal
+from kvgrove.server.service import first_start
 from kvgrove_tenants.crypto.api_keys import digest
 from kvgrove_tenants.db.audit import AuditQuery
 from kvgrove_tenants.db.paging import PageQuery
@@ -14,6 +14,7 @@ from kvgrove_tenants.directory import tenant_keys
 from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
 from kvgrove_tenants.directory.admin_keys import NewAdminKey
 from kvgrove_tenants.directory.idempotency import RETRY_SECONDS
+from kvgrove_tenants.directory.store import FirstKeys
 from kvgrove_tenants.directory.tenant_keys import KeyChanges, NewKey, Rotation
 from kvgrove_tenants.directory.terms import Quota
 from kvgrove_tenants.errors import InvalidName, NameTaken, StoreError
@@ -163,7 +164,7 @@ def test_retries_get_the_same_working_key(run, start_gateway, database_url, cloc
 def test_deleting_a_tenant_takes_its_keys_and_frees_only_its_name(run, gateway):
     store, auth = gateway
     deleted = []
-    auth.directory.on_tenant_deleted = deleted.append
+    auth.directory.subscribe_to_deletions(deleted.append)
     old = run(store.tenants.create(ROOT, "acme", {}, "signup"))
     old_caller = run(auth.tenant(old.api_key))
     run(store.tenants.update(ROOT, "acme", {"suspended": True}))

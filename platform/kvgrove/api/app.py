@@ -1,34 +1,34 @@
 """The routes, and who may call each."""
 
+from collections.abc import Iterable
+
 from litestar import Litestar, Router
 from litestar.datastructures import State
 from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp
 
-from kvgrove.api import console, metrics, probes
+from kvgrove.api import console, probes
 from kvgrove.api.admin.input import refuse_query
 from kvgrove.api.features import FEATURES, OPERATIONS
 from kvgrove.api.http.context import (
     Connection,
     admin_guard,
     caller_of,
+    part,
     tenant_guard,
     with_request_ids,
 )
 from kvgrove.api.http.errors import error_response
-from kvgrove.api.http.management_calls import (
-    ManagementCalls,
-    is_management_call,
-    management_calls_of,
-)
-from kvgrove.api.http.unread_replies import UnreadReplies, unread_replies_of
+from kvgrove.api.http.tenant_shares import ManagementCalls, UnreadReplies, is_management_call
 from kvgrove.api.openapi import document as openapi
-from kvgrove.gateway.service import Gateway
+from kvgrove.gateway.limits import Limits
 
 
-def create_app(gateway: Gateway) -> ASGIApp:
-    unread_replies = UnreadReplies(gateway.limits.unread_reply_bytes)
-    management_calls = ManagementCalls(gateway.limits)
+def create_app(limits: Limits, parts: Iterable[object]) -> ASGIApp:
+    """A route asks for each of the `parts` that it needs by its class, with `part`."""
+    unread_replies = UnreadReplies(limits.unread_reply_bytes)
+    management_calls = ManagementCalls(limits)
+    by_class = {type(each): each for each in (*parts, limits, unread_replies, management_calls)}
     for_tenants = Router(
         "/v1",
         guards=[tenant_guard, _share_guard],
@@ -40,7 +40,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
         response_headers={"cache-control": "no-store"},
         route_handlers=[route for feature in FEATURES for route in feature.for_admins],
     )
-    for_scrapers = Router("/", guards=[admin_guard], route_handlers=[metrics.scrape])
+    for_scrapers = Router("/", guards=[admin_guard], route_handlers=[probes.scrape])
     app = Litestar(
         [
             probes.live,
@@ -51,13 +51,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
             for_admins,
             for_scrapers,
         ],
-        state=State(
-            {
-                "gateway": gateway,
-                "unread_replies": unread_replies,
-                "management_calls": management_calls,
-            }
-        ),
+        state=State({"parts": by_class}),
         exception_handlers={Exception: error_response},
         logging_config=None,
         openapi_config=None,
@@ -69,9 +63,9 @@ async def _share_guard(connection: Connection, handler: BaseRouteHandler) -> Non
     """Keeps a tenant within its share of what its quotas do not count."""
     tenant_id = caller_of(connection).tenant_id
     if is_management_call(connection.scope):
-        await management_calls_of(connection).enter(connection.scope, tenant_id)
+        await part(connection, ManagementCalls).enter(connection.scope, tenant_id)
         await tenant_guard(connection, handler)  # its key may have been revoked while it waited
-    unread_replies_of(connection).require_room(tenant_id)
+    part(connection, UnreadReplies).require_room(tenant_id)
 
 
 async def _query_guard(connection: Connection, handler: BaseRouteHandler) -> None:

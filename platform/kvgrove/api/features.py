@@ -1,19 +1,16 @@
 """Every feature, and every route's entry in the OpenAPI document."""
 
-from kvgrove.api import anthropic as messages
-from kvgrove.api.admin import audit as admin
-from kvgrove.api.admin import keys as admin_keys
-from kvgrove.api.admin import overview, replicas, simulation
-from kvgrove.api.admin import tenants as admin_tenants
-from kvgrove.api.openai import chat, completions, models, responses
+from kvgrove.api.admin import keys, overview, replicas, simulation, tenants
+from kvgrove.api.anthropic import routes as messages
+from kvgrove.api.openai import chat, completions, models
+from kvgrove.api.openai.responses import routes as responses
 from kvgrove.api.openapi.operation import Operation
 from kvgrove.api.openapi.reply_shapes import Probe
 from kvgrove.api.tenant import cache, requests, sessions, usage, warmups
 
 FEATURES = (
-    admin.FEATURE,
-    admin_keys.FEATURE,
-    admin_tenants.FEATURE,
+    keys.FEATURE,
+    tenants.FEATURE,
     cache.FEATURE,
     chat.FEATURE,
     completions.FEATURE,

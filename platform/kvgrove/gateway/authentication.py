@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from kvgrove.gateway.refusal import Cause, Refusal
@@ -14,6 +15,7 @@ from kvgrove_tenants.db.background import repeating
 from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN
 from kvgrove_tenants.directory.callers import Admin, AdminScope, Caller
 from kvgrove_tenants.directory.directory import Directory, TenantSecret
+from kvgrove_tenants.directory.own_values import loaded, quota_of
 from kvgrove_tenants.directory.revocations import Revocations
 from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.errors import StoreError
@@ -29,7 +31,10 @@ _UNKNOWN_KEY_WAIT_SECONDS = 2.0
 
 
 class Authenticator:
-    """An `admin_key` from the operator has every scope, and works beside the stored ones."""
+    """Finds the tenant or admin that holds a key.
+
+    An `admin_key` from the operator has every scope, and works beside the stored ones.
+    """
 
     def __init__(
         self,
@@ -153,6 +158,50 @@ class Authenticator:
             if self.failing_since is not None:
                 logger.warning("The database answers again, and keys are current.")
             self.failing_since = None
+
+
+class CallerRef:
+    """A tenant's key, as a reference to its `Caller`, which an admin may change at any time.
+
+    Quota meters are shared, so one given an outdated `Caller` would undo a change for everybody.
+    """
+
+    def __init__(self, directory: Directory, key: str) -> None:
+        self._directory = directory
+        self._digest = digest(key)
+        self._limits_read_at = -1  # a position in the directory's log
+
+    def current(self) -> Caller | None:
+        """None once the key is revoked. Between changes it is the same object, and costs little."""
+        holder = self._directory.holder(self._digest)
+        return self._directory.caller(holder) if isinstance(holder, TenantSecret) else None
+
+    def limits(self, last: Caller) -> Caller:
+        """The limits of a running request, which outlives its key. `last` if nothing changed."""
+        if (caller := self.current()) is not None:
+            return caller
+        directory = self._directory
+        if self._limits_read_at == directory.log_position:
+            return last
+        self._limits_read_at = directory.log_position
+        if (terms := directory.tenant_terms(last.tenant_id)) is None:
+            return last
+        key_quota = last.key_quota
+        for row in directory.key_rows(last.tenant_name) or ():
+            if row.id == last.key_id:  # rotated, and not revoked
+                key_quota = quota_of(loaded(row.quota_json))
+        return replace(last, terms=terms, key_quota=key_quota)
+
+    def require(self, *, while_suspended: bool = False) -> Caller:
+        """The caller as of now, or the `Refusal` that a new request would get."""
+        if (caller := self.current()) is None:
+            raise Refusal(Cause.INVALID_KEY, "The API key is not valid.")
+        if caller.terms.suspended and not while_suspended:
+            raise Refusal(
+                Cause.SUSPENDED,
+                f"The tenant {caller.tenant_name!r} is suspended. Only its usage can be read.",
+            )
+        return caller
 
 
 def _cannot_check() -> Refusal:

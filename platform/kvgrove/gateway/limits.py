@@ -1,4 +1,4 @@
-"""The bounds on connections, on one request, and on all that wait. docs/api.md states them."""
+"""The bounds on connections and on requests. docs/reference/limits.md states them."""
 
 from msgspec import Struct
 

@@ -2,13 +2,21 @@
 
 from msgspec import Struct
 
-from kvgrove.prompts.conversation import Conversation
+from kvgrove.prompts.conversation import Conversation, Rendered
 
-Prompt = Conversation | str | list[int]
+
+class WarmupPrefix(Struct, frozen=True):
+    """The tokens that all continuations of a conversation begin with, already rendered."""
+
+    conversation: Conversation  # lets a later miss be traced to the message that differs
+    rendered: Rendered
+
+
+Prompt = Conversation | str | list[int] | WarmupPrefix
 
 
 class SamplingOptions(Struct, frozen=True, kw_only=True):
-    """As the client gave them: `validation` checks the ranges."""
+    """Sampling parameters as the client gave them. `check_request` checks their ranges."""
 
     max_tokens: int | None = None
     default_max_tokens: int | None = None  # the dialect's; None runs to the end of the context
@@ -30,7 +38,7 @@ class SamplingOptions(Struct, frozen=True, kw_only=True):
 
 
 class InferenceRequest(Struct, frozen=True, kw_only=True):
-    """Choice `c` of prompt `p` has the index `p * n + c`."""
+    """A request in no dialect. Choice `c` of prompt `p` has the index `p * n + c`."""
 
     model: str
     prompts: list[Prompt]

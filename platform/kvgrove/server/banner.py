@@ -3,9 +3,9 @@
 import json
 import shlex
 
-from kvgrove.gateway.bootstrap import FirstKeys
 from kvgrove.protocol import ModelInfo
 from kvgrove.settings import Settings
+from kvgrove_tenants.directory.store import FirstKeys
 
 
 def loaded(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> str:

@@ -52,11 +52,18 @@ class _Census(NamedTuple):
 
 
 class Reserves:
-    def __init__(self) -> None:
-        # The server sets it. It may raise, if the pool's size is not known yet.
-        self.pool_tokens: Callable[[], int] | None = None
-        # Why some more dedicated workers do not fit, from how many there are and how many more.
-        self.dedicated_obstacle: Callable[[int, int], str] = lambda dedicated, added: ""
+    def __init__(
+        self,
+        pool_tokens: Callable[[], int] | None = None,
+        dedicated_obstacle: Callable[[int, int], str] = lambda dedicated, added: "",
+    ) -> None:
+        """`pool_tokens` is the KV pool's size, and may raise if that is not known yet.
+
+        `dedicated_obstacle` says why more dedicated workers do not fit, from how many there are
+        and how many more.
+        """
+        self._pool_tokens = pool_tokens
+        self._dedicated_obstacle = dedicated_obstacle
 
     @asynccontextmanager
     async def guarding(
@@ -78,15 +85,15 @@ class Reserves:
                 self._check_own_pool(bounds, whose)
         if (added := after.dedicated - before.dedicated) > 0:
             total = (await _census(session)).dedicated
-            if obstacle := self.dedicated_obstacle(total - added, added):
+            if obstacle := self._dedicated_obstacle(total - added, added):
                 raise Conflict(
                     f"There is no room for {total:,} dedicated worker{'s' * (total > 1)}, of which "
                     f"this change adds {added:,}: {obstacle}."
                 )
         added_tokens = after.reserved_tokens - before.reserved_tokens
-        if added_tokens <= 0 or self.pool_tokens is None:
+        if added_tokens <= 0 or self._pool_tokens is None:
             return
-        pool_tokens, total_tokens = self.pool_tokens(), (await _census(session)).reserved_tokens
+        pool_tokens, total_tokens = self._pool_tokens(), (await _census(session)).reserved_tokens
         if total_tokens > pool_tokens:
             raise InvalidField(
                 _RESERVE,
@@ -96,11 +103,11 @@ class Reserves:
             )
 
     def _check_own_pool(self, bounds: _Bounds, whose: str) -> None:
-        if self.pool_tokens is not None and bounds.reserved_tokens > self.pool_tokens():
+        if self._pool_tokens is not None and bounds.reserved_tokens > self._pool_tokens():
             raise InvalidField(
                 _RESERVE,
                 f"of {whose} would be {bounds.reserved_tokens}, and the KV pool of its dedicated "
-                f"worker holds {self.pool_tokens()} tokens",
+                f"worker holds {self._pool_tokens()} tokens",
             )
 
 

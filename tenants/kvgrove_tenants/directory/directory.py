@@ -29,6 +29,8 @@ from kvgrove_tenants.directory.terms import Terms
 _MAX_ENTRIES = 1000
 
 RevocationKind = Literal["key", "admin_key", "tenant"]
+# It gets the tenants whose cache values or isolation may have changed, and the new ones.
+CacheSubscriber = Callable[[Collection[str], Collection[str]], object]
 
 
 class Revocation(NamedTuple):
@@ -97,11 +99,6 @@ class _Rows:
 
 class Directory:
     def __init__(self, database: Database, vault: Vault) -> None:
-        self.on_tenant_deleted: Callable[[str], object] = lambda tenant_id: None
-        # It gets the tenants whose cache values or isolation may have changed, and the new ones.
-        self.on_cache_change: Callable[[Collection[str], Collection[str]], object] = (
-            lambda tenant_ids, new_ids: None
-        )
         self.log_position = 0  # how far it has read the audit log; compares between servers
         self.generation_of_all = ""  # changes with each purge of all tenants
         self.cache_version = 0
@@ -116,6 +113,15 @@ class Directory:
         self._admin_digests: dict[str, str] = {}
         self._holders: dict[str, TenantSecret | Admin] = {}
         self._enforced: Counter[Revocation] = Counter()  # ahead of the database
+        self._cache_subscribers: list[CacheSubscriber] = []
+        self._deletion_subscribers: list[Callable[[str], object]] = []
+
+    def subscribe_to_cache_changes(self, subscriber: CacheSubscriber) -> None:
+        self._cache_subscribers.append(subscriber)
+
+    def subscribe_to_deletions(self, subscriber: Callable[[str], object]) -> None:
+        """`subscriber` gets the id of each tenant that is deleted."""
+        self._deletion_subscribers.append(subscriber)
 
     def holder(self, key_digest: str) -> TenantSecret | Admin | None:
         if self._enforced and self.is_revoked(key_digest):
@@ -137,7 +143,8 @@ class Directory:
         for digest in tenant.digests:
             if isinstance(secret := self._holders.get(digest), TenantSecret):
                 secret.caller = None
-        self.on_cache_change({tenant.id}, ())
+        for on_change in self._cache_subscribers:
+            on_change({tenant.id}, ())
 
     def is_revoked(self, key_digest: str) -> bool:
         """Whether the key is known, and a revocation is enforced against it."""
@@ -284,10 +291,12 @@ class Directory:
         self.cache_settings = settings_of(settings_json)
 
         old_ids, read_ids = {each.id for each in dropped}, {each[0] for each in rows.tenants}
-        self.on_cache_change(old_ids | read_ids | on_edited_plans, read_ids - old_ids)
+        for on_change in self._cache_subscribers:
+            on_change(old_ids | read_ids | on_edited_plans, read_ids - old_ids)
         for tenant in dropped:
             if tenant.id not in self._tenants:
-                self.on_tenant_deleted(tenant.id)
+                for on_deleted in self._deletion_subscribers:
+                    on_deleted(tenant.id)
 
     def _keys_to_keep(self, old: Sequence[_Tenant], rows: Sequence[Any]) -> dict[str, bytes]:
         """A server that lacks a new master key goes on with the data keys that it had."""

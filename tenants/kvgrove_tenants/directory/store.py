@@ -38,16 +38,21 @@ class FirstKeys:
 
 class TenantStore:
     def __init__(
-        self, database: Database, vault: Vault, clock: Callable[[], float] = time.time
+        self,
+        database: Database,
+        vault: Vault,
+        clock: Callable[[], float] = time.time,
+        *,
+        reserves: Reserves | None = None,
     ) -> None:
         self.database = database
         self.vault = vault
         self.clock = clock
         self.log = AuditLog(database, clock)
-        self.reserves = Reserves()
-        self.plans = Plans(self.log, self.reserves)
-        self.tenants = Tenants(self.log, vault, self.reserves)
-        self.cache = CacheSettings(self.log, self.reserves)
+        reserves = reserves or Reserves()
+        self.plans = Plans(self.log, reserves)
+        self.tenants = Tenants(self.log, vault, reserves)
+        self.cache = CacheSettings(self.log, reserves)
         self.keys = TenantKeys(self.log)
         self.admin_keys = AdminKeys(self.log)
 

@@ -10,8 +10,9 @@ from kvgrove.api.anthropic import signatures
 from kvgrove.api.anthropic.body import MessagesBody
 from kvgrove.api.anthropic.reply import PING, MessagesReply
 from kvgrove.api.fields.conversation import Thinking
-from kvgrove.gateway.generation import CallDelta, Delta
+from kvgrove.gateway.deltas import Delta
 from kvgrove.gateway.insight.records import Usage
+from kvgrove.reply_parser.pieces import CallDelta
 from tests.api.anthropic.asking import events
 from tests.api.calls import HELLO
 

@@ -9,7 +9,7 @@ import pytest
 
 from kvgrove.api.openai.responses.body import ResponseBody, read_draft
 from kvgrove.api.openai.responses.reply import ResponseReply
-from kvgrove.gateway.generation import Delta
+from kvgrove.gateway.deltas import Delta
 from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.refusal import Cause, Refusal
 from kvgrove.protocol import SamplingDefaults

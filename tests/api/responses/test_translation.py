@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvgrove.api.fields.images import IMAGE_PLACEHOLDER
-from kvgrove.api.http.delivery import Origin
+from kvgrove.api.http.exchange import Origin
 from kvgrove.api.openai import chat
 from kvgrove.api.openai.responses.body import ResponseBody, read_draft
 from kvgrove.api.openai.responses.translation import neutral_request

@@ -10,8 +10,9 @@ import msgspec
 from msgspec import Struct
 
 from kvgrove.api.http.body import as_utf8, invalid_field, not_json, without_lone_surrogates
-from kvgrove.api.http.context import Connection, HttpRequest, gateway_of
+from kvgrove.api.http.context import Connection, HttpRequest, part
 from kvgrove.api.http.receiving import declared_bytes, receive_body
+from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.refusal import Cause, Refusal, invalid
 from kvgrove.system.validation import FieldError, convert
 
@@ -48,10 +49,7 @@ def refuse_query(request: Connection) -> None:
 
 def refuse_body(request: HttpRequest) -> None:
     """For a route that would do more than was meant if it ignored one."""
-    if (
-        declared_bytes(request, gateway_of(request).limits)
-        or "transfer-encoding" in request.headers
-    ):
+    if declared_bytes(request, part(request, Limits)) or "transfer-encoding" in request.headers:
         raise Refusal(
             Cause.INVALID_VALUE, "This route takes no body. Give its parameters in the URL."
         )
@@ -59,7 +57,7 @@ def refuse_body(request: HttpRequest) -> None:
 
 async def _read_object(request: HttpRequest) -> dict[str, Any]:
     refuse_query(request)
-    limits = gateway_of(request).limits
+    limits = part(request, Limits)
     _check_size(declared_bytes(request, limits))
     data = as_utf8(await receive_body(request, limits, _check_size))
     try:

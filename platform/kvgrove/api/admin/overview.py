@@ -1,4 +1,4 @@
-"""What an admin looks at: recent traffic, an outline of the tree, and why a tenant misses."""
+"""What an admin looks at: recent traffic, the cache's tree, misses and the audit log."""
 
 import asyncio
 from collections import Counter
@@ -9,20 +9,26 @@ from litestar import get
 from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
 from kvgrove.api.admin.input import read_query
-from kvgrove.api.http.context import READ, HttpRequest, admin_of, gateway_of
-from kvgrove.api.openapi.feature import Feature
-from kvgrove.api.openapi.operation import Operation
+from kvgrove.api.http.context import READ, HttpRequest, admin_of, part
+from kvgrove.api.openapi.operation import Feature, Operation
 from kvgrove.gateway.cache_admin.reports import DELETED
 from kvgrove.gateway.insight.cache_metrics import PUBLISHED
+from kvgrove.gateway.insight.explainer import Explainer
 from kvgrove.gateway.insight.miss_report import MissReport
 from kvgrove.gateway.insight.recent import KEPT_SECONDS, SLOT_SECONDS, TrafficReport, traffic_report
+from kvgrove.gateway.insight.telemetry import Telemetry
 from kvgrove.gateway.refusal import Cause, Refusal, shown
-from kvgrove.gateway.ticket import Stage
+from kvgrove.gateway.state import ServerState
+from kvgrove.gateway.tracker import RequestTracker, Stage
 from kvgrove.protocol import Outlined, OutlineQuery
 from kvgrove_radix.outline import Outline, side_by_side
 from kvgrove_radix.tree.node import OPERATOR
+from kvgrove_tenants.db.audit import AuditEntry, AuditQuery
+from kvgrove_tenants.db.paging import Page
 from kvgrove_tenants.directory.admin_keys import SCOPES
 from kvgrove_tenants.directory.callers import AdminScope
+from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.store import TenantStore
 
 _Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 _Window = Annotated[int, Meta(ge=SLOT_SECONDS, le=KEPT_SECONDS, multiple_of=SLOT_SECONDS)]
@@ -50,15 +56,15 @@ class Holder(Struct):
 
 @get("/overview", opt=READ)
 async def retrieve_overview(request: HttpRequest) -> Overview:
-    gateway, query = gateway_of(request), read_query(request, OverviewQuery)
-    names = gateway.authenticator.directory.tenant_names()
+    query = read_query(request, OverviewQuery)
+    names = part(request, Directory).tenant_names()
     only_id = _id_of(query.tenant, names)
     stages = Counter(
-        ticket.stage
-        for ticket in gateway.tickets.values()
-        if not ticket.ended and only_id in (None, ticket.caller.tenant_id)
+        caller.stage
+        for caller in part(request, RequestTracker).callers.values()
+        if not caller.ended and only_id in (None, caller.tenant_id)
     )
-    window = gateway.recent.window(query.window_seconds)
+    window = part(request, Telemetry).recent.window(query.window_seconds)
     return Overview(
         **structs.asdict(await asyncio.to_thread(traffic_report, window, names, only_id)),
         window_seconds=query.window_seconds,
@@ -68,9 +74,9 @@ async def retrieve_overview(request: HttpRequest) -> Overview:
 
 @get("/cache/tree", opt=READ)
 async def retrieve_cache_tree(request: HttpRequest) -> Outline:
-    gateway, query = gateway_of(request), read_query(request, TreeQuery)
-    names = {**gateway.authenticator.directory.tenant_names(), OPERATOR.tenant_id: PUBLISHED}
-    fleet, only_id = gateway.fleet, _id_of(query.tenant, names)
+    query = read_query(request, TreeQuery)
+    names = {**part(request, Directory).tenant_names(), OPERATOR.tenant_id: PUBLISHED}
+    fleet, only_id = part(request, ServerState).fleet, _id_of(query.tenant, names)
     most_nodes = query.limit // len(fleet.replicas)
     answers = await fleet.ask(lambda id_: OutlineQuery(id_, only_id, most_nodes), Outlined)
     size = fleet.info.capacity_tokens
@@ -83,8 +89,13 @@ async def retrieve_cache_tree(request: HttpRequest) -> Outline:
 
 @get("/tenants/{name:str}/misses", opt=READ)
 async def retrieve_tenant_misses(request: HttpRequest) -> MissReport:
-    gateway = gateway_of(request)
-    return gateway.explainer.report(await gateway.store.tenant_id(request.path_params["name"]))
+    tenant_id = await part(request, TenantStore).tenant_id(request.path_params["name"])
+    return part(request, Explainer).report(tenant_id)
+
+
+@get("/audit", opt=READ)
+async def list_audit_entries(request: HttpRequest) -> Page[AuditEntry]:
+    return await part(request, TenantStore).log.page(read_query(request, AuditQuery))
 
 
 @get("/me", opt=READ)
@@ -107,6 +118,7 @@ FEATURE = Feature(
         retrieve_overview: Operation("Get the last minutes of traffic", query=OverviewQuery),
         retrieve_cache_tree: Operation("Get an outline of the cache's tree", query=TreeQuery),
         retrieve_tenant_misses: Operation("Get the causes of a tenant's misses, with remedies"),
+        list_audit_entries: Operation("List admin changes, newest first", query=AuditQuery),
         retrieve_own_admin_key: Operation("Get the name and scopes of the calling key"),
     },
 )

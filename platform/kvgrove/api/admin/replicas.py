@@ -7,14 +7,15 @@ from litestar import get, post
 from msgspec import Struct
 
 from kvgrove.api.admin.input import read_struct
-from kvgrove.api.http.context import OPERATE, READ, HttpRequest, admin_of, gateway_of
-from kvgrove.api.openapi.feature import Feature
-from kvgrove.api.openapi.operation import Operation
+from kvgrove.api.http.context import OPERATE, READ, HttpRequest, admin_of, part
+from kvgrove.api.openapi.operation import Feature, Operation
 from kvgrove.cluster.fleet import Fleet
 from kvgrove.cluster.replica import Order, Replica, State
 from kvgrove.cluster.router import Policy
 from kvgrove.gateway.refusal import Cause, Refusal, shown
-from kvgrove.gateway.service import Gateway
+from kvgrove.gateway.state import ServerState
+from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.store import TenantStore
 
 # A worker answers between steps. One that takes longer is shown as it last answered.
 _PATIENCE_SECONDS = 0.5
@@ -51,9 +52,8 @@ class Replicas(Struct, kw_only=True):
 
 @get("/replicas", opt=READ)
 async def list_replicas(request: HttpRequest) -> Replicas:
-    gateway = gateway_of(request)
-    fleet = gateway.fleet
-    reports = await _reports(gateway, fleet.replicas)
+    fleet = part(request, ServerState).fleet
+    reports = await _reports(request, fleet.replicas)
     return Replicas(routing_policy=fleet.router.policy, data=reports)
 
 
@@ -81,15 +81,16 @@ def replica_named(fleet: Fleet, name: str) -> Replica:
 
 async def _give(request: HttpRequest, order: Order, action: str) -> ReplicaReport:
     await read_struct(request, NoFields)
-    gateway = gateway_of(request)
-    fleet = gateway.fleet
+    fleet = part(request, ServerState).fleet
     replica = replica_named(fleet, request.path_params["name"])
     _check(fleet, replica, order)
     # The log comes first: while the database is down, no admin change goes unrecorded.
-    await gateway.store.audit(admin_of(request), action, replica.name, {"state": replica.state})
+    await part(request, TenantStore).audit(
+        admin_of(request), action, replica.name, {"state": replica.state}
+    )
     _check(fleet, replica, order)
     replica.give(order)
-    return (await _reports(gateway, [replica]))[0]
+    return (await _reports(request, [replica]))[0]
 
 
 def _check(fleet: Fleet, replica: Replica, order: Order) -> None:
@@ -105,18 +106,18 @@ def _check(fleet: Fleet, replica: Replica, order: Order) -> None:
         )
 
 
-async def _reports(gateway: Gateway, replicas: list[Replica]) -> list[ReplicaReport]:
+async def _reports(request: HttpRequest, replicas: list[Replica]) -> list[ReplicaReport]:
     asked = [asyncio.create_task(each.tally.refresh(each.connected)) for each in replicas]
     await asyncio.wait(asked, timeout=_PATIENCE_SECONDS)
-    return [_report(gateway, replica) for replica in replicas]
+    return [_report(request, replica) for replica in replicas]
 
 
-def _report(gateway: Gateway, replica: Replica) -> ReplicaReport:
-    parts = replica.tally.parts() or [gateway.fleet.empty_stats()]
+def _report(request: HttpRequest, replica: Replica) -> ReplicaReport:
+    parts = replica.tally.parts() or [part(request, ServerState).fleet.empty_stats()]
     tenants = [tenant for part in parts for tenant in part.tenants.values()]
     prompt_tokens = sum(tenant.prompt_tokens for tenant in tenants)
     hit_tokens = sum(tenant.hit_tokens for tenant in tenants)
-    owner, pool = gateway.authenticator.directory.cache_values(replica.tenant_id), parts[0]
+    owner, pool = part(request, Directory).cache_values(replica.tenant_id), parts[0]
     uptime_seconds = round(time.monotonic() - replica.loaded_at, 3)
     return ReplicaReport(
         name=replica.name,

@@ -12,17 +12,20 @@ from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
 from kvgrove.api.admin.input import read_fields, read_query
 from kvgrove.api.admin.replicas import replica_named
-from kvgrove.api.http.context import OPERATE, READ, HttpRequest, gateway_of
+from kvgrove.api.http.context import OPERATE, READ, HttpRequest, part
 from kvgrove.api.http.receiving import until_disconnect
-from kvgrove.api.openapi.feature import Feature
-from kvgrove.api.openapi.operation import Operation
+from kvgrove.api.openapi.operation import Feature, Operation
+from kvgrove.gateway.cache_admin.manager import CacheManager
+from kvgrove.gateway.insight.what_if.recorder import TraceRecorder
+from kvgrove.gateway.insight.what_if.simulator import Simulator
 from kvgrove.gateway.refusal import Cause, Refusal, shown
-from kvgrove.gateway.service import Gateway
+from kvgrove.gateway.state import ServerState
 from kvgrove_radix.simulation.files import trace_lines
 from kvgrove_radix.simulation.report import Question, Simulation
 from kvgrove_radix.simulation.setting import UNLIMITED, Setting, TenantSetting
 from kvgrove_radix.simulation.trace import Trace
 from kvgrove_tenants.cache.values import SETTINGS, CacheChanges
+from kvgrove_tenants.directory.directory import Directory
 from kvgrove_tenants.directory.terms import Terms
 
 _JSON_LINES = "application/x-ndjson"
@@ -42,16 +45,17 @@ class TraceQuery(Struct, forbid_unknown_fields=True):
 
 @post("/cache/simulate", opt=READ, status_code=200)
 async def simulate_cache(request: HttpRequest) -> Simulation:
-    gateway, changes = gateway_of(request), await read_fields(request, SimulatedChanges)
-    trace = await _trace(gateway, changes.get("replica"))
+    changes = await read_fields(request, SimulatedChanges)
+    trace = await _trace(request, changes.get("replica"))
+    pool_tokens = part(request, ServerState).fleet.info.capacity_tokens
     question = Question(
-        capacity_tokens=changes.get("capacity_tokens") or gateway.fleet.info.capacity_tokens,
-        setting=_setting(gateway, changes),
+        capacity_tokens=changes.get("capacity_tokens") or pool_tokens,
+        setting=_setting(request, changes),
         ceiling=True,
         curve=True,
         recommendation=True,
     )
-    answer = asyncio.create_task(gateway.simulator.answer(trace, question))
+    answer = asyncio.create_task(part(request, Simulator).answer(trace, question))
     departure = asyncio.create_task(until_disconnect(request.receive))
     try:
         await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
@@ -61,31 +65,31 @@ async def simulate_cache(request: HttpRequest) -> Simulation:
     if not answer.done():
         raise departure.result()
     report = answer.result()
-    return structs.replace(report, notes=[*report.notes, *_notes(gateway, changes)])
+    return structs.replace(report, notes=[*report.notes, *_notes(request, changes)])
 
 
 @get("/cache/trace", opt=OPERATE)
 async def export_trace(request: HttpRequest) -> Stream:
-    lines = trace_lines(await _trace(gateway_of(request), read_query(request, TraceQuery).replica))
+    lines = trace_lines(await _trace(request, read_query(request, TraceQuery).replica))
     # Litestar draws on a plain iterator in a thread.
     return Stream(
         iter(lambda: b"".join(islice(lines, _LINES_AT_ONCE)), b""), media_type=_JSON_LINES
     )
 
 
-async def _trace(gateway: Gateway, name: str | None) -> Trace:
+async def _trace(request: HttpRequest, name: str | None) -> Trace:
     """Of one replica, since pools and shares are each replica's own."""
-    fleet = gateway.fleet
+    fleet = part(request, ServerState).fleet
     replica = replica_named(fleet, name) if name else fleet.shared[0]
-    names = gateway.authenticator.directory.tenant_names()
+    names = part(request, Directory).tenant_names()
     names = {key: each for key, each in names.items() if fleet.is_home(replica, key)}
-    rules, capacity_tokens = gateway.cache.rules, fleet.info.capacity_tokens
-    return await gateway.trace.snapshot(names, rules, capacity_tokens, replica.name)
+    rules, recorder = part(request, CacheManager).rules, part(request, TraceRecorder)
+    return await recorder.snapshot(names, rules, fleet.info.capacity_tokens, replica.name)
 
 
-def _setting(gateway: Gateway, changes: dict[str, Any]) -> Setting:
+def _setting(request: HttpRequest, changes: dict[str, Any]) -> Setting:
     """With the values that its nulls would give."""
-    directory, startup = gateway.authenticator.directory, gateway.cache.startup_settings
+    directory, startup = part(request, Directory), part(request, CacheManager).startup_settings
     pool = {
         name: startup[name] if value is None else value
         for name, value in changes.items()
@@ -104,11 +108,11 @@ def _setting(gateway: Gateway, changes: dict[str, Any]) -> Setting:
     return msgspec.convert({**pool, "tenants": tenants}, Setting)
 
 
-def _notes(gateway: Gateway, changes: dict[str, Any]) -> Iterator[str]:
-    if len(replicas := gateway.fleet.replicas) > 1:
+def _notes(request: HttpRequest, changes: dict[str, Any]) -> Iterator[str]:
+    if len(replicas := part(request, ServerState).fleet.replicas) > 1:
         name = changes.get("replica") or replicas[0].name
         yield f"This is the pool and traffic of the replica {name}. `replica` chooses another."
-    if not gateway.trace.is_on:
+    if not part(request, TraceRecorder).is_on:
         yield "The server keeps no trace: its --trace-mb is 0, or its prefix caching is off."
     if any("max_lease_seconds" in fields for fields in changes.get("tenants", {}).values()):
         yield "`max_lease_seconds` was not simulated: leases last as long as they really did."

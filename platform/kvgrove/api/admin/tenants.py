@@ -5,13 +5,14 @@ from msgspec import UNSET, UnsetType
 
 from kvgrove.api.admin.deferred import MAY_DEFER
 from kvgrove.api.admin.input import read_fields, read_query
-from kvgrove.api.http.context import PROVISION, READ, HttpRequest, admin_of, gateway_of
-from kvgrove.api.openapi.feature import Feature
-from kvgrove.api.openapi.operation import Operation
+from kvgrove.api.http.context import PROVISION, READ, HttpRequest, admin_of, part
+from kvgrove.api.openapi.operation import Feature, Operation
+from kvgrove.gateway.authentication import Authenticator
 from kvgrove.gateway.refusal import invalid
 from kvgrove_tenants.db.paging import Page, PageQuery
 from kvgrove_tenants.directory.own_values import changes_shape
 from kvgrove_tenants.directory.plans import Plan
+from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.directory.tenants import CreatedTenant, Tenant
 
 _PLAN = ("plan", str | None | UnsetType, UNSET)
@@ -29,66 +30,65 @@ async def create_tenant(request: HttpRequest) -> CreatedTenant:
     if len(retry_key) > _MAX_IDEMPOTENCY_KEY_CHARS:
         raise invalid("Idempotency-Key", f"may have {_MAX_IDEMPOTENCY_KEY_CHARS} characters")
     values = await read_fields(request, NewTenant)
-    tenants = gateway_of(request).store.tenants
+    tenants = part(request, TenantStore).tenants
     return await tenants.create(admin_of(request), values.pop("name"), values, retry_key)
 
 
 @get("/tenants", opt=READ)
 async def list_tenants(request: HttpRequest) -> Page[Tenant]:
-    return await gateway_of(request).store.tenants.page(read_query(request, PageQuery))
+    return await part(request, TenantStore).tenants.page(read_query(request, PageQuery))
 
 
 @get("/tenants/{name:str}", opt=READ)
 async def retrieve_tenant(request: HttpRequest) -> Tenant:
-    return await gateway_of(request).store.tenants.get(request.path_params["name"])
+    return await part(request, TenantStore).tenants.get(request.path_params["name"])
 
 
 @patch("/tenants/{name:str}", opt=PROVISION, exception_handlers=MAY_DEFER)
 async def update_tenant(request: HttpRequest) -> Tenant:
     changes = await read_fields(request, TenantChanges)
-    gateway = gateway_of(request)
     name = request.path_params["name"]
-    revocations = gateway.authenticator.revocations
+    revocations = part(request, Authenticator).revocations
     if changes == {"suspended": True}:
         return await revocations.suspend(admin_of(request), name)
     if "suspended" in changes:
         await revocations.store_pending()  # an earlier suspension must not overtake this
-    return await gateway.store.tenants.update(admin_of(request), name, changes)
+    return await part(request, TenantStore).tenants.update(admin_of(request), name, changes)
 
 
 @delete("/tenants/{name:str}", opt=PROVISION)
 async def delete_tenant(request: HttpRequest) -> None:
     # Each gateway cancels the tenant's work when its directory learns of this.
-    await gateway_of(request).store.tenants.delete(admin_of(request), request.path_params["name"])
+    await part(request, TenantStore).tenants.delete(admin_of(request), request.path_params["name"])
 
 
 @post("/plans", opt=PROVISION)
 async def create_plan(request: HttpRequest) -> Plan:
     values = await read_fields(request, NewPlan)
-    plans = gateway_of(request).store.plans
+    plans = part(request, TenantStore).plans
     return await plans.create(admin_of(request), values.pop("name"), values)
 
 
 @get("/plans", opt=READ)
 async def list_plans(request: HttpRequest) -> Page[Plan]:
-    return await gateway_of(request).store.plans.page(read_query(request, PageQuery))
+    return await part(request, TenantStore).plans.page(read_query(request, PageQuery))
 
 
 @get("/plans/{name:str}", opt=READ)
 async def retrieve_plan(request: HttpRequest) -> Plan:
-    return await gateway_of(request).store.plans.get(request.path_params["name"])
+    return await part(request, TenantStore).plans.get(request.path_params["name"])
 
 
 @patch("/plans/{name:str}", opt=PROVISION)
 async def update_plan(request: HttpRequest) -> Plan:
     changes = await read_fields(request, PlanChanges)
-    plans = gateway_of(request).store.plans
+    plans = part(request, TenantStore).plans
     return await plans.update(admin_of(request), request.path_params["name"], changes)
 
 
 @delete("/plans/{name:str}", opt=PROVISION)
 async def delete_plan(request: HttpRequest) -> None:
-    await gateway_of(request).store.plans.delete(admin_of(request), request.path_params["name"])
+    await part(request, TenantStore).plans.delete(admin_of(request), request.path_params["name"])
 
 
 FEATURE = Feature(

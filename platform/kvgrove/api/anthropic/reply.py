@@ -19,7 +19,7 @@ from kvgrove.api.anthropic.shapes import (
     ToolUseBlock,
 )
 from kvgrove.api.http.errors import anthropic_error_body
-from kvgrove.gateway.generation import Delta
+from kvgrove.gateway.deltas import Delta
 from kvgrove.gateway.insight.records import Usage
 from kvgrove.gateway.refusal import Refusal
 
@@ -29,7 +29,7 @@ _NO_USAGE = Usage(prompt_tokens=0, cached_tokens=0, cache_write_tokens=0, output
 
 
 class MessagesReply:
-    """A `delivery.Reply`."""
+    """A `exchange.Reply`."""
 
     def __init__(self, body: MessagesBody, request_id: str) -> None:
         self.streamed = body.stream

@@ -1,55 +1,62 @@
 """The two routes of Messages."""
 
+from functools import partial
+
 import msgspec
 from litestar import post
 from litestar.types import ASGIApp
 
 from kvgrove.api.anthropic.body import UNSUPPORTED, CountTokensBody, MessagesBody
 from kvgrove.api.anthropic.reply import PING, MessagesReply
-from kvgrove.api.anthropic.shapes import CacheMissReason, Diagnostics, TokenCount
+from kvgrove.api.anthropic.shapes import CacheMissReason, Diagnostics, MessageReply, TokenCount
 from kvgrove.api.anthropic.translation import request_to_count, request_to_run
 from kvgrove.api.http.body import decode
-from kvgrove.api.http.context import HttpRequest
-from kvgrove.api.http.delivery import Exchange, exchange
-from kvgrove.gateway.insight.explainer import Comparison
+from kvgrove.api.http.context import HttpRequest, part
+from kvgrove.api.http.exchange import Exchange, Origin, already_sent, open_exchange
+from kvgrove.api.openapi.operation import Feature, Operation, inference
+from kvgrove.gateway.admission.metering import Metering
+from kvgrove.gateway.insight.explainer import Comparison, Explainer
+from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.request import InferenceRequest
+from kvgrove.gateway.service import Gateway
+
+_HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @post("/messages")
 async def create_message(request: HttpRequest) -> ASGIApp:
-    async def handle(call: Exchange) -> None:
-        gateway, origin = call.gateway, call.origin
-
-        def read() -> tuple[InferenceRequest, MessagesReply]:
-            body = decode(call.take_body(), MessagesBody, UNSUPPORTED, gateway.limits)
-            neutral = request_to_run(body, gateway.limits, origin.caller.terms)
-            return neutral, MessagesReply(body, origin.request_id)
-
-        generation, reply = await call.admit(read)
+    async with open_exchange(request) as exchange:
+        caller = exchange.caller
+        message, reply = await exchange.parse(_translate)
+        stream = await part(request, Gateway).submit(caller, message)
         if previous_id := reply.previous_request_id:
-            found = gateway.explainer.compare(
-                origin.caller.tenant_id, origin.request_id, previous_id
-            )
+            explainer = part(request, Explainer)
+            found = explainer.compare(caller.tenant_id, caller.request_id, previous_id)
             reply.diagnostics = _diagnostics(found)
-        await call.answer(generation, reply, keep_alive=PING)
-
-    return exchange(request, handle)
+        await exchange.send_reply(stream, reply, keep_alive=PING)
+    return already_sent
 
 
 @post("/messages/count_tokens")
 async def count_message_tokens(request: HttpRequest) -> ASGIApp:
-    async def handle(call: Exchange) -> None:
-        limits, terms = call.gateway.limits, call.origin.caller.terms
+    async with open_exchange(request) as exchange:
+        async with part(request, Metering).one_request(exchange.caller.ref) as rates:
+            message = await exchange.run(partial(_read_count, exchange))
+            tokens = await part(request, Gateway).count_tokens(exchange.caller, message)
+        await exchange.send_json(msgspec.json.encode(TokenCount(tokens)), rates)
+    return already_sent
 
-        def read() -> InferenceRequest:
-            body = decode(call.take_body(), CountTokensBody, UNSUPPORTED, limits)
-            return request_to_count(body, limits, terms)
 
-        async with call.metered():
-            tokens = await call.count_tokens(read)
-        await call.answer_json(msgspec.json.encode(TokenCount(tokens)))
+def _translate(
+    data: bytes, limits: Limits, origin: Origin
+) -> tuple[InferenceRequest, MessagesReply]:
+    body = decode(data, MessagesBody, UNSUPPORTED, limits)
+    return request_to_run(body, limits, origin.caller.terms), MessagesReply(body, origin.request_id)
 
-    return exchange(request, handle)
+
+def _read_count(exchange: Exchange) -> InferenceRequest:
+    body = decode(exchange.take_body(), CountTokensBody, UNSUPPORTED, exchange.limits)
+    return request_to_count(body, exchange.limits, exchange.caller.on_arrival.terms)
 
 
 def _diagnostics(found: Comparison | None) -> Diagnostics | None:
@@ -58,3 +65,18 @@ def _diagnostics(found: Comparison | None) -> Diagnostics | None:
     if found.reason == "none":
         return None
     return Diagnostics(CacheMissReason(found.reason, found.lost_tokens))
+
+
+FEATURE = Feature(
+    for_tenants={
+        create_message: inference(
+            "Create a message", MessagesBody, MessageReply, max_tokens=32, messages=_HELLO
+        ),
+        count_message_tokens: Operation(
+            "Count a prompt's tokens",
+            CountTokensBody,
+            {"model": "MODEL", "messages": _HELLO},
+            reply=TokenCount,
+        ),
+    },
+)

@@ -38,10 +38,10 @@ class Call:
         return _present(facts | (structs.asdict(record.timings) if record.timings else {}))
 
 
-Observer = Callable[[Call], None]
+CallObserver = Callable[[Call], None]
 
 
-def observed(app: ASGIApp, records: RecordBook, observers: Sequence[Observer]) -> ASGIApp:
+def observed(app: ASGIApp, records: RecordBook, observers: Sequence[CallObserver]) -> ASGIApp:
     async def observing(scope: Scope, receive: Receive, send: Send) -> None:
         status, started_at, began = 0, time.time(), time.monotonic()
         method = scope.get("method")

@@ -1,22 +1,22 @@
-"""What every route knows about its request: the id, the time of arrival and the caller."""
+"""What every route knows of its request: the id, the time of arrival and the caller."""
 
 import secrets
 import time
 from collections.abc import Awaitable
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from litestar import Request
 from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvgrove.gateway.caller_ref import Standing
-from kvgrove.gateway.service import Gateway
+from kvgrove.gateway.authentication import Authenticator, CallerRef
 from kvgrove_tenants.crypto.api_keys import is_well_formed
 from kvgrove_tenants.directory.callers import Admin, Caller
 
 HttpRequest = Request[Any, Any, Any]
 Connection = ASGIConnection[Any, Any, Any, Any]
+T = TypeVar("T")
 
 # An admin route's `opt`.
 READ = {"scope": "read"}
@@ -28,7 +28,7 @@ _OPENAI_PATHS = ("/v1/chat/", "/v1/completions", "/v1/responses")
 
 
 def speaks_anthropic(scope: Scope) -> bool:
-    """On the routes that are neither vendor's alone, Anthropic's clients are known by a header."""
+    """Whether errors take Anthropic's shape. On routes of neither vendor, a header decides."""
     path = scope["path"]
     if f"{path}/".startswith(f"{MESSAGES_PATH}/"):
         return True
@@ -65,8 +65,9 @@ def received_at_of(connection: Connection) -> float:
     return cast(float, connection.scope["state"]["received_at"])
 
 
-def gateway_of(connection: Connection) -> Gateway:
-    return cast(Gateway, connection.app.state["gateway"])
+def part(connection: Connection, kind: type[T]) -> T:
+    """The server's one object of this class. `server/wiring.py` lists those that routes get."""
+    return cast(T, connection.app.state["parts"][kind])
 
 
 def caller_of(connection: Connection) -> Caller:
@@ -74,9 +75,9 @@ def caller_of(connection: Connection) -> Caller:
     return cast(Caller, connection.scope["state"]["caller"])
 
 
-def standing_of(connection: Connection) -> Standing:
+def caller_ref_of(connection: Connection) -> CallerRef:
     """The same caller, for use after a wait."""
-    return cast(Standing, connection.scope["state"]["standing"])
+    return cast(CallerRef, connection.scope["state"]["ref"])
 
 
 def admin_of(connection: Connection) -> Admin:
@@ -85,16 +86,17 @@ def admin_of(connection: Connection) -> Admin:
 
 
 async def tenant_guard(connection: Connection, handler: BaseRouteHandler) -> None:
-    authenticator, key = gateway_of(connection).authenticator, _tenant_key(connection)
+    authenticator = part(connection, Authenticator)
+    key = _tenant_key(connection)
     await authenticator.tenant(key)
-    standing = Standing(authenticator.directory, key)
-    caller = standing.require(while_suspended=bool(handler.opt.get("while_suspended")))
-    connection.scope["state"].update(caller=caller, standing=standing)
+    ref = CallerRef(authenticator.directory, key)
+    caller = ref.require(while_suspended=bool(handler.opt.get("while_suspended")))
+    connection.scope["state"].update(caller=caller, ref=ref)
 
 
 async def admin_guard(connection: Connection, handler: BaseRouteHandler) -> None:
     """A route that declares no scope is open to nobody."""
-    authenticator = gateway_of(connection).authenticator
+    authenticator = part(connection, Authenticator)
     admin = await authenticator.admin(_bearer_key(connection), handler.opt.get("scope"))
     connection.scope["state"]["admin"] = admin
 

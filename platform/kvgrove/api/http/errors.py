@@ -9,10 +9,12 @@ from litestar.exceptions import HTTPException, MethodNotAllowedException, NotFou
 from litestar.response.base import ASGIResponse
 from litestar.types import Receive, Send
 
-from kvgrove.api.http.context import HttpRequest, gateway_of, request_id_of, speaks_anthropic
+from kvgrove.api.http.context import HttpRequest, part, request_id_of, speaks_anthropic
 from kvgrove.api.http.rate_headers import rate_headers, retry_headers
 from kvgrove.api.http.receiving import discard_body, has_unread_body
 from kvgrove.api.openai.unsupported_routes import unsupported_api
+from kvgrove.gateway.insight.telemetry import Telemetry
+from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.refusal import Cause, Refusal, TooLong, shown
 from kvgrove.system.logs import request_fields
 from kvgrove_tenants.errors import InvalidName, NameTaken, StoreError
@@ -94,7 +96,7 @@ class _EarlyResponse(Response[bytes]):
             media_type=self.media_type,
             status_code=self.status_code,
         )
-        response.patience_seconds = gateway_of(request).limits.stall_seconds
+        response.patience_seconds = part(request, Limits).stall_seconds
         return response
 
 
@@ -142,7 +144,7 @@ def error_response(request: HttpRequest, error: Exception) -> Response[bytes]:
     for_tenants = request.scope["path"].startswith("/v1/")
     if for_tenants or status in (401, 403):
         caller = request.scope["state"].get("caller")
-        gateway_of(request).rejections.count(caller.tenant_id if caller else "", refusal)
+        part(request, Telemetry).rejected(caller.tenant_id if caller else "", refusal)
     # Its frames hold the prompt, in a cycle that only a full collection would free.
     refusal.__traceback__ = None
     lingers = refusal.cause is not Cause.STALLED and has_unread_body(request)

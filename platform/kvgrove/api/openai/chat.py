@@ -16,21 +16,23 @@ from kvgrove.api.fields.conversation import ConversationBody, with_verbosity
 from kvgrove.api.fields.json_formats import ResponseFormat, read_format
 from kvgrove.api.fields.refused import refused_fields
 from kvgrove.api.http.body import decode, not_supported
-from kvgrove.api.http.context import HttpRequest
-from kvgrove.api.http.delivery import Origin, deliver
+from kvgrove.api.http.context import HttpRequest, part
+from kvgrove.api.http.exchange import Origin, already_sent, open_exchange
 from kvgrove.api.openai import chat_input
 from kvgrove.api.openai.chat_input import ChatMessage, ChatToolChoice, FunctionName
 from kvgrove.api.openai.reply import OpenAIReply, finite_logprob, token_text
 from kvgrove.api.openapi import reply_shapes
-from kvgrove.api.openapi.feature import Feature
-from kvgrove.api.openapi.operation import inference
-from kvgrove.gateway.generation import CallDelta, Delta
+from kvgrove.api.openapi.operation import Feature, inference
+from kvgrove.gateway.deltas import Delta
 from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.preparation.validation import check_count
 from kvgrove.gateway.refusal import invalid
 from kvgrove.gateway.request import InferenceRequest
+from kvgrove.gateway.service import Gateway
 from kvgrove.prompts.conversation import Conversation, JsonFormat, Tool, ToolChoice
 from kvgrove.protocol import Logprob
+from kvgrove.reply_parser.pieces import CallDelta
+from kvgrove_tenants.directory.callers import Caller
 from kvgrove_tenants.directory.terms import Terms
 
 _SPELLINGS = {"prompt": "messages", "template_kwargs": "chat_template_kwargs"}
@@ -63,7 +65,11 @@ _UNSUPPORTED = refused_fields(ChatBody)
 
 @post("/chat/completions")
 async def create_chat_completion(request: HttpRequest) -> ASGIApp:
-    return deliver(request, translate)
+    async with open_exchange(request) as exchange:
+        inference, reply = await exchange.parse(translate)
+        stream = await part(request, Gateway).submit(exchange.caller, inference)
+        await exchange.send_reply(stream, reply)
+    return already_sent
 
 
 def translate(data: bytes, limits: Limits, origin: Origin) -> tuple[InferenceRequest, "ChatReply"]:
@@ -72,6 +78,14 @@ def translate(data: bytes, limits: Limits, origin: Origin) -> tuple[InferenceReq
     check_count("tools", body.tools, limits.tools, "tools")
     check_count("functions", body.functions, limits.tools, "functions")
     return _neutral_request(body, origin.caller.terms), ChatReply(body, origin)
+
+
+def read_conversation(limits: Limits, data: bytes, caller: Caller) -> Conversation:
+    """A body's conversation alone. Warmups use it, so that they cannot differ from requests."""
+    request, _ = translate(data, limits, Origin("", "", caller))
+    (conversation,) = request.prompts
+    assert isinstance(conversation, Conversation)
+    return conversation
 
 
 def _neutral_request(body: ChatBody, terms: Terms) -> InferenceRequest:

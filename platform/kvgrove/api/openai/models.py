@@ -5,15 +5,16 @@ from urllib.parse import unquote
 
 from litestar import get
 
-from kvgrove.api.http.context import HttpRequest, gateway_of, speaks_anthropic
+from kvgrove.api.http.context import HttpRequest, part, speaks_anthropic
 from kvgrove.api.openapi import reply_shapes
-from kvgrove.api.openapi.feature import Feature
-from kvgrove.api.openapi.operation import Operation
+from kvgrove.api.openapi.operation import Feature, Operation
+from kvgrove.gateway.preparation.validation import ServedNames
+from kvgrove.gateway.state import ServerState
 
 
 @get("/models")
 async def list_models(request: HttpRequest) -> dict[str, object]:
-    names = gateway_of(request).names.listed
+    names = part(request, ServedNames).listed
     page: dict[str, object] = {"object": "list", "data": [_model(request, name) for name in names]}
     if speaks_anthropic(request.scope):
         page |= {"has_more": False, "first_id": names[0], "last_id": names[-1]}
@@ -24,17 +25,17 @@ async def list_models(request: HttpRequest) -> dict[str, object]:
 async def retrieve_model(request: HttpRequest) -> dict[str, object]:
     # The router tidies slashes, which a name such as /models/llama must keep.
     name = unquote(request.scope["raw_path"].partition(b"/models/")[2])
-    gateway_of(request).names.check(name)
+    part(request, ServedNames).check(name)
     return _model(request, name)
 
 
 def _model(request: HttpRequest, name: str) -> dict[str, object]:
-    gateway = gateway_of(request)
-    context_tokens = gateway.fleet.info.context_tokens
+    state = part(request, ServerState)
+    context_tokens = state.fleet.info.context_tokens
     model: dict[str, object] = {
         "id": name,
         "object": "model",
-        "created": gateway.started_at,
+        "created": state.started_at,
         "owned_by": "kvgrove",
         "max_model_len": context_tokens,
     }
@@ -42,7 +43,7 @@ def _model(request: HttpRequest, name: str) -> dict[str, object]:
         model |= {
             "type": "model",
             "display_name": name,
-            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(gateway.started_at)),
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(state.started_at)),
             "lifecycle": "active",
             "max_input_tokens": context_tokens,
             "max_tokens": context_tokens,

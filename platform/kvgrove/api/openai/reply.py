@@ -7,9 +7,9 @@ from typing import ClassVar
 import msgspec
 
 from kvgrove.api.fields.common import CommonBody
-from kvgrove.api.http.delivery import Origin
 from kvgrove.api.http.errors import error_body
-from kvgrove.gateway.generation import Delta
+from kvgrove.api.http.exchange import Origin
+from kvgrove.gateway.deltas import Delta
 from kvgrove.gateway.insight.records import Usage
 from kvgrove.gateway.refusal import Refusal
 from kvgrove.protocol import Logprob
@@ -19,7 +19,7 @@ _LOWEST_LOGPROB = -9999.0
 
 
 class OpenAIReply(ABC):
-    """A `delivery.Reply`. A dialect adds its names and the shape of a choice."""
+    """A `exchange.Reply`. A dialect adds its names and the shape of a choice."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]

@@ -1,7 +1,9 @@
 """What the OpenAPI document says of a route, beyond what its handler's signature tells."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from litestar.handlers import HTTPRouteHandler
 from msgspec import Struct
 
 SESSION_HEADERS = ("x-session-id", "x-claude-code-session-id")
@@ -16,6 +18,14 @@ class Operation:
     headers: tuple[str, ...] = ()
     reply: object = None  # in place of the handler's return type
     text_type: str = ""  # a media type of replies that are not JSON
+
+
+@dataclass(frozen=True, slots=True)
+class Feature:
+    """The routes of one feature, each with its entry in the document."""
+
+    for_tenants: Mapping[HTTPRouteHandler, Operation] = field(default_factory=dict)  # under /v1
+    for_admins: Mapping[HTTPRouteHandler, Operation] = field(default_factory=dict)  # under /admin
 
 
 def inference(summary: str, body: type[Struct], reply: object, **fields: object) -> Operation:

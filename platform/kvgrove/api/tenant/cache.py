@@ -6,20 +6,27 @@ from litestar import delete, get, patch, post
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from kvgrove.api.admin.input import read_fields, read_query, read_struct, refuse_body, refuse_query
-from kvgrove.api.http.context import OPERATE, READ, HttpRequest, admin_of, caller_of, gateway_of
-from kvgrove.api.openapi.feature import Feature
-from kvgrove.api.openapi.operation import Operation
-from kvgrove.api.tenant.purging import Purged, purge_as_admin, purge_own
+from kvgrove.api.http.context import OPERATE, READ, HttpRequest, admin_of, caller_of, part
+from kvgrove.api.openapi.operation import Feature, Operation
+from kvgrove.gateway.cache_admin.manager import CacheManager
 from kvgrove.gateway.cache_admin.reports import CacheReport, OwnCache, cache_report, own_cache
+from kvgrove.gateway.insight.explainer import Explainer
+from kvgrove.gateway.peers import PeerQueries
 from kvgrove.gateway.refusal import Cause, Refusal, invalid, shown
-from kvgrove.gateway.service import Gateway
+from kvgrove.gateway.state import ServerState
 from kvgrove_tenants.cache.values import CacheChanges, IfVersion
 from kvgrove_tenants.cache.versions import CacheVersion
 from kvgrove_tenants.db.paging import Page, PageQuery
+from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.directory.terms import Count
 
 # An empty name or a null is a script's slip, and must not widen a purge to everything.
 _Name = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class Purged(Struct):
+    purged_tokens: int
 
 
 class CacheQuery(Struct, forbid_unknown_fields=True):
@@ -46,7 +53,7 @@ class AdminPurge(OwnPurge, forbid_unknown_fields=True):
 @get("/cache", opt=READ)
 async def retrieve_cache(request: HttpRequest) -> CacheReport:
     name = read_query(request, CacheQuery).tenant or ""
-    report = await _report(gateway_of(request), name)
+    report = await _report(request, name)
     if name and not report.tenants:
         raise Refusal(Cause.NOT_FOUND, f"There is no tenant named {shown(name)}.")
     return report
@@ -54,23 +61,25 @@ async def retrieve_cache(request: HttpRequest) -> CacheReport:
 
 @patch("/cache", opt=OPERATE)
 async def update_cache(request: HttpRequest) -> CacheReport:
-    changes, gateway = await read_fields(request, CacheChanges), gateway_of(request)
-    gateway.cache.require_worker()
-    await gateway.store.cache.update(admin_of(request), changes)
-    return await _report(gateway)
+    changes = await read_fields(request, CacheChanges)
+    part(request, ServerState).check_loaded()  # a change that is refused must not be stored
+    await part(request, TenantStore).cache.update(admin_of(request), changes)
+    return await _report(request)
 
 
 @get("/cache/versions", opt=READ)
 async def list_cache_versions(request: HttpRequest) -> Page[CacheVersion]:
-    return await gateway_of(request).store.cache.page(read_query(request, PageQuery))
+    return await part(request, TenantStore).cache.page(read_query(request, PageQuery))
 
 
 @post("/cache/revert", opt=OPERATE, status_code=200)
 async def revert_cache(request: HttpRequest) -> CacheReport:
-    wanted, gateway = await read_struct(request, Reversion), gateway_of(request)
-    gateway.cache.require_worker()
-    await gateway.store.cache.revert(admin_of(request), wanted.version, wanted.if_version)
-    return await _report(gateway)
+    wanted = await read_struct(request, Reversion)
+    part(request, ServerState).check_loaded()  # a change that is refused must not be stored
+    await part(request, TenantStore).cache.revert(
+        admin_of(request), wanted.version, wanted.if_version
+    )
+    return await _report(request)
 
 
 @delete("/cache", opt=OPERATE, status_code=200)
@@ -87,10 +96,11 @@ async def purge_cache(request: HttpRequest) -> Purged:
 @get("/cache")
 async def retrieve_own_cache(request: HttpRequest) -> OwnCache:
     refuse_query(request)
-    gateway, caller = gateway_of(request), caller_of(request)
-    context = gateway.cache.context_limit(caller)
-    stats = await gateway.cache.stats(caller.tenant_id)
-    explained = gateway.explainer.report(caller.tenant_id)
+    caller = caller_of(request)
+    cache = part(request, CacheManager)
+    context = cache.context_limit(caller)
+    stats = await cache.stats(caller.tenant_id)
+    explained = part(request, Explainer).report(caller.tenant_id)
     return own_cache(stats, caller.tenant_id, caller.terms, context.tokens, explained)
 
 
@@ -105,8 +115,22 @@ async def purge_own_cache(request: HttpRequest) -> Purged:
     return await purge_own(request, (await read_struct(request, OwnPurge)).session_id or "")
 
 
-async def _report(gateway: Gateway, only_name: str = "") -> CacheReport:
-    return await cache_report(gateway.cache, gateway.authenticator.directory, only_name)
+async def purge_own(request: HttpRequest, session_id: str) -> Purged:
+    part(request, ServerState).check_loaded()
+    caller, peers = caller_of(request), part(request, PeerQueries)
+    return Purged(await peers.purge(None, caller.tenant_id, caller.tenant_name, session_id))
+
+
+async def purge_as_admin(request: HttpRequest, tenant_name: str, session_id: str) -> Purged:
+    """Without a name, it purges all tenants."""
+    part(request, ServerState).check_loaded()
+    tenant_id = await part(request, TenantStore).tenant_id(tenant_name) if tenant_name else None
+    peers = part(request, PeerQueries)
+    return Purged(await peers.purge(admin_of(request), tenant_id, tenant_name, session_id))
+
+
+async def _report(request: HttpRequest, only_name: str = "") -> CacheReport:
+    return await cache_report(part(request, CacheManager), part(request, Directory), only_name)
 
 
 async def _purge(request: HttpRequest, wanted: AdminPurge) -> Purged:

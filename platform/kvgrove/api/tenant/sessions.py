@@ -6,13 +6,15 @@ from litestar import delete, get, patch
 from msgspec import Struct
 
 from kvgrove.api.admin.input import read_query, read_struct, refuse_query
-from kvgrove.api.http.context import OPERATE, READ, HttpRequest, caller_of, gateway_of
-from kvgrove.api.openapi.feature import Feature
-from kvgrove.api.openapi.operation import Operation
-from kvgrove.api.tenant.purging import Purged, purge_as_admin, purge_own
+from kvgrove.api.http.context import OPERATE, READ, HttpRequest, caller_of, part
+from kvgrove.api.openapi.operation import Feature, Operation
+from kvgrove.api.tenant.cache import Purged, purge_as_admin, purge_own
+from kvgrove.gateway.cache_admin.manager import CacheManager
+from kvgrove.gateway.insight.what_if.recorder import TraceRecorder
 from kvgrove.gateway.refusal import Cause, Refusal, invalid
 from kvgrove_radix.report import SessionReport
 from kvgrove_tenants.db.paging import Page, PageQuery, page_of
+from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.directory.terms import Seconds
 
 _OWN = "/sessions/{session_id:path}"
@@ -33,7 +35,7 @@ async def list_sessions(request: HttpRequest) -> Page[SessionReport]:
 @get(_OWN)
 async def retrieve_session(request: HttpRequest) -> SessionReport:
     refuse_query(request)
-    cache = gateway_of(request).cache
+    cache = part(request, CacheManager)
     return await cache.session(caller_of(request).tenant_id, _session_id(request, 2))
 
 
@@ -47,9 +49,11 @@ async def extend_session(request: HttpRequest) -> SessionReport:
             f"is {seconds:.10g}, and this tenant's `max_lease_seconds` and `session_ttl_seconds` "
             f"allow at most {most_seconds:.10g}",
         )
-    gateway, session_id = gateway_of(request), _session_id(request, 2)
-    session = await gateway.cache.extend_session(caller.tenant_id, session_id, seconds)
-    gateway.trace.extended(caller.tenant_id, session_id, seconds)
+    session_id = _session_id(request, 2)
+    session = await part(request, CacheManager).extend_session(
+        caller.tenant_id, session_id, seconds
+    )
+    part(request, TraceRecorder).extended(caller.tenant_id, session_id, seconds)
     return session
 
 
@@ -62,7 +66,7 @@ async def close_session(request: HttpRequest) -> Purged:
 @get(_OF_TENANT, opt=READ)
 async def list_tenant_sessions(request: HttpRequest) -> Page[SessionReport]:
     query = read_query(request, PageQuery)
-    tenant_id = await gateway_of(request).store.tenant_id(request.path_params["name"])
+    tenant_id = await part(request, TenantStore).tenant_id(request.path_params["name"])
     return await _page(request, tenant_id, query)
 
 
@@ -73,7 +77,7 @@ async def close_tenant_session(request: HttpRequest) -> Purged:
 
 async def _page(request: HttpRequest, tenant_id: str, query: PageQuery) -> Page[SessionReport]:
     after_id = query.after(is_key=bool)
-    sessions = await gateway_of(request).cache.sessions(tenant_id, after_id, query.limit + 1)
+    sessions = await part(request, CacheManager).sessions(tenant_id, after_id, query.limit + 1)
     return page_of(sessions, query, lambda session: session.id)
 
 

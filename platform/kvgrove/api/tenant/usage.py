@@ -10,15 +10,17 @@ from litestar import Response, get
 from msgspec import Meta, Struct, structs
 
 from kvgrove.api.admin.input import read_query
-from kvgrove.api.http.context import READ, HttpRequest, caller_of, gateway_of, standing_of
-from kvgrove.api.openapi.feature import Feature
-from kvgrove.api.openapi.operation import Operation
+from kvgrove.api.http.context import READ, HttpRequest, caller_of, caller_ref_of, part
+from kvgrove.api.openapi.operation import Feature, Operation
+from kvgrove.gateway.admission.metering import Metering
 from kvgrove.gateway.refusal import Cause, Refusal, invalid, shown
 from kvgrove_tenants.db.paging import bad_cursor
+from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.quotas.status import QuotaStatus
 from kvgrove_tenants.usage import reports
 from kvgrove_tenants.usage.batches import day_of
 from kvgrove_tenants.usage.export import RequestUsage, UsagePage, export_page
+from kvgrove_tenants.usage.ledger import Ledger
 from kvgrove_tenants.usage.reports import GROUP_FIELDS, Grouping, UsageReport
 from kvgrove_tenants.usage.spreadsheet import as_csv
 
@@ -50,14 +52,14 @@ async def retrieve_own_usage(request: HttpRequest) -> Response[OwnUsage | bytes]
     report = await _report(request, query, groups, caller.tenant_id)
     if query.format == "csv":
         return await _csv(reports.columns(groups), report.data)
-    caller = standing_of(request).require(while_suspended=True)
-    limits = await gateway_of(request).quotas.status(caller)
+    caller = caller_ref_of(request).require(while_suspended=True)
+    limits = await part(request, Metering).quotas.status(caller)
     return Response(OwnUsage(**structs.asdict(report), limits=limits))
 
 
 @get("/tenants/{name:str}/usage", opt=READ)
 async def retrieve_tenant_usage(request: HttpRequest) -> Response[UsageReport | bytes]:
-    tenant_id = await gateway_of(request).store.tenant_id(request.path_params["name"])
+    tenant_id = await part(request, TenantStore).tenant_id(request.path_params["name"])
     return await _admin_report(request, "day", tenant_id)
 
 
@@ -68,13 +70,15 @@ async def retrieve_usage(request: HttpRequest) -> Response[UsageReport | bytes]:
 
 @get("/usage/requests", opt=READ)
 async def export_usage(request: HttpRequest) -> Response[UsagePage | bytes]:
-    gateway, query = gateway_of(request), read_query(request, ExportQuery)
+    query = read_query(request, ExportQuery)
     cursor = query.cursor or "0"
     if not (cursor.isascii() and cursor.isdigit() and len(cursor) <= _MAX_CURSOR_DIGITS):
         raise bad_cursor()
-    tenant_id = None if query.tenant is None else await gateway.store.tenant_id(query.tenant)
-    await gateway.ledger.flush()
-    page = await export_page(gateway.ledger.database, int(cursor), query.limit, tenant_id)
+    store = part(request, TenantStore)
+    tenant_id = None if query.tenant is None else await store.tenant_id(query.tenant)
+    ledger = part(request, Ledger)
+    await ledger.flush()
+    page = await export_page(ledger.database, int(cursor), query.limit, tenant_id)
     if query.format == "json":
         return Response(page)
     response = await _csv(RequestUsage.__struct_fields__, page.data)
@@ -100,7 +104,7 @@ async def _report(
     start = query.start or end.replace(day=1)
     if start > end:
         raise invalid("start", f"is {start}, which is after `end`, {end}")
-    ledger = gateway_of(request).ledger
+    ledger = part(request, Ledger)
     await ledger.flush()
     try:
         return await reports.usage_report(ledger.database, start, end, groups, tenant_id)

@@ -18,21 +18,19 @@ from kvgrove.api.http.context import (
     HttpRequest,
     admin_of,
     caller_of,
-    gateway_of,
+    caller_ref_of,
+    part,
     received_at_of,
     request_id_of,
-    standing_of,
 )
-from kvgrove.api.http.delivery import Origin
 from kvgrove.api.http.errors import error_response
 from kvgrove.api.http.json_size import check_json_size
 from kvgrove.api.http.receiving import declared_bytes, receive_body
-from kvgrove.api.openai import chat
-from kvgrove.api.openapi.feature import Feature
-from kvgrove.api.openapi.operation import Operation
+from kvgrove.api.openapi.operation import Feature, Operation
 from kvgrove.errors import StartError
-from kvgrove.gateway.admission.request_metering import metered_refusal
-from kvgrove.gateway.caller_ref import Standing
+from kvgrove.gateway.admission.threads import ThreadPools
+from kvgrove.gateway.authentication import CallerRef
+from kvgrove.gateway.jobs.warmup.manager import WarmupManager
 from kvgrove.gateway.jobs.warmup.script import (
     MAX_OPERATOR_BYTES,
     MAX_TENANT_BYTES,
@@ -42,9 +40,11 @@ from kvgrove.gateway.jobs.warmup.script import (
 from kvgrove.gateway.jobs.warmup.state import ScriptState
 from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.refusal import Cause, Refusal
-from kvgrove.prompts.conversation import Conversation
+from kvgrove.gateway.service import Gateway
+from kvgrove.gateway.state import ServerState
 from kvgrove.system.tomlfile import as_text, parse_toml
-from kvgrove_tenants.directory.callers import Admin, Caller
+from kvgrove_tenants.directory.callers import Admin
+from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.stored.warmups import ScriptKey
 
 
@@ -61,75 +61,70 @@ class OwnerQuery(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     tenant: Annotated[str, Meta(description="This tenant's own scripts, not the operator's.")] = ""
 
 
-def read_chat(limits: Limits, body: bytes, caller: Caller) -> Conversation:
-    (conversation,) = chat.translate(body, limits, Origin("", "", caller))[0].prompts
-    assert isinstance(conversation, Conversation)
-    return conversation
-
-
 @post("/warmup", opt=OPERATE)
 async def run_warmup(request: HttpRequest) -> Response[Any]:
-    query, gateway = read_query(request, RunQuery), gateway_of(request)
-    gateway.check_health()
+    query = read_query(request, RunQuery)
+    part(request, Gateway).check_health()
     script = await _receive(request, "", lambda _: None)
     return await _run(request, script, admin_of(request), query)
 
 
 @get("/warmup", opt=READ)
 async def list_warmups(request: HttpRequest) -> WarmupList:
-    return WarmupList(data=gateway_of(request).warmups.states(await _owner_id(request)))
+    return WarmupList(data=part(request, WarmupManager).states(await _owner_id(request)))
 
 
 @get("/warmup/{name:str}", opt=READ)
 async def retrieve_warmup(request: HttpRequest) -> ScriptState:
     key = ScriptKey(await _owner_id(request), request.path_params["name"])
-    return gateway_of(request).warmups.state(key)
+    return part(request, WarmupManager).state(key)
 
 
 @delete("/warmup/{name:str}", opt=OPERATE)
 async def delete_warmup(request: HttpRequest) -> None:
     key = ScriptKey(await _owner_id(request), request.path_params["name"])
-    gateway_of(request).check_running()
-    await gateway_of(request).warmups.delete(key, admin_of(request))
+    part(request, ServerState).check_serving()
+    await part(request, WarmupManager).delete(key, admin_of(request))
 
 
 @post("/warmup")
 async def run_own_warmup(request: HttpRequest) -> Response[Any]:
-    query, gateway = read_query(request, RunQuery), gateway_of(request)
-    standing, size_bytes = standing_of(request), declared_bytes(request, gateway.limits)
+    query = read_query(request, RunQuery)
+    ref = caller_ref_of(request)
+    size_bytes = declared_bytes(request, part(request, Limits))
     _check_size(size_bytes, MAX_TENANT_BYTES)
-    with gateway.open(
-        standing, request_id_of(request), received_at_of(request), size_bytes
-    ) as ticket:
-        async with metered_refusal(gateway.quotas, standing), ticket.interruptible():
-            script = await _receive(request, ticket.caller.tenant_id, ticket.upload.grow_to)
-    return await _run(request, script, standing, query)
+    gateway = part(request, Gateway)
+    async with (
+        gateway.open(ref, request_id_of(request), received_at_of(request), size_bytes) as caller,
+        caller.interruptible(),
+    ):
+        await gateway.begin_costly_work(caller)
+        script = await _receive(request, caller.tenant_id, caller.hold_body)
+    return await _run(request, script, ref, query)
 
 
 @get("/warmup")
 async def list_own_warmups(request: HttpRequest) -> WarmupList:
     refuse_query(request)
-    return WarmupList(data=gateway_of(request).warmups.states(caller_of(request).tenant_id))
+    return WarmupList(data=part(request, WarmupManager).states(caller_of(request).tenant_id))
 
 
 @get("/warmup/{name:str}")
 async def retrieve_own_warmup(request: HttpRequest) -> ScriptState:
-    return gateway_of(request).warmups.state(_own_key(request))
+    return part(request, WarmupManager).state(_own_key(request))
 
 
 @delete("/warmup/{name:str}")
 async def delete_own_warmup(request: HttpRequest) -> None:
-    gateway_of(request).check_running()
-    await gateway_of(request).warmups.delete(_own_key(request), None)
+    part(request, ServerState).check_serving()
+    await part(request, WarmupManager).delete(_own_key(request), None)
 
 
 async def _owner_id(request: HttpRequest) -> str:
     tenant = read_query(request, OwnerQuery).tenant
-    return (
-        await gateway_of(request).store.tenant_id(tenant)
-        if "tenant" in request.query_params
-        else ""
-    )
+    if "tenant" not in request.query_params:
+        return ""
+    return await part(request, TenantStore).tenant_id(tenant)
 
 
 def _own_key(request: HttpRequest) -> ScriptKey:
@@ -140,16 +135,18 @@ def _own_key(request: HttpRequest) -> ScriptKey:
 async def _receive(
     request: HttpRequest, owner_id: str, on_growth: Callable[[int], object]
 ) -> WarmupScript:
-    gateway, most_bytes = gateway_of(request), MAX_TENANT_BYTES if owner_id else MAX_OPERATOR_BYTES
+    limits = part(request, Limits)
+    most_bytes = MAX_TENANT_BYTES if owner_id else MAX_OPERATOR_BYTES
 
     def grow(size_bytes: int) -> None:
         _check_size(size_bytes, most_bytes)
         on_growth(size_bytes)
 
-    _check_size(declared_bytes(request, gateway.limits), most_bytes)
-    data = await receive_body(request, gateway.limits, grow)
-    return await gateway.lanes.for_body(len(data)).run(
-        owner_id, lambda: checked_script(_fields(data, gateway.limits), by_operator=not owner_id)
+    _check_size(declared_bytes(request, limits), most_bytes)
+    data = await receive_body(request, limits, grow)
+    pool = part(request, ThreadPools).for_body(len(data))
+    return await pool.run(
+        owner_id, lambda: checked_script(_fields(data, limits), by_operator=not owner_id)
     )
 
 
@@ -162,24 +159,22 @@ def _check_size(size_bytes: int, most_bytes: int) -> None:
 def _fields(data: bytes, limits: Limits) -> dict[str, Any]:
     """The first character tells JSON from TOML. `curl --data-binary` would mislabel both."""
     try:
-        if not (text := as_text(data)).lstrip().startswith("{"):
+        if not (text := as_text(data, "The request body")).lstrip().startswith("{"):
             return parse_toml(data, "The request body")
         check_json_size(text.encode(), limits)
         return dict(json.loads(without_lone_surrogates(text.encode())))
     except StartError as error:
         raise Refusal(Cause.INVALID_VALUE, str(error)) from None
-    except UnicodeError:
-        raise Refusal(Cause.INVALID_VALUE, "The request body is not UTF-8 text.") from None
     except ValueError as error:
         raise Refusal(Cause.INVALID_JSON, f"The request body is not valid JSON: {error}.") from None
 
 
 async def _run(
-    request: HttpRequest, script: WarmupScript, sender: Admin | Standing, query: RunQuery
+    request: HttpRequest, script: WarmupScript, sender: Admin | CallerRef, query: RunQuery
 ) -> Response[Any]:
     # At most three for each prompt, so a reader that stalls costs little.
     news: asyncio.Queue[bytes | None] = asyncio.Queue()
-    task = gateway_of(request).warmups.put(
+    task = part(request, WarmupManager).put(
         script, sender, lambda prompt: news.put_nowait(msgspec.json.encode(prompt))
     )
     if not query.stream:
@@ -196,7 +191,7 @@ async def _events(
 ) -> AsyncIterator[bytes]:
     while True:
         try:
-            data = await asyncio.wait_for(news.get(), gateway_of(request).limits.keep_alive_seconds)
+            data = await asyncio.wait_for(news.get(), part(request, Limits).keep_alive_seconds)
         except TimeoutError:
             yield b": keep-alive\n\n"
             continue

@@ -1,6 +1,6 @@
 """What the rules let one request have of the pool, worked out without asking the worker."""
 
-from kvgrove.gateway.preparation.context_limit import ContextLimit, model_limit
+from kvgrove.gateway.preparation.lengths import ContextLimit, model_limit
 from kvgrove.protocol import ModelInfo
 from kvgrove_radix.accounting.accounts import UNLIMITED, Accounts
 from kvgrove_radix.policies import POLICIES
@@ -9,7 +9,10 @@ from kvgrove_radix.rules import Rules, Share
 
 
 class CacheBounds:
-    """It keeps empty accounts of the worker's own kind, so the two cannot round differently."""
+    """Each tenant's limits in one KV pool.
+
+    It keeps empty accounts of the worker's own kind, so the two cannot round differently.
+    """
 
     def __init__(self, info: ModelInfo, page_tokens: int, rules: Rules) -> None:
         self._model_limit = model_limit(info)
@@ -33,7 +36,8 @@ class CacheBounds:
         cap_tokens = account.share.max_tokens
         if cap_tokens is not None and cap_tokens // self._page_tokens == account.limit_pages:
             cause = f"its `cache_max_tokens` of {cap_tokens}"
-            cause += " in whole pages" * (cap_tokens != tokens)
+            if cap_tokens != tokens:
+                cause += " in whole pages"
         elif account.in_remainder:
             cause = "the part of the KV cache for tenants without `cache_reserved_tokens`"
         else:
@@ -46,11 +50,10 @@ class CacheBounds:
         share = self._accounts.rules.share_of(tenant_id)
         if share not in self._empty_reports:
             account, size = self._accounts[tenant_id], self._page_tokens
+            is_limited = account.limit_pages != UNLIMITED
             self._empty_reports[share] = TenantReport(
                 reserved_tokens=account.floor_pages * size,
-                limit_tokens=None
-                if account.limit_pages == UNLIMITED
-                else account.limit_pages * size,
+                limit_tokens=account.limit_pages * size if is_limited else None,
             )
         return self._empty_reports[share]
 

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 from msgspec import structs
 
 from kvgrove.gateway.cache_admin.tiers import TierControl
-from kvgrove.gateway.insight.watching import Watcher
+from kvgrove.gateway.insight.telemetry import TrafficObserver
 from kvgrove.gateway.preparation.prepare import PreparedRequest
 from kvgrove.protocol import NEVER_PURGED, PurgeGeneration, session_mark
 from kvgrove.settings import Settings
@@ -38,14 +38,14 @@ class _Unrecorded(NamedTuple):
 
 
 class PurgeControl:
-    """Lives on the event loop."""
+    """Every tenant's purge generation, as this gateway knows it. Lives on the event loop."""
 
     def __init__(
         self,
         store: TenantStore,
         directory: Directory,
         tiers: TierControl,
-        watchers: Sequence[Watcher],
+        observers: Sequence[TrafficObserver],
         forget_tokens: Callable[[str], None],
         on_change: Callable[[Changes], None],
         settings: Settings,
@@ -55,15 +55,19 @@ class PurgeControl:
         self._store = store
         self._directory = directory
         self._tiers = tiers
-        self._watchers = watchers
+        self._observers = observers
         self._forget_tokens = forget_tokens
         self._on_change = on_change
         self._settings = settings
         self._unrecorded: dict[str, _Unrecorded] = {}
-        self._turns: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
-        self.generations |= {
-            key: each for key, each in self._read(directory.tenant_names()) if each
-        }
+        self._locks: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
+
+    def start(self) -> None:
+        """Read every tenant's generation, and tell the workers."""
+        for tenant_id, generation in self._read(self._directory.tenant_names()):
+            if generation is not None:
+                self.generations[tenant_id] = generation
+        self._on_change(self.generations)
 
     def current(self, tenant_id: str) -> PurgeGeneration:
         return self.generations.get(tenant_id, NEVER_PURGED)
@@ -115,7 +119,7 @@ class PurgeControl:
         logged_id = session_id if admin is not None else mark.hex()
         details = {"tenant": tenant_name or None, "session_id": logged_id or None}
         # One tenant's purges take one place in the queue of the database's writers.
-        async with self._turns.setdefault(tenant_id, asyncio.Lock()):
+        async with self._locks.setdefault(tenant_id, asyncio.Lock()):
             try:
                 await record_purge(self._store.log, admin or THE_TENANT, tenant_id, details, mark)
                 await self._directory.catch_up()
@@ -127,9 +131,9 @@ class PurgeControl:
                 self._purge_unrecorded(tenant_id, key, mark)
 
     def note_closed(self, tenant_id: str, session_id: str) -> None:
-        """Tell the watchers which session it was. A generation has only its mark."""
-        for watcher in self._watchers:
-            watcher.purged(tenant_id, session_id)
+        """Tell the observers which session it was. A generation has only its mark."""
+        for observer in self._observers:
+            observer.purged(tenant_id, session_id)
 
     def _outlasts_gateway(self, tenant_id: str, session_id: str) -> bool:
         """Whether what is to be purged could still be somewhere after this gateway has ended."""
@@ -187,8 +191,8 @@ class PurgeControl:
     def _apply(self, changes: Changes) -> None:
         purges_all = OPERATOR.tenant_id in changes
         if purges_all:
-            for watcher in self._watchers:
-                watcher.purged(None)
+            for observer in self._observers:
+                observer.purged(None)
         for tenant_id, new in changes.items():
             old = self.generations.pop(tenant_id, None)
             if new is not None:
@@ -196,8 +200,8 @@ class PurgeControl:
             if old is None or new is None or purges_all:
                 continue
             if old.id != new.id:
-                for watcher in self._watchers:
-                    watcher.purged(tenant_id)
+                for observer in self._observers:
+                    observer.purged(tenant_id)
             else:
                 self._forget_tokens(tenant_id)  # it is not filed by session
         self._on_change(changes)

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from kvgrove.gateway.cache_admin.bounds import CacheBounds
-from kvgrove.gateway.cache_admin.control import CacheControl, SettingSource, Sourced
+from kvgrove.gateway.cache_admin.manager import CacheManager, SettingSource, Sourced
 from kvgrove.gateway.insight.cache_metrics import PUBLISHED
 from kvgrove.gateway.insight.miss_report import MissCause, MissReport, Repeats
 from kvgrove.protocol import Stats, TierReport
@@ -102,7 +102,7 @@ class CacheReport(Struct, kw_only=True):
 
 
 async def cache_report(
-    cache: CacheControl, directory: Directory, only_name: str = ""
+    cache: CacheManager, directory: Directory, only_name: str = ""
 ) -> CacheReport:
     """The values are read as the question is sent, so the worker answers under the same ones."""
     values = directory.cache_version, cache.settings(), directory.all_cache_values()

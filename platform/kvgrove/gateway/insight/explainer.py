@@ -10,15 +10,15 @@ from prometheus_client import CollectorRegistry
 from kvgrove.gateway.insight import records
 from kvgrove.gateway.insight.miss_report import (
     ADVICE,
-    Cause,
     Miss,
+    MissCounters,
+    MissKind,
     MissReport,
     RepeatCounts,
     RepeatKind,
-    Tally,
 )
 from kvgrove.gateway.insight.records import MissReason, RequestRecord
-from kvgrove.gateway.insight.watching import Watch
+from kvgrove.gateway.insight.telemetry import RequestObserver
 from kvgrove.gateway.preparation.prepare import PreparedPrompt, PreparedRequest
 from kvgrove.prompts.comparison.divergence import Divergence, reprinted_reply
 from kvgrove.prompts.comparison.fingerprints import Fingerprints, Piece
@@ -41,7 +41,7 @@ class Comparison(NamedTuple):
 
 
 class Explainer:
-    """A `Watcher` that completes each record's `cache`, and notes how its prompt was rewritten."""
+    """A `TrafficObserver` that adds to each record why it missed, and how it was rewritten."""
 
     def __init__(
         self,
@@ -50,11 +50,11 @@ class Explainer:
         forget_tokens: Callable[[str | None], None],
     ) -> None:
         """`forget_tokens` drops the tokenised text of a tenant, or of all."""
-        self._memory = _Memory(caches_prompts, Tally(registry))
+        self._memory = _Memory(caches_prompts, MissCounters(registry))
         self._forget_tokens = forget_tokens
 
-    def watch(self, caller: Caller, prepared: PreparedRequest) -> Watch:
-        return _RequestWatch(self._memory, caller, prepared)
+    def watch(self, caller: Caller, prepared: PreparedRequest) -> RequestObserver:
+        return _ExplainedRequest(self._memory, caller, prepared)
 
     def purged(self, tenant_id: str | None, session_id: str = "") -> None:
         # Tokenised text is not filed by session, so a session's purge drops all the tenant's.
@@ -67,12 +67,12 @@ class Explainer:
         self._forget_tokens(tenant_id)
         memory.history.forget(tenant_id)
         memory.segments.forget(tenant_id)
-        memory.tally.forget(tenant_id)
+        memory.counters.forget(tenant_id)
         memory.purged_at.pop(tenant_id, None)
         memory.tenant_ids.discard(tenant_id)
 
     def report(self, tenant_id: str) -> MissReport:
-        return self._memory.tally.report(tenant_id)
+        return self._memory.counters.report(tenant_id)
 
     def compare(self, tenant_id: str, request_id: str, earlier_id: str) -> Comparison | None:
         """What an admitted request changed since another. None if that one is not known."""
@@ -95,7 +95,7 @@ class Explainer:
 @dataclass
 class _Memory:
     caches_prompts: bool
-    tally: Tally
+    counters: MissCounters
     history: History = field(default_factory=History)
     # The fingerprints of tool sets and tool responses.
     segments: Recall[bool] = field(
@@ -105,7 +105,7 @@ class _Memory:
     tenant_ids: set[str] = field(default_factory=set)  # a deleted tenant's requests still settle
 
 
-class _RequestWatch:
+class _ExplainedRequest:
     def __init__(self, memory: _Memory, caller: Caller, prepared: PreparedRequest) -> None:
         self._memory, self._tenant_id = memory, caller.tenant_id
         self._choices = prepared.choices_per_prompt
@@ -156,7 +156,7 @@ class _RequestWatch:
             plain: MissReason = "none" if all(appended) else "first_seen"
             use = replace(use, miss_reason=plain)
         if use.miss_reason is not None:
-            self._memory.tally.add_misses(self._tenant_id, use.miss_reason, misses)
+            self._memory.counters.add_misses(self._tenant_id, use.miss_reason, misses)
         self._record.cache = use
 
 
@@ -239,7 +239,7 @@ class _Prompt:
         responses.blended_tokens = finish.blended_tokens
         responses.recomputed_tokens = max(responses.recomputed_tokens - finish.blended_tokens, 0)
         for kind, each in counts.items():
-            self._memory.tally.add_repeats(self._tenant_id, kind, each)
+            self._memory.counters.add_repeats(self._tenant_id, kind, each)
 
     def _reprinted_reply(self, found_tokens: int) -> Divergence | None:
         earlier = self._relatives.previous_turn
@@ -254,7 +254,7 @@ class _Prompt:
             return found_tokens
         return max(found_tokens, min(self._relatives.known_tokens, self._now.tokens - 1))
 
-    def _absence(self, finish: Finish) -> Cause | None:
+    def _absence(self, finish: Finish) -> MissKind | None:
         if not self._memory.caches_prompts:
             return "cache_off"
         elsewhere_tokens = self._route.elsewhere_tokens

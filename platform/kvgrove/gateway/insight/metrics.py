@@ -2,17 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
 from kvgrove.cluster.fleet import Fleet
 from kvgrove.cluster.replica import State
-from kvgrove.gateway.insight.cache_metrics import CacheMetrics
+from kvgrove.gateway.insight.cache_metrics import CacheMetrics, TierMetrics
 from kvgrove.gateway.insight.records import Timings
-from kvgrove.gateway.insight.tier_metrics import TierMetrics
-from kvgrove.gateway.refusal import Refusal
 from kvgrove.protocol import Stats
 from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_tenants.usage.entry import Outcome, UsageEntry
@@ -41,7 +38,7 @@ _ENGINE_TOTALS = {
 
 
 class Metrics:
-    """Lives on the event loop."""
+    """The registry that /metrics serves, and all that updates it. Lives on the event loop."""
 
     def __init__(
         self,
@@ -148,18 +145,17 @@ class Metrics:
         await asyncio.wait([self._engine_query], timeout=_ENGINE_PATIENCE_SECONDS)
 
     async def _read_engine(self, ask: Callable[[], Awaitable[Stats]]) -> None:
-        with suppress(Refusal):  # the model is loading
-            stats = await ask()
-            self._cache.update(stats.tenants)
-            self._tiers.update(stats.tiers)
-            self._running.set(stats.running_sequences)
-            self._waiting.set(stats.waiting_sequences)
-            self._kv_held.set(stats.held_tokens / stats.capacity_tokens)
-            self._kv_cached.set(stats.cached_tokens / stats.capacity_tokens)
-            for field, counter in self._totals.items():
-                total = getattr(stats, field)
-                counter.inc(total - self._counted[field])
-                self._counted[field] = total
+        stats = await ask()
+        self._cache.update(stats.tenants)
+        self._tiers.update(stats.tiers)
+        self._running.set(stats.running_sequences)
+        self._waiting.set(stats.waiting_sequences)
+        self._kv_held.set(stats.held_tokens / stats.capacity_tokens)
+        self._kv_cached.set(stats.cached_tokens / stats.capacity_tokens)
+        for field, counter in self._totals.items():
+            total = getattr(stats, field)
+            counter.inc(total - self._counted[field])
+            self._counted[field] = total
 
     def _tenant_label(self, name: str) -> str:
         if len(self._labelled_tenants) < self._most_tenant_labels:

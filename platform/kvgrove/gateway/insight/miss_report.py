@@ -10,10 +10,10 @@ from kvgrove.gateway.insight.records import MissReason
 from kvgrove.prompts.comparison.divergence import Change
 from kvgrove_radix.tree.removals import Cause as Removal
 
-Cause = Literal[Change, Removal, "not_stored", "cache_off", "other_replica"]
+MissKind = Literal[Change, Removal, "not_stored", "cache_off", "other_replica"]
 RepeatKind = Literal["tool_set", "tool_response"]
 
-ADVICE: dict[Cause, tuple[MissReason, str]] = {
+ADVICE: dict[MissKind, tuple[MissReason, str]] = {
     "tools_reordered": (
         "tools_changed",
         "same tools in another order: turn on canonical_tools, or send the tools and their keys "
@@ -70,14 +70,14 @@ ADVICE: dict[Cause, tuple[MissReason, str]] = {
 
 
 class Miss(NamedTuple):
-    cause: Cause
+    cause: MissKind
     diverged_at: str
     token_offset: int
     lost_tokens: int
 
 
 class MissCause(Struct, kw_only=True):
-    cause: Cause
+    cause: MissKind
     miss_reason: MissReason
     requests: int = 0
     lost_tokens: int = 0
@@ -104,14 +104,14 @@ class MissReport(Struct, frozen=True):
     repeats: Repeats
 
 
-class Tally:
-    """Lives on the event loop. The metrics add up all tenants."""
+class MissCounters:
+    """Counts of misses and repeats, by tenant. Its metrics add up all tenants."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         def counter(stem: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"kvgrove_{stem}", meaning, labels, registry=registry)
 
-        self._misses: dict[str, dict[Cause, MissCause]] = {}
+        self._misses: dict[str, dict[MissKind, MissCause]] = {}
         self._repeats: dict[str, Repeats] = {}
         self._reasons = counter("cache_miss_requests", "Requests by their miss_reason.", "reason")
         self._lost = counter("cache_lost_tokens", "Prompt tokens computed again.", "cause")

@@ -6,7 +6,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from kvgrove.gateway.refusal import Refusal
 from kvgrove.protocol import Finish
+from kvgrove_tenants.usage.entry import UsageEntry
 
 Status = Literal["running", "completed", "cancelled", "failed"]
 MissReason = Literal[
@@ -72,6 +74,19 @@ class RequestRecord(Struct, kw_only=True):
     dropped_images: int = 0  # those that `on_image = placeholder` replaced with a sentence
     timings: Timings | None = None
     cache: CacheUse | None = None
+
+    def complete(
+        self,
+        entry: UsageEntry,
+        finishes: Sequence[Finish],
+        prepare_ms: float,
+        failure: Refusal | None,
+    ) -> None:
+        self.status = "cancelled" if entry.outcome == "deadline" else entry.outcome
+        self.error_code = None if failure is None else failure.cause.value
+        self.output_tokens = entry.output_tokens
+        self.cache = CacheUse(entry.cached_tokens, entry.computed_tokens)
+        self.timings = timings(prepare_ms, finishes)
 
 
 def leaders(finishes: Sequence[Finish], choices_per_prompt: int) -> list[Finish]:

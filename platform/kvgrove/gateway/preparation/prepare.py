@@ -8,19 +8,25 @@ from msgspec import Struct, field
 from kvgrove.cluster.dispatch import Route
 from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.preparation.caching import caching_for
-from kvgrove.gateway.preparation.context_limit import ContextLimit
-from kvgrove.gateway.preparation.prompt_length import check_length, size_bytes, too_long
+from kvgrove.gateway.preparation.lengths import (
+    ContextLimit,
+    check_length,
+    most_choice_tokens,
+    reply_too_large,
+    size_bytes,
+    too_long,
+)
 from kvgrove.gateway.preparation.replies import ReplyPlan, planner_for
-from kvgrove.gateway.preparation.reply_size import most_choice_tokens, reply_too_large
 from kvgrove.gateway.preparation.validation import check_token_ids, sampling_for
 from kvgrove.gateway.refusal import Cause, Refusal, TooLong, invalid, shown
-from kvgrove.gateway.request import InferenceRequest, Prompt
+from kvgrove.gateway.request import InferenceRequest, Prompt, WarmupPrefix
 from kvgrove.prompts.conversation import Conversation, Rendered
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import Caching, ModelInfo, Sampling
 from kvgrove.reply_parser.shape import ReplyShape
 from kvgrove_tenants.directory.callers import Caller
+from kvgrove_tenants.quotas.claim import end_user_hash
 
 
 class PreparedPrompt(Struct, frozen=True):
@@ -48,6 +54,7 @@ class PreparedRequest(Struct, frozen=True, kw_only=True):
     submitted_tokens: int  # the size of what the worker is sent: each choice carries its prompt
     clamped_to_tokens: int | None  # the lowest limit put in place of the client's `max_tokens`
     priority: int = 0
+    end_user: str = ""  # hashed
 
     @property
     def choices_per_prompt(self) -> int:
@@ -80,23 +87,16 @@ def prepare(
         rendered = render(prompt, param, renderer, caller, context, stores=request.cache_store)
         token_ids = rendered.token_ids
         check_token_ids(param, token_ids, info)
-        room_tokens = 0 if request.prompt_only else context.tokens - len(token_ids)
-        if not request.prompt_only and (options.max_tokens or 0) > room_tokens:
-            if caller.terms.on_overflow == "refuse":
-                raise _overflow(request, len(token_ids), context)
+        room_tokens, is_clamped = _reply_room(request, len(token_ids), limits, caller, context)
+        if is_clamped:
             clamps.append(room_tokens)
-        if request.whole_reply:
-            most_tokens = most_choice_tokens(request, limits)
-            wanted_tokens = options.max_tokens or options.default_max_tokens or room_tokens
-            if min(wanted_tokens, room_tokens) > most_tokens:
-                if options.max_tokens:
-                    raise reply_too_large(request, min(wanted_tokens, room_tokens), limits)
-                room_tokens = most_tokens
-                clamps.append(room_tokens)
-        conversation = prompt if isinstance(prompt, Conversation) else None
-        plan = None
-        if conversation is not None and not request.prompt_only:
-            plan = planner_for(renderer).plan(request, conversation, token_ids)
+        conversation = plan = None
+        if isinstance(prompt, WarmupPrefix):
+            conversation = prompt.conversation
+        elif isinstance(prompt, Conversation):
+            conversation = prompt
+            if not request.prompt_only:
+                plan = planner_for(renderer).plan(request, conversation, token_ids)
         submitted_tokens += request.n * (len(token_ids) + option_tokens)
         if submitted_tokens > limits.submitted_tokens:
             raise invalid(
@@ -118,7 +118,8 @@ def prepare(
         if plan is not None:
             choices = list(map(plan.applied_to, choices))
         caching = caching_for(request, prompt, rendered, caller.terms)
-        prompts.append(PreparedPrompt(rendered, conversation, caching, echo, choices, plan))
+        route = Route(is_warmup=isinstance(prompt, WarmupPrefix))
+        prompts.append(PreparedPrompt(rendered, conversation, caching, echo, choices, plan, route))
     return PreparedRequest(
         model=request.model,
         prompts=prompts,
@@ -126,7 +127,34 @@ def prepare(
         submitted_tokens=submitted_tokens,
         clamped_to_tokens=min(clamps, default=None),
         priority=request.priority,
+        end_user=end_user_hash(caller, request.end_user),
     )
+
+
+def _reply_room(
+    request: InferenceRequest,
+    prompt_tokens: int,
+    limits: Limits,
+    caller: Caller,
+    context: ContextLimit,
+) -> tuple[int, bool]:
+    """The most tokens that a choice may have, and whether the client is told of that limit."""
+    if request.prompt_only:
+        return 0, False
+    options = request.options
+    room_tokens = context.tokens - prompt_tokens
+    overflows = (options.max_tokens or 0) > room_tokens
+    if overflows and caller.terms.on_overflow == "refuse":
+        raise _overflow(request, prompt_tokens, context)
+    if request.whole_reply:
+        most_tokens = most_choice_tokens(request, limits)
+        wanted_tokens = options.max_tokens or options.default_max_tokens or room_tokens
+        wanted_tokens = min(wanted_tokens, room_tokens)
+        if wanted_tokens > most_tokens:
+            if options.max_tokens:
+                raise reply_too_large(request, wanted_tokens, limits)
+            return most_tokens, True
+    return room_tokens, overflows
 
 
 def count_tokens(
@@ -189,6 +217,8 @@ def _tokenise(
     """`check_text` sees the prompt's text before it is tokenised, and may raise."""
     if isinstance(prompt, list):
         return Rendered(prompt)
+    if isinstance(prompt, WarmupPrefix):
+        return prompt.rendered
     try:
         if isinstance(prompt, str):
             check_text(prompt)

@@ -1,12 +1,13 @@
 """Checks a request's values, and turns its options into what the engine takes."""
 
 import hashlib
+import re
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from kvgrove.gateway.limits import Limits
-from kvgrove.gateway.preparation.tool_checks import check_tools
 from kvgrove.gateway.refusal import Cause, Refusal, invalid, shown
 from kvgrove.gateway.request import InferenceRequest, SamplingOptions
 from kvgrove.prompts.conversation import Conversation
@@ -15,8 +16,34 @@ from kvgrove_tenants.directory.terms import MAX_PRIORITY
 
 # Dividing logits by less than this can overflow, and the result is greedy in any case.
 _GREEDY_BELOW = 1e-5
+# Templates put a name between quotes or markers without escaping it.
+_TOOL_NAME = re.compile(r"[\w.:/-]+")
 
 _Number = TypeVar("_Number", int, float)
+
+
+class ServedNames:
+    """The names that the model answers to. `*` stands for any text, and `?` for one character."""
+
+    def __init__(self, names: Sequence[str], max_chars: int) -> None:
+        self._names = list(dict.fromkeys(names))
+        self._patterns = [name.replace("[", "[[]") for name in self._names]
+        self._max_chars = max_chars
+
+    @property
+    def listed(self) -> list[str]:
+        """The plain names. Without any, the wildcards, each of which matches itself."""
+        return [name for name in self._names if not {"*", "?"} & set(name)] or self._names
+
+    def check(self, model: str) -> None:
+        if len(model) <= self._max_chars and any(fnmatchcase(model, p) for p in self._patterns):
+            return
+        raise Refusal(
+            Cause.UNKNOWN_MODEL,
+            f"The model {shown(model)} does not exist. "
+            f"This server has {', '.join(map(repr, self._names))}.",
+            "model",
+        )
 
 
 def check_request(request: InferenceRequest, info: ModelInfo, limits: Limits) -> None:
@@ -133,7 +160,35 @@ def _check_prompts(request: InferenceRequest, limits: Limits) -> None:
         if not (prompt.messages if isinstance(prompt, Conversation) else prompt):
             raise invalid(param, "must not be empty")
         if isinstance(prompt, Conversation):
-            check_tools(prompt, request, limits)
+            _check_tools(prompt, request, limits)
+
+
+def _check_tools(conversation: Conversation, request: InferenceRequest, limits: Limits) -> None:
+    param, choice_param = request.spelt("tools"), request.spelt("tool_choice")
+    tools, choice = conversation.tools, conversation.tool_choice
+    if len(tools) > limits.tools:
+        raise invalid(param, f"has {len(tools)} tools; the limit is {limits.tools}")
+    names: set[str] = set()
+    for index, tool in enumerate(tools):
+        if len(tool.name) > limits.tool_name_chars or not _TOOL_NAME.fullmatch(tool.name):
+            raise invalid(
+                f"{param}[{index}]",
+                f"has the name {shown(tool.name)}; a name is 1 to {limits.tool_name_chars} "
+                "letters, digits and any of _ - . : /",
+            )
+        if tool.name in names:
+            raise invalid(f"{param}[{index}]", f"repeats the name {shown(tool.name)}")
+        names.add(tool.name)
+    for name in choice.names:
+        if name not in names:
+            raise invalid(choice_param, f"names the tool {shown(name)}, which is not in `{param}`")
+    if choice.mode == "required" and not tools:
+        raise invalid(choice_param, f"requires a call, and there are no `{param}`")
+    if conversation.continues_last and (choice.mode == "required" or conversation.json_format):
+        raise invalid(
+            choice_param if choice.mode == "required" else request.spelt("json_format"),
+            "shapes a whole reply, so it cannot be used to continue an assistant's message",
+        )
 
 
 def _check_range(param: str, value: float | None, lowest: float, highest: float) -> None:

@@ -5,7 +5,6 @@ from typing import Any, cast
 import msgspec
 
 from kvgrove.api.openai.reply import finite_logprob, token_text
-from kvgrove.api.openai.responses.events import Events
 from kvgrove.api.openai.responses.ids import output_item_id
 from kvgrove.api.openai.responses.shapes import (
     ItemStatus,
@@ -18,7 +17,7 @@ from kvgrove.api.openai.responses.shapes import (
     SummaryText,
 )
 from kvgrove.api.openapi.reply_shapes import TokenLogprob, TopLogprob
-from kvgrove.gateway.generation import Delta
+from kvgrove.gateway.deltas import Delta
 from kvgrove.protocol import Logprob, TokenLogprobs
 
 _Part = OutputText | ReasoningText | SummaryText
@@ -31,7 +30,28 @@ _EVENTS: dict[type[_Part], tuple[str, str, str]] = {
 }
 
 
-class Output:
+class Events:
+    """Numbers a stream's events, and holds them until they are sent."""
+
+    def __init__(self, *, wanted: bool) -> None:
+        self._wanted = wanted
+        self._sequence_number = 0
+        self._unsent: list[bytes] = []
+
+    def add(self, kind: str, **fields: object) -> None:
+        """The fields are encoded at once, so they may go on changing."""
+        if self._wanted:
+            event = {"type": kind, "sequence_number": self._sequence_number, **fields}
+            self._sequence_number += 1
+            data = msgspec.json.encode(event)
+            self._unsent.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
+
+    def take(self) -> bytes:
+        events, self._unsent = self._unsent, []
+        return b"".join(events)
+
+
+class OutputBuilder:
     """One item is open at a time. A message or reasoning has one part."""
 
     def __init__(self, response_id: str, events: Events, *, reasoning_as_summary: bool) -> None:

@@ -9,8 +9,7 @@ from kvgrove.api.fields.json_formats import ResponseFormat
 from kvgrove.api.http.errors import error_body
 from kvgrove.api.openai.responses import ids
 from kvgrove.api.openai.responses.body import Draft, ResponseBody
-from kvgrove.api.openai.responses.events import Events
-from kvgrove.api.openai.responses.output import Output
+from kvgrove.api.openai.responses.output import Events, OutputBuilder
 from kvgrove.api.openai.responses.shapes import (
     IncompleteDetails,
     OutputTokensDetails,
@@ -21,14 +20,14 @@ from kvgrove.api.openai.responses.shapes import (
     TextOptions,
 )
 from kvgrove.api.openapi.reply_shapes import PromptTokensDetails
-from kvgrove.gateway.generation import Delta
+from kvgrove.gateway.deltas import Delta
 from kvgrove.gateway.insight.records import Usage
 from kvgrove.gateway.refusal import Refusal
 from kvgrove.protocol import SamplingDefaults
 
 
 class ResponseReply:
-    """A `delivery.Reply`."""
+    """A `exchange.Reply`."""
 
     def __init__(
         self, draft: Draft, request_id: str, defaults: SamplingDefaults, *, store: bool
@@ -41,7 +40,7 @@ class ResponseReply:
         self._shows_reasoning = body.shows_reasoning and not body.omits_thinking
         summary = body.reasoning.summary or body.reasoning.generate_summary
         summarised = summary not in (None, "none")
-        self._output = Output(response_id, self._events, reasoning_as_summary=summarised)
+        self._output = OutputBuilder(response_id, self._events, reasoning_as_summary=summarised)
         self.response = ResponseObject(
             id=response_id,
             created_at=int(time.time()),

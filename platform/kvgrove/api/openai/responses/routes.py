@@ -1,7 +1,6 @@
-"""The routes of Responses. A ticket budgets the bytes that each loads."""
+"""The routes of Responses. What each loads from the store counts as a part of its body."""
 
 import re
-from contextlib import nullcontext
 from functools import partial
 from typing import Annotated, Literal
 
@@ -9,22 +8,31 @@ import msgspec
 from litestar import delete, get, post
 from litestar.types import ASGIApp
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
 from kvgrove.api.http.body import convert, not_supported
-from kvgrove.api.http.context import HttpRequest, caller_of, gateway_of, request_id_of
-from kvgrove.api.http.delivery import Exchange, exchange
+from kvgrove.api.http.context import HttpRequest, caller_of, part, request_id_of
+from kvgrove.api.http.exchange import Exchange, already_sent, open_exchange
 from kvgrove.api.openai.responses.body import Draft, InputTokensBody, ResponseBody, read_draft
 from kvgrove.api.openai.responses.items import Item, listed
 from kvgrove.api.openai.responses.reply import ResponseReply
-from kvgrove.api.openai.responses.shapes import DeletedResponse, InputItems, InputTokens
+from kvgrove.api.openai.responses.shapes import (
+    DeletedResponse,
+    InputItems,
+    InputTokens,
+    ResponseObject,
+)
 from kvgrove.api.openai.responses.storage import Storage, delete_stored
 from kvgrove.api.openai.responses.translation import neutral_request
-from kvgrove.gateway.admission.request_metering import metered_refusal
-from kvgrove.gateway.generation import Generation
+from kvgrove.api.openapi.operation import Feature, Operation, inference
+from kvgrove.gateway.admission.metering import Metering
+from kvgrove.gateway.admission.threads import ThreadPools
+from kvgrove.gateway.preparation.validation import ServedNames
 from kvgrove.gateway.refusal import invalid, shown
 from kvgrove.gateway.request import InferenceRequest
-from kvgrove_tenants.stored.responses.store import within_caps
+from kvgrove.gateway.service import Gateway
+from kvgrove.gateway.state import ServerState
+from kvgrove.gateway.stream import OutputStream
+from kvgrove_tenants.stored.responses.store import ResponseStore, within_caps
 
 
 class InputItemsQuery(Struct, frozen=True):
@@ -35,42 +43,39 @@ class InputItemsQuery(Struct, frozen=True):
 
 @post("/responses")
 async def create_response(request: HttpRequest) -> ASGIApp:
-    async def handle(call: Exchange) -> None:
-        storage = Storage(call)
-        generation, reply = await _admit(call, storage)
+    async with open_exchange(request) as exchange:
+        storage = _storage(request, exchange)
+        stream, reply = await _submit(request, exchange, storage)
         conclude = partial(storage.keep, reply) if reply.response.store else None
-        await call.answer(generation, reply, conclude=conclude)
-
-    return exchange(request, handle)
+        await exchange.send_reply(stream, reply, conclude=conclude)
+    return already_sent
 
 
 @post("/responses/input_tokens")
 async def count_response_tokens(request: HttpRequest) -> ASGIApp:
-    async def handle(call: Exchange) -> None:
-        storage = Storage(call)
-        async with call.metered():
-            draft = await _read(call, InputTokensBody)
-            draft.body.model = draft.body.model or call.gateway.names.listed[0]
+    async with open_exchange(request) as exchange:
+        storage = _storage(request, exchange)
+        async with part(request, Metering).one_request(exchange.caller.ref) as rates:
+            draft = await _read(exchange, InputTokensBody)
+            draft.body.model = draft.body.model or part(request, ServedNames).listed[0]
             history = await storage.load_history(draft)
-            tokens = await call.count_tokens(
+            counted = await exchange.run(
                 lambda: neutral_request(draft, storage.all_items(draft, history))
             )
-        await call.answer_json(msgspec.json.encode(InputTokens(tokens)))
-
-    return exchange(request, handle)
+            tokens = await part(request, Gateway).count_tokens(exchange.caller, counted)
+        await exchange.send_json(msgspec.json.encode(InputTokens(tokens)), rates)
+    return already_sent
 
 
 @get("/responses/{response_id:str}")
 async def retrieve_response(request: HttpRequest) -> ASGIApp:
     if request.query_params.get("stream", "false").lower() != "false":
         raise not_supported("stream", "Streaming a stored response, a part of background mode,")
-
-    async def handle(call: Exchange) -> None:
-        storage = Storage(call)
-        part = await storage.load(request.path_params["response_id"], "reply")
-        await call.answer_json(await call.in_lane(lambda: storage.open(part)))
-
-    return exchange(request, handle)
+    async with open_exchange(request) as exchange:
+        storage = _storage(request, exchange)
+        sealed = await storage.load(request.path_params["response_id"], "reply")
+        await exchange.send_json(await exchange.run(lambda: storage.open(sealed)))
+    return already_sent
 
 
 @get("/responses/{response_id:str}/input_items")
@@ -79,48 +84,58 @@ async def list_response_input_items(request: HttpRequest) -> ASGIApp:
     if re.fullmatch(r"[0-9]{1,9}", given.get("limit", "")):
         given["limit"] = int(given["limit"])
     query = convert(given, InputItemsQuery, "")
-
-    async def handle(call: Exchange) -> None:
-        storage = Storage(call)
-        part = await storage.load(request.path_params["response_id"], "input")
-        await call.answer_json(await call.in_lane(lambda: _page(storage.open_items(part), query)))
-
-    return exchange(request, handle)
+    async with open_exchange(request) as exchange:
+        storage = _storage(request, exchange)
+        sealed = await storage.load(request.path_params["response_id"], "input")
+        page = await exchange.run(lambda: _page(storage.open_items(sealed), query))
+        await exchange.send_json(page)
+    return already_sent
 
 
 @delete("/responses/{response_id:str}", status_code=200)
 async def delete_response(request: HttpRequest) -> DeletedResponse:
-    """It takes no ticket, so that it works while a full disk makes the server refuse requests."""
+    """It opens no exchange, so that it works while a full disk makes the gateway refuse."""
     response_id, tenant_id = request.path_params["response_id"], caller_of(request).tenant_id
-    await delete_stored(gateway_of(request), tenant_id, response_id, request_id_of(request))
+    await delete_stored(
+        part(request, ResponseStore), tenant_id, response_id, request_id_of(request)
+    )
     return DeletedResponse(response_id)
 
 
-async def _read(call: Exchange, shape: type[ResponseBody]) -> Draft:
-    limits, terms = call.gateway.limits, call.ticket.caller.terms
-    return await call.in_lane(lambda: read_draft(call.take_body(), shape, limits, terms))
+def _storage(request: HttpRequest, exchange: Exchange) -> Storage:
+    store, threads = part(request, ResponseStore), part(request, ThreadPools)
+    return Storage(exchange.caller, store, threads, exchange.limits)
 
 
-async def _admit(call: Exchange, storage: Storage) -> tuple[Generation, ResponseReply]:
+async def _read(exchange: Exchange, shape: type[ResponseBody]) -> Draft:
+    limits, terms = exchange.limits, exchange.caller.on_arrival.terms
+    return await exchange.run(lambda: read_draft(exchange.take_body(), shape, limits, terms))
+
+
+async def _submit(
+    request: HttpRequest, exchange: Exchange, storage: Storage
+) -> tuple[OutputStream, ResponseReply]:
     """A function of its own, so that the body and the history are freed before the reply."""
-    gateway = call.gateway
-    is_large = call.size_bytes > gateway.limits.small_body_bytes
-    async with metered_refusal(gateway.quotas, call.ticket.standing) if is_large else nullcontext():
-        draft = await _read(call, ResponseBody)
+    caller = exchange.caller
+    await exchange.meter_large_body()
+    draft = await _read(exchange, ResponseBody)
     history = await storage.load_history(draft)
-    store = draft.body.store and within_caps(1, 1, call.ticket.caller.terms)
-    defaults = gateway.fleet.info.sampling_defaults
+    await exchange.meter_large_body()  # it may have become large with its history
+    store = draft.body.store and within_caps(1, 1, caller.on_arrival.terms)
+    defaults = part(request, ServerState).fleet.info.sampling_defaults
 
     def translate() -> tuple[InferenceRequest, ResponseReply]:
         items = storage.all_items(draft, history)
-        # A stream's last event repeats all of the response.
-        request = replace(neutral_request(draft, items), whole_reply=True)
-        reply = ResponseReply(draft, call.ticket.id, defaults, store=store)
+        neutral = neutral_request(draft, items)
+        reply = ResponseReply(draft, caller.request_id, defaults, store=store)
         if store:
             storage.seal_input(reply.response.id, [item for _, item in items])
-        return request, reply
+        return neutral, reply
 
-    return await call.admit(translate)
+    neutral, reply = await exchange.run(translate)
+    # Even a stream is kept whole, since its last event repeats all of the response.
+    neutral = exchange.completed(neutral, whole_reply=True)
+    return await part(request, Gateway).submit(caller, neutral), reply
 
 
 def _page(items: list[Item], query: InputItemsQuery) -> bytes:
@@ -136,3 +151,25 @@ def _page(items: list[Item], query: InputItemsQuery) -> bytes:
     has_more = len(items) > query.limit
     page = InputItems(data=data, first_id=first_id, last_id=last_id, has_more=has_more)
     return msgspec.json.encode(page)
+
+
+FEATURE = Feature(
+    for_tenants={
+        create_response: inference(
+            "Create a response", ResponseBody, ResponseObject, input="Hello", max_output_tokens=32
+        ),
+        count_response_tokens: Operation(
+            "Count a response's input tokens",
+            InputTokensBody,
+            {"input": "Hello"},
+            reply=InputTokens,
+        ),
+        retrieve_response: Operation("Read a stored response", reply=ResponseObject),
+        list_response_input_items: Operation(
+            "List a stored response's input, with its history",
+            query=InputItemsQuery,
+            reply=InputItems,
+        ),
+        delete_response: Operation("Delete a stored response", reply=DeletedResponse),
+    },
+)

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 
 import msgspec
 
-from kvgrove.api.http.delivery import Exchange
 from kvgrove.api.openai.responses import ids
 from kvgrove.api.openai.responses.body import Draft
 from kvgrove.api.openai.responses.items import Item, Reference, identify
 from kvgrove.api.openai.responses.reply import ResponseReply
-from kvgrove.gateway.generation import Delta
+from kvgrove.gateway.admission.threads import ThreadPools
+from kvgrove.gateway.deltas import Delta
 from kvgrove.gateway.insight.records import Usage
+from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.preparation.validation import check_count
 from kvgrove.gateway.refusal import Cause, Refusal, invalid, shown
-from kvgrove.gateway.service import Gateway
+from kvgrove.gateway.tracker import CallerContext
 from kvgrove.system.logs import request_fields
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.stored.responses.parts import PartName, SealedPart, seal_part
@@ -38,16 +39,20 @@ class History:
 
 
 class Storage:
-    """The methods that are not awaited are slow: call them in a thread."""
+    """One request's reads and writes. Call the methods that are not awaited in `Exchange.run`."""
 
-    def __init__(self, call: Exchange) -> None:
-        self._call = call
-        self._caller = call.ticket.caller
-        self._store = _response_store(call.gateway)
+    def __init__(
+        self, context: CallerContext, store: ResponseStore, threads: ThreadPools, limits: Limits
+    ) -> None:
+        self._context = context
+        self._caller = context.on_arrival
+        self._store = store
+        self._threads = threads
+        self._limits = limits
         self._sealed_input: SealedPart | None = None
 
     async def load(self, response_id: str, name: PartName) -> SealedPart:
-        found = await self._find(name, [response_id], self._call.grow_by)
+        found = await self._find(name, [response_id], self._hold)
         if response_id not in found:
             raise _no_such_response(response_id)
         return found[response_id]
@@ -63,7 +68,7 @@ class Storage:
         return History([inputs[previous_id], outputs[previous_id]], outputs)
 
     def open(self, part: SealedPart) -> bytes:
-        with _explaining(_UNREADABLE, self._call.ticket.id):
+        with _explaining(_UNREADABLE, self._context.request_id):
             return part.open(self._caller)
 
     def open_items(self, part: SealedPart) -> list[Item]:
@@ -91,7 +96,7 @@ class Storage:
             else:
                 problem = f"No stored response has the output item {shown(item.id)}"
                 raise Refusal(Cause.NOT_FOUND, f"{problem}. Send the item itself.", f"{path}.id")
-        check_count("input", items, self._call.gateway.limits.messages, "items with its history")
+        check_count("input", items, self._limits.messages, "items with its history")
         return items
 
     def seal_input(self, response_id: str, items: list[Item]) -> None:
@@ -114,11 +119,11 @@ class Storage:
 
         tokens = usage.output_tokens * (1 + reply.response.top_logprobs)
         # A response repeats its request's instructions and tools.
-        lane = self._call.gateway.lanes.for_body(self._call.size_bytes + tokens * _TOKEN_BYTES)
-        parts = await lane.run(self._caller.tenant_id, seal)
-        caller = self._call.ticket.standing.current() or self._caller
+        pool = self._threads.for_body(self._context.body_bytes + tokens * _TOKEN_BYTES)
+        parts = await pool.run(self._caller.tenant_id, seal)
+        caller = self._context.ref.current() or self._caller
         problem = "The response could not be stored, which `store: false` avoids"
-        with _explaining(problem, self._call.ticket.id):
+        with _explaining(problem, self._context.request_id):
             reply.response.store = await self._store.add(caller, parts)
 
     async def _find(
@@ -126,36 +131,34 @@ class Storage:
     ) -> dict[str, SealedPart]:
         if not (possible := list(filter(ids.is_response_id, response_ids))):
             return {}
-        async with self._call.ticket.interruptible():
-            with _explaining(_UNREADABLE, self._call.ticket.id):
+        async with self._context.interruptible():
+            with _explaining(_UNREADABLE, self._context.request_id):
                 return await self._store.find(self._caller.tenant_id, name, possible, make_room)
 
+    def _hold(self, size_bytes: int) -> None:
+        """Count what is loaded against the upload budget, as if it had come in the body."""
+        self._context.hold_body(self._context.body_bytes + size_bytes)
+
     def _make_room(self, size_bytes: int) -> None:
-        total_bytes, limit = (
-            self._call.size_bytes + size_bytes,
-            self._call.gateway.limits.body_bytes,
-        )
+        total_bytes = self._context.body_bytes + size_bytes
+        limit = self._limits.body_bytes
         if total_bytes > limit:
             raise Refusal(
                 Cause.BODY_TOO_LARGE,
                 f"The request and the stored items that it names have at least {total_bytes} "
                 f"bytes; the limit is {limit}. Send a shorter history in `input`.",
             )
-        self._call.grow_by(size_bytes)
+        self._hold(size_bytes)
 
 
 async def delete_stored(
-    gateway: Gateway, tenant_id: str, response_id: str, request_id: str
+    store: ResponseStore, tenant_id: str, response_id: str, request_id: str
 ) -> None:
     if ids.is_response_id(response_id):
         with _explaining("The response could not be deleted", request_id):
-            if await _response_store(gateway).delete(tenant_id, response_id):
+            if await store.delete(tenant_id, response_id):
                 return
     raise _no_such_response(response_id)
-
-
-def _response_store(gateway: Gateway) -> ResponseStore:
-    return ResponseStore(gateway.store.database, total_bytes=gateway.limits.stored_response_bytes)
 
 
 @contextmanager

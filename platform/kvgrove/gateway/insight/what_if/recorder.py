@@ -14,8 +14,7 @@ from msgspec import structs
 
 from kvgrove.cluster.dispatch import Route
 from kvgrove.gateway.insight.records import RequestRecord
-from kvgrove.gateway.insight.what_if.hashing import TraceHasher
-from kvgrove.gateway.insight.what_if.published import PublishedPrefixes
+from kvgrove.gateway.insight.what_if.hashing import PublishedPrefixes, TraceHasher
 from kvgrove.gateway.insight.what_if.ring import EventRing, in_blocks
 from kvgrove.gateway.preparation.prepare import PreparedRequest
 from kvgrove.protocol import Caching, Finish
@@ -38,7 +37,7 @@ class _Routed(Request, frozen=True, kw_only=True):
 
 
 @dataclass(eq=False)
-class _Watch:
+class _TracedRequest:
     recorder: "TraceRecorder"
     tenant_id: str
     prompts: list[tuple[Tokens, Caching, Route]]
@@ -52,7 +51,7 @@ class _Watch:
 
 
 class TraceRecorder:
-    """A `Watcher`. One thread of its own does the hashing and owns the trace, in call order."""
+    """A `TrafficObserver` that keeps the trace. Its own thread hashes, in call order."""
 
     def __init__(
         self, max_bytes: int, page_tokens: int, clock: Callable[[], float] = time.monotonic
@@ -64,24 +63,26 @@ class TraceRecorder:
         self._hasher = TraceHasher()
         self._published = PublishedPrefixes(self._hasher, max_bytes // _PUBLISHED_PART)
         self._ring = EventRing(max_bytes - max_bytes // _PUBLISHED_PART, page_tokens)
-        self._open: WeakSet[_Watch] = WeakSet()
+        self._open: WeakSet[_TracedRequest] = WeakSet()
         self._thread = ThreadPoolExecutor(1, "trace")
         self._backlog = Semaphore(_MAX_BACKLOG)
 
-    def watch(self, caller: Caller, prepared: PreparedRequest) -> _Watch:
+    def watch(self, caller: Caller, prepared: PreparedRequest) -> _TracedRequest:
         prompts = prepared.prompts if self.is_on else []
-        return _Watch(
+        return _TracedRequest(
             self, caller.tenant_id, [(as_tokens(p.token_ids), p.caching, p.route) for p in prompts]
         )
 
-    def begin(self, watch: _Watch) -> None:
-        watch.admitted_at = self._now()
-        self._open.add(watch)
+    def begin(self, traced: _TracedRequest) -> None:
+        traced.admitted_at = self._now()
+        self._open.add(traced)
 
-    def end(self, watch: _Watch, finishes: Sequence[Finish], outputs: Sequence[Tokens]) -> None:
-        if watch in self._open:
-            self._open.remove(watch)
-            self._later(partial(self._add_requests, watch, finishes, outputs, self._now()))
+    def end(
+        self, traced: _TracedRequest, finishes: Sequence[Finish], outputs: Sequence[Tokens]
+    ) -> None:
+        if traced in self._open:
+            self._open.remove(traced)
+            self._later(partial(self._add_requests, traced, finishes, outputs, self._now()))
 
     def purged(self, tenant_id: str | None, session_id: str = "") -> None:
         session = self._hasher.name(tenant_id or "", session_id)
@@ -103,7 +104,7 @@ class TraceRecorder:
         self._later(partial(self._published.keep_only, map(as_tokens, prompts)))
 
     def forget(self, tenant_id: str) -> None:
-        self._open -= [watch for watch in self._open if watch.tenant_id == tenant_id]
+        self._open -= [traced for traced in self._open if traced.tenant_id == tenant_id]
         self._thread.submit(self._ring.forget, tenant_id).add_done_callback(_log_failure)
 
     async def snapshot(
@@ -147,12 +148,16 @@ class TraceRecorder:
             future.add_done_callback(_log_failure)
 
     def _add_requests(
-        self, watch: _Watch, finishes: Sequence[Finish], outputs: Sequence[Tokens], ended_at: float
+        self,
+        traced: _TracedRequest,
+        finishes: Sequence[Finish],
+        outputs: Sequence[Tokens],
+        ended_at: float,
     ) -> None:
-        tenant_id, name = watch.tenant_id, partial(self._hasher.name, watch.tenant_id)
+        tenant_id, name = traced.tenant_id, partial(self._hasher.name, traced.tenant_id)
         for index, (finish, output) in enumerate(zip(finishes, outputs, strict=True)):
-            prompt_index, choice = divmod(index, len(finishes) // len(watch.prompts))
-            prompt, caching, route = watch.prompts[prompt_index]
+            prompt_index, choice = divmod(index, len(finishes) // len(traced.prompts))
+            prompt, caching, route = traced.prompts[prompt_index]
             reached_tokens = min(finish.cached_tokens + finish.computed_tokens, len(prompt))
             if finish.reason == "no_room":
                 reached_tokens = len(prompt)  # another setting may have room for it
@@ -163,7 +168,7 @@ class TraceRecorder:
             symbols = self._published.symbols(namespace, prompt + output[:-1])
             # Choices reach the worker a moment apart, and none starts before its prompt's first.
             queue_ms = max(finish.queue_ms, finishes[index - choice].queue_ms)
-            started_at = min(watch.admitted_at + queue_ms / 1000, ended_at)
+            started_at = min(traced.admitted_at + queue_ms / 1000, ended_at)
             running_seconds = (finish.prefill_ms + finish.output_ms) / 1000
             # Rounding must not make it overlap a request that was sent after its end.
             running_seconds = max(min(running_seconds, ended_at - started_at - 2e-6), 0.0)

@@ -11,7 +11,7 @@ from kvgrove_radix.tree.tokens import TOKEN_BYTES, Tokens
 # These two bound the work of a replay. Pages count each time that a request has them.
 MAX_EVENTS = 10_000
 MAX_PAGES = 2_000_000
-_MAX_STANDING = 1000
+_MAX_LASTING = 1000
 _BLOCK_BYTES = 256 * TOKEN_BYTES
 # What Python takes around the hashes, with room to spare.
 _EVENT_OVERHEAD_BYTES = 1000
@@ -25,7 +25,7 @@ def in_blocks(symbols: Tokens) -> tuple[bytes, ...]:
 
 
 class EventRing:
-    """A prefix that many requests have is kept once.
+    """A ring buffer of events, in which a prefix that many requests have is kept once.
 
     Pins and published prefixes outlast the ring, as they outlast other entries in the cache.
     """
@@ -34,15 +34,15 @@ class EventRing:
         self.size_bytes = 0
         self._max_bytes, self._max_events = max_bytes, max_events
         self._max_hash_bytes = MAX_PAGES * page_tokens * TOKEN_BYTES
-        self._hash_bytes = self._standing_bytes = 0  # with repeats
+        self._hash_bytes = self._lasting_bytes = 0  # with repeats
         self._recent: deque[AnyEvent] = deque()
-        self._standing: dict[tuple[str, object], Request] = {}  # by tenant, and pin or prompt
+        self._lasting: dict[tuple[str, object], Request] = {}  # by tenant, and pin or prompt
         self._blocks: dict[bytes, bytes] = {}
         self._uses: Counter[bytes] = Counter()
 
     def events(self) -> list[AnyEvent]:
         recent = sorted(self._recent, key=lambda event: event.at_seconds)
-        return [*self._standing.values(), *recent]
+        return [*self._lasting.values(), *recent]
 
     def add(self, event: AnyEvent) -> None:
         if isinstance(event, Request):
@@ -64,32 +64,32 @@ class EventRing:
             if event.tenant == tenant_id:
                 self._count(event, -1)
         self._recent = deque(event for event in self._recent if event.tenant != tenant_id)
-        for key in [key for key in self._standing if key[0] == tenant_id]:
-            self._drop_standing(key)
+        for key in [key for key in self._lasting if key[0] == tenant_id]:
+            self._drop_lasting(key)
 
     def _retire(self, event: AnyEvent) -> None:
         if isinstance(event, Request) and (event.pin or event.tenant == OPERATOR.tenant_id):
-            self._stand(event)
+            self._keep_lasting(event)
             return
         self._count(event, -1)
         if isinstance(event, Unpin):
-            self._drop_standing((event.tenant, event.pin))
+            self._drop_lasting((event.tenant, event.pin))
         elif isinstance(event, Purge) and not event.tenant:
-            for key in [key for key, request in self._standing.items() if not request.pin]:
-                self._drop_standing(key)
+            for key in [key for key, request in self._lasting.items() if not request.pin]:
+                self._drop_lasting(key)
 
-    def _stand(self, request: Request) -> None:
+    def _keep_lasting(self, request: Request) -> None:
         key = request.tenant, request.pin or request.blocks
-        self._drop_standing(key)
-        self._standing[key] = structs.replace(request, counted=False, running_seconds=0.0)
-        self._standing_bytes += _hash_bytes(request) + _EVENT_OVERHEAD_BYTES
+        self._drop_lasting(key)
+        self._lasting[key] = structs.replace(request, counted=False, running_seconds=0.0)
+        self._lasting_bytes += _hash_bytes(request) + _EVENT_OVERHEAD_BYTES
         most_bytes = min(self._max_bytes, self._max_hash_bytes) // 2
-        while len(self._standing) > _MAX_STANDING or self._standing_bytes > most_bytes:
-            self._drop_standing(next(iter(self._standing)))
+        while len(self._lasting) > _MAX_LASTING or self._lasting_bytes > most_bytes:
+            self._drop_lasting(next(iter(self._lasting)))
 
-    def _drop_standing(self, key: tuple[str, object]) -> None:
-        if request := self._standing.pop(key, None):
-            self._standing_bytes -= _hash_bytes(request) + _EVENT_OVERHEAD_BYTES
+    def _drop_lasting(self, key: tuple[str, object]) -> None:
+        if request := self._lasting.pop(key, None):
+            self._lasting_bytes -= _hash_bytes(request) + _EVENT_OVERHEAD_BYTES
             self._count(request, -1)
 
     def _count(self, event: AnyEvent, change: int) -> None:

@@ -18,7 +18,7 @@ Compute = Callable[[Run], Awaitable[object]]  # raises `Refusal`
 SUSPENDED = "suspended"
 
 
-class Task(NamedTuple):
+class PromptTask(NamedTuple):
     state: PromptState
     tenant_id: str  # empty publishes
     prompt: WarmupPrompt
@@ -26,7 +26,10 @@ class Task(NamedTuple):
 
 @dataclass
 class Placement:
-    """With `strict`, a method raises at the first fault. Without, faults stay in the state."""
+    """One script's prompts and pins in this server's workers.
+
+    With `strict`, a method raises at the first fault. Without, faults stay in the state.
+    """
 
     runner: Runner
     key: ScriptKey
@@ -43,7 +46,7 @@ class Placement:
     def warm(self) -> list[Run]:
         return [*self.pinned.values(), *self.unpinned]
 
-    async def prepare(self, tasks: Sequence[Task], *, strict: bool) -> None:
+    async def prepare(self, tasks: Sequence[PromptTask], *, strict: bool) -> None:
         """Render the prompts, and end the pins that are not among them."""
         runs = []
         for state, tenant_id, prompt in tasks:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvgrove.gateway.jobs.warmup.script import WarmupPrompt
-from kvgrove.gateway.preparation.context_limit import ContextLimit
+from kvgrove.gateway.preparation.lengths import ContextLimit
 from kvgrove.gateway.preparation.prepare import render
 from kvgrove.prompts.conversation import Conversation, Rendered
 from kvgrove.prompts.renderer import Renderer

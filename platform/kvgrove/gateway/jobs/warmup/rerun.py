@@ -8,9 +8,9 @@ from msgspec import structs
 from kvgrove.cluster.replica import Replica
 from kvgrove.gateway.jobs.warmup.runner import Run, Runner
 from kvgrove.gateway.refusal import Cause, Refusal
-from kvgrove.gateway.service import Gateway
 from kvgrove_tenants.directory.callers import Caller
 from kvgrove_tenants.errors import StoreError
+from kvgrove_tenants.quotas.book import Quotas
 from kvgrove_tenants.quotas.status import Allowances
 
 
@@ -21,10 +21,10 @@ class TenantRerun:
     """
 
     def __init__(
-        self, gateway: Gateway, runner: Runner, slots: asyncio.Semaphore, replica: Replica | None
+        self, quotas: Quotas, runner: Runner, slots: asyncio.Semaphore, replica: Replica | None
     ) -> None:
         """Tenants take turns at `slots`. Without a `replica`, each of the tenant's is warmed."""
-        self._gateway = gateway
+        self._quotas = quotas
         self._runner = runner
         self._slots = slots
         self._replica = replica
@@ -36,7 +36,7 @@ class TenantRerun:
             if not run.state.pin:
                 self._check_cache_size(caller)
             with suppress(StoreError):  # the bound on its size holds without the database
-                _check_quotas((await self._gateway.quotas.status(caller)).tenant, run.state.tokens)
+                _check_quotas((await self._quotas.status(caller)).tenant, run.state.tokens)
             if self._replica is None:
                 await self._runner.compute(run, None)
                 self._computed_tokens += run.state.computed_tokens
@@ -45,7 +45,7 @@ class TenantRerun:
 
     def _check_cache_size(self, caller: Caller) -> None:
         """More than fits in the tenant's cache would only evict what was just computed."""
-        most_tokens = self._gateway.fleet.info.capacity_tokens
+        most_tokens = self._runner.state.fleet.info.capacity_tokens
         if caller.terms.cache_max_tokens is not None:
             most_tokens = min(most_tokens, caller.terms.cache_max_tokens)
         if self._computed_tokens >= most_tokens:

@@ -1,4 +1,4 @@
-"""Takes one prompt to the replicas: through the tenant's meter, or at the operator's expense."""
+"""Computes one warmup prompt on the replicas, as its tenant's request or as overhead."""
 
 import asyncio
 import hashlib
@@ -6,7 +6,8 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 from msgspec import structs
@@ -14,25 +15,33 @@ from msgspec import structs
 from kvgrove.cluster.client import WorkerClient
 from kvgrove.cluster.dispatch import Route
 from kvgrove.cluster.replica import Replica
-from kvgrove.gateway.caller_ref import Standing
+from kvgrove.gateway.admission.threads import ThreadPools
+from kvgrove.gateway.authentication import CallerRef
+from kvgrove.gateway.cache_admin.manager import CacheManager
 from kvgrove.gateway.insight import records
 from kvgrove.gateway.insight.records import RequestRecord
-from kvgrove.gateway.insight.watching import Watch, Watcher
+from kvgrove.gateway.insight.telemetry import Telemetry
+from kvgrove.gateway.insight.what_if.recorder import TraceRecorder
 from kvgrove.gateway.jobs.warmup.prefix import ReadChat, common_prefix, continuations
 from kvgrove.gateway.jobs.warmup.script import MAX_TENANT_BYTES, WarmupPrompt
 from kvgrove.gateway.jobs.warmup.state import PromptState
+from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.preparation.prepare import PreparedRequest, prepare
 from kvgrove.gateway.preparation.validation import check_request
 from kvgrove.gateway.refusal import Cause, Refusal
-from kvgrove.gateway.request import InferenceRequest
+from kvgrove.gateway.request import InferenceRequest, WarmupPrefix
 from kvgrove.gateway.service import Gateway
+from kvgrove.gateway.state import ServerState
 from kvgrove.protocol import Finish, Output, RetainWarmups, Urgency, WarmupsLost
 from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_radix.tree.tokens import as_tokens
+from kvgrove_tenants.crypto.vault import Vault
 from kvgrove_tenants.directory.callers import Caller
+from kvgrove_tenants.directory.directory import Directory
 from kvgrove_tenants.directory.terms import MAX_PRIORITY, Quota, Terms
 from kvgrove_tenants.stored.warmups import ScriptKey
 from kvgrove_tenants.usage.entry import UsageEntry
+from kvgrove_tenants.usage.ledger import Ledger
 
 Result = TypeVar("Result")
 
@@ -47,7 +56,8 @@ class Run:
 
     state: PromptState
     caller: Caller  # whose cache gets it
-    prepared: PreparedRequest
+    request: InferenceRequest
+    prepared: PreparedRequest  # of `request`, for running it as overhead
     name: str  # a hash of its script's key and its content
 
     @property
@@ -57,34 +67,52 @@ class Run:
     @property
     def pin(self) -> tuple[str, str]:
         """The tenant's id and the pin's name."""
-        return self.caller.tenant_id, self.prepared.prompts[0].caching.pin
+        return self.caller.tenant_id, self.request.pin
 
     def is_same(self, other: "Run") -> bool:
         return (self.name, self.pin) == (other.name, other.pin)
 
 
-class Runner:
-    """Its methods raise `Refusal`."""
+def operator_caller(vault: Vault) -> Caller:
+    """The owner of published prompts."""
+    return Caller(
+        tenant_id=OPERATOR.tenant_id,
+        tenant_name=OPERATOR_NAME,
+        terms=Terms(),
+        key_id="",
+        key_quota=Quota(),
+        end_user_hash_key=b"",
+        prompt_hash_key=vault.operator_key("prompt hashes"),
+    )
 
-    def __init__(self, gateway: Gateway, read_chat: ReadChat) -> None:
-        self._gateway = gateway
-        self._read_chat = read_chat
-        self._unbilled: dict[int, str] = {}  # the tenant id of each open sequence
-        key = gateway.store.vault.operator_key
-        self._operator = Caller(
-            tenant_id=OPERATOR.tenant_id,
-            tenant_name=OPERATOR_NAME,
-            terms=Terms(),
-            key_id="",
-            key_quota=Quota(),
-            end_user_hash_key=b"",
-            prompt_hash_key=key("prompt hashes"),
-        )
+
+@dataclass(frozen=True, kw_only=True)
+class Runner:
+    """Renders and computes warmup prompts. Its methods raise `Refusal`.
+
+    A prompt that a tenant asks for goes through `Gateway.submit`, like any of its requests. The
+    operator's prompts, and copies for further replicas, are overhead: they have no quota and no
+    queue entry, so they go straight to the fleet.
+    """
+
+    gateway: Gateway
+    limits: Limits
+    state: ServerState
+    directory: Directory
+    threads: ThreadPools
+    cache: CacheManager
+    ledger: Ledger
+    telemetry: Telemetry
+    trace: TraceRecorder
+    model_name: str
+    operator: Caller
+    read_chat: ReadChat
+    _unbilled: dict[int, str] = field(default_factory=dict)  # each open sequence's tenant id
 
     def active_caller(self, tenant_id: str) -> Caller:
         """Refuses a tenant that is deleted or suspended. The empty id is the operator's."""
-        directory = self._gateway.authenticator.directory
-        if (caller := directory.keyless_caller(tenant_id) if tenant_id else self._operator) is None:
+        caller = self.directory.keyless_caller(tenant_id) if tenant_id else self.operator
+        if caller is None:
             raise Refusal(Cause.CANCELLED, "The tenant was deleted.")
         if caller.terms.suspended:
             raise _suspended()
@@ -96,63 +124,60 @@ class Runner:
             try:
                 self.active_caller(tenant_id)
             except Refusal:
-                self._gateway.fleet.cancel(sequence_id)
+                self.state.fleet.cancel(sequence_id)
 
     def check(self, prompt: WarmupPrompt) -> None:
-        """What can be told without the model."""
-        next(continuations(prompt, self._operator, self._read_chat))
+        """Refuse a prompt for the faults that show without the model."""
+        next(continuations(prompt, self.operator, self.read_chat))
 
     async def prepare(
         self, key: ScriptKey, tenant_id: str, prompt: WarmupPrompt, state: PromptState
     ) -> Run:
-        gateway, caller = self._gateway, self.active_caller(tenant_id)
-        fleet, renderer = gateway.fleet, gateway.renderer
-        context = gateway.cache.context_limit(caller)
-        if not gateway.caches_prompts:
+        caller = self.active_caller(tenant_id)
+        fleet, renderer = self.state.model
+        context = self.cache.context_limit(caller)
+        if not self.cache.is_enabled:
             raise _conflict("Nothing can be warmed, because prefix caching is turned off.")
         if prompt.canonical_tools:
             caller = replace(caller, terms=Terms(canonical_tools=True))
 
         def work() -> Run:
-            chat, prefix = common_prefix(prompt, caller, self._read_chat, renderer, context)
+            chat, prefix = common_prefix(prompt, caller, self.read_chat, renderer, context)
             if not (token_ids := prefix.token_ids):
                 raise _conflict("The model's template puts none of it before the next turn.")
             name = _name(key, caller, prompt.cache_salt, token_ids)
             request = InferenceRequest(
-                model=gateway.names.listed[0],
-                prompts=[token_ids],
+                model=self.model_name,
+                prompts=[WarmupPrefix(chat, prefix)],
                 prompt_only=True,
                 cache_salt=prompt.cache_salt,
                 pin=name if prompt.pin else "",
                 spellings={"prompt": "messages"},
             )
-            check_request(request, fleet.info, gateway.limits)
-            prepared = prepare(request, renderer, fleet.info, gateway.limits, caller, context)
-            # With its messages, a later miss can be traced to the one that differs.
-            described = structs.replace(
-                prepared.prompts[0], rendered=prefix, conversation=chat, route=Route(is_warmup=True)
-            )
-            return Run(state, caller, structs.replace(prepared, prompts=[described]), name)
+            check_request(request, fleet.info, self.limits)
+            prepared = prepare(request, renderer, fleet.info, self.limits, caller, context)
+            return Run(state, caller, request, prepared, name)
 
         run = await self._in_a_thread(key.owner_id, work)
         state.tokens = run.prepared.prompt_tokens
         return run
 
-    async def compute(self, run: Run, payer: Standing | None, may_wait: bool = False) -> None:
-        """On every replica that its tenant uses. `payer` is the tenant that asked, if one did.
+    async def compute(self, run: Run, payer: CallerRef | None, may_wait: bool = False) -> None:
+        """Compute a prompt on every replica that its tenant uses.
 
-        The payer is billed for one replica, and the others are overhead. With `may_wait`, a rate
-        limit is waited for.
+        `payer` is the tenant that asked, if one did. It is billed for one replica, and the others
+        are overhead. With `may_wait`, a rate limit is waited for.
         """
-        fleet, tenant_id = self._gateway.fleet, run.caller.tenant_id
+        fleet, tenant_id = self.state.fleet, run.caller.tenant_id
         if payer is None:
-            await self._gateway.cache.check_room(run.caller, run.prepared)
+            await self.cache.check_room(run.caller, run.prepared)
             finish = await self._as_overhead(run)
+            first = run.prepared.prompts[0].route.replica
         else:
-            finish = await self._as_paced_request(run, payer, _RATE_WAIT_SECONDS * may_wait)
+            wait_seconds = _RATE_WAIT_SECONDS if may_wait else 0
+            finish, first = await self._as_paced_request(run, payer, wait_seconds)
         run.state.computed_tokens = finish.computed_tokens
         self._check(run, finish)
-        first = run.prepared.prompts[0].route.replica
         reached: set[WorkerClient | None] = {r.client for r in fleet.replicas if r.name == first}
         # A worker that has loaded meanwhile does not yet find this prompt among the warm ones.
         while others := [
@@ -166,10 +191,10 @@ class Runner:
                 if isinstance(failure, BaseException):
                     raise failure
 
-    async def restore(self, run: Run, payer: Standing | None) -> None:
+    async def restore(self, run: Run, payer: CallerRef | None) -> None:
         """Warm a prompt again after its replacement failed. It is free only if it is cached."""
         (prompt,) = run.prepared.prompts
-        found = await self._gateway.fleet.look_up(
+        found = await self.state.fleet.look_up(
             run.caller.tenant_id, prompt.caching, prompt.token_ids, prompt.route
         )
         is_cached = found.cached_tokens >= len(prompt.token_ids) - 1
@@ -188,7 +213,7 @@ class Runner:
         return finish.computed_tokens
 
     def is_home(self, run: Run, replica: Replica) -> bool:
-        return self._gateway.fleet.is_home(replica, run.caller.tenant_id)
+        return self.state.fleet.is_home(replica, run.caller.tenant_id)
 
     def _check(self, run: Run, finish: Finish) -> None:
         if finish.reason == "no_room":
@@ -213,8 +238,8 @@ class Runner:
 
     async def unpin(self, pin: tuple[str, str]) -> None:
         tenant_id, name = pin
-        self._gateway.trace.unpinned(tenant_id, [name])
-        await self._gateway.fleet.unpin(tenant_id, [name])
+        self.trace.unpinned(tenant_id, [name])
+        await self.state.fleet.unpin(tenant_id, [name])
 
     async def retain(self, runs: Sequence[Run], *, with_pins: bool) -> set[tuple[str, str]]:
         """Have the workers remove all other published prefixes and, `with_pins`, all other pins.
@@ -228,14 +253,16 @@ class Runner:
         for run in runs:
             if run.state.pin:
                 pins[run.caller.tenant_id].append(run.name)
-        self._gateway.trace.published_only(list(published.values()))
-        answers = await self._gateway.fleet.ask(
+        self.trace.published_only(list(published.values()))
+        answers = await self.state.fleet.ask(
             lambda id_: RetainWarmups(id_, published, dict(pins) if with_pins else None),
             WarmupsLost,
         )
         return {each for answer in answers for each in answer.prompts}
 
-    async def _as_paced_request(self, run: Run, payer: Standing, wait_seconds: float) -> Finish:
+    async def _as_paced_request(
+        self, run: Run, payer: CallerRef, wait_seconds: float
+    ) -> tuple[Finish, str | None]:
         give_up_at = time.monotonic() + wait_seconds
         while True:
             try:
@@ -246,19 +273,20 @@ class Runner:
                     raise
                 await asyncio.sleep(max(seconds, 0.1))
 
-    async def _as_request(self, run: Run, payer: Standing) -> Finish:
-        gateway = self._gateway
-        with gateway.open(payer, _request_id(), time.monotonic(), 0) as ticket:
-            ticket.body_read = True
-            async with ticket.interruptible():
-                watches = await self._watches(run, gateway.watchers)
-                generation = await gateway.start(ticket, run.prepared, watches, "")
-            await generation.whole_choices()
-            return generation.account.finishes[0]
+    async def _as_request(self, run: Run, payer: CallerRef) -> tuple[Finish, str | None]:
+        """Returns how it ended, and the name of the replica that ran it."""
+        async with self.gateway.open(payer, _request_id(), time.monotonic()) as caller:
+            caller.has_body = True
+            stream = await self.gateway.submit(caller, run.request)
+            await stream.whole_choices()
+            return stream.counter.finishes[0], stream.record.replica
 
     async def _as_overhead(self, run: Run, only: Replica | None = None) -> Finish:
-        gateway, caller, purges = self._gateway, run.caller, self._gateway.cache.purges
-        watches = await self._watches(run, gateway.watchers if only is None else [])
+        caller, purges = run.caller, self.cache.purges
+        observers = []
+        if only is None:
+            watch = partial(self.telemetry.watch, caller, run.prepared)
+            observers = await self._in_a_thread(caller.tenant_id, watch)
         terms = self.active_caller(caller.tenant_id).terms
         generation = purges.current(caller.tenant_id)
         (prompt,) = purges.stamped(run.prepared, caller.tenant_id, generation).prompts
@@ -278,17 +306,16 @@ class Runner:
             if not ended.done():
                 ended.set_result(finish)
             entry = _overhead_entry(record.id, finish)
-            record.status, record.output_tokens = "completed" if _completed(finish) else "failed", 0
-            record.cache, record.timings = (
-                records.cache_use([finish], 1),
-                records.timings(0, [finish]),
-            )
-            gateway.ledger.record(entry)
-            gateway.metrics.finished(entry, record.timings)
-            for watch in watches:
-                watch.settled([finish], [as_tokens()])
+            record.status = "completed" if _completed(finish) else "failed"
+            record.output_tokens = 0
+            record.cache = records.cache_use([finish], 1)
+            record.timings = records.timings(0, [finish])
+            self.ledger.record(entry)
+            self.telemetry.metrics.finished(entry, record.timings)
+            for observer in observers:
+                observer.settled([finish], [as_tokens()])
 
-        sequence_id = gateway.fleet.submit(
+        sequence_id = self.state.fleet.submit(
             tenant_id=caller.tenant_id,
             caching=prompt.caching,
             prompt=prompt.token_ids,
@@ -300,18 +327,12 @@ class Runner:
             only=only,
         )
         self._unbilled[sequence_id] = caller.tenant_id
-        for watch in watches:
-            watch.admitted(record)
+        for observer in observers:
+            observer.admitted(record)
         return await ended
 
-    async def _watches(self, run: Run, watchers: Sequence[Watcher]) -> list[Watch]:
-        caller = run.caller
-        return await self._in_a_thread(
-            caller.tenant_id, lambda: [watcher.watch(caller, run.prepared) for watcher in watchers]
-        )
-
     async def _in_a_thread(self, owner_id: str, work: Callable[[], Result]) -> Result:
-        return await self._gateway.lanes.for_body(MAX_TENANT_BYTES).run(owner_id, work)
+        return await self.threads.for_body(MAX_TENANT_BYTES).run(owner_id, work)
 
 
 def _name(key: ScriptKey, caller: Caller, salt: str, token_ids: list[int]) -> str:

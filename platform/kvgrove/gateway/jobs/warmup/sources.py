@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvgrove.gateway.jobs.warmup.placement import Task
+from kvgrove.gateway.jobs.warmup.placement import PromptTask
 from kvgrove.gateway.jobs.warmup.script import Part, WarmupScript, decode_part, parts_of
 from kvgrove.gateway.jobs.warmup.state import PromptState, ScriptState
 from kvgrove.gateway.refusal import invalid, shown
@@ -17,20 +17,20 @@ _NO_TENANT = "There is no such tenant yet. It is warmed once there is."
 
 
 @dataclass
-class Draft:
+class ScriptPlan:
     """A script as it is to be run."""
 
     version: str
     state: ScriptState
-    tasks: list[Task] = field(default_factory=list)
+    tasks: list[PromptTask] = field(default_factory=list)
 
     def add(self, tenant_id: str, tenant: str | None, part: Part) -> None:
         for index, prompt in part:
             state = PromptState(index=index, tenant=tenant, pin=prompt.pin)
             self.state.prompts.append(state)
-            self.tasks.append(Task(state, tenant_id, prompt))
+            self.tasks.append(PromptTask(state, tenant_id, prompt))
 
-    def ordered(self) -> "Draft":
+    def ordered(self) -> "ScriptPlan":
         """What is published goes first, so that a tenant's longer prompt continues it."""
         self.tasks.sort(key=lambda task: (bool(task.tenant_id), task.state.index))
         self.state.prompts.sort(key=lambda state: (state.index or 0, state.tenant or ""))
@@ -38,7 +38,7 @@ class Draft:
 
 
 class Sources:
-    """A stored script stands in for a file's of the same name."""
+    """Loads scripts from the store and from files. A stored one hides a file of the same name."""
 
     def __init__(
         self, store: WarmupStore, directory: Directory, files: Sequence[WarmupScript]
@@ -56,10 +56,10 @@ class Sources:
         order = sorted([*publishing, *stored, *self.files], key=lambda key: bool(key.owner_id))
         return {key: versions[key] for key in order}
 
-    async def load(self, key: ScriptKey) -> Draft | None:
+    async def load(self, key: ScriptKey) -> ScriptPlan | None:
         if (stored := await self._store.get(key)) is None:
             return self._from_file(key) if key in self.files else None
-        draft = Draft(stored.version, ScriptState(name=key.name, created_at=stored.created_at))
+        plan = ScriptPlan(stored.version, ScriptState(name=key.name, created_at=stored.created_at))
         parts = await asyncio.to_thread(
             lambda: {tenant_id: decode_part(data) for tenant_id, data in stored.parts.items()}
         )
@@ -71,14 +71,14 @@ class Sources:
             tenant = names.get(tenant_id)
             if part is None:
                 damage = PromptState(index=None, tenant=tenant, state="failed", error=_UNREADABLE)
-                draft.state.prompts.append(damage)
+                plan.state.prompts.append(damage)
             else:
-                draft.add(tenant_id, tenant, part)
-        return draft.ordered()
+                plan.add(tenant_id, tenant, part)
+        return plan.ordered()
 
-    def addressed(self, key: ScriptKey, script: WarmupScript) -> tuple[Draft, dict[str, Part]]:
+    def addressed(self, key: ScriptKey, script: WarmupScript) -> tuple[ScriptPlan, dict[str, Part]]:
         """A script that was sent, and its parts by tenant id. A name may be used again."""
-        draft, parts = Draft("", ScriptState(name=key.name)), {}
+        plan, parts = ScriptPlan("", ScriptState(name=key.name)), {}
         names, ids = self._directory.tenant_names(), self._tenant_ids()
         for name, part in parts_of(script).items():
             if name and name not in ids:
@@ -86,21 +86,21 @@ class Sources:
                 raise invalid(f"prompts[{part[0][0]}].tenants", problem)
             tenant_id = ids[name] if name else key.owner_id
             parts[tenant_id] = part
-            draft.add(tenant_id, names.get(tenant_id), part)
-        return draft.ordered(), parts
+            plan.add(tenant_id, names.get(tenant_id), part)
+        return plan.ordered(), parts
 
-    def _from_file(self, key: ScriptKey) -> Draft:
+    def _from_file(self, key: ScriptKey) -> ScriptPlan:
         parts, ids = self.files[key], self._tenant_ids()
-        draft = Draft(_file_version(parts, ids), ScriptState(name=key.name, source="file"))
+        plan = ScriptPlan(_file_version(parts, ids), ScriptState(name=key.name, source="file"))
         for name, part in parts.items():
             if name and name not in ids:
-                draft.state.prompts += [
+                plan.state.prompts += [
                     PromptState(index=index, tenant=name, pin=prompt.pin, error=_NO_TENANT)
                     for index, prompt in part
                 ]
             else:
-                draft.add(ids.get(name, OPERATOR.tenant_id), name or None, part)
-        return draft.ordered()
+                plan.add(ids.get(name, OPERATOR.tenant_id), name or None, part)
+        return plan.ordered()
 
     def _tenant_ids(self) -> dict[str, str]:
         return {name: tenant_id for tenant_id, name in self._directory.tenant_names().items()}

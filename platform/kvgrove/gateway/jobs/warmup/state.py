@@ -27,9 +27,12 @@ class PromptState(Struct, kw_only=True):
         """One line for people."""
         if self.error is not None:
             return f"{self.label()}: {self.error}"
-        marks = [*["published"] * (self.tenant is None), *["pinned"] * self.pin]
-        sizes = f"{self.tokens:,} tokens ({self.computed_tokens:,} computed)"
-        return ", ".join([f"{self.label()}: {sizes}", *marks])
+        line = f"{self.label()}: {self.tokens:,} tokens ({self.computed_tokens:,} computed)"
+        if self.tenant is None:
+            line += ", published"
+        if self.pin:
+            line += ", pinned"
+        return line
 
 
 class ScriptState(Struct, kw_only=True):

@@ -1,58 +1,75 @@
-"""One request's sequences in the worker, as the one event stream that every dialect reads."""
+"""One admitted request's outputs, as the stream of deltas that every dialect reads."""
 
 import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
 
 from kvgrove.cluster.fleet import Fleet
-from kvgrove.gateway.account import Account
-from kvgrove.gateway.admission.output_gate import OutputGate
 from kvgrove.gateway.deltas import ChoiceReader, Delta
-from kvgrove.gateway.insight.records import Usage
+from kvgrove.gateway.insight.records import RequestRecord, Usage
 from kvgrove.gateway.preparation.prepare import PreparedPrompt, PreparedRequest
 from kvgrove.gateway.refusal import Cause, Refusal, TooLong
+from kvgrove.gateway.usage import UsageCounter
 from kvgrove.protocol import Finish, Output, Urgency
-from kvgrove.reply_parser.pieces import CallDelta
-
-__all__ = ["CallDelta", "Delta", "Generation"]
 
 _READER_GONE = (Cause.DISCONNECTED, Cause.STALLED)
 
 
-class Generation:
-    """Lives on the event loop and has one reader. However it ends early, it ends by `abort`."""
+class OutputStream:
+    """A request's sequences on the workers, one for each choice.
+
+    It lives on the event loop and has one reader. However it ends early, it ends by `abort`.
+    """
 
     def __init__(
         self,
         fleet: Fleet,
         prepared: PreparedRequest,
-        account: Account,
-        urgency: Urgency,
+        counter: UsageCounter,
+        record: RequestRecord,
         *,
         caches_prompts: bool,
+        on_token_gap: Callable[[float], None],
+        on_started: Callable[[], None],
+        on_finished: Callable[["OutputStream"], None],
     ) -> None:
-        """Submit every choice. `account` is settled when the worker has accounted for all."""
-        self.account = account
+        """`on_started`: every choice has a token. `on_finished`: the workers have ended all."""
+        self.counter = counter
+        self.record = record
+        self.failure: Refusal | None = None
+        self.is_queued = True
         self._fleet = fleet
-        self._caches_prompts = caches_prompts
         self._prepared = prepared
+        self._caches_prompts = caches_prompts
+        self._on_token_gap = on_token_gap
+        self._on_started = on_started
+        self._on_finished = on_finished
         self._stored = True
         self._is_read_whole = False
-        self._begun: set[int] = set()
         self._sequence_ids: list[int] = []  # by choice index
         self._readers: dict[int, ChoiceReader] = {}
+        self._sampled_at: dict[int, float] = {}
+        self._begun: set[int] = set()  # the choices that have had a delta
+        self._open_choices: set[int] = set()  # those that may get more
         self._pending: list[Delta] = []
-        self._failure: Refusal | None = None
+        # Outputs that wait while the gateway leases more of a budget from the database.
+        self._held: deque[tuple[int, Output]] = deque()
+        self._leasing: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
         self._ended = asyncio.Event()
-        self._gate = OutputGate(account, self._receive)
-        for prompt in prepared.prompts:
+
+    def start(self, urgency: Urgency) -> None:
+        self.counter.journal()
+        for prompt in self._prepared.prompts:
             for choice, sampling in enumerate(prompt.choices):
                 index = len(self._sequence_ids)
                 self._open(index)
-                sequence_id = fleet.submit(
-                    tenant_id=account.caller.tenant_id,
+                sequence_id = self._fleet.submit(
+                    tenant_id=self.counter.caller.tenant_id,
                     caching=prompt.caching,
                     prompt=prompt.token_ids,
                     sampling=sampling,
@@ -60,38 +77,38 @@ class Generation:
                     choice=choice,
                     urgency=urgency,
                     route=prompt.route,
-                    sink=partial(self._gate.put, index),
-                    take_back=partial(self._take_back, index),
+                    sink=partial(self._on_output, index),
+                    take_back=partial(self._restart, index),
                 )
                 self._sequence_ids.append(sequence_id)
-        self._open_choices = set(range(len(self._sequence_ids)))  # those that may get more deltas
-        account.record.replica = prepared.prompts[0].route.replica
+        self._open_choices.update(range(len(self._sequence_ids)))
+        self.record.replica = self._prepared.prompts[0].route.replica
 
     @property
-    def stopped(self) -> bool:
+    def ended(self) -> bool:
         """Whether it is too late to abort."""
         return self._ended.is_set()
 
     async def next_deltas(self) -> list[Delta] | None:
         """All that is new, or nothing after a `wake`. None is the end; an abort is raised."""
-        self.account.note_sent()
+        self.counter.note_sent()
         if not self._pending and not self._ended.is_set():
             self._changed.clear()
             await self._changed.wait()
         if self._pending:
             deltas, self._pending = self._pending, []
-            self.account.note_sending()
+            self.counter.note_sending()
             return deltas
-        if self._failure:
-            raise self._failure
+        if self.failure:
+            raise self.failure
         return None if self._ended.is_set() else []
 
     async def whole_choices(self) -> list[Delta]:
         """Wait for the end, and return each choice as one delta. An abort is raised."""
         self._is_read_whole = True
         await self._ended.wait()
-        if self._failure:
-            raise self._failure
+        if self.failure:
+            raise self.failure
         parts: list[list[Delta]] = [[] for _ in self._sequence_ids]
         for delta in self._pending:
             parts[delta.index].append(delta)
@@ -99,8 +116,8 @@ class Generation:
         return [self._readers[index].whole(deltas) for index, deltas in enumerate(parts)]
 
     def usage(self) -> Usage:
-        """Valid once the reader has reached the end."""
-        record = self.account.record
+        """The token counts for the reply. Valid once the reader has reached the end."""
+        record = self.record
         assert record.cache is not None
         assert record.output_tokens is not None
         usage = self._prompt_usage(record.prompt_tokens, record.cache.cached_tokens, self._stored)
@@ -121,16 +138,17 @@ class Generation:
         After the end, all that is left to do is to drop what a reader that is gone has not taken.
         """
         if failure.cause in _READER_GONE and self._pending:
-            self._pending, self._failure = [], self._failure or failure
+            self._pending = []
+            self.failure = self.failure or failure
         if self._ended.is_set():
             return
-        self._failure = failure
+        self.failure = failure
         self._end()
         self._cancel_open_choices()
 
-    def settle(self) -> None:
-        """Close the account. Called from outside only for a worker that no longer answers."""
-        self.account.settle(self._failure)
+    def finish(self) -> None:
+        """Settle the request. A drain calls it when a worker no longer answers."""
+        self._on_finished(self)
         self._end()
 
     def _open(self, index: int) -> None:
@@ -139,22 +157,53 @@ class Generation:
         if prompt.echo:
             self._pending.append(Delta(index, prompt.echo, []))
 
-    def _take_back(self, index: int) -> bool:
+    def _restart(self, index: int) -> bool:
         """A choice has lost its worker. It can start again if the client has seen none of it."""
-        if not self._is_read_whole or self.stopped:
+        if not self._is_read_whole or self.ended:
             return False
         self._pending = [delta for delta in self._pending if delta.index != index]
         self._begun.discard(index)
-        self._gate.discard(index)
+        self._sampled_at.pop(index, None)
+        self._held = deque(held for held in self._held if held[0] != index)
         self._open(index)
-        self.account.take_back(index)
+        self.counter.restart(index)
         return True
 
-    def _receive(self, index: int, output: Output) -> None:
-        if self.account.settled:
+    def _on_output(self, index: int, output: Output) -> None:
+        """Take outputs in order, each once it is known whether a budget pays for it."""
+        if self._leasing is None and self.counter.shortfall(index, output) is None:
+            self._receive(index, output)
             return
-        self.account.record.replica = self._prepared.prompts[0].route.replica
-        within_budget = self.account.count(index, output)
+        self._held.append((index, output))
+        if self._leasing is None:
+            self._leasing = asyncio.create_task(self._lease_for_held())
+
+    async def _lease_for_held(self) -> None:
+        leased_for = None
+        while self._held:
+            index, output = self._held[0]
+            shortfall = self.counter.shortfall(index, output)
+            if shortfall is None or output is leased_for:
+                self._held.popleft()
+                self._receive(index, output)
+            else:
+                leased_for = output
+                await self.counter.lease(shortfall)
+        self._leasing = None
+
+    def _receive(self, index: int, output: Output) -> None:
+        if self.counter.is_settled:
+            return
+        self.record.replica = self._prepared.prompts[0].route.replica
+        within_budget = self.counter.count(index, output)
+        if output.token_ids:
+            now = time.monotonic()
+            if index in self._sampled_at:
+                self._on_token_gap((now - self._sampled_at[index]) / len(output.token_ids))
+            self._sampled_at[index] = now
+        if self.is_queued and not self.counter.unstarted_choices:
+            self.is_queued = False
+            self._on_started()
         if output.finish is not None:
             self._stored &= output.finish.stored
         if index in self._open_choices:
@@ -166,8 +215,8 @@ class Generation:
                     self._add(deltas, output.cached_tokens or 0)
                 self._cancel_open_choices()
             self._changed.set()
-        if self.account.complete:
-            self.settle()
+        if not self.counter.unfinished_choices:
+            self.finish()
 
     def _deliver(self, index: int, output: Output) -> None:
         finish = output.finish
@@ -223,7 +272,7 @@ class Generation:
 
     def _cancel_open_choices(self) -> None:
         # The worker confirms only after its step, and the client may send again before that.
-        self.account.reservation.stop()
+        self.counter.reservation.stop()
         for index in self._open_choices:
             self._fleet.cancel(self._sequence_ids[index])
         self._open_choices.clear()

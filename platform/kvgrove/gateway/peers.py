@@ -1,19 +1,19 @@
-"""Finds, lists and cancels requests and waits for purges, on this gateway and on all the others."""
+"""Finds, lists and cancels requests and runs purges, on this gateway and on all the others."""
 
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 
 from msgspec import Struct
 
-from kvgrove.gateway.cache_admin.control import CacheControl
+from kvgrove.gateway.cache_admin.manager import CacheManager
 from kvgrove.gateway.insight.records import RecordBook, RequestRecord
 from kvgrove.gateway.refusal import Cause, Refusal
-from kvgrove.gateway.ticket import Stage, Ticket
+from kvgrove.gateway.tracker import CallerContext, RequestTracker, Stage
+from kvgrove_tenants.directory.callers import Admin
+from kvgrove_tenants.peers.group import PeerGroup
 from kvgrove_tenants.peers.rpc import (
     MAX_OPEN_CALLS,
     Method,
-    PeerRpc,
     Replies,
     Request,
     Response,
@@ -47,16 +47,22 @@ _SESSION = Method[tuple[str, str], bool]("session", tuple[str, str], bool)
 _PURGED = Method[tuple[str | None, str], int]("purged", tuple[str | None, str], int)
 
 
-class Everywhere:
-    """What a gateway has itself, it answers without the database. Methods raise `Refusal`."""
+class PeerQueries:
+    """The calls that concern every gateway on the database. Its methods raise `Refusal`.
+
+    What this gateway has itself, it answers without the database.
+    """
 
     def __init__(
-        self, rpc: PeerRpc, records: RecordBook, tickets: Mapping[str, Ticket], cache: CacheControl
+        self, peers: PeerGroup, records: RecordBook, tracker: RequestTracker, cache: CacheManager
     ) -> None:
-        self._rpc = rpc
+        self._peers = peers
         self._records = records
-        self._tickets = tickets
+        self._tracker = tracker
         self._cache = cache
+
+    def register_handlers(self) -> None:
+        rpc = self._peers.rpc
         rpc.handle(_RECORD, self._own_record)
         rpc.handle(_LIST, self._own_list)
         rpc.handle(_FIND, self._own_request)
@@ -73,7 +79,9 @@ class Everywhere:
     async def open_requests(self) -> OpenRequests:
         """Oldest first."""
         replies = await self._call(_LIST, None)
-        found = [each for part in (await self._own_list(None), *replies.answers) for each in part]
+        found = await self._own_list(None)
+        for answer in replies.answers:
+            found += answer
         found.sort(key=lambda each: -each.age_seconds)
         return OpenRequests(data=found, unanswered_gateways=replies.unanswered)
 
@@ -84,7 +92,26 @@ class Everywhere:
         if not await self._cancel_own(request_id):
             await self._from_one(_CANCEL, request_id)
 
-    async def require_session(self, tenant_id: str, session_id: str, asker: str = "") -> None:
+    async def purge(
+        self, admin: Admin | None, tenant_id: str | None, tenant_name: str, session_id: str
+    ) -> int:
+        """Purge all tenants, one, or one of its sessions. With no `admin`, the tenant asks.
+
+        Returns the tokens removed, once every running gateway has followed the purge.
+        """
+        asker = (tenant_id or "") if admin is None else ""
+        # A session that was persisted may be known only to a replica that is offline.
+        if tenant_id and session_id and not self._cache.tiers.persists(tenant_id):
+            await self._require_session(tenant_id, session_id, asker)
+        is_alone = not self._peers.roster.others
+        await self._cache.purges.purge(admin, tenant_id, tenant_name, session_id, is_alone=is_alone)
+        tokens = await self._cache.purged_tokens(tenant_id, session_id)
+        replies = await self._call(_PURGED, (tenant_id, session_id), asker)
+        if replies.unanswered:
+            raise _unanswered(replies.unanswered, "The cache was purged here, but")
+        return tokens + sum(replies.answers)
+
+    async def _require_session(self, tenant_id: str, session_id: str, asker: str) -> None:
         """Another gateway may have workers of its own."""
         try:
             await self._cache.session(tenant_id, session_id)
@@ -93,14 +120,6 @@ class Everywhere:
                 raise
             if not await self._from_one(_SESSION, (tenant_id, session_id), asker, "session"):
                 raise
-
-    async def purged_tokens(self, tenant_id: str | None, session_id: str, asker: str = "") -> int:
-        """Wait until every running gateway has followed a purge, and count what it removed."""
-        tokens = await self._cache.purged_tokens(tenant_id, session_id)
-        replies = await self._call(_PURGED, (tenant_id, session_id), asker)
-        if replies.unanswered:
-            raise _unanswered(replies.unanswered, "The cache was purged here, but")
-        return tokens + sum(replies.answers)
 
     async def _from_one(
         self,
@@ -123,7 +142,9 @@ class Everywhere:
         first_answer: bool = False,
     ) -> Replies[Response]:
         try:
-            return await self._rpc.call(method, request, caller=asker, first_answer=first_answer)
+            return await self._peers.rpc.call(
+                method, request, caller=asker, first_answer=first_answer
+            )
         except TooManyCalls:
             raise Refusal(
                 Cause.QUEUE_FULL,
@@ -137,17 +158,15 @@ class Everywhere:
         return self._records.find(*request)
 
     async def _own_list(self, _: None) -> list[OpenRequest]:
-        return [_described(ticket) for ticket in self._tickets.values() if not ticket.ended]
+        return [_described(each) for each in self._tracker.callers.values() if not each.ended]
 
     async def _own_request(self, request_id: str) -> OpenRequest | None:
-        ticket = self._tickets.get(request_id)
-        return None if ticket is None or ticket.ended else _described(ticket)
+        caller = self._tracker.callers.get(request_id)
+        return None if caller is None or caller.ended else _described(caller)
 
     async def _cancel_own(self, request_id: str) -> bool | None:
-        if (ticket := self._tickets.get(request_id)) is None:
-            return None
-        ticket.abort(Refusal(Cause.CANCELLED, "The operator cancelled the request."))
-        return True
+        refusal = Refusal(Cause.CANCELLED, "The operator cancelled the request.")
+        return self._tracker.abort(request_id, refusal) or None  # None is no answer
 
     async def _has_session(self, request: tuple[str, str]) -> bool | None:
         with suppress(Refusal):  # it has none such, or has served nothing yet
@@ -164,16 +183,15 @@ class Everywhere:
             return None  # it has served nothing yet
 
 
-def _described(ticket: Ticket) -> OpenRequest:
-    generation = ticket.generation
+def _described(caller: CallerContext) -> OpenRequest:
     return OpenRequest(
-        id=ticket.id,
-        tenant=ticket.caller.tenant_name,
-        key_id=ticket.caller.key_id,
-        stage=ticket.stage,
-        age_seconds=round(time.monotonic() - ticket.received_at, 3),
-        deadline_seconds=ticket.deadline_seconds,
-        prompt_tokens=None if generation is None else generation.account.record.prompt_tokens,
+        id=caller.request_id,
+        tenant=caller.on_arrival.tenant_name,
+        key_id=caller.on_arrival.key_id,
+        stage=caller.stage,
+        age_seconds=round(time.monotonic() - caller.received_at, 3),
+        deadline_seconds=caller.deadline_seconds,
+        prompt_tokens=None if caller.stream is None else caller.stream.record.prompt_tokens,
     )
 
 

@@ -3,19 +3,18 @@
 import asyncio
 import copy
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 from kvgrove.cluster.fleet import Fleet
 from kvgrove.gateway.cache_admin.bounds import CacheBounds
-from kvgrove.gateway.cache_admin.purges import Changes, PurgeControl
+from kvgrove.gateway.cache_admin.purges import PurgeControl
 from kvgrove.gateway.cache_admin.tiers import TierControl
-from kvgrove.gateway.insight.watching import Watcher
-from kvgrove.gateway.preparation.context_limit import ContextLimit
+from kvgrove.gateway.preparation.lengths import ContextLimit, too_long
 from kvgrove.gateway.preparation.prepare import PreparedRequest
-from kvgrove.gateway.preparation.prompt_length import too_long
 from kvgrove.gateway.refusal import Cause, Refusal, shown
+from kvgrove.gateway.state import ServerState
 from kvgrove.protocol import Stats
 from kvgrove.settings import Settings, Source
 from kvgrove_radix.report import SessionReport
@@ -24,7 +23,6 @@ from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_tenants.directory.callers import Caller
 from kvgrove_tenants.directory.directory import Directory
 from kvgrove_tenants.directory.own_values import Values
-from kvgrove_tenants.directory.store import TenantStore
 
 SettingSource = Literal[Source, "rest"]
 
@@ -54,52 +52,53 @@ class Sourced(NamedTuple):
     sources: dict[str, SettingSource]
 
 
-class CacheControl:
-    """Lives on the event loop. What needs the worker is refused until `attach`."""
+class CacheManager:
+    """The gateway's view of the workers' caches: their rules, their room and their sessions.
+
+    It lives on the event loop. While the model loads, what needs a worker raises `Refusal`.
+    """
 
     def __init__(
         self,
-        store: TenantStore,
+        state: ServerState,
         directory: Directory,
-        watchers: Sequence[Watcher],
-        forget_tokens: Callable[[str], None],
-        settings: Settings | None = None,
+        tiers: TierControl,
+        purges: PurgeControl,
+        settings: Settings,
     ) -> None:
-        """`forget_tokens` drops a tenant's tokenised text."""
-        self._directory = directory
-        self._startup = settings or Settings()
-        self.page_tokens = self._startup.block_size
+        self.tiers = tiers
+        self.purges = purges
+        self.is_enabled = settings.enable_prefix_caching
+        self.page_tokens = settings.block_size
         # What each of the pool's settings goes back to when it is reset.
         self.startup_settings = {
-            name: getattr(self._startup, flag) for name, flag in _STARTUP_NAMES.items()
+            name: getattr(settings, flag) for name, flag in _STARTUP_NAMES.items()
         }
+        self._state = state
+        self._directory = directory
+        self._startup = settings
+        self._settings: Values = {}
         self._shares: dict[str, Share] = {}  # those that differ from the default
         self._rules: Rules | None = None
-        self._fleet: Fleet | None = None
         self._dedicated: set[str] = set()  # tenants
         self._bounds: dict[str, CacheBounds] = {}  # by dedicated tenant, and the shared replicas'
         self._newcomers: set[str] = set()  # the worker has yet to hear of their shares
         self._timer: asyncio.TimerHandle | None = None
         self._listings: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._settings = self.settings().values
-        self.tiers = TierControl(directory, self._startup.disk_cache_gb > 0)
-        self.tiers.update(directory.tenant_names())
-        self.purges = PurgeControl(
-            store, directory, self.tiers, watchers, forget_tokens, self._send_purges, self._startup
-        )
-        self._update_shares(directory.tenant_names())
-        self._update_isolation(directory.tenant_names())
-        directory.on_cache_change = self._follow
-        store.reserves.pool_tokens = lambda: self.fleet.info.capacity_tokens
-        store.reserves.dedicated_obstacle = self._dedicated_obstacle
 
-    def attach(self, fleet: Fleet) -> None:
-        """Call it before anything is submitted."""
-        self._fleet = fleet
-        self._send_purges(self.purges.generations)
+    def start(self) -> None:
+        """Send the loaded workers their rules, and follow changes from now on."""
+        fleet = self.fleet
+        tenant_ids = self._directory.tenant_names()
+        self._settings = self.settings().values
+        self._rules = None
+        self.tiers.update(tenant_ids)
+        self._update_shares(tenant_ids)
+        self.purges.start()
         self._bounds[_SHARED] = CacheBounds(fleet.info, self.page_tokens, self.rules)
-        self._move(self._dedicated)
+        self._move(self._update_isolation(tenant_ids))
         self._send()
+        self._directory.subscribe_to_cache_changes(self._follow)
         reserved_tokens = sum(
             each.reserved_tokens for each in fleet.rules_of(_SHARED).shares.values()
         )
@@ -114,23 +113,17 @@ class CacheControl:
 
     @property
     def fleet(self) -> Fleet:
-        if self._fleet is None:
-            raise Refusal(Cause.LOADING, "The model is still loading. Try again shortly.")
-        return self._fleet
-
-    def require_worker(self) -> None:
-        """For a change that should not be stored if its reply would be a refusal."""
-        _ = self.fleet
+        return self._state.fleet
 
     @property
     def rules(self) -> Rules:
-        """Those in force. The object never changes, so a thread may read it."""
+        """The rules in force. The object never changes, so a thread may read it."""
         if self._rules is None:
             self._rules = Rules(shares=dict(self._shares), **self._settings)
         return self._rules
 
     def settings(self) -> Sourced:
-        """A value that was set over REST beats the one that the server was started with."""
+        """The pool's settings. A value that was set over REST beats the one from the start."""
         found = Sourced({}, {})
         stored = self._directory.cache_settings
         for name, startup_name in _STARTUP_NAMES.items():
@@ -146,7 +139,7 @@ class CacheControl:
     # A request's way
 
     def context_limit(self, caller: Caller) -> ContextLimit:
-        """The model's, or the tenant's cap or partition. Call it before submitting for one."""
+        """The most tokens that a tenant's request may have. Call it before submitting one."""
         if caller.tenant_id in self._newcomers:
             self._send()
         return self._bounds_of(caller.tenant_id).context_limit(caller.tenant_id)
@@ -206,15 +199,15 @@ class CacheControl:
     # Following changes
 
     def _follow(self, tenant_ids: Collection[str], new_ids: Collection[str]) -> None:
-        changed, moved = self._update_shares(tenant_ids), self._update_isolation(tenant_ids)
+        changed = self._update_shares(tenant_ids)
+        moved = self._update_isolation(tenant_ids)
         changed |= self.tiers.update(tenant_ids)
         self.purges.follow(tenant_ids)
-        settings, self._settings = self._settings, self.settings().values
+        settings = self._settings
+        self._settings = self.settings().values
         if not changed and not moved and settings == self._settings:
             return
         self._rules = None
-        if self._fleet is None:
-            return
         self._move(moved)
         if moved or settings != self._settings or not changed.issubset(new_ids):
             self._send()
@@ -230,8 +223,10 @@ class CacheControl:
         for tenant_id in tenant_ids:
             values = self._directory.cache_values(tenant_id)
             in_effect = {} if values is None else values.in_effect
-            if (share := made.get(key := tuple(in_effect.items()))) is None:
-                share = made[key] = share_of(in_effect)
+            key = tuple(in_effect.items())
+            if key not in made:
+                made[key] = share_of(in_effect)
+            share = made[key]
             if share != self._shares.pop(tenant_id, _DEFAULT_SHARE):
                 changed.add(tenant_id)
             if share != _DEFAULT_SHARE:
@@ -253,25 +248,17 @@ class CacheControl:
             else:
                 del self._bounds[tenant_id]
 
-    def _dedicated_obstacle(self, dedicated: int, added: int) -> str:
-        if dedicated + added > (most := self._startup.max_dedicated_workers):
-            return f"--max-dedicated-workers is {most}"
-        return self.fleet.obstacle(dedicated, added)
-
     def _send(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer, self._newcomers = None, set()
+        self._timer = None
+        self._newcomers = set()
         self.fleet.configure(self.rules, dict(self.tiers.terms), self._directory.log_position)
         for tenant_id, bounds in self._bounds.items():
             bounds.configure(self.fleet.rules_of(tenant_id))
 
-    def _send_purges(self, changes: Changes) -> None:
-        if self._fleet is not None:
-            self._fleet.sync_purges(changes, self._directory.log_position)
-
     def _bounds_of(self, tenant_id: str) -> CacheBounds:
-        self.require_worker()
+        self._state.check_loaded()
         return self._bounds.get(tenant_id) or self._bounds[_SHARED]
 
 

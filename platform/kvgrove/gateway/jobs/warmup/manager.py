@@ -12,19 +12,19 @@ from weakref import WeakValueDictionary
 
 from kvgrove.cluster.replica import Replica
 from kvgrove.errors import StartError
-from kvgrove.gateway.admission.request_metering import metered_refusal
-from kvgrove.gateway.caller_ref import Standing
+from kvgrove.gateway.admission.metering import Metering
+from kvgrove.gateway.authentication import CallerRef
 from kvgrove.gateway.jobs.warmup.placement import SUSPENDED, Compute, Placement, Progress, naming
-from kvgrove.gateway.jobs.warmup.prefix import ReadChat
 from kvgrove.gateway.jobs.warmup.rerun import TenantRerun
 from kvgrove.gateway.jobs.warmup.runner import Run, Runner
 from kvgrove.gateway.jobs.warmup.script import WarmupScript, as_json
-from kvgrove.gateway.jobs.warmup.sources import Draft, Sources
+from kvgrove.gateway.jobs.warmup.sources import ScriptPlan, Sources
 from kvgrove.gateway.jobs.warmup.state import PromptState, ScriptState
 from kvgrove.gateway.refusal import Cause, Refusal, shown
-from kvgrove.gateway.service import Gateway
 from kvgrove_radix.tree.node import OPERATOR
+from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.directory.callers import Admin
+from kvgrove_tenants.directory.directory import Directory
 from kvgrove_tenants.directory.terms import Quota
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.peers.changes import AUDIT
@@ -50,19 +50,28 @@ _MODE_FIELDS = (
 )
 
 
-class Warmups:
-    """One owner's scripts change one at a time. Traffic waits only for the operator's."""
+class WarmupManager:
+    """All warmup scripts, and what each has put in the workers' caches.
+
+    One owner's scripts change one at a time. Traffic waits only for the operator's.
+    """
 
     def __init__(
-        self, gateway: Gateway, read_chat: ReadChat, files: Sequence[WarmupScript]
+        self,
+        runner: Runner,
+        store: WarmupStore,
+        database: Database,
+        directory: Directory,
+        metering: Metering,
+        files: Sequence[WarmupScript],
     ) -> None:
-        """Raises StartError for a file's message or tool that no request could have."""
-        self._gateway = gateway
-        self._directory = gateway.authenticator.directory
-        self._changes = gateway.store.database.changes
-        self._runner = Runner(gateway, read_chat)
-        self._store = WarmupStore(gateway.store.log, gateway.store.vault)
-        self._sources = Sources(self._store, self._directory, files)
+        self._runner = runner
+        self._store = store
+        self._changes = database.changes
+        self._directory = directory
+        self._metering = metering
+        self._files = files
+        self._sources = Sources(store, directory, files)
         self._placed: dict[ScriptKey, Placement] = {}
         # By owner, in the order in which they will run.
         self._outdated: dict[str, dict[ScriptKey, None]] = {}
@@ -70,12 +79,15 @@ class Warmups:
         # Until all scripts have been read, what a worker has may belong to one of them.
         self._knows_published = False
         self._knows_pins = False
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._render_slots = asyncio.Semaphore(_CONCURRENT_TENANTS)
         self._rerun_slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._tasks: dict[asyncio.Task[Any], str | None] = {}  # each with the owner that asked
         self._closed = False
-        for script in files:
+
+    def check_files(self) -> None:
+        """Raise StartError for a `--warmup` file's message or tool that no request could have."""
+        for script in self._files:
             for index, prompt in enumerate(script.prompts):
                 try:
                     with naming(PromptState(index=index, tenant=None)):
@@ -94,7 +106,7 @@ class Warmups:
                 say(_line(name, prompt.summary()))
 
         await self._find_outdated()
-        async with self._turn(_OPERATOR):
+        async with self._lock(_OPERATOR):
             await self._update(_OPERATOR, self._outdated.pop(_OPERATOR, {}), report)
         for key in self._sources.files:
             state = self._placed[key].state
@@ -144,7 +156,7 @@ class Warmups:
     # Changes that this gateway takes
 
     def put(
-        self, script: WarmupScript, sender: Admin | Standing, progress: Progress
+        self, script: WarmupScript, sender: Admin | CallerRef, progress: Progress
     ) -> asyncio.Task[ScriptState]:
         """Run it and then store it. If that fails, the script of this name stays as it was.
 
@@ -159,7 +171,7 @@ class Warmups:
 
     async def delete(self, key: ScriptKey, admin: Admin | None) -> None:
         """Its pins end and its published prefixes are removed. Tenants' pages stay cached."""
-        async with self._turn(key.owner_id):
+        async with self._lock(key.owner_id):
             if not await self._store.delete(key, admin):
                 if key not in self._sources.files:
                     raise _not_found(key)
@@ -170,23 +182,21 @@ class Warmups:
             await self._update(key.owner_id, [key])
 
     async def _put(
-        self, key: ScriptKey, script: WarmupScript, sender: Admin | Standing, progress: Progress
+        self, key: ScriptKey, script: WarmupScript, sender: Admin | CallerRef, progress: Progress
     ) -> ScriptState:
         admin, payer = (sender, None) if isinstance(sender, Admin) else (None, sender)
-        async with self._turn(key.owner_id):
+        async with self._lock(key.owner_id):
             await self._store.check_room(key)
-            draft, parts = self._sources.addressed(key, script)
+            plan, parts = self._sources.addressed(key, script)
             data = await asyncio.to_thread(lambda: {to: as_json(parts[to]) for to in parts})
             old = self._placed.get(key)
-            new = self._place(key, draft)
+            new = self._place(key, plan)
 
             async def compute(run: Run) -> None:
                 await self._runner.compute(run, payer, may_wait=run is not new.runs[0])
 
             try:
-                quotas = self._gateway.quotas
-                async with nullcontext() if payer is None else metered_refusal(quotas, payer):
-                    await new.prepare(draft.tasks, strict=True)
+                await self._prepare_sent(new, plan, payer)
                 await self._unpublish(key.owner_id)
                 await new.compute(compute, progress, strict=True)
                 new.version = await self._store.put(key, data, admin)
@@ -196,7 +206,22 @@ class Warmups:
             new.state.created_at = int(time.time())
             return new.state
 
-    async def _undo(self, failed: Placement, old: Placement | None, payer: Standing | None) -> None:
+    async def _prepare_sent(
+        self, new: Placement, plan: ScriptPlan, payer: CallerRef | None
+    ) -> None:
+        """Rendering is costly: a tenant needs a request left, and a refusal takes it."""
+        if payer is not None:
+            await self._metering.require_request(payer)
+        try:
+            await new.prepare(plan.tasks, strict=True)
+        except Refusal as refusal:
+            if payer is not None:
+                await self._metering.charge_refusal(payer, refusal)
+            raise
+
+    async def _undo(
+        self, failed: Placement, old: Placement | None, payer: CallerRef | None
+    ) -> None:
         if old is None:
             del self._placed[failed.key]
         else:
@@ -240,7 +265,7 @@ class Warmups:
         while owner_id in self._outdated and not self._closed:
             keys = self._outdated.pop(owner_id)
             try:
-                async with self._turn(owner_id):
+                async with self._lock(owner_id):
                     await self._update(owner_id, keys)
             except StoreError:
                 self._outdated[owner_id] = keys | self._outdated.get(owner_id, {})
@@ -259,16 +284,16 @@ class Warmups:
         """Bring scripts of one owner up to date. What they no longer want first makes room."""
         changed: list[Placement] = []
         async with nullcontext() if owner_id == _OPERATOR else self._render_slots:
-            drafts = {key: await self._sources.load(key) for key in keys}
-            for key, draft in drafts.items():
+            plans = {key: await self._sources.load(key) for key in keys}
+            for key, plan in plans.items():
                 old = self._placed.get(key)
-                if draft is None:
+                if plan is None:
                     if old is not None:
                         del self._placed[key]
                         await old.keep_pins(())
-                elif old is None or not self._is_current(old, draft.version):
-                    changed.append(self._place(key, draft))
-                    await changed[-1].prepare(draft.tasks, strict=False)
+                elif old is None or not self._is_current(old, plan.version):
+                    changed.append(self._place(key, plan))
+                    await changed[-1].prepare(plan.tasks, strict=False)
         await self._unpublish(owner_id)
         compute = self._unbilled(owner_id, None)
         for placed in changed:
@@ -330,16 +355,16 @@ class Warmups:
         self._spawn(self._update_after_operator())
 
     async def _update_after_operator(self) -> None:
-        async with self._turn(_OPERATOR):
+        async with self._lock(_OPERATOR):
             self._begin_updates()
 
     # Helpers
 
-    def _place(self, key: ScriptKey, draft: Draft) -> Placement:
+    def _place(self, key: ScriptKey, plan: ScriptPlan) -> Placement:
         """Until it is prepared, it has the prompts and pins of the script that it replaces."""
-        modes = {task.tenant_id: self._mode(task.tenant_id) for task in draft.tasks}
-        draft.state.state = "running"
-        placed = Placement(self._runner, key, draft.state, draft.version, modes)
+        modes = {task.tenant_id: self._mode(task.tenant_id) for task in plan.tasks}
+        plan.state.state = "running"
+        placed = Placement(self._runner, key, plan.state, plan.version, modes)
         if (old := self._placed.get(key)) is not None:
             placed.runs, placed.pinned = old.runs, dict(old.pinned)
         self._placed[key] = placed
@@ -363,15 +388,15 @@ class Warmups:
     def _unbilled(self, owner_id: str, replica: Replica | None) -> Compute:
         """How an owner's stored prompts are computed, on one replica or on all of a tenant's."""
         if owner_id != _OPERATOR:
-            name = (replica or self._gateway.fleet.homes(owner_id)[0]).name
+            name = (replica or self._runner.state.fleet.homes(owner_id)[0]).name
             slots = self._rerun_slots.setdefault(name, asyncio.Semaphore(_CONCURRENT_TENANTS))
-            return TenantRerun(self._gateway, self._runner, slots, replica).compute
+            return TenantRerun(self._metering.quotas, self._runner, slots, replica).compute
         if replica is None:
             return partial(self._runner.compute, payer=None)
         return partial(self._runner.copy, replica=replica)
 
-    def _turn(self, owner_id: str) -> asyncio.Lock:
-        return self._turns.setdefault(owner_id, asyncio.Lock())
+    def _lock(self, owner_id: str) -> asyncio.Lock:
+        return self._locks.setdefault(owner_id, asyncio.Lock())
 
     def _spawn(
         self, work: Coroutine[Any, Any, Result], asked_by: str | None = None

@@ -1,4 +1,4 @@
-"""Threads that decode and tokenise, arranged so that no body waits behind a far larger one."""
+"""Threads that parse and tokenise, arranged so that no body waits behind a far larger one."""
 
 import asyncio
 from collections import Counter, deque
@@ -14,8 +14,8 @@ _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
 _MEDIUM_BODY_BYTES = 1024 * 1024
 
 
-class Lane:
-    """Tenants take turns at a few threads. One more is kept for a tenant that has none."""
+class FairThreadPool:
+    """A few threads that tenants use round-robin. One more is kept for a tenant that has none."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -87,15 +87,19 @@ class Lane:
         self._start_jobs()
 
 
-class Lanes:
+class ThreadPools:
+    """One pool for each size of body, and one for large replies."""
+
     def __init__(self, small_body_bytes: int) -> None:
         threads = min(max(usable_cores() // 4, 1), 8)  # the engine needs the other cores
         self._small_body_bytes = small_body_bytes
         # Tokenising takes many times its text's memory, so the largest bodies get fewest threads.
-        self._small, self._medium, self._large = Lane(threads), Lane(threads), Lane(1)
-        self.replies = Lane(1)  # encodes large whole replies, which holds the interpreter's lock
+        self._small = FairThreadPool(threads)
+        self._medium = FairThreadPool(threads)
+        self._large = FairThreadPool(1)
+        self.replies = FairThreadPool(1)  # encoding holds the GIL, so more threads would not help
 
-    def for_body(self, size_bytes: int) -> Lane:
+    def for_body(self, size_bytes: int) -> FairThreadPool:
         if size_bytes <= self._small_body_bytes:
             return self._small
         return self._medium if size_bytes <= _MEDIUM_BODY_BYTES else self._large

@@ -1,8 +1,12 @@
-"""Refuses a prompt that is too long, with little more tokenising than the context takes."""
+"""The limits on a prompt's length, and on a reply that is kept whole until its end."""
 
-from kvgrove.gateway.preparation.context_limit import ContextLimit
-from kvgrove.gateway.refusal import Refusal, TooLong
+from typing import NamedTuple
+
+from kvgrove.gateway.limits import Limits
+from kvgrove.gateway.refusal import Refusal, TooLong, invalid
+from kvgrove.gateway.request import InferenceRequest
 from kvgrove.prompts.renderer import Renderer
+from kvgrove.protocol import ModelInfo
 
 # Tokenising costs by the character, and a run of spaces has few tokens for its length. Any prompt
 # may have this many characters, and more if the context is large enough.
@@ -17,8 +21,28 @@ _USUAL_BYTES_PER_TOKEN = 6
 _SHORT_BYTES = 65_536
 
 
+class ContextLimit(NamedTuple):
+    """How long a request may get, and how to say why."""
+
+    tokens: int  # prompt and output together
+    statement: str  # opens a refusal; it has no full stop
+
+
+def model_limit(info: ModelInfo) -> ContextLimit:
+    statement = f"This model's maximum context length is {info.max_model_len} tokens"
+    if info.capacity_tokens < info.max_model_len:
+        statement = (
+            f"This server's maximum context length is {info.capacity_tokens} tokens, the size of "
+            f"its KV cache pool (--kv-cache-tokens); the model allows {info.max_model_len}"
+        )
+    return ContextLimit(info.context_tokens, statement)
+
+
 def check_length(text: str, param: str, renderer: Renderer, context: ContextLimit) -> None:
-    """Raises `Refusal` for text that cannot fit. Text that passes may still be a little long."""
+    """Refuse text that cannot fit, with little more tokenising than the context takes.
+
+    Text that passes may still be a little too long.
+    """
     fewest_tokens = len(text) // renderer.max_token_bytes
     most_chars = max(_PROMPT_CHARS, _CHARS_PER_CONTEXT_TOKEN * context.tokens)
     if fewest_tokens < context.tokens:
@@ -56,3 +80,28 @@ def _count_up_to(enough_tokens: int, text: str, renderer: Renderer) -> int:
         if tokens >= enough_tokens:
             break
     return tokens
+
+
+def most_choice_tokens(request: InferenceRequest, limits: Limits) -> int:
+    """The most tokens that each choice of a whole reply may have."""
+    tokens = limits.reply_tokens
+    if (alternatives := request.options.top_logprobs) is not None:
+        tokens = min(tokens, limits.reply_logprobs // (1 + alternatives))
+    return max(tokens // _choices(request), 1)
+
+
+def reply_too_large(request: InferenceRequest, choice_tokens: int, limits: Limits) -> Refusal:
+    tokens = _choices(request) * choice_tokens
+    size, limit = f"{tokens} tokens", limits.reply_tokens
+    if (alternatives := request.options.top_logprobs) is not None:
+        size, limit = f"{tokens * (1 + alternatives)} logprobs", limits.reply_logprobs
+    return invalid(
+        request.spelt("max_tokens"),
+        f"allows {size} in all choices together, and the limit for a reply that is sent whole is "
+        f"{limit}. Lower it to {most_choice_tokens(request, limits)}, or ask for fewer choices "
+        "or logprobs",
+    )
+
+
+def _choices(request: InferenceRequest) -> int:
+    return len(request.prompts) * request.n

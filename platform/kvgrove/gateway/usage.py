@@ -1,16 +1,13 @@
-"""What one admitted request holds and uses. `settle` is the one way out."""
+"""Counts an admitted request's tokens against its quota, and makes its bill."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvgrove.gateway.caller_ref import Standing
+from kvgrove.gateway.authentication import CallerRef
 from kvgrove.gateway.insight import records
-from kvgrove.gateway.insight.metrics import Metrics
-from kvgrove.gateway.insight.recent import RecentTraffic
-from kvgrove.gateway.insight.records import CacheUse, RequestRecord
-from kvgrove.gateway.insight.watching import Watch
+from kvgrove.gateway.preparation.prepare import PreparedRequest
 from kvgrove.gateway.refusal import CANCELLING_CAUSES, Cause, Refusal
 from kvgrove.protocol import Finish, Output
 from kvgrove_radix.tree.tokens import Tokens, as_tokens
@@ -34,12 +31,11 @@ class _Choice:
     cached_tokens: int = 0
     sampled_tokens: int = 0
     taken_tokens: int = 0  # from its quota: the most that any of its runs has sampled
-    sampled_at: float = 0.0
     finish: Finish | None = None
     output: Tokens = field(default_factory=as_tokens)
 
     def known_finish(self) -> Finish:
-        """What the tokens that arrived prove, for a worker that will never give its account."""
+        """What the tokens that arrived prove, for a worker that will never report its end."""
         computed_tokens = self.prompt_tokens - self.cached_tokens if self.sampled_tokens else 0
         return Finish(
             reason="error",
@@ -53,56 +49,60 @@ class _Choice:
         )
 
 
-@dataclass(eq=False, kw_only=True)
-class Account:
-    caller: Caller  # as admitted, which fixes the prices
-    standing: Standing
-    end_user: str
-    record: RequestRecord
-    prompt_tokens: Sequence[int]  # by prompt
-    expected_cached_tokens: list[int]  # by prompt, as the reservation has them
-    choices_per_prompt: int
-    prepare_ms: float
-    reservation: Reservation
-    rates: Rates  # as they stood at admission
-    leave_queue: Callable[[], None]
-    quotas: Quotas
-    ledger: Ledger
-    metrics: Metrics
-    recent: RecentTraffic
-    watches: Sequence[Watch]
-    on_settled: Callable[[], None]
-    settled: bool = field(default=False, init=False)
+class UsageCounter:
+    """One request's token counts, and the quota reservation that pays for them."""
 
-    def __post_init__(self) -> None:
-        each = range(self.choices_per_prompt)
-        self._choices = [_Choice(tokens) for tokens in self.prompt_tokens for _ in each]
-        self._unpriced_prompts = set(range(len(self.prompt_tokens)))
-        self._unstarted = self._unfinished = len(self._choices)
-        self._withheld_tokens = 0
-        self._limited_as = self.caller
+    def __init__(
+        self,
+        request_id: str,
+        ref: CallerRef,
+        caller: Caller,
+        prepared: PreparedRequest,
+        cached_tokens: list[int],
+        reservation: Reservation,
+        quotas: Quotas,
+        ledger: Ledger,
+    ) -> None:
+        """`cached_tokens` are those of each prompt that the reservation took for cached."""
+        self.caller = caller  # as admitted, which fixes the prices
+        self.reservation = reservation
+        self.is_settled = False
+        self._request_id = request_id
+        self._ref = ref
+        self._prepared = prepared
+        self._expected_cached_tokens = cached_tokens
+        self._quotas = quotas
+        self._ledger = ledger
+        self._limited_as = caller
+        self._choices = [
+            _Choice(len(prompt.token_ids)) for prompt in prepared.prompts for _ in prompt.choices
+        ]
+        self.unstarted_choices = len(self._choices)  # without a first token
+        self.unfinished_choices = len(self._choices)
+        self._unpriced_prompts = set(range(len(prepared.prompts)))
+        self._withheld_tokens = 0  # past a budget
         # Output tokens on their way to the client of a stream.
         self._allowed_tokens = self._sending_tokens = self._sent_tokens = 0
-        self.ledger.note_progress(self.record.id, self._checkpoint)
-
-    @property
-    def queued(self) -> bool:
-        """Until every choice has its first token."""
-        return self._unstarted > 0 and not self.settled
-
-    @property
-    def complete(self) -> bool:
-        """Whether the worker has accounted for every choice."""
-        return not self._unfinished
 
     @property
     def finishes(self) -> list[Finish]:
-        """By choice. They are final once the account is settled."""
+        """By choice. They are final once the request is settled."""
         return [choice.finish or choice.known_finish() for choice in self._choices]
+
+    @property
+    def outputs(self) -> list[Tokens]:
+        return [choice.output for choice in self._choices]
+
+    @property
+    def is_cut_by_budget(self) -> bool:
+        return self._withheld_tokens > 0
+
+    def rates(self) -> Rates:
+        return self._quotas.rates(self.caller, self._prepared.end_user)
 
     def shortfall(self, index: int, output: Output) -> Demand | None:
         """What must be leased before `count` can judge this output. Call it before each `count`."""
-        if not output.token_ids or self._withheld_tokens or self.settled:
+        if not output.token_ids or self._withheld_tokens or self.is_settled:
             return None
         self._follow_limits()
         choice = self._choices[index]
@@ -110,19 +110,15 @@ class Account:
         return self.reservation.shortfall(max(new_tokens, 0))
 
     async def lease(self, shortfall: Demand) -> None:
-        await self.quotas.extend(self.reservation, shortfall)
+        await self._quotas.extend(self.reservation, shortfall)
 
     def count(self, index: int, output: Output) -> bool:
         """Take note of an output. False if it is past a budget: then it must not be delivered."""
         choice, tokens = self._choices[index], len(output.token_ids)
         allowed = True
         if tokens:
-            now = time.monotonic()
-            if choice.sampled_tokens:
-                self.metrics.token_gap((now - choice.sampled_at) / tokens)
-            else:
+            if not choice.sampled_tokens:
                 self._start(index, output.cached_tokens or 0)
-            choice.sampled_at = now
             choice.sampled_tokens += tokens
             choice.output.extend(output.token_ids)
             new_tokens = max(choice.sampled_tokens - choice.taken_tokens, 0)
@@ -135,7 +131,7 @@ class Account:
         if (finish := output.finish) is not None:
             lost = finish.reason == "error" and not finish.forward_tokens
             choice.finish = choice.known_finish() if lost else finish
-            self._unfinished -= 1
+            self.unfinished_choices -= 1
         return allowed
 
     def note_sending(self) -> None:
@@ -144,43 +140,30 @@ class Account:
 
     def note_sent(self) -> None:
         """The stream has sent what it took. That much is billed even if the gateway is killed."""
-        if self._sent_tokens != self._sending_tokens and not self.settled:
+        if self._sent_tokens != self._sending_tokens and not self.is_settled:
             self._sent_tokens = self._sending_tokens
-            self.ledger.note_progress(self.record.id, self._checkpoint)
+            self.journal()
 
-    def take_back(self, index: int) -> None:
+    def journal(self) -> None:
+        """Have the ledger write down what to bill if the gateway is killed."""
+        self._ledger.note_progress(self._request_id, self._checkpoint)
+
+    def restart(self, index: int) -> None:
         """A choice starts again. Only the new run is billed, and it reuses the quota taken."""
         lost = self._choices[index]
         self._choices[index] = _Choice(lost.prompt_tokens, taken_tokens=lost.taken_tokens)
-        self._unpriced_prompts.add(index // self.choices_per_prompt)
+        self._unpriced_prompts.add(index // self._prepared.choices_per_prompt)
 
-    def settle(self, failure: Refusal | None) -> None:
-        """Complete the record, release everything and make the usage entry. Call it once.
-
-        The entry is in the journal when this returns, which is before the client hears of the end.
-        """
-        if self.queued:
-            self.leave_queue()
-        self.settled = True
-        finishes = self.finishes
-        entry = self._entry(finishes, _outcome(failure), self._withheld_tokens)
-        record = self.record
-        record.status = "cancelled" if entry.outcome == "deadline" else entry.outcome
-        record.error_code = None if failure is None else failure.cause.value
-        record.output_tokens = entry.output_tokens
-        record.cut_by_budget = self._withheld_tokens > 0
-        record.cache = CacheUse(entry.cached_tokens, entry.computed_tokens)
-        record.timings = records.timings(self.prepare_ms, finishes)
+    def settle(self, failure: Refusal | None) -> UsageEntry:
+        """Release the reservation, and record the bill in the ledger. Call it once."""
+        self.is_settled = True
+        entry = self._entry(self.finishes, _outcome(failure), self._withheld_tokens)
         if failure and failure.cause in _TURNED_AWAY and not entry.quota_tokens:
             self.reservation.withdraw()
         else:
             self.reservation.settle(entry.quota_tokens)
-        self.ledger.record(entry, self.reservation.levels())
-        self.metrics.finished(entry, record.timings)
-        self.on_settled()
-        for watch in self.watches:
-            watch.settled(finishes, [choice.output for choice in self._choices])
-        self.recent.finished(entry.tenant_id, record)  # which now has the reason for a miss
+        self._ledger.record(entry, self.reservation.levels())
+        return entry
 
     def _checkpoint(self) -> JournalRecord:
         """What to bill if the gateway ends now: nothing, until the client has been sent a token."""
@@ -193,33 +176,30 @@ class Account:
         return JournalRecord(entry, self.reservation.levels())
 
     def _follow_limits(self) -> None:
-        caller = self.standing.limits(self._limited_as)
+        caller = self._ref.limits(self._limited_as)
         if caller is not self._limited_as:
             self._limited_as = caller
-            self.quotas.apply(caller, self.end_user)
+            self._quotas.apply(caller, self._prepared.end_user)
             self.reservation.fit_budgets()
 
     def _start(self, index: int, cached_tokens: int) -> None:
         self._choices[index].cached_tokens = cached_tokens
         if not self._choices[index].taken_tokens:
-            self._unstarted -= 1
-            if not self._unstarted:
-                self.leave_queue()
+            self.unstarted_choices -= 1
         # A prompt's first choice to answer is the one that computed it.
-        if (prompt := index // self.choices_per_prompt) in self._unpriced_prompts:
+        if (prompt := index // self._prepared.choices_per_prompt) in self._unpriced_prompts:
             self._unpriced_prompts.remove(prompt)
-            self.expected_cached_tokens[prompt] = cached_tokens
+            self._expected_cached_tokens[prompt] = cached_tokens
+            all_cached = sum(self._expected_cached_tokens)
             discount = self.caller.terms.cached_token_discount
-            self.reservation.reprice(
-                discounted(self.record.prompt_tokens, sum(self.expected_cached_tokens), discount)
-            )
+            self.reservation.reprice(discounted(self._prepared.prompt_tokens, all_cached, discount))
 
     def _entry(
         self, finishes: Sequence[Finish], outcome: Outcome, unbilled_tokens: int
     ) -> UsageEntry:
-        """`unbilled_tokens` of the output count as overhead."""
+        """The bill. `unbilled_tokens` of the output count as overhead."""
         caller, terms = self.caller, self.caller.terms
-        use = records.cache_use(finishes, self.choices_per_prompt)
+        use = records.cache_use(finishes, self._prepared.choices_per_prompt)
         output_tokens = sum(finish.output_tokens for finish in finishes) - unbilled_tokens
         sampled_choices = sum(finish.output_tokens > 0 for finish in finishes)
         forward_tokens = sum(finish.forward_tokens for finish in finishes)
@@ -239,15 +219,17 @@ class Account:
         computed_tokens = use.computed_tokens - found_tokens
         prompt_cost = discounted(cached_tokens + computed_tokens, cached_tokens, discount)
         cached_price = terms.cached_input_price
+        if cached_price is None:
+            cached_price = terms.input_price * (1 - discount)
         return UsageEntry(
-            request_id=self.record.id,
+            request_id=self._request_id,
             ended_at=time.time(),
             tenant_id=caller.tenant_id,
             tenant_name=caller.tenant_name,
             key_id=caller.key_id,
-            end_user=self.end_user,
+            end_user=self._prepared.end_user,
             outcome=outcome,
-            prompt_tokens=self.record.prompt_tokens,
+            prompt_tokens=self._prepared.prompt_tokens,
             cached_tokens=cached_tokens,
             computed_tokens=computed_tokens,
             output_tokens=output_tokens,
@@ -255,9 +237,7 @@ class Account:
             sampled_choices=sampled_choices,
             quota_tokens=prompt_cost + output_tokens,
             input_price=terms.input_price,
-            cached_input_price=(
-                terms.input_price * (1 - discount) if cached_price is None else cached_price
-            ),
+            cached_input_price=cached_price,
             output_price=terms.output_price,
         )
 

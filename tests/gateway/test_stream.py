@@ -3,10 +3,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvgrove.gateway.generation import Generation
 from kvgrove.gateway.insight.records import Usage
 from kvgrove.gateway.preparation.prepare import PreparedPrompt, PreparedRequest
 from kvgrove.gateway.refusal import Cause, Refusal
+from kvgrove.gateway.stream import OutputStream
 from kvgrove.prompts.conversation import Rendered
 from kvgrove.protocol import Caching, Finish, Output, Sampling
 
@@ -22,12 +22,14 @@ def whole_choice(reason, **fields):
         clamped_to_tokens=None,
     )
     worker = Mock()
-    account = Mock(settled=False, shortfall=lambda index, output: None)
-    generation = Generation(worker, prepared, account, Mock(), caches_prompts=True)
+    counter = Mock(is_settled=False, unfinished_choices=0, shortfall=lambda index, output: None)
+    hooks = {"on_token_gap": Mock(), "on_started": Mock(), "on_finished": Mock()}
+    stream = OutputStream(worker, prepared, counter, Mock(), caches_prompts=True, **hooks)
+    stream.start(Mock())
     counts = {"cached_tokens": 30, "computed_tokens": 70, "output_tokens": 0}
     finish = Finish(reason=reason, queue_ms=0, prefill_ms=0, output_ms=0, **counts, **fields)
     worker.submit.call_args.kwargs["sink"](Output(1, finish=finish))
-    return asyncio.run(generation.whole_choices())[0]
+    return asyncio.run(stream.whole_choices())[0]
 
 
 def test_a_choice_reports_its_prompt_and_its_stop_string():
