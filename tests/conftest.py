@@ -34,10 +34,16 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """A folder's tests share servers and builds, so one process runs them, always in one order."""
+    """A folder's tests share servers and builds, so one process runs them all."""
     if hasattr(config, "workerinput"):
         for item in items:
             item.add_marker(pytest.mark.xdist_group(item.nodeid.split("::")[0].split("/")[1]))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """pytest-randomly prints its seed in the header, which -q leaves out."""
+    if (seed := config.getoption("randomly_seed", None)) is not None:
+        terminalreporter.write_line(f"To repeat this order of tests: --randomly-seed={seed}")
 
 
 @pytest.fixture(scope="session")
@@ -51,17 +57,13 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_model():
     """The folder of the quickstart model, for tests marked `acceptance`."""
-    from huggingface_hub import snapshot_download
+    from kvgrove.errors import StartError
+    from kvgrove.models.folder.hub import locate_model
 
     try:
-        folder = snapshot_download(
-            REAL_MODEL,
-            allow_patterns=["*.json", "*.jinja", "*.safetensors"],
-            ignore_patterns=["*/*"],
-        )
-    except Exception as error:  # the hub's client raises its own errors and its transport's
-        pytest.skip(f"NOT CHECKED: {REAL_MODEL} could not be downloaded: {error}")
-    return Path(folder)
+        return locate_model(REAL_MODEL)
+    except StartError as error:
+        pytest.skip(f"NOT CHECKED: {error}")
 
 
 @pytest.fixture(scope="session")

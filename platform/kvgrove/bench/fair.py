@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 
-from kvgrove.bench.admin import Admin
+from kvgrove.bench.admin import AdminClient
 from kvgrove.bench.client import Reply, Target
 from kvgrove.bench.driver import Run
 from kvgrove.bench.summary import percentile
@@ -40,7 +40,7 @@ _LATENCY = Scenario("fair-light", (), [], compares=False)
 
 
 def measure(
-    target: Target, admin: Admin, model: str | None, scripts: Sequence[Script]
+    target: Target, admin: AdminClient, model: str | None, scripts: Sequence[Script]
 ) -> Iterator[Run]:
     """A run's `target` names a tenant, or says whether the light one was alone."""
     itl_seconds = admin.target_itl_seconds()
@@ -85,7 +85,8 @@ def _contest(target: Target, script: Script, itl_seconds: float) -> Iterator[Run
         try:
             # Only the stretch in which all are backlogged counts: neither the ramp nor the drain.
             before = wait_for_more([0] * len(_BUSY))
-            start, flooded = time.perf_counter(), []
+            start = time.perf_counter()
+            flooded = []
             for _ in range(count):
                 done.wait(alone_seconds * rng.uniform(*_PAUSES))
                 flooded.append(target.chat(light()))

@@ -47,7 +47,10 @@ class Goal:
 
 
 def traffic(script: Script) -> list[Arrival]:
-    """Given their number, a Poisson process's arrivals are uniform. So the rate is exact."""
+    """Poisson arrivals.
+
+    Given their number, a Poisson process's arrivals are uniform. So the rate is exact.
+    """
     count, long = (15, (500, 40)) if script.quick else (40, (2000, 300))
     sizes = {"short": (100, 5), "long": long}
     rng = random.Random(f"{script.seed} {script.repeat} mixed")
@@ -118,7 +121,8 @@ def send(
         return replace(reply, token_seconds=token_seconds, finish_seconds=finish_seconds)
 
     with ThreadPool(len(arrivals)) as pool:
-        start, sent = time.perf_counter(), []
+        start = time.perf_counter()
+        sent = []
         for index in range(0, len(arrivals), batch or 1):
             group = arrivals[index : index + (batch or 1)]
             time.sleep(max(start + group[-1].moment * span_seconds - time.perf_counter(), 0))

@@ -41,7 +41,7 @@ class _Conversation:
     messages: list[Message] = field(default_factory=list)
 
 
-class Traffic:
+class DemoTraffic:
     def __init__(self, http: httpx.AsyncClient, keys: dict[str, str]) -> None:
         self._http = http
         self._keys = keys
@@ -118,7 +118,8 @@ class Traffic:
     async def _chat(self, tenant: str, messages: list[Message], session_id: str = "") -> str:
         """A refusal is no fault: the admin may have limited, suspended or deleted the tenant."""
         body = {"model": self._model, "messages": messages, "max_tokens": _REPLY_TOKENS}
-        path, headers = "/v1/chat/completions", {"x-session-id": session_id} if session_id else {}
+        path = "/v1/chat/completions"
+        headers = {"x-session-id": session_id} if session_id else {}
         reply = await _send(self._http, self._keys[tenant], "POST", path, body, headers)
         return reply.json()["choices"][0]["message"]["content"] or "" if reply.is_success else ""
 

@@ -8,7 +8,7 @@ import click
 from kvgrove.cli.display import literal, moment, new_key_line, show, table
 from kvgrove.cli.fields import TenantValues, parse_assignments
 from kvgrove.cli.remote import Item, Remote, on_server
-from kvgrove.cli.tenant_file import Change, changes_for, check_reserves, read_declaration
+from kvgrove.cli.tenant_file import PlannedChange, changes_for, check_reserves, read_declaration
 from kvgrove_tenants.directory.own_values import LIMITS
 
 
@@ -126,7 +126,7 @@ def apply(remote: Remote, file: str, dry_run: bool, prune: bool, as_json: bool) 
     made = ((change, None) for change in changes) if dry_run else _make_all(remote, changes)
     for change, api_key in made:
         show(as_json, {**asdict(change), "api_key": api_key}, _described(change, api_key))
-    count = f"{len(changes) or 'No'} change{'s' * (len(changes) != 1)}"
+    count = "1 change" if len(changes) == 1 else f"{len(changes) or 'No'} changes"
     click.echo(f"{count} would be made." if dry_run else f"{count} made.", err=as_json)
 
 
@@ -137,11 +137,17 @@ def _assigned(remote: Remote, assignments: Sequence[str], own: Item) -> Item:
     return parse_assignments(assignments, TenantValues, own, inherited)
 
 
-def _make_all(remote: Remote, changes: list[Change]) -> Iterator[tuple[Change, str | None]]:
-    """A change that is refused for its reserve waits for the others, which may make room."""
-    done, waiting = 0, changes
+def _make_all(
+    remote: Remote, changes: list[PlannedChange]
+) -> Iterator[tuple[PlannedChange, str | None]]:
+    """Make the changes.
+
+    One that is refused for its reserve waits for the others, which may make room.
+    """
+    done = 0
+    waiting = changes
     while waiting:
-        deferred: list[Change] = []
+        deferred: list[PlannedChange] = []
         for change in waiting:
             if deferred and (change.action, change.kind) == ("delete", "plan"):
                 deferred.append(change)  # a tenant may have yet to leave it
@@ -165,8 +171,8 @@ def _make_all(remote: Remote, changes: list[Change]) -> Iterator[tuple[Change, s
         waiting = deferred
 
 
-def _make(remote: Remote, change: Change) -> str | None:
-    """Returns a new tenant's key."""
+def _make(remote: Remote, change: PlannedChange) -> str | None:
+    """Make one change, and return the key of a new tenant."""
     match change.action, change.kind:
         case "create", "tenant":
             return str(remote.create_tenant(change.name, change.after)["api_key"])
@@ -179,7 +185,7 @@ def _make(remote: Remote, change: Change) -> str | None:
     return None
 
 
-def _described(change: Change, api_key: str | None) -> str:
+def _described(change: PlannedChange, api_key: str | None) -> str:
     lines = [f"{change.action} {change.kind} {change.name}"]
     for field, value in change.after.items():
         before = f"{literal(change.before[field])} -> " if change.before else ""

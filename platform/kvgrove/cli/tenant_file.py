@@ -8,9 +8,10 @@ from typing import Literal
 import click
 import msgspec
 
-from kvgrove.cli.fields import PlanValues, TenantValues, nearest, problems
+from kvgrove.cli.fields import PlanValues, TenantValues, problems
 from kvgrove.cli.remote import Item
 from kvgrove.system.tomlfile import read_toml
+from kvgrove.system.validation import suggest
 from kvgrove_tenants.directory.names import check_name
 from kvgrove_tenants.directory.own_values import Values, dumped, terms_of
 from kvgrove_tenants.errors import InvalidName
@@ -30,7 +31,7 @@ class Declaration:
 
 
 @dataclass(frozen=True)
-class Change:
+class PlannedChange:
     action: Literal["create", "update", "delete"]
     kind: Kind
     name: str
@@ -39,7 +40,7 @@ class Change:
 
 
 def read_declaration(file: str) -> Declaration:
-    """Reports every mistake at once."""
+    """The plans and tenants in a file. The error lists all of its mistakes."""
     try:
         # TOML's dates and times become text.
         sections = msgspec.to_builtins(read_toml(file))
@@ -51,7 +52,7 @@ def read_declaration(file: str) -> Declaration:
 
 def _section_problems(section: str, entries: object) -> Iterator[str]:
     if section not in _SHAPES:
-        yield f"There is no section {section!a:.80}. {nearest(section, _SHAPES)}"
+        yield f"There is no section {section!a:.80}. {suggest(section, _SHAPES)}."
         return
     if not isinstance(entries, dict):
         yield f"Each of the {section} needs a table of its own, headed [{section}.NAME]."
@@ -74,14 +75,14 @@ def _section_problems(section: str, entries: object) -> Iterator[str]:
 
 def changes_for(
     declared: Declaration, plans: list[Item], tenants: list[Item], *, prune: bool
-) -> list[Change]:
-    """In an order that the server accepts, with deletions last."""
+) -> list[PlannedChange]:
+    """The changes that make the server match the file, in an order that it accepts."""
     plans_now = {plan["name"]: plan["own"] for plan in plans}
     tenants_now = {each["name"]: {**each["own"], "plan": each["plan"]} for each in tenants}
-    usable = {*declared.plans, *(() if prune else plans_now)}
+    usable = sorted({*declared.plans, *(() if prune else plans_now)})
     found = [
         f"The plan {plan!a:.140} of the tenant {name!r} is not declared"
-        + (", so --prune would delete it." if plan in plans_now else f". {nearest(plan, usable)}")
+        + (", so --prune would delete it." if plan in plans_now else f". {suggest(plan, usable)}.")
         for name, values in declared.tenants.items()
         if (plan := values.get("plan")) is not None and plan not in usable
     ]
@@ -94,8 +95,12 @@ def changes_for(
         *_differences("tenant", declared.tenants, tenants_now),
     ]
     if prune:
-        changes += [Change("delete", "tenant", n) for n in tenants_now if n not in declared.tenants]
-        changes += [Change("delete", "plan", n) for n in plans_now if n not in declared.plans]
+        changes += [
+            PlannedChange("delete", "tenant", n) for n in tenants_now if n not in declared.tenants
+        ]
+        changes += [
+            PlannedChange("delete", "plan", n) for n in plans_now if n not in declared.plans
+        ]
     return changes
 
 
@@ -107,7 +112,7 @@ def check_reserves(
     *,
     prune: bool,
 ) -> None:
-    """The server checks each change, and would find these faults only halfway through.
+    """Check the reserves before any change. The server would refuse them only halfway through.
 
     `pool_tokens` is one replica's size. A dedicated tenant's reserve is in a pool of its own.
     """
@@ -115,12 +120,14 @@ def check_reserves(
     kept = (
         {} if prune else {each["name"]: {**each["own"], "plan": each["plan"]} for each in tenants}
     )
-    found, reserved_tokens = [], 0
+    found = []
+    reserved_tokens = 0
     for kind, named in (("plan", declared.plans), ("tenant", kept | declared.tenants)):
         for name, values in named.items():
             terms = terms_of(dumped(plans_after.get(values.get("plan"), {})), dumped(values))
             reserve, cap = terms.cache_reserved_tokens, terms.cache_max_tokens
-            reserved_tokens += reserve if kind == "tenant" and terms.isolation == "shared" else 0
+            if kind == "tenant" and terms.isolation == "shared":
+                reserved_tokens += reserve
             if cap is not None and reserve > cap:
                 found.append(
                     f"The {kind} {name!r} would have cache_reserved_tokens of {reserve}, which is "
@@ -137,10 +144,10 @@ def check_reserves(
     _refuse(declared.file, found)
 
 
-def _differences(kind: Kind, declared: Named, present: Named) -> Iterator[Change]:
+def _differences(kind: Kind, declared: Named, present: Named) -> Iterator[PlannedChange]:
     for name, wanted in declared.items():
         if name not in present:
-            yield Change("create", kind, name, after=wanted)
+            yield PlannedChange("create", kind, name, after=wanted)
             continue
         own = present[name]
         after = {
@@ -150,11 +157,11 @@ def _differences(kind: Kind, declared: Named, present: Named) -> Iterator[Change
             if (key in wanted or key != "suspended") and not _same(wanted.get(key), own.get(key))
         }
         if after:
-            yield Change("update", kind, name, {key: own.get(key) for key in after}, after)
+            yield PlannedChange("update", kind, name, {key: own.get(key) for key in after}, after)
 
 
 def _same(first: object, second: object) -> bool:
-    """To Python's `==`, 1 and true are the same."""
+    """Whether two values are equal as JSON. Python's `==` would take 1 for true."""
     return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
 
 

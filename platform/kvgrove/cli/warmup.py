@@ -36,7 +36,10 @@ def warmup(
 
 
 def _run(remote: Remote, script: WarmupScript) -> Item:
-    """Progress goes to stderr. Every prompt is announced as waiting before the first one runs."""
+    """Run one script, with its progress on stderr.
+
+    Every prompt is announced as waiting before the first one runs.
+    """
     total = done = 0
     for event in remote.events("POST", "warmup", params={"stream": True}, content=as_json(script)):
         if event.get("object") == "warmup":
@@ -51,12 +54,14 @@ def _run(remote: Remote, script: WarmupScript) -> Item:
         doing = f"{prompt.label()}: computing {prompt.tokens:,} tokens"
         text = doing if prompt.state == "running" else prompt.summary()
         click.echo(f"{script.name} [{done + 1}/{total}] {text}", err=True)
-        done += prompt.state == "warm"
+        if prompt.state == "warm":
+            done += 1
     raise OutcomeUnknown(f"The server broke off. `--list` shows whether it has {script.name!r}.")
 
 
 def _listing(scripts: list[Item]) -> str:
-    rows, notes = [["NAME", "STATE", "SOURCE", "PROMPTS", "TOKENS", "STORED"]], []
+    rows = [["NAME", "STATE", "SOURCE", "PROMPTS", "TOKENS", "STORED"]]
+    notes = []
     for script in scripts:
         name, prompts = script["name"], msgspec.convert(script["prompts"], list[PromptState])
         tokens = sum(prompt.tokens for prompt in prompts if prompt.state == "warm")
@@ -67,5 +72,5 @@ def _listing(scripts: list[Item]) -> str:
 
 
 def _plain(text: str) -> str:
-    """A template's error may quote a prompt."""
+    """Text made safe for a terminal, since a template's error may quote a prompt."""
     return text if text.isprintable() else literal(text)

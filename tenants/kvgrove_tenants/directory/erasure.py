@@ -42,7 +42,8 @@ async def begin_erasure(session: AsyncSession, tenant: TenantRow) -> None:
             tenant.id in entry.details_json
             or loaded(entry.details_json).get("tenant") == tenant.name
         ):
-            entry.target, entry.details_json = tenant.id, "{}"
+            entry.target = tenant.id
+            entry.details_json = "{}"
     versions = select(CacheVersionRow).where(CacheVersionRow.changes_json.contains(tenant.id))
     for row in await session.scalars(versions):
         row.changes_json = dumped(
@@ -51,7 +52,10 @@ async def begin_erasure(session: AsyncSession, tenant: TenantRow) -> None:
 
 
 async def finish_erasures(database: Database) -> None:
-    """Any gateway may do it, and several at once. Raises `StoreError`."""
+    """Erase what is left of deleted tenants.
+
+    Several gateways may do it at once. Raises `StoreError`.
+    """
     async with database.reading() as session:
         ids = list(await session.scalars(select(ErasureRow.tenant_id).filter_by(finished=False)))
     if ids:

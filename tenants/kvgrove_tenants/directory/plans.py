@@ -70,7 +70,7 @@ class Plans:
             count, example = (await change.session.execute(users)).one()
             if count:
                 raise Conflict(
-                    f"The plan {name!r} is in use by {count:,} tenant{'s' * (count > 1)}, "
+                    f"The plan {name!r} is in use by {count:,} tenant{'s' if count > 1 else ''}, "
                     f"such as {example!r}. Move them to another plan first."
                 )
             await change.session.delete(row)
@@ -78,7 +78,7 @@ class Plans:
 
 
 def edit_plan(change: Change, row: PlanRow, changes: Mapping[str, object]) -> CacheDifference:
-    """The caller guards the reserves, and adds the version."""
+    """Change a plan's row. The caller guards the reserves, and adds the version."""
     before_json, row.own_json = row.own_json, changed(row.own_json, changes)
     check_plan(row.name, before_json, row.own_json)
     change.record("plan.update", row.name, row.id, loaded(before_json), loaded(row.own_json))
