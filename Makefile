@@ -15,7 +15,8 @@ GPU_JOBS ?= 12
 GPU_PYTEST = HF_HUB_OFFLINE=1 NVIDIA_TF32_OVERRIDE=0 \
 	PYTHONPATH="platform:radix$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m pytest --gpu -q
 GPU_TESTS := tests/gpu --ignore tests/gpu/exclusive tests/engine/test_sampler.py \
-	tests/kernels/test_backends.py tests/kernels/test_triton_attention.py tests/kernels/test_fp8.py
+	tests/kernels/test_backends.py tests/kernels/test_triton_attention.py tests/kernels/test_fp8.py \
+	tests/kernels/test_packed.py
 
 .PHONY: serve demo test lint acceptance bench gpu-check
 

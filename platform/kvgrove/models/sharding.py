@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from kvgrove.errors import StartError
+from kvgrove.kernels import ops
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.graph import KVGroup, KVLayer
 from kvgrove.models.layers.model import OUTPUT
@@ -51,6 +52,12 @@ class Shard:
             + sum(len(kept) for vector, kept in graph.vectors.values() if vector.name)
             + sum(each.values_of_one * len(kept) for each, kept in graph.experts.values())
         )
+
+    @property
+    def expert_share(self) -> float:
+        """The part of a layer's routed experts that one token chooses, or 0 if there are none."""
+        routes = [op for op in self.graph.ops if isinstance(op, ops.Route)]
+        return max((op.routing.top_k / op.inputs[0].width for op in routes), default=0.0)
 
     @property
     def kv_values_per_token(self) -> int:

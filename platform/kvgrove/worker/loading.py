@@ -2,10 +2,11 @@
 
 import gc
 import os
+import sys
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvgrove.engine.detokenizer import Detokenizer
@@ -31,6 +32,7 @@ from kvgrove_radix.cache import NoPrefixCache, PrefixCache
 from kvgrove_radix.rules import Rules
 
 _COLLECTIONS_PER_FULL_ONE = 1000  # of the middle generation; Python's own is 10
+_PROGRESS_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class _Rank:
     backend: Backend
     pages: int
     notes: list[str]
-    pool_bytes: int
+    expert_share: float
 
 
 @sizing.refusing_what_does_not_fit()
@@ -51,14 +53,28 @@ def _load_rank(
     backend, notes = select_backend(settings, config.dtype)
     group = ranks.join(rank, settings.tensor_parallel_size, meeting_file, backend.device)
     folder = Path(settings.model_folder)
-    decoder = load_decoder(folder, config, backend, group, WEIGHT_FORMATS[settings.quantization])
+    weight_format = WEIGHT_FORMATS[settings.quantization]
+    decoder = load_decoder(folder, config, backend, group, weight_format, _progress_printer(rank))
     kv_formats = find_scales(folder, decoder) if settings.kv_cache_dtype == "fp8" else []
     group.least(0)  # free memory is measured once every rank has its weights
 
     shapes = decoder.kv_shapes(settings.block_size, kv_formats)
     pages = sizing.pool_pages(settings, decoder, shapes)
     runner = sizing.make_runner(settings, decoder, shapes, pages)
-    return _Rank(runner, backend, pages, notes, pages * runner.pool.page_bytes)
+    return _Rank(runner, backend, pages, notes, decoder.shard.expert_share)
+
+
+def _progress_printer(rank: int) -> Callable[[float], None]:
+    """Prints the share of the weights that rank 0 has loaded. A quick load prints nothing."""
+    printed_at = time.monotonic()
+
+    def on_progress(share: float) -> None:
+        nonlocal printed_at
+        if rank == 0 and time.monotonic() - printed_at >= _PROGRESS_SECONDS:
+            printed_at = time.monotonic()
+            print(f"Loading the weights: {share:.0%}", file=sys.stderr, flush=True)
+
+    return on_progress
 
 
 def load_follower(settings: EngineSettings, rank: int, meeting_file: str) -> Runner:
@@ -92,7 +108,8 @@ def load_engine(
     hash_key = settings.hash_key or os.urandom(32)
     cache_type = PrefixCache if settings.enable_prefix_caching else NoPrefixCache
     cache = cache_type(pages, page_tokens, Rules(settings.eviction_policy), hash_key)
-    limits = sizing.step_limits(settings, backend.device)
+    limits = replace(sizing.step_limits(settings, backend.device), expert_share=leader.expert_share)
+    pool_bytes = pages * leader.runner.pool.page_bytes
 
     notes += sampling_notes(sampling_defaults)
     if pages * page_tokens < max_model_len:
@@ -118,7 +135,7 @@ def load_engine(
         quantization=settings.quantization,
         tensor_parallel_size=settings.tensor_parallel_size,
         sampling_defaults=sampling_defaults,
-        host_bytes=sizing.host_bytes(settings, backend.device, leader.pool_bytes),
+        host_bytes=sizing.host_bytes(settings, backend.device, pool_bytes),
         spare_gpu_workers=sizing.spare_gpu_workers(settings, backend.device),
         notes=tuple(notes),
         worker_id=uuid.uuid4().hex,

@@ -111,7 +111,9 @@ def make_runner(
 ) -> Runner:
     """With a new pool of which the cache may own `pages`, and with graphs if they can be had."""
     backend, page_tokens = decoder.backend, shapes[0].page_tokens
-    if settings.enforce_eager or (record := graphs.recorder_for(backend)) is None:
+    record = None if settings.enforce_eager else graphs.recorder_for(backend)
+    # The ranks must agree, since the graphs hold collectives.
+    if record is None or not decoder.group.least(int(not backend.waits_for_device)):
         return Runner(decoder, KVCache(backend, shapes, pages), page_tokens)
     pool, limits = KVCache(backend, shapes, pages + 1), step_limits(settings, backend.device)
     recorded = graphs.DecodeGraphs(

@@ -115,8 +115,8 @@ def test_reasoning_comes_as_a_summary_when_one_is_asked_for(http):
 
 
 def test_a_call_that_is_cut_short_is_incomplete(http):
-    fields = {"input": say(call_text("weather", "Oslo" * 30)), "tools": [WEATHER]}
-    last = stream(http, max_output_tokens=100, **fields)[-1]
+    fields = {"input": say(call_text("weather", "Oslo" * 110)), "tools": [WEATHER]}
+    last = stream(http, max_output_tokens=380, **fields)[-1]
     assert last["type"] == "response.incomplete"
     (call,) = last["response"]["output"]
     assert (call["type"], call["status"]) == ("function_call", "incomplete")

@@ -26,7 +26,9 @@ _MOST_OVERRUN = 2.0  # more is a stall, which says nothing of the next step
 class Pacer:
     """Forecasts step times. The engine tells it when each step began and ended, in order."""
 
-    def __init__(self, target_seconds: float, step_tokens: int) -> None:
+    def __init__(self, target_seconds: float, step_tokens: int, expert_share: float = 0.0) -> None:
+        """`expert_share` is the part of a layer's routed experts that one token chooses."""
+        self._expert_share = expert_share
         self.target_seconds = target_seconds
         self.times = StepTimes()
         self._large_tokens = step_tokens / 4
@@ -59,7 +61,8 @@ class Pacer:
             else:
                 tokens += count - 1
                 pairs += _pairs(chunk.start, count)
-        self._begun.append((StepFeatures(tokens, 1, pairs, context_tokens), now))
+        work = StepFeatures(tokens, 1, pairs, context_tokens, self._experts_read(tokens))
+        self._begun.append((work, now))
 
     def ended(self, now: float) -> None:
         work, began_at = self._begun.popleft()
@@ -81,9 +84,20 @@ class Pacer:
         if not (decoding or is_flooded or now < self._contended_until):
             return math.inf
         context_tokens = sum([sequence.scheduled_tokens for sequence in decoding])
-        seconds = self.times.seconds(StepFeatures(len(decoding), 1, 0, context_tokens))
+        # A chunk of any useful length reads every expert, so that is a fixed cost of its step.
+        experts = 1.0 if self._expert_share else 0.0
+        seconds = self.times.seconds(StepFeatures(len(decoding), 1, 0, context_tokens, experts))
         aimed_seconds = _AIMED_FRACTION * self.target_seconds / max(self._overrun, 1)
         return max(aimed_seconds - seconds, _LEAST_PROMPT_FRACTION * seconds)
+
+    def decode_seconds(self, rows: int, context_tokens: int) -> float:
+        work = StepFeatures(rows, 1, 0, context_tokens, self._experts_read(rows))
+        return self.times.seconds(work)
+
+    def draft_seconds(self, rows: int, position: int) -> float:
+        """What a drafted token adds to a step that has so many rows already."""
+        experts = self._experts_read(rows + 1) - self._experts_read(rows)
+        return self.times.seconds(StepFeatures(1, pair=_pairs(position, 1), experts=experts))
 
     def chunk_seconds(self, start: int, tokens: int) -> float:
         return self.times.seconds(StepFeatures(token=tokens, pair=_pairs(start, tokens)))
@@ -97,6 +111,10 @@ class Pacer:
         costs = self.times.costs
         first = costs.token + costs.pair * start
         return int(2 * seconds / (first + math.sqrt(first**2 + 2 * costs.pair * seconds)))
+
+    def _experts_read(self, tokens: int) -> float:
+        """The expected share of the experts, if tokens choose theirs independently."""
+        return 1 - (1 - self._expert_share) ** tokens
 
 
 def _pairs(start: int, tokens: int) -> float:

@@ -48,6 +48,7 @@ class Limits:
     target_itl_seconds: float = math.inf
     policy: SchedulingPolicy = "fair"
     speculates: bool = False  # each step must then be committed before the next is planned
+    expert_share: float = 0.0  # of a layer's routed experts, the part that one token chooses
 
 
 class ScheduledChunk(Struct, gc=False):
@@ -81,7 +82,7 @@ class Scheduler:
         self.stranded: list[Sequence] = []
         self.preemptions = 0
         self.in_flight: deque[list[ScheduledChunk]] = deque()  # by step, oldest first
-        self.pacer = Pacer(limits.target_itl_seconds, limits.step_tokens)
+        self.pacer = Pacer(limits.target_itl_seconds, limits.step_tokens, limits.expert_share)
         self._order = FcfsOrder(self.waiting)
         self.page_rules = PageRules(cache)
         if limits.policy == "fair":

@@ -17,6 +17,7 @@ class StepFeatures(NamedTuple):
     step: float = 0.0
     pair: float = 0.0  # of a query and a key, in a chunk of several tokens
     context_token: float = 0.0  # read for a single token
+    experts: float = 0.0  # the share of a model's routed experts that the step reads
 
 
 # Paced steps all take the same time, which a fixed cost alone would explain. So the fit must have

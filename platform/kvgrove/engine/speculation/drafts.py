@@ -9,7 +9,6 @@ from operator import itemgetter
 
 from kvgrove.engine.scheduling.pacing import Pacer
 from kvgrove.engine.scheduling.sequence import Sequence
-from kvgrove.engine.scheduling.step_times import StepFeatures
 
 LONGEST_DRAFT_TOKENS = 15
 # Probabilities and costs are estimates, so a token less likely than this is never drafted.
@@ -37,17 +36,19 @@ def choose_drafts(
         return {}
 
     context_tokens = sum(len(sequence.tokens) for sequence in decoding)
-    seconds = pacer.times.seconds(StepFeatures(len(decoding), 1, 0, context_tokens))
+    rows = len(decoding)
+    seconds = pacer.decode_seconds(rows, context_tokens)
     expected_tokens = float(len(decoding))
     drafts: dict[Sequence, tuple[int, ...]] = {}
     stopped: set[Sequence] = set()
     for probability, sequence, token_id in sorted(guesses, key=itemgetter(0), reverse=True):
-        row_seconds = pacer.chunk_seconds(len(sequence.tokens), 1)
+        row_seconds = pacer.draft_seconds(rows, len(sequence.tokens))
         pays = probability * seconds >= expected_tokens * row_seconds
         if sequence in stopped or not pays or seconds + row_seconds > pacer.target_seconds:
             stopped.add(sequence)
             continue
         drafts[sequence] = (*drafts.get(sequence, ()), token_id)
+        rows += 1
         seconds += row_seconds
         expected_tokens += probability
         most_tokens -= 1
