@@ -76,7 +76,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     """How one sequence picks its tokens and when it ends. The gateway has checked the ranges."""
 
     max_tokens: int  # 0 only computes the prompt. With it, at most ModelInfo.context_tokens
-    seed: int = 0  # 0 <= seed < 2**64; the gateway draws one when the client gives none
+    seed: int = 0  # 0 <= seed < 2**64; the gateway picks one when the client gives none
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
@@ -136,7 +136,7 @@ class Caching(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Urgency(Struct, frozen=True, array_like=True):
-    """A higher priority goes first."""
+    """A sequence's priorities and deadline. A higher priority goes first."""
 
     tenant_priority: int = 0
     priority: int = 0  # among its tenant's own
@@ -164,7 +164,7 @@ class Cancel(Struct, frozen=True, tag=True):
 
 
 class Query(Struct, frozen=True, tag=True):
-    """The worker answers between two steps, after the commands that came before."""
+    """A command with an answer, which comes between two steps and after earlier commands'."""
 
     query_id: int
 
@@ -246,7 +246,7 @@ class PurgedQuery(Query, frozen=True):
 
 
 class Configure(Query, frozen=True):
-    """A worker's first makes it read its disk, and erase all that these keys do not open."""
+    """Set the rules. The first makes a worker read its disk, and erase what no key opens."""
 
     rules: Rules
     tiers: dict[str, TierTerms] = {}  # by tenant id
@@ -283,7 +283,7 @@ class WarmupsLost(Answer, frozen=True):
 
 
 class Purge(Query, frozen=True):
-    """A worker gives it to its engine when a purge generation has changed."""
+    """Remove cached KV. A worker gives it to its engine when a purge generation has changed."""
 
     tenant_id: str | None  # None is all
     forget: bool = False  # the tenant was deleted: its pins and counters go too
@@ -338,7 +338,7 @@ class Report(Struct, frozen=True, tag=True):
 
 
 class Pulse(Struct, frozen=True, tag=True):
-    """Answers an empty list of commands at once, whatever the engine is doing."""
+    """The answer to a ping, which comes at once whatever a child process is doing."""
 
 
 class SamplingDefaults(Struct, frozen=True, kw_only=True):
@@ -411,7 +411,7 @@ class TokenLogprobs(Struct, frozen=True, array_like=True):
 
 
 class Finish(Struct, frozen=True, kw_only=True):
-    """A sequence's account. Times are the worker's own intervals, so clocks need not agree."""
+    """How a sequence ended, and what it used. Times are intervals on the worker's clock."""
 
     reason: FinishReason
     cached_tokens: int  # fixed at first admission

@@ -4,8 +4,7 @@ import asyncio
 
 import pytest
 
-from kvgrove.cluster import replica
-from kvgrove.cluster import supervisor as roster
+from kvgrove.cluster import replica, supervisor
 from kvgrove.worker.watchdog import Watchdog
 from tests.cluster.in_process import POISON, A, B, script, sited, until
 
@@ -106,7 +105,7 @@ async def test_requests_wait_for_the_only_replica_but_not_for_ever(s):
     assert (await s.replicas())["shared-0"]["error"] == "The model is gone."
     assert (await s.get("/admin/cache"))["free_tokens"] == 1024
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(roster, "WAIT_SECONDS", 0)
+        patch.setattr(supervisor, "WAIT_SECONDS", 0)
         given_up = await s.complete(acme, A, status=503)
     assert "No model worker has been ready" in given_up["reply"]["error"]["message"]
 

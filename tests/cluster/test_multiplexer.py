@@ -259,7 +259,7 @@ def test_a_worker_fits_on_one_node_and_the_default_leaves_a_place_free():
 
 @pytest.mark.parametrize("address", ["local", "ray://head:10001", "head", "head:0", "head:65536"])
 def test_an_address_that_is_no_running_clusters_head_is_refused(address):
-    with pytest.raises(StartError, match="--ray-address is not valid: .*(HOST:PORT|range)"):
+    with pytest.raises(StartError, match=r"--ray-address is not valid: .*(HOST:PORT|range)"):
         load_settings({"ray_address": address}, {})
 
 

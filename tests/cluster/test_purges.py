@@ -8,7 +8,7 @@ from unittest.mock import patch
 import msgspec
 import pytest
 
-from kvgrove.cluster import supervisor as roster
+from kvgrove.cluster import supervisor
 from kvgrove.cluster.ray import host
 from kvgrove.protocol import Flush
 from kvgrove.worker.loading import load_engine
@@ -70,7 +70,7 @@ class Cluster(Launcher):
     async def open(self, settings, dedicated):
         await until(lambda: not self.broken)
         actor = self.actors.setdefault(settings.replica, host.Host())
-        link_id = await actor.attach(host.Claim(settings, {}, host.version("kvgrove")))
+        link_id = await actor.attach(host.WorkerSpec(settings, {}, host.version("kvgrove")))
         self._links.append(ActorLink(actor, link_id))
         return self._links[-1], settings
 
@@ -193,7 +193,7 @@ def test_a_worker_that_missed_the_deletion_of_scripts_loses_their_prefixes_and_p
 
 
 def test_a_dedicated_worker_whose_tenant_was_deleted_unseen_is_ended(on_a_cluster, monkeypatch):
-    monkeypatch.setattr(roster, "STRAY_SECONDS", 0.01)
+    monkeypatch.setattr(supervisor, "STRAY_SECONDS", 0.01)
 
     async def scenario(cluster, gateway):
         async with gateway() as s:

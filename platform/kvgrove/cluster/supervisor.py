@@ -34,6 +34,10 @@ STRAY_SECONDS = 10.0
 Warm = Callable[[Replica, str | None], Awaitable[None]]
 
 
+async def _no_warming(replica: Replica, tenant_id: str | None) -> None:
+    pass
+
+
 class ReplicaSupervisor:
     """Starts the shared and the dedicated replicas, and keeps them running and configured."""
 
@@ -48,8 +52,6 @@ class ReplicaSupervisor:
     ) -> None:
         """`checkpoint` returns the hash that workers must have loaded, and may block."""
         self.router = Router(settings.block_size, policy)
-        # Awaited for each new worker once it has the rules, and for each tenant that comes back.
-        self.warm: Callable[[Replica, str | None], Awaitable[None]] | None = None
         self.shared = [
             Replica(
                 replace(settings, replica=f"shared-{index}", replica_index=index),
@@ -72,7 +74,7 @@ class ReplicaSupervisor:
         self._generations_version = 0
         self._synced: WeakSet[WorkerClient] = WeakSet()  # those that have had all generations
         self._tasks: set[asyncio.Task[None]] = set()
-        self._supervising = False
+        self._warm: Warm = _no_warming
         self._changed = asyncio.Event()
         self._dispatcher = Dispatcher(
             self.router, settings.block_size, self.homes, self._wait_seconds
@@ -90,16 +92,13 @@ class ReplicaSupervisor:
             await self.close()
             raise
 
-    def supervise(self, warm: Warm | None = None) -> None:
-        """Prepare the replicas, and from now on keep them running.
+    def supervise(self, warm: Warm = _no_warming) -> None:
+        """Prepare the replicas, and from now on keep them running. Call it once.
 
         `warm` is awaited for each new worker once it has the rules, and with a tenant's id when
         that tenant comes back to a replica.
         """
-        if self._supervising:
-            return
-        self.warm = warm or self.warm
-        self._supervising = True
+        self._warm = warm
         for replica in self.shared:
             self.router.reset(replica.name)
             self._spawn(replica.supervise(self._prepare, self._note_change))
@@ -250,7 +249,7 @@ class ReplicaSupervisor:
         if (client := replica.connected) is None:
             return
         try:
-            await self._greet(replica, tenant_id)
+            await self._warm(replica, tenant_id)
         except Exception:
             if client.alive:
                 raise
@@ -267,12 +266,8 @@ class ReplicaSupervisor:
                 lambda report: router.report(name, report.sequences, report.stored, report.removed),
             )
         await replica.tally.refresh(client)
-        await self._greet(replica, None)
+        await self._warm(replica, None)
         await replica.tally.refresh(client)  # or it could be shown as serving, and cold
-
-    async def _greet(self, replica: Replica, tenant_id: str | None) -> None:
-        if self.warm is not None:
-            await self.warm(replica, tenant_id)
 
     def _note_change(self) -> None:
         for replica in self.shared:
