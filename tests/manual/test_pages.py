@@ -10,6 +10,7 @@ from kvgrove.gateway.insight.miss_report import ADVICE
 from kvgrove.gateway.refusal import Cause
 from kvgrove.settings import SETTING_FIELDS, flag_name
 from kvgrove_radix.policies import POLICIES
+from kvgrove.models.config import known_families
 from tests.manual.pages import (
     PAGES,
     ROOT,
@@ -111,7 +112,7 @@ def test_a_table_of_policies_has_each(page):
 
 
 def test_the_table_of_models_has_every_family():
-    assert sorted(column("docs/reference/models.md", "Models")) == sorted(ARCHITECTURES.values())
+    assert sorted(column("docs/reference/models.md", "Models")) == sorted(family.architecture for family in known_families())
 
 
 def test_a_chat_requests_way_is_at_most_twelve_files_that_exist():
