@@ -362,6 +362,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     target_itl_ms: float | None = None  # None with chunking off
     kv_cache_dtype: KVType = "auto"
     quantization: Quantization = "none"
+    quantized_as: tuple[str, ...] = ()  # the formats of a quantised checkpoint
     tensor_parallel_size: int = 1  # `device` and `kernels` are those of rank 0
     sampling_defaults: SamplingDefaults = SamplingDefaults()
     host_bytes: int = 0  # the memory of all its ranks, once the pool is full

@@ -112,7 +112,9 @@ def test_a_table_of_policies_has_each(page):
 
 
 def test_the_table_of_models_has_every_family():
-    assert sorted(column("docs/reference/models.md", "Models")) == sorted(family.architecture for family in known_families())
+    assert sorted(column("docs/reference/models.md", "Models")) == sorted(
+        family.architecture for family in known_families()
+    )
 
 
 def test_a_chat_requests_way_is_at_most_twelve_files_that_exist():

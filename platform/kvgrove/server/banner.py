@@ -12,7 +12,8 @@ def loaded(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> st
     ranks = info.tensor_parallel_size
     split = f", the first of {ranks} tensor-parallel ranks" if ranks > 1 else ""
     kv_type = "" if info.kv_cache_dtype == "auto" else f" in {info.kv_cache_dtype}"
-    matrices = "" if info.quantization == "none" else f" with {info.quantization} matrices"
+    formats = [name for name in (*info.quantized_as, info.quantization) if name != "none"]
+    matrices = f" with {' and '.join(formats)} matrices" if formats else ""
     lines = [
         f"Model:    {settings.model} ({info.architecture}, {info.dtype}{matrices})",
         f"Hash:     {info.fingerprint}",

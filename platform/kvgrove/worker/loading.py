@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 import time
 import uuid
 from collections.abc import Callable
@@ -25,6 +24,7 @@ from kvgrove.models.config import ModelConfig, read_config
 from kvgrove.models.folder.identity import CheckpointHash
 from kvgrove.models.folder.sampling_defaults import read_sampling_defaults, sampling_notes
 from kvgrove.models.weights.loader import load_decoder
+from kvgrove.models.weights.progress import LoadProgress
 from kvgrove.protocol import EngineSettings, ModelInfo, SamplingDefaults
 from kvgrove.worker import ranks, sizing
 from kvgrove.worker.kv_scales import find_scales
@@ -32,7 +32,6 @@ from kvgrove_radix.cache import NoPrefixCache, PrefixCache
 from kvgrove_radix.rules import Rules
 
 _COLLECTIONS_PER_FULL_ONE = 1000  # of the middle generation; Python's own is 10
-_PROGRESS_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,8 @@ def _load_rank(
     group = ranks.join(rank, settings.tensor_parallel_size, meeting_file, backend.device)
     folder = Path(settings.model_folder)
     weight_format = WEIGHT_FORMATS[settings.quantization]
-    decoder = load_decoder(folder, config, backend, group, weight_format, _progress_printer(rank))
+    on_progress = LoadProgress() if rank == 0 else lambda share: None
+    decoder = load_decoder(folder, config, backend, group, weight_format, on_progress)
     kv_formats = find_scales(folder, decoder) if settings.kv_cache_dtype == "fp8" else []
     group.least(0)  # free memory is measured once every rank has its weights
 
@@ -62,19 +62,6 @@ def _load_rank(
     pages = sizing.pool_pages(settings, decoder, shapes)
     runner = sizing.make_runner(settings, decoder, shapes, pages)
     return _Rank(runner, backend, pages, notes, decoder.shard.expert_share)
-
-
-def _progress_printer(rank: int) -> Callable[[float], None]:
-    """Prints the share of the weights that rank 0 has loaded. A quick load prints nothing."""
-    printed_at = time.monotonic()
-
-    def on_progress(share: float) -> None:
-        nonlocal printed_at
-        if rank == 0 and time.monotonic() - printed_at >= _PROGRESS_SECONDS:
-            printed_at = time.monotonic()
-            print(f"Loading the weights: {share:.0%}", file=sys.stderr, flush=True)
-
-    return on_progress
 
 
 def load_follower(settings: EngineSettings, rank: int, meeting_file: str) -> Runner:
@@ -133,6 +120,7 @@ def load_engine(
         else None,
         kv_cache_dtype=settings.kv_cache_dtype,
         quantization=settings.quantization,
+        quantized_as=tuple(config.quantization.names),
         tensor_parallel_size=settings.tensor_parallel_size,
         sampling_defaults=sampling_defaults,
         host_bytes=sizing.host_bytes(settings, backend.device, pool_bytes),
