@@ -59,7 +59,7 @@ def select_backend(settings: EngineSettings, checkpoint_dtype: str) -> tuple[Bac
 
         return TritonBackend(device, dtype), notes
     if device.type == "cpu" and settings.dtype == "auto":
-        dtype = torch.float32  # on most CPUs, torch's 16-bit products are several times slower
+        dtype = torch.float32  # on most CPUs, torch's 16-bit matmuls are several times slower
     return ReferenceBackend(device, dtype), notes
 
 

@@ -3,7 +3,7 @@
 // cffi reads this file too, so it is plain C with no preprocessor directives. C++ includes it
 // through interface.h.
 
-// Python packs weights and KV by these sizes. formats.h describes panels, and product.h strips.
+// Python packs weights and KV by these sizes. formats.h describes panels, and matmul.h strips.
 enum { kAbiPanelColumns = 16, kAbiStripColumns = 32 };
 
 enum {
@@ -64,7 +64,7 @@ typedef struct {
   int32_t format, heads, kv_heads, head_dim;
   int32_t value_dim;  // head_dim, rounded up to whole strips
   int32_t page_tiles;
-  int32_t window;  // or 0
+  int32_t window;                          // or 0
   const float *key_scales, *value_scales;  // [layer][KV head], for kFloat8Format
 } PoolLayout;
 

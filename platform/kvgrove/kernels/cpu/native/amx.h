@@ -4,12 +4,12 @@
 // half an int8 strip. Weights and KV are therefore stored as in every other build.
 #pragma once
 
-#include "product.h"
+#include "matmul.h"
 
 namespace kvgrove::amx {
 
 constexpr int kLines = 16, kBandRows = 2 * kLines;
-constexpr int kStepValues = 32;  // the bfloat16 terms that one product adds to each sum
+constexpr int kStepValues = 32;  // the bfloat16 terms that one matmul adds to each sum
 
 constexpr int bands_of(int rows) { return (rows + kBandRows - 1) / kBandRows; }
 
@@ -66,7 +66,7 @@ struct Session {
 //
 // A row's sums depend on no other row, so the lines past the last row may hold anything.
 template <bool kIsTall, bool kIsInt8 = false>
-struct Product {
+struct Matmul {
   static KVGROVE_INLINE void clear() {
     _tile_zero(0);
     _tile_zero(1);
@@ -116,8 +116,8 @@ struct Product {
 };
 
 template <bool kIsInt8 = false, class Visit>
-KVGROVE_INLINE void with_product(int rows, Visit visit) {
-  rows > kLines ? visit(Product<true, kIsInt8>{}) : visit(Product<false, kIsInt8>{});
+KVGROVE_INLINE void with_matmul(int rows, Visit visit) {
+  rows > kLines ? visit(Matmul<true, kIsInt8>{}) : visit(Matmul<false, kIsInt8>{});
 }
 
 // `width` is whole steps.

@@ -1,4 +1,4 @@
-// The products of linear.h and int8.h on the matrix unit.
+// The matmuls of linear.h and int8.h on the matrix unit.
 #pragma once
 
 #include "amx.h"
@@ -35,8 +35,8 @@ class LinearKernel : public kvgrove::LinearKernel<BFloat16> {
       const int rows = std::min(kBandRows, bands_.rows - start);
       const Line* const band = reinterpret_cast<const Line*>(packed_) + first_line(start, steps);
       alignas(64) float sums[kBandRows][kStripColumns];
-      with_product(rows, [&](auto product) {
-        product.clear();
+      with_matmul(rows, [&](auto matmul) {
+        matmul.clear();
         for (int step = 0; step < steps; ++step) {
           if (bands_.rows > kLines) {
             fetcher.step();
@@ -47,10 +47,10 @@ class LinearKernel : public kvgrove::LinearKernel<BFloat16> {
             fetch(first, kLines);
             fetch(first + steps * kLines, kLines);
           }
-          product.add(band + step * kBandRows, kLineBytes, strip + step * kLines,
-                      strip + (steps + step) * kLines);
+          matmul.add(band + step * kBandRows, kLineBytes, strip + step * kLines,
+                     strip + (steps + step) * kLines);
         }
-        product.store_sums(sums[0], kStripColumns);
+        matmul.store_sums(sums[0], kStripColumns);
       });
       for (int i = 0; i < rows; ++i) {
         finish(sums[i], index, out + int64_t(start + i) * matrix_.outputs);
@@ -59,10 +59,10 @@ class LinearKernel : public kvgrove::LinearKernel<BFloat16> {
   }
 };
 
-class Int8Kernel : public int8::Product<int8::QuadDot> {
+class Int8Kernel : public int8::Kernel<int8::QuadDot> {
  public:
   Int8Kernel(const Matrix& matrix, int rows, void* packed)
-      : Product(matrix, rows, packed),
+      : Kernel(matrix, rows, packed),
         lines_(static_cast<Line*>(packed)),
         scales_(reinterpret_cast<int8::Rounded*>(lines_ + bands_of(rows) * kBandRows * blocks_)) {}
 
@@ -87,15 +87,15 @@ class Int8Kernel : public int8::Product<int8::QuadDot> {
       const int rows = std::min(kBandRows, bands_.rows - start);
       const Line* const band = lines_ + first_line(start, blocks_);
       alignas(64) uint32_t sums[kBandRows][int8::kColumns];
-      with_product<true>(rows, [&](auto product) {
-        product.clear();
+      with_matmul<true>(rows, [&](auto matmul) {
+        matmul.clear();
         for (int block = 0; block < blocks_; ++block) {
           const uint32_t* const quads = strip.quads[block * int8::kBlockQuads];
           fetcher.step();
-          product.add(band + block * kBandRows, kLineBytes, quads, quads + kPanelColumns,
-                      sizeof *strip.quads);
+          matmul.add(band + block * kBandRows, kLineBytes, quads, quads + kPanelColumns,
+                     sizeof *strip.quads);
         }
-        product.store_sums(sums[0], int8::kColumns);
+        matmul.store_sums(sums[0], int8::kColumns);
       });
       for (int i = 0; i < rows; ++i) {
         float* const to = out + int64_t(start + i) * matrix_.outputs + first;

@@ -59,13 +59,13 @@ class Queries {
   // One band reads the values in place, with half steps. For more, it pays to gather them.
   void add(const Span& span, const Span& next) const {
     const int bands = bands_of(rows_);
-    // The fetcher steps with each tile gathered, and in a band with each product and each row.
-    const int products = kSpanTiles / 2 * (1 + (bands == 1 ? 2 : 1) * steps_);
-    SpanFetcher fetcher(next, dim_, (bands == 1 ? 0 : kSpanTiles) + bands * products + rows_);
+    // The fetcher steps with each tile gathered, and in a band with each matmul and each row.
+    const int matmuls = kSpanTiles / 2 * (1 + (bands == 1 ? 2 : 1) * steps_);
+    SpanFetcher fetcher(next, dim_, (bands == 1 ? 0 : kSpanTiles) + bands * matmuls + rows_);
     if (bands > 1) gather_values(span, fetcher);
     for (int start = 0; start < rows_; start += kBandRows) {
       const int rows = std::min(kBandRows, rows_ - start);
-      with_product(rows, [&](auto product) { add_band(product, span, fetcher, start, rows); });
+      with_matmul(rows, [&](auto matmul) { add_band(matmul, span, fetcher, start, rows); });
     }
   }
 
@@ -85,8 +85,8 @@ class Queries {
     }
   }
 
-  template <class Product>
-  __attribute__((noinline)) void add_band(Product product, const Span& span, SpanFetcher& fetcher,
+  template <class Matmul>
+  __attribute__((noinline)) void add_band(Matmul matmul, const Span& span, SpanFetcher& fetcher,
                                           int start, int rows) const {
     const int tiles = span.tiles_seen(softmax_ + start, rows);
     if (tiles <= 0) return;
@@ -101,12 +101,12 @@ class Queries {
       const Line *first = reinterpret_cast<const Line*>(span.keys[tile]),
                  *second = reinterpret_cast<const Line*>(span.keys[tile + 1]);
       fetcher.step();
-      product.clear();
+      matmul.clear();
       for (int step = 0; step < steps_; ++step) {
-        product.add(queries + step * kBandRows, kLineBytes, first + step * kLines,
-                    second + step * kLines);
+        matmul.add(queries + step * kBandRows, kLineBytes, first + step * kLines,
+                   second + step * kLines);
       }
-      product.store_sums(&scores[0][tile * kTileTokens], kScoreWidth);
+      matmul.store_sums(&scores[0][tile * kTileTokens], kScoreWidth);
     }
 
     alignas(64) BFloat16::Pair weights[kBandRows][kWeightWidth];
@@ -122,16 +122,16 @@ class Queries {
     if (is_alone) Shapes(rows, kTileLines).apply();
     for (int column = 0; column < dim_; column += kStripColumns) {
       const int panel = column / kPanelColumns;
-      product.load_sums(sums + column, dim_);
+      matmul.load_sums(sums + column, dim_);
       for (int tile = 0; tile < tiles; tile += is_alone ? 1 : 2) {
         const Line* const first =
             is_alone ? reinterpret_cast<const Line*>(span.values[tile]) + panel * kTileLines
                      : values_ + panel * kSpanLines + tile * kTileLines;
         fetcher.step();
-        product.add(&weights[0][tile * kTileLines], sizeof *weights, first,
-                    first + (is_alone ? kTileLines : kSpanLines));
+        matmul.add(&weights[0][tile * kTileLines], sizeof *weights, first,
+                   first + (is_alone ? kTileLines : kSpanLines));
       }
-      product.store_sums(sums + column, dim_);
+      matmul.store_sums(sums + column, dim_);
     }
     if (is_alone) Shapes().apply();
   }

@@ -90,7 +90,8 @@ class ExpertsRun {
     float *packed, *hidden, *results;
 
     explicit Room(int64_t widest)
-        : packed(scratch<float, Room>((kWaveRows + kWaveBatches * amx::kBandRows) * stride(widest))),
+        : packed(
+              scratch<float, Room>((kWaveRows + kWaveBatches * amx::kBandRows) * stride(widest))),
           hidden(scratch<float, Batch>(kWaveRows * widest)),
           results(scratch<float, Choice>(kWaveRows * widest)) {}
   };
@@ -104,7 +105,8 @@ class ExpertsRun {
       if (task == 1) std::fill_n(out, rows * width, 0.0f);
     });
     for (size_t nth = 0; nth + 1 < wave_starts_.size(); ++nth) {
-      const Wave wave{batches_.data() + wave_starts_[nth], wave_starts_[nth + 1] - wave_starts_[nth]};
+      const Wave wave{batches_.data() + wave_starts_[nth],
+                      wave_starts_[nth + 1] - wave_starts_[nth]};
       const Choice* const choices = choices_.data() + wave.batches[0].first_choice;
       const Matrix& first_down = *layer.downs[wave.batches[0].expert];
       const size_t next = std::min<size_t>(wave_starts_[nth + 1], batches_.size() - 1);

@@ -1,7 +1,7 @@
 // How matrices are stored, and how each format multiplies.
 //
 // A panel is 16 columns of a matrix, stored in blocks of two rows. Weights, keys (a column per
-// token) and values (a row per token) are all panels, so one product serves all three.
+// token) and values (a row per token) are all panels, so one matmul serves all three.
 #pragma once
 
 #include <cmath>
@@ -27,7 +27,7 @@ constexpr int kPanelVectors = kPanelColumns / kLanes;
 
 // Each format gives:
 //   Stored      an element in memory
-//   Pair        two neighbouring activations, as the product wants them
+//   Pair        two neighbouring activations, as the matmul wants them
 //   index       where (row, column) stands in a panel
 //   narrow      float -> Stored
 //   widen       one vector of a block's first or second row

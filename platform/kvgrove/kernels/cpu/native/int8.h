@@ -65,14 +65,14 @@ inline void read_row(const Matrix& matrix, int row, float* out) {
 
 // The counterpart of LinearKernel.
 template <class Dot>
-class Product {
+class Kernel {
   // One block of one band's activations.
   struct Block {
     uint32_t quads[kMaxRows][Dot::kPlanes][kBlockQuads];
   };
 
  public:
-  Product(const Matrix& matrix, int rows, void* packed)
+  Kernel(const Matrix& matrix, int rows, void* packed)
       : matrix_(matrix),
         bands_(rows),
         blocks_(blocks_of(matrix.inputs)),
@@ -107,8 +107,8 @@ class Product {
       const Share share(Strip::bytes(matrix_) - sizeof(Strip), band, bands_.count);
       alignas(64) uint32_t sums[kMaxRows][kColumns];
       with_rows(rows, [&](auto size) {
-        add_up<size>(packed_ + int64_t(band) * blocks_, strip,
-                     ahead + sizeof(Strip) + share.offset_bytes, share.line_step, sums);
+        accumulate<size>(packed_ + int64_t(band) * blocks_, strip,
+                         ahead + sizeof(Strip) + share.offset_bytes, share.line_step, sums);
       });
       for (int i = 0; i < rows; ++i) {
         finish(sums[i], rounded_[start + i], strip, to + int64_t(i) * matrix_.outputs, count);
@@ -118,8 +118,9 @@ class Product {
 
  protected:
   template <int kRows>
-  __attribute__((noinline)) void add_up(const Block* blocks, const Strip& strip, const char* ahead,
-                                        int line_step, uint32_t (*out)[kColumns]) const {
+  __attribute__((noinline)) void accumulate(const Block* blocks, const Strip& strip,
+                                            const char* ahead, int line_step,
+                                            uint32_t (*out)[kColumns]) const {
     // The whole strip at once where sums and weights fit in the registers, and else half of it.
     constexpr int kPasses = (kRows + 1) * kColumns <= (kAccumulators + 2) * kLanes ? 1 : 2;
     constexpr int kVectors = kColumns / kLanes / kPasses;

@@ -50,8 +50,8 @@ int kvgrove_threads() {
 
 void kvgrove_linear(const Matrix* matrix, const float* x, int rows, float* out) {
   void* const packed = packing_room(rows, matrix->inputs);
-  const int64_t products = int64_t(rows) * matrix->inputs * matrix->outputs;
-  Team::run(products >= kParallelProducts, [&](Team& team) {
+  const int64_t multiplies = int64_t(rows) * matrix->inputs * matrix->outputs;
+  Team::run(multiplies >= kParallelMultiplies, [&](Team& team) {
     const auto row_of_x = [&](int64_t row) { return x + row * matrix->inputs; };
     multiply(team, *matrix, rows, row_of_x, packed, out, *matrix);
   });
@@ -92,7 +92,7 @@ void kvgrove_attend(const PoolLayout* layout, const Step* step, int layer, const
                     float scale, const float* sinks, float* out) {
   const Pool pool{*layout};
   float* const results = attention_results(count_result_floats(pool, *step));
-  Team::run(2 * count_scores(*step) * pool.query_width() >= kParallelProducts, [&](Team& team) {
+  Team::run(2 * count_scores(*step) * pool.query_width() >= kParallelMultiplies, [&](Team& team) {
     with_kv_format(pool.format, [&](auto format) {
       const AttentionKernel<decltype(format)> kernel(pool, *step, layer, queries, scale, sinks,
                                                      results);
@@ -107,7 +107,7 @@ void kvgrove_run(const Program* program, const PoolLayout* const* layouts, const
                  int groups, float* const* tensors, const Rotary* rotaries,
                  const int64_t* sample_rows, int samples) {
   ProgramRun run(*program, {layouts, steps, groups, tensors, rotaries, sample_rows, samples});
-  Team::run(run.products() >= kParallelProducts, [&](Team& team) { run.run(team); });
+  Team::run(run.multiplies() >= kParallelMultiplies, [&](Team& team) { run.run(team); });
 }
 
 }  // extern "C"

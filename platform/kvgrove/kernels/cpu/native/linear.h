@@ -2,7 +2,7 @@
 #pragma once
 
 #include "activations.h"
-#include "product.h"
+#include "matmul.h"
 
 namespace kvgrove {
 
@@ -51,7 +51,8 @@ class LinearKernel {
       const int start = bands_.start(band), rows = bands_.size(band);
       alignas(64) float sums[kMaxRows][kStripColumns];
       with_rows(rows, [&](auto size) {
-        add_up<size>(packed_ + band * band_pairs_, strip, static_cast<const Stored*>(ahead), share, sums);
+        accumulate<size>(packed_ + band * band_pairs_, strip, static_cast<const Stored*>(ahead),
+                         share, sums);
       });
       for (int i = 0; i < rows; ++i) {
         finish(sums[i], index, out + int64_t(start + i) * matrix_.outputs);
@@ -60,19 +61,20 @@ class LinearKernel {
   }
 
   template <int kRows>
-  __attribute__((noinline)) void add_up(const Pair* band, const Stored* strip, const Stored* ahead,
-                                        Share share, float (*sums)[kStripColumns]) const {
+  __attribute__((noinline)) void accumulate(const Pair* band, const Stored* strip,
+                                            const Stored* ahead, Share share,
+                                            float (*sums)[kStripColumns]) const {
     // One row only waits for memory, which is quickest when read just ahead of its use.
     // Formats that are widened measure slower that way.
     constexpr bool kFetchesNear = kRows == 1 && Format::kHasDotProduct;
     if constexpr (kFetchesNear) ahead = strip + 2048 / sizeof(Stored);
-    Product<Format, kRows, kFetchesNear> product;
-    for (int panel = 0; panel < kStripPanels; panel += product.kPanels) {
+    Matmul<Format, kRows, kFetchesNear> matmul;
+    for (int panel = 0; panel < kStripPanels; panel += matmul.kPanels) {
       const int64_t first = panel * panel_values_, second = first + panel_values_;
-      product.clear();
-      product.add_band(band, {strip + first, strip + second}, blocks_,
-                       {ahead + first, ahead + second}, share);
-      product.each([&](Vec& sum, int row, int column) {
+      matmul.clear();
+      matmul.add_band(band, {strip + first, strip + second}, blocks_,
+                      {ahead + first, ahead + second}, share);
+      matmul.each([&](Vec& sum, int row, int column) {
         store(&sums[row][panel * kPanelColumns + column], sum);
       });
     }

@@ -116,7 +116,8 @@ class Strip {
         scales[v] = scale(group, first_vector + v) * Element::kShrink;
         offsets[v] = zero(group, first_vector + v) * -scales[v];
       }
-      for (const int end = std::min<int>(block + packing_.group_blocks, blocks_); block < end; ++block) {
+      for (const int end = std::min<int>(block + packing_.group_blocks, blocks_); block < end;
+           ++block) {
         KVGROVE_UNROLL
         for (int line = 0; line < kStepBytes; line += kLineBytes) {
           __builtin_prefetch(fetched + line, 0, 2);
@@ -206,16 +207,17 @@ class DirectKernel : public LinearKernel<Float32> {
     strip.fetch_scales(ahead);
     alignas(64) float sums[kDirectRows][kStripColumns];
     with_element(matrix_.packing.element, [&](auto element) {
-      with_rows<kDirectRows>(bands_.rows,
-                             [&](auto rows) { sum_up<decltype(element), rows>(strip, ahead, sums); });
+      with_rows<kDirectRows>(
+          bands_.rows, [&](auto rows) { accumulate<decltype(element), rows>(strip, ahead, sums); });
     });
-    for (int i = 0; i < bands_.rows; ++i) finish(sums[i], index, out + int64_t(i) * matrix_.outputs);
+    for (int i = 0; i < bands_.rows; ++i)
+      finish(sums[i], index, out + int64_t(i) * matrix_.outputs);
   }
 
  private:
   template <class Element, int kRows>
-  __attribute__((noinline)) void sum_up(const Strip& strip, const void* ahead,
-                                        float (*out)[kStripColumns]) const {
+  __attribute__((noinline)) void accumulate(const Strip& strip, const void* ahead,
+                                            float (*out)[kStripColumns]) const {
     // One row has a sum for even inputs and one for odd, or each product would wait for the last.
     constexpr int kOdd = kRows == 1;
     const float* const x = x_;
@@ -256,12 +258,14 @@ __attribute__((noinline)) const Stored* dequantize(const Matrix& matrix, const S
         pass, ahead, [&](int input, int v, Vec even, Vec odd) __attribute__((always_inline)) {
           if (input >= inputs) return;
           const int vector = pass * kPassVectors + v, column = vector % kPanelVectors * kLanes;
-          Stored* const block = panels + vector / kPanelVectors * panel_values + input * kPanelColumns;
+          Stored* const block =
+              panels + vector / kPanelVectors * panel_values + input * kPanelColumns;
           if constexpr (std::is_same_v<Stored, float>) {
             store(block + column, even);
             store(block + kPanelColumns + column, odd);
           } else {  // rounds halves away from zero
-            store(block + 2 * column, ((Bits)even + 0x8000) >> 16 | (((Bits)odd + 0x8000) & 0xffff0000));
+            store(block + 2 * column,
+                  ((Bits)even + 0x8000) >> 16 | (((Bits)odd + 0x8000) & 0xffff0000));
           }
         });
   }

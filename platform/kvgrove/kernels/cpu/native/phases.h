@@ -48,7 +48,7 @@ KVGROVE_INLINE void with_kernel(const Matrix& matrix, int rows, void* packed, Vi
   with_format(matrix.format,
               [&](auto format) { visit(LinearKernel<decltype(format)>(matrix, rows, packed)); });
   int8::with_dot(matrix.format,
-                 [&](auto dot) { visit(int8::Product<decltype(dot)>(matrix, rows, packed)); });
+                 [&](auto dot) { visit(int8::Kernel<decltype(dot)>(matrix, rows, packed)); });
 }
 
 // Only for prefetching, so the strip need not exist.
@@ -78,8 +78,8 @@ void multiply(Team& team, const Matrix& matrix, int rows, RowOfX row_of_x, void*
   });
 }
 
-// `qkv` holds only these tokens, and `queries` all of the step's. With a layer of -1, `qkv` has only
-// queries.
+// `qkv` holds only these tokens, and `queries` all of the step's. With a layer of -1, `qkv` has
+// only queries.
 inline void write_kv(Team& team, const Pool& pool, const Step& step, int layer, Rows tokens,
                      float* qkv, Rotary rotary, HeadNorm norm, float* queries) {
   // Threads begin at different heads, so that they do not wait for the same new page of memory.

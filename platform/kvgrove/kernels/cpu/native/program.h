@@ -40,9 +40,10 @@ class ProgramRun {
         experts_runs_(program.widest_expert ? program.stage_count : 0) {}
 
   // About how many a layer takes.
-  int64_t products() const {
+  int64_t multiplies() const {
     const Pool pool{*arguments_.layouts[0]};
-    return tokens_ * program_.most_weights + count_scores(*arguments_.steps[0]) * pool.query_width();
+    return tokens_ * program_.most_weights +
+           count_scores(*arguments_.steps[0]) * pool.query_width();
   }
 
   void run(Team& team) {
@@ -145,7 +146,8 @@ class ProgramRun {
   int64_t most_result_floats() const {
     int64_t most = 0;
     for (int group = 0; group < arguments_.groups; ++group) {
-      most = std::max(most, count_result_floats(*arguments_.layouts[group], *arguments_.steps[group]));
+      most =
+          std::max(most, count_result_floats(*arguments_.layouts[group], *arguments_.steps[group]));
     }
     return most;
   }

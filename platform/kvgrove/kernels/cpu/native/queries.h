@@ -1,8 +1,8 @@
 // Some query heads on their way along the keys and values of one KV head, a span at a time.
 #pragma once
 
+#include "matmul.h"
 #include "pool.h"
-#include "product.h"
 #include "softmax.h"
 #include "threads.h"
 
@@ -68,14 +68,14 @@ class Queries {
     const Share key_share(pool_.key_values() * sizeof(Stored), band, bands_.count);
     const Share value_share(kValuePanelValues * sizeof(Stored), band, bands_.count);
 
-    Product<Format, kRows> product;
+    Matmul<Format, kRows> matmul;
     alignas(64) float scores[kRows][kSpanTokens];
-    for (int tile = 0; tile < tiles; tile += product.kPanels) {
-      const int second = tile + product.kPanels - 1;
-      product.clear();
-      product.add_band(queries, {span.keys[tile], span.keys[second]}, pool_.head_dim / 2,
-                       {next.keys[tile], next.keys[second]}, key_share);
-      product.each([&](Vec& sum, int row, int column) {
+    for (int tile = 0; tile < tiles; tile += matmul.kPanels) {
+      const int second = tile + matmul.kPanels - 1;
+      matmul.clear();
+      matmul.add_band(queries, {span.keys[tile], span.keys[second]}, pool_.head_dim / 2,
+                      {next.keys[tile], next.keys[second]}, key_share);
+      matmul.each([&](Vec& sum, int row, int column) {
         store(&scores[row][tile * kTileTokens + column], sum);
       });
     }
@@ -86,18 +86,18 @@ class Queries {
       decays[row] = rows[row].weigh<Format>(scores[row], span.start, tokens, weights[row]);
     }
 
-    for (int first = 0; first < dim; first += product.kPanels * kPanelColumns) {
-      product.each([&](Vec& sum, int row, int column) {
+    for (int first = 0; first < dim; first += matmul.kPanels * kPanelColumns) {
+      matmul.each([&](Vec& sum, int row, int column) {
         sum = load(sums + row * dim + first + column) * decays[row];
       });
       const int panel = first * kTileTokens, second = panel + kValuePanelValues;
       for (int tile = 0; tile < tiles; ++tile) {
         const Stored *values = span.values[tile], *ahead = next.values[tile];
-        product.template add<kSpanTokens / 2>(&weights[0][tile * kTileTokens / 2],
-                                              {values + panel, values + second}, kTileTokens / 2,
-                                              {ahead + panel, ahead + second}, value_share);
+        matmul.template add<kSpanTokens / 2>(&weights[0][tile * kTileTokens / 2],
+                                             {values + panel, values + second}, kTileTokens / 2,
+                                             {ahead + panel, ahead + second}, value_share);
       }
-      product.each(
+      matmul.each(
           [&](Vec& sum, int row, int column) { store(sums + row * dim + first + column, sum); });
     }
   }

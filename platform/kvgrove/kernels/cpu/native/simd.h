@@ -12,7 +12,7 @@
 
 namespace kvgrove {
 
-// kAccumulators is how many vector registers a product may fill with sums.
+// kAccumulators is how many vector registers a matmul may fill with sums.
 #if defined(KVGROVE_AVX512)
 constexpr int kLanes = 16, kAccumulators = 24;
 #elif defined(KVGROVE_AVX2)
@@ -48,7 +48,7 @@ KVGROVE_INLINE To bit_cast(From value) {
 KVGROVE_INLINE Vec splat(float value) { return value - Vec{}; }
 KVGROVE_INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
 
-// sum + a * b. Left to itself, the compiler reorders a product's sums until they spill.
+// sum + a * b. Left to itself, the compiler reorders a matmul's sums until they spill.
 KVGROVE_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
 #if defined(__FMA__)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -79,7 +79,7 @@ KVGROVE_INLINE float lane_max(Vec value) {
 }
 
 // 2^x for x <= 126, to a relative error of 2e-7. Below 2^-80 it is exactly zero, which masks
-// scores and keeps subnormal numbers, slow on many CPUs, out of the products that follow.
+// scores and keeps subnormal numbers, slow on many CPUs, out of the matmuls that follow.
 // kRough, with an error of 1e-4, is for results that are rounded to bfloat16.
 template <bool kRough = false>
 KVGROVE_INLINE Vec exp2(Vec x) {

@@ -17,7 +17,7 @@
 namespace kvgrove {
 
 // Below these sizes, waiting for the other threads costs more than they save.
-constexpr int64_t kParallelValues = 1 << 15, kParallelProducts = 1 << 18;
+constexpr int64_t kParallelValues = 1 << 15, kParallelMultiplies = 1 << 18;
 
 #ifdef _OPENMP
 inline int thread_index() { return omp_get_thread_num(); }

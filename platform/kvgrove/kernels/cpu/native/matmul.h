@@ -19,7 +19,7 @@ constexpr int kMaxRows = kAccumulators / std::max(kPanelVectors, kStripPanels);
 constexpr int kLineBytes = 64;
 
 // A band of activations is stored as [group of 16 columns][row][column], so that a row is packed
-// by whole vectors and the product still reads one stream.
+// by whole vectors and the matmul still reads one stream.
 constexpr int kGroupColumns = 16, kGroupBlocks = kGroupColumns / 2;
 
 constexpr int band_pairs(int width) {
@@ -38,7 +38,7 @@ struct Share {
 
 // With kFetchesNear, what is prefetched is about to be used, and goes to the innermost cache.
 template <class Format, int kRows, bool kFetchesNear = false>
-struct Product {
+struct Matmul {
   using Stored = typename Format::Stored;
   using Pair = typename Format::Pair;
   using Panels = std::array<const Stored*, kStripPanels>;  // only the first kPanels are read
@@ -143,7 +143,7 @@ struct Bands {
   int band_of(int row) const { return (int64_t(row + 1) * count - 1) / rows; }
 };
 
-// Lays out one row of a band for Product::add_band, padded with zeros to whole groups.
+// Lays out one row of a band for Matmul::add_band, padded with zeros to whole groups.
 template <class Format>
 void pack_row(const float* row, int width, float scale, typename Format::Pair* band, int index) {
   constexpr int kColumns = std::max(2 * kLanes, kGroupColumns);
