@@ -28,7 +28,6 @@ CONFIG = {
     "num_hidden_layers": LAYERS,
     "num_local_experts": EXPERTS,
     "eos_token_id": EOS_TOKEN_ID,
-    "dtype": "bfloat16",
     "quantization_config": {"quant_method": "mxfp4"},
 }
 

@@ -13,6 +13,8 @@ from tests.models.twins import TOWERS, TWINS
 from tests.tiny import ARCHITECTURES, FAMILIES, make_model
 
 LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+LAGUNA = {"architectures": None, "model_type": "laguna"}
+MINIMAX = {"architectures": None, "model_type": "minimax_m2"}
 
 
 @pytest.fixture
@@ -111,6 +113,17 @@ def test_the_type_comes_from_either_key(read):
     assert read(dtype="bfloat16", torch_dtype=None).dtype == "bfloat16"
 
 
+@pytest.mark.parametrize("architecture", ["GptOssForCausalLM", "MiniMaxM2ForCausalLM"])
+def test_families_that_are_published_without_a_type_are_bfloat16(read, architecture):
+    assert read(architectures=[architecture], model_type=None).dtype == "bfloat16"
+
+
+def test_gemma_and_gpt_oss_overflow_float16(read):
+    for architecture in ("Gemma3ForCausalLM", "Gemma4ForCausalLM", "GptOssForCausalLM"):
+        assert read(architectures=[architecture], model_type=None).overflows_float16
+    assert not read().overflows_float16
+
+
 def test_old_folders_name_their_family_in_other_ways(read):
     assert read("qwen2", architectures=None).architecture == "Qwen2ForCausalLM"
     assert read(architectures=["LLaMAForCausalLM"]).architecture == "LlamaForCausalLM"
@@ -178,6 +191,10 @@ def test_the_tokenizers_end_token_replaces_the_family_default(read, tmp_path, na
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 1.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 1e308}}, "partial_rotary_factor"),
+        (LAGUNA | {"norm_topk_prob": False}, "norm_topk_prob"),
+        (MINIMAX | {"scoring_func": "softmax"}, "scoring_func"),
+        (MINIMAX | {"attn_type_list": [1, 0]}, "attn_type_list"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"is_causal": False}, "is_causal"),
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),

@@ -98,6 +98,7 @@ TWINS = {
             "vocab_size_per_layer_input": VOCAB_SIZE,
         },
     ),
+    "gemma4-unified": ("gemma4_unified", GEMMA_4_LARGE),
     "glm4-moe": (
         "glm4_moe",
         {
@@ -158,6 +159,9 @@ TOWERS = {
         "mm_tokens_per_image": 4,
     },
     "gemma4": {"vision_config": TOWER | {"num_key_value_heads": 2, "position_embedding_size": 4}},
+    "gemma4_unified": {
+        "vision_config": {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4}
+    },
     "mistral3": {"vision_config": TOWER | {"model_type": "pixtral", "head_dim": 8}},
     "muse_glimmer": {"vision_config": TOWER, "out_hidden_size": 64, "projector_hidden_size": 16},
     "qwen3_vl": {"vision_config": QWEN_TOWER},

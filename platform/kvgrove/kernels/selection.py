@@ -15,9 +15,12 @@ from kvgrove.protocol import EngineSettings
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 WEIGHT_FORMATS: dict[str, WeightFormat] = {"none": DENSE, "int8": INT8}  # by --quantization
+_OVERFLOW = "this model's activations can overflow float16"
 
 
-def select_backend(settings: EngineSettings, checkpoint_dtype: str) -> tuple[Backend, list[str]]:
+def select_backend(
+    settings: EngineSettings, checkpoint_dtype: str, overflows_float16: bool = False
+) -> tuple[Backend, list[str]]:
     """The back end, and notes for the operator on any fallback that `auto` took."""
     device, int8 = _device(settings.device), settings.quantization == "int8"
     if int8 and device.type != "cpu":
@@ -39,17 +42,14 @@ def select_backend(settings: EngineSettings, checkpoint_dtype: str) -> tuple[Bac
         kernels = "reference"
 
     dtype = DTYPES[checkpoint_dtype if settings.dtype == "auto" else settings.dtype]
-    if device.type == "cuda" and dtype == torch.float32 and settings.dtype == "auto":
-        notes.append(
-            "Rounding the float32 weights to 16 bits, which a GPU multiplies many times faster. "
-            "--dtype float32 keeps them."
-        )
-        dtype = torch.bfloat16
-    if device.type == "cuda" and dtype == torch.bfloat16 and _lacks_bfloat16(device):
-        if settings.dtype != "auto":
-            raise StartError("This GPU has no bfloat16. Use --dtype float16.")
-        notes.append("Using float16, because this GPU has no bfloat16.")
-        dtype = torch.float16
+    if device.type == "cuda" and settings.dtype == "auto":
+        dtype, dtype_notes = _auto_gpu_dtype(device, dtype, overflows_float16)
+        notes += dtype_notes
+    elif device.type == "cuda" and dtype == torch.bfloat16 and _lacks_bfloat16(device):
+        raise StartError("This GPU has no bfloat16. Use --dtype auto.")
+    # The cpu kernels' activations are float32, whatever the weights' type.
+    if overflows_float16 and settings.dtype == "float16" and kernels != "cpu":
+        notes.append(f"Replies may be wrong, because {_OVERFLOW}. Use --dtype auto.")
 
     if kernels == "cpu":
         isa, build = supported_builds().popitem()
@@ -61,6 +61,28 @@ def select_backend(settings: EngineSettings, checkpoint_dtype: str) -> tuple[Bac
     if device.type == "cpu" and settings.dtype == "auto":
         dtype = torch.float32  # on most CPUs, torch's 16-bit products are several times slower
     return ReferenceBackend(device, dtype), notes
+
+
+def _auto_gpu_dtype(
+    device: torch.device, stored: torch.dtype, overflows_float16: bool
+) -> tuple[torch.dtype, list[str]]:
+    """The type that `auto` means on a GPU, and why if it is not the checkpoint's."""
+    has_bfloat16 = not _lacks_bfloat16(device)
+    if overflows_float16 and not has_bfloat16:
+        return torch.float32, [f"Using float32, because this GPU has no bfloat16 and {_OVERFLOW}."]
+    if overflows_float16 and stored == torch.float16:
+        return torch.bfloat16, [f"Using bfloat16, because {_OVERFLOW}."]
+    dtype, notes = stored, []
+    if dtype == torch.float32:
+        notes.append(
+            "Rounding the float32 weights to 16 bits, which a GPU multiplies many times faster. "
+            "--dtype float32 keeps them."
+        )
+        dtype = torch.bfloat16
+    if dtype == torch.bfloat16 and not has_bfloat16:
+        notes.append("Using float16, because this GPU has no bfloat16.")
+        dtype = torch.float16
+    return dtype, notes
 
 
 def _device(name: str) -> torch.device:

@@ -65,6 +65,7 @@ class ModelConfig:
     model: Model
     max_context_tokens: int
     dtype: str  # the checkpoint's, one of DTYPES
+    overflows_float16: bool
     quantization: QuantizationConfig
     eos_token_ids: frozenset[int]
 
@@ -116,7 +117,7 @@ def read_config_file(path: Path) -> ModelConfig:
         if keys.auto_map and "AutoModelForCausalLM" in keys.auto_map and not family.ships_own_code:
             advice = f"It names custom code; remove it if the model is a plain {family.model_type}."
             raise Unsupported("auto_map", keys.auto_map, advice)
-        dtype = _checkpoint_dtype(keys)
+        dtype = _checkpoint_dtype(keys, family.default_dtype)
         saved = convert(raw, family, path)
         model = saved.model()
     except Unsupported as error:
@@ -136,6 +137,7 @@ def read_config_file(path: Path) -> ModelConfig:
         model=model,
         max_context_tokens=saved.max_position_embeddings,
         dtype=dtype,
+        overflows_float16=family.overflows_float16,
         quantization=read_quantization(raw, path, model.naming),
         eos_token_ids=frozenset(token for token in end_tokens if 0 <= token < model.vocab_size),
     )
@@ -186,8 +188,8 @@ def _find_language_model(
     return family, keys | {"tie_word_embeddings": any(flags) or not flags}
 
 
-def _checkpoint_dtype(keys: _CheckpointKeys) -> str:
-    dtype = (keys.dtype or keys.torch_dtype or "float32").removeprefix("torch.")
+def _checkpoint_dtype(keys: _CheckpointKeys, default: str) -> str:
+    dtype = (keys.dtype or keys.torch_dtype or default).removeprefix("torch.")
     if dtype not in DTYPES:
         key = "dtype" if keys.dtype else "torch_dtype"
         raise Unsupported(key, dtype, f"Supported: {', '.join(DTYPES)}.")

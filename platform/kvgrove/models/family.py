@@ -33,6 +33,8 @@ class Family(Struct, kw_only=True):
     # The architecture of checkpoints that have this family's keys under `text_config`.
     multimodal_architecture: ClassVar[str | None] = None
     ships_own_code: ClassVar[bool] = False  # its `auto_map` names code that equals transformers'
+    default_dtype: ClassVar[str] = "float32"  # of a checkpoint whose config names none
+    overflows_float16: ClassVar[bool] = False  # its activations can pass 65,504
     default_eos_token_id: ClassVar[int | None] = None
     default_rope_theta: ClassVar[float] = 10000.0
     norm_offset: ClassVar[float] = 0.0  # 1 if a norm's weight is stored as its difference from 1

@@ -28,8 +28,8 @@ def read_rope(key: str, parameters: dict[str, Any], head_dim: int, max_positions
     theta = _convert(f"{key}.rope_theta", options.pop("rope_theta", None), Positive)
     share_key = f"{key}.partial_rotary_factor"
     share = _convert(share_key, options.pop("partial_rotary_factor", 1), Positive)
-    rotary_dim = int(head_dim * share)
-    if not 0 < rotary_dim <= head_dim or rotary_dim % 2:
+    rotary_dim = int(head_dim * share) if share <= 1 else 0
+    if rotary_dim == 0 or rotary_dim % 2:
         raise Unsupported(share_key, share, "It must leave an even part of a head to rotate.")
     beta = _convert(key, options.pop("llama_4_scaling_beta", None), float | None)
     for name, value in options.items():

@@ -49,7 +49,7 @@ def _load_rank(
 ) -> _Rank:
     """Every rank runs this, and all that has a collective before the first plan belongs here."""
     settings = ranks.place_rank(settings, rank)
-    backend, notes = select_backend(settings, config.dtype)
+    backend, notes = select_backend(settings, config.dtype, config.overflows_float16)
     group = ranks.join(rank, settings.tensor_parallel_size, meeting_file, backend.device)
     folder = Path(settings.model_folder)
     weight_format = WEIGHT_FORMATS[settings.quantization]

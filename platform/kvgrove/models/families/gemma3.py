@@ -13,6 +13,7 @@ class Gemma3(Family, kw_only=True):
     model_type = "gemma3_text"
     architecture = "Gemma3ForCausalLM"
     multimodal_architecture = "Gemma3ForConditionalGeneration"
+    overflows_float16 = True
     default_eos_token_id = 1
     norm_offset = 1.0
 

@@ -20,6 +20,8 @@ _DEFAULT_ROPE = {
 class GptOss(Family, kw_only=True):
     model_type = "gpt_oss"
     architecture = "GptOssForCausalLM"
+    default_dtype = "bfloat16"
+    overflows_float16 = True
     default_rope_theta = 150_000.0
 
     vocab_size: Count = 201088

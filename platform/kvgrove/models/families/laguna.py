@@ -9,6 +9,7 @@ from kvgrove.models.folder.files import Count, Positive
 from kvgrove.models.layers.attention import OutputGate
 from kvgrove.models.layers.mlp import GatedMLP, MixtureOfExperts, Router
 from kvgrove.models.layers.model import Block
+from kvgrove.models.unsupported import Unsupported
 from kvgrove.models.weights.declarations import Naming
 
 _DEFAULT_ROPE = {
@@ -40,6 +41,7 @@ class Laguna(Family, kw_only=True):
     shared_expert_intermediate_size: Count = 512
     num_experts: ExpertCount = 256
     num_experts_per_tok: Count = 8
+    norm_topk_prob: bool = True
     moe_routed_scaling_factor: Positive = 1.0
     moe_router_logit_softcapping: float = 0.0
 
@@ -47,6 +49,8 @@ class Laguna(Family, kw_only=True):
         super().__post_init__()
         for key in ("num_attention_heads_per_layer", "mlp_layer_types"):
             self.check_one_for_each_layer(key, getattr(self, key))
+        if not self.norm_topk_prob:
+            raise Unsupported("norm_topk_prob", False, "Laguna's router always normalises.")
 
     def blocks(self, index: int) -> list[Block]:
         attention = self.attention(index, bias=self.attention_bias)

@@ -1,7 +1,7 @@
 """MiniMax M2: Mixtral with a sigmoid router, partial RoPE, and one norm over all heads."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -18,6 +18,7 @@ class MiniMaxM2(Mixtral, kw_only=True):
     model_type = "minimax_m2"
     architecture = "MiniMaxM2ForCausalLM"
     ships_own_code = True
+    default_dtype = "bfloat16"
     default_eos_token_id = 200020
     default_rope_theta = 5_000_000.0
 
@@ -32,6 +33,8 @@ class MiniMaxM2(Mixtral, kw_only=True):
     num_local_experts: ExpertCount = 256
     num_experts_per_tok: Count = 8
     num_mtp_modules: Annotated[int, Meta(ge=0, le=64)] = 0
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    attn_type_list: list[Literal[1]] | None = None  # 0 marks linear attention
     rotary_dim: Count | None = None
     partial_rotary_factor: Positive | None = None
 
