@@ -344,6 +344,7 @@ class SamplingDefaults(Struct, frozen=True, kw_only=True):
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    suppress_tokens: tuple[int, ...] = ()  # they get the lowest logit bias
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):

@@ -8,9 +8,9 @@ import pytest
 from kvgrove.cli.main import serve
 from kvgrove.gateway.insight.miss_report import ADVICE
 from kvgrove.gateway.refusal import Cause
+from kvgrove.models.config import known_families
 from kvgrove.settings import SETTING_FIELDS, flag_name
 from kvgrove_radix.policies import POLICIES
-from kvgrove.models.config import known_families
 from tests.manual.pages import (
     PAGES,
     ROOT,
@@ -23,7 +23,6 @@ from tests.manual.pages import (
     tokens,
 )
 from tests.manual.snippets import parse_page
-from tests.tiny import ARCHITECTURES
 
 SOURCES = ("platform", "radix", "tenants", "migrations", "benchmarks", "configs", "tests")
 TEXT_SUFFIXES = (".py", ".js", ".html", ".h", ".cpp", ".toml", ".yaml", ".yml")

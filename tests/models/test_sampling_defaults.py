@@ -46,6 +46,14 @@ def test_the_models_values_fill_in_what_a_request_leaves_out(model):
             assert sampling(dialect, **{name: value}) == SAVED | {name: value}
 
 
+def test_suppressed_tokens_get_the_lowest_bias_unless_the_request_gives_one(model):
+    info = info_of(save(model, suppress_tokens=[5, 6, 10**6]))
+    options = translated("chat", logit_bias={"6": 2}).options
+    assert sampling_for(options, 0, 16, info).logit_bias == {5: -100, 6: 2}
+    with pytest.raises(StartError, match=r"suppress_tokens in .*generation_config\.json"):
+        read_sampling_defaults(save(model, suppress_tokens=["<image>"]))
+
+
 @pytest.mark.parametrize("setting", ["none", "vllm"])
 def test_the_operator_can_ignore_the_file(model, setting):
     info = info_of(save(model, top_k=5, temperature="hot"), generation_config=setting)

@@ -109,6 +109,7 @@ def sampling_for(
 ) -> Sampling:
     """The engine's settings for one choice of a checked request whose prompt fits."""
     defaults = info.sampling_defaults
+    suppressed = {each: -100.0 for each in defaults.suppress_tokens if 0 <= each < info.vocab_size}
     temperature = _given_or(options.temperature, defaults.temperature)
     top_p = _given_or(options.top_p, defaults.top_p)
     top_k = _given_or(options.top_k, defaults.top_k)
@@ -125,7 +126,7 @@ def sampling_for(
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
         repetition_penalty=_given_or(options.repetition_penalty, defaults.repetition_penalty),
-        logit_bias=options.logit_bias,
+        logit_bias=suppressed | options.logit_bias,
         top_logprobs=options.top_logprobs,
         stop=tuple(stop for stop in options.stop if stop),
         stop_token_ids=options.stop_token_ids,

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from kvgrove.errors import StartError
-from kvgrove.models.folder.files import read_optional_object
+from kvgrove.models.folder.files import convert, read_optional_object
 from kvgrove.protocol import SamplingDefaults
 
 # The ranges that a request may ask for.
@@ -38,14 +38,16 @@ def read_sampling_defaults(folder: Path) -> SamplingDefaults:
                 "with --generation-config none to ignore the file's sampling values."
             )
         values[name] = int(value) if name == "top_k" else float(value)
-    return SamplingDefaults(**values)
+    source = f"suppress_tokens in {path}"
+    suppressed = convert(saved.get("suppress_tokens") or (), tuple[int, ...], source)
+    return SamplingDefaults(**values, suppress_tokens=suppressed)
 
 
 def sampling_notes(defaults: SamplingDefaults) -> list[str]:
     """What the operator reads at the start, if the model's values are not OpenAI's."""
     usual = SamplingDefaults()
     changed = [
-        f"{name} {value:g}"
+        f"{name} {list(value)}" if isinstance(value, tuple) else f"{name} {value:g}"
         for name, value in structs.asdict(defaults).items()
         if value != getattr(usual, name)
     ]
