@@ -6,6 +6,7 @@ Decoding streams through all the weights, and with small pages it also misses th
 import contextlib
 import math
 import mmap
+import threading
 
 import torch
 from torch import Tensor
@@ -52,10 +53,13 @@ class Arena:
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
+        self._lock = threading.Lock()  # the loader fills matrices on several threads
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size > len(self._rest):
-            self._rest = map_bytes(max(size, BLOCK_BYTES))
-        taken, self._rest = self._rest[:size], self._rest[size + -size % LINE_BYTES :]
+        with self._lock:
+            if size > len(self._rest):
+                self._rest = map_bytes(max(size, BLOCK_BYTES))
+            taken = self._rest[:size]
+            self._rest = self._rest[size + -size % LINE_BYTES :]
         return taken.view(dtype).view(shape)

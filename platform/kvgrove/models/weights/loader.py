@@ -1,5 +1,7 @@
 """Checks a checkpoint against its config and hands a rank's parts of it to a back end."""
 
+import operator
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -24,6 +26,7 @@ from kvgrove.models.weights.matrices import dequantize, make_linear, take_column
 from kvgrove.models.weights.readers.find import find_matrix
 from kvgrove.models.weights.readers.stored_matrix import StoredMatrix
 from kvgrove.models.weights.split_vocabulary import SplitVocabulary
+from kvgrove.models.weights.threads import Map, repacking_threads
 from kvgrove.system.heap import give_back_freed_memory
 
 T = TypeVar("T")
@@ -67,6 +70,7 @@ class _Loader:
         self._on_progress = on_progress
         self._total_values = shard.parameters
         self._loaded_values = 0
+        self._counting = threading.Lock()
 
     def load(self) -> Weights:
         graph = self._shard.graph
@@ -81,9 +85,15 @@ class _Loader:
 
         if shared_table:
             del tables[OUTPUT]
-        loaded_tables = _load_all(tables)
-        loaded_tables.setdefault(OUTPUT, loaded_tables[EMBEDDING])
-        return Weights(loaded_tables, _load_all(matrices), _load_all(vectors), _load_all(experts))
+        with repacking_threads(self._backend.device) as parallel_map:
+            loaded_tables = _load_all(tables, map)
+            loaded_tables.setdefault(OUTPUT, loaded_tables[EMBEDDING])
+            return Weights(
+                loaded_tables,
+                _load_all(matrices, parallel_map),
+                _load_all(vectors, map),
+                {name: load(parallel_map) for name, load in experts.items()},
+            )
 
     def _find_shared_table(self) -> bool:
         """Whether one matrix is both embedding and output. It may be stored under either name.
@@ -168,26 +178,28 @@ class _Loader:
 
         return load
 
-    def _find_experts(self, declared: ExpertWeights, kept: range) -> Callable[[], ExpertLayer]:
+    def _find_experts(self, declared: ExpertWeights, kept: range) -> Callable[[Map], ExpertLayer]:
         read = find_experts(self._checkpoint, declared)
+        backend = self._backend
 
-        def load() -> ExpertLayer:
-            backend = self._backend
-            gate_ups, downs = [], []
-            for index in kept:
-                weights, biases = read(index)
-                gate_up = make_linear(backend, weights[:2], biases[:2], self._format, declared.glu)
-                gate_ups.append(gate_up)
-                downs.append(make_linear(backend, weights[2:], biases[2:], self._format))
-                self._count(declared.values_of_one)
+        def load_one(index: int) -> tuple[Linear, Linear]:
+            weights, biases = read(index)
+            gate_up = make_linear(backend, weights[:2], biases[:2], self._format, declared.glu)
+            down = make_linear(backend, weights[2:], biases[2:], self._format)
+            self._count(declared.values_of_one)
+            return gate_up, down
+
+        def load(parallel_map: Map) -> ExpertLayer:
+            gate_ups, downs = zip(*parallel_map(load_one, kept), strict=True)
             return backend.experts(gate_ups, downs, kept.start)
 
         return load
 
     def _count(self, values: int) -> None:
-        self._loaded_values += values
-        self._on_progress(min(self._loaded_values / self._total_values, 1.0))
+        with self._counting:
+            self._loaded_values += values
+            self._on_progress(min(self._loaded_values / self._total_values, 1.0))
 
 
-def _load_all(loaders: dict[str, Callable[[], T]]) -> dict[str, T]:
-    return {name: load() for name, load in loaders.items()}
+def _load_all(loaders: dict[str, Callable[[], T]], parallel_map: Map) -> dict[str, T]:
+    return dict(zip(loaders, parallel_map(operator.call, loaders.values()), strict=True))
