@@ -97,7 +97,7 @@ def serving(request, tmp_path, caplog):
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
         site, stack = Site(listener.getsockname(), bool(tls)), AsyncExitStack()
         http = run(stack.enter_async_context(serving_http(listener, tls, Limits(**limits))))
-        http.app = UnreadReplies(2**30).counting(site.app)
+        http.switch_to(UnreadReplies(2**30).counting(site.app))
         try:
             with site.sockets:
                 yield site

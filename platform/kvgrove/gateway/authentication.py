@@ -74,7 +74,7 @@ class Authenticator:
         await self._running.aclose()
 
     async def tenant(self, key: str | None) -> Caller:
-        """A suspended tenant is returned too: some routes stay open to it."""
+        """The tenant whose key this is, even if suspended: some routes stay open to it."""
         holder = await self._holder(key)
         if isinstance(holder, Admin):
             raise Refusal(
@@ -85,7 +85,7 @@ class Authenticator:
         return self.directory.caller(holder)
 
     async def admin(self, key: str | None, scope: AdminScope | None) -> Admin:
-        """No key has the scope None."""
+        """The admin whose key this is, if it has the scope. No key has the scope None."""
         holder = await self._holder(key)
         if not isinstance(holder, Admin):
             raise Refusal(Cause.FORBIDDEN, "This route needs an admin key, not a tenant's key.")
@@ -172,7 +172,7 @@ class CallerRef:
         self._limits_read_at = -1  # a position in the directory's log
 
     def current(self) -> Caller | None:
-        """None once the key is revoked. Between changes it is the same object, and costs little."""
+        """The caller now, or None if the key is revoked. Between changes it is one object."""
         holder = self._directory.holder(self._digest)
         return self._directory.caller(holder) if isinstance(holder, TenantSecret) else None
 

@@ -43,7 +43,7 @@ CANCELLING_CAUSES = (Cause.DISCONNECTED, Cause.STALLED, Cause.CANCELLED)
 
 
 class Refusal(Exception):
-    """The message is for the client. `param` names the field at fault, if one is."""
+    """An error for the client. `param` names the field at fault, if one is."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Refusal(Exception):
 
 
 class TooLong(Refusal):
-    """With the numbers, for dialects whose clients read them from a sentence of their own."""
+    """A refusal of a prompt's length, with the numbers that Anthropic's clients read."""
 
     def __init__(
         self,

@@ -202,7 +202,7 @@ class Gateway:
             return await self.threads.for_body(caller.body_bytes).run(tenant.tenant_id, count)
 
     async def begin_costly_work(self, caller: CallerContext) -> None:
-        """Call it before parsing a large body or compiling a schema, so that neither is free.
+        """Meter the parsing of a large body or the compiling of a schema, before it begins.
 
         The quotas must have a request left, and a refusal before admission then takes it.
         """

@@ -86,7 +86,7 @@ class UsageCounter:
 
     @property
     def finishes(self) -> list[Finish]:
-        """By choice. They are final once the request is settled."""
+        """How each choice ended. They are final once the request is settled."""
         return [choice.finish or choice.known_finish() for choice in self._choices]
 
     @property

@@ -55,7 +55,7 @@ def connection_capacity(wanted: int) -> int:
 
 
 def allow_many_connections() -> None:
-    """Each stream is an open file, and the usual soft limit is only 1,024."""
+    """Raise the limit on open files. Each stream is one, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:

@@ -59,7 +59,7 @@ class Service:
         self._stop: asyncio.Future[None] = self._loop.create_future()
 
     def request_stop(self) -> None:
-        """Call it once. Safe in a signal handler."""
+        """Begin the drain. Call it once. Safe in a signal handler."""
         self._loop.call_soon_threadsafe(self._stop.set_result, None)
 
     async def run(self) -> None:

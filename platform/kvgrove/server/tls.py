@@ -10,7 +10,7 @@ _FILES = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 
 
 def tls_options(settings: Settings) -> dict[str, Any]:
-    """For uvicorn, which has the same names. Empty for plain HTTP."""
+    """The TLS arguments for uvicorn, which has the same names. Empty for plain HTTP."""
     files = {name: str(path) for name in _FILES if (path := getattr(settings, name))}
     if settings.ssl_certfile is None:
         if files or settings.ssl_cert_reqs:

@@ -42,13 +42,13 @@ def read_query(request: HttpRequest, shape: type[Shape]) -> Shape:
 
 
 def refuse_query(request: Connection) -> None:
-    """For a route that takes none. Reading a body does this too, as does the admins' router."""
+    """Refuse any query parameter. Reading a body does this too, as does the admins' router."""
     if name := next(iter(request.query_params), None):
         raise invalid(name[:_NAME_CHARS], "is in the URL, and this route takes no query parameters")
 
 
 def refuse_body(request: HttpRequest) -> None:
-    """For a route that would do more than was meant if it ignored one."""
+    """Refuse a body, on a route that would do more than was meant if it ignored one."""
     if declared_bytes(request, part(request, Limits)) or "transfer-encoding" in request.headers:
         raise Refusal(
             Cause.INVALID_VALUE, "This route takes no body. Give its parameters in the URL."

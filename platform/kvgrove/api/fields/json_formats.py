@@ -55,7 +55,7 @@ class StructuredOutputs(Struct):
 
 
 def read_format(given: ResponseFormat | None, path: str, schema_field: str) -> JsonFormat | None:
-    """`schema_field` is where the dialect documents the schema. The other places work too."""
+    """The format that is asked for. The dialect documents its schema in `schema_field`."""
     if given is None:
         return None
     if given.type not in (None, "text", "json_object", "json_schema"):

@@ -87,7 +87,7 @@ class _LingeringBody(ASGIResponse):
 
 
 class _EarlyResponse(Response[bytes]):
-    """For a request that is refused before its body has been read."""
+    """The error for a request that is refused before its body has been read."""
 
     def to_asgi_response(self, app: object, request: HttpRequest, **_: Any) -> ASGIResponse:
         response = _LingeringBody(

@@ -60,10 +60,10 @@ class Reply(Protocol):
     streamed: bool
 
     def whole(self, choices: list[Delta], usage: Usage) -> bytes:
-        """It may be called in a thread."""
+        """The body of a reply that is not streamed. It may be called in a thread."""
 
     def events(self, deltas: list[Delta]) -> bytes:
-        """The first call comes at admission and has no deltas. Later ones may have none too."""
+        """The events for these deltas. The first call, at admission, has none; others may too."""
 
     def closing(self, usage: Usage) -> bytes: ...
     def failure(self, refusal: Refusal) -> bytes: ...
@@ -125,7 +125,7 @@ class Exchange:
         return self.completed(request, whole_reply=not reply.streamed), reply
 
     def take_body(self) -> bytes:
-        """Only once: the bytes are freed when parsed, and not kept for the length of the reply."""
+        """Hand over the body, once, so that it is freed when parsed and not kept for the reply."""
         return self._body.pop()
 
     def completed(self, request: InferenceRequest, *, whole_reply: bool) -> InferenceRequest:

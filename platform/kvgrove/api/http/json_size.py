@@ -13,7 +13,7 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed b
 
 
 def check_json_size(data: bytes, limits: Limits) -> None:
-    """`data` is UTF-8. Whether it is JSON at all is left to the decoder."""
+    """Refuse UTF-8 that is too deep or has too many values. The decoder checks its syntax."""
     depth = containers = quotes = commas = 0
     for structure, slice_quotes in _outside_strings(data):
         steps = structure.translate(_STEPS, _NOT_BRACKETS)

@@ -24,7 +24,7 @@ def rate_headers(rates: Rates, *, for_anthropic: bool = False) -> dict[str, str]
 
 
 def retry_headers(seconds: float | None) -> dict[str, str]:
-    """`None` tells the client not to retry."""
+    """The headers that say when to retry. `None` tells the client not to."""
     if seconds is None:
         return {"x-should-retry": "false"}
     # The event loop's clock and a client's sleep may each be a millisecond out.

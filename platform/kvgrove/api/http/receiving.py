@@ -26,7 +26,7 @@ def declared_bytes(request: HttpRequest, limits: Limits) -> int:
 async def receive_body(
     request: HttpRequest, limits: Limits, on_growth: Callable[[int], object] = lambda _: None
 ) -> bytes:
-    """`on_growth` hears the size so far, and may raise."""
+    """Read the whole body. `on_growth` is called with the size so far, and may raise."""
     state, now = request.scope["state"], asyncio.get_running_loop().time
     started_at, chunks, size_bytes = now(), [], 0
     try:
@@ -60,7 +60,7 @@ def has_unread_body(request: HttpRequest) -> bool:
 
 
 async def discard_body(receive: Receive, patience_seconds: float) -> None:
-    """Closing a socket that has unread bytes resets it, and the client may lose its answer."""
+    """Read and drop the rest. Closing with unread bytes could lose the client its answer."""
     with suppress(TimeoutError):
         async with asyncio.timeout(patience_seconds):
             while (await receive()).get("more_body"):
@@ -68,7 +68,7 @@ async def discard_body(receive: Receive, patience_seconds: float) -> None:
 
 
 async def until_disconnect(receive: Receive) -> Refusal:
-    """Once the body has been read."""
+    """Wait for the client to close the connection. The body must have been read."""
     while (await receive())["type"] != "http.disconnect":
         pass
     return Refusal(Cause.DISCONNECTED, "The client closed the connection.")

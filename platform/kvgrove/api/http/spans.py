@@ -14,7 +14,7 @@ _EXPORT_SECONDS = 3
 
 
 class Spans:
-    """They are made once a call has ended, from its record, so they cost nothing for a token."""
+    """Makes a call's spans from its record once it has ended, so they cost nothing per token."""
 
     def __init__(self, endpoint: str) -> None:
         resource = Resource.create({SERVICE_NAME: "kvgrove"}).merge(OTELResourceDetector().detect())

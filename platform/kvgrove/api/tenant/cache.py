@@ -39,13 +39,13 @@ class Reversion(Struct, forbid_unknown_fields=True):
 
 
 class OwnPurge(Struct, forbid_unknown_fields=True):
-    """Without a session, all of the tenant's cache goes."""
+    """A tenant's purge of one session or, without one, of all its cache."""
 
     session_id: _Name | UnsetType = UNSET
 
 
 class AdminPurge(OwnPurge, forbid_unknown_fields=True):
-    """Without a tenant, every tenant's cache goes."""
+    """An admin's purge of a session, of a tenant or, without one, of every tenant."""
 
     tenant: _Name | UnsetType = UNSET
 
@@ -122,7 +122,7 @@ async def purge_own(request: HttpRequest, session_id: str) -> Purged:
 
 
 async def purge_as_admin(request: HttpRequest, tenant_name: str, session_id: str) -> Purged:
-    """Without a name, it purges all tenants."""
+    """Purge a tenant or its session. An empty name purges all tenants."""
     part(request, ServerState).check_loaded()
     tenant_id = await part(request, TenantStore).tenant_id(tenant_name) if tenant_name else None
     peers = part(request, PeerQueries)

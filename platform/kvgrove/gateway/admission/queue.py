@@ -32,7 +32,7 @@ class Queue:
         self._entries: dict[str, QueueEntry] = {}  # by request id, oldest first
 
     def check_room(self, entry: QueueEntry) -> list[QueueEntry]:
-        """Those that would have to be shed for it. Raises `Refusal` if that would not be enough."""
+        """The entries to shed for a new one. Raises `Refusal` if shedding would not be enough."""
         if self._has_room(entry):
             return []
         shed: list[QueueEntry] = []

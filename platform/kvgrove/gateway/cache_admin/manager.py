@@ -191,7 +191,7 @@ class CacheManager:
         return _found(session_id, await extending)
 
     async def purged_tokens(self, tenant_id: str | None, session_id: str) -> int:
-        """Once this gateway has read a purge: wait for its workers, and count what they removed."""
+        """Wait for the workers to follow a purge that was read, and count what they removed."""
         if tenant_id is not None and session_id:
             self.purges.note_closed(tenant_id, session_id)
         return await self.fleet.purged_tokens(tenant_id, session_id)

@@ -71,7 +71,7 @@ class NamedTenantCache(TenantCache, kw_only=True):
 
 
 class OwnCache(TenantCache, kw_only=True):
-    """It holds nothing about other tenants, nor about the pool that they share."""
+    """A tenant's view of its cache, with nothing about others or the pool that they share."""
 
     policy: str
     context_tokens: int

@@ -103,7 +103,7 @@ class Metrics:
         self._counted_restarts = fleet.restarts
 
     def rejected(self, cause: str) -> None:
-        """`cause` is one of `REJECTION_CAUSES`."""
+        """Count a refusal under one of `REJECTION_CAUSES`."""
         self._rejections.labels(cause).inc()
 
     def finished(self, entry: UsageEntry, timings: Timings) -> None:

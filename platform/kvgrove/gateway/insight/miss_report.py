@@ -98,7 +98,7 @@ class Repeats(Struct):
 
 
 class MissReport(Struct, frozen=True):
-    """Since the server started."""
+    """A tenant's misses and repeats since the server started."""
 
     misses: list[MissCause]  # the most tokens lost first
     repeats: Repeats
@@ -127,7 +127,7 @@ class MissCounters:
             self._count_repeats(kind, RepeatCounts())
 
     def add_misses(self, tenant_id: str, reason: MissReason, misses: list[Miss]) -> None:
-        """Those of one request."""
+        """Count one request's misses."""
         self._reasons.labels(reason).inc()
         causes = self._misses.setdefault(tenant_id, {})
         for cause in {miss.cause for miss in misses}:

@@ -27,7 +27,7 @@ class FirstToken(Struct, frozen=True):
 
 
 class Traffic(Struct, frozen=True, kw_only=True):
-    """Requests count when they end."""
+    """The totals of the requests that ended in some period."""
 
     requests: int
     cached_tokens: int
@@ -51,7 +51,7 @@ class TrafficReport(Struct, frozen=True, kw_only=True):
 
 @dataclass(slots=True)
 class _Sums:
-    """Of one tenant in one slot."""
+    """One tenant's totals in one time slot."""
 
     requests: int = 0
     cached_tokens: int = 0
@@ -68,7 +68,7 @@ Window = list[tuple[int, dict[str, _Sums]]]  # each slot's start, and its sums b
 
 
 class RecentTraffic:
-    """Lives on the event loop."""
+    """Totals for each tenant and time slot. Lives on the event loop."""
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
@@ -91,7 +91,7 @@ class RecentTraffic:
             sums.first_token_ms.append(timings.prepare_ms + timings.queue_ms + timings.prefill_ms)
 
     def rejected(self, tenant_id: str, cause: str) -> None:
-        """`tenant_id` is empty if the caller is unknown."""
+        """Count a refusal. `tenant_id` is empty if the caller is unknown."""
         sums = self._open_sums(tenant_id)
         sums.rejections = {**sums.rejections, cause: sums.rejections.get(cause, 0) + 1}
 

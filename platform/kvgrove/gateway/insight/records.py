@@ -27,7 +27,7 @@ MissReason = Literal[
 
 
 class Timings(Struct, frozen=True):
-    """The first three add up to the time to first token."""
+    """A request's phases. The first three add up to the time to first token."""
 
     prepare_ms: float
     queue_ms: float
@@ -36,7 +36,7 @@ class Timings(Struct, frozen=True):
 
 
 class CacheUse(Struct, frozen=True):
-    """The first three add up to the prompt."""
+    """What a request found in the cache. The first three counts add up to the prompt."""
 
     cached_tokens: int
     computed_tokens: int
@@ -58,7 +58,7 @@ class Usage(Struct, frozen=True):
 
 
 class RequestRecord(Struct, kw_only=True):
-    """The counts and timings are filled in when the request's last sequence has ended."""
+    """One admitted request. Counts and timings are filled in when its last sequence has ended."""
 
     id: str
     created: int

@@ -41,7 +41,7 @@ class RequestObserver(Protocol):
         """Its sequences are about to be submitted."""
 
     def settled(self, finishes: Sequence[Finish], outputs: Sequence[Tokens]) -> None:
-        """By choice. The record is complete, and the client has yet to hear of the end."""
+        """Its record is complete, and the client has yet to hear of the end. Both go by choice."""
 
 
 class TrafficObserver(Protocol):
@@ -67,7 +67,7 @@ class Telemetry:
     observers: Sequence[TrafficObserver]
 
     def watch(self, caller: Caller, prepared: PreparedRequest) -> list[RequestObserver]:
-        """Call it in a thread."""
+        """Each observer's view of one request. Call it in a thread."""
         return [observer.watch(caller, prepared) for observer in self.observers]
 
     def admitted(

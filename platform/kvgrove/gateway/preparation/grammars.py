@@ -61,7 +61,7 @@ class GrammarWriter:
         return replace(prepared, prompts=prompts, submitted_tokens=tokens)
 
     def write(self, plan: ReplyPlan, caller_key: bytes) -> Grammar:
-        """Safe to call from several threads. Raises `Refusal`."""
+        """Write a reply's grammar. Safe to call from several threads. Raises `Refusal`."""
         check = partial(self._check, caller_key)
         try:
             source = write_grammar(

@@ -67,7 +67,7 @@ def too_long(tokens: int, size: str, param: str, context: ContextLimit) -> Refus
 
 
 def size_bytes(text: str) -> int:
-    """In UTF-8."""
+    """The text's size in UTF-8."""
     return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 

@@ -105,7 +105,7 @@ class Storage:
         self._sealed_input = seal_part(self._caller, response_id, "input", encoded)
 
     async def keep(self, reply: ResponseReply, choices: list[Delta], usage: Usage) -> None:
-        """After `seal_input`. A response that there is no room for says `store: false`."""
+        """Store the response, after `seal_input`. Without room for it, it says `store: false`."""
 
         def seal() -> list[SealedPart]:
             assert self._sealed_input is not None

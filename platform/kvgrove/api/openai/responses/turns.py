@@ -49,7 +49,7 @@ class _Turn:
 def messages_of(
     items: Iterable[tuple[str, Item]], cache_options: PromptCacheOptions | None
 ) -> list[Message]:
-    """Each item comes with the client's name for its place."""
+    """The messages that items spell. Each item comes with its path in the client's body."""
     turns: list[_Turn] = []
     call_ids: set[str] = set()
     for source, item in items:

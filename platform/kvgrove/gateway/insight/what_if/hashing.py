@@ -16,7 +16,7 @@ _STRIDE = _AES_BYTES // TOKEN_BYTES
 
 
 class TraceHasher:
-    """Its key is stored nowhere, so not even the master key opens an exported trace."""
+    """Keyed hashes. The key is stored nowhere, so not even the master key opens a trace."""
 
     def __init__(self) -> None:
         self._key = secrets.token_bytes(32)
@@ -35,7 +35,7 @@ class TraceHasher:
         return hashes[::_STRIDE]
 
     def name(self, tenant_id: str, name: str) -> str:
-        """Of a session, a pin or a salt. Having none shows."""
+        """The hash of a session's id, a pin or a salt. An empty name stays empty."""
         return self._digest("name", tenant_id, name)[:8].hex() if name else ""
 
     def _digest(self, *parts: object) -> bytes:

@@ -170,7 +170,7 @@ class WarmupManager:
         return self._spawn(self._put(key, script, sender, progress), owner_id)
 
     async def delete(self, key: ScriptKey, admin: Admin | None) -> None:
-        """Its pins end and its published prefixes are removed. Tenants' pages stay cached."""
+        """Delete a script with its pins and published prefixes. Tenants' pages stay cached."""
         async with self._lock(key.owner_id):
             if not await self._store.delete(key, admin):
                 if key not in self._sources.files:

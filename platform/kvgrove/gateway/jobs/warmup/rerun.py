@@ -23,7 +23,7 @@ class TenantRerun:
     def __init__(
         self, quotas: Quotas, runner: Runner, slots: asyncio.Semaphore, replica: Replica | None
     ) -> None:
-        """Tenants take turns at `slots`. Without a `replica`, each of the tenant's is warmed."""
+        """All tenants share `slots`. Without a `replica`, each of the tenant's is warmed."""
         self._quotas = quotas
         self._runner = runner
         self._slots = slots

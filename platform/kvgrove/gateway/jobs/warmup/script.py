@@ -65,7 +65,7 @@ def checked_script(fields: dict[str, Any], *, by_operator: bool) -> WarmupScript
 
 
 def parts_of(script: WarmupScript) -> dict[str, Part]:
-    """By tenant name. Under the empty one is what is published, or a tenant's own script."""
+    """The prompts by tenant name. The empty name has what is published, or a tenant's own."""
     parts: dict[str, Part] = {}
     for index, prompt in enumerate(script.prompts):
         for name in dict.fromkeys(prompt.tenants or [""]):
@@ -74,7 +74,7 @@ def parts_of(script: WarmupScript) -> dict[str, Part]:
 
 
 def decode_part(data: bytes | None) -> Part | None:
-    """None if it is damaged, or has fields that only a later release knows."""
+    """A stored part, or None if it is damaged or has fields that only a later release knows."""
     try:
         return msgspec.convert(json.loads(data or b""), Part)
     except ValueError:

@@ -48,7 +48,7 @@ class Sources:
         self.files = {ScriptKey(OPERATOR.tenant_id, each.name): parts_of(each) for each in files}
 
     async def versions(self) -> dict[ScriptKey, str]:
-        """In the order in which to run them: the operator's first, and what publishes before."""
+        """Each script's version, in running order: the operator's first, led by what publishes."""
         stored = await self._store.versions()
         ids = self._tenant_ids() if self.files else {}
         versions = {key: _file_version(parts, ids) for key, parts in self.files.items()} | stored
