@@ -269,6 +269,16 @@ class Unpin(Query, frozen=True):
     names: list[str]
 
 
+class ShortenedPinsQuery(Query, frozen=True):
+    """Ask which pins have lost pages to a lowered limit or to another tenant."""
+
+    tenant_ids: list[str]
+
+
+class ShortenedPins(Answer, frozen=True):
+    pins: list[tuple[str, str]]  # tenant id and name
+
+
 class RetainWarmups(Query, frozen=True):
     """Remove the published prefixes, and end the pins, that no warmup script has any longer."""
 
@@ -486,12 +496,15 @@ AnyQuery = (
     | CacheQuery
     | Configure
     | Unpin
+    | ShortenedPinsQuery
     | RetainWarmups
     | Purge
     | SessionsQuery
     | SessionQuery
     | OutlineQuery
 )
-AnyAnswer = Answer | Stats | CacheAnswer | Sessions | Purged | Outlined | WarmupsLost
+AnyAnswer = (
+    Answer | Stats | CacheAnswer | Sessions | Purged | Outlined | ShortenedPins | WarmupsLost
+)
 Command = Submit | Cancel | PagesQuery | Vacate | SyncPurges | PurgedQuery | AnyQuery
 Event = Ready | Failed | Pulse | Output | Report | Pages | AnyAnswer

@@ -383,13 +383,16 @@ class Settings:
     def master_key_file(self) -> Path:
         return self.data_dir.absolute() / "master.key"
 
+    @property
+    def disk_cache_path(self) -> Path:
+        return (self.disk_cache_dir or self.data_dir / "cache").absolute()
+
     def for_engine(self, model_folder: Path) -> EngineSettings:
         """The engine's settings. Those that have no flag keep the engine's defaults."""
         shared = _KINDS.keys() & EngineSettings.__struct_fields__
         values = {name: getattr(self, name) for name in shared}
         if self.disk_cache_gb:
-            folder = self.disk_cache_dir or self.data_dir / "cache"
-            values["disk_cache_folder"] = str(folder.absolute())
+            values["disk_cache_folder"] = str(self.disk_cache_path)
         return EngineSettings(model_folder=str(model_folder), **values)
 
 

@@ -374,6 +374,7 @@ class PrefixCache:
             del self.accounts.by_tenant[account.tenant_id]
             self.leases.sessions.pop(account.tenant_id, None)
             self.leases.pins.pop(account.tenant_id, None)
+            self.leases.shortened_pins.pop(account.tenant_id, None)
 
     def _match(self, namespace: Namespace, tokens: Tokens) -> Match:
         stop = len(tokens) - self.recomputed_tokens

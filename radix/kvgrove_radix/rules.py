@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+# A `max_pinned_tokens` that lifts the default limit. Only the shared pin budget then applies.
+NO_PIN_LIMIT = 2**53 - 1
+
 
 @dataclass(frozen=True, slots=True)
 class Share:

@@ -112,6 +112,13 @@ def test_a_schema_is_compiled_only_if_a_request_is_left(http, server):
     assert [chat(http, response_format=unenforceable).status_code for _ in range(2)] == [400, 429]
 
 
+def test_a_compiled_schema_takes_a_request_though_its_prompt_is_too_large(http, server):
+    http.headers.update(bearer(server.new_tenant(requests_per_minute=1, tokens_per_minute=5)))
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "integer"}}}
+    error_of(chat(http, response_format=schema), 400)
+    error_of(complete(http, "a", max_tokens=1), 429)
+
+
 def test_a_whole_reply_past_the_limit_is_refused_before_any_work(http):
     for reply in (
         chat(http, n=128, logprobs=True, top_logprobs=20, max_tokens=196),

@@ -170,6 +170,41 @@ def test_a_refused_pin_has_the_numbers_and_leaves_the_old_script(tenant, http, p
     assert 0 <= pool(name)["pinned_tokens"] - state["tokens"] < 16
 
 
+def test_unlimited_lifts_the_default_pin_limit_and_null_brings_it_back(admin, tenant, http, pool):
+    name, prompts = tenant(), [{"system": policy(180), "pin": True} for _ in range(2)]
+    default_tokens = 16384 // 2 * 3 // 8
+
+    def set_limit(value):
+        ok(admin.patch(f"/admin/tenants/{name}", json={"cache_max_pinned_tokens": value}))
+
+    error_of(warm(http, *prompts), 409)
+    set_limit("unlimited")
+    ok(warm(http, *prompts))
+    assert pool(name)["pinned_tokens"] > default_tokens
+    set_limit(None)
+    assert pool(name)["pinned_tokens"] <= default_tokens
+    wait_until(lambda: ok(http.get("/v1/warmup/script"))["state"] == "failed", "the rerun")
+    set_limit("unlimited")
+    wait_until(lambda: pool(name)["pinned_tokens"] > default_tokens, "the pins to come back")
+
+
+def test_a_shortened_pin_says_so_until_its_script_runs_again(admin, tenant, http):
+    tenant()
+    prompts = [{"system": policy(), "pin": False}, {"system": policy(40), "pin": True}]
+    ok(warm(http, *prompts))
+    try:
+        ok(admin.patch("/admin/cache", json={"max_pinned_fraction": 0.02}))
+    finally:
+        ok(admin.patch("/admin/cache", json={"max_pinned_fraction": None}))
+    (script,) = ok(http.get("/v1/warmup"))["data"]
+    assert script == ok(http.get("/v1/warmup/script"))
+    assert script["state"] == "shortened"
+    assert [each["state"] for each in script["prompts"]] == ["warm", "shortened"]
+
+    ok(warm(http, *prompts))
+    assert ok(http.get("/v1/warmup/script"))["state"] == "warm"
+
+
 def test_a_prompt_past_the_tenants_share_is_refused_with_the_numbers(tenant, http, operator):
     name = tenant(cache_max_tokens=64)
     error = error_of(operator({"system": policy(), "tenants": [name]}), 400)

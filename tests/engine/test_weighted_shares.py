@@ -11,7 +11,7 @@ from kvgrove.protocol import PromptLease, Urgency
 from kvgrove_radix.accounting.pool import RECENT_SECONDS
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.policies.elastic import ElasticPolicy
-from kvgrove_radix.rules import Rules, Share
+from kvgrove_radix.rules import NO_PIN_LIMIT, Rules, Share
 from tests.engine.bookkeeping import PAGE_TOKENS, Worker, weights
 
 OPERATOR = ""
@@ -291,6 +291,15 @@ def test_a_lowered_limit_unpins(rules, tokens):
     pin_all(worker, "a")
     worker.cache.configure(rules)
     assert worker.pinned_tokens("a") == tokens
+
+
+def test_a_tenant_with_no_pin_limit_may_take_the_budget_until_another_wants_its_share():
+    shares = {"a": Share(max_pinned_tokens=NO_PIN_LIMIT)}
+    worker = Worker(Rules(shares=shares), pool_tokens=16_000)
+    pin_all(worker, "a")
+    assert worker.pinned_tokens("a") == 5952
+    assert pin(worker, "b", 2000) is None
+    assert [worker.pinned_tokens(tenant) for tenant in "ab"] == [4000, 2000]
 
 
 def test_a_smaller_pin_budget_is_shared_by_weight():

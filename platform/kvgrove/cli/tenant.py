@@ -205,5 +205,7 @@ def _show_tenant(as_json: bool, found: Item) -> None:
                 value = {name: limit for name, limit in value.items() if limit is not None}
             unlimited = value is None and field in LIMITS
             text = "unlimited" if unlimited else literal(value)
+            if unlimited and field == "cache_max_pinned_tokens" and field not in found["own"]:
+                text = "-"  # its default is a part of the pin budget
             rows.append((field, text, "(own)" if field in found["own"] else ""))
     show(as_json, found, table((field, f"{text}  {source}") for field, text, source in rows))

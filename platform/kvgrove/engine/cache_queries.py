@@ -19,6 +19,8 @@ from kvgrove.protocol import (
     SessionQuery,
     Sessions,
     SessionsQuery,
+    ShortenedPins,
+    ShortenedPinsQuery,
     Unpin,
     WarmupsLost,
 )
@@ -40,6 +42,10 @@ def answer(cache: PrefixCache, query: AnyQuery) -> AnyAnswer:
         case Unpin(_, tenant_id, names):
             for name in names:
                 cache.leases.unpin(tenant_id, name)
+        case ShortenedPinsQuery(query_id, tenant_ids):
+            by_tenant = cache.leases.shortened_pins
+            shortened = [(each, name) for each in tenant_ids for name in by_tenant.get(each, ())]
+            return ShortenedPins(query_id, shortened)
         case RetainWarmups(query_id, published, pins):
             if pins is not None:
                 _unpin_all_but(cache, pins)

@@ -114,11 +114,15 @@ class Gateway:
 
     async def _reserve(self, caller: CallerContext, prepared: PreparedRequest) -> UsageCounter:
         """Make sure that the prompts can fit the KV cache, and reserve their quota."""
-        if caller.body_bytes <= self.limits.large_body_bytes:
-            # An end user who is past its own quota must not use up its tenant's.
-            caller.pays_for_refusal = False
         await self.cache.check_room(caller.on_arrival, prepared)
-        return await self.metering.reserve(caller.request_id, caller.ref, prepared)
+        try:
+            return await self.metering.reserve(caller.request_id, caller.ref, prepared)
+        except Refusal as refusal:
+            # An end user who is past its own quota must not use up its tenant's.
+            is_past_quota = refusal.cause in (Cause.RATE_LIMITED, Cause.BUDGET_SPENT)
+            if is_past_quota and caller.body_bytes <= self.limits.large_body_bytes:
+                caller.pays_for_refusal = False
+            raise
 
     def _enqueue(
         self, caller: CallerContext, prepared: PreparedRequest, counter: UsageCounter

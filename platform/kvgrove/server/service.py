@@ -25,6 +25,7 @@ from kvgrove.server.http_server import serving_http
 from kvgrove.server.listener import local_url
 from kvgrove.server.wiring import Wiring, limits_for, open_gateway
 from kvgrove.settings import Secrets, Settings
+from kvgrove.system.cache_folders import erase_unlocked
 from kvgrove_tenants.directory.store import FirstKeys, TenantStore
 from kvgrove_tenants.errors import StoreError
 
@@ -135,6 +136,9 @@ class Service:
         fleet = Fleet(self._launcher, settings, expected.result, self._settings.routing_policy)
         try:
             await fleet.start()
+            if not self._settings.disk_cache_gb:
+                # No worker looks after an earlier run's files, so no purge would erase them.
+                await asyncio.to_thread(erase_unlocked, self._settings.disk_cache_path)
         except BaseException:
             await fleet.close()
             raise

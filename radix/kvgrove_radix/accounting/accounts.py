@@ -8,7 +8,7 @@ from enum import Enum, auto
 from operator import add, sub
 from typing import NamedTuple
 
-from kvgrove_radix.rules import Rules, Share
+from kvgrove_radix.rules import NO_PIN_LIMIT, Rules, Share
 from kvgrove_radix.tree.node import OPERATOR, Node
 from kvgrove_radix.tree.removals import Cause
 
@@ -116,7 +116,7 @@ class PageAccount:
     def lends_pins(self) -> bool:
         """Whether it has pins that may yield: no reserve and no limit of its own covers them."""
         is_tenant = self.tenant_id != OPERATOR.tenant_id
-        has_own_limit = self.share.max_pinned_tokens is not None
+        has_own_limit = self.share.max_pinned_tokens not in (None, NO_PIN_LIMIT)
         return is_tenant and not has_own_limit and self.pinned_pages > self.floor_pages
 
     def count_eviction(self, evictor_id: str, pages: int) -> None:

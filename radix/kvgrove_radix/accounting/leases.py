@@ -28,6 +28,8 @@ class Leases:
         self._session_deadlines = Deadlines[Session]()
         self.sessions: dict[str, OrderedDict[str, Session]] = {}  # by tenant, least recent first
         self.pins: dict[str, dict[str, Lease]] = {}  # by tenant, then name
+        # By tenant, the names of the pins that have lost some or all of their pages.
+        self.shortened_pins: dict[str, set[str]] = {}
 
     def expire(self) -> None:
         for lease in self._deadlines.due(self._clock.seconds):
@@ -75,6 +77,7 @@ class Leases:
         self._begin(new, None)  # even if refused: a split node rejoins its queue by being pinned
         if wanted_pages <= left_pages:
             pins[name] = new
+            self.shortened_pins.get(account.tenant_id, set()).discard(name)
             if wanted_pages:
                 self._take_pin_budget(account, missing_pages)
             return None
@@ -85,6 +88,7 @@ class Leases:
 
     def unpin(self, tenant_id: str, name: str) -> None:
         """The pages stay cached. An unknown name is ignored."""
+        self.shortened_pins.get(tenant_id, set()).discard(name)
         if lease := self.pins.get(tenant_id, {}).pop(name, None):
             self._end(lease)
             self._pool.trim_to_limit(self._pool.accounts[tenant_id])
@@ -166,6 +170,7 @@ class Leases:
         pool, pins = self._pool, self.pins.get(account.tenant_id, {})
         while (excess_pages := account.pinned_pages - kept_pages) > 0:
             name, old = next(reversed(pins.items()))
+            self.shortened_pins.setdefault(account.tenant_id, set()).add(name)
             node = old.node
             is_only_pin = node.pins == 1 and pool.account_of(node) is account
             end = pool.split(node, max(len(node.pages) - excess_pages, 0)) if is_only_pin else None

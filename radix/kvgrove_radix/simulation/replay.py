@@ -10,7 +10,7 @@ from kvgrove_radix.accounting.allocator import PageAllocator
 from kvgrove_radix.accounting.requests import CacheRequest, Handle
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.policies.base import EvictionPolicy
-from kvgrove_radix.rules import Rules, Share
+from kvgrove_radix.rules import NO_PIN_LIMIT, Rules, Share
 from kvgrove_radix.simulation.trace import Extend, Purge, Request, Trace, Unpin
 from kvgrove_radix.tree.node import Namespace
 from kvgrove_radix.tree.tokens import Tokens
@@ -192,11 +192,13 @@ class Replay:
 def _in_symbols(rules: Rules, symbol_tokens: int) -> Rules:
     def scaled(share: Share) -> Share:
         cap, pin_cap = share.max_tokens, share.max_pinned_tokens
+        if pin_cap is not None and pin_cap != NO_PIN_LIMIT:
+            pin_cap //= symbol_tokens
         return replace(
             share,
             reserved_tokens=share.reserved_tokens // symbol_tokens,
             max_tokens=cap and cap // symbol_tokens,
-            max_pinned_tokens=pin_cap and pin_cap // symbol_tokens,
+            max_pinned_tokens=pin_cap,
         )
 
     shares = {tenant: scaled(share) for tenant, share in rules.shares.items()}

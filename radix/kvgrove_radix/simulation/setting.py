@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
 from kvgrove_radix.policies import POLICIES
-from kvgrove_radix.rules import Rules, Share
+from kvgrove_radix.rules import NO_PIN_LIMIT, Rules, Share
 
 UNLIMITED = "unlimited"
+PIN_LIMIT = "cache_max_pinned_tokens"  # the one limit whose null is a default, and not unlimited
 
 PolicyName = str
 if not TYPE_CHECKING:
@@ -23,14 +24,14 @@ class TenantSetting(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] | UnsetType = UNSET
     cache_reserved_tokens: _Tokens | UnsetType = UNSET
     cache_max_tokens: _Tokens | Literal["unlimited"] | UnsetType = UNSET
-    cache_max_pinned_tokens: _Tokens | Literal["unlimited"] | UnsetType = UNSET
+    cache_max_pinned_tokens: _Tokens | Literal["unlimited"] | UnsetType | None = UNSET
     cache_max_idle_seconds: _Seconds | Literal["unlimited"] | UnsetType = UNSET
     session_ttl_seconds: _Seconds | UnsetType = UNSET
     max_sessions: _Tokens | UnsetType = UNSET
 
     def applied_to(self, share: Share) -> Share:
         values: dict[str, Any] = {
-            name.removeprefix("cache_"): None if value == UNLIMITED else value
+            name.removeprefix("cache_"): _unlimited(name) if value == UNLIMITED else value
             for name, value in _given(self).items()
         }
         return replace(share, **values)
@@ -63,6 +64,11 @@ def difference(before: Rules, after: Rules) -> Setting:
     return Setting(**_changed(Setting, before, after), tenants=tenants)
 
 
+def _unlimited(name: str) -> int | None:
+    """What a `Share` holds for a limit that is lifted."""
+    return NO_PIN_LIMIT if name == PIN_LIMIT else None
+
+
 def _given(setting: Struct) -> dict[str, Any]:
     return {name: value for name, value in structs.asdict(setting).items() if value is not UNSET}
 
@@ -72,5 +78,5 @@ def _changed(shape: type[Struct], before: object, after: object) -> dict[str, An
     for name in shape.__struct_fields__:
         old, new = (getattr(each, name.removeprefix("cache_"), None) for each in (before, after))
         if old != new:
-            values[name] = UNLIMITED if new is None else new
+            values[name] = UNLIMITED if new == _unlimited(name) else new
     return values

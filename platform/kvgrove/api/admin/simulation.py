@@ -22,7 +22,7 @@ from kvgrove.gateway.refusal import Cause, Refusal, shown
 from kvgrove.gateway.state import ServerState
 from kvgrove_radix.simulation.files import trace_lines
 from kvgrove_radix.simulation.report import Question, Simulation
-from kvgrove_radix.simulation.setting import UNLIMITED, Setting, TenantSetting
+from kvgrove_radix.simulation.setting import PIN_LIMIT, UNLIMITED, Setting, TenantSetting
 from kvgrove_radix.simulation.trace import Trace
 from kvgrove_tenants.cache.values import SETTINGS, CacheChanges
 from kvgrove_tenants.directory.directory import Directory
@@ -104,7 +104,10 @@ def _setting(request: HttpRequest, changes: dict[str, Any]) -> Setting:
         tenants[name] = {}
         for field in fields.keys() & set(TenantSetting.__struct_fields__):
             value = getattr(inherited, field) if fields[field] is None else fields[field]
-            tenants[name][field] = UNLIMITED if value is None else value
+            is_default_pin_limit = field == PIN_LIMIT and field not in values.plan
+            tenants[name][field] = (
+                UNLIMITED if value is None and not is_default_pin_limit else value
+            )
     return msgspec.convert({**pool, "tenants": tenants}, Setting)
 
 

@@ -71,13 +71,13 @@ async def run_warmup(request: HttpRequest) -> Response[Any]:
 
 @get("/warmup", opt=READ)
 async def list_warmups(request: HttpRequest) -> WarmupList:
-    return WarmupList(data=part(request, WarmupManager).states(await _owner_id(request)))
+    return WarmupList(data=await part(request, WarmupManager).states(await _owner_id(request)))
 
 
 @get("/warmup/{name:str}", opt=READ)
 async def retrieve_warmup(request: HttpRequest) -> ScriptState:
     key = ScriptKey(await _owner_id(request), request.path_params["name"])
-    return part(request, WarmupManager).state(key)
+    return await part(request, WarmupManager).state(key)
 
 
 @delete("/warmup/{name:str}", opt=OPERATE)
@@ -106,12 +106,13 @@ async def run_own_warmup(request: HttpRequest) -> Response[Any]:
 @get("/warmup")
 async def list_own_warmups(request: HttpRequest) -> WarmupList:
     refuse_query(request)
-    return WarmupList(data=part(request, WarmupManager).states(caller_of(request).tenant_id))
+    tenant_id = caller_of(request).tenant_id
+    return WarmupList(data=await part(request, WarmupManager).states(tenant_id))
 
 
 @get("/warmup/{name:str}")
 async def retrieve_own_warmup(request: HttpRequest) -> ScriptState:
-    return part(request, WarmupManager).state(_own_key(request))
+    return await part(request, WarmupManager).state(_own_key(request))
 
 
 @delete("/warmup/{name:str}")

@@ -87,6 +87,7 @@ export function termsForm({ fields, plans }, tenant = { plan: null, own: {} }) {
   function control({ name, fallback, choices, isLimit, hint }) {
     const inherited = textOf(plans.find((each) => each.name === plan)?.own[name] ?? fallback);
     const onValue = (text) => texts.set(name, text);
+    const unsetLimit = name === "cache_max_pinned_tokens" ? "3/8 of the pin budget" : "unlimited";
     const options = choices && [
       ["", `${inherited} (inherited)`],
       ...choices.map((each) => [each, each]),
@@ -96,7 +97,7 @@ export function termsForm({ fields, plans }, tenant = { plan: null, own: {} }) {
       choices
         ? select(texts.get(name), onValue, options)
         : input(texts.get(name), onValue, {
-            placeholder: inherited || (isLimit ? "unlimited" : ""),
+            placeholder: inherited || (isLimit ? unsetLimit : ""),
           }),
       HINTS[name] ?? hint,
     );

@@ -1,6 +1,5 @@
 """The tier on disk. One thread does all the writing, in order, and no step waits for it."""
 
-import fcntl
 import logging
 import os
 import shutil
@@ -15,14 +14,13 @@ from kvgrove.engine.tiers import files
 from kvgrove.engine.tiers.entries import Retention, TierEntry
 from kvgrove.engine.tiers.files import TenantFolder
 from kvgrove.engine.tiers.tier import Tier
-from kvgrove.errors import StartError
 from kvgrove.protocol import NEVER_PURGED, PurgeGeneration, TierTerms
+from kvgrove.system.cache_folders import NAME_PATTERN, erase_all_but
 from kvgrove_radix.accounting.accounts import Accounts
 
 # Once this much KV waits in memory for the writer, tenants are held to their shares of it.
 BACKLOG_BYTES = 2**29
 _NO_TERMS = TierTerms()
-_LOCK = "kvgrove.lock"
 
 
 class DiskTier(Tier):
@@ -96,7 +94,7 @@ class DiskTier(Tier):
 
     def erase_other_replicas(self, names: Collection[str]) -> None:
         """Remove the folders beside this one of the replicas that are no longer among `names`."""
-        self._writer.submit(_erase_all_but, self._path.parent, {*names, self._path.name})
+        self._writer.submit(erase_all_but, self._path.parent, {*names, self._path.name})
 
     def advance(self, now: float) -> None:
         super().advance(now)
@@ -157,7 +155,7 @@ class DiskTier(Tier):
 
     def _open(self) -> None:
         """List what the keys open, and erase all else."""
-        unknown = set(self._path.glob(files.NAME_PATTERN))
+        unknown = set(self._path.glob(NAME_PATTERN))
         for tenant_id in filter(self.persists, self.terms):
             if (folder := self._folder_of(tenant_id)).path in unknown:
                 unknown.remove(folder.path)
@@ -167,7 +165,7 @@ class DiskTier(Tier):
 
     def _open_folder(self, folder: TenantFolder, generation: PurgeGeneration) -> None:
         entries = []
-        for path in folder.path.glob(files.NAME_PATTERN):
+        for path in folder.path.glob(NAME_PATTERN):
             if entry := folder.read_entry(path.name, self._kv_bytes):
                 entries.append(entry)
                 continue
@@ -184,34 +182,3 @@ class DiskTier(Tier):
 def _write(folder: TenantFolder, entry: TierEntry, data: Future[memoryview]) -> None:
     if entry.is_listed:
         folder.write(entry, data.result())
-
-
-def _erase_all_but(parent: Path, names: Collection[str]) -> None:
-    """The operator's folder may hold other things, so only what has our names goes."""
-    for lock in parent.glob(f"*/{_LOCK}"):
-        if lock.parent.name not in names:
-            for path in lock.parent.glob(files.NAME_PATTERN):
-                shutil.rmtree(path, ignore_errors=True)
-            with suppress(OSError):
-                lock.unlink()
-                lock.parent.rmdir()
-
-
-def lock_folder(path: Path) -> None:
-    """Make the folder, and lock it until the process ends. Raises StartError."""
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.mkdir(mode=0o700, exist_ok=True)
-        descriptor = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise StartError(
-            f"Cannot use {path} for the disk cache: {error.strerror}. Change --disk-cache-dir."
-        ) from None
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        os.close(descriptor)
-        raise StartError(
-            f"Cannot lock the disk cache in {path}: {error.strerror}. If another server uses it, "
-            "give each its own --disk-cache-dir."
-        ) from None

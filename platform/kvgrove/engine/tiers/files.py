@@ -16,7 +16,6 @@ from pathlib import Path
 from kvgrove.engine.tiers.entries import DIGEST_BYTES, PUBLISHED_DIGEST_BYTES, Retention, TierEntry
 
 VERSION = 1
-NAME_PATTERN = "[0-9a-f]" * 32  # of folders and of files
 
 _MAGIC = b"kvgrove"
 _PREAMBLE = struct.Struct("<7sBI")

@@ -3,11 +3,12 @@
 import time
 from pathlib import Path
 
-from kvgrove.engine.tiers.disk import DiskTier, lock_folder
+from kvgrove.engine.tiers.disk import DiskTier
 from kvgrove.engine.tiers.interface import NoTiers
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove.engine.tiers.tiers import PageStorage, Tiers
 from kvgrove.protocol import EngineSettings, ModelInfo
+from kvgrove.system.cache_folders import lock_folder
 from kvgrove_radix.cache import PrefixCache
 
 GIB = 2**30

@@ -18,7 +18,7 @@ from kvgrove.gateway.state import ServerState
 from kvgrove.protocol import Stats
 from kvgrove.settings import Settings, Source
 from kvgrove_radix.report import SessionReport
-from kvgrove_radix.rules import Rules, Share
+from kvgrove_radix.rules import NO_PIN_LIMIT, Rules, Share
 from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_tenants.directory.callers import Caller
 from kvgrove_tenants.directory.directory import Directory
@@ -265,6 +265,8 @@ class CacheManager:
 def share_of(values: Mapping[str, Any]) -> Share:
     """From fields of `Terms`. Those that are missing have their defaults."""
     given = {name: values[field] for field, name in SHARE_FIELDS.items() if field in values}
+    if "max_pinned_tokens" in given and given["max_pinned_tokens"] is None:  # set to "unlimited"
+        given["max_pinned_tokens"] = NO_PIN_LIMIT
     return Share(**given) if given else _DEFAULT_SHARE
 
 

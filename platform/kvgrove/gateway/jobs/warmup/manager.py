@@ -144,14 +144,20 @@ class WarmupManager:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def states(self, owner_id: str) -> list[ScriptState]:
+    async def states(self, owner_id: str) -> list[ScriptState]:
         keys = sorted(key for key in self._placed if key.owner_id == owner_id)
-        return [self._placed[key].state for key in keys]
+        return await self._current_states([self._placed[key] for key in keys])
 
-    def state(self, key: ScriptKey) -> ScriptState:
+    async def state(self, key: ScriptKey) -> ScriptState:
         if key not in self._placed:
             raise _not_found(key)
-        return self._placed[key].state
+        (state,) = await self._current_states([self._placed[key]])
+        return state
+
+    async def _current_states(self, scripts: Sequence[Placement]) -> list[ScriptState]:
+        tenant_ids = list({tenant_id for placed in scripts for tenant_id, _ in placed.pinned})
+        shortened = await self._runner.shortened_pins(tenant_ids) if tenant_ids else set()
+        return [placed.state_with(shortened) for placed in scripts]
 
     # Changes that this gateway takes
 
@@ -383,7 +389,12 @@ class WarmupManager:
         """The tenant's settings that decide whether its prompts run, and into which entries."""
         if (terms := self._directory.tenant_terms(tenant_id)) is None:
             return None
-        return SUSPENDED if terms.suspended else [getattr(terms, name) for name in _MODE_FIELDS]
+        if terms.suspended:
+            return SUSPENDED
+        # In `Terms`, the default pin limit and a lifted one are both None.
+        values = self._directory.cache_values(tenant_id)
+        sets_pin_limit = values is not None and "cache_max_pinned_tokens" in values.in_effect
+        return [sets_pin_limit, *(getattr(terms, name) for name in _MODE_FIELDS)]
 
     def _unbilled(self, owner_id: str, replica: Replica | None) -> Compute:
         """How an owner's stored prompts are computed, on one replica or on all of a tenant's."""

@@ -1,9 +1,11 @@
 """One script in this server's workers: its state and its pins, and how another takes its place."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from kvgrove.gateway.jobs.warmup.runner import Run, Runner
 from kvgrove.gateway.jobs.warmup.script import WarmupPrompt
@@ -16,6 +18,10 @@ Compute = Callable[[Run], Awaitable[object]]  # raises `Refusal`
 
 # The mode of a tenant whose prompts do not run.
 SUSPENDED = "suspended"
+_SHORTENED = (
+    "Its pin was shortened, by a lowered limit or for another tenant's share. "
+    "Run the script again to restore it."
+)
 
 
 class PromptTask(NamedTuple):
@@ -45,6 +51,19 @@ class Placement:
     @property
     def warm(self) -> list[Run]:
         return [*self.pinned.values(), *self.unpinned]
+
+    def state_with(self, shortened_pins: Collection[tuple[str, str]]) -> ScriptState:
+        """Its state, given the pins that the workers have shortened since it ran."""
+        warm = [run for run in self.runs if run.state.state == "warm"]
+        shortened = {id(run.state) for run in warm if run.pin in shortened_pins}
+        prompts = [
+            replace(each, state="shortened", error=_SHORTENED) if id(each) in shortened else each
+            for each in self.state.prompts
+        ]
+        state = replace(self.state, prompts=prompts)
+        if shortened and state.state == "warm":
+            state.state = "shortened"
+        return state
 
     async def prepare(self, tasks: Sequence[PromptTask], *, strict: bool) -> None:
         """Render the prompts, and end the pins that are not among them."""

@@ -32,7 +32,15 @@ from kvgrove.gateway.refusal import Cause, Refusal
 from kvgrove.gateway.request import InferenceRequest, WarmupPrefix
 from kvgrove.gateway.service import Gateway
 from kvgrove.gateway.state import ServerState
-from kvgrove.protocol import Finish, Output, RetainWarmups, Urgency, WarmupsLost
+from kvgrove.protocol import (
+    Finish,
+    Output,
+    RetainWarmups,
+    ShortenedPins,
+    ShortenedPinsQuery,
+    Urgency,
+    WarmupsLost,
+)
 from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_radix.tree.tokens import as_tokens
 from kvgrove_tenants.crypto.vault import Vault
@@ -240,6 +248,13 @@ class Runner:
         tenant_id, name = pin
         self.trace.unpinned(tenant_id, [name])
         await self.state.fleet.unpin(tenant_id, [name])
+
+    async def shortened_pins(self, tenant_ids: list[str]) -> set[tuple[str, str]]:
+        """The pins of these tenants that have lost pages on any replica."""
+        answers = await self.state.fleet.ask(
+            lambda id_: ShortenedPinsQuery(id_, tenant_ids), ShortenedPins
+        )
+        return {pin for answer in answers for pin in answer.pins}
 
     async def retain(self, runs: Sequence[Run], *, with_pins: bool) -> set[tuple[str, str]]:
         """Have the workers remove all other published prefixes and, `with_pins`, all other pins.

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-State = Literal["waiting", "running", "warm", "failed"]
+State = Literal["waiting", "running", "warm", "shortened", "failed"]
 
 
 class PromptState(Struct, kw_only=True):
