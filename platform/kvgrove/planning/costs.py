@@ -9,7 +9,7 @@ from kvgrove.settings import Settings
 
 GIB = 2**30
 
-# Assumptions, not measurements. docs/gpu.md lists them.
+# Assumptions, not measurements. docs/reference/commands.md lists them.
 BANDWIDTH_SHARE = 0.75
 FLOPS_SHARE = 0.5
 _FLOAT32_FLOPS_SHARE = 1 / 16  # it uses no tensor cores
