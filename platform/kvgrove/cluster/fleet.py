@@ -94,11 +94,6 @@ class Fleet(ReplicaSupervisor):
         """Does nothing when the sequence has ended."""
         self._dispatcher.cancel(sequence_id)
 
-    def tell(self, make: MakeQuery, tenant_id: str | None = None) -> None:
-        for replica in self.holders(tenant_id):
-            if replica.client is not None:
-                replica.client.tell(make)
-
     async def ask(
         self, make: MakeQuery, kind: type[Kind], tenant_id: str | None = None
     ) -> list[Kind]:

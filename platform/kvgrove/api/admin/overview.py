@@ -12,8 +12,8 @@ from kvgrove.api.admin.input import read_query
 from kvgrove.api.http.context import READ, HttpRequest, admin_of, part
 from kvgrove.api.openapi.operation import Feature, Operation
 from kvgrove.gateway.cache_admin.reports import DELETED
-from kvgrove.gateway.insight.cache_metrics import PUBLISHED
 from kvgrove.gateway.insight.explainer import Explainer
+from kvgrove.gateway.insight.metrics import PUBLISHED
 from kvgrove.gateway.insight.miss_report import MissReport
 from kvgrove.gateway.insight.recent import KEPT_SECONDS, SLOT_SECONDS, TrafficReport, traffic_report
 from kvgrove.gateway.insight.telemetry import Telemetry

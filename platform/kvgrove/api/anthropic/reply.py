@@ -33,7 +33,7 @@ class MessagesReply:
 
     def __init__(self, body: MessagesBody, request_id: str) -> None:
         self.streamed = body.stream
-        previous_id = body.diagnostics and body.diagnostics.previous_message_id
+        previous_id = body.diagnostics.previous_message_id if body.diagnostics else None
         # The request to compare this one with, and what the route found by that.
         self.previous_request_id = previous_id and "req_" + previous_id.removeprefix("msg_")
         self.diagnostics: Diagnostics | None = None

@@ -20,9 +20,9 @@ from kvgrove.api.http.context import HttpRequest, part
 from kvgrove.api.http.exchange import Origin, already_sent, open_exchange
 from kvgrove.api.openai import chat_input
 from kvgrove.api.openai.chat_input import ChatMessage, ChatToolChoice, FunctionName
-from kvgrove.api.openai.reply import OpenAIReply, finite_logprob, token_text
-from kvgrove.api.openapi import reply_shapes
+from kvgrove.api.openai.reply import OpenAIReply, token_logprob
 from kvgrove.api.openapi.operation import Feature, inference
+from kvgrove.api.openapi.reply_shapes import ChatCompletion, ChatLogprobs
 from kvgrove.gateway.deltas import Delta
 from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.preparation.validation import check_count
@@ -30,7 +30,6 @@ from kvgrove.gateway.refusal import invalid
 from kvgrove.gateway.request import InferenceRequest
 from kvgrove.gateway.service import Gateway
 from kvgrove.prompts.conversation import Conversation, JsonFormat, Tool, ToolChoice
-from kvgrove.protocol import Logprob
 from kvgrove.reply_parser.pieces import CallDelta
 from kvgrove_tenants.directory.callers import Caller
 from kvgrove_tenants.directory.terms import Terms
@@ -216,16 +215,8 @@ def _function(call: CallDelta) -> object:
     return ({"name": call.name} if call.name else {}) | {"arguments": call.arguments}
 
 
-def _logprobs(delta: Delta) -> object:
-    content = [
-        {**_token(entry.chosen), "top_logprobs": [_token(token) for token in entry.top]}
-        for entry in delta.logprobs
-    ]
-    return {"content": content, "refusal": None}
-
-
-def _token(token: Logprob) -> dict[str, object]:
-    return {"token": token_text(token), "logprob": finite_logprob(token), "bytes": [*token.utf8]}
+def _logprobs(delta: Delta) -> ChatLogprobs:
+    return ChatLogprobs([token_logprob(entry) for entry in delta.logprobs], refusal=None)
 
 
 FEATURE = Feature(
@@ -233,7 +224,7 @@ FEATURE = Feature(
         create_chat_completion: inference(
             "Complete a chat",
             ChatBody,
-            reply_shapes.ChatCompletion,
+            ChatCompletion,
             max_tokens=32,
             messages=[{"role": "user", "content": "Hello"}],
         ),

@@ -9,10 +9,11 @@ import msgspec
 from kvgrove.api.fields.common import CommonBody
 from kvgrove.api.http.errors import error_body
 from kvgrove.api.http.exchange import Origin
+from kvgrove.api.openapi.reply_shapes import TokenLogprob, TopLogprob
 from kvgrove.gateway.deltas import Delta
 from kvgrove.gateway.insight.records import Usage
 from kvgrove.gateway.refusal import Refusal
-from kvgrove.protocol import Logprob
+from kvgrove.protocol import Logprob, TokenLogprobs
 
 # JSON has no infinity; this is OpenAI's value for a token that could not have been chosen.
 _LOWEST_LOGPROB = -9999.0
@@ -87,6 +88,16 @@ class OpenAIReply(ABC):
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
         return msgspec.json.encode({**self._head, "choices": choices, "usage": counts})
+
+
+def token_logprob(entry: TokenLogprobs) -> TokenLogprob:
+    """A token and its alternatives, as chat completions and Responses list them."""
+    top = [TopLogprob(*_fields(token)) for token in entry.top]
+    return TokenLogprob(*_fields(entry.chosen), top)
+
+
+def _fields(token: Logprob) -> tuple[str, float, list[int]]:
+    return token_text(token), finite_logprob(token), [*token.utf8]
 
 
 def finite_logprob(token: Logprob) -> float:

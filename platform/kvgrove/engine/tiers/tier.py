@@ -45,8 +45,8 @@ class Tier:
         self.by_tenant: dict[str, _TenantEntries] = {}
         self.terms: Mapping[str, TierTerms] = {}
         self.counted_pages: Counter[Count] = Counter()
-        self.on_removed: Callable[[TierEntry, RemovalCause], None] = lambda entry, cause: None
-        self.note_hashes: Callable[[list[int], int], None] = lambda hashes, change: None
+        self._removal_subscribers: list[Callable[[TierEntry, RemovalCause], None]] = []
+        self._hash_subscribers: list[Callable[[list[int], int], None]] = []
         self._capacity_bytes = capacity_bytes
         self._entry_bytes = entry_bytes
         self._used_bytes = 0
@@ -54,6 +54,15 @@ class Tier:
         self._deadlines = Deadlines[TierEntry]()
         self._idle_seconds: dict[str, float | None] = defaultdict(lambda: None)
         self._order = count()
+
+    def subscribe_to_removals(self, subscriber: Callable[[TierEntry, RemovalCause], None]) -> None:
+        self._removal_subscribers.append(subscriber)
+
+    def subscribe_to_hashes(self, subscriber: Callable[[list[int], int], None]) -> None:
+        """It gets each entry's hashes: with 1 now or as the entry comes, and -1 as it goes."""
+        self._hash_subscribers.append(subscriber)
+        for entry in self.entries(None):
+            subscriber(entry.hashes, 1)
 
     def find(self, tenant_id: str, digest: bytes) -> TierEntry | None:
         owned = self.by_tenant.get(tenant_id)
@@ -87,7 +96,8 @@ class Tier:
             if entry.is_listed:
                 self._unlist(entry)
                 self.counted_pages[cause] += len(entry.digests)
-                self.on_removed(entry, cause)
+                for subscriber in self._removal_subscribers:
+                    subscriber(entry, cause)
                 self._discard(entry)
 
     def erase(self, tenant_id: str | None) -> None:
@@ -160,7 +170,8 @@ class Tier:
     def _list(self, entry: TierEntry) -> None:
         owned = self.by_tenant.setdefault(entry.tenant_id, _TenantEntries())
         entry.is_listed = True
-        self.note_hashes(entry.hashes, 1)
+        for subscriber in self._hash_subscribers:
+            subscriber(entry.hashes, 1)
         owned.entries[entry] = None
         owned.by_digest.update(dict.fromkeys(entry.digests, entry))
         owned.pages += len(entry.digests)
@@ -170,7 +181,8 @@ class Tier:
     def _unlist(self, entry: TierEntry) -> None:
         owned = self.by_tenant[entry.tenant_id]
         entry.is_listed = False
-        self.note_hashes(entry.hashes, -1)
+        for subscriber in self._hash_subscribers:
+            subscriber(entry.hashes, -1)
         del owned.entries[entry]
         for digest in entry.digests:
             if owned.by_digest.get(digest) is entry:

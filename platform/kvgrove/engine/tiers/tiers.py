@@ -65,7 +65,7 @@ class Tiers(NoTiers):
         self._is_configured = False
         cache.pool.on_evict = partial(self._saver.evicted, self._tiers)
         for tier in self._tiers:
-            tier.on_removed = self._left_host if tier is host else self._note_cause
+            tier.subscribe_to_removals(self._left_host if tier is host else self._note_cause)
 
     @property
     def has_work(self) -> bool:
@@ -149,9 +149,7 @@ class Tiers(NoTiers):
 
     def report_to(self, note: Callable[[list[int], int], None]) -> None:
         for tier in self._tiers:
-            tier.note_hashes = note
-            for entry in tier.entries(None):
-                note(entry.hashes, 1)
+            tier.subscribe_to_hashes(note)
 
     def advance(self) -> None:
         for tier in self._tiers:

@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from kvgrove.gateway.cache_admin.bounds import CacheBounds
 from kvgrove.gateway.cache_admin.manager import CacheManager, SettingSource, Sourced
-from kvgrove.gateway.insight.cache_metrics import PUBLISHED
+from kvgrove.gateway.insight.metrics import PUBLISHED
 from kvgrove.gateway.insight.miss_report import MissCause, MissReport, Repeats
 from kvgrove.protocol import Stats, TierReport
 from kvgrove_radix.report import TenantReport

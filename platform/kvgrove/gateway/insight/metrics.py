@@ -1,16 +1,17 @@
 """The Prometheus metrics. No label takes a client's text, so the number of series is bounded."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
 from kvgrove.cluster.fleet import Fleet
 from kvgrove.cluster.replica import State
-from kvgrove.gateway.insight.cache_metrics import CacheMetrics, TierMetrics
 from kvgrove.gateway.insight.records import Timings
-from kvgrove.protocol import Stats
+from kvgrove.protocol import Stats, TierReport
+from kvgrove_radix.report import TenantReport
 from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_tenants.usage.entry import Outcome, UsageEntry
 
@@ -35,6 +36,22 @@ _ENGINE_TOTALS = {
     "drafted_tokens": ("spec_decode_num_draft_tokens", "Tokens that speculation guessed."),
     "accepted_tokens": ("spec_decode_num_accepted_tokens", "Guesses that were right."),
 }
+PUBLISHED = "/published"  # stands where a tenant's name would, and none has a slash
+
+# By the field of `TenantReport` that each shows.
+_COUNTERS = {
+    "evicted_tokens": "Cached tokens that gave way to others.",
+    "expired_tokens": "Cached tokens whose session or idle time ran out.",
+    "purged_tokens": "Cached tokens that were purged, or whose session was closed.",
+}
+_GAUGES = {
+    "cached_tokens": "Tokens that are cached and that no request holds.",
+    "held_tokens": "Tokens that running requests hold.",
+    "leased_tokens": "Cached tokens that a session or a cache marker protects.",
+    "pinned_tokens": "Tokens that are pinned.",
+    "sessions": "Open sessions.",
+}
+_UNMET = TenantReport()
 
 
 class Metrics:
@@ -53,7 +70,7 @@ class Metrics:
         self._tenant_exists = tenant_exists  # a deleted one's last requests may still settle
         self._engine_query: asyncio.Task[None] | None = None
 
-        self._cache = CacheMetrics(self.registry, OTHER_TENANTS)
+        self._cache = CacheMetrics(self.registry)
         self._tiers = TierMetrics(self.registry)
         self._rejections = self._counter("request_rejections", "Requests not served.", "cause")
         self._requests = self._counter("requests", "Admitted requests that ended.", "outcome")
@@ -85,15 +102,12 @@ class Metrics:
         self._kv_held = self._gauge("kv_cache_usage_perc", "Share of the pool held by requests.")
         self._kv_cached = self._gauge("kv_cache_cached_perc", "Share of the pool cached and idle.")
         self.usage_backlog = self._gauge("usage_backlog_requests", "Usage rows not yet written.")
-        self._replicas = Gauge(
-            "kvgrove_replicas", "Replicas by their state.", ["state"], registry=self.registry
-        )
+        self._replicas = self._gauge("replicas", "Replicas by their state.", "state")
         self._restarts = self._counter("replica_restarts", "Workers started in another's place.")
         self._counted_restarts = 0
         if ray_deployment is not None:
             meaning = "Gateways with the same label report the same workers."
-            info = Gauge("kvgrove_ray_info", meaning, ["ray_deployment"], registry=self.registry)
-            info.labels(ray_deployment).set(1)
+            self._gauge("ray_info", meaning, "ray_deployment").labels(ray_deployment).set(1)
 
     def count_replicas(self, fleet: Fleet) -> None:
         states = [replica.state for replica in fleet.replicas]
@@ -165,9 +179,99 @@ class Metrics:
     def _counter(self, stem: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"kvgrove_{stem}", meaning, labels, registry=self.registry)
 
-    def _gauge(self, stem: str, meaning: str) -> Gauge:
-        return Gauge(f"kvgrove_{stem}", meaning, registry=self.registry)
+    def _gauge(self, stem: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"kvgrove_{stem}", meaning, labels, registry=self.registry)
 
     def _seconds(self, stem: str, meaning: str) -> Histogram:
         name = f"kvgrove_{stem}_seconds"
         return Histogram(name, meaning, buckets=_SECONDS, registry=self.registry)
+
+
+class CacheMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._counters = {
+            field: Counter(f"kvgrove_cache_{field}", meaning, ["tenant"], registry=registry)
+            for field, meaning in _COUNTERS.items()
+        }
+        self._gauges = {
+            field: Gauge(f"kvgrove_cache_{field}", meaning, ["tenant"], registry=registry)
+            for field, meaning in _GAUGES.items()
+        }
+        self._ids: dict[str, str | None] = {}  # by label, which a name's next holder takes over
+        self._counted: Mapping[str, TenantReport] = {}
+        self._add_series(OTHER_TENANTS, None)
+        self._add_series(PUBLISHED, OPERATOR.tenant_id)
+
+    def label(self, tenant_id: str, label: str) -> None:
+        if label != OTHER_TENANTS and self._ids.get(label) != tenant_id:
+            self._add_series(label, tenant_id)
+
+    def forget(self, tenant_id: str) -> str | None:
+        """Returns the label that the tenant had."""
+        label = next((label for label, each in self._ids.items() if each == tenant_id), None)
+        if label is not None:
+            del self._ids[label]
+            for metric in (*self._counters.values(), *self._gauges.values()):
+                metric.remove(label)
+        return label
+
+    def update(self, reports: Mapping[str, TenantReport]) -> None:
+        """The worker forgets a deleted tenant's totals, so counters grow by differences."""
+        labels = {tenant_id: label for label, tenant_id in self._ids.items()}
+        groups = defaultdict(list)
+        for tenant_id, report in reports.items():
+            before = self._counted.get(tenant_id, _UNMET)
+            groups[labels.get(tenant_id, OTHER_TENANTS)].append((before, report))
+        for label in self._ids:
+            for field, gauge in self._gauges.items():
+                gauge.labels(label).set(sum(getattr(now, field) for _, now in groups[label]))
+            for field, counter in self._counters.items():
+                growth = (getattr(now, field) - getattr(old, field) for old, now in groups[label])
+                counter.labels(label).inc(sum(max(each, 0) for each in growth))
+        self._counted = reports
+
+    def _add_series(self, label: str, tenant_id: str | None) -> None:
+        self._ids[label] = tenant_id
+        for metric in (*self._counters.values(), *self._gauges.values()):
+            metric.labels(label)
+
+
+# By the field of `TierReport` that each shows.
+_TIER_GAUGES = {
+    "capacity_bytes": "The size of the tier.",
+    "used_bytes": "What its entries take.",
+    "cached_tokens": "Tokens that it holds.",
+}
+_TIER_COUNTERS = {
+    "written_tokens": "Tokens that went into it.",
+    "restored_tokens": "Tokens that went from it into the pool.",
+    "evicted_tokens": "Tokens that gave way to others.",
+    "expired_tokens": "Tokens whose session or idle time ran out.",
+    "purged_tokens": "Tokens that were purged, or whose session was closed.",
+    "dropped_tokens": "Tokens not written, because the disk was behind, full or failing.",
+    "damaged_tokens": "Tokens whose entry was missing or changed.",
+}
+
+
+class TierMetrics:
+    """A tier that is off has no series."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._gauges = {
+            field: Gauge(f"kvgrove_tier_{field}", meaning, ["tier"], registry=registry)
+            for field, meaning in _TIER_GAUGES.items()
+        }
+        self._counters = {
+            field: Counter(f"kvgrove_tier_{field}", meaning, ["tier"], registry=registry)
+            for field, meaning in _TIER_COUNTERS.items()
+        }
+        self._counted: dict[str, TierReport] = {}
+
+    def update(self, reports: Mapping[str, TierReport]) -> None:
+        for tier, report in reports.items():
+            for field, gauge in self._gauges.items():
+                gauge.labels(tier).set(getattr(report, field))
+            for field, counter in self._counters.items():
+                before = getattr(self._counted.get(tier), field, 0)
+                counter.labels(tier).inc(max(getattr(report, field) - before, 0))
+            self._counted[tier] = report

@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import msgspec
 
-from kvgrove.api.openai.reply import finite_logprob, token_text
+from kvgrove.api.openai.reply import token_logprob
 from kvgrove.api.openai.responses.ids import output_item_id
 from kvgrove.api.openai.responses.shapes import (
     ItemStatus,
@@ -16,9 +16,9 @@ from kvgrove.api.openai.responses.shapes import (
     ReasoningText,
     SummaryText,
 )
-from kvgrove.api.openapi.reply_shapes import TokenLogprob, TopLogprob
+from kvgrove.api.openapi.reply_shapes import TokenLogprob
 from kvgrove.gateway.deltas import Delta
-from kvgrove.protocol import Logprob, TokenLogprobs
+from kvgrove.protocol import TokenLogprobs
 
 _Part = OutputText | ReasoningText | SummaryText
 
@@ -142,10 +142,5 @@ class OutputBuilder:
 
 def _encoded(entry: TokenLogprobs) -> TokenLogprob:
     """Encoded once: a stream's last events repeat all the logprobs four times."""
-    top = [TopLogprob(*_fields(token)) for token in entry.top]
-    encoded = msgspec.json.encode(TokenLogprob(*_fields(entry.chosen), top))
+    encoded = msgspec.json.encode(token_logprob(entry))
     return cast(TokenLogprob, msgspec.Raw(encoded))
-
-
-def _fields(token: Logprob) -> tuple[str, float, list[int]]:
-    return token_text(token), finite_logprob(token), [*token.utf8]
