@@ -122,6 +122,8 @@ PEER_FIELDS = [
     ("n_cmpl", 2, 1),
     ("n_indent", 4, 0),
     ("n_probs", 5, 0),
+    ("no_repeat_ngram_size", 3, 0),
+    ("num_beams", 4, 1),
     ("post_sampling_probs", True, False),
     ("reasoning_budget_message", "Time is up.", ""),
     ("reasoning_budget_tokens", 16, -1),

@@ -110,6 +110,15 @@ _LLAMA_CPP: Unsupported = {
     "xtc_probability": (0,),
 }
 
+# Arguments of transformers' `generate`, which its own server and others built on it take.
+_TRANSFORMERS: Unsupported = {
+    "bad_words_ids": ([],),
+    "generation_config": ("", {}),
+    "no_repeat_ngram_size": (0,),
+    "num_beams": (1,),
+    "penalty_alpha": (0,),
+}
+
 # Some of our routes honour these. The others would otherwise drop them in silence.
 _OTHER_DIALECTS: Unsupported = {
     "add_generation_prompt": (True,),
@@ -143,6 +152,6 @@ _OTHER_DIALECTS: Unsupported = {
 
 def refused_fields(shape: type[Struct]) -> dict[str, tuple[object, ...]]:
     """All of these that a route's body does not have as its own."""
-    tables = (_OPENAI, _ANTHROPIC, _VLLM, _SGLANG, _LLAMA_CPP, _OTHER_DIALECTS)
+    tables = (_OPENAI, _ANTHROPIC, _VLLM, _SGLANG, _LLAMA_CPP, _TRANSFORMERS, _OTHER_DIALECTS)
     own = set(shape.__struct_fields__)
     return {name: values for table in tables for name, values in table.items() if name not in own}
