@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from kvgrove.models.config import read_config
+from tests.api.calls import bearer
 from tests.serving import PATIENCE_SECONDS, serve
 from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE, save_tokenizer
 
@@ -84,8 +85,8 @@ def folder(tmp_path):
     shutil.rmtree(folder)
 
 
-def stream(server, key, prompt_tokens, output_tokens):
-    """When each token came, in seconds from the request."""
+def stream(server, prompt_tokens, output_tokens):
+    """The log-probabilities that were streamed, and the request's record."""
     body = {
         "model": "full",
         "prompt": torch.randint(201_088, (prompt_tokens,)).tolist(),
@@ -94,35 +95,36 @@ def stream(server, key, prompt_tokens, output_tokens):
         "logprobs": 0,
         "stream": True,
     }
-    options = {"headers": {"Authorization": f"Bearer {key}"}, "timeout": PATIENCE_SECONDS}
-    began, times = time.monotonic(), []
-    with httpx.stream("POST", f"{server.url}/v1/completions", json=body, **options) as reply:
-        assert reply.status_code == 200, reply.read()
-        for line in reply.iter_lines():
-            if line.startswith("data: {"):
-                logprobs = json.loads(line[6:])["choices"][0]["logprobs"] or {}
-                for logprob in logprobs.get("token_logprobs", ()):
-                    assert -30 < logprob < 0
-                    times.append(time.monotonic() - began)
-    return times
+    options = {"headers": bearer(server.new_tenant()), "timeout": PATIENCE_SECONDS}
+    with httpx.Client(base_url=server.url, **options) as client:
+        with client.stream("POST", "/v1/completions", json=body) as reply:
+            assert reply.status_code == 200, reply.read()
+            lines = [line for line in reply.iter_lines() if line.startswith("data: {")]
+        record = client.get(f"/v1/requests/{reply.headers['x-request-id']}").json()
+    chunks = [json.loads(line[6:])["choices"][0]["logprobs"] or {} for line in lines]
+    return [each for chunk in chunks for each in chunk.get("token_logprobs", ())], record
 
 
 def test_it_starts_within_its_packed_size_and_streams_on_the_native_kernels(folder, tmp_path):
     packed_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     flags = ("--served-model-name", "full", "--device", "cpu", "--kv-cache-tokens", POOL_TOKENS)
+    flags += ("--no-enable-speculation",)
     began = time.monotonic()
     with serve(folder, tmp_path, *flags) as server:
         start_seconds = time.monotonic() - began
         assert "cpu (" in server.log()
-        times = stream(server, server.new_tenant(), 512, 32)
+        stream(server, 16, 1)  # the first step makes its scratch memory
+        logprobs, record = stream(server, 512, 33)
         gateway = psutil.Process(server.process.pid)
         processes = [gateway, *gateway.children(recursive=True)]
         resident_bytes = sum(each.memory_info().rss for each in processes)
     beyond_mb = (resident_bytes - packed_bytes - POOL_BYTES) / 1e6
+    timings = record["timings"]
     print(
         f"Ready in {start_seconds:.0f} s. Weights {packed_bytes / 1e9:.2f} GB; resident beyond "
-        f"weights and pool {beyond_mb:.0f} MB. Prefill {512 / times[0]:.0f} tokens/s, decode "
-        f"{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s."
+        f"weights and pool {beyond_mb:.0f} MB. Prefill {512_000 / timings['prefill_ms']:.0f} "
+        f"tokens/s, decode {32_000 / timings['output_ms']:.1f} tokens/s."
     )
-    assert len(times) == 32
+    assert len(logprobs) == 33
+    assert all(-30 < each < 0 for each in logprobs)
     assert beyond_mb < 700
