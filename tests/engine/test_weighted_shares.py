@@ -342,7 +342,7 @@ class MixedTraffic:
         self.habits, self.sequences = {}, []
         self.history = {name: [self.worker.fresh(50)] for name in self.weights}
         self.steps_under = Counter()
-        self.worker.cache.pool.on_evict = self.check_eviction
+        self.worker.cache.pool.subscribe_to_evictions(self.check_eviction)
 
     def send(self, tenant, habit):
         rng, worker = self.rng, self.worker

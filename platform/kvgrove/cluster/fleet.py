@@ -104,14 +104,14 @@ class Fleet(ReplicaSupervisor):
         replicas = self.replicas if tenant_id is None else self.homes(tenant_id)
         await _until_overdue(
             {
-                asyncio.create_task(each.tally.refresh(client, tenant_id)): client
+                asyncio.create_task(each.stats.refresh(client, tenant_id)): client
                 for each in replicas
                 if (client := each.connected)
             }
         )
         if tenant_id is None:
             replicas = self.replicas  # one may have departed meanwhile
-        parts = [part for replica in replicas for part in replica.tally.parts(tenant_id)]
+        parts = [part for replica in replicas for part in replica.stats.parts(tenant_id)]
         if not parts:
             parts = [self.empty_stats()]
         if tenant_id is None:

@@ -45,7 +45,7 @@ class Replica:
         self.order: Order = "serve"
         self.restarts = 0
         self.error: str | None = None  # why the last worker ended or did not start
-        self.tally = ReplicaStats()
+        self.stats = ReplicaStats()
         self.load_seconds = 0.0  # of the last start
         self.loaded_at = 0.0
         self._settings = settings
@@ -160,7 +160,7 @@ class Replica:
         self._warm = False
         with suppress(WorkerUnavailable):
             await client.ask(Vacate, Answer)
-        await self.tally.refresh(client)
+        await self.stats.refresh(client)
         await self.flush()
         self._ended_at = time.monotonic()
         await client.kill()

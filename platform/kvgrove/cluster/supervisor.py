@@ -228,7 +228,7 @@ class ReplicaSupervisor:
     async def _keep_dedicated(self, replica: Replica) -> None:
         await replica.supervise(self._prepare, self._note_change)
         del self._dedicated[replica.tenant_id]
-        self._departed += replica.tally.lasting()
+        self._departed += replica.stats.lasting()
         self._departed_restarts += replica.restarts
         self._launcher.release(replica.name)
         if self._settings.disk_cache_gb:
@@ -265,9 +265,9 @@ class ReplicaSupervisor:
                 lambda hashes: router.reset(name, hashes),
                 lambda report: router.report(name, report.sequences, report.stored, report.removed),
             )
-        await replica.tally.refresh(client)
+        await replica.stats.refresh(client)
         await self._warm(replica, None)
-        await replica.tally.refresh(client)  # or it could be shown as serving, and cold
+        await replica.stats.refresh(client)  # or it could be shown as serving, and cold
 
     def _note_change(self) -> None:
         for replica in self.shared:
@@ -287,7 +287,7 @@ class ReplicaSupervisor:
         }
         for tenant_id, generation in generations.items():
             if generation is None:
-                replica.tally.forget(tenant_id)
+                replica.stats.forget(tenant_id)
         if (client := replica.connected) is None or not self._generations:
             return
         if is_new := client not in self._synced:

@@ -121,7 +121,7 @@ class Service:
         await fleet.ready()
         await wiring.warmups.start(print)
         # A slow worker is shown as it last answered, which must not be from before its warmup.
-        await asyncio.gather(*(each.tally.refresh(each.connected) for each in fleet.replicas))
+        await asyncio.gather(*(each.stats.refresh(each.connected) for each in fleet.replicas))
 
     async def _load(self, store: TenantStore) -> LoadedModel:
         ranks = self._settings.tensor_parallel_size

@@ -34,8 +34,7 @@ class PagePool:
         self.lease_deadlines = Deadlines[Lease]()
         remembered_pages = max(2 * capacity_pages, _FEWEST_REMEMBERED_PAGES)
         self.removals = Removals(min(remembered_pages, _MOST_REMEMBERED_PAGES))
-        # It gets a leaf whose last pages are about to be evicted, and how many. It changes nothing.
-        self.on_evict: Callable[[Node, int], None] = lambda leaf, pages: None
+        self._eviction_subscribers: list[Callable[[Node, int], None]] = []
         self._recent: OrderedDict[Node, None] = OrderedDict()  # idle and not stale, oldest first
         self._idle_deadlines = Deadlines[PageAccount]()
 
@@ -53,6 +52,10 @@ class PagePool:
                 self.policy.on_idle(node)
         for account in accounts:
             self._watch_idle_age(account)
+
+    def subscribe_to_evictions(self, subscriber: Callable[[Node, int], None]) -> None:
+        """It gets a leaf that is about to lose its last pages, and how many. It changes nothing."""
+        self._eviction_subscribers.append(subscriber)
 
     def account_of(self, node: Node) -> PageAccount:
         return self.accounts.by_tenant[node.namespace.tenant_id]
@@ -157,7 +160,8 @@ class PagePool:
         pages = min(pages, self.policy.cut_pages(leaf) if idle else len(leaf.pages))
         self.account_of(leaf).count_eviction(evictor.tenant_id, pages)
         if not isinstance(leaf.namespace, PrivateNamespace):
-            self.on_evict(leaf, pages)
+            for subscriber in self._eviction_subscribers:
+                subscriber(leaf, pages)
         self.cut(leaf, pages, "evicted")
 
     def cut(self, leaf: Node, pages: int, cause: Cause | None) -> None:

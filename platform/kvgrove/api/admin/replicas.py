@@ -107,13 +107,13 @@ def _check(fleet: Fleet, replica: Replica, order: Order) -> None:
 
 
 async def _reports(request: HttpRequest, replicas: list[Replica]) -> list[ReplicaReport]:
-    asked = [asyncio.create_task(each.tally.refresh(each.connected)) for each in replicas]
+    asked = [asyncio.create_task(each.stats.refresh(each.connected)) for each in replicas]
     await asyncio.wait(asked, timeout=_PATIENCE_SECONDS)
     return [_report(request, replica) for replica in replicas]
 
 
 def _report(request: HttpRequest, replica: Replica) -> ReplicaReport:
-    parts = replica.tally.parts() or [part(request, ServerState).fleet.empty_stats()]
+    parts = replica.stats.parts() or [part(request, ServerState).fleet.empty_stats()]
     tenants = [tenant for part in parts for tenant in part.tenants.values()]
     prompt_tokens = sum(tenant.prompt_tokens for tenant in tenants)
     hit_tokens = sum(tenant.hit_tokens for tenant in tenants)

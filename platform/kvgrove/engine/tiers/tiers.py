@@ -63,7 +63,7 @@ class Tiers(NoTiers):
         self.restorer = Restorer(cache, self._tiers, pages.import_pages, pages.page_bytes)
         self._has_saved = False  # in the last call of `work`
         self._is_configured = False
-        cache.pool.on_evict = partial(self._saver.evicted, self._tiers)
+        cache.pool.subscribe_to_evictions(partial(self._saver.evicted, self._tiers))
         for tier in self._tiers:
             tier.subscribe_to_removals(self._left_host if tier is host else self._note_cause)
 
