@@ -9,12 +9,12 @@ import pytest
 from kvgrove.prompts.conversation import Conversation, Message, ToolCall
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import Caching, Segment, SessionQuery
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
 from tests.engine.driving import Driver
 
 pytestmark = pytest.mark.acceptance
 
-DEFAULT = Terms().blend_recompute_fraction
+DEFAULT = TenantConfig().blend_recompute_fraction
 POOL_TOKENS = 65_536
 CURVE_QUESTIONS = 100  # the other shares are tried on this many
 AT_ONCE = 6  # reservations

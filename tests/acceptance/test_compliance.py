@@ -42,10 +42,10 @@ def program(tmp_path_factory):
     return folder / "bin/llm-comply"
 
 
-def check(program, server, api_format, model, *options, **terms):
+def check(program, server, api_format, model, *options, **config):
     """Each check's result, by its id."""
     command = [program, "--json", "--format", api_format, "--base-url", f"{server.url}/v1"]
-    command += ["--api-key", server.new_tenant(**terms), "--model", model, "--timeout", "1800"]
+    command += ["--api-key", server.new_tenant(**config), "--model", model, "--timeout", "1800"]
     if api_format == "anthropic":
         # Its schema requires `citations` in a text block, which Anthropic itself leaves out.
         options = (*options, "--ignore", "'type': 'text'")

@@ -11,7 +11,7 @@ from kvgrove.api.openai import chat, completions
 from kvgrove.api.openai.responses.body import ResponseBody, read_draft
 from kvgrove.api.openai.responses.translation import neutral_request
 from kvgrove.gateway.limits import Limits
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
 
 PATHS = {
     "chat": "/v1/chat/completions",
@@ -40,11 +40,15 @@ def post(http, dialect, words="Hello", **fields):
 
 def translated(dialect, **fields):
     """The neutral request. Raises the `Refusal` that the route would."""
-    data, limits, terms = json.dumps(body_for(dialect, **fields)).encode(), Limits(), Terms()
+    data, limits, config = (
+        json.dumps(body_for(dialect, **fields)).encode(),
+        Limits(),
+        TenantConfig(),
+    )
     if dialect == "messages":
-        return request_to_run(decode(data, MessagesBody, UNSUPPORTED, limits), limits, terms)
+        return request_to_run(decode(data, MessagesBody, UNSUPPORTED, limits), limits, config)
     if dialect == "responses":
-        draft = read_draft(data, ResponseBody, limits, terms)
+        draft = read_draft(data, ResponseBody, limits, config)
         return neutral_request(draft, draft.items)
     translate = chat.translate if dialect == "chat" else completions.translate
-    return translate(data, limits, Origin("req_1", "", SimpleNamespace(terms=terms)))[0]
+    return translate(data, limits, Origin("req_1", "", SimpleNamespace(config=config)))[0]

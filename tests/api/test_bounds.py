@@ -44,8 +44,8 @@ def test_a_tenant_with_a_quota_of_zero_cannot_count(http, server, path, quota):
 
 @pytest.mark.parametrize("path", COUNTING_ROUTES)
 def test_counting_takes_a_request_and_no_tokens(http, server, path):
-    terms = {"requests_per_minute": 2, "max_concurrent_requests": 1, "monthly_token_budget": 5}
-    http.headers.update(bearer(server.new_tenant(**terms)))
+    config = {"requests_per_minute": 2, "max_concurrent_requests": 1, "monthly_token_budget": 5}
+    http.headers.update(bearer(server.new_tenant(**config)))
     assert ok(post_text(http, path, "Hello"))["input_tokens"] > 5
     assert ok(post_text(http, path, "~" * 9000))["input_tokens"] > 9000  # past the context
     assert "requests_per_minute" in error_of(post_text(http, path, "Hello"), 429)["message"]
@@ -99,8 +99,8 @@ def test_a_large_body_is_decoded_only_if_a_request_is_left(http, server, path):
 
 
 def test_an_end_users_refused_retries_take_no_requests_of_its_tenant(http, server):
-    terms = {"requests_per_minute": 1, "end_user_quota": {"requests_per_minute": 0}}
-    http.headers.update(bearer(server.new_tenant(**terms)))
+    config = {"requests_per_minute": 1, "end_user_quota": {"requests_per_minute": 0}}
+    http.headers.update(bearer(server.new_tenant(**config)))
     error_of(complete(http, user="ada", ignored=" " * 100_000), 429)
     ok(complete(http))
 

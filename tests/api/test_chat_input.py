@@ -8,7 +8,7 @@ from kvgrove.api.openai.chat import translate
 from kvgrove.gateway.limits import Limits
 from tests.api.calls import HELLO
 
-ORIGIN = Origin("req_1", "checkpoint", SimpleNamespace(terms=None))
+ORIGIN = Origin("req_1", "checkpoint", SimpleNamespace(config=None))
 
 
 def read(**fields):

@@ -384,7 +384,7 @@ def own_tenant(rig, monkeypatch):
     tenant = rig.run(rig.store.tenants.create(SUPPLIED_ADMIN, name, {}))
     monkeypatch.setattr(rig, "tenant", tenant)
     monkeypatch.setattr(rig, "key", tenant.api_key)
-    return lambda **terms: rig.run(rig.store.tenants.update(SUPPLIED_ADMIN, name, terms))
+    return lambda **config: rig.run(rig.store.tenants.update(SUPPLIED_ADMIN, name, config))
 
 
 @pytest.mark.parametrize(("before", "after"), [(None, 23), (1000, 23), (23, 300)])
@@ -399,15 +399,15 @@ def test_a_changed_budget_holds_for_an_admitted_request(rig, own_tenant, before,
 
 
 @pytest.mark.parametrize(
-    ("terms", "status"), [({"requests_per_minute": 1}, 429), ({"suspended": True}, 403)]
+    ("config", "status"), [({"requests_per_minute": 1}, 429), ({"suspended": True}, 403)]
 )
-def test_a_slow_upload_meets_the_terms_of_its_admission(rig, own_tenant, terms, status):
+def test_a_slow_upload_meets_the_terms_of_its_admission(rig, own_tenant, config, status):
     body = json.dumps({**GREEDY, "prompt": "Hello"}).encode()
     with rig.serving() as http, closing(HTTPConnection(*rig.address, timeout=120)) as slow:
         headers = {**bearer(rig.key), "Content-Length": len(body)}
         slow.request("POST", "/v1/completions", body[:1], headers)
         wait_until(lambda: rig.gateway.tracker.callers, "the upload to begin")
-        own_tenant(**terms)
+        own_tenant(**config)
         complete(http)
         slow.send(body[1:])
         assert slow.getresponse().status == status

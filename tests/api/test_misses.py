@@ -33,8 +33,8 @@ def verdict(http, messages, **fields):
     return cache["miss_reason"], cache["diverged_at"]
 
 
-def become(server, http, **terms):
-    http.headers.update(bearer(server.new_tenant(**terms)))
+def become(server, http, **config):
+    http.headers.update(bearer(server.new_tenant(**config)))
 
 
 def test_first_seen_and_none(http):

@@ -24,8 +24,8 @@ ENDLESS = {**GREEDY, "prompt": [5, 6, 7], "max_tokens": 4000, "n": 8, "stream": 
 
 @pytest.fixture
 def tenant(server, http):
-    def become(**terms):
-        http.headers.update(bearer(server.new_tenant(**terms)))
+    def become(**config):
+        http.headers.update(bearer(server.new_tenant(**config)))
         return http
 
     return become

@@ -109,12 +109,12 @@ def test_a_request_that_differs_from_the_warmup_is_told_where(tenant, http):
     assert record["cache"]["miss_reason"] == "tools_changed"
 
 
-@pytest.mark.parametrize("terms", [{"canonical_tools": True}, {"tool_response_reuse": "blend"}])
-def test_a_warmup_follows_its_tenants_settings(admin, tenant, http, operator, pool, terms):
+@pytest.mark.parametrize("config", [{"canonical_tools": True}, {"tool_response_reuse": "blend"}])
+def test_a_warmup_follows_its_tenants_settings(admin, tenant, http, operator, pool, config):
     name, prompt = tenant(), {"system": policy(), "tools": TOOLS}
     script = ok(operator({**prompt, "tenants": [name], "pin": True}))
     before = pool(name)
-    ok(admin.patch(f"/admin/tenants/{name}", json=terms))
+    ok(admin.patch(f"/admin/tenants/{name}", json=config))
     wait_until(lambda: pool(name)["prompt_tokens"] > before["prompt_tokens"], "the rerun")
     route = f"/admin/warmup/{script['name']}"
     wait_until(lambda: ok(admin.get(route))["state"] == "warm", "its end")

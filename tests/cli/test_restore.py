@@ -17,10 +17,10 @@ from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.db.paging import PageQuery
 from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
 from kvgrove_tenants.directory.admin_keys import NewAdminKey
-from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.directory.tenant_keys import KeyChanges, NewKey, Rotation
-from kvgrove_tenants.peers.roster import GatewayRow
+from kvgrove_tenants.peers.membership import GatewayRow
 from kvgrove_tenants.quotas.tables import QuotaLeaseRow
 from kvgrove_tenants.stored.responses.store import ResponseStore
 from kvgrove_tenants.stored.responses.tables import ResponseRow
@@ -110,7 +110,7 @@ async def withdraw(store, made):
 
 
 async def refused(store, made):
-    directory = Directory(store.database, store.vault)
+    directory = TenantDirectory(store.database, store.vault)
     await directory.catch_up()
     return {name for name, key in made.secrets.items() if directory.holder(digest(key)) is None}
 

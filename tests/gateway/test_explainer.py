@@ -41,8 +41,8 @@ class Traffic:
         self.caches_prompts = caches_prompts
 
     def send(self, prompt, tenant="a", canonical=False, salt="", store=True, reply="", **finished):
-        terms = SimpleNamespace(canonical_tools=canonical)
-        caller = SimpleNamespace(tenant_id=tenant, prompt_hash_key=tenant.encode(), terms=terms)
+        config = SimpleNamespace(canonical_tools=canonical)
+        caller = SimpleNamespace(tenant_id=tenant, prompt_hash_key=tenant.encode(), config=config)
         if isinstance(prompt, str):
             rendered, prompt = Rendered(self.renderer.text(prompt)), None
         else:

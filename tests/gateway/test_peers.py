@@ -36,7 +36,7 @@ def test_another_gateway_finds_lists_and_cancels_a_request(postgres):
             url = postgres.new_database()
             owner, other = await gateway_on(stack, url), await gateway_on(stack, url)
 
-            assert other.peers.roster.others == {owner.peers.id}
+            assert other.peers.membership.others == {owner.peers.id}
             tenant = await owner.store.tenants.create(SUPPLIED_ADMIN, "acme", {})
             await owner.authenticator.directory.catch_up()
             ref = CallerRef(owner.authenticator.directory, tenant.api_key)
@@ -70,7 +70,7 @@ def test_a_session_on_another_gateways_worker_is_closed_by_its_tenant_alone(tiny
         ):
             acme, rival = await owner.tenant("acme"), await owner.tenant("rival")
             await owner.complete(acme, A, "talk")
-            while not (owner.peers.roster.others and other.peers.roster.others):
+            while not (owner.peers.membership.others and other.peers.membership.others):
                 await asyncio.sleep(0.05)
 
             await other.call("DELETE", "/v1/sessions/talk", tenant=rival, status=404)

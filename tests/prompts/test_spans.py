@@ -6,8 +6,8 @@ from transformers import PreTrainedTokenizerFast
 
 from kvgrove.prompts import encoder
 from kvgrove.prompts.conversation import Conversation, Message
-from kvgrove.prompts.recall import Recall
 from kvgrove.prompts.templates.layout import definition
+from kvgrove.prompts.tenant_lru import TenantLRU
 from tests.prompts.chats import (
     ESCAPING,
     PLAIN,
@@ -132,16 +132,16 @@ def test_text_is_tokenised_once_for_each_tenant_until_it_is_forgotten(tmp_path, 
     assert tokenises("b") == both
 
 
-def test_a_recall_is_bounded_for_each_tenant_and_in_all():
+def test_the_lru_is_bounded_for_each_tenant_and_in_all():
     def held(tenant_id):
-        return [key for key in "abcd" if recall.get(tenant_id, key)]
+        return [key for key in "abcd" if cache.get(tenant_id, key)]
 
-    recall = Recall(tenant_size=4, total_size=6)
-    recall.put("quiet", "a", True, size=2)
-    recall.put("busy", "ab", True, size=2)
-    recall.get("busy", "a")
-    recall.put("busy", "c", True, size=2)
-    recall.put("busy", "d", True, size=5)
+    cache = TenantLRU(tenant_size=4, total_size=6)
+    cache.put("quiet", "a", True, size=2)
+    cache.put("busy", "ab", True, size=2)
+    cache.get("busy", "a")
+    cache.put("busy", "c", True, size=2)
+    cache.put("busy", "d", True, size=5)
     assert (held("quiet"), held("busy")) == (["a"], ["a", "c"])
-    recall.put("third", "a", True, size=2)
+    cache.put("third", "a", True, size=2)
     assert (held("quiet"), held("busy"), held("third")) == ([], ["a", "c"], ["a"])

@@ -57,12 +57,12 @@ def test_another_gateway_follows_every_kind_of_change(run, start_gateway, databa
     tenant = run(store.tenants.create(ROOT, "acme", {"plan": "free"}))
     admin_key = run(store.admin_keys.create(ROOT, NewAdminKey("viewer", ["read"]))).api_key
     assert run(other.admin(admin_key, "read")).name == "viewer"
-    assert run(other.tenant(tenant.api_key)).terms.requests_per_minute == 1
+    assert run(other.tenant(tenant.api_key)).config.requests_per_minute == 1
 
     run(store.plans.update(ROOT, "free", {"requests_per_minute": 2}))
     run(store.admin_keys.revoke(ROOT, "viewer"))
     run(next_refresh(other))
-    assert at_once(other.tenant(tenant.api_key)).terms.requests_per_minute == 2
+    assert at_once(other.tenant(tenant.api_key)).config.requests_per_minute == 2
     assert run(cause_of(other.admin(admin_key, "read"))) == Cause.INVALID_KEY
 
     run(store.tenants.delete(ROOT, "acme"))
@@ -74,7 +74,7 @@ def test_another_gateway_follows_every_kind_of_change(run, start_gateway, databa
 def test_a_gateway_reloads_after_a_long_absence_or_a_restore(run, gateway, monkeypatch):
     store, _ = gateway
     monkeypatch.setattr(directory, "_MAX_ENTRIES", 3)
-    follower = directory.Directory(store.database, store.vault)
+    follower = directory.TenantDirectory(store.database, store.vault)
     run(follower.catch_up())
     for names in ("a", "bcd"):
         for name in names:
@@ -126,7 +126,7 @@ def test_work_does_not_grow_with_tenants_or_wrong_keys(run, start_gateway, datab
         unfiltered = [each for each in seen if "FROM" in each and "WHERE" not in each]
         small = ("FROM cache_versions", "FROM topics")
         assert all("LIMIT" in each and any(table in each for table in small) for each in unfiltered)
-    assert at_once(auth.tenant(ids[0])).terms.suspended
+    assert at_once(auth.tenant(ids[0])).config.suspended
 
 
 def test_a_route_with_no_scope_is_open_to_nobody(run, start_gateway, tmp_path):

@@ -19,8 +19,8 @@ from kvgrove_tenants.cache.versions import CacheVersionRow
 from kvgrove_tenants.db.audit import AuditQuery
 from kvgrove_tenants.db.paging import PageQuery
 from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
-from kvgrove_tenants.directory.terms import Terms
-from kvgrove_tenants.refusals import Conflict, InvalidField
+from kvgrove_tenants.directory.config import TenantConfig
+from kvgrove_tenants.errors import Conflict, InvalidField
 from tests.gateway.wiring import wired
 
 RESERVE, CAP = "cache_reserved_tokens", "cache_max_tokens"
@@ -50,7 +50,7 @@ def start(start_gateway, database_url):
 
 
 def test_a_share_has_the_defaults_of_terms():
-    assert share_of({field: getattr(Terms(), field) for field in CACHE_FIELDS}) == Share()
+    assert share_of({field: getattr(TenantConfig(), field) for field in CACHE_FIELDS}) == Share()
 
 
 def test_changes_reach_this_worker_before_the_reply_and_others_at_their_next_poll(run, start):

@@ -159,7 +159,7 @@ def test_a_primary_that_turns_read_only_is_left(postgres, second, writes):
                 later = await one.store.tenants.create(ROOT, "second", {})
                 await until(lambda: there.knows(later.api_key))
             await until(lambda: one.knows(tenant.api_key))
-            await until(lambda: there.peers.roster.others == {one.peers.id})
+            await until(lambda: there.peers.membership.others == {one.peers.id})
 
     try:
         asyncio.run(scenario())

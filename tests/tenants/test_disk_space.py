@@ -11,8 +11,7 @@ from kvgrove_tenants.cache.purges import record_purge
 from kvgrove_tenants.db.disk_space import DiskSpace
 from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
 from kvgrove_tenants.directory.erasure import finish_erasures
-from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.refusals import Conflict
+from kvgrove_tenants.errors import Conflict, StoreError
 from kvgrove_tenants.stored.responses.parts import SealedPart
 from kvgrove_tenants.stored.responses.store import ResponseStore
 from kvgrove_tenants.stored.responses.sweeping import sweep

@@ -10,10 +10,10 @@ from kvgrove_tenants.cache.purges import record_purge
 from kvgrove_tenants.crypto.api_keys import digest
 from kvgrove_tenants.db.tables import Row, TenantRow
 from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
+from kvgrove_tenants.directory.callers import end_user_hash
 from kvgrove_tenants.directory.erasure import finish_erasures
 from kvgrove_tenants.directory.tenant_keys import NewKey
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.quotas.claim import end_user_hash
 from kvgrove_tenants.stored.responses.parts import seal_part
 from kvgrove_tenants.stored.responses.store import ResponseStore
 from kvgrove_tenants.stored.warmups import ScriptKey, WarmupRow, WarmupStore

@@ -12,7 +12,7 @@ from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_tenants.cache import purges as cache_purges
 from kvgrove_tenants.db.audit import AuditQuery
 from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ADMIN
-from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.directory import TenantDirectory
 
 
 class Memory:
@@ -65,7 +65,7 @@ def test_purges_change_the_generations_that_a_later_start_reads(
     assert all(control.current(each).id != second[each].id for each in (a, b, OPERATOR.tenant_id))
 
     run(store.tenants.delete(ADMIN, "a"))
-    run((directory := Directory(store.database, store.vault)).catch_up())
+    run((directory := TenantDirectory(store.database, store.vault)).catch_up())
     assert following(store, directory, Memory()).generations == control.generations
     assert control.generations.keys() == {OPERATOR.tenant_id, b}
 
@@ -73,7 +73,7 @@ def test_purges_change_the_generations_that_a_later_start_reads(
 def test_a_gateway_that_was_never_asked_drops_what_it_remembers(run, gateway, purge):
     store, _ = gateway
     a, b, _ = (run(store.tenants.create(ADMIN, name, {})).id for name in "abc")
-    run((directory := Directory(store.database, store.vault)).catch_up())
+    run((directory := TenantDirectory(store.database, store.vault)).catch_up())
     following(store, directory, memory := Memory())
     purge(None, a, "a", "")
     purge(None, b, "b", "talk")
@@ -92,7 +92,7 @@ def test_a_tenant_cannot_fill_the_audit_log_nor_push_out_anothers_entry(
     a, b = (run(store.tenants.create(ADMIN, name, {})).id for name in "ab")
     purge(ADMIN, a, "a", "")
     purge(None, b, "b", "")
-    run((behind := Directory(store.database, store.vault)).catch_up())
+    run((behind := TenantDirectory(store.database, store.vault)).catch_up())
     for session_id in "vwxyz":
         purge(None, a, "a", session_id)
 

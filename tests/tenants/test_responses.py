@@ -25,8 +25,8 @@ class Shelf:
         self.directory = gateway[1].directory
         self.store = ResponseStore(self.database, lambda: clock.now)
 
-    def tenant(self, name, **terms):
-        return self.directory.keyless_caller(self.run(self.tenants.create(ROOT, name, terms)).id)
+    def tenant(self, name, **config):
+        return self.directory.keyless_caller(self.run(self.tenants.create(ROOT, name, config)).id)
 
     def add(self, caller, response_id, text=b"the code word is heliotrope"):
         parts = [seal_part(caller, response_id, name, text) for name in PARTS]

@@ -111,7 +111,7 @@ def test_with_the_variable_a_server_that_lacks_the_new_key_stores_nothing_under_
         await prepared.store.tenants.update(ROOT, "acme", {"suspended": True})
         await forgotten.auth.directory.catch_up()
         caller = await forgotten.auth.tenant(site.tenant.api_key)
-        assert (caller.terms.suspended, caller.storage_key) == (True, before[0].storage_key)
+        assert (caller.config.suspended, caller.storage_key) == (True, before[0].storage_key)
         assert "lacks the new one" in caplog.text
         with pytest.raises(StoreError, match="this server lacks"):
             await forgotten.store.tenants.create(ROOT, "late", {})

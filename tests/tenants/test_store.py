@@ -13,12 +13,20 @@ from kvgrove_tenants.db.tables import IdempotencyRow, Row, TenantKeyRow, TenantR
 from kvgrove_tenants.directory import tenant_keys
 from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
 from kvgrove_tenants.directory.admin_keys import NewAdminKey
+from kvgrove_tenants.directory.config import Quota
 from kvgrove_tenants.directory.idempotency import RETRY_SECONDS
 from kvgrove_tenants.directory.store import FirstKeys
 from kvgrove_tenants.directory.tenant_keys import KeyChanges, NewKey, Rotation
-from kvgrove_tenants.directory.terms import Quota
-from kvgrove_tenants.errors import InvalidName, NameTaken, StoreError
-from kvgrove_tenants.refusals import Conflict, InvalidField, NotFound, RetryDiffers, ScopeLacking
+from kvgrove_tenants.errors import (
+    Conflict,
+    InvalidField,
+    InvalidName,
+    NameTaken,
+    NotFound,
+    RetryDiffers,
+    ScopeLacking,
+    StoreError,
+)
 
 
 async def execute(store, statement):
@@ -47,9 +55,9 @@ def test_own_values_beat_the_plan_and_null_gives_them_up(run, gateway):
 
     def limits_after(change):
         run(change)
-        terms, shown = run(auth.tenant(key)).terms, run(store.tenants.get("acme"))
-        assert shown.tokens_per_minute == terms.tokens_per_minute
-        return terms.requests_per_minute, terms.tokens_per_minute
+        config, shown = run(auth.tenant(key)).config, run(store.tenants.get("acme"))
+        assert shown.tokens_per_minute == config.tokens_per_minute
+        return config.requests_per_minute, config.tokens_per_minute
 
     def patch(**changes):
         return store.tenants.update(ROOT, "acme", changes)
@@ -84,8 +92,8 @@ def test_settings_of_a_later_release_have_no_effect_and_survive_a_change(run, ga
         "input_price": 2,
     }
     caller = run(auth.tenant(key))
-    assert (caller.terms.on_overflow, caller.key_quota) == ("clamp", Quota())
-    assert caller.terms.end_user_quota == Quota(requests_per_minute=3)
+    assert (caller.config.on_overflow, caller.key_quota) == ("clamp", Quota())
+    assert caller.config.end_user_quota == Quota(requests_per_minute=3)
 
 
 def test_awkward_text_is_kept_or_refused(run, gateway):

@@ -35,16 +35,16 @@ class AdminClient:
         self._key = key
 
     @contextmanager
-    def tenants(self, terms: list[dict[str, object]], model: str | None) -> Iterator[list[str]]:
+    def tenants(self, config: list[dict[str, object]], model: str | None) -> Iterator[list[str]]:
         """Create tenants for the block, and have the target use their keys in this order.
 
         They are deleted afterwards, with all that they hold.
         """
         stem = f"bench-{secrets.token_hex(4)}"
         keys = []
-        names = [f"{stem}-{index}" for index in range(len(terms))]
+        names = [f"{stem}-{index}" for index in range(len(config))]
         with ExitStack() as cleanup:
-            for name, fields in zip(names, terms, strict=True):
+            for name, fields in zip(names, config, strict=True):
                 keys.append(self._target.create_tenant(self._key, {"name": name, **fields}))
                 cleanup.callback(self._send, "DELETE", f"/admin/tenants/{name}", None)
             self._target.prepare(keys, None, model)

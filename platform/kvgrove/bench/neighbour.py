@@ -48,8 +48,8 @@ def measure(
             for label, (policy, weight) in settings.items():
                 # The quiet tenant's prefix stays: its last request left it whole and just used.
                 admin.purge(busy)
-                terms = {"weight": weight, "cache_reserved_tokens": reserved_tokens}
-                admin.configure(policy, {quiet: terms})
+                config = {"weight": weight, "cache_reserved_tokens": reserved_tokens}
+                admin.configure(policy, {quiet: config})
                 target.chat(request)
                 _flood(target, fresh, 2 * pool_tokens)
                 reply = target.chat(request)

@@ -57,8 +57,8 @@ class DemoTraffic:
         keys = {}
         await _call(http, admin_key, "/admin/plans", {"name": "standard", **_PRICES})
         for name in HABITS:
-            terms = {"name": name, "plan": "standard", **_TERMS.get(name, {})}
-            keys[name] = (await _call(http, admin_key, "/admin/tenants", terms))["api_key"]
+            config = {"name": name, "plan": "standard", **_TERMS.get(name, {})}
+            keys[name] = (await _call(http, admin_key, "/admin/tenants", config))["api_key"]
         traffic = cls(http, keys)
         await traffic._prepare()
         return traffic

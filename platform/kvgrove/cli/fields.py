@@ -9,7 +9,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from kvgrove.system.validation import field_errors
 from kvgrove_tenants.directory.own_values import Values, changed, changes_shape
-from kvgrove_tenants.refusals import InvalidField
+from kvgrove_tenants.errors import InvalidField
 
 PlanValues = changes_shape("PlanValues")
 TenantValues = changes_shape("TenantValues", ("plan", str | None | UnsetType, UNSET))

@@ -12,8 +12,8 @@ from kvgrove.cli.display import moment, new_key_line, show, table
 from kvgrove.cli.fields import parse_assignments
 from kvgrove.cli.remote import Item, Remote, on_server
 from kvgrove_tenants.directory.callers import AdminScope
+from kvgrove_tenants.directory.config import Quota
 from kvgrove_tenants.directory.names import check_name
-from kvgrove_tenants.directory.terms import Quota
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 

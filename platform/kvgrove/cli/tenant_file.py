@@ -13,7 +13,7 @@ from kvgrove.cli.remote import Item
 from kvgrove.system.tomlfile import read_toml
 from kvgrove.system.validation import suggest
 from kvgrove_tenants.directory.names import check_name
-from kvgrove_tenants.directory.own_values import Values, dumped, terms_of
+from kvgrove_tenants.directory.own_values import Values, config_of, dumped
 from kvgrove_tenants.errors import InvalidName
 
 Kind = Literal["plan", "tenant"]
@@ -124,9 +124,9 @@ def check_reserves(
     reserved_tokens = 0
     for kind, named in (("plan", declared.plans), ("tenant", kept | declared.tenants)):
         for name, values in named.items():
-            terms = terms_of(dumped(plans_after.get(values.get("plan"), {})), dumped(values))
-            reserve, cap = terms.cache_reserved_tokens, terms.cache_max_tokens
-            if kind == "tenant" and terms.isolation == "shared":
+            config = config_of(dumped(plans_after.get(values.get("plan"), {})), dumped(values))
+            reserve, cap = config.cache_reserved_tokens, config.cache_max_tokens
+            if kind == "tenant" and config.isolation == "shared":
                 reserved_tokens += reserve
             if cap is not None and reserve > cap:
                 found.append(

@@ -14,7 +14,7 @@ from kvgrove_tenants.crypto.api_keys import digest, is_well_formed
 from kvgrove_tenants.db.background import repeating
 from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN
 from kvgrove_tenants.directory.callers import Admin, AdminScope, Caller
-from kvgrove_tenants.directory.directory import Directory, TenantSecret
+from kvgrove_tenants.directory.directory import TenantDirectory, TenantSecret
 from kvgrove_tenants.directory.own_values import loaded, quota_of
 from kvgrove_tenants.directory.revocations import Revocations
 from kvgrove_tenants.directory.store import TenantStore
@@ -45,7 +45,7 @@ class Authenticator:
         data_dir: Path | None = None,
     ) -> None:
         """Revocations that the database cannot store yet are kept in `data_dir`."""
-        self.directory = Directory(store.database, store.vault)
+        self.directory = TenantDirectory(store.database, store.vault)
         self.revocations = Revocations(store, self.directory, data_dir)
         self.has_supplied_key = bool(admin_key)
         self._store = store
@@ -166,7 +166,7 @@ class CallerRef:
     Quota meters are shared, so one given an outdated `Caller` would undo a change for everybody.
     """
 
-    def __init__(self, directory: Directory, key: str) -> None:
+    def __init__(self, directory: TenantDirectory, key: str) -> None:
         self._directory = directory
         self._digest = digest(key)
         self._limits_read_at = -1  # a position in the directory's log
@@ -184,19 +184,19 @@ class CallerRef:
         if self._limits_read_at == directory.log_position:
             return last
         self._limits_read_at = directory.log_position
-        if (terms := directory.tenant_terms(last.tenant_id)) is None:
+        if (config := directory.tenant_config(last.tenant_id)) is None:
             return last
         key_quota = last.key_quota
         for row in directory.key_rows(last.tenant_name) or ():
             if row.id == last.key_id:  # rotated, and not revoked
                 key_quota = quota_of(loaded(row.quota_json))
-        return replace(last, terms=terms, key_quota=key_quota)
+        return replace(last, config=config, key_quota=key_quota)
 
     def require(self, *, while_suspended: bool = False) -> Caller:
         """The caller as of now, or the `Refusal` that a new request would get."""
         if (caller := self.current()) is None:
             raise Refusal(Cause.INVALID_KEY, "The API key is not valid.")
-        if caller.terms.suspended and not while_suspended:
+        if caller.config.suspended and not while_suspended:
             raise Refusal(
                 Cause.SUSPENDED,
                 f"The tenant {caller.tenant_name!r} is suspended. Only its usage can be read.",

@@ -103,7 +103,7 @@ class PeerQueries:
         # A session that was persisted may be known only to a replica that is offline.
         if tenant_id and session_id and not self._cache.tiers.persists(tenant_id):
             await self._require_session(tenant_id, session_id, asker)
-        is_alone = not self._peers.roster.others
+        is_alone = not self._peers.membership.others
         await self._cache.purges.purge(admin, tenant_id, tenant_name, session_id, is_alone=is_alone)
         tokens = await self._cache.purged_tokens(tenant_id, session_id)
         replies = await self._call(_PURGED, (tenant_id, session_id), asker)

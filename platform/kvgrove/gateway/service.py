@@ -24,7 +24,7 @@ from kvgrove.gateway.stream import OutputStream
 from kvgrove.gateway.tracker import CallerContext, RequestTracker
 from kvgrove.gateway.usage import UsageCounter
 from kvgrove.protocol import Urgency
-from kvgrove_tenants.directory.terms import MAX_PRIORITY
+from kvgrove_tenants.directory.config import MAX_PRIORITY
 
 _BODY_BYTES_PER_TOKEN = 8
 
@@ -56,7 +56,7 @@ class Gateway:
         tenant = ref.require()
         # A small body is cheap to check, so it hears first of its own faults and of its quota.
         if declared_bytes > self.limits.small_body_bytes:
-            highest = Urgency(tenant.terms.priority, MAX_PRIORITY)
+            highest = Urgency(tenant.config.priority, MAX_PRIORITY)
             self.queue.check_room(QueueEntry(request_id, tenant.tenant_id, highest, 1, 1))
         generation = self.cache.purges.current(tenant.tenant_id)
         caller = self.tracker.add(ref, request_id, received_at, declared_bytes, generation)
@@ -128,7 +128,7 @@ class Gateway:
         self, caller: CallerContext, prepared: PreparedRequest, counter: UsageCounter
     ) -> Urgency:
         """Enter the queue, at the cost of requests of lower priority if it is full."""
-        urgency = Urgency(counter.caller.terms.priority, prepared.priority, caller.left_seconds)
+        urgency = Urgency(counter.caller.config.priority, prepared.priority, caller.left_seconds)
         choices = len(prepared.prompts) * prepared.choices_per_prompt
         # Text that the template does not print, such as old reasoning, takes memory too.
         tokens = max(prepared.submitted_tokens, caller.body_bytes // _BODY_BYTES_PER_TOKEN)

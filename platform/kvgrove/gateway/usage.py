@@ -12,10 +12,9 @@ from kvgrove.gateway.refusal import CANCELLING_CAUSES, Cause, Refusal
 from kvgrove.protocol import Finish, Output
 from kvgrove_radix.tree.tokens import Tokens, as_tokens
 from kvgrove_tenants.directory.callers import Caller
-from kvgrove_tenants.quotas.book import Quotas
-from kvgrove_tenants.quotas.claim import discounted
-from kvgrove_tenants.quotas.lease import Demand
-from kvgrove_tenants.quotas.reservation import Reservation
+from kvgrove_tenants.quotas.lease import LeaseDemand
+from kvgrove_tenants.quotas.limiter import Quotas
+from kvgrove_tenants.quotas.reservation import Reservation, discounted
 from kvgrove_tenants.quotas.status import Rates
 from kvgrove_tenants.usage.entry import Outcome, UsageEntry
 from kvgrove_tenants.usage.ledger import Ledger
@@ -100,7 +99,7 @@ class UsageCounter:
     def rates(self) -> Rates:
         return self._quotas.rates(self.caller, self._prepared.end_user)
 
-    def shortfall(self, index: int, output: Output) -> Demand | None:
+    def shortfall(self, index: int, output: Output) -> LeaseDemand | None:
         """What must be leased before `count` can judge this output. Call it before each `count`."""
         if not output.token_ids or self._withheld_tokens or self.is_settled:
             return None
@@ -109,7 +108,7 @@ class UsageCounter:
         new_tokens = choice.sampled_tokens + len(output.token_ids) - choice.taken_tokens
         return self.reservation.shortfall(max(new_tokens, 0))
 
-    async def lease(self, shortfall: Demand) -> None:
+    async def lease(self, shortfall: LeaseDemand) -> None:
         await self._quotas.extend(self.reservation, shortfall)
 
     def count(self, index: int, output: Output) -> bool:
@@ -191,14 +190,14 @@ class UsageCounter:
             self._unpriced_prompts.remove(prompt)
             self._expected_cached_tokens[prompt] = cached_tokens
             all_cached = sum(self._expected_cached_tokens)
-            discount = self.caller.terms.cached_token_discount
+            discount = self.caller.config.cached_token_discount
             self.reservation.reprice(discounted(self._prepared.prompt_tokens, all_cached, discount))
 
     def _entry(
         self, finishes: Sequence[Finish], outcome: Outcome, unbilled_tokens: int
     ) -> UsageEntry:
         """The bill. `unbilled_tokens` of the output count as overhead."""
-        caller, terms = self.caller, self.caller.terms
+        caller, config = self.caller, self.caller.config
         use = records.cache_use(finishes, self._prepared.choices_per_prompt)
         output_tokens = sum(finish.output_tokens for finish in finishes) - unbilled_tokens
         sampled_choices = sum(finish.output_tokens > 0 for finish in finishes)
@@ -206,7 +205,7 @@ class UsageCounter:
         overhead_tokens = forward_tokens + sampled_choices - use.computed_tokens - output_tokens
         # A preempted prompt may resume past tokens that another request computed meanwhile.
         found_tokens = min(max(-overhead_tokens, 0), use.computed_tokens)
-        discount = terms.cached_token_discount
+        discount = config.cached_token_discount
         if discount:
             # A prefix can be evicted after a request was admitted at its discount. What a budget
             # cannot pay for is then billed as the cached tokens that it was admitted as.
@@ -218,9 +217,9 @@ class UsageCounter:
         cached_tokens = use.cached_tokens + found_tokens
         computed_tokens = use.computed_tokens - found_tokens
         prompt_cost = discounted(cached_tokens + computed_tokens, cached_tokens, discount)
-        cached_price = terms.cached_input_price
+        cached_price = config.cached_input_price
         if cached_price is None:
-            cached_price = terms.input_price * (1 - discount)
+            cached_price = config.input_price * (1 - discount)
         return UsageEntry(
             request_id=self._request_id,
             ended_at=time.time(),
@@ -236,9 +235,9 @@ class UsageCounter:
             overhead_tokens=overhead_tokens + found_tokens,
             sampled_choices=sampled_choices,
             quota_tokens=prompt_cost + output_tokens,
-            input_price=terms.input_price,
+            input_price=config.input_price,
             cached_input_price=cached_price,
-            output_price=terms.output_price,
+            output_price=config.output_price,
         )
 
 

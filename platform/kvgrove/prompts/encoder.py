@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tokenizers import AddedToken, Tokenizer
 
 from kvgrove.prompts.errors import PromptError
-from kvgrove.prompts.recall import Recall
+from kvgrove.prompts.tenant_lru import TenantLRU
 
 # A remembered token takes 8 bytes, and an entry as much again as this many.
 _ENTRY_TOKENS = 128
@@ -48,7 +48,7 @@ class ChatEncoder:
         self.token_break = "~" + secrets.token_hex(6)
         self.aliases: dict[str, str] = {}  # by the special token's spelling
         self._special_ids: dict[str, int] = {}
-        self.memo: Recall[Encoded] = Recall(_TENANT_TOKENS, _TOTAL_TOKENS)
+        self.memo: TenantLRU[Encoded] = TenantLRU(_TENANT_TOKENS, _TOTAL_TOKENS)
 
         added = original.get_added_tokens_decoder()
         twins: dict[int, AddedToken] = {}

@@ -44,7 +44,7 @@ from kvgrove_tenants.db.dialects.sqlite import SQLite
 from kvgrove_tenants.directory.erasure import erasing
 from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.peers.group import PeerGroup
-from kvgrove_tenants.quotas.book import Quotas
+from kvgrove_tenants.quotas.limiter import Quotas
 from kvgrove_tenants.stored.responses.store import ResponseStore
 from kvgrove_tenants.stored.responses.sweeping import sweeping
 from kvgrove_tenants.stored.warmups import WarmupStore

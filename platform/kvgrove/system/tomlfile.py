@@ -35,7 +35,7 @@ def read_bytes(name: str, max_bytes: int = MAX_FILE_BYTES) -> bytes:
     return data
 
 
-def as_text(data: bytes, name: str = "The text") -> str:
+def as_text(data: bytes, name: str) -> str:
     """The text without its byte order mark, with LF line ends. `name` is what errors call it."""
     try:
         text, _ = webencodings.decode(data, "utf-8", "strict")

@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 from kvgrove_tenants.db.tables import PlanRow, TenantRow
 from kvgrove_tenants.directory.own_values import read_values
-from kvgrove_tenants.refusals import Conflict, InvalidField
+from kvgrove_tenants.errors import Conflict, InvalidField
 
 _RESERVE, _CAP, _ISOLATION = _FIELDS = ("cache_reserved_tokens", "cache_max_tokens", "isolation")
 

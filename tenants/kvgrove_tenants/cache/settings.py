@@ -19,7 +19,7 @@ from kvgrove_tenants.cache.versions import (
     last_version,
     version_of,
 )
-from kvgrove_tenants.db.audit import AuditLog, Change
+from kvgrove_tenants.db.audit import AuditedChange, AuditLog
 from kvgrove_tenants.db.paging import Page, PageQuery, page_of
 from kvgrove_tenants.db.tables import PlanRow, TenantRow
 from kvgrove_tenants.directory import names
@@ -27,7 +27,7 @@ from kvgrove_tenants.directory.callers import Admin
 from kvgrove_tenants.directory.own_values import Values, changed
 from kvgrove_tenants.directory.plans import edit_plan
 from kvgrove_tenants.directory.tenants import edit_tenant
-from kvgrove_tenants.refusals import Conflict, InvalidField
+from kvgrove_tenants.errors import Conflict, InvalidField
 
 # The target and the subject of audit entries. It is no row's id.
 _SUBJECT = "cache"
@@ -87,7 +87,7 @@ class CacheSettings:
 
     async def _apply(
         self,
-        change: Change,
+        change: AuditedChange,
         settings: Values,
         tenants: Mapping[TenantRow, Values],
         plans: Mapping[PlanRow, Values],

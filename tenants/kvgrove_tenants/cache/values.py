@@ -1,4 +1,4 @@
-"""The values that govern the cache: the pool's settings, and each tenant's part of `Terms`."""
+"""The values that govern the cache: the pool's settings, and the cache fields of `TenantConfig`."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -7,8 +7,8 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from kvgrove_radix.policies import POLICIES
+from kvgrove_tenants.directory.config import Count
 from kvgrove_tenants.directory.own_values import Values, changes_shape, loaded, read_values
-from kvgrove_tenants.directory.terms import Count
 
 CACHE_FIELDS = (
     "weight",
@@ -45,7 +45,7 @@ class CacheChanges(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 def cache_values(own_json: str) -> Values:
-    """The cache fields that a tenant or a plan sets itself, as `Terms` holds them."""
+    """The cache fields that a tenant or a plan sets itself, as `TenantConfig` holds them."""
     return read_values(own_json, CACHE_FIELDS)
 
 

@@ -10,7 +10,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Mapped, mapped_column
 
 from kvgrove_tenants.cache.values import CACHE_FIELDS, SETTINGS
-from kvgrove_tenants.db.audit import Change
+from kvgrove_tenants.db.audit import AuditedChange
 from kvgrove_tenants.db.tables import MAX_NAME_CHARS, Row
 from kvgrove_tenants.directory.own_values import Values, dumped, loaded
 
@@ -66,7 +66,7 @@ async def last_version(session: AsyncSession) -> tuple[int, str]:
 
 
 async def add_version(
-    change: Change,
+    change: AuditedChange,
     differences: Iterable[CacheDifference],
     settings_json: str | None = None,
     reverts_to: int | None = None,

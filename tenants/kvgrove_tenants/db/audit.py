@@ -34,7 +34,7 @@ class AuditQuery(PageQuery, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class AuditedChange:
     """A write transaction, with the audit entries that it adds."""
 
     session: AsyncSession
@@ -70,9 +70,9 @@ class AuditLog:
         self.followers: list[Callable[[], Awaitable[None]]] = []
 
     @asynccontextmanager
-    async def change(self, admin: Admin) -> AsyncIterator[Change]:
+    async def change(self, admin: Admin) -> AsyncIterator[AuditedChange]:
         async with self.database.writing() as session:
-            yield Change(session, admin, int(self.clock()))
+            yield AuditedChange(session, admin, int(self.clock()))
             await publish(session, AUDIT)
         for follow in self.followers:
             await follow()

@@ -14,7 +14,7 @@ from sqlalchemy import Connection, Executable, delete, func, insert, inspect, se
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from kvgrove_tenants.cache.purges import record_purge
-from kvgrove_tenants.db.audit import EVERYTHING, AuditLog, Change
+from kvgrove_tenants.db.audit import EVERYTHING, AuditedChange, AuditLog
 from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.db.tables import (
     AdminKeyRow,
@@ -26,7 +26,7 @@ from kvgrove_tenants.db.tables import (
 )
 from kvgrove_tenants.directory.admin_keys import DB_COMMAND
 from kvgrove_tenants.directory.erasure import begin_erasure, finish_erasures
-from kvgrove_tenants.directory.own_values import loaded, terms_of
+from kvgrove_tenants.directory.own_values import config_of, loaded
 from kvgrove_tenants.directory.tenants import suspend_tenant
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.quotas.tables import QuotaLeaseRow
@@ -142,7 +142,7 @@ class _CarryOver:
                     # The usage that is carried over may still name it.
                     change.session.add(ErasureRow(tenant_id=tenant_id, finished=False))
 
-    async def _delete_tenant(self, change: Change, tenant_id: str) -> bool:
+    async def _delete_tenant(self, change: AuditedChange, tenant_id: str) -> bool:
         if (tenant := await change.session.get(TenantRow, tenant_id)) is None:
             return False
         await begin_erasure(change.session, tenant)
@@ -339,16 +339,16 @@ def _changes_expiry(entry: Any) -> bool:
     )
 
 
-async def _key_in(change: Change, entry: Any) -> TenantKeyRow | None:
+async def _key_in(change: AuditedChange, entry: Any) -> TenantKeyRow | None:
     """The key that an audit entry is about. The entries of a deleted tenant name none."""
     key_id = loaded(entry.details_json).get("before", {}).get("id")
     return await change.session.get(TenantKeyRow, key_id) if key_id else None
 
 
-async def _named(change: Change, key: TenantKeyRow) -> str:
+async def _named(change: AuditedChange, key: TenantKeyRow) -> str:
     tenant = await change.session.get_one(TenantRow, key.tenant_id)
     return f"The key {key.name!r} of {tenant.name!r} ({key.id})"
 
 
 def _is_suspended(row: Any) -> bool:
-    return terms_of(row.plan_json or "{}", row.own_json).suspended
+    return config_of(row.plan_json or "{}", row.own_json).suspended

@@ -6,7 +6,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from kvgrove_tenants.directory.names import is_name
-from kvgrove_tenants.refusals import InvalidField
+from kvgrove_tenants.errors import InvalidField
 
 Item = TypeVar("Item")
 

@@ -10,14 +10,13 @@ from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from kvgrove_tenants.crypto import api_keys as keys
-from kvgrove_tenants.db.audit import AuditLog, Change
+from kvgrove_tenants.db.audit import AuditedChange, AuditLog
 from kvgrove_tenants.db.paging import Page, PageQuery, page_of
 from kvgrove_tenants.db.tables import AdminKeyRow
 from kvgrove_tenants.directory import names
 from kvgrove_tenants.directory.callers import Admin, AdminScope
 from kvgrove_tenants.directory.own_values import dumped
-from kvgrove_tenants.errors import NameTaken
-from kvgrove_tenants.refusals import Conflict, ScopeLacking
+from kvgrove_tenants.errors import Conflict, NameTaken, ScopeLacking
 
 SCOPES: tuple[AdminScope, ...] = get_args(AdminScope)
 # Actors in the audit log that are not stored keys.
@@ -77,12 +76,12 @@ def last_key_conflict(name: str) -> Conflict:
     )
 
 
-async def delete_admin_key(change: Change, row: AdminKeyRow) -> None:
+async def delete_admin_key(change: AuditedChange, row: AdminKeyRow) -> None:
     await change.session.delete(row)
     change.record("admin_key.revoke", row.name, row.id, _key_of(row), None)
 
 
-async def insert_admin_key(change: Change, new: NewAdminKey) -> CreatedAdminKey:
+async def insert_admin_key(change: AuditedChange, new: NewAdminKey) -> CreatedAdminKey:
     await names.check_free(change.session, AdminKeyRow, new.name)
     api_key = keys.new_admin_key()
     row = AdminKeyRow(

@@ -1,9 +1,10 @@
 """The authenticated holder of a key. These are snapshots: a change makes new ones."""
 
+import hmac
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kvgrove_tenants.directory.terms import Quota, Terms
+from kvgrove_tenants.directory.config import Quota, TenantConfig
 
 AdminScope = Literal["read", "provision", "operate"]
 
@@ -14,7 +15,7 @@ class Caller:
 
     tenant_id: str  # the cache namespace; never reused
     tenant_name: str
-    terms: Terms
+    config: TenantConfig
     key_id: str
     key_quota: Quota
     # Derived from the tenant's data key. It keys the hash under which an end user is known.
@@ -29,3 +30,10 @@ class Admin:
 
     name: str
     scopes: frozenset[AdminScope]
+
+
+def end_user_hash(caller: Caller, identifier: str) -> str:
+    """The keyed hash that an end user is stored under. Empty if the request named none."""
+    if not identifier:
+        return ""
+    return hmac.digest(caller.end_user_hash_key, identifier.encode(), "sha256")[:16].hex()

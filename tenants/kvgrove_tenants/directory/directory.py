@@ -22,8 +22,8 @@ from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.db.tables import AdminKeyRow, AuditRow, PlanRow, TenantKeyRow, TenantRow
 from kvgrove_tenants.directory.admin_keys import scopes_of
 from kvgrove_tenants.directory.callers import Admin, Caller
-from kvgrove_tenants.directory.own_values import Values, loaded, quota_of, read_values, terms_of
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
+from kvgrove_tenants.directory.own_values import Values, config_of, loaded, quota_of, read_values
 
 # Further behind than this, reading everything is the cheaper way to catch up.
 _MAX_ENTRIES = 1000
@@ -97,7 +97,7 @@ class _Rows:
     generation_of_all: str
 
 
-class Directory:
+class TenantDirectory:
     def __init__(self, database: Database, vault: Vault) -> None:
         self.log_position = 0  # how far it has read the audit log; compares between servers
         self.generation_of_all = ""  # changes with each purge of all tenants
@@ -153,11 +153,11 @@ class Directory:
             return Revocation("key", holder.key_id) in self._enforced
         return any(self._admin_digests.get(each.id) == key_digest for each in self._enforced)
 
-    def _terms(self, tenant: _Tenant) -> Terms:
+    def _config(self, tenant: _Tenant) -> TenantConfig:
         layers = [tenant.plan.own_json, tenant.own_json]
         if Revocation("tenant", tenant.id) in self._enforced:
             layers.append('{"suspended": true}')
-        return terms_of(*layers)
+        return config_of(*layers)
 
     def caller(self, secret: TenantSecret) -> Caller:
         tenant = secret.tenant
@@ -176,7 +176,7 @@ class Directory:
         return Caller(
             tenant_id=tenant.id,
             tenant_name=tenant.name,
-            terms=self._terms(tenant),
+            config=self._config(tenant),
             key_id=key_id,
             key_quota=quota_of(loaded(quota_json)),
             end_user_hash_key=derive("end user"),
@@ -204,9 +204,9 @@ class Directory:
         holders = {each: self._holders[digest] for each, digest in self._admin_digests.items()}
         return {each: holder for each, holder in holders.items() if isinstance(holder, Admin)}
 
-    def tenant_terms(self, tenant_id: str) -> Terms | None:
+    def tenant_config(self, tenant_id: str) -> TenantConfig | None:
         tenant = self._tenants.get(tenant_id)
-        return None if tenant is None else self._terms(tenant)
+        return None if tenant is None else self._config(tenant)
 
     def is_dedicated(self, tenant_id: str) -> bool:
         if (tenant := self._tenants.get(tenant_id)) is None:

@@ -12,9 +12,9 @@ from sqlalchemy import delete
 
 from kvgrove_tenants.crypto import api_keys as keys
 from kvgrove_tenants.crypto.vault import Vault
-from kvgrove_tenants.db.audit import Change
+from kvgrove_tenants.db.audit import AuditedChange
 from kvgrove_tenants.db.tables import IdempotencyRow, TenantRow
-from kvgrove_tenants.refusals import RetryDiffers
+from kvgrove_tenants.errors import RetryDiffers
 
 RETRY_SECONDS = 24 * 3600
 
@@ -22,7 +22,9 @@ RETRY_SECONDS = 24 * 3600
 class Attempt:
     """One admin key's use of an idempotency key, within one transaction."""
 
-    def __init__(self, change: Change, vault: Vault, idempotency_key: str, request: object) -> None:
+    def __init__(
+        self, change: AuditedChange, vault: Vault, idempotency_key: str, request: object
+    ) -> None:
         self._change = change
         self._vault = vault
         self._idempotency_key = idempotency_key

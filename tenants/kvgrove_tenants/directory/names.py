@@ -6,8 +6,7 @@ from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from kvgrove_tenants.db.tables import MAX_NAME_CHARS, AdminKeyRow, PlanRow, TenantRow
-from kvgrove_tenants.errors import InvalidName, NameTaken
-from kvgrove_tenants.refusals import NotFound
+from kvgrove_tenants.errors import InvalidName, NameTaken, NotFound
 
 Named = TypeVar("Named", TenantRow, PlanRow, AdminKeyRow)
 _NOUNS = {TenantRow: "tenant", PlanRow: "plan", AdminKeyRow: "admin key"}

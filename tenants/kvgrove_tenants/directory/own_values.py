@@ -1,4 +1,4 @@
-"""The values that a tenant or a plan sets itself, and the `Terms` that they add up to.
+"""The values that a tenant or a plan sets itself, and the `TenantConfig` that they add up to.
 
 They are stored as JSON, as they were given. What this release cannot read there, a field or a
 value from a later one, has no effect but is kept.
@@ -11,8 +11,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import UNSET, Struct, UnsetType, structs
 
-from kvgrove_tenants.directory.terms import Quota, Terms
-from kvgrove_tenants.refusals import InvalidField
+from kvgrove_tenants.directory.config import Quota, TenantConfig
+from kvgrove_tenants.errors import InvalidField
 
 Values = dict[str, Any]
 
@@ -30,11 +30,11 @@ LIMITS = frozenset(
 MAX_METADATA_BYTES = 16384
 MAX_METADATA_DEPTH = 16
 
-_TYPES: dict[str, Any] = {field.name: field.type for field in structs.fields(Terms)}
+_TYPES: dict[str, Any] = {field.name: field.type for field in structs.fields(TenantConfig)}
 
 
 def changes_shape(name: str, *more_fields: Any, only: Collection[str] = _TYPES) -> type[Struct]:
-    """The shape of a change: any field of `Terms`, where null gives up the own value."""
+    """The shape of a change: any field of `TenantConfig`, where null gives up the own value."""
     fields = []
     for field in only:
         kind = _TYPES[field]
@@ -58,16 +58,16 @@ def changed(own_json: str, changes: Mapping[str, object]) -> str:
     return dumped(own)
 
 
-def terms_of(*layers_json: str) -> Terms:
+def config_of(*layers_json: str) -> TenantConfig:
     """The settings that layers of stored values add up to. Later layers win."""
     values: Values = {}
     for layer in layers_json:
         values |= read_values(layer, _TYPES)
-    return Terms(**values)
+    return TenantConfig(**values)
 
 
 def read_values(own_json: str, fields: Collection[str]) -> Values:
-    """Those of `fields` that are set, as `Terms` holds them."""
+    """Those of `fields` that are set, as `TenantConfig` holds them."""
     values = {}
     for field, value in loaded(own_json).items():
         if field in fields:

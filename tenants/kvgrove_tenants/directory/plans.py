@@ -8,17 +8,17 @@ from sqlalchemy import func, select
 
 from kvgrove_tenants.cache.reserves import Reserves, check_plan
 from kvgrove_tenants.cache.versions import CacheDifference, add_version, difference
-from kvgrove_tenants.db.audit import AuditLog, Change
+from kvgrove_tenants.db.audit import AuditedChange, AuditLog
 from kvgrove_tenants.db.paging import Page, PageQuery, page_of
 from kvgrove_tenants.db.tables import PlanRow, TenantRow
 from kvgrove_tenants.directory import names
 from kvgrove_tenants.directory.callers import Admin
-from kvgrove_tenants.directory.own_values import Values, changed, loaded, terms_of
-from kvgrove_tenants.directory.terms import Terms
-from kvgrove_tenants.refusals import Conflict
+from kvgrove_tenants.directory.config import TenantConfig
+from kvgrove_tenants.directory.own_values import Values, changed, config_of, loaded
+from kvgrove_tenants.errors import Conflict
 
 
-class Plan(Terms, frozen=True, kw_only=True, forbid_unknown_fields=False):
+class Plan(TenantConfig, frozen=True, kw_only=True, forbid_unknown_fields=False):
     """A plan's values in effect. `own` holds those that it sets itself."""
 
     name: str
@@ -77,7 +77,9 @@ class Plans:
             change.record("plan.delete", name, row.id, loaded(row.own_json), None)
 
 
-def edit_plan(change: Change, row: PlanRow, changes: Mapping[str, object]) -> CacheDifference:
+def edit_plan(
+    change: AuditedChange, row: PlanRow, changes: Mapping[str, object]
+) -> CacheDifference:
     """Change a plan's row. The caller guards the reserves, and adds the version."""
     before_json, row.own_json = row.own_json, changed(row.own_json, changes)
     check_plan(row.name, before_json, row.own_json)
@@ -86,5 +88,5 @@ def edit_plan(change: Change, row: PlanRow, changes: Mapping[str, object]) -> Ca
 
 
 def _plan_of(row: PlanRow) -> Plan:
-    terms = structs.asdict(terms_of(row.own_json))
-    return Plan(name=row.name, created_at=row.created_at, own=loaded(row.own_json), **terms)
+    config = structs.asdict(config_of(row.own_json))
+    return Plan(name=row.name, created_at=row.created_at, own=loaded(row.own_json), **config)

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar, cast
 
 from sqlalchemy import select
 
-from kvgrove_tenants.db.audit import Change
+from kvgrove_tenants.db.audit import AuditedChange
 from kvgrove_tenants.db.background import repeating
 from kvgrove_tenants.db.files import sync
 from kvgrove_tenants.db.paging import Page, PageQuery, page_of
@@ -27,7 +27,7 @@ from kvgrove_tenants.directory.admin_keys import (
     last_key_conflict,
 )
 from kvgrove_tenants.directory.callers import Admin
-from kvgrove_tenants.directory.directory import Directory, Revocation, RevocationKind
+from kvgrove_tenants.directory.directory import Revocation, RevocationKind, TenantDirectory
 from kvgrove_tenants.directory.own_values import loaded
 from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.directory.tenant_keys import Key, delete_key, key_of
@@ -62,7 +62,7 @@ class Revocations:
     Each change raises what the store's own method does, or `NotStoredYet`.
     """
 
-    def __init__(self, store: TenantStore, directory: Directory, folder: Path | None) -> None:
+    def __init__(self, store: TenantStore, directory: TenantDirectory, folder: Path | None) -> None:
         """Without a `folder`, pending revocations do not outlast the process."""
         self._store = store
         self._directory = directory
@@ -200,7 +200,7 @@ class Revocations:
             self._has_pending.clear()
 
 
-async def _apply(change: Change, revocation: Revocation, order: _Order) -> None:
+async def _apply(change: AuditedChange, revocation: Revocation, order: _Order) -> None:
     """Store one revocation.
 
     It is safe to repeat, and goes by id, since the name may have been reused.
@@ -218,7 +218,7 @@ async def _apply(change: Change, revocation: Revocation, order: _Order) -> None:
         await suspend_tenant(change, tenant)
 
 
-async def _resumed_since(change: Change, tenant_id: str, unix_seconds: int) -> bool:
+async def _resumed_since(change: AuditedChange, tenant_id: str, unix_seconds: int) -> bool:
     """Whether the tenant was resumed later. An old suspension must not undo that."""
     updates = select(AuditRow.details_json).filter_by(subject_id=tenant_id, action="tenant.update")
     for text in await change.session.scalars(updates.where(AuditRow.created_at > unix_seconds)):

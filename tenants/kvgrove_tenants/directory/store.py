@@ -1,4 +1,4 @@
-"""Tenants, plans and keys. Any method may raise `StoreError` or one of `refusals`."""
+"""Tenants, plans and keys. Any method may raise an error of `kvgrove_tenants.errors`."""
 
 import secrets
 import time

@@ -7,14 +7,14 @@ from msgspec import UNSET, Meta, Struct, UnsetType, structs
 from sqlalchemy import func, select
 
 from kvgrove_tenants.crypto import api_keys as keys
-from kvgrove_tenants.db.audit import AuditLog, Change
+from kvgrove_tenants.db.audit import AuditedChange, AuditLog
 from kvgrove_tenants.db.paging import Page, PageQuery, page_of
 from kvgrove_tenants.db.tables import TenantKeyRow, TenantRow
 from kvgrove_tenants.directory import names
 from kvgrove_tenants.directory.callers import Admin
+from kvgrove_tenants.directory.config import Quota
 from kvgrove_tenants.directory.own_values import dumped, loaded, quota_of
-from kvgrove_tenants.directory.terms import Quota
-from kvgrove_tenants.refusals import Conflict, InvalidField, NotFound
+from kvgrove_tenants.errors import Conflict, InvalidField, NotFound
 
 MAX_KEYS = 1000
 MAX_RETIRED_SECRETS = 10
@@ -122,13 +122,13 @@ class TenantKeys:
             await delete_key(change, await _require(change, tenant_name, key_id))
 
 
-async def delete_key(change: Change, row: TenantKeyRow) -> None:
+async def delete_key(change: AuditedChange, row: TenantKeyRow) -> None:
     tenant = await change.session.get_one(TenantRow, row.tenant_id)
     await change.session.delete(row)
     change.record("key.revoke", tenant.name, tenant.id, key_of(row, change.now), None)
 
 
-def insert_key(change: Change, tenant: TenantRow, new: NewKey, api_key: str) -> CreatedKey:
+def insert_key(change: AuditedChange, tenant: TenantRow, new: NewKey, api_key: str) -> CreatedKey:
     names.check_name(new.name)
     row = TenantKeyRow(
         id=uuid.uuid4().hex,
@@ -147,7 +147,7 @@ def insert_key(change: Change, tenant: TenantRow, new: NewKey, api_key: str) -> 
     return CreatedKey(**structs.asdict(key), api_key=api_key)
 
 
-async def _require(change: Change, tenant_name: str, key_id: str) -> TenantKeyRow:
+async def _require(change: AuditedChange, tenant_name: str, key_id: str) -> TenantKeyRow:
     tenant = await names.require(change.session, TenantRow, tenant_name)
     row = await change.session.get(TenantKeyRow, key_id) if names.is_name(key_id) else None
     if row is None or row.tenant_id != tenant.id:

@@ -13,22 +13,22 @@ from kvgrove_tenants.cache.versions import CacheDifference, add_version, differe
 from kvgrove_tenants.crypto import api_keys as keys
 from kvgrove_tenants.crypto.master_key import recorded_fingerprint
 from kvgrove_tenants.crypto.vault import Vault
-from kvgrove_tenants.db.audit import AuditLog, Change
+from kvgrove_tenants.db.audit import AuditedChange, AuditLog
 from kvgrove_tenants.db.disk_space import DiskSpace
 from kvgrove_tenants.db.paging import Page, PageQuery, page_of
 from kvgrove_tenants.db.tables import PlanRow, TenantKeyRow, TenantRow
 from kvgrove_tenants.directory import names
 from kvgrove_tenants.directory.callers import Admin
+from kvgrove_tenants.directory.config import TenantConfig
 from kvgrove_tenants.directory.erasure import begin_erasure
 from kvgrove_tenants.directory.idempotency import Attempt
-from kvgrove_tenants.directory.own_values import Values, changed, loaded, terms_of
+from kvgrove_tenants.directory.own_values import Values, changed, config_of, loaded
 from kvgrove_tenants.directory.tenant_keys import NewKey, insert_key
-from kvgrove_tenants.directory.terms import Terms
-from kvgrove_tenants.refusals import Conflict, InvalidField
+from kvgrove_tenants.errors import Conflict, InvalidField
 from kvgrove_tenants.stored.responses.store import ResponseStore
 
 
-class Tenant(Terms, frozen=True, kw_only=True, forbid_unknown_fields=False):
+class Tenant(TenantConfig, frozen=True, kw_only=True, forbid_unknown_fields=False):
     """A tenant's values in effect. `own` holds those that do not come from its plan."""
 
     id: str  # the cache namespace; never reused
@@ -60,7 +60,11 @@ class Tenants:
             return await self.insert(change, name, values, idempotency_key)
 
     async def insert(
-        self, change: Change, name: str, values: Mapping[str, object], idempotency_key: str = ""
+        self,
+        change: AuditedChange,
+        name: str,
+        values: Mapping[str, object],
+        idempotency_key: str = "",
     ) -> CreatedTenant:
         names.check_name(name)
         row = TenantRow(id=uuid.uuid4().hex, name=name, created_at=change.now)
@@ -131,7 +135,7 @@ class Tenants:
 
 
 def edit_tenant(
-    change: Change, row: TenantRow, values: Values, old_plan: str | None, plan: str | None
+    change: AuditedChange, row: TenantRow, values: Values, old_plan: str | None, plan: str | None
 ) -> CacheDifference:
     """Change a tenant's row.
 
@@ -143,7 +147,7 @@ def edit_tenant(
     return difference("tenant", row.id, row.name, before_json, row.own_json)
 
 
-async def suspend_tenant(change: Change, row: TenantRow) -> None:
+async def suspend_tenant(change: AuditedChange, row: TenantRow) -> None:
     plan = _name_of(await _plan_of(change.session, row))
     edit_tenant(change, row, {"suspended": True}, plan, plan)
 
@@ -190,5 +194,5 @@ def _tenant_of(row: TenantRow, plan: PlanRow | None) -> Tenant:
         created_at=row.created_at,
         plan=_name_of(plan),
         own=loaded(row.own_json),
-        **structs.asdict(terms_of(plan.own_json if plan else "{}", row.own_json)),
+        **structs.asdict(config_of(plan.own_json if plan else "{}", row.own_json)),
     )

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.peers.mailbox import Mailbox
-from kvgrove_tenants.peers.roster import Roster
+from kvgrove_tenants.peers.membership import Membership
 from kvgrove_tenants.peers.rpc import PeerRpc
 
 
@@ -17,12 +17,12 @@ class PeerGroup:
         """`key` encrypts calls, and is the same on every gateway."""
         self.id = uuid.uuid4().hex
         self.changes = database.changes
-        self.roster = Roster(database, self.id)
-        self.rpc = PeerRpc(Mailbox(database, key, self.id), self.roster, self.changes)
+        self.membership = Membership(database, self.id)
+        self.rpc = PeerRpc(Mailbox(database, key, self.id), self.membership, self.changes)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Be a member until the block ends. Joining is one transaction, and waits for nobody."""
         await self.changes.start()
-        async with self.rpc.running(), self.roster.running():
+        async with self.rpc.running(), self.membership.running():
             yield

@@ -15,7 +15,7 @@ from kvgrove_tenants.db.background import repeating
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.peers.changes import ChangeFeed
 from kvgrove_tenants.peers.mailbox import MAIL, Mailbox
-from kvgrove_tenants.peers.roster import Roster
+from kvgrove_tenants.peers.membership import Membership
 
 logger = logging.getLogger(__name__)
 
@@ -66,9 +66,9 @@ class _Reply(Struct, tag="reply"):
 class PeerRpc:
     """The client and the server of calls between gateways. It lives on the event loop."""
 
-    def __init__(self, mailbox: Mailbox, roster: Roster, changes: ChangeFeed) -> None:
+    def __init__(self, mailbox: Mailbox, membership: Membership, changes: ChangeFeed) -> None:
         self._mailbox = mailbox
-        self._roster = roster
+        self._membership = membership
         self._changes = changes
         self._handlers: dict[str, tuple[Any, Callable[[Any], Awaitable[Any]]]] = {}
         self._serving: set[asyncio.Task[None]] = set()
@@ -97,8 +97,8 @@ class PeerRpc:
 
         `caller` is the tenant on whose behalf it is made. Raises `TooManyCalls`.
         """
-        gateways = self._roster.others
-        if not gateways or self._changes.failing or self._roster.failing:
+        gateways = self._membership.others
+        if not gateways or self._changes.failing or self._membership.failing:
             return Replies([], len(gateways))
         if self._open_calls[caller] >= MAX_OPEN_CALLS:
             raise TooManyCalls
@@ -134,12 +134,12 @@ class PeerRpc:
 
     async def _call_one(self, gateway_id: str, method: str, request: bytes) -> bytes | None:
         """The encoded response, or None for a failure. A gateway that has left knows nothing."""
-        if gateway_id not in self._roster.others:
+        if gateway_id not in self._membership.others:
             return _NOTHING
         call = _Call(uuid.uuid4().hex, method, request)
         response: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
         self._awaited[call.id] = response
-        departure = self._roster.departure(gateway_id)
+        departure = self._membership.departure(gateway_id)
         self._post(gateway_id, call)
         try:
             either: list[asyncio.Future[Any]] = [response, departure]

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 
 
-class Obstacle(Enum):
+class DenialReason(Enum):
     REQUEST_RATE = auto()
     TOKEN_RATE = auto()
     CONCURRENCY = auto()
@@ -17,11 +17,11 @@ class Obstacle(Enum):
 
 
 _ABOUT_TOKENS = (
-    Obstacle.TOKEN_RATE,
-    Obstacle.BUDGET_RESERVED,
-    Obstacle.BUDGET_SPENT,
-    Obstacle.NO_DATABASE,
-    Obstacle.PROMPT_TOO_LARGE,
+    DenialReason.TOKEN_RATE,
+    DenialReason.BUDGET_RESERVED,
+    DenialReason.BUDGET_SPENT,
+    DenialReason.NO_DATABASE,
+    DenialReason.PROMPT_TOO_LARGE,
 )
 
 
@@ -33,7 +33,7 @@ class Denial(Exception):
 
     def __init__(
         self,
-        obstacle: Obstacle,
+        reason: DenialReason,
         message: str,
         retry_seconds: float | None,
         most_tokens: int = 0,
@@ -42,10 +42,10 @@ class Denial(Exception):
     ) -> None:
         """`most_tokens` is the largest prompt that could run, for PROMPT_TOO_LARGE.
 
-        Unless it `is_certain`, renewing the lease may remove the obstacle.
+        Unless it `is_certain`, renewing the lease may remove the cause.
         """
         super().__init__(message)
-        self.obstacle = obstacle
+        self.reason = reason
         self.retry_seconds = retry_seconds
         self.most_tokens = most_tokens
         self.is_certain = is_certain
@@ -53,4 +53,4 @@ class Denial(Exception):
     @property
     def about_tokens(self) -> bool:
         """Whether a cheaper prompt might have passed."""
-        return self.obstacle in _ABOUT_TOKENS
+        return self.reason in _ABOUT_TOKENS

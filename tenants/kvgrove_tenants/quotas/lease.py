@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvgrove_tenants.directory.terms import Quota
+from kvgrove_tenants.directory.config import Quota
 
 MINUTE_SECONDS = 60
 # A gateway spends from a budget lease for this long after its last renewal.
@@ -90,7 +90,7 @@ class QuotaLease(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
+class LeaseDemand:
     """What an admission or a top-up needs of a lease."""
 
     requests: int  # 1 for an admission. A top-up has 0, and per-minute limits never refuse it.
@@ -110,7 +110,7 @@ class LeaseRequest:
     tenant_id: str
     quota: Quota
     held: QuotaLease
-    demands: Sequence[Demand]  # of the requests that wait for this renewal
+    demands: Sequence[LeaseDemand]  # of the requests that wait for this renewal
     takes_spare: bool  # whether to lease ahead of demand
     includes_pool: bool  # whether `held` already counts the levels of the unleased shares
 

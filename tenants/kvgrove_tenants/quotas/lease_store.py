@@ -17,8 +17,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from kvgrove_tenants.db.tables import ErasureRow
-from kvgrove_tenants.directory.terms import Quota
-from kvgrove_tenants.peers.roster import GatewayRow
+from kvgrove_tenants.directory.config import Quota
+from kvgrove_tenants.peers.membership import GatewayRow
 from kvgrove_tenants.quotas.lease import (
     ABANDONED_LEASE_SECONDS,
     Grant,

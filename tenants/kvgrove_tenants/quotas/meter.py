@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from kvgrove_tenants.directory.terms import Quota
+from kvgrove_tenants.directory.config import Quota
 from kvgrove_tenants.quotas.bucket import RateLimit
 from kvgrove_tenants.quotas.lease import (
     BUDGET_LEASE_SECONDS,
-    Demand,
     Grant,
+    LeaseDemand,
     LeaseRequest,
     PeerHoldings,
     QuotaLease,
@@ -43,7 +43,7 @@ class Meter:
         self.running_requests = 0
         self.unsettled_requests = 0  # the running ones, and those whose account is still to come
         self.reserved_tokens = 0  # by unsettled requests; not yet in the totals
-        self.demands: list[Demand] = []  # of the requests that wait for a renewal
+        self.demands: list[LeaseDemand] = []  # of the requests that wait for a renewal
         self.elsewhere = _NOWHERE
         self.is_sole = False  # whether no other gateway holds any of it
         self.has_row = False  # whether the database may hold a lease for it
@@ -105,7 +105,7 @@ class Meter:
             return math.inf
         return min(self._leased_tokens - self._used_tokens(), self.free_budget_tokens())
 
-    def covers(self, demand: Demand) -> bool:
+    def covers(self, demand: LeaseDemand) -> bool:
         """Whether this gateway's lease has room."""
         if self.spendable_tokens() < demand.min_budget_tokens:
             return False
@@ -116,7 +116,7 @@ class Meter:
             return False
         return self.requests.covers(1) and self.tokens.covers(demand.tokens)
 
-    def fits(self, demand: Demand) -> bool:
+    def fits(self, demand: LeaseDemand) -> bool:
         """Whether the limits have room, on all gateways together, as of the last renewal."""
         if self.free_budget_tokens() < demand.min_budget_tokens:
             return False

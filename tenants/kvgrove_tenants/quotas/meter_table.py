@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
 from kvgrove_tenants.directory.callers import Caller
-from kvgrove_tenants.directory.terms import Quota
+from kvgrove_tenants.directory.config import Quota
 from kvgrove_tenants.quotas.lease import QuotaLease
 from kvgrove_tenants.quotas.lease_store import Renewal, Renewed
 from kvgrove_tenants.quotas.meter import Meter
@@ -167,10 +167,10 @@ class MeterTable:
 
 def _scopes(caller: Caller, end_user: str) -> list[tuple[str, Quota]]:
     scopes: list[tuple[str, Quota]] = [
-        (tenant_scope(caller.tenant_id), caller.terms),
+        (tenant_scope(caller.tenant_id), caller.config),
         (key_scope(caller.key_id), caller.key_quota),
     ]
     if end_user:
         scope = end_user_scope(caller.tenant_id, end_user)
-        scopes.append((scope, caller.terms.end_user_quota))
+        scopes.append((scope, caller.config.end_user_quota))
     return scopes

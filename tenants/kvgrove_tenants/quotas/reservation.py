@@ -1,8 +1,9 @@
 """What one admitted request holds of its tenant's, key's and end user's quotas."""
 
+import math
 from collections.abc import Sequence
 
-from kvgrove_tenants.quotas.lease import Demand, QuotaLease
+from kvgrove_tenants.quotas.lease import LeaseDemand, QuotaLease
 from kvgrove_tenants.quotas.meter import Meter
 from kvgrove_tenants.quotas.meter_table import MeterTable
 
@@ -49,12 +50,12 @@ class Reservation:
             self._adjust(change)
             self._prompt_tokens += change
 
-    def shortfall(self, output_tokens: int) -> Demand | None:
+    def shortfall(self, output_tokens: int) -> LeaseDemand | None:
         """What must be leased before `take` can say whether the budgets have room for these."""
         short_tokens = self._output_tokens + output_tokens - self._granted_output_tokens
         if short_tokens <= 0 or self._spendable_tokens() >= short_tokens:
             return None
-        demand = Demand(0, max(short_tokens, OUTPUT_STEP_TOKENS), short_tokens)
+        demand = LeaseDemand(0, max(short_tokens, OUTPUT_STEP_TOKENS), short_tokens)
         is_spent = any(meter.is_sole and not meter.fits(demand) for meter in self.meters)
         return None if is_spent else demand
 
@@ -129,3 +130,9 @@ class Reservation:
             else:
                 meter.tokens.add(tokens)
                 meter.note_use()
+
+
+def discounted(prompt_tokens: int, cached_tokens: int, discount: float) -> int:
+    """The tokens that a prompt counts as after the cache discount, rounded up."""
+    # Without the inner rounding, 100 tokens at a discount of 0.29 would save only 28.
+    return prompt_tokens - math.floor(round(cached_tokens * discount, 6))

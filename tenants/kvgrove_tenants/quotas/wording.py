@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from kvgrove_tenants.quotas.bucket import RateLimit
-from kvgrove_tenants.quotas.denial import Denial, Obstacle
+from kvgrove_tenants.quotas.denial import Denial, DenialReason
 from kvgrove_tenants.quotas.meter import Meter
 from kvgrove_tenants.quotas.status import Allowance, Allowances
 from kvgrove_tenants.usage.scopes import END_USER_PREFIX, key_scope
@@ -23,7 +23,7 @@ def denials(meter: Meter, prompt_tokens: int, output_tokens: int) -> Iterator[De
         yield _too_large(meter, prompt_tokens, quota.tokens_per_minute, limit)
     elif wait_seconds := meter.tokens.seconds_until_room(prompt_tokens + output_tokens):
         yield Denial(
-            Obstacle.TOKEN_RATE,
+            DenialReason.TOKEN_RATE,
             f"{whose} may use {quota.tokens_per_minute} tokens a minute and has "
             f"{meter.tokens.remaining} left. The request needs {prompt_tokens} for its prompt "
             f"and {output_tokens} to begin its reply.",
@@ -33,26 +33,28 @@ def denials(meter: Meter, prompt_tokens: int, output_tokens: int) -> Iterator[De
     if wait_seconds := meter.requests.seconds_until_room(1):
         problem = f"{whose} has reached its `requests_per_minute` of {meter.requests.limit}."
         is_certain = meter.requests.is_held_whole
-        yield Denial(Obstacle.REQUEST_RATE, problem, wait_seconds, is_certain=is_certain)
+        yield Denial(DenialReason.REQUEST_RATE, problem, wait_seconds, is_certain=is_certain)
     for name in ("requests_per_minute", "tokens_per_minute", "max_concurrent_requests"):
         if getattr(quota, name) == 0:
             problem = f"{whose}'s `{name}` is 0, which allows nothing."
-            yield Denial(Obstacle.NOTHING_ALLOWED, problem, None)
+            yield Denial(DenialReason.NOTHING_ALLOWED, problem, None)
     most = quota.max_concurrent_requests
     if most and _running_requests(meter) >= most:
         problem = f"{whose} has reached its `max_concurrent_requests` of {most}."
         is_certain = meter.running_requests >= most
-        yield Denial(Obstacle.CONCURRENCY, problem, _UNKNOWN_WAIT_SECONDS, is_certain=is_certain)
+        yield Denial(
+            DenialReason.CONCURRENCY, problem, _UNKNOWN_WAIT_SECONDS, is_certain=is_certain
+        )
 
 
 def not_leased(meter: Meter) -> Denial:
     problem = f"What is left of this {_holder(meter)}'s limits is in use on other gateways."
-    return Denial(Obstacle.NOT_LEASED, problem, _UNKNOWN_WAIT_SECONDS, is_certain=False)
+    return Denial(DenialReason.NOT_LEASED, problem, _UNKNOWN_WAIT_SECONDS, is_certain=False)
 
 
 def no_database() -> Denial:
     problem = "The request's limits cannot be checked, because the database is unavailable."
-    return Denial(Obstacle.NO_DATABASE, problem, _UNKNOWN_WAIT_SECONDS)
+    return Denial(DenialReason.NO_DATABASE, problem, _UNKNOWN_WAIT_SECONDS)
 
 
 def allowances(meter: Meter) -> Allowances:
@@ -94,19 +96,22 @@ def _budget_denials(meter: Meter, prompt_tokens: int) -> Iterator[Denial]:
             problem += f" here, and other gateways hold {meter.elsewhere.used_tokens}"
         is_certain = prompt_tokens >= unspent - meter.reserved_tokens
         yield Denial(
-            Obstacle.BUDGET_RESERVED, f"{problem}.", _UNKNOWN_WAIT_SECONDS, is_certain=is_certain
+            DenialReason.BUDGET_RESERVED,
+            f"{problem}.",
+            _UNKNOWN_WAIT_SECONDS,
+            is_certain=is_certain,
         )
     elif unspent and prompt_tokens >= budget:
         limit = f"{budget} tokens a month, replies included"
         yield _too_large(meter, prompt_tokens, budget - 1, limit)
     else:
         problem += f" The budget resets on {_next_month(meter.unix_now):%Y-%m-%d} at 00:00 UTC."
-        yield Denial(Obstacle.BUDGET_SPENT, problem, None)
+        yield Denial(DenialReason.BUDGET_SPENT, problem, None)
 
 
 def _too_large(meter: Meter, prompt_tokens: int, most_tokens: int, limit: str) -> Denial:
     return Denial(
-        Obstacle.PROMPT_TOO_LARGE,
+        DenialReason.PROMPT_TOO_LARGE,
         f"The prompt counts as {prompt_tokens} tokens, and this {_holder(meter)} may use "
         f"{limit}, so it can never run. Shorten it.",
         None,

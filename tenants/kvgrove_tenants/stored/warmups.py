@@ -18,8 +18,8 @@ from kvgrove_tenants.db.disk_space import DiskSpace
 from kvgrove_tenants.db.tables import MAX_NAME_CHARS, Identified, Row, TenantRow
 from kvgrove_tenants.directory.callers import Admin
 from kvgrove_tenants.directory.names import is_name
+from kvgrove_tenants.errors import Conflict, NotFound
 from kvgrove_tenants.peers.changes import publish
-from kvgrove_tenants.refusals import Conflict, NotFound
 
 MAX_OPERATOR_SCRIPTS = 256
 MAX_TENANT_SCRIPTS = 16

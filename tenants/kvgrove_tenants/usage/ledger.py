@@ -59,7 +59,7 @@ class Ledger:
         monotonic_clock: Callable[[], float] = time.monotonic,
         tenant_exists: Callable[[str], bool] = lambda tenant_id: True,
     ) -> None:
-        """The journal goes in `folder`. `gateway_id` is this gateway's in the roster."""
+        """The journal goes in `folder`. `gateway_id` is its id in the peer group."""
         self.database = database
         self.spending = Spending(most_end_users)
         self.meters = MeterTable(self.spending, monotonic_clock, clock)

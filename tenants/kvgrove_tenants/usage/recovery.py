@@ -10,7 +10,7 @@ import msgspec
 
 from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.peers.roster import remove_gateways
+from kvgrove_tenants.peers.membership import remove_gateways
 from kvgrove_tenants.quotas.lease_store import StoredLease, release_leases
 from kvgrove_tenants.usage.batches import BATCH_ROWS, store_entries
 from kvgrove_tenants.usage.entry import UsageEntry

@@ -10,7 +10,7 @@ from kvgrove.api.http.body import decode
 from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.refusal import Cause, Refusal
 from kvgrove.prompts.conversation import JsonFormat, Message, ToolCall, ToolChoice
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
 from tests.api.anthropic.asking import MARKER, WEATHER, assistant, result, text, use, user
 from tests.api.calls import GREEDY, HELLO
 
@@ -19,17 +19,17 @@ HOUR = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
 
 
-def read(data, terms=None):
+def read(data, config=None):
     body = decode(data, MessagesBody, UNSUPPORTED, Limits())
-    return request_to_run(body, Limits(), terms or Terms())
+    return request_to_run(body, Limits(), config or TenantConfig())
 
 
 def encoded(**fields):
     return json.dumps({**GREEDY, "messages": HELLO, **fields}).encode()
 
 
-def conversation(terms=None, **fields):
-    return read(encoded(**fields), terms).prompts[0]
+def conversation(config=None, **fields):
+    return read(encoded(**fields), config).prompts[0]
 
 
 def said(**fields):
@@ -176,7 +176,7 @@ def test_markers_become_leases_wherever_they_stand():
 
 def test_a_tenant_may_have_a_placeholder_for_images():
     turns = [user(result([text("Shot: "), IMAGE]), IMAGE)]
-    found = said(terms=Terms(on_image="placeholder"), messages=turns)
+    found = said(config=TenantConfig(on_image="placeholder"), messages=turns)
     assert found == [("tool", f"Shot: {IMAGE_PLACEHOLDER}"), ("user", IMAGE_PLACEHOLDER)]
 
 

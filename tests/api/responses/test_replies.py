@@ -13,7 +13,7 @@ from kvgrove.gateway.deltas import Delta
 from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.refusal import Cause, Refusal
 from kvgrove.protocol import SamplingDefaults
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
 from tests.api.calls import chat, error_of, ok
 from tests.api.responses.asking import (
     CLOCK,
@@ -125,7 +125,7 @@ def test_a_call_that_is_cut_short_is_incomplete(http):
 
 def test_a_failure_closes_the_open_item_and_ends_the_stream():
     draft = read_draft(
-        json.dumps(DEFAULTS | {"stream": True}).encode(), ResponseBody, Limits(), Terms()
+        json.dumps(DEFAULTS | {"stream": True}).encode(), ResponseBody, Limits(), TenantConfig()
     )
     reply = ResponseReply(draft, "req_" + "0" * 32, SamplingDefaults(), store=True)
     sent = reply.events([]) + reply.events([Delta(0, "Half a", [])])

@@ -113,15 +113,15 @@ def test_another_tenant_hears_what_it_would_of_a_response_that_never_was(http, s
 
 
 @pytest.mark.parametrize(
-    ("terms", "fields"),
+    ("config", "fields"),
     [
         ({}, {"store": False}),
         ({"max_stored_responses": 0}, {}),
         ({"max_stored_response_bytes": 100}, {}),
     ],
 )
-def test_a_response_that_is_not_stored_says_so(http, server, terms, fields):
-    http.headers.update(bearer(server.new_tenant(**terms)))
+def test_a_response_that_is_not_stored_says_so(http, server, config, fields):
+    http.headers.update(bearer(server.new_tenant(**config)))
     for response in (respond(http, **fields), stream(http, **fields)[-1]["response"]):
         assert response["store"] is False
         error_of(http.get(f"/v1/responses/{response['id']}"), 404)

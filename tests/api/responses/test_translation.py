@@ -15,15 +15,15 @@ from kvgrove.gateway.refusal import Refusal
 from kvgrove.prompts.conversation import JsonFormat, ToolChoice
 from kvgrove.prompts.templates.layout import definition
 from kvgrove_tenants.directory.callers import Caller
-from kvgrove_tenants.directory.terms import Quota, Terms
+from kvgrove_tenants.directory.config import Quota, TenantConfig
 from tests.api.responses.asking import CITY, CLOCK, WEATHER, user
 
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
 
 
-def translated(terms=None, **fields):
+def translated(config=None, **fields):
     data = json.dumps({"model": "tiny", "input": "Hi", **fields}).encode()
-    draft = read_draft(data, ResponseBody, Limits(), terms or Terms())
+    draft = read_draft(data, ResponseBody, Limits(), config or TenantConfig())
     return neutral_request(draft, draft.items)
 
 
@@ -90,7 +90,7 @@ def test_items_fold_into_the_messages_of_a_chat():
             user("Thanks"),
         ],
     }
-    origin = Origin("req_", "", Caller("", "", Terms(), "", Quota(), b""))
+    origin = Origin("req_", "", Caller("", "", TenantConfig(), "", Quota(), b""))
     theirs = chat.translate(json.dumps(body).encode(), Limits(), origin)[0].prompts[0]
 
     assert [replace(message, source="") for message in ours.messages] == theirs.messages
@@ -141,7 +141,9 @@ def test_cache_options_and_breakpoints_become_leases():
 
 def test_a_tenant_may_have_a_placeholder_for_images():
     items = [user([text("See: "), IMAGE]), call("a"), output("a", [IMAGE])]
-    asked, _, result = conversation(terms=Terms(on_image="placeholder"), input=items).messages
+    asked, _, result = conversation(
+        config=TenantConfig(on_image="placeholder"), input=items
+    ).messages
     assert (asked.content, result.content) == (f"See: {IMAGE_PLACEHOLDER}", IMAGE_PLACEHOLDER)
 
 

@@ -13,7 +13,7 @@ from kvgrove_tenants.db.dialects import inotify, sqlite
 from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN as ROOT
 from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.peers import roster
+from kvgrove_tenants.peers import membership
 from kvgrove_tenants.peers.changes import publish
 from kvgrove_tenants.peers.rpc import Method
 from tests.tenants.peers.gateways import gateway, until
@@ -48,8 +48,8 @@ async def until_quiet(database, seconds):
 
 
 def test_a_lone_gateway_is_silent_yet_sees_a_change_and_a_newcomer(database_url, monkeypatch):
-    monkeypatch.setattr(roster, "HEARTBEAT_SECONDS", 0.05)
-    monkeypatch.setattr(roster, "MISSED_HEARTBEATS", 1000)
+    monkeypatch.setattr(membership, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(membership, "MISSED_HEARTBEATS", 1000)
     monkeypatch.setattr(sqlite, "_STAT_SECONDS", 0.1)
 
     async def scenario():
@@ -58,9 +58,9 @@ def test_a_lone_gateway_is_silent_yet_sees_a_change_and_a_newcomer(database_url,
             tenant = await other.tenants.create(ROOT, "acme", {})
             await until(lambda: alone.knows(tenant.api_key))
             async with gateway(database_url) as newcomer:
-                assert newcomer.peers.roster.others == {alone.peers.id}
-                await until(lambda: alone.peers.roster.others == {newcomer.peers.id})
-            await until(lambda: not alone.peers.roster.others)
+                assert newcomer.peers.membership.others == {alone.peers.id}
+                await until(lambda: alone.peers.membership.others == {newcomer.peers.id})
+            await until(lambda: not alone.peers.membership.others)
             await until_quiet(alone.database, 0.4)
 
     asyncio.run(scenario())
@@ -160,7 +160,7 @@ def test_everything_works_through_pgbouncer_in_transaction_mode(postgres):
             await one.store.tenants.delete(ROOT, names[0])
             await until(lambda: not two.knows(tenants[0].api_key))
             two.peers.rpc.handle(double, doubled)
-            await until(lambda: one.peers.roster.others)
+            await until(lambda: one.peers.membership.others)
             assert await one.peers.rpc.call(double, 21) == ([42], 0)
             assert not one.peers.changes.listening
 

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 from sqlalchemy import func, select
 
-from kvgrove_tenants.peers import roster
+from kvgrove_tenants.peers import membership
 from kvgrove_tenants.peers.changes import publish
 from kvgrove_tenants.peers.mailbox import MessageRow
-from kvgrove_tenants.peers.roster import MEMBERSHIP, GatewayRow, remove_gateways
+from kvgrove_tenants.peers.membership import MEMBERSHIP, GatewayRow, remove_gateways
 from kvgrove_tenants.peers.rpc import MAX_OPEN_CALLS, Method, TooManyCalls
 from tests.tenants.peers.gateways import gateway, until
 
@@ -54,21 +54,21 @@ def test_a_call_ends_when_every_gateway_has_answered_or_failed(database_url):
 
 
 def test_a_killed_gateway_is_dropped_with_its_mail_and_calls_to_it_end(database_url, monkeypatch):
-    monkeypatch.setattr(roster, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(membership, "HEARTBEAT_SECONDS", 0.05)
 
     async def scenario():
         async with gateway(database_url) as helpful, gateway(database_url) as caller:
             helpful.peers.rpc.handle(ECHO, echo)
-            monkeypatch.setattr(roster, "MISSED_HEARTBEATS", 10**6)
+            monkeypatch.setattr(membership, "MISSED_HEARTBEATS", 10**6)
             await add_killed_gateway(caller.database)
-            await until(lambda: "killed" in caller.peers.roster.others)
+            await until(lambda: "killed" in caller.peers.membership.others)
             every = asyncio.create_task(caller.peers.rpc.call(ECHO, "a"))
             assert await caller.peers.rpc.call(ECHO, "b", first_answer=True) == (["bb"], 0)
             assert not every.done()
 
-            monkeypatch.setattr(roster, "MISSED_HEARTBEATS", 20)
+            monkeypatch.setattr(membership, "MISSED_HEARTBEATS", 20)
             assert await every == (["aa"], 0)
-            assert caller.peers.roster.others == {helpful.peers.id}
+            assert caller.peers.membership.others == {helpful.peers.id}
             assert await count_messages(caller.database) == 0
 
     asyncio.run(scenario())
@@ -77,32 +77,34 @@ def test_a_killed_gateway_is_dropped_with_its_mail_and_calls_to_it_end(database_
 def test_a_gateway_that_was_taken_for_dead_rejoins(database_url):
     async def scenario():
         async with gateway(database_url) as paused, gateway(database_url) as other:
-            departure = other.peers.roster.departure(paused.peers.id)
-            async with paused.peers.roster._turn:  # it cannot write a heartbeat
+            departure = other.peers.membership.departure(paused.peers.id)
+            async with paused.peers.membership._turn:  # it cannot write a heartbeat
                 async with other.database.writing() as session:
                     await remove_gateways(session, [paused.peers.id])
                 await until(departure.done)
-            await until(lambda: other.peers.roster.others == {paused.peers.id})
+            await until(lambda: other.peers.membership.others == {paused.peers.id})
 
     asyncio.run(scenario())
 
 
 def test_an_outage_fails_calls_at_once_and_drops_nobody(postgres, monkeypatch):
-    monkeypatch.setattr(roster, "HEARTBEAT_SECONDS", 0.05)
-    monkeypatch.setattr(roster, "MISSED_HEARTBEATS", 15)
+    monkeypatch.setattr(membership, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(membership, "MISSED_HEARTBEATS", 15)
     url = postgres.new_database()
 
     async def scenario():
         async with gateway(url) as helpful, gateway(url) as caller:
             helpful.peers.rpc.handle(ECHO, echo)
-            departure = caller.peers.roster.departure(helpful.peers.id)
+            departure = caller.peers.membership.departure(helpful.peers.id)
             with postgres.stopped():
-                await until(lambda: caller.peers.roster.failing)
+                await until(lambda: caller.peers.membership.failing)
                 with pytest.raises(StopIteration) as stop:
                     caller.peers.rpc.call(ECHO, "a").send(None)
                 assert stop.value.value == ([], 1)
                 await asyncio.sleep(1)
-            await until(lambda: not (caller.peers.roster.failing or caller.peers.changes.failing))
+            await until(
+                lambda: not (caller.peers.membership.failing or caller.peers.changes.failing)
+            )
             assert await caller.peers.rpc.call(ECHO, "a") == (["aa"], 0)
             assert not departure.done()
 

@@ -9,11 +9,11 @@ from sqlalchemy import select
 
 from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.directory.callers import Caller
-from kvgrove_tenants.directory.terms import Quota, Terms
+from kvgrove_tenants.directory.config import Quota, TenantConfig
 from kvgrove_tenants.peers.group import PeerGroup
-from kvgrove_tenants.peers.roster import remove_gateways
-from kvgrove_tenants.quotas.book import Quotas
+from kvgrove_tenants.peers.membership import remove_gateways
 from kvgrove_tenants.quotas.denial import Denial
+from kvgrove_tenants.quotas.limiter import Quotas
 from kvgrove_tenants.quotas.tables import QuotaLeaseRow
 from kvgrove_tenants.usage.ledger import Ledger
 from kvgrove_tenants.usage.scopes import month_of
@@ -24,8 +24,8 @@ NEW_YEAR = 1_798_761_600  # 2027-01-01 00:00 UTC
 NO_LIMITS = Quota()
 
 
-def caller(key="k", key_quota=NO_LIMITS, tenant="t", **terms):
-    return Caller(tenant, "acme", Terms(**terms), key, key_quota, b"")
+def caller(key="k", key_quota=NO_LIMITS, tenant="t", **config):
+    return Caller(tenant, "acme", TenantConfig(**config), key, key_quota, b"")
 
 
 class Request:
@@ -126,7 +126,7 @@ class Group:
         await gateway.ledger.start()
         self.running.append(gateway)
         for each in self.running:
-            await until(lambda: len(each.peers.roster.others) == len(self.running) - 1)  # noqa: B023
+            await until(lambda: len(each.peers.membership.others) == len(self.running) - 1)  # noqa: B023
             each.quotas.maintain()
             await each.ledger.renew_leases()
         return gateway

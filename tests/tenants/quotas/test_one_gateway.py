@@ -4,10 +4,10 @@ from collections import Counter
 import pytest
 from sqlalchemy import event
 
-from kvgrove_tenants.directory.terms import Quota
-from kvgrove_tenants.quotas.claim import discounted
-from kvgrove_tenants.quotas.denial import Denial, Obstacle
+from kvgrove_tenants.directory.config import Quota
+from kvgrove_tenants.quotas.denial import Denial, DenialReason
 from kvgrove_tenants.quotas.meter_table import END_USER_IDLE_SECONDS
+from kvgrove_tenants.quotas.reservation import discounted
 from tests.tenants.quotas.gateways import (
     NEW_YEAR,
     caller,
@@ -29,14 +29,14 @@ AMPLE = {
 @pytest.mark.parametrize("seed", range(3))
 def test_no_limit_is_passed_and_every_wait_is_enough(seed, tmp_path):
     rng = random.Random(seed)
-    terms = {
+    config = {
         "tokens_per_minute": 2000,
         "requests_per_minute": 20,
         "max_concurrent_requests": 4,
         "monthly_token_budget": 9000,
         "end_user_quota": Quota(monthly_token_budget=4000, tokens_per_minute=700),
     }
-    callers = [caller("a", Quota(max_concurrent_requests=1), **terms), caller("b", **terms)]
+    callers = [caller("a", Quota(max_concurrent_requests=1), **config), caller("b", **config)]
 
     async def scenario(group):
         gateway, running, began, admitted = await group.start(), [], group.now, 0
@@ -50,7 +50,7 @@ def test_no_limit_is_passed_and_every_wait_is_enough(seed, tmp_path):
                     request = await gateway.admit(who, prompt, 900, user)
                 except Denial as denial:
                     assert gateway.quotas.rates(who, user) == before
-                    is_rate = denial.obstacle in (Obstacle.TOKEN_RATE, Obstacle.REQUEST_RATE)
+                    is_rate = denial.reason in (DenialReason.TOKEN_RATE, DenialReason.REQUEST_RATE)
                     if running or not is_rate:
                         continue
                     group.now += denial.retry_seconds + 0.001
@@ -155,7 +155,7 @@ def test_a_restart_refills_no_limit(database_url, tmp_path, ending):
         gateway = await group.start()
         assert len(await gateway.serve_until_denied(by_requests)) == 2
         assert gateway.quotas.rates(by_tokens, "").tokens.remaining == 100
-        assert (await gateway.denial(by_user, user="spent")).obstacle is Obstacle.BUDGET_SPENT
+        assert (await gateway.denial(by_user, user="spent")).reason is DenialReason.BUDGET_SPENT
         assert len(await gateway.serve_until_denied(by_user, user="other")) == 2
         await gateway.ledger.flush()
         group.now += 20
@@ -184,10 +184,10 @@ async def test_in_an_outage_it_serves_half_of_each_budget_and_holds_every_limit(
     gateway = await group.start()
     unseen = caller("b", tenant="b", monthly_token_budget=1000)
     with postgres.stopped():
-        assert (await gateway.denial(by_user, user="spent")).obstacle is Obstacle.BUDGET_SPENT
+        assert (await gateway.denial(by_user, user="spent")).reason is DenialReason.BUDGET_SPENT
         assert await gateway.serve(by_user, 10, 10, "new") == 20
         assert sum(await gateway.serve_until_denied(unseen, 10, 90)) == 500
-        assert (await gateway.denial(unseen)).obstacle is Obstacle.NO_DATABASE
+        assert (await gateway.denial(unseen)).reason is DenialReason.NO_DATABASE
         by_requests = caller("r", tenant="r", requests_per_minute=3)
         for _ in range(2):
             assert len(await gateway.serve_until_denied(by_requests)) == 3

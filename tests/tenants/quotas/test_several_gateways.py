@@ -4,9 +4,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from kvgrove_tenants.directory.terms import Quota
+from kvgrove_tenants.directory.config import Quota
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.quotas.denial import Denial, Obstacle
+from kvgrove_tenants.quotas.denial import Denial, DenialReason
 from kvgrove_tenants.quotas.lease import ABANDONED_LEASE_SECONDS, BUDGET_LEASE_SECONDS
 from kvgrove_tenants.quotas.meter_table import IDLE_SECONDS
 from kvgrove_tenants.usage.recorder import JournalRecord
@@ -38,7 +38,7 @@ async def test_a_budget_is_spent_exactly_by_requests_on_two_gateways(group):
         served = await asyncio.gather(*(each.serve(who, 1, 4900, "u") for each in gateways))
         assert 4000 < sum(served) <= 5000
         assert sum(served) + sum(await gateways[0].serve_until_denied(who, 0, 500, "u")) == 5000
-        assert (await gateways[1].denial(who, user="u")).obstacle is Obstacle.BUDGET_SPENT
+        assert (await gateways[1].denial(who, user="u")).reason is DenialReason.BUDGET_SPENT
 
 
 @on_sqlite
@@ -92,7 +92,7 @@ async def test_a_client_with_one_request_at_a_time_may_change_gateways(group):
     gateways, who = await start(group, "ab"), caller(max_concurrent_requests=1)
     for busy, other in (gateways, gateways[::-1]) * 2:
         request = await busy.admit(who)
-        assert (await other.denial(who)).obstacle is Obstacle.CONCURRENCY
+        assert (await other.denial(who)).reason is DenialReason.CONCURRENCY
         assert (await other.quotas.status(who)).tenant.max_concurrent_requests.remaining == 0
         request.end()
 
@@ -148,7 +148,7 @@ async def test_a_dead_gateways_budget_is_held_until_its_journal_is_recovered(gro
 
     before = sum(await survivor.serve_until_denied(who, 0, 1000))
     assert 2500 <= before <= 3900
-    assert (await survivor.denial(who)).obstacle is Obstacle.BUDGET_RESERVED
+    assert (await survivor.denial(who)).reason is DenialReason.BUDGET_RESERVED
     await group.start("a")
     assert before + sum(await survivor.serve_until_denied(who, 0, 1000)) == 4000
     await survivor.ledger.flush()
@@ -195,7 +195,7 @@ async def test_the_last_gateway_left_needs_no_leases_again(group):
     who = caller(**BUDGET, requests_per_minute=3)
     await leaves.serve(who, 999, 1)
     await leaves.stop()
-    await until(lambda: not stays.peers.roster.others)
+    await until(lambda: not stays.peers.membership.others)
     stays.quotas.maintain()
     await stays.ledger.renew_leases()
     with pytest.raises(StopIteration, match="1000"):
@@ -219,13 +219,13 @@ async def test_in_an_outage_each_gateway_spends_only_what_it_holds(group, postgr
         assert requests == [4, 4]
         for gateway in gateways:
             served += await gateway.serve_until_denied(who, 0, 100)
-            assert (await gateway.denial(who)).obstacle is Obstacle.NO_DATABASE
+            assert (await gateway.denial(who)).reason is DenialReason.NO_DATABASE
         assert 2000 < sum(served) < 5000
         group.now += BUDGET_LEASE_SECONDS + 1
         assert not await gateways[0].serve(who)
     for gateway in gateways:
         await until(lambda: not gateway.ledger.backlog and not gateway.peers.changes.failing)  # noqa: B023
-        await until(lambda: not gateway.peers.roster.failing)  # noqa: B023
+        await until(lambda: not gateway.peers.membership.failing)  # noqa: B023
     assert sum(served) + sum(await gateways[0].serve_until_denied(who, 0, 1000)) == 5000
 
 
@@ -261,7 +261,7 @@ async def test_a_renewal_whose_answer_is_lost_refills_no_limit(group):
             raise StoreError("The connection broke.")
 
     gateway.ledger.database = LosesAnswers()
-    assert (await gateway.denial(who)).obstacle is Obstacle.NO_DATABASE
+    assert (await gateway.denial(who)).reason is DenialReason.NO_DATABASE
     gateway.ledger.database = gateway.database
     await until(lambda: not gateway.ledger.is_failing)
     assert len(await gateway.serve_until_denied(who)) == 4

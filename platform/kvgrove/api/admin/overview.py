@@ -27,7 +27,7 @@ from kvgrove_tenants.db.audit import AuditEntry, AuditQuery
 from kvgrove_tenants.db.paging import Page
 from kvgrove_tenants.directory.admin_keys import SCOPES
 from kvgrove_tenants.directory.callers import AdminScope
-from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.directory.store import TenantStore
 
 _Name = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -57,7 +57,7 @@ class Holder(Struct):
 @get("/overview", opt=READ)
 async def retrieve_overview(request: HttpRequest) -> Overview:
     query = read_query(request, OverviewQuery)
-    names = part(request, Directory).tenant_names()
+    names = part(request, TenantDirectory).tenant_names()
     only_id = _id_of(query.tenant, names)
     stages = Counter(
         caller.stage
@@ -75,7 +75,7 @@ async def retrieve_overview(request: HttpRequest) -> Overview:
 @get("/cache/tree", opt=READ)
 async def retrieve_cache_tree(request: HttpRequest) -> Outline:
     query = read_query(request, TreeQuery)
-    names = {**part(request, Directory).tenant_names(), OPERATOR.tenant_id: PUBLISHED}
+    names = {**part(request, TenantDirectory).tenant_names(), OPERATOR.tenant_id: PUBLISHED}
     fleet, only_id = part(request, ServerState).fleet, _id_of(query.tenant, names)
     most_nodes = query.limit // len(fleet.replicas)
     answers = await fleet.ask(lambda id_: OutlineQuery(id_, only_id, most_nodes), Outlined)

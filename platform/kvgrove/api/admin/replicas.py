@@ -14,7 +14,7 @@ from kvgrove.cluster.replica import Order, Replica, State
 from kvgrove.cluster.router import Policy
 from kvgrove.gateway.refusal import Cause, Refusal, shown
 from kvgrove.gateway.state import ServerState
-from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.directory.store import TenantStore
 
 # A worker answers between steps. One that takes longer is shown as it last answered.
@@ -117,7 +117,7 @@ def _report(request: HttpRequest, replica: Replica) -> ReplicaReport:
     tenants = [tenant for part in parts for tenant in part.tenants.values()]
     prompt_tokens = sum(tenant.prompt_tokens for tenant in tenants)
     hit_tokens = sum(tenant.hit_tokens for tenant in tenants)
-    owner, pool = part(request, Directory).cache_values(replica.tenant_id), parts[0]
+    owner, pool = part(request, TenantDirectory).cache_values(replica.tenant_id), parts[0]
     uptime_seconds = round(time.monotonic() - replica.loaded_at, 3)
     return ReplicaReport(
         name=replica.name,

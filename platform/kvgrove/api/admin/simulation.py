@@ -25,8 +25,8 @@ from kvgrove_radix.simulation.report import Question, Simulation
 from kvgrove_radix.simulation.setting import PIN_LIMIT, UNLIMITED, Setting, TenantSetting
 from kvgrove_radix.simulation.trace import Trace
 from kvgrove_tenants.cache.values import SETTINGS, CacheChanges
-from kvgrove_tenants.directory.directory import Directory
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
+from kvgrove_tenants.directory.directory import TenantDirectory
 
 _JSON_LINES = "application/x-ndjson"
 _LINES_AT_ONCE = 256
@@ -81,7 +81,7 @@ async def _trace(request: HttpRequest, name: str | None) -> Trace:
     """Of one replica, since pools and shares are each replica's own."""
     fleet = part(request, ServerState).fleet
     replica = replica_named(fleet, name) if name else fleet.shared[0]
-    names = part(request, Directory).tenant_names()
+    names = part(request, TenantDirectory).tenant_names()
     names = {key: each for key, each in names.items() if fleet.is_home(replica, key)}
     rules, recorder = part(request, CacheManager).rules, part(request, TraceRecorder)
     return await recorder.snapshot(names, rules, fleet.info.capacity_tokens, replica.name)
@@ -89,7 +89,10 @@ async def _trace(request: HttpRequest, name: str | None) -> Trace:
 
 def _setting(request: HttpRequest, changes: dict[str, Any]) -> Setting:
     """With the values that its nulls would give."""
-    directory, startup = part(request, Directory), part(request, CacheManager).startup_settings
+    directory, startup = (
+        part(request, TenantDirectory),
+        part(request, CacheManager).startup_settings,
+    )
     pool = {
         name: startup[name] if value is None else value
         for name, value in changes.items()
@@ -100,7 +103,7 @@ def _setting(request: HttpRequest, changes: dict[str, Any]) -> Setting:
     for name, fields in changes.get("tenants", {}).items():
         if (values := directory.cache_values(ids.get(name, ""))) is None:
             raise Refusal(Cause.NOT_FOUND, f"There is no tenant named {shown(name)}.", "tenants")
-        inherited = Terms(**values.plan)
+        inherited = TenantConfig(**values.plan)
         tenants[name] = {}
         for field in fields.keys() & set(TenantSetting.__struct_fields__):
             value = getattr(inherited, field) if fields[field] is None else fields[field]

@@ -51,12 +51,14 @@ def _translate(
     data: bytes, limits: Limits, origin: Origin
 ) -> tuple[InferenceRequest, MessagesReply]:
     body = decode(data, MessagesBody, UNSUPPORTED, limits)
-    return request_to_run(body, limits, origin.caller.terms), MessagesReply(body, origin.request_id)
+    return request_to_run(body, limits, origin.caller.config), MessagesReply(
+        body, origin.request_id
+    )
 
 
 def _read_count(exchange: Exchange) -> InferenceRequest:
     body = decode(exchange.take_body(), CountTokensBody, UNSUPPORTED, exchange.limits)
-    return request_to_count(body, exchange.limits, exchange.caller.on_arrival.terms)
+    return request_to_count(body, exchange.limits, exchange.caller.on_arrival.config)
 
 
 def _diagnostics(found: Comparison | None) -> Diagnostics | None:

@@ -12,36 +12,38 @@ from kvgrove.gateway.preparation.validation import check_count
 from kvgrove.gateway.refusal import invalid, shown
 from kvgrove.gateway.request import InferenceRequest
 from kvgrove.prompts.conversation import Conversation, JsonFormat, Tool, ToolChoice
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
 
 _SPELLINGS = {"prompt": "messages"}
 
 
-def request_to_run(body: MessagesBody, limits: Limits, terms: Terms) -> InferenceRequest:
+def request_to_run(body: MessagesBody, limits: Limits, config: TenantConfig) -> InferenceRequest:
     if body.max_tokens < 0:
         raise invalid("max_tokens", f"must be at least 0; got {shown(body.max_tokens)}")
     body.require_one_choice()
     format_field, json_format = _json_format(body)
     return body.request(
-        [_conversation(body, json_format, limits, terms)],
+        [_conversation(body, json_format, limits, config)],
         _SPELLINGS | {"json_format": format_field},
         prompt_only=body.max_tokens == 0,
         lease_seconds=body.cache_control.seconds if body.cache_control else None,
     )
 
 
-def request_to_count(body: CountTokensBody, limits: Limits, terms: Terms) -> InferenceRequest:
-    prompt = _conversation(body, _json_format(body)[1], limits, terms)
+def request_to_count(
+    body: CountTokensBody, limits: Limits, config: TenantConfig
+) -> InferenceRequest:
+    prompt = _conversation(body, _json_format(body)[1], limits, config)
     return InferenceRequest(model=body.model, prompts=[prompt], spellings=_SPELLINGS)
 
 
 def _conversation(
-    body: CountTokensBody, json_format: JsonFormat | None, limits: Limits, terms: Terms
+    body: CountTokensBody, json_format: JsonFormat | None, limits: Limits, config: TenantConfig
 ) -> Conversation:
     check_count("messages", body.messages, limits.messages, "messages")
     check_count("tools", body.tools, limits.tools, "tools")
     _check_context_edits(body)
-    messages = neutral_messages(body.system, body.messages, terms)
+    messages = neutral_messages(body.system, body.messages, config)
     check_count("messages", messages, limits.messages, "messages and tool results")
     prefilled = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
     if prefilled and not messages[-1].content:

@@ -13,7 +13,7 @@ from kvgrove.api.fields.images import image_text
 from kvgrove.api.http.body import not_supported
 from kvgrove.gateway.refusal import invalid, shown
 from kvgrove.prompts.conversation import Message, Role, ToolCall, join_blocks
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
 
 # Claude Code opens its system prompt with this line, and it differs in every request.
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -26,8 +26,10 @@ _PLACES = {
 }
 
 
-def neutral_messages(system: str | list[Block], turns: list[Turn], terms: Terms) -> list[Message]:
-    messages = [*_system(system, "system", "system", terms)]
+def neutral_messages(
+    system: str | list[Block], turns: list[Turn], config: TenantConfig
+) -> list[Message]:
+    messages = [*_system(system, "system", "system", config)]
     last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=-1)
     placed = [
         (f"messages[{at}]", turn)
@@ -38,11 +40,11 @@ def neutral_messages(system: str | list[Block], turns: list[Turn], terms: Terms)
         run = list(group)
         if role == "system":
             for source, turn in run:
-                messages += _system(turn.content, source, f"{source}.content", terms)
+                messages += _system(turn.content, source, f"{source}.content", config)
         elif role == "user":
-            messages += _user(run, terms)
+            messages += _user(run, config)
         else:
-            messages.append(_assistant(run, terms))
+            messages.append(_assistant(run, config))
     return messages
 
 
@@ -75,11 +77,11 @@ class _Draft:
 
 
 def _system(
-    content: str | list[Block] | None, source: str, path: str, terms: Terms
+    content: str | list[Block] | None, source: str, path: str, config: TenantConfig
 ) -> Iterator[Message]:
     draft = _Draft()
     for at, block in _blocks(content, path):
-        text = _text(block, at, terms)
+        text = _text(block, at, config)
         draft.add(
             source, block, text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text
         )
@@ -88,22 +90,22 @@ def _system(
         yield message
 
 
-def _user(run: Iterable[tuple[str, Turn]], terms: Terms) -> list[Message]:
+def _user(run: Iterable[tuple[str, Turn]], config: TenantConfig) -> list[Message]:
     """Results come first, since templates expect them straight after their calls."""
     draft, results = _Draft(), []
     for source, turn in run:
         for at, block in _blocks(turn.content, f"{source}.content"):
             if block.type == "tool_result":
-                results.append(_result(block, source, at, terms))
+                results.append(_result(block, source, at, config))
             else:
-                draft.add(source, block, _text(block, at, terms))
+                draft.add(source, block, _text(block, at, config))
     message = draft.message("user")
     if results and not message.content:
         return results
     return [*results, message]
 
 
-def _result(block: Block, source: str, path: str, terms: Terms) -> Message:
+def _result(block: Block, source: str, path: str, config: TenantConfig) -> Message:
     if isinstance(block.content, dict):
         raise invalid(f"{path}.content", "must be a string or a list of blocks")
     if block.status not in (None, "completed", "failed"):
@@ -112,12 +114,12 @@ def _result(block: Block, source: str, path: str, terms: Terms) -> Message:
     # No template has a place for the flag, and the model must know that its call failed.
     draft.add(source, block, "Error: " if block.is_error or block.status == "failed" else "")
     for at, part in _blocks(block.content, f"{path}.content"):
-        draft.add(source, part, _text(part, at, terms))
+        draft.add(source, part, _text(part, at, config))
     call_id = _required(block.tool_use_id, f"{path}.tool_use_id")
     return replace(draft.message("tool"), tool_call_id=call_id)
 
 
-def _assistant(run: Iterable[tuple[str, Turn]], terms: Terms) -> Message:
+def _assistant(run: Iterable[tuple[str, Turn]], config: TenantConfig) -> Message:
     draft, calls, thoughts = _Draft(), [], []
     for source, turn in run:
         for at, block in _blocks(turn.content, f"{source}.content"):
@@ -127,7 +129,7 @@ def _assistant(run: Iterable[tuple[str, Turn]], terms: Terms) -> Message:
             elif block.type == "thinking":
                 thoughts.append(block.thinking or signatures.carried(block.signature or ""))
             elif block.type != "redacted_thinking":  # which only Anthropic can read
-                text = _text(block, at, terms)
+                text = _text(block, at, config)
             draft.add(source, block, text)
     message = draft.message("assistant")
     return replace(message, tool_calls=tuple(calls), reasoning=join_blocks(thoughts))
@@ -155,11 +157,11 @@ def _blocks(content: str | list[Block] | None, path: str) -> Iterator[tuple[str,
         yield from ((f"{path}[{at}]", block) for at, block in enumerate(content))
 
 
-def _text(block: Block, path: str, terms: Terms) -> str:
+def _text(block: Block, path: str, config: TenantConfig) -> str:
     if block.type == "text":
         return _required(block.text, f"{path}.text")
     if block.type == "image":
-        return image_text(path, block.type, terms)
+        return image_text(path, block.type, config)
     if block.type in _PLACES:
         raise invalid(path, f"is a `{block.type}` block, which belongs in {_PLACES[block.type]}")
     raise not_supported(path, f"Content of the type {shown(block.type)}")

@@ -1,14 +1,14 @@
 """What every dialect does with an image, which no served model can see."""
 
 from kvgrove.gateway.refusal import Cause, Refusal, shown
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
 
 IMAGE_PLACEHOLDER = "[An image was left out here: this model reads only text.]"
 
 
-def image_text(path: str, part_type: str, terms: Terms) -> str:
+def image_text(path: str, part_type: str, config: TenantConfig) -> str:
     """The text that stands for the image at `path`, or a `Refusal`."""
-    if terms.on_image == "placeholder":
+    if config.on_image == "placeholder":
         return IMAGE_PLACEHOLDER
     raise Refusal(
         Cause.UNSUPPORTED,

@@ -17,8 +17,16 @@ from kvgrove.gateway.insight.telemetry import Telemetry
 from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.refusal import Cause, Refusal, TooLong, shown
 from kvgrove.system.logs import request_fields
-from kvgrove_tenants.errors import InvalidName, NameTaken, StoreError
-from kvgrove_tenants.refusals import Conflict, InvalidField, NotFound, RetryDiffers, ScopeLacking
+from kvgrove_tenants.errors import (
+    Conflict,
+    InvalidField,
+    InvalidName,
+    NameTaken,
+    NotFound,
+    RetryDiffers,
+    ScopeLacking,
+    StoreError,
+)
 
 _STATUS = {
     Cause.INVALID_JSON: 400,

@@ -32,7 +32,7 @@ from kvgrove.gateway.service import Gateway
 from kvgrove.prompts.conversation import Conversation, JsonFormat, Tool, ToolChoice
 from kvgrove.reply_parser.pieces import CallDelta
 from kvgrove_tenants.directory.callers import Caller
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
 
 _SPELLINGS = {"prompt": "messages", "template_kwargs": "chat_template_kwargs"}
 _LEGACY_SPELLINGS = {"tools": "functions", "tool_choice": "function_call"}
@@ -76,7 +76,7 @@ def translate(data: bytes, limits: Limits, origin: Origin) -> tuple[InferenceReq
     check_count("messages", body.messages, limits.messages, "messages")
     check_count("tools", body.tools, limits.tools, "tools")
     check_count("functions", body.functions, limits.tools, "functions")
-    return _neutral_request(body, origin.caller.terms), ChatReply(body, origin)
+    return _neutral_request(body, origin.caller.config), ChatReply(body, origin)
 
 
 def read_conversation(limits: Limits, data: bytes, caller: Caller) -> Conversation:
@@ -87,7 +87,7 @@ def read_conversation(limits: Limits, data: bytes, caller: Caller) -> Conversati
     return conversation
 
 
-def _neutral_request(body: ChatBody, terms: Terms) -> InferenceRequest:
+def _neutral_request(body: ChatBody, config: TenantConfig) -> InferenceRequest:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "needs `logprobs` to be true")
     leases = (
@@ -97,16 +97,18 @@ def _neutral_request(body: ChatBody, terms: Terms) -> InferenceRequest:
     own_format = read_format(body.response_format, "response_format", "json_schema")
     format_field, json_format = body.json_format({"response_format": own_format})
     return body.request(
-        [_conversation(body, json_format, terms)],
+        [_conversation(body, json_format, config)],
         _SPELLINGS | {"json_format": format_field} | (_LEGACY_SPELLINGS if body.is_legacy else {}),
         top_logprobs=body.top_logprobs if body.logprobs else None,
         lease_seconds=longest(leases),
     )
 
 
-def _conversation(body: ChatBody, json_format: JsonFormat | None, terms: Terms) -> Conversation:
+def _conversation(
+    body: ChatBody, json_format: JsonFormat | None, config: TenantConfig
+) -> Conversation:
     messages = [
-        chat_input.read_message(each, f"messages[{index}]", terms, body.prompt_cache_options)
+        chat_input.read_message(each, f"messages[{index}]", config, body.prompt_cache_options)
         for index, each in enumerate(body.messages)
     ]
     continues = body.continue_final_message or any(each.prefix for each in body.messages[-1:])

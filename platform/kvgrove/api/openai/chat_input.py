@@ -10,7 +10,7 @@ from kvgrove.api.http.body import convert, not_supported
 from kvgrove.api.openai.tools import allowed_choice, require_function
 from kvgrove.gateway.refusal import invalid, shown
 from kvgrove.prompts.conversation import Message, Role, Tool, ToolCall, ToolChoice, join_blocks
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -93,7 +93,7 @@ class _Tool(Struct):
 
 
 def read_message(
-    message: ChatMessage, path: str, terms: Terms, cache_options: PromptCacheOptions | None
+    message: ChatMessage, path: str, config: TenantConfig, cache_options: PromptCacheOptions | None
 ) -> Message:
     if message.role not in _ROLES:
         raise invalid(
@@ -107,7 +107,7 @@ def read_message(
         raise invalid(f"{path}.tool_call_id", "is required in a message with the role `tool`")
     content = message.content
     parts = [Part("text", content)] if isinstance(content, str) else content or []
-    texts = [_text(part, f"{path}.content[{at}]", terms) for at, part in enumerate(parts)]
+    texts = [_text(part, f"{path}.content[{at}]", config) for at, part in enumerate(parts)]
     thinking = join_blocks(part.thinking or "" for part in parts)
     leases = [message.cache_control.seconds] if message.cache_control else []
     for part in parts:
@@ -127,9 +127,9 @@ def read_message(
     )
 
 
-def _text(part: Part, path: str, terms: Terms) -> str:
+def _text(part: Part, path: str, config: TenantConfig) -> str:
     if part.type in _IMAGE_TYPES:
-        return image_text(path, part.type, terms)
+        return image_text(path, part.type, config)
     if part.type == "thinking":
         return ""
     if part.type not in ("text", "refusal"):

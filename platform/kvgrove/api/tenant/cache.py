@@ -17,9 +17,9 @@ from kvgrove.gateway.state import ServerState
 from kvgrove_tenants.cache.values import CacheChanges, IfVersion
 from kvgrove_tenants.cache.versions import CacheVersion
 from kvgrove_tenants.db.paging import Page, PageQuery
-from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.config import Count
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.directory.store import TenantStore
-from kvgrove_tenants.directory.terms import Count
 
 # An empty name or a null is a script's slip, and must not widen a purge to everything.
 _Name = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -101,7 +101,7 @@ async def retrieve_own_cache(request: HttpRequest) -> OwnCache:
     context = cache.context_limit(caller)
     stats = await cache.stats(caller.tenant_id)
     explained = part(request, Explainer).report(caller.tenant_id)
-    return own_cache(stats, caller.tenant_id, caller.terms, context.tokens, explained)
+    return own_cache(stats, caller.tenant_id, caller.config, context.tokens, explained)
 
 
 @delete("/cache", status_code=200)
@@ -130,7 +130,9 @@ async def purge_as_admin(request: HttpRequest, tenant_name: str, session_id: str
 
 
 async def _report(request: HttpRequest, only_name: str = "") -> CacheReport:
-    return await cache_report(part(request, CacheManager), part(request, Directory), only_name)
+    return await cache_report(
+        part(request, CacheManager), part(request, TenantDirectory), only_name
+    )
 
 
 async def _purge(request: HttpRequest, wanted: AdminPurge) -> Purged:

@@ -14,8 +14,8 @@ from kvgrove.gateway.insight.what_if.recorder import TraceRecorder
 from kvgrove.gateway.refusal import Cause, Refusal, invalid
 from kvgrove_radix.report import SessionReport
 from kvgrove_tenants.db.paging import Page, PageQuery, page_of
+from kvgrove_tenants.directory.config import Seconds
 from kvgrove_tenants.directory.store import TenantStore
-from kvgrove_tenants.directory.terms import Seconds
 
 _OWN = "/sessions/{session_id:path}"
 _OF_TENANT = "/tenants/{name:str}/sessions"
@@ -42,7 +42,7 @@ async def retrieve_session(request: HttpRequest) -> SessionReport:
 @patch(_OWN)
 async def extend_session(request: HttpRequest) -> SessionReport:
     seconds, caller = (await read_struct(request, Extension)).ttl_seconds, caller_of(request)
-    most_seconds = max(caller.terms.max_lease_seconds, caller.terms.session_ttl_seconds)
+    most_seconds = max(caller.config.max_lease_seconds, caller.config.session_ttl_seconds)
     if seconds is not None and seconds > most_seconds:
         raise invalid(
             "ttl_seconds",

@@ -10,16 +10,18 @@ from kvgrove.gateway.refusal import Cause, Refusal, TooLong
 from kvgrove.gateway.state import ServerState
 from kvgrove.gateway.usage import UsageCounter
 from kvgrove_tenants.directory.callers import Caller
-from kvgrove_tenants.quotas.book import Quotas
-from kvgrove_tenants.quotas.claim import discounted
-from kvgrove_tenants.quotas.denial import Denial, Obstacle
-from kvgrove_tenants.quotas.reservation import Reservation
+from kvgrove_tenants.quotas.denial import Denial, DenialReason
+from kvgrove_tenants.quotas.limiter import Quotas
+from kvgrove_tenants.quotas.reservation import Reservation, discounted
 from kvgrove_tenants.quotas.status import Rates
 from kvgrove_tenants.usage.ledger import Ledger
 
 # A client that hangs up and sends again at once may be heard in the other order.
 _HANG_UP_SECONDS = 0.02
-_CAUSES = {Obstacle.BUDGET_SPENT: Cause.BUDGET_SPENT, Obstacle.NO_DATABASE: Cause.STORE_FAILED}
+_CAUSES = {
+    DenialReason.BUDGET_SPENT: Cause.BUDGET_SPENT,
+    DenialReason.NO_DATABASE: Cause.STORE_FAILED,
+}
 # The server's own state is the cause of these, and not the request.
 _FREE_REFUSALS = (
     Cause.QUEUE_FULL,
@@ -49,7 +51,7 @@ class Metering:
         may_ask_cache = may_wait = True
 
         def prompt_cost(caller: Caller) -> int:
-            discount = caller.terms.cached_token_discount
+            discount = caller.config.cached_token_discount
             return discounted(prepared.prompt_tokens, sum(cached_tokens), discount)
 
         while True:
@@ -60,10 +62,10 @@ class Metering:
                 break
             except Denial as denial:
                 caller = ref.require()
-                if may_ask_cache and caller.terms.cached_token_discount and denial.about_tokens:
+                if may_ask_cache and caller.config.cached_token_discount and denial.about_tokens:
                     may_ask_cache = False
                     cached_tokens = await self._cached_tokens(caller, prepared)
-                elif may_wait and denial.obstacle is Obstacle.CONCURRENCY:
+                elif may_wait and denial.reason is DenialReason.CONCURRENCY:
                     may_wait = False
                     await asyncio.sleep(_HANG_UP_SECONDS)
                 else:
@@ -112,7 +114,7 @@ class Metering:
 
 
 def _refusal(denial: Denial, rates: Rates, prompt_param: str, prompt_tokens: int) -> Refusal:
-    if denial.obstacle is Obstacle.PROMPT_TOO_LARGE:
+    if denial.reason is DenialReason.PROMPT_TOO_LARGE:
         return TooLong(str(denial), prompt_param, prompt_tokens, denial.most_tokens, rates=rates)
-    cause = _CAUSES.get(denial.obstacle, Cause.RATE_LIMITED)
+    cause = _CAUSES.get(denial.reason, Cause.RATE_LIMITED)
     return Refusal(cause, str(denial), retry_seconds=denial.retry_seconds, rates=rates)

@@ -1,4 +1,4 @@
-"""Keeps the workers' caches under the rules that settings and tenants' terms add up to."""
+"""Keeps the workers' caches under the rules that settings and tenants' configs add up to."""
 
 import asyncio
 import copy
@@ -21,12 +21,12 @@ from kvgrove_radix.report import SessionReport
 from kvgrove_radix.rules import NO_PIN_LIMIT, Rules, Share
 from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_tenants.directory.callers import Caller
-from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.directory.own_values import Values
 
 SettingSource = Literal[Source, "rest"]
 
-# For each field of `Terms` that the worker needs, its name in a `Share`.
+# For each field of `TenantConfig` that the worker needs, its name in a `Share`.
 SHARE_FIELDS = {
     "weight": "weight",
     "cache_reserved_tokens": "reserved_tokens",
@@ -61,7 +61,7 @@ class CacheManager:
     def __init__(
         self,
         state: ServerState,
-        directory: Directory,
+        directory: TenantDirectory,
         tiers: TierControl,
         purges: PurgeControl,
         settings: Settings,
@@ -263,7 +263,7 @@ class CacheManager:
 
 
 def share_of(values: Mapping[str, Any]) -> Share:
-    """From fields of `Terms`. Those that are missing have their defaults."""
+    """From fields of `TenantConfig`. Those that are missing have their defaults."""
     given = {name: values[field] for field, name in SHARE_FIELDS.items() if field in values}
     if "max_pinned_tokens" in given and given["max_pinned_tokens"] is None:  # set to "unlimited"
         given["max_pinned_tokens"] = NO_PIN_LIMIT

@@ -22,7 +22,7 @@ from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_tenants.cache.purges import REMEMBERED_SESSIONS, record_purge
 from kvgrove_tenants.directory.admin_keys import THE_TENANT
 from kvgrove_tenants.directory.callers import Admin
-from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.errors import StoreError
 
@@ -43,7 +43,7 @@ class PurgeControl:
     def __init__(
         self,
         store: TenantStore,
-        directory: Directory,
+        directory: TenantDirectory,
         tiers: TierControl,
         observers: Sequence[TrafficObserver],
         forget_tokens: Callable[[str], None],

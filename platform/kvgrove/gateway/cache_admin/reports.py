@@ -16,13 +16,13 @@ from kvgrove.protocol import Stats, TierReport
 from kvgrove_radix.report import TenantReport
 from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_tenants.cache.values import CACHE_FIELDS
-from kvgrove_tenants.directory.directory import CacheValues, Directory
+from kvgrove_tenants.directory.config import TenantConfig
+from kvgrove_tenants.directory.directory import CacheValues, TenantDirectory
 from kvgrove_tenants.directory.own_values import Values
-from kvgrove_tenants.directory.terms import Terms
 
 DELETED = "/deleted"  # no tenant's name has a slash
 
-_DEFAULTS = {field: getattr(Terms(), field) for field in CACHE_FIELDS}
+_DEFAULTS = {field: getattr(TenantConfig(), field) for field in CACHE_FIELDS}
 _UNMET = TenantReport()
 
 
@@ -102,7 +102,7 @@ class CacheReport(Struct, kw_only=True):
 
 
 async def cache_report(
-    cache: CacheManager, directory: Directory, only_name: str = ""
+    cache: CacheManager, directory: TenantDirectory, only_name: str = ""
 ) -> CacheReport:
     """The values are read as the question is sent, so the worker answers under the same ones."""
     values = directory.cache_version, cache.settings(), directory.all_cache_values()
@@ -163,9 +163,9 @@ def _report(
 
 
 def own_cache(
-    stats: Stats, tenant_id: str, terms: Terms, context_tokens: int, explained: MissReport
+    stats: Stats, tenant_id: str, config: TenantConfig, context_tokens: int, explained: MissReport
 ) -> OwnCache:
-    values = {field: getattr(terms, field) for field in CACHE_FIELDS}
+    values = {field: getattr(config, field) for field in CACHE_FIELDS}
     fields = _tenant_fields(stats.tenants[tenant_id], values)
     return OwnCache(
         **fields,

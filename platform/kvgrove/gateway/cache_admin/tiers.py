@@ -4,14 +4,14 @@ import logging
 from collections.abc import Iterable
 
 from kvgrove.protocol import TierTerms
-from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.errors import StoreError
 
 _NO_TERMS = TierTerms()
 
 
 class TierControl:
-    def __init__(self, directory: Directory, has_disk: bool) -> None:
+    def __init__(self, directory: TenantDirectory, has_disk: bool) -> None:
         self.terms: dict[str, TierTerms] = {}  # those that differ from the default
         self._directory = directory
         self._has_disk = has_disk

@@ -21,10 +21,10 @@ from kvgrove.gateway.insight.records import MissReason, RequestRecord
 from kvgrove.gateway.insight.telemetry import RequestObserver
 from kvgrove.gateway.preparation.prepare import PreparedPrompt, PreparedRequest
 from kvgrove.prompts.comparison.divergence import Divergence, reprinted_reply
-from kvgrove.prompts.comparison.fingerprints import Fingerprints, Piece
-from kvgrove.prompts.comparison.history import Earlier, History
+from kvgrove.prompts.comparison.fingerprints import Fingerprints, PromptPiece
+from kvgrove.prompts.comparison.history import PastPrompt, PromptHistory
 from kvgrove.prompts.prefix import common_length
-from kvgrove.prompts.recall import Recall
+from kvgrove.prompts.tenant_lru import TenantLRU
 from kvgrove.protocol import Finish
 from kvgrove_radix.tree.tokens import Tokens
 from kvgrove_tenants.directory.callers import Caller
@@ -78,9 +78,9 @@ class Explainer:
         """What an admitted request changed since another. None if that one is not known."""
         history = self._memory.history
         this, that = history.find(tenant_id, request_id), history.find(tenant_id, earlier_id)
-        if not this or not that or this.outline.namespace != that.outline.namespace:
+        if not this or not that or this.digest.namespace != that.digest.namespace:
             return None
-        now, earlier = this.outline, that.outline
+        now, earlier = this.digest, that.digest
         same = common_length(now.prefixes, earlier.prefixes)
         if same == min(len(now.prefixes), len(earlier.prefixes)):
             return Comparison("none", 0)
@@ -96,10 +96,10 @@ class Explainer:
 class _Memory:
     caches_prompts: bool
     counters: MissCounters
-    history: History = field(default_factory=History)
+    history: PromptHistory = field(default_factory=PromptHistory)
     # The fingerprints of tool sets and tool responses.
-    segments: Recall[bool] = field(
-        default_factory=lambda: Recall(_TENANT_SEGMENTS, _TOTAL_SEGMENTS)
+    segments: TenantLRU[bool] = field(
+        default_factory=lambda: TenantLRU(_TENANT_SEGMENTS, _TOTAL_SEGMENTS)
     )
     purged_at: dict[str | None, int] = field(default_factory=dict)  # in the history's serials
     tenant_ids: set[str] = field(default_factory=set)  # a deleted tenant's requests still settle
@@ -171,14 +171,14 @@ class _Prompt:
             prompt.rendered,
             caller.prompt_hash_key,
             prompt.caching.namespace(caller.tenant_id),
-            caller.terms.canonical_tools,
+            caller.config.canonical_tools,
         )
         self._relatives = memory.history.relatives(caller.tenant_id, self._now)
         holder = self._relatives.holder
         self._holder_stored = None if holder is None else holder.stored
-        self._entry: Earlier | None = None
+        self._entry: PastPrompt | None = None
         self._new_segments: dict[int, None] = {}
-        self._repeats: list[tuple[RepeatKind, list[Piece]]] = []
+        self._repeats: list[tuple[RepeatKind, list[PromptPiece]]] = []
         for kind, fingerprint, pieces in self._segments():
             seen = memory.segments.get(caller.tenant_id, fingerprint)
             if seen or fingerprint in self._new_segments:
@@ -245,7 +245,7 @@ class _Prompt:
         earlier = self._relatives.previous_turn
         if earlier is None or not earlier.stored or not earlier.replies:
             return None
-        return reprinted_reply(self._now, earlier.outline, earlier.replies, found_tokens)
+        return reprinted_reply(self._now, earlier.digest, earlier.replies, found_tokens)
 
     def _found_tokens(self, finish: Finish) -> int:
         """What a cache that keeps everything would have found. It never gives the last token."""
@@ -273,18 +273,18 @@ class _Prompt:
             return "purged"
         return "other_replica" if self._found_tokens(finish) in elsewhere_tokens else "evicted"
 
-    def _segments(self) -> Iterator[tuple[RepeatKind, int, list[Piece]]]:
-        pieces, outline = self._now.pieces, self._now.outline
-        if outline.tools:
-            yield "tool_set", outline.tool_set, [each for each in pieces if each.part == "tools"]
+    def _segments(self) -> Iterator[tuple[RepeatKind, int, list[PromptPiece]]]:
+        pieces, digest = self._now.pieces, self._now.digest
+        if digest.tools:
+            yield "tool_set", digest.tool_set, [each for each in pieces if each.part == "tools"]
         for piece in pieces:
             if piece.role == "tool":
-                yield "tool_response", outline.dialogue[piece.place], [piece]
+                yield "tool_response", digest.dialogue[piece.place], [piece]
 
 
 def _once_here_tokens(finish: Finish) -> int:
     return finish.cached_tokens + (finish.loss.tokens if finish.loss else 0)
 
 
-def _tokens_within(pieces: list[Piece], start: int, stop: int) -> int:
+def _tokens_within(pieces: list[PromptPiece], start: int, stop: int) -> int:
     return sum(max(min(piece.stop, stop) - max(piece.start, start), 0) for piece in pieces)

@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from kvgrove.gateway.request import InferenceRequest, Prompt
 from kvgrove.prompts.conversation import Conversation, Rendered
 from kvgrove.protocol import Caching, PromptLease, Segment
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
 
 # A client's earlier markers are covered by its later ones, unless they last longer.
 _LEASES = 4
 
 
 def caching_for(
-    request: InferenceRequest, prompt: Prompt, rendered: Rendered, terms: Terms
+    request: InferenceRequest, prompt: Prompt, rendered: Rendered, config: TenantConfig
 ) -> Caching:
-    blends = terms.tool_response_reuse == "blend"
+    blends = config.tool_response_reuse == "blend"
     leases: list[PromptLease] = []
     for tokens, seconds in sorted(_markers(request, prompt, rendered), reverse=True):
-        seconds = min(seconds, terms.max_lease_seconds)
+        seconds = min(seconds, config.max_lease_seconds)
         if len(leases) < _LEASES and seconds > (leases[-1].seconds if leases else 0):
             leases.append(PromptLease(tokens, seconds))
     return Caching(
@@ -30,7 +30,7 @@ def caching_for(
         pin=request.pin,
         blends=blends,
         segments=tuple(_tool_responses(prompt, rendered)) if blends else (),
-        blend_recompute_fraction=terms.blend_recompute_fraction,
+        blend_recompute_fraction=config.blend_recompute_fraction,
     )
 
 

@@ -47,7 +47,7 @@ class GrammarWriter:
         if prompt.plan is None or not needs_grammar(prepared):
             return prepared
         work = partial(self.write, prompt.plan, caller.prompt_hash_key)
-        job = self._executor.submit(caller.tenant_id, caller.terms.weight, work)
+        job = self._executor.submit(caller.tenant_id, caller.config.weight, work)
         grammar = await asyncio.wrap_future(job)
         tokens = prepared.submitted_tokens + len(prompt.choices) * len(grammar.source)
         if tokens > self._limits.submitted_tokens:

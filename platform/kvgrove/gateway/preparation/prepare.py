@@ -25,8 +25,7 @@ from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.protocol import Caching, ModelInfo, Sampling
 from kvgrove.reply_parser.shape import ReplyShape
-from kvgrove_tenants.directory.callers import Caller
-from kvgrove_tenants.quotas.claim import end_user_hash
+from kvgrove_tenants.directory.callers import Caller, end_user_hash
 
 
 class PreparedPrompt(Struct, frozen=True):
@@ -117,7 +116,7 @@ def prepare(
         choices = [sampling_for(options, each, room_tokens, info) for each in range(request.n)]
         if plan is not None:
             choices = list(map(plan.applied_to, choices))
-        caching = caching_for(request, prompt, rendered, caller.terms)
+        caching = caching_for(request, prompt, rendered, caller.config)
         route = Route(is_warmup=isinstance(prompt, WarmupPrefix))
         prompts.append(PreparedPrompt(rendered, conversation, caching, echo, choices, plan, route))
     return PreparedRequest(
@@ -144,7 +143,7 @@ def _reply_room(
     options = request.options
     room_tokens = context.tokens - prompt_tokens
     overflows = (options.max_tokens or 0) > room_tokens
-    if overflows and caller.terms.on_overflow == "refuse":
+    if overflows and caller.config.on_overflow == "refuse":
         raise _overflow(request, prompt_tokens, context)
     if request.whole_reply:
         most_tokens = most_choice_tokens(request, limits)
@@ -223,7 +222,7 @@ def _tokenise(
         if isinstance(prompt, str):
             check_text(prompt)
             return Rendered(renderer.text(prompt))
-        key, canonical = caller.prompt_hash_key, caller.terms.canonical_tools
+        key, canonical = caller.prompt_hash_key, caller.config.canonical_tools
         tenant_id = caller.tenant_id if stores else ""
         return renderer.render(prompt, key, canonical, tenant_id, check_text)
     except PromptError as error:

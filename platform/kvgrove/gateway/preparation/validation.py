@@ -12,7 +12,7 @@ from kvgrove.gateway.refusal import Cause, Refusal, invalid, shown
 from kvgrove.gateway.request import InferenceRequest, SamplingOptions
 from kvgrove.prompts.conversation import Conversation
 from kvgrove.protocol import ModelInfo, Sampling
-from kvgrove_tenants.directory.terms import MAX_PRIORITY
+from kvgrove_tenants.directory.config import MAX_PRIORITY
 
 # Dividing logits by less than this can overflow, and the result is greedy in any case.
 _GREEDY_BELOW = 1e-5

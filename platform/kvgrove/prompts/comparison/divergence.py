@@ -7,7 +7,12 @@ be computed though the earlier prompt held them too, or if a conversation's hist
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from kvgrove.prompts.comparison.fingerprints import Fingerprints, Piece, PromptDigest, ReplyEnding
+from kvgrove.prompts.comparison.fingerprints import (
+    Fingerprints,
+    PromptDigest,
+    PromptPiece,
+    ReplyEnding,
+)
 from kvgrove.prompts.prefix import common_length
 
 Change = Literal[
@@ -59,8 +64,8 @@ class PromptDiff:
     def __init__(self, now: Fingerprints, earlier: PromptDigest, earlier_fork: int) -> None:
         """`earlier_fork` is where the earlier one's own dialogue first held something new."""
         self._now, self._earlier = now, earlier
-        self._same_pieces = common_length(now.outline.prefixes, earlier.prefixes)
-        self._same_messages = common_length(now.outline.dialogue, earlier.dialogue)
+        self._same_pieces = common_length(now.digest.prefixes, earlier.prefixes)
+        self._same_messages = common_length(now.digest.dialogue, earlier.dialogue)
         self._earlier_samples = set(earlier.samples)
         self._dialogue_stop = self._repeated_dialogue_stop(earlier_fork)
 
@@ -81,8 +86,8 @@ class PromptDiff:
         lost_tokens = stop - max(found_tokens, offset)
         return Divergence(*self._change(piece), offset, lost_tokens) if lost_tokens > 0 else None
 
-    def _change(self, piece: Piece) -> tuple[Change, str]:
-        now, earlier = self._now.outline, self._earlier
+    def _change(self, piece: PromptPiece) -> tuple[Change, str]:
+        now, earlier = self._now.digest, self._earlier
         same_tools = common_length(now.tools, earlier.tools)
         same_system = common_length(now.system, earlier.system)
         before = self._now.pieces[self._same_pieces - 1].part if self._same_pieces else None
@@ -108,12 +113,12 @@ class PromptDiff:
                 return "messages_respelt", next(respelt, piece).name
         return "rendered_differently", piece.name
 
-    def _dialogue(self) -> list[Piece]:
+    def _dialogue(self) -> list[PromptPiece]:
         return [piece for piece in self._now.pieces if piece.part == "dialogue"]
 
     def _repeated_dialogue_stop(self, earlier_fork: int) -> int:
         """Where the part of the dialogue ends that the earlier prompt already had."""
-        now = self._now.outline.dialogue
+        now = self._now.digest.dialogue
         earlier = self._earlier.dialogue
         same = self._same_messages
         if self._rejoins():
@@ -130,7 +135,7 @@ class PromptDiff:
 
     def _rejoins(self) -> bool:
         """Whether it holds most, or the last two, of the earlier messages after the difference."""
-        own = set(self._now.outline.dialogue[self._same_messages :])
+        own = set(self._now.digest.dialogue[self._same_messages :])
         held = [each in own for each in self._earlier.dialogue[self._same_messages + 1 :]]
         return 2 * sum(held) > len(held) or held[-2:] == [True, True]
 

@@ -57,9 +57,9 @@ class ReplyEnding(NamedTuple):
     suffixes: Hashes  # of its last tokens, at several lengths
 
 
-class Piece(NamedTuple):
+class PromptPiece(NamedTuple):
     part: Part
-    place: int  # in the outline's list for that part
+    place: int  # in the digest's list for that part
     name: str  # as the client knows it
     role: str
     start: int
@@ -75,7 +75,7 @@ class Sample(NamedTuple):
 
 
 class Fingerprints:
-    """One request's prompt. It holds the tokens, so only its `outline` may be kept."""
+    """One request's prompt. It holds the tokens, so only its `digest` may be kept."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class Fingerprints:
 
         self.pieces = list(_chat_pieces(chat, rendered, opening)) or _text_pieces(self.tokens)
         self.samples = sorted(self._samples(tools), key=lambda sample: sample.stop)
-        self.outline = PromptDigest(
+        self.digest = PromptDigest(
             namespace=self._hash("namespace"),
             prefixes=array("Q", self._prefixes(piece.stop for piece in self.pieces)),
             stops=as_tokens(piece.stop for piece in self.pieces),
@@ -131,7 +131,7 @@ class Fingerprints:
         suffixes = (self._suffix(output[-length:].tobytes()) for length in _ENDING_TOKENS)
         return ReplyEnding(self.tokens + len(output), array("Q", suffixes))
 
-    def moves_reply(self, piece: Piece, ending: ReplyEnding) -> bool:
+    def moves_reply(self, piece: PromptPiece, ending: ReplyEnding) -> bool:
         """Whether the message ends as that reply did, but at another offset."""
         for stop in range(piece.stop, min(piece.stop + _CLOSING_TOKENS, self.tokens) + 1):
             length = next(each for each in _ENDING_TOKENS if each <= stop - piece.start)
@@ -171,7 +171,7 @@ class Fingerprints:
     def _dialogue_prefixes(self) -> Iterator[int]:
         state = self._keyed.copy()
         state.update(b"dialogue")
-        for fingerprint in self.outline.dialogue:
+        for fingerprint in self.digest.dialogue:
             state.update(fingerprint.to_bytes(8))
             yield int.from_bytes(state.digest())
 
@@ -195,30 +195,32 @@ class Fingerprints:
             yield Sample(self._hash("phrase", phrase), stop, tokens)
 
 
-def _chat_pieces(chat: Conversation, rendered: Rendered, opening: int) -> Iterator[Piece]:
+def _chat_pieces(chat: Conversation, rendered: Rendered, opening: int) -> Iterator[PromptPiece]:
     tools = 0
     for span in rendered.spans:
         if span.kind == "tool":
-            yield Piece("tools", tools, f"tools[{span.index}]", "", span.start, span.stop)
+            yield PromptPiece("tools", tools, f"tools[{span.index}]", "", span.start, span.stop)
             tools += 1
             continue
         message = chat.messages[span.index]
         name = message.source or f"messages[{span.index}]"
         if span.index < opening:
-            yield Piece("system", span.index, name, message.role, span.start, span.stop)
+            yield PromptPiece("system", span.index, name, message.role, span.start, span.stop)
         else:
-            yield Piece("dialogue", span.index - opening, name, message.role, span.start, span.stop)
+            yield PromptPiece(
+                "dialogue", span.index - opening, name, message.role, span.start, span.stop
+            )
 
 
-def _text_pieces(tokens: int) -> list[Piece]:
+def _text_pieces(tokens: int) -> list[PromptPiece]:
     """Split text into pieces.
 
     Each is an eighth of what precedes it, so even a long prompt has few.
     """
-    pieces: list[Piece] = []
+    pieces: list[PromptPiece] = []
     start = 0
     while start < tokens:
         stop = min(start + max(start // 8, 4), tokens)
-        pieces.append(Piece("text", len(pieces), "prompt", "", start, stop))
+        pieces.append(PromptPiece("text", len(pieces), "prompt", "", start, stop))
         start = stop
     return pieces

@@ -13,7 +13,7 @@ from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.db.disk_space import DiskSpace
 from kvgrove_tenants.db.tables import TenantRow
 from kvgrove_tenants.directory.callers import Caller
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
 from kvgrove_tenants.stored.responses.parts import PartName, SealedPart
 from kvgrove_tenants.stored.responses.tables import ResponseRow, ResponseTotalsRow
 
@@ -47,14 +47,14 @@ class ResponseStore:
 
         False if it alone passes the tenant's caps or its share of the space, or the tenant is gone.
         """
-        tenant_id, terms = caller.tenant_id, caller.terms
+        tenant_id, config = caller.tenant_id, caller.config
         stored_bytes = sum(len(part.data) for part in parts)
-        if not within_caps(1, stored_bytes, terms) or not self._disk.has_room(stored_bytes):
+        if not within_caps(1, stored_bytes, config) or not self._disk.has_room(stored_bytes):
             return False
         row = insert(ResponseRow).values(
             id=parts[0].response_id,
             tenant_id=tenant_id,
-            expires_at=math.ceil(self._clock() + terms.response_ttl_seconds),
+            expires_at=math.ceil(self._clock() + config.response_ttl_seconds),
             stored_bytes=stored_bytes,
             **{f"{part.name}_bytes": part.opened_bytes for part in parts},
             **{f"sealed_{part.name}": part.data for part in parts},
@@ -63,8 +63,8 @@ class ResponseStore:
             most_bytes = await self._share_bytes(session, tenant_id, stored_bytes)
             if stored_bytes > most_bytes:
                 return False
-            terms = replace(
-                terms, max_stored_response_bytes=min(terms.max_stored_response_bytes, most_bytes)
+            config = replace(
+                config, max_stored_response_bytes=min(config.max_stored_response_bytes, most_bytes)
             )
             totals = await _add_to_totals(session, tenant_id, 1, stored_bytes)
             if totals is None:
@@ -75,10 +75,10 @@ class ResponseStore:
                     ResponseTotalsRow(tenant_id=tenant_id, responses=1, stored_bytes=stored_bytes)
                 )
             # The old ones go first, so that the new one can take their pages.
-            done = await self._trim_batch(session, tenant_id, *totals, terms)
+            done = await self._trim_batch(session, tenant_id, *totals, config)
             await session.execute(row)
         if not done:
-            await self.trim(tenant_id, terms)
+            await self.trim(tenant_id, config)
         return True
 
     async def find(
@@ -125,13 +125,13 @@ class ResponseStore:
         async with self._database.reading() as session:
             return self._disk.has_room(size_bytes) and size_bytes <= await self._free_bytes(session)
 
-    async def trim(self, tenant_id: str, terms: Terms) -> None:
+    async def trim(self, tenant_id: str, config: TenantConfig) -> None:
         """Remove the tenant's oldest responses until it is within its caps."""
 
         async def trim_batch() -> bool:
             async with self._database.writing() as session:
                 totals = await _add_to_totals(session, tenant_id, 0, 0)
-                return totals is None or await self._trim_batch(session, tenant_id, *totals, terms)
+                return totals is None or await self._trim_batch(session, tenant_id, *totals, config)
 
         while not await self._disk.freeing(trim_batch):
             pass
@@ -153,15 +153,20 @@ class ResponseStore:
         return min(self._total_bytes - stored_bytes, await self._disk.growth_bytes(session))
 
     async def _trim_batch(
-        self, session: AsyncSession, tenant_id: str, responses: int, stored_bytes: int, terms: Terms
+        self,
+        session: AsyncSession,
+        tenant_id: str,
+        responses: int,
+        stored_bytes: int,
+        config: TenantConfig,
     ) -> bool:
         """Remove one batch of old responses. Returns False if another may be needed."""
-        if within_caps(responses, stored_bytes, terms):
+        if within_caps(responses, stored_bytes, config):
             return True
         own = _FOOTPRINTS.where(ResponseRow.tenant_id == tenant_id)
         surplus: list[_Footprint] = []
         for row in await session.execute(own.order_by(ResponseRow.position).limit(BATCH_ROWS)):
-            if not within_caps(responses, stored_bytes, terms):
+            if not within_caps(responses, stored_bytes, config):
                 surplus.append(row)
                 responses, stored_bytes = responses - 1, stored_bytes - row[2]
         await self._remove(session, surplus)
@@ -193,9 +198,10 @@ class ResponseStore:
             await _add_to_totals(session, tenant_id, -count, -freed_bytes)
 
 
-def within_caps(responses: int, stored_bytes: int, terms: Terms) -> bool:
+def within_caps(responses: int, stored_bytes: int, config: TenantConfig) -> bool:
     return (
-        responses <= terms.max_stored_responses and stored_bytes <= terms.max_stored_response_bytes
+        responses <= config.max_stored_responses
+        and stored_bytes <= config.max_stored_response_bytes
     )
 
 

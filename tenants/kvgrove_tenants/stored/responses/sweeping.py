@@ -5,7 +5,7 @@ import logging
 from contextlib import AbstractAsyncContextManager
 
 from kvgrove_tenants.db.background import repeating
-from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.stored.responses.store import ResponseStore, within_caps
 
@@ -15,12 +15,12 @@ _SWEEP_EVERY_SECONDS = 60
 _LOW_ROOM_BYTES = 2**20
 
 
-async def sweep(store: ResponseStore, directory: Directory) -> None:
+async def sweep(store: ResponseStore, directory: TenantDirectory) -> None:
     await store.remove_expired()
     for tenant_id, responses, stored_bytes in await store.totals():
-        terms = directory.tenant_terms(tenant_id)
-        if terms is not None and not within_caps(responses, stored_bytes, terms):
-            await store.trim(tenant_id, terms)
+        config = directory.tenant_config(tenant_id)
+        if config is not None and not within_caps(responses, stored_bytes, config):
+            await store.trim(tenant_id, config)
         await asyncio.sleep(0)  # with thousands of tenants, streams would notice this loop
     if not await store.has_room(_LOW_ROOM_BYTES):
         logger.warning(
@@ -29,7 +29,7 @@ async def sweep(store: ResponseStore, directory: Directory) -> None:
         )
 
 
-def sweeping(store: ResponseStore, directory: Directory) -> AbstractAsyncContextManager[None]:
+def sweeping(store: ResponseStore, directory: TenantDirectory) -> AbstractAsyncContextManager[None]:
     """Sweep now, and from time to time until the block ends."""
 
     async def try_sweeping() -> None:

@@ -17,7 +17,7 @@ from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.preparation.validation import check_count
 from kvgrove.gateway.refusal import invalid
 from kvgrove.prompts.conversation import JsonFormat
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
 
 # OpenAI's limits.
 _METADATA_KEYS, _METADATA_KEY_CHARS, _METADATA_VALUE_CHARS = 16, 64, 512
@@ -87,7 +87,9 @@ class Draft(NamedTuple):
     referred_response_ids: set[str]
 
 
-def read_draft(data: bytes, shape: type[ResponseBody], limits: Limits, terms: Terms) -> Draft:
+def read_draft(
+    data: bytes, shape: type[ResponseBody], limits: Limits, config: TenantConfig
+) -> Draft:
     body = decode(data, shape, _UNSUPPORTED, limits)
     body.require_one_choice()
     _check_echoed(body, limits)
@@ -97,7 +99,7 @@ def read_draft(data: bytes, shape: type[ResponseBody], limits: Limits, terms: Te
         return Draft(body, [("input", MessageItem("user", body.input))], tools, set())
     check_count("input", body.input, limits.messages, "items")
     places = ((f"input[{index}]", each) for index, each in enumerate(body.input))
-    items = [(path, read_item(each, path, terms)) for path, each in places]
+    items = [(path, read_item(each, path, config)) for path, each in places]
     referred = {response_id_in(item.id) for _, item in items if isinstance(item, Reference)}
     return Draft(body, items, tools, referred)
 

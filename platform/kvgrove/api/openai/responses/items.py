@@ -10,7 +10,7 @@ from kvgrove.api.fields.images import image_text
 from kvgrove.api.http.body import convert, not_supported
 from kvgrove.api.openai.responses.ids import ITEM_PREFIXES
 from kvgrove.gateway.refusal import invalid, shown
-from kvgrove_tenants.directory.terms import Terms
+from kvgrove_tenants.directory.config import TenantConfig
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "summary_text", "reasoning_text")
 _MAX_ID_CHARS = 256
@@ -64,7 +64,7 @@ _SHAPES: dict[str, type[Item] | type[Reference]] = {
 }
 
 
-def read_item(given: dict[str, Any], path: str, terms: Terms) -> Item | Reference:
+def read_item(given: dict[str, Any], path: str, config: TenantConfig) -> Item | Reference:
     """Every part of the result is text."""
     kind = given.get("type") or (
         "item_reference" if "id" in given and "role" not in given else "message"
@@ -75,14 +75,14 @@ def read_item(given: dict[str, Any], path: str, terms: Terms) -> Item | Referenc
     for field in ("content", "output", "summary"):
         if isinstance(parts := getattr(item, field, None), list):
             for index, part in enumerate(parts):
-                _make_text(part, f"{path}.{field}[{index}]", terms)
+                _make_text(part, f"{path}.{field}[{index}]", config)
     return item
 
 
-def _make_text(part: ContentPart, path: str, terms: Terms) -> None:
+def _make_text(part: ContentPart, path: str, config: TenantConfig) -> None:
     part.dropped_image = part.type == "input_image"
     if part.dropped_image:
-        part.text, part.type = image_text(path, part.type, terms), "input_text"
+        part.text, part.type = image_text(path, part.type, config), "input_text"
     elif part.type == "refusal":
         part.text, part.refusal, part.type = part.refusal or "", None, "output_text"
     elif part.type not in _TEXT_TYPES:

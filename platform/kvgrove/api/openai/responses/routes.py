@@ -108,8 +108,8 @@ def _storage(request: HttpRequest, exchange: Exchange) -> Storage:
 
 
 async def _read(exchange: Exchange, shape: type[ResponseBody]) -> Draft:
-    limits, terms = exchange.limits, exchange.caller.on_arrival.terms
-    return await exchange.run(lambda: read_draft(exchange.take_body(), shape, limits, terms))
+    limits, config = exchange.limits, exchange.caller.on_arrival.config
+    return await exchange.run(lambda: read_draft(exchange.take_body(), shape, limits, config))
 
 
 async def _submit(
@@ -121,7 +121,7 @@ async def _submit(
     draft = await _read(exchange, ResponseBody)
     history = await storage.load_history(draft)
     await exchange.meter_large_body()  # it may have become large with its history
-    store = draft.body.store and within_caps(1, 1, caller.on_arrival.terms)
+    store = draft.body.store and within_caps(1, 1, caller.on_arrival.config)
     defaults = part(request, ServerState).fleet.info.sampling_defaults
 
     def translate() -> tuple[InferenceRequest, ResponseReply]:

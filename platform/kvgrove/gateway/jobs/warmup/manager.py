@@ -24,8 +24,8 @@ from kvgrove.gateway.refusal import Cause, Refusal, shown
 from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.directory.callers import Admin
-from kvgrove_tenants.directory.directory import Directory
-from kvgrove_tenants.directory.terms import Quota
+from kvgrove_tenants.directory.config import Quota
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.peers.changes import AUDIT
 from kvgrove_tenants.stored.warmups import WARMUPS, ScriptKey, WarmupStore
@@ -61,7 +61,7 @@ class WarmupManager:
         runner: Runner,
         store: WarmupStore,
         database: Database,
-        directory: Directory,
+        directory: TenantDirectory,
         metering: Metering,
         files: Sequence[WarmupScript],
     ) -> None:
@@ -387,14 +387,14 @@ class WarmupManager:
 
     def _mode(self, tenant_id: str) -> object:
         """The tenant's settings that decide whether its prompts run, and into which entries."""
-        if (terms := self._directory.tenant_terms(tenant_id)) is None:
+        if (config := self._directory.tenant_config(tenant_id)) is None:
             return None
-        if terms.suspended:
+        if config.suspended:
             return SUSPENDED
-        # In `Terms`, the default pin limit and a lifted one are both None.
+        # In `TenantConfig`, the default pin limit and a lifted one are both None.
         values = self._directory.cache_values(tenant_id)
         sets_pin_limit = values is not None and "cache_max_pinned_tokens" in values.in_effect
-        return [sets_pin_limit, *(getattr(terms, name) for name in _MODE_FIELDS)]
+        return [sets_pin_limit, *(getattr(config, name) for name in _MODE_FIELDS)]
 
     def _unbilled(self, owner_id: str, replica: Replica | None) -> Compute:
         """How an owner's stored prompts are computed, on one replica or on all of a tenant's."""

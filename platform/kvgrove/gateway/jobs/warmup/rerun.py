@@ -10,7 +10,7 @@ from kvgrove.gateway.jobs.warmup.runner import Run, Runner
 from kvgrove.gateway.refusal import Cause, Refusal
 from kvgrove_tenants.directory.callers import Caller
 from kvgrove_tenants.errors import StoreError
-from kvgrove_tenants.quotas.book import Quotas
+from kvgrove_tenants.quotas.limiter import Quotas
 from kvgrove_tenants.quotas.status import Allowances
 
 
@@ -46,8 +46,8 @@ class TenantRerun:
     def _check_cache_size(self, caller: Caller) -> None:
         """More than fits in the tenant's cache would only evict what was just computed."""
         most_tokens = self._runner.state.fleet.info.capacity_tokens
-        if caller.terms.cache_max_tokens is not None:
-            most_tokens = min(most_tokens, caller.terms.cache_max_tokens)
+        if caller.config.cache_max_tokens is not None:
+            most_tokens = min(most_tokens, caller.config.cache_max_tokens)
         if self._computed_tokens >= most_tokens:
             raise Refusal(
                 Cause.CONFLICT,

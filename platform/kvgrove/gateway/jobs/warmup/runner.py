@@ -45,8 +45,8 @@ from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_radix.tree.tokens import as_tokens
 from kvgrove_tenants.crypto.vault import Vault
 from kvgrove_tenants.directory.callers import Caller
-from kvgrove_tenants.directory.directory import Directory
-from kvgrove_tenants.directory.terms import MAX_PRIORITY, Quota, Terms
+from kvgrove_tenants.directory.config import MAX_PRIORITY, Quota, TenantConfig
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.stored.warmups import ScriptKey
 from kvgrove_tenants.usage.entry import UsageEntry
 from kvgrove_tenants.usage.ledger import Ledger
@@ -86,7 +86,7 @@ def operator_caller(vault: Vault) -> Caller:
     return Caller(
         tenant_id=OPERATOR.tenant_id,
         tenant_name=OPERATOR_NAME,
-        terms=Terms(),
+        config=TenantConfig(),
         key_id="",
         key_quota=Quota(),
         end_user_hash_key=b"",
@@ -106,7 +106,7 @@ class Runner:
     gateway: Gateway
     limits: Limits
     state: ServerState
-    directory: Directory
+    directory: TenantDirectory
     threads: ThreadPools
     cache: CacheManager
     ledger: Ledger
@@ -122,7 +122,7 @@ class Runner:
         caller = self.directory.keyless_caller(tenant_id) if tenant_id else self.operator
         if caller is None:
             raise Refusal(Cause.CANCELLED, "The tenant was deleted.")
-        if caller.terms.suspended:
+        if caller.config.suspended:
             raise _suspended()
         return caller
 
@@ -147,7 +147,7 @@ class Runner:
         if not self.cache.is_enabled:
             raise _conflict("Nothing can be warmed, because prefix caching is turned off.")
         if prompt.canonical_tools:
-            caller = replace(caller, terms=Terms(canonical_tools=True))
+            caller = replace(caller, config=TenantConfig(canonical_tools=True))
 
         def work() -> Run:
             chat, prefix = common_prefix(prompt, caller, self.read_chat, renderer, context)
@@ -302,7 +302,7 @@ class Runner:
         if only is None:
             watch = partial(self.telemetry.watch, caller, run.prepared)
             observers = await self._in_a_thread(caller.tenant_id, watch)
-        terms = self.active_caller(caller.tenant_id).terms
+        config = self.active_caller(caller.tenant_id).config
         generation = purges.current(caller.tenant_id)
         (prompt,) = purges.stamped(run.prepared, caller.tenant_id, generation).prompts
         record = RequestRecord(
@@ -337,7 +337,7 @@ class Runner:
             sampling=prompt.choices[0],
             continues_prompt=False,
             sink=settle,
-            urgency=Urgency(terms.priority, -MAX_PRIORITY),  # the tenant's requests go first
+            urgency=Urgency(config.priority, -MAX_PRIORITY),  # the tenant's requests go first
             route=prompt.route,
             only=only,
         )
@@ -352,7 +352,7 @@ class Runner:
 
 def _name(key: ScriptKey, caller: Caller, salt: str, token_ids: list[int]) -> str:
     """Named by its content, so that a prompt stays pinned while its script is replaced."""
-    content = repr((key, salt, caller.terms.tool_response_reuse, token_ids))
+    content = repr((key, salt, caller.config.tool_response_reuse, token_ids))
     return hashlib.sha256(content.encode()).hexdigest()
 
 

@@ -9,7 +9,7 @@ from kvgrove.gateway.jobs.warmup.script import Part, WarmupScript, decode_part, 
 from kvgrove.gateway.jobs.warmup.state import PromptState, ScriptState
 from kvgrove.gateway.refusal import invalid, shown
 from kvgrove_radix.tree.node import OPERATOR
-from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.stored.warmups import ScriptKey, WarmupStore
 
 _UNREADABLE = "The stored text is damaged, or from a later release. Send the script again."
@@ -41,7 +41,7 @@ class Sources:
     """Loads scripts from the store and from files. A stored one hides a file of the same name."""
 
     def __init__(
-        self, store: WarmupStore, directory: Directory, files: Sequence[WarmupScript]
+        self, store: WarmupStore, directory: TenantDirectory, files: Sequence[WarmupScript]
     ) -> None:
         self._store = store
         self._directory = directory

@@ -12,8 +12,8 @@ from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.peers.group import PeerGroup
 from kvgrove_tenants.peers.rpc import Method
 from kvgrove_tenants.quotas import wording
-from kvgrove_tenants.quotas.denial import Denial, Obstacle
-from kvgrove_tenants.quotas.lease import Demand
+from kvgrove_tenants.quotas.denial import Denial, DenialReason
+from kvgrove_tenants.quotas.lease import LeaseDemand
 from kvgrove_tenants.quotas.meter import Meter
 from kvgrove_tenants.quotas.reservation import OUTPUT_STEP_TOKENS, Reservation
 from kvgrove_tenants.quotas.status import Allowance, QuotaStatus, Rates
@@ -61,7 +61,7 @@ class Quotas:
     def maintain(self) -> None:
         """Return idle leases, and hold the lease for every scope exactly while alone."""
         self._sweep(_SWEPT_A_SECOND)
-        if self._peers.roster.others:
+        if self._peers.membership.others:
             self._table.give_up_sole()
             self._seconds_until_sole = 0
         elif self._seconds_until_sole:
@@ -82,14 +82,14 @@ class Quotas:
         It waits only if a lease falls short, and nothing is awaited once the reservation is made.
         Limits and discounts may change during a wait, so the caller as admitted is returned too.
         """
-        tried: list[tuple[Caller, Demand]] = []
+        tried: list[tuple[Caller, LeaseDemand]] = []
         while True:
             caller = current_caller()
             prompt_tokens = prompt_cost(caller)
             meters = self._table.of(caller, end_user)
             limited = [meter for meter in meters if meter.is_limited]
             estimate = _output_estimate(limited, prompt_tokens, max_output_tokens)
-            demand = Demand(1, prompt_tokens + estimate, prompt_tokens + 1)
+            demand = LeaseDemand(1, prompt_tokens + estimate, prompt_tokens + 1)
             denials = _denials(limited, demand, prompt_tokens)
             if not denials:
                 for meter in limited:
@@ -109,10 +109,10 @@ class Quotas:
             try:
                 await self._lease(limited, demand)
             except StoreError:
-                is_unknown = worst.obstacle is Obstacle.NOT_LEASED
+                is_unknown = worst.reason is DenialReason.NOT_LEASED
                 raise (wording.no_database() if is_unknown else worst) from None
 
-    async def extend(self, reservation: Reservation, shortfall: Demand) -> None:
+    async def extend(self, reservation: Reservation, shortfall: LeaseDemand) -> None:
         """Try to lease what a running request lacks. Its `take` then says whether it may go on."""
         try:
             await self._lease(reservation.meters, shortfall)
@@ -140,7 +140,7 @@ class Quotas:
             await self._renew(meters)
         return QuotaStatus(wording.allowances(tenant), wording.allowances(key))
 
-    async def _lease(self, meters: Sequence[Meter], demand: Demand) -> None:
+    async def _lease(self, meters: Sequence[Meter], demand: LeaseDemand) -> None:
         """Renew the leases for a demand, and recall the other gateways' if that is not enough."""
         self._table.keep(meters)
         for meter in meters:
@@ -198,7 +198,7 @@ def _output_estimate(meters: Sequence[Meter], prompt_tokens: int, max_output_tok
     return estimate
 
 
-def _denials(meters: Sequence[Meter], demand: Demand, prompt_tokens: int) -> list[Denial]:
+def _denials(meters: Sequence[Meter], demand: LeaseDemand, prompt_tokens: int) -> list[Denial]:
     estimate = demand.tokens - prompt_tokens
     denials = [each for meter in meters for each in wording.denials(meter, prompt_tokens, estimate)]
     return denials or [wording.not_leased(meter) for meter in meters if not meter.covers(demand)]
@@ -210,7 +210,7 @@ def _severity(denial: Denial) -> tuple[float, bool]:
     A caller who can run nothing is told so first, since a shorter prompt is no remedy.
     """
     seconds = math.inf if denial.retry_seconds is None else denial.retry_seconds
-    return seconds, denial.obstacle is not Obstacle.PROMPT_TOO_LARGE
+    return seconds, denial.reason is not DenialReason.PROMPT_TOO_LARGE
 
 
 def _tightest(allowances: Iterable[Allowance | None]) -> Allowance | None:

@@ -21,7 +21,7 @@ class Quota(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     monthly_token_budget: Count | None = None
 
 
-class Terms(Quota, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class TenantConfig(Quota, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A tenant's settings in effect: its own values, else its plan's, else these defaults."""
 
     metadata: dict[str, object] = {}

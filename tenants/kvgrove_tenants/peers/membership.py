@@ -46,7 +46,7 @@ class _Peer:
     missed_heartbeats: int = 0
 
 
-class Roster:
+class Membership:
     """One gateway's view of the others. Until it runs, it is alone."""
 
     def __init__(self, database: Database, gateway_id: str) -> None:

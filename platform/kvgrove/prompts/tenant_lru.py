@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 Value = TypeVar("Value")
 
 
-class Recall(Generic[Value]):
+class TenantLRU(Generic[Value]):
     """A thread-safe cache. Past `total_size`, it evicts from the tenant that wrote longest ago."""
 
     def __init__(self, tenant_size: int, total_size: int) -> None:
