@@ -14,7 +14,7 @@ from kvgrove.cluster.replica import Order, Replica, State
 from kvgrove.cluster.router import Policy
 from kvgrove.gateway.refusal import Cause, Refusal, shown
 from kvgrove.gateway.state import ServerState
-from kvgrove_tenants.directory.directory import Directory
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.directory.store import TenantStore
 
 # A worker answers between steps. One that takes longer is shown as it last answered.
@@ -107,17 +107,17 @@ def _check(fleet: Fleet, replica: Replica, order: Order) -> None:
 
 
 async def _reports(request: HttpRequest, replicas: list[Replica]) -> list[ReplicaReport]:
-    asked = [asyncio.create_task(each.tally.refresh(each.connected)) for each in replicas]
+    asked = [asyncio.create_task(each.stats.refresh(each.connected)) for each in replicas]
     await asyncio.wait(asked, timeout=_PATIENCE_SECONDS)
     return [_report(request, replica) for replica in replicas]
 
 
 def _report(request: HttpRequest, replica: Replica) -> ReplicaReport:
-    parts = replica.tally.parts() or [part(request, ServerState).fleet.empty_stats()]
+    parts = replica.stats.parts() or [part(request, ServerState).fleet.empty_stats()]
     tenants = [tenant for part in parts for tenant in part.tenants.values()]
     prompt_tokens = sum(tenant.prompt_tokens for tenant in tenants)
     hit_tokens = sum(tenant.hit_tokens for tenant in tenants)
-    owner, pool = part(request, Directory).cache_values(replica.tenant_id), parts[0]
+    owner, pool = part(request, TenantDirectory).cache_values(replica.tenant_id), parts[0]
     uptime_seconds = round(time.monotonic() - replica.loaded_at, 3)
     return ReplicaReport(
         name=replica.name,
