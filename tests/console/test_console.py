@@ -1,6 +1,7 @@
 """The console in a real browser, worked by keyboard."""
 
 import json
+from contextlib import contextmanager
 
 import httpx
 import msgspec
@@ -23,21 +24,37 @@ def browser():
         yield browser
 
 
-@pytest.fixture(scope="module")
-def server(tiny_model, tmp_path_factory):
-    flags = ["--kv-cache-tokens", "1024", "--served-model-name", "tiny"]
-    with serve(tiny_model, tmp_path_factory.mktemp("console"), *flags) as server:
+@contextmanager
+def console_server(model, folder):
+    with serve(model, folder, "--kv-cache-tokens", "1024", "--served-model-name", "tiny") as server:
         yield server
         assert "Traceback" not in server.log()
 
 
+def admin_of(server):
+    return httpx.Client(base_url=server.url, headers=bearer(server.admin_key), timeout=120)
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, tmp_path_factory):
+    with console_server(tiny_model, tmp_path_factory.mktemp("console")) as server:
+        yield server
+
+
 @pytest.fixture(scope="module")
 def admin(server):
-    with httpx.Client(base_url=server.url, headers=bearer(server.admin_key), timeout=120) as client:
+    with admin_of(server) as client:
         yield client
 
 
-def test_an_admin_onboards_a_tenant_sees_it_suffer_and_applies_a_fix(browser, server, admin):
+@pytest.fixture
+def unused_server(tiny_model, tmp_path):
+    with console_server(tiny_model, tmp_path) as server, admin_of(server) as admin:
+        yield server, admin
+
+
+def test_an_admin_onboards_a_tenant_sees_it_suffer_and_applies_a_fix(browser, unused_server):
+    server, admin = unused_server
     with console(browser, server.url) as page:
         sign_in(page, "not-a-key")
         expect(page.get_by_role("alert")).to_contain_text("key")

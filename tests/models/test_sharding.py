@@ -110,7 +110,7 @@ def test_the_production_configuration_gives_each_of_eight_gpus_an_eighth(tmp_pat
     ranks.check_ranks(settings)
     assert Shard(config).parameters == 70_553_706_496
     for rank in range(8):
-        assert ranks.take_place(settings, rank).device == f"cuda:{rank}"
+        assert ranks.place_rank(settings, rank).device == f"cuda:{rank}"
         shard = Shard(config, rank, 8)
         [group], graph = shard.kv_groups, shard.graph
         assert (group.num_heads, list(group.kv_heads)) == (8, [rank])
@@ -155,5 +155,5 @@ def test_ranks_on_a_cpu_divide_its_threads(monkeypatch, threads, each):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
     settings = EngineSettings(model_folder="", device="cpu", tensor_parallel_size=2)
-    assert ranks.take_place(settings, 1).device == "cpu"
+    assert ranks.place_rank(settings, 1).device == "cpu"
     assert counts == [each]

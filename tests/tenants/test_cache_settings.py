@@ -49,8 +49,9 @@ def start(start_gateway, database_url):
     return start
 
 
-def test_a_share_has_the_defaults_of_terms():
-    assert share_of({field: getattr(TenantConfig(), field) for field in CACHE_FIELDS}) == Share()
+def test_a_share_has_the_defaults_of_a_tenant():
+    fields = set(CACHE_FIELDS) - {"cache_max_pinned_tokens"}  # whose None, if set, is "unlimited"
+    assert share_of({field: getattr(TenantConfig(), field) for field in fields}) == Share()
 
 
 def test_changes_reach_this_worker_before_the_reply_and_others_at_their_next_poll(run, start):
