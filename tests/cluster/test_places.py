@@ -10,16 +10,16 @@ from kvgrove.worker.loading import load_engine
 
 
 def test_replicas_divide_the_threads_and_the_default_pool(tiny_model, monkeypatch):
-    threads = [8]
+    threads = []
     monkeypatch.setattr(sizing, "CPU_POOL_BYTES", 2**22)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
     alone, one_of_four = (
         load_engine(EngineSettings(model_folder=str(tiny_model), device="cpu", replicas=count)).info
         for count in (1, 4)
     )
     assert one_of_four.capacity_tokens == alone.capacity_tokens // 64 * 16
-    assert threads[-1] == 2
+    assert threads == [2]
 
 
 def test_replicas_take_gpus_in_turn_and_share_them_only_with_limited_pools(monkeypatch):

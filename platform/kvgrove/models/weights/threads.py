@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 
 _MAX_THREADS = 4  # each holds a copy or two of the weight that it repacks
 
@@ -22,10 +23,15 @@ def repacking_threads(device: torch.device) -> Iterator[Map]:
     if device.type != "cpu":
         yield map
         return
-    torch_threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with ThreadPoolExecutor(min(torch_threads, _MAX_THREADS)) as pool:
-            yield pool.map
-    finally:
-        torch.set_num_threads(torch_threads)
+    threads = min(torch.get_num_threads(), _MAX_THREADS)
+    with _one_openmp_thread(), ThreadPoolExecutor(threads, initializer=_one_openmp_thread) as pool:
+        yield pool.map
+
+
+def _one_openmp_thread() -> Any:
+    """Limits the calling thread, until the context manager that it returns is left.
+
+    `torch.set_num_threads` would also make MKL use every thread for tiny tensors, for good.
+    """
+    torch.get_num_threads()  # a thread's first call sets its count, and would undo the limit
+    return threadpool_limits(1, "openmp")
