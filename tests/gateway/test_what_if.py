@@ -98,7 +98,7 @@ def recorded(recorder):
 
 @pytest.fixture
 def recorder():
-    return TraceRecorder(2**20, 16, count(0, 10).__next__)
+    return TraceRecorder(2**20, 16, lambda seconds, callback: None, count(0, 10).__next__)
 
 
 def test_a_request_is_recorded_with_its_times_claims_and_stored_output(recorder):
@@ -146,7 +146,7 @@ def test_a_deleted_tenant_leaves_nothing_even_by_a_request_that_was_open(recorde
 
 
 def test_with_no_memory_nothing_is_kept():
-    recorder = TraceRecorder(0, 16)
+    recorder = TraceRecorder(0, 16, None)
     settle(admitted(recorder, "id-a", span(0, 9)), 9)
     recorder.purged(None)
     assert recorded(recorder) == []

@@ -150,7 +150,7 @@ def wire(
     metrics = Metrics(tenant_exists=directory.has_tenant, ray_deployment=deployment)
     explainer = Explainer(metrics.registry, settings.enable_prefix_caching, forget_tokens)
     trace_bytes = settings.trace_mb * 2**20 if settings.enable_prefix_caching else 0
-    trace = TraceRecorder(trace_bytes, settings.block_size)
+    trace = TraceRecorder(trace_bytes, settings.block_size, asyncio.get_running_loop().call_later)
     observers = (explainer, trace)  # the explainer completes the record that others read
     records = RecordBook(limits.records_per_tenant)
     telemetry = Telemetry(metrics, RecentTraffic(), records, observers)

@@ -255,6 +255,7 @@ class _EventStream:
         ]
         self._look_in(self._limits.keep_alive_seconds)
         try:
+            await asyncio.sleep(0)  # the request leaves for its worker, before the headers do
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             deltas: list[Delta] | None = []
             while deltas is not None:

@@ -14,6 +14,9 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed b
 
 def check_json_size(data: bytes, limits: Limits) -> None:
     """Refuse UTF-8 that is too deep or has too many values. The decoder checks its syntax."""
+    is_short = len(data) < min(limits.json_objects, limits.json_values)
+    if is_short and data.count(b"[") + data.count(b"{") <= limits.json_depth:
+        return
     depth = containers = quotes = commas = 0
     for structure, slice_quotes in _outside_strings(data):
         steps = structure.translate(_STEPS, _NOT_BRACKETS)

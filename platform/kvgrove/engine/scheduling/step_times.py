@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 _DECAY = 0.9  # of the earlier steps' weight, at each new one
 _INERTIA = 1e-4  # a pull toward the previous costs, which settles what the steps leave open
+# A fit takes a good part of a very short step, so it waits for this much new step time.
+_REFIT_SECONDS = 0.02
 
 
 class StepFeatures(NamedTuple):
@@ -34,6 +36,7 @@ class StepTimes:
         self._decodes = np.zeros((len(_RIDGE), len(_RIDGE) + 1))
         self._prompts = np.zeros_like(self._decodes)
         self._costs = StepFeatures()
+        self._unfitted_seconds = 0.0
         self._is_stale = False
 
     def observe(self, work: StepFeatures, seconds: float) -> None:
@@ -42,7 +45,8 @@ class StepTimes:
             equations = self._prompts if work.pair else self._decodes
             equations *= _DECAY
             equations += row[:-1, None] * row
-            self._is_stale = True
+            self._unfitted_seconds += seconds
+            self._is_stale = self._unfitted_seconds >= _REFIT_SECONDS or not any(self._costs)
 
     @property
     def costs(self) -> StepFeatures:
@@ -54,6 +58,7 @@ class StepTimes:
             target = equations[:, -1] + inertia * self._costs
             costs = _solve_nonnegative(matrix + np.diag(inertia), target)
             self._costs = StepFeatures(*costs.tolist())
+            self._unfitted_seconds = 0.0
             self._is_stale = False
         return self._costs
 

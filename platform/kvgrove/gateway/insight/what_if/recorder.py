@@ -26,6 +26,8 @@ from kvgrove_tenants.directory.callers import Caller
 
 # Hashing is far faster than inference, so this many wait only if the machine is overwhelmed.
 _MAX_BACKLOG = 4096
+# Work waits this long for the thread, which would otherwise take the GIL just as a reply is ending.
+_BATCH_SECONDS = 0.05
 _PUBLISHED_PART = 8  # of the trace's memory
 
 
@@ -54,9 +56,14 @@ class TraceRecorder:
     """A `TrafficObserver` that keeps the trace. Its own thread hashes, in call order."""
 
     def __init__(
-        self, max_bytes: int, page_tokens: int, clock: Callable[[], float] = time.monotonic
+        self,
+        max_bytes: int,
+        page_tokens: int,
+        call_later: Callable[[float, Callable[[], None]], object],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """With no bytes it keeps nothing."""
+        """With no bytes it keeps nothing. `call_later` is the event loop's."""
+        self._call_later = call_later
         self.is_on = max_bytes > 0
         self._page_tokens = page_tokens
         self._clock, self._started_at = clock, clock()
@@ -66,6 +73,7 @@ class TraceRecorder:
         self._open: WeakSet[_TracedRequest] = WeakSet()
         self._thread = ThreadPoolExecutor(1, "trace")
         self._backlog = Semaphore(_MAX_BACKLOG)
+        self._batch: list[Callable[[], None]] = []
 
     def watch(self, caller: Caller, prepared: PreparedRequest) -> _TracedRequest:
         prompts = prepared.prompts if self.is_on else []
@@ -105,6 +113,7 @@ class TraceRecorder:
 
     def forget(self, tenant_id: str) -> None:
         self._open -= [traced for traced in self._open if traced.tenant_id == tenant_id]
+        self._submit_batch()
         self._thread.submit(self._ring.forget, tenant_id).add_done_callback(_log_failure)
 
     async def snapshot(
@@ -133,6 +142,7 @@ class TraceRecorder:
                 events, self._page_tokens, 1, capacity_tokens, replace(rules, shares=shares)
             )
 
+        self._submit_batch()
         return await asyncio.wrap_future(self._thread.submit(named))
 
     def _now(self) -> float:
@@ -143,6 +153,13 @@ class TraceRecorder:
 
     def _later(self, work: Callable[[], None]) -> None:
         if self.is_on and self._backlog.acquire(blocking=False):
+            if not self._batch:
+                self._call_later(_BATCH_SECONDS, self._submit_batch)
+            self._batch.append(work)
+
+    def _submit_batch(self) -> None:
+        batch, self._batch = self._batch, []
+        for work in batch:
             future = self._thread.submit(work)
             future.add_done_callback(lambda _: self._backlog.release())
             future.add_done_callback(_log_failure)
