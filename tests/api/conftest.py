@@ -32,8 +32,14 @@ def admin(server):
         yield client
 
 
+@pytest.fixture(scope="module")
+def _empty_pool(admin):
+    """With other modules' tenants in the pool, a new one's fair share can be a few pages."""
+    admin.delete("/admin/cache").raise_for_status()
+
+
 @pytest.fixture
-def key(admin):
+def key(admin, _empty_pool):
     name = f"test-{uuid.uuid4()}"
     return admin.post("/admin/tenants", json={"name": name}).json()["api_key"]
 

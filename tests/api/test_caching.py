@@ -4,11 +4,7 @@ import pytest
 
 from tests.api.calls import bearer, cached_tokens, complete, error_of, ok, token_ids
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _empty_pool(admin):
-    """With other modules' tenants in the pool, a new one's fair share is too small for these."""
-    ok(admin.delete("/admin/cache"))
+pytestmark = pytest.mark.usefixtures("_empty_pool")
 
 
 def test_a_prompt_is_cached_to_the_token_and_only_for_its_tenant(server, http):
