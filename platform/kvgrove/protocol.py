@@ -12,7 +12,8 @@ from kvgrove_radix.outline import Outline
 from kvgrove_radix.report import SessionReport, TenantReport
 from kvgrove_radix.rules import Rules
 from kvgrove_radix.tree.node import Namespace
-from kvgrove_radix.tree.removals import Loss
+from kvgrove_radix.tree.removals import Loss, SnapshotMiss
+from kvgrove_radix.tree.state import StateSize
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 KVType = Literal["auto", "fp8"]
@@ -115,6 +116,9 @@ class Caching(Struct, frozen=True, kw_only=True, omit_defaults=True):
     group: str = ""  # the same for the choices of one prompt, which share its KV even unstored
     leases: tuple[PromptLease, ...] = ()
     pin: str = ""  # pins the whole prompt, in place of the tenant's pin of this name
+    # Prompt positions, rising, where later prompts are likely to leave this one. A model that has
+    # state keeps a snapshot at each. With none, that is before the prompt's last token.
+    snapshots: tuple[int, ...] = ()
     blends: bool = False  # the tenant's reuse mode, which is part of the namespace
     segments: tuple[Segment, ...] = ()  # in order; only with `blends`
     blend_recompute_fraction: float = 0.0  # of each segment, from its start
@@ -376,6 +380,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     quantized_as: tuple[str, ...] = ()  # the formats of a quantised checkpoint
     tensor_parallel_size: int = 1  # `device` and `kernels` are those of rank 0
     sampling_defaults: SamplingDefaults = SamplingDefaults()
+    state: StateSize | None = None  # for a model that resumes only from snapshots
     host_bytes: int = 0  # the memory of all its ranks, once the pool is full
     spare_gpu_workers: int = 0  # how many more like it fit on its GPU
     notes: tuple[str, ...] = ()  # what the operator should know, such as a fallback that was taken
@@ -389,7 +394,10 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     @property
     def context_tokens(self) -> int:
         """The most that prompt and output may add up to."""
-        return min(self.max_model_len, self.capacity_tokens)
+        if self.state is None:
+            return min(self.max_model_len, self.capacity_tokens)
+        pages = self.capacity_tokens // self.state.page_tokens
+        return min(self.max_model_len, self.state.longest_tokens(pages))
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -433,6 +441,7 @@ class Finish(Struct, frozen=True, kw_only=True):
     blended_tokens: int = 0  # the part of `computed_tokens` whose KV was copied from elsewhere
     published_tokens: int = 0  # the part of `cached_tokens` in whole pages of the operator's
     loss: Loss | None = None  # what it would have found cached too, at first admission
+    snapshot_miss: SnapshotMiss | None = None  # likewise
     stored: bool = True  # false if it asked not to be, or a purge came while it was open
     pin_refusal: PinRefusal | None = None
     forward_tokens: int = 0  # all that it put through the model; these add up to the Stats counter

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from kvgrove_radix.accounting.requests import PageCopy
+from kvgrove_radix.accounting.requests import PageCopy, StateCopy
 from kvgrove_radix.tree.segments import Source
 
 PAGE_NUMBER_BYTES = 4
@@ -25,6 +25,20 @@ class Move(Struct, array_like=True):
     skipped_tokens: int  # of the source
 
 
+class ChunkState(Struct, array_like=True, gc=False):
+    """Where a sequence keeps its state (`StateSize`). Each table is int32 pages.
+
+    The recurrent state is that before the chunk's first token, or anything at position 0. The step
+    leaves there the state after `token_ids`, and a draft has no effect on it.
+    """
+
+    recurrent_table: bytes
+    window_table: bytes  # [blocks, block_pages], through the chunk's last token at least
+    first_block: int
+    # Each is a position in (start, stop], rising, and a table that gets the recurrent state there.
+    saves: tuple[tuple[int, bytes], ...] = ()
+
+
 class Chunk(Struct, array_like=True, gc=False):
     """Consecutive tokens of one sequence."""
 
@@ -38,6 +52,7 @@ class Chunk(Struct, array_like=True, gc=False):
     awaited_row: int | None = None
     # Guesses at the tokens from `stop` on. Each is computed and samples, and none is scheduled.
     draft: tuple[int, ...] = ()
+    state: ChunkState | None = None  # for a model that has state
 
     @property
     def stop(self) -> int:
@@ -52,3 +67,5 @@ class Chunk(Struct, array_like=True, gc=False):
 class Plan(Struct):
     copies: list[PageCopy]  # run in this order, before any chunk
     chunks: list[Chunk]
+    loads: list[StateCopy] = []  # from snapshots, in this order, before any chunk
+    saves: list[StateCopy] = []  # into snapshots, after all chunks

@@ -51,6 +51,16 @@ class PageCopy(NamedTuple):
     tokens: int
 
 
+class StateCopy(NamedTuple):
+    """Copy whole pages, all at once: a page may be both a source and a target.
+
+    It is ordered as a `PageCopy` is.
+    """
+
+    sources: list[int]
+    targets: list[int]
+
+
 @dataclass(slots=True, eq=False)
 class Handle:
     """A running request's pages.

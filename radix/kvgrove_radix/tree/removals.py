@@ -12,6 +12,13 @@ class Loss(NamedTuple):
     tokens: int
 
 
+class SnapshotMiss(NamedTuple):
+    """More of a prompt was in the tree than it could resume from, for lack of a snapshot."""
+
+    matched_tokens: int
+    cause: Cause | None  # what removed a later snapshot than the one used. None if none was made
+
+
 class Removals:
     """Causes by page hash. At least the last `pages` are known, and at most twice as many."""
 
