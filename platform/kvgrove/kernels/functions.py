@@ -14,6 +14,12 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return functional.rms_norm(x.float(), x.shape[-1:], weight, eps).to(x.dtype)
 
 
+def norm_groups(x: Tensor, group_size: int, weight: Tensor, eps: float) -> Tensor:
+    """See `ops.NormGroups`."""
+    groups = torch.unflatten(x.float(), 1, (-1, group_size))
+    return x.copy_(rms_norm(groups, None, eps).flatten(1) * weight)
+
+
 def activate(activation: Activation, x: Tensor) -> Tensor:
     match activation:
         case Activation.SILU:
@@ -24,6 +30,10 @@ def activate(activation: Activation, x: Tensor) -> Tensor:
             return x.sigmoid()
         case Activation.SOFTPLUS:
             return functional.softplus(x)
+        case Activation.RELU:
+            return x.relu()
+        case Activation.IDENTITY:
+            return x.clone()
 
 
 def apply_glu(glu: GLU, gate: Tensor, up: Tensor) -> Tensor:

@@ -5,8 +5,12 @@ a back end may run several in one call (`Backend.fuse`). An operation names its 
 ones are in `interface.Weights`.
 """
 
+import math
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
+
+_MOST_UNIT_CHANNELS = 256
 
 
 class Activation(Enum):
@@ -14,6 +18,8 @@ class Activation(Enum):
     GELU = "gelu_pytorch_tanh"
     SIGMOID = "sigmoid"
     SOFTPLUS = "softplus"
+    RELU = "relu"
+    IDENTITY = "linear"
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,15 @@ class NormColumns(Op):
 
 
 @dataclass(frozen=True)
+class NormGroups(Op):
+    """The RMS norm of each run of `group_size` columns, in place. The weight is as wide as all."""
+
+    group_size: int
+    weight: str
+    eps: float
+
+
+@dataclass(frozen=True)
 class Add(Op):
     """Adds the second input to the first, in place."""
 
@@ -92,7 +107,8 @@ class SoftCap(Op):
 class Gate(Op):
     """Multiplies the first input by the activation of the second, in place.
 
-    If the second is narrower, each of its columns gates an equal run of the first's.
+    If the second is narrower, each of its columns gates an equal run of the first's. The two may
+    be one value: gating a value by its own ReLU gives the squared ReLU.
     """
 
     activation: Activation
@@ -168,12 +184,94 @@ class WriteKV(Op):
 
 @dataclass(frozen=True)
 class Attend(Op):
-    """Causal attention of queries over the layer's pages. It alone reads other tokens' rows."""
+    """Causal attention of queries over the layer's pages."""
 
     group: int
     layer: int
     scale: float
     sinks: str | None  # for each head, a score that takes part in the softmax and has no value
+
+
+class StateUnits(NamedTuple):
+    """A sequence's state in one recurrent layer: equal runs of float32 values. It starts as 0."""
+
+    count: int
+    values: int  # of each
+
+
+@dataclass(frozen=True)
+class Recurrence(Op):
+    """Runs along each sequence's rows, from the layer's stored state, and stores the new one."""
+
+    layer: int  # an index into `Graph.recurrent_layers`
+
+    @property
+    def units(self) -> StateUnits:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Convolve(Recurrence):
+    """A causal convolution of each column along the sequence, and then an activation.
+
+    A unit of its state is the last inputs of a run of columns: [taps - 1, unit_columns].
+    """
+
+    taps: int
+    weight: str  # [taps, columns], flattened. Here and in the state, the oldest token is first
+    bias: str | None
+    activation: Activation
+
+    @property
+    def unit_columns(self) -> int:
+        return math.gcd(self.output.width, _MOST_UNIT_CHANNELS)
+
+    @property
+    def units(self) -> StateUnits:
+        columns = self.unit_columns
+        return StateUnits(self.output.width // columns, (self.taps - 1) * columns)
+
+
+@dataclass(frozen=True)
+class Scan(Recurrence):
+    """Linear attention. A unit of its state is one value head's matrix S [key_dim, value_dim].
+
+    The first input is [queries, keys, values], and a run of value heads shares a query and a key.
+    The second ends with a column a for each value head. At each token, in float32:
+
+        dt = softplus(a + dt_bias);  S *= exp(-exp(a_log) dt);  S += outer(k, u);  output = q S
+
+    A subclass says what u is.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    a_log: str  # [value_heads]
+    dt_bias: str  # [value_heads]
+
+    @property
+    def units(self) -> StateUnits:
+        return StateUnits(self.value_heads, self.key_dim * self.value_dim)
+
+
+@dataclass(frozen=True)
+class DeltaRule(Scan):
+    """The gated delta rule. The second input is [b, a], and u = sigmoid(b) (v - k S).
+
+    First q and k are each divided by sqrt(their sum of squares + EPS), and q by sqrt(key_dim).
+    """
+
+    EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class Mamba2(Scan):
+    """Mamba-2's scan, whose C, B and x are q, k and v. u = dt v, and the output gains skip v."""
+
+    skip: str  # [value_heads], Mamba's D
+    dt_limits: tuple[float, float]  # dt is clamped to them
 
 
 @dataclass(frozen=True)

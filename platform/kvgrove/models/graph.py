@@ -59,6 +59,7 @@ class Graph:
         self.splits: dict[Split, None] = {}  # an ordered set
         self.kv_groups: dict[KVGroup, list[KVLayer]] = {}
         self.ropes: list[Rope] = []
+        self.recurrent_layers: list[ops.StateUnits] = []  # the rank's part of each one's state
 
     def embed(self, table: str, vocab_size: int, width: int) -> Value:
         self._declare_table(table, vocab_size, width)
@@ -78,6 +79,10 @@ class Graph:
         """Norms the columns from `start` in place, as one vector with the other ranks' parts."""
         weight = self._declare_vector(norm.weight)
         return self._append(ops.NormColumns((x,), x, start, weight, norm.eps, self.size > 1))
+
+    def norm_groups(self, x: Value, group_size: int, norm: RMSNorm) -> Value:
+        weight = self._declare_vector(norm.weight)
+        return self._append(ops.NormGroups((x,), x, group_size, weight, norm.eps))
 
     def add(self, x: Value, update: Value) -> Value:
         return self._append(ops.Add((x, update), x))
@@ -187,13 +192,18 @@ class Graph:
         stop = max(
             index + 1
             for index, op in enumerate(self.ops)
-            if isinstance(op, ops.WriteKV) and op.layer is not None
+            if isinstance(op, ops.Recurrence)
+            or (isinstance(op, ops.WriteKV) and op.layer is not None)
         )
         return self.ops[:stop]
 
     def ops_for_logits(self) -> list[Op]:
-        """All operations. After the last attention, they run for the sampled rows alone."""
-        stop = max(index + 1 for index, op in enumerate(self.ops) if isinstance(op, ops.Attend))
+        """All operations. After the last that reads other rows, they run for sampled rows alone."""
+        stop = max(
+            index + 1
+            for index, op in enumerate(self.ops)
+            if isinstance(op, ops.Attend | ops.Recurrence)
+        )
         selections: list[Op] = []
         tail: list[Op] = []
         sampled: dict[Value, Value] = {}
@@ -209,6 +219,8 @@ class Graph:
 
     def _append(self, op: Op) -> Value:
         self.ops.append(op)
+        if isinstance(op, ops.Recurrence):
+            self.recurrent_layers.append(op.units)
         return op.output
 
     def _matmul(self, x: Value, matrix: Matrix, width: int) -> Value:
