@@ -18,6 +18,7 @@ from kvgrove.kernels.formats import DENSE, FP8, Fp8KV, KVFormat, WeightFormat
 from kvgrove.kernels.functions import run_experts
 from kvgrove.kernels.ops import GLU, Activation, Op, Value, WriteKV
 from kvgrove.kernels.packed import Packed
+from kvgrove.kernels.state import RecurrentState
 
 Weight = Tensor | Packed  # [out, in], on the host
 Linear = Callable[[Tensor], Tensor]  # [T, in] -> [T, out]; T may be 0
@@ -227,6 +228,7 @@ class StepInputs:
     rotaries: Sequence[Rotary]  # one for each kind of RoPE that the model has
     attention: Sequence[Attention]  # one for each group of the KV cache
     sample_rows: Tensor | None  # None for all rows
+    state: RecurrentState | None = None  # None if the model has no recurrent operation
 
 
 # Takes the `StepInputs` and then the input tensors, and returns the output tensors.

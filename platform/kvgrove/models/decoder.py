@@ -16,6 +16,7 @@ from kvgrove.kernels.interface import (
     Weights,
 )
 from kvgrove.kernels.kv_cache import KVCache
+from kvgrove.kernels.state import RecurrentState
 from kvgrove.models.executor import Executor
 from kvgrove.models.group import Group
 from kvgrove.models.rotary import RotaryEmbedding, frequencies
@@ -81,6 +82,7 @@ class Decoder:
         positions: Tensor,
         attention: Sequence[Attention],
         sample_rows: Tensor | None,
+        state: RecurrentState | None = None,
     ) -> Tensor:
         """Write the KV of token_ids [T] and return the logits of sample_rows [R], or of all rows.
 
@@ -88,7 +90,7 @@ class Decoder:
         The logits are [R, vocabulary], float32, and whole on every rank.
         """
         rotaries = [each.at(positions) for each in self._embeddings]
-        step = StepInputs(token_ids, rotaries, attention, sample_rows)
+        step = StepInputs(token_ids, rotaries, attention, sample_rows, state)
         if sample_rows is None or len(sample_rows):
             return self._for_logits.run(step)
         self._for_kv.run(step)

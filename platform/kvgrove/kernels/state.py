@@ -1,0 +1,106 @@
+"""How a step's recurrent operations find each sequence's state in the pool's pages.
+
+Shapes: S sequences, N saves, P recurrent pages of one sequence.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvgrove.kernels.page_layout import StatePlace
+from kvgrove.kernels.transfers import upload, upload_into
+
+Array = TypeVar("Array")
+
+
+class StateBatch(NamedTuple, Generic[Array]):
+    """Contiguous int32 arrays. Sequence s has the step's rows query_starts[s]:query_starts[s + 1].
+
+    An operation starts from the state in tables[s], or from zeros if is_fresh[s]: those pages then
+    hold anything, NaN included. It leaves in tables[s] the state after the rows before
+    commit_stops[s]. The rows from there on are a draft, which has outputs and is stored nowhere.
+    For each i in save_starts[s]:save_starts[s + 1], it also writes the state after the rows before
+    save_stops[i] to save_tables[i]. Those stops rise, within (query_starts[s], commit_stops[s]].
+
+    Only the rows that pad a CUDA graph share a page, and nobody reads their results.
+    """
+
+    query_starts: Array  # [S + 1]
+    is_fresh: Array  # [S]
+    commit_stops: Array  # [S]
+    tables: Array  # [S, P]
+    save_starts: Array  # [S + 1]
+    save_stops: Array  # [N]
+    save_tables: Array  # [N, P]
+
+
+HostStateBatch = StateBatch[NDArray[np.int32]]
+# Takes the state [units, unit_floats] before some of the step's rows, which it may overwrite, and
+# those rows. Returns the state after them.
+Advance = Callable[[Tensor, slice], Tensor]
+
+
+class RecurrentState:
+    """One step's view of the recurrent state, shared by all its layers."""
+
+    def __init__(self, memory: Tensor, places: Sequence[StatePlace], batch: HostStateBatch) -> None:
+        self.memory = memory  # float32 [pages, floats]. Its stride(0) may be more than its width
+        self.places = places  # by the index of the operation's `StateShape` in `Graph.states`
+        self.batch = batch
+
+    @cached_property
+    def on_device(self) -> StateBatch[Tensor]:
+        """The batch beside `memory`. A kernel that a CUDA graph holds reads nothing of `batch`."""
+        return StateBatch(*(upload(each, self.memory.device) for each in self.batch))
+
+    def load(self, batch: HostStateBatch) -> None:
+        """Refill `on_device` in place, outside a CUDA graph. The batch must have equal shapes."""
+        for target, values in zip(self.on_device, batch, strict=True):
+            upload_into(target, values)
+        self.batch = batch
+
+    def scan(self, index: int, advance: Advance) -> None:
+        """Take each sequence through its rows in runs, and store what `StateBatch` asks for."""
+        batch, place = self.batch, self.places[index]
+        starts, save_starts = batch.query_starts.tolist(), batch.save_starts.tolist()
+        for sequence, table in enumerate(batch.tables):
+            saves = range(save_starts[sequence], save_starts[sequence + 1])
+            stores = [(int(batch.save_stops[each]), batch.save_tables[each]) for each in saves]
+            stores.append((int(batch.commit_stops[sequence]), table))
+            if batch.is_fresh[sequence]:
+                state = self.memory.new_zeros(place.units, place.unit_floats)
+            else:
+                state = self.read(index, table)
+            row = starts[sequence]
+            for stop, target in stores:
+                if row < stop:
+                    state = advance(state, slice(row, stop))
+                self.write(index, target, state)
+                row = stop
+            if row < starts[sequence + 1]:
+                advance(state, slice(row, starts[sequence + 1]))
+
+    def read(self, index: int, table: NDArray[np.int32]) -> Tensor:
+        """A copy of one operation's state: [units, unit_floats]."""
+        return torch.cat(self._runs(index, table))
+
+    def write(self, index: int, table: NDArray[np.int32], state: Tensor) -> None:
+        runs = self._runs(index, table)
+        units = state.reshape(self.places[index].units, -1)
+        for run, values in zip(runs, units.split([len(run) for run in runs]), strict=True):
+            run.copy_(values)
+
+    def _runs(self, index: int, table: NDArray[np.int32]) -> list[Tensor]:
+        """Views of the units, page by page."""
+        units, unit_floats, first, per_page = place = self.places[index]
+        runs = []
+        for column in range(first // per_page, place.table_pages):
+            page = self.memory[int(table[column]), : per_page * unit_floats].view(per_page, -1)
+            start = first - column * per_page
+            runs.append(page[max(start, 0) : start + units])
+        return runs
