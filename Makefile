@@ -7,7 +7,11 @@ TEST_PROCESSES ?= 2
 TORCH := torch==2.13.0
 
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard platform/kvgrove/kernels/cpu/native/*)
+# Compiles what is not current. With -P, the files beside the script cannot shadow Python's own.
+COMPILE_KERNELS = $(BIN)/python -P platform/kvgrove/kernels/cpu/builds.py
+# Installs the packages of one list in pyproject.toml. $(1) is the list's subscript.
+INSTALL = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]$(1), sep="\n")' > $@.txt && \
+	$(BIN)/pip install $(TORCH) --requirement $@.txt
 # The GPU check also runs on an interpreter that already has torch: GPU_PYTHON=python3
 GPU_PYTHON ?= $(BIN)/python
 GPU_JOBS ?= 12
@@ -18,48 +22,66 @@ GPU_TESTS := tests/gpu --ignore tests/gpu/exclusive tests/engine/test_sampler.py
 	tests/kernels/test_backends.py tests/kernels/test_triton_attention.py tests/kernels/test_fp8.py \
 	tests/kernels/test_packed.py
 
-.PHONY: serve demo test lint acceptance bench gpu-check
+.PHONY: serve demo test lint acceptance bench gpu-check install tools kernels test-kernels
 
-serve: $(VENV)/.installed
+serve: install
 	@exec $(BIN)/kvgrove serve $(if $(MODEL),"$(MODEL)") $(ARGS)
 
-demo: $(VENV)/.installed
+demo: install
 	@exec $(BIN)/kvgrove demo $(if $(MODEL),"$(MODEL)") $(ARGS)
 
-test: $(VENV)/.tools
+test: tools
 	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup $(ARGS)
 
-lint: $(VENV)/.tools
+lint: tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-acceptance: $(VENV)/.ray
+acceptance: tools $(VENV)/.ray
 	$(BIN)/pytest -m acceptance --timeout 3600 -s $(ARGS)
 
-bench: $(VENV)/.tools
+bench: tools
 	$(BIN)/python -m benchmarks.suite $(if $(MODEL),--model "$(MODEL)") $(ARGS)
 
 # Compiling takes most of the first part's time, so its tests share the GPU. The second part needs
 # the GPU alone, and runs even if the first has failed.
-gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.tools)
+gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),tools)
 	OMP_NUM_THREADS=2 $(GPU_PYTEST) -n logical --maxprocesses $(GPU_JOBS) $(GPU_TESTS) $(ARGS); \
 	first=$$?; $(GPU_PYTEST) tests/gpu/exclusive $(ARGS) && exit $$first
 
-$(VENV)/.installed: $(BUILD_INPUTS)
+# The kernels compile while pip installs the packages.
+install: $(BIN)/pip
+	@$(MAKE) --no-print-directory --silent --jobs 2 kernels $(VENV)/.packages
+	@$(MAKE) --no-print-directory --silent $(VENV)/.project
+
+tools: $(BIN)/pip
+	@$(MAKE) --no-print-directory --silent --jobs 2 test-kernels $(VENV)/.dev
+	@$(MAKE) --no-print-directory --silent $(VENV)/.project
+
+kernels: $(BIN)/pip
+	$(COMPILE_KERNELS)
+
+test-kernels: $(BIN)/pip
+	$(COMPILE_KERNELS) --all
+
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvgrove needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install $(TORCH) --editable .
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.packages: pyproject.toml | $(BIN)/pip
+	$(call INSTALL,["dependencies"])
 	touch $@
 
-# Installs the extra's packages alone, so that the kernels are not compiled a second time.
-$(VENV)/.tools: $(VENV)/.installed
-	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["dev"], sep="\n")' > $(VENV)/dev-requirements.txt
-	$(BIN)/pip install $(TORCH) --requirement $(VENV)/dev-requirements.txt
+$(VENV)/.project: setup.py $(VENV)/.packages
+	$(BIN)/pip install --no-deps --editable .
 	touch $@
 
-$(VENV)/.ray: $(VENV)/.tools
-	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["ray"], sep="\n")' > $(VENV)/ray-requirements.txt
-	$(BIN)/pip install --requirement $(VENV)/ray-requirements.txt
+$(VENV)/.dev: $(VENV)/.packages
+	$(call INSTALL,["optional-dependencies"]["dev"])
+	touch $@
+
+$(VENV)/.ray: $(VENV)/.dev
+	$(call INSTALL,["optional-dependencies"]["ray"])
 	touch $@

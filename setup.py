@@ -1,69 +1,38 @@
-"""Builds the native CPU kernels: one plain shared library for each instruction set.
+"""Adds the native CPU kernels to an install. kernels/cpu/builds.py compiles them.
 
-They need neither Python's headers nor torch's. Each is optional, so that with no compiler the
+A wheel holds every build, and an editable install only the one for this CPU. With no compiler the
 install still works, on the reference kernels.
 """
 
-import platform
-import zlib
+import runpy
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CCompilerError
 
-NATIVE = Path("platform/kvgrove/kernels/cpu/native")
-FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-DKVGROVE_AVX512"]
-AVX512_BF16 = [*AVX512, "-mavx512bf16", "-DKVGROVE_AVX512_BF16"]
-X86_FLAGS = {
-    "avx2": [*AVX2, "-DKVGROVE_AVX2"],
-    "avx512": AVX512,
-    "avx512_bf16": AVX512_BF16,
-    "amx": [*AVX512_BF16, "-mamx-tile", "-mamx-bf16", "-mamx-int8", "-DKVGROVE_AMX"],
-}
+PACKAGE = Path("kvgrove/kernels/cpu")
+builds = runpy.run_path(str("platform" / PACKAGE / "builds.py"))
 
 
 class BuildKernels(build_ext):
-    def build_extensions(self) -> None:
-        self.parallel = None  # the builds write the same object file
-        super().build_extensions()
-
-    def build_extension(self, ext: Extension) -> None:
-        flags = ext.extra_compile_args
-        if self.editable_mode:  # if this build fails, newer Python must not load an older library
-            Path("platform", self.get_ext_filename(ext.name)).unlink(missing_ok=True)
-        try:
-            ext.extra_compile_args, ext.extra_link_args = [*flags, "-fopenmp"], ["-fopenmp"]
-            super().build_extension(ext)
-        except CCompilerError:
-            self.warn(f"{ext.name} did not build with OpenMP; trying a single-threaded build")
-            ext.extra_compile_args, ext.extra_link_args = flags, []
-            super().build_extension(ext)
+    def run(self) -> None:
+        if self.editable_mode or self.inplace:
+            builds["build_for_this_cpu"]()
+        else:
+            folder = self.build_lib / PACKAGE
+            folder.mkdir(parents=True, exist_ok=True)
+            builds["build_for_any_cpu"](folder)
 
 
-def kernel_libraries() -> list[Extension]:
-    isas = {"portable": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
-    # library.py loads only a build whose checksum is that of the source beside it.
-    files = sorted(path for path in NATIVE.iterdir() if path.suffix in (".cpp", ".h"))
-    checksum = zlib.crc32(b"".join(path.read_bytes() for path in files)) >> 1
-    return [
-        Extension(
-            f"kvgrove.kernels.cpu._{isa}",
-            sources=[str(NATIVE / "kernels.cpp")],
-            depends=[str(header) for header in sorted(NATIVE.glob("*.h"))],
-            extra_compile_args=FLAGS + flags,
-            define_macros=[("KVGROVE_SOURCE", str(checksum))],
-            py_limited_api=True,
-            optional=True,
-        )
-        for isa, flags in isas.items()
-    ]
-
-
+# Declaring an extension is what gives the wheel its platform's tag.
+probe = Extension(
+    "kvgrove.kernels.cpu._probe",
+    sources=[str("platform" / PACKAGE / "native/probe.cpp")],
+    py_limited_api=True,
+    optional=True,
+)
 setup(
-    ext_modules=kernel_libraries(),
+    ext_modules=[probe],
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -1,28 +1,32 @@
 """Every build of the CPU kernels, on any CPU: AVX-512 and AMX are emulated where missing."""
 
-import atexit
+import fcntl
+import hashlib
 import shutil
 import subprocess
-import tempfile
 from functools import cache
 from pathlib import Path
 
 import pytest
 
-from kvgrove.kernels import cpu
+from kvgrove.kernels.cpu import builds
 from kvgrove.kernels.cpu.backend import CpuBackend
 from kvgrove.kernels.cpu.library import supported_builds
 
+HEADERS = Path(__file__).parent / "emulation"
+FOLDER = Path(__file__).parents[2] / "build" / "emulated"
 EMULATED = {
     "avx512": ["-DKVGROVE_AVX512"],
     "avx512_bf16": ["-DKVGROVE_AVX512", "-DKVGROVE_AVX512_BF16"],
     "amx": ["-DKVGROVE_AVX512", "-DKVGROVE_AVX512_BF16", "-DKVGROVE_AMX"],
 }
 
+native_builds = cache(supported_builds)
+
 
 def cpu_backend(isa, dtype, **options):
-    if isa in supported_builds():
-        return CpuBackend(dtype, isa, supported_builds()[isa], **options)
+    if build := native_builds().get(isa):
+        return CpuBackend(dtype, isa, build, **options)
     if isa in EMULATED and (build := emulated_build(isa)):
         return CpuBackend(dtype, isa, build, **options)
     return pytest.skip(f"the {isa} kernels can be neither run nor emulated here")
@@ -30,16 +34,21 @@ def cpu_backend(isa, dtype, **options):
 
 @cache
 def emulated_build(isa):
+    """Compiled once for all the processes of a run, and kept until the source changes."""
     if shutil.which("g++") is None:
         return None
     compiler = ["g++", "-std=c++17", "-fPIC", "-shared", "-fopenmp", "-Og", "-Wno-psabi"]
     probe = subprocess.run([*compiler, "-fsyntax-only", "-xc++", "-"], input=b"_Float16 half;")
     if probe.returncode:
         return None
-    folder = Path(tempfile.mkdtemp())
-    atexit.register(shutil.rmtree, folder)
-    source = Path(cpu.__file__).parent / "native" / "kernels.cpp"
-    headers = Path(__file__).parent / "emulation"
-    build = folder / f"{isa}.so"
-    subprocess.run([*compiler, *EMULATED[isa], "-I", headers, source, "-o", build], check=True)
+    headers = b"".join(path.read_bytes() for path in sorted(HEADERS.iterdir()))
+    digest = hashlib.sha256(builds.source_digest().encode() + headers).hexdigest()
+    build = FOLDER / f"{isa}.so"
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with build.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not build.exists() or digest.encode() not in build.read_bytes():
+            flags = [*EMULATED[isa], f'-DKVGROVE_SOURCE="{digest}"', "-I", HEADERS]
+            source = builds.SOURCES / "kernels.cpp"
+            subprocess.run([*compiler, *flags, source, "-o", build], check=True)
     return build

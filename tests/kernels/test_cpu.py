@@ -1,7 +1,5 @@
 """What is particular to the native kernels. test_backends.py holds them to the common contract."""
 
-import importlib.util
-import platform
 import shutil
 import subprocess
 
@@ -10,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from kvgrove.kernels.cpu import library
+from kvgrove.kernels.cpu import builds
 from kvgrove.kernels.cpu.library import ISAS, supported_builds
 from kvgrove.kernels.cpu.pieces import cut_into_pieces
 from kvgrove.kernels.interface import Batch, KVShape, Rotary
@@ -34,21 +32,50 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-@pytest.mark.skipif(shutil.which("g++") is None, reason="no compiler")
-def test_the_install_built_every_kernel_and_torch_agrees_on_which_can_run():
-    isas = set(ISAS) if platform.machine() == "x86_64" else {"portable"}
-    if subprocess.run(["g++", "-mamx-tile", "-E", "-xc++", "/dev/null"]).returncode:
-        isas.discard("amx")  # before GCC 11
-    for isa in isas:
-        assert importlib.util.find_spec(f"kvgrove.kernels.cpu._{isa}"), f"{isa} did not build"
+needs_compiler = pytest.mark.skipif(shutil.which("c++") is None, reason="no compiler")
+
+
+@needs_compiler
+@pytest.mark.parametrize("isa", ISAS)
+def test_every_build_compiles(isa, tmp_path):
+    """`make test` has compiled those that this CPU runs. The others' tests run on an emulation."""
+    if subprocess.run(["c++", *builds.ISA_FLAGS[isa], "-E", "-xc++", "/dev/null"]).returncode:
+        pytest.skip(f"the compiler is older than {isa}")
+    if isa in builds.runnable_isas():
+        assert isa in supported_builds(), "run `make test-kernels`"
+    else:
+        subprocess.run(builds.compile_command(isa, tmp_path / "build.so", ["-O0"]), check=True)
+
+
+@needs_compiler
+def test_torch_agrees_on_which_builds_can_run():
     best = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
-    assert (best or "portable") in supported_builds()
+    assert (best or "portable") in builds.runnable_isas()
+
+
+@pytest.mark.parametrize(
+    ("failing", "expected"),
+    [("", ["probe", "c"]), ("c", ["probe", "c", "b"]), ("probe", ["probe"])],
+)
+def test_an_install_compiles_only_the_fastest_build_that_it_can(monkeypatch, failing, expected):
+    compiled = []
+    monkeypatch.setattr(builds, "build", lambda name: compiled.append(name) or name != failing)
+    monkeypatch.setattr(builds, "runnable_isas", lambda: ["a", "b", "c"])
+    builds.build_for_this_cpu()
+    assert compiled == expected
+
+
+def test_with_no_compiler_a_build_warns_and_leaves_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
+    builds.build_for_any_cpu(tmp_path)
+    assert "_portable.abi3.so did not compile at all" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
 
 
 def test_builds_of_other_source_are_not_used(tmp_path, monkeypatch):
-    monkeypatch.setattr(library, "SOURCES", shutil.copytree(library.SOURCES, tmp_path / "native"))
+    monkeypatch.setattr(builds, "SOURCES", shutil.copytree(builds.SOURCES, tmp_path / "native"))
     assert "portable" in supported_builds()
-    with (library.SOURCES / "pool.h").open("a") as header:
+    with (builds.SOURCES / "pool.h").open("a") as header:
         header.write("\n")
     assert supported_builds() == {}
 

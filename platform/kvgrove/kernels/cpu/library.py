@@ -4,8 +4,6 @@ Its structs, constants and functions are declared once, in native/abi.h. The C++
 and cffi reads it.
 """
 
-import importlib.util
-import zlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,14 +12,13 @@ import cffi
 import torch
 from torch import Tensor
 
+from kvgrove.kernels.cpu import builds
 from kvgrove.kernels.formats import FP8
 from kvgrove.kernels.ops import Activation
 
-# Each needs all that the ones before it need.
-ISAS = ("portable", "avx2", "avx512", "avx512_bf16", "amx")
+ISAS = tuple(builds.ISA_FLAGS)
 PANEL_COLUMNS = 16
 STRIP_COLUMNS = 32
-SOURCES = Path(__file__).with_name("native")
 
 Library = Any  # a loaded build, whose attributes are the names in abi.h
 
@@ -30,7 +27,7 @@ Library = Any  # a loaded build, whose attributes are the names in abi.h
 def ffi() -> Any:
     """The `cffi.FFI` of abi.h. Its structs get their fields at run time, so they have no types."""
     interface = cffi.FFI()
-    interface.cdef((SOURCES / "abi.h").read_text())
+    interface.cdef((builds.SOURCES / "abi.h").read_text())
     return interface
 
 
@@ -61,22 +58,20 @@ def activation_number(library: Library, activation: Activation) -> int:
 
 def supported_builds() -> dict[str, Path]:
     """By instruction set, the builds of this source that this CPU runs; slowest first."""
-    specs = {isa: importlib.util.find_spec(f"{__package__}._{isa}") for isa in ISAS}
-    builds = {isa: Path(spec.origin) for isa, spec in specs.items() if spec and spec.origin}
-    if "portable" not in builds or not is_current(builds["portable"]):
+    if not _is_usable(builds.library_path(builds.PROBE)):
         return {}
-    allowed = ISAS[: load(builds["portable"]).kvgrove_cpu_level() + 1]
-    return {isa: path for isa, path in builds.items() if isa in allowed and is_current(path)}
+    paths = {isa: builds.library_path(isa) for isa in builds.runnable_isas()}
+    return {isa: path for isa, path in paths.items() if _is_usable(path)}
 
 
-def is_current(build: Path) -> bool:
-    """Whether it loads and comes from the source beside it. Another would misread our structs."""
-    sources = sorted(path for path in SOURCES.iterdir() if path.suffix in (".cpp", ".h"))
-    checksum = zlib.crc32(b"".join(path.read_bytes() for path in sources)) >> 1  # as in setup.py
-    try:
-        return bool(load(build).kvgrove_source() == checksum)
-    except (AttributeError, OSError):  # it has no checksum, or needs another system's libraries
+def _is_usable(build: Path) -> bool:
+    if not builds.is_current(build):
         return False
+    try:
+        load(build)
+    except OSError:  # it needs another system's libraries
+        return False
+    return True
 
 
 def floats(tensor: Tensor | None, values: int) -> Any:

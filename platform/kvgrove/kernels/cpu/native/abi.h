@@ -156,10 +156,8 @@ typedef struct {
   int64_t most_weights;                                     // of any matrix of a layer
 } Program;
 
-// setup.py's checksum of the files in this folder.
-int kvgrove_source(void);
-// How many of AVX2, AVX-512, BF16 and AMX this CPU and its system allow. Ask the portable build.
-int kvgrove_cpu_level(void);
+// builds.py's digest of the files in this folder.
+const char* kvgrove_source(void);
 int kvgrove_has_vnni(void);
 int kvgrove_threads(void);
 

@@ -2,44 +2,12 @@
 
 #include "program.h"
 
-#if defined(__x86_64__) && defined(__linux__)
-#include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-// Linux lets a process use the matrix unit only once it has asked, which it does for all threads.
-static bool ask_for_amx() {
-  constexpr unsigned kBf16TileAndInt8 = 1u << 22 | 1u << 24 | 1u << 25;
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  unsigned a, b, c, d;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kBf16TileAndInt8) == kBf16TileAndInt8 &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-}
-#elif defined(__x86_64__)
-static bool ask_for_amx() { return false; }
-#endif
-
 namespace kvgrove {
 extern "C" {
 
 #ifdef KVGROVE_SOURCE
-int kvgrove_source() { return KVGROVE_SOURCE; }
+const char* kvgrove_source() { return KVGROVE_SOURCE; }
 #endif
-
-int kvgrove_cpu_level() {
-#if defined(__x86_64__)
-  // Every CPU with AVX2 has F16C, whose name older compilers do not know here.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
-      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
-    return 1;
-  }
-  if (!__builtin_cpu_supports("avx512bf16")) return 2;
-  return ask_for_amx() ? 4 : 3;
-#else
-  return 0;
-#endif
-}
 
 int kvgrove_threads() {
   int threads = 1;
