@@ -46,7 +46,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send(401, ['{"error": {"message": "Unknown key"}}'])
         elif self.path == "/v1/models":
             self.send(200, ['{"data": [{"id": "listed-model"}]}'])
-        elif self.path == "/v1/chat/completions":
+        elif self.path in ("/v1/chat/completions", "/v1/completions"):
             events = [f"data: {json.dumps(chunk)}\r\n\r\n" for chunk in self.server.script(body)]
             self.send(200, [": ping\n\n", *events, "data: [DONE]\n\n"])
         else:

@@ -5,6 +5,7 @@ import re
 import secrets
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +13,7 @@ from types import ModuleType
 import click
 import msgspec
 
-from kvgrove.bench import dedup, fair, intake, mixed, neighbour
+from kvgrove.bench import dedup, fair, intake, mixed, neighbour, sessions
 from kvgrove.bench.admin import AdminClient
 from kvgrove.bench.client import Target
 from kvgrove.bench.driver import Run, alternate
@@ -20,7 +21,7 @@ from kvgrove.bench.errors import BenchError
 from kvgrove.bench.material import Ruler, gather
 from kvgrove.bench.report import BenchReport, cpu_name, print_tables
 from kvgrove.bench.summary import summarise
-from kvgrove.bench.workloads import WORKLOADS, Script, warm_up
+from kvgrove.bench.workloads import TENANTS, WORKLOADS, Script, warm_up
 from kvgrove.errors import StartError
 from kvgrove.settings import DEFAULT_MODEL
 from kvgrove.system.machine import usable_cores
@@ -31,7 +32,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 # They are in benchmarks/simulators, which the wheel leaves out.
 _SIMULATORS = ("tree", "step", "fleet")
-_LONE_WORKLOADS = ("mixed", "fair", "intake", "neighbour", "dedup", *_SIMULATORS)
+_LONE_WORKLOADS = ("sessions", "mixed", "fair", "intake", "neighbour", "dedup", *_SIMULATORS)
 _CHECKOUT = Path(__file__).parents[3]
 
 
@@ -89,6 +90,45 @@ _CHECKOUT = Path(__file__).parents[3]
     show_default=True,
     help="For fleet: every replica's. Repeat it for several.",
 )
+@click.option(
+    "--traces",
+    type=click.Path(exists=True, path_type=Path),
+    help="For sessions: recorded sessions, as JSON lines.  [default: generated ones]",
+)
+@click.option(
+    "--sessions",
+    "session_count",
+    type=click.IntRange(1, 1000),
+    help="For sessions: how many run at once.  [default: 32, or 12 with --quick]",
+)
+@click.option(
+    "--requests",
+    "request_count",
+    type=click.IntRange(1, 1000),
+    help="For sessions: the requests of each.  [default: 24, or 12 with --quick]",
+)
+@click.option(
+    "--shrink",
+    type=click.IntRange(1, 4096),
+    help="For sessions: recorded tokens for each one sent.  [default: 64, or 256 with --quick]",
+)
+@click.option(
+    "--speedup",
+    type=click.IntRange(1, 1_000_000),
+    help="For sessions: what recorded pauses are divided by.  [default: 250]",
+)
+@click.option("--sample", type=int, help="For sessions: seeds the choice of them.  [default: 0]")
+@click.option(
+    "--session-tenants",
+    type=click.IntRange(1, TENANTS),
+    help="For sessions: how many tenants they are dealt to.  [default: 1]",
+)
+@click.option(
+    "--working-set",
+    "prints_working_set",
+    is_flag=True,
+    help="For sessions: print the working set in tokens, and send nothing.",
+)
 @click.option("--quick", is_flag=True, help="Use shorter prompts and replies.")
 @click.option(
     "--repeats",
@@ -127,6 +167,14 @@ def bench(
     weights: tuple[float, ...],
     fractions: tuple[float, ...],
     evictions: tuple[str, ...],
+    traces: Path | None,
+    session_count: int | None,
+    request_count: int | None,
+    shrink: int | None,
+    speedup: int | None,
+    sample: int | None,
+    session_tenants: int | None,
+    prints_working_set: bool,
     quick: bool,
     repeats: int,
     tenants: int,
@@ -136,9 +184,9 @@ def bench(
 ) -> None:
     """Measure any OpenAI-compatible server.
 
-    mixed, fair, intake, neighbour, dedup, tree, step and fleet need kvgrove, and each runs alone.
-    tree, step and fleet need a checkout of its repository. With no workload named, all the
-    others run.
+    sessions runs alone. So do mixed, fair, intake, neighbour, dedup, tree, step and fleet, which
+    need kvgrove. tree, step and fleet need a checkout of its repository. With no workload named,
+    all the others run.
     """
     seed = secrets.randbits(32) if seed is None else seed
     keys = [_checked_key("--api-key", key) for key in api_keys]
@@ -148,7 +196,27 @@ def bench(
         lone = _lone_workload(workloads, len(targets), admin_key)
         source = "generated"
         pending: Iterator[Run]
-        if lone == "fleet":
+        if prints_working_set and lone != "sessions":
+            raise click.UsageError("--working-set is an option of the workload sessions.")
+        if lone == "sessions":
+            shape = _shape(
+                quick,
+                sessions=session_count,
+                requests=request_count,
+                shrink=shrink,
+                speedup=speedup,
+                sample=sample,
+                tenants=session_tenants,
+            )
+            recorded = sessions.choose(traces, shape)
+            if prints_working_set:
+                click.echo(sessions.working_set_tokens(sessions.script(recorded, shape, "")))
+                return
+            source = "generated" if traces is None else "agent traces"
+            for target in targets:
+                target.prepare(keys, admin_key, model)
+            pending = sessions.measure(targets, recorded, shape, repeats, seed)
+        elif lone == "fleet":
             targets = []
             pending = _simulator(lone).measure(quick, evictions * repeats, seed)
         elif lone in _SIMULATORS:
@@ -183,6 +251,7 @@ def bench(
     except (BenchError, StartError) as error:
         raise click.ClickException(str(error)) from error
 
+    compared = [target.name for target in targets] if lone in (None, "sessions") else []
     report = BenchReport(
         cpu=cpu_name(),
         cores=usable_cores(),
@@ -191,7 +260,7 @@ def bench(
         seed=seed,
         repeats=repeats,
         targets={target.name: {"url": target.url, "model": target.model} for target in targets},
-        scenarios=summarise(runs, [] if lone else [target.name for target in targets]),
+        scenarios=summarise(runs, compared),
     )
     print_tables(report, stderr=as_json)
     if as_json:
@@ -203,7 +272,10 @@ def _lone_workload(names: Sequence[str], targets: int, admin_key: str | None) ->
         return None
     needs = "with --admin-key and one kvgrove server"
     met = targets == 1 and bool(admin_key)
-    if name in _SIMULATORS:
+    if name == "sessions":
+        needs = "with no other workload"
+        met = True
+    elif name in _SIMULATORS:
         needs = "and needs no server"
         met = True
     elif name == "mixed":
@@ -215,6 +287,11 @@ def _lone_workload(names: Sequence[str], targets: int, admin_key: str | None) ->
     if set(names) != {name} or not met:
         raise click.UsageError(f"{name} runs alone, {needs}.")
     return name
+
+
+def _shape(quick: bool, **options: int | None) -> sessions.Shape:
+    given = {name: value for name, value in options.items() if value is not None}
+    return replace(sessions.QUICK_SHAPE if quick else sessions.Shape(), **given)
 
 
 def _simulator(name: str) -> ModuleType:

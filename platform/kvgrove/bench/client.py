@@ -1,4 +1,4 @@
-"""Times streamed chat completions.
+"""Times streamed chats and completions.
 
 It reads blocking sockets through the standard library, which costs a fraction of an async client's
 CPU time for each chunk. That matters when the client shares its cores with the server.
@@ -37,6 +37,7 @@ class Reply:
 
 class _Choice(msgspec.Struct):
     delta: dict[str, Any] = {}
+    text: str | None = None  # a completion's
     finish_reason: str | None = None
 
 
@@ -139,20 +140,25 @@ class Target:
         """
         body: dict[str, object] = {
             "model": self.model,
-            "messages": request.messages,
             "max_tokens": request.output_tokens,
             "temperature": 0,
             "ignore_eos": request.ignore_eos,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        if request.prompt:
+            path = "/v1/completions"
+            body["prompt"] = list(request.prompt)
+        else:
+            path = "/v1/chat/completions"
+            body["messages"] = request.messages
         if request.cache_salt:
             body["cache_salt"] = request.cache_salt
         if request.tools:
             body["tools"] = request.tools
         events: list[tuple[float, bytes]] = []
         start = time.perf_counter()
-        with self.open("/v1/chat/completions", self._key(request.tenant), body) as response:
+        with self.open(path, self._key(request.tenant), body) as response:
             for line in response:
                 if line.startswith(b"data:"):
                     events.append((time.perf_counter() - start, line[5:].strip()))
@@ -165,7 +171,7 @@ class Target:
         token_seconds: list[float] = []
         usage = None
         finish_seconds = None
-        opened = False
+        opened = bool(request.prompt)  # a completion has no chunk for the role
         for seconds, data in events:
             if data in (b"[DONE]", b""):
                 continue
@@ -176,7 +182,7 @@ class Target:
             for choice in chunk.choices or ():
                 # A token may have no text, so an empty chunk counts unless it opens or finishes.
                 framing = not opened or choice.finish_reason
-                if not framing or any(map(choice.delta.get, _TEXT_FIELDS)):
+                if not framing or choice.text or any(map(choice.delta.get, _TEXT_FIELDS)):
                     token_seconds.append(seconds)
                 if choice.finish_reason:
                     finish_seconds = seconds

@@ -35,6 +35,7 @@ class Request:
     cache_salt: str = ""
     tools: Sequence[object] = ()
     ignore_eos: bool = True  # if not, `output_tokens` is only a limit
+    prompt: Sequence[int] = ()  # token ids, sent as a completion in place of the messages
 
 
 @dataclass(frozen=True)
