@@ -10,7 +10,7 @@ import transformers
 
 from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE, save_tokenizer
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 WINDOW = 11
 SHARED = {
     "vocab_size": VOCAB_SIZE,
@@ -152,6 +152,76 @@ TWINS = {
     "qwen3-vl": ("qwen3_vl", {"rope_parameters": QWEN_AXES}),
     "qwen3-vl-moe": ("qwen3_vl_moe", QWEN_EXPERTS | {"rope_parameters": QWEN_AXES}),
 }
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 12,
+}
+DELTA_NET_EXPERTS = DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 18}
+DELTA_NET_AXES = {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 1]}
+NEMOTRON = {
+    "layers_block_type": [LINEAR, "moe", FULL, "mlp", LINEAR],
+    "num_hidden_layers": 5,
+    "layer_norm_epsilon": 1e-3,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 10,
+    "n_groups": 4,
+    "ssm_state_size": 14,
+    "chunk_size": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 21,
+    "moe_shared_expert_intermediate_size": 18,
+    "routed_scaling_factor": 2.5,
+}
+GRANITE_4 = {
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "shared_intermediate_size": 26,
+    "mamba_n_heads": 6,
+    "mamba_d_state": 24,
+    "mamba_chunk_size": 16,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"], "norm_eps": 1e-3}
+LFM2_DENSE = LFM2 | {"block_multiple_of": 6, "block_ffn_dim_multiplier": 1.3}
+# The same for the twins that keep a recurrent state.
+HYBRIDS = {
+    "qwen3.5": ("qwen3_5", DELTA_NET | {"rope_parameters": DELTA_NET_AXES}),
+    "qwen3.5-moe": ("qwen3_5_moe", DELTA_NET_EXPERTS | {"rope_parameters": DELTA_NET_AXES}),
+    "qwen3.8": ("qwen3_5_moe_text", DELTA_NET_EXPERTS | {"attention_bias": True}),
+    "qwen3-next": (
+        "qwen3_next",
+        DELTA_NET_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    ),
+    "nemotron-h": ("nemotron_h", NEMOTRON),
+    "nemotron-h-latent": (
+        "nemotron_h",
+        NEMOTRON
+        | {
+            "moe_latent_size": 20,
+            "mlp_bias": True,
+            "use_bias": True,
+            "time_step_limit": [0.02, 0.2],
+        },
+    ),
+    "granite4": ("granitemoehybrid", GRANITE_4 | {"num_local_experts": 4}),
+    "granite4-dense": (
+        "granitemoehybrid",
+        GRANITE_4
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+    ),
+    "lfm2": ("lfm2", LFM2_DENSE | {"conv_bias": True}),
+    "lfm2-multimodal": ("lfm2_vl", LFM2_DENSE | {"model_type": "lfm2"}),
+    "lfm2-moe": ("lfm2_moe", LFM2 | QWEN_EXPERTS | {"num_dense_layers": 1}),
+    "lfm3": ("lfm3", LFM2 | {"layer_types": [SLIDING, FULL, "conv"], "sliding_window": WINDOW}),
+}
 # The multimodal model types, with the keys that stand beside `text_config`.
 TOWERS = {
     "gemma3": {
@@ -164,6 +234,9 @@ TOWERS = {
     },
     "mistral3": {"vision_config": TOWER | {"model_type": "pixtral", "head_dim": 8}},
     "muse_glimmer": {"vision_config": TOWER, "out_hidden_size": 64, "projector_hidden_size": 16},
+    "lfm2_vl": {"vision_config": TOWER | {"num_patches": 4}, "projector_hidden_size": 16},
+    "qwen3_5": {"vision_config": QWEN_TOWER},
+    "qwen3_5_moe": {"vision_config": QWEN_TOWER},
     "qwen3_vl": {"vision_config": QWEN_TOWER},
     "qwen3_vl_moe": {"vision_config": QWEN_TOWER},
 }
@@ -171,7 +244,7 @@ TOWERS = {
 
 def make_twin(name, **overrides):
     """A transformers model in float32."""
-    model_type, keys = TWINS[name]
+    model_type, keys = (TWINS | HYBRIDS)[name]
     keys = copy.deepcopy(SHARED | keys | overrides)
     maker = transformers.AutoModelForCausalLM
     if model_type in TOWERS:
@@ -208,5 +281,7 @@ def _randomize(model):
             weight.copy_(noise * 1.3 * weight.shape[-1] ** -0.5)
         elif name.endswith("sinks"):
             weight.copy_(2 * noise)
+        elif name.endswith(("A_log", "dt_bias")):  # heads remember a few tokens, or hundreds
+            weight.copy_(noise - 1.5)
         else:  # around its initial 0 or 1
             weight.round_().add_(0.2 * noise)

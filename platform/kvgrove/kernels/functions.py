@@ -78,6 +78,7 @@ def run_experts(
     gate_ups: Sequence[Callable[[Tensor], Tensor]],
     downs: Sequence[Callable[[Tensor], Tensor]],
     first_expert: int,
+    self_gate: Activation | None,
     x: Tensor,
     routes: Tensor,
 ) -> Tensor:
@@ -87,6 +88,9 @@ def run_experts(
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in sorted(set(experts.flatten().tolist()) & set(range(len(downs)))):
         rows, choices = torch.where(experts == expert)
-        result = downs[expert](gate_ups[expert](x[rows]))
+        hidden = gate_ups[expert](x[rows])
+        if self_gate is not None:
+            apply_gate(self_gate, hidden, hidden)
+        result = downs[expert](hidden)
         total.index_add_(0, rows, result * weights[rows, choices, None])
     return total.to(x.dtype)

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvgrove.kernels.formats import DENSE, FP8, Fp8KV, KVFormat, WeightFormat
-from kvgrove.kernels.functions import run_experts
-from kvgrove.kernels.ops import GLU, Activation, Op, Value, WriteKV
+from kvgrove.kernels.functions import norm_groups, run_experts
+from kvgrove.kernels.ops import GLU, Activation, NormGroups, Op, Recurrence, Value, WriteKV
 from kvgrove.kernels.packed import Packed
+from kvgrove.kernels.recurrence import run_recurrence
 from kvgrove.kernels.state import RecurrentState
 
 Weight = Tensor | Packed  # [out, in], on the host
@@ -242,7 +243,7 @@ class Backend(ABC):
     device: torch.device
     dtype: torch.dtype  # of dense matrices and dense KV
     activation_dtype: torch.dtype
-    # Set once a loaded operation reads a value on the host, which a CUDA graph cannot hold.
+    # Set once a loaded operation depends on a value on the host, which a CUDA graph cannot hold.
     waits_for_device = False
 
     def vector(self, weight: Tensor) -> Tensor:
@@ -271,11 +272,18 @@ class Backend(ABC):
         """x -> glu(gate, up), where `linear` of the same weight gives [gate, up]."""
 
     def experts(
-        self, gate_ups: Sequence[Linear], downs: Sequence[Linear], first_expert: int
+        self,
+        gate_ups: Sequence[Linear],
+        downs: Sequence[Linear],
+        first_expert: int,
+        self_gate: Activation | None = None,
     ) -> ExpertLayer:
-        """The experts from the index `first_expert` on. Routes to any other expert add nothing."""
+        """The experts from the index `first_expert` on. Routes to any other expert add nothing.
+
+        With `self_gate`, the result of a gate_up is multiplied by this activation of itself.
+        """
         self.waits_for_device = True
-        return partial(run_experts, gate_ups, downs, first_expert)
+        return partial(run_experts, gate_ups, downs, first_expert, self_gate)
 
     @abstractmethod
     def vocabulary(self, weight: Weight, format: WeightFormat = DENSE) -> Vocabulary:
@@ -286,6 +294,14 @@ class Backend(ABC):
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     ) -> Tensor:
         """Add `update` to `residual` in place, and return the RMS norm of the sum."""
+
+    def norm_groups(self, op: NormGroups, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        return lambda x: norm_groups(x, op.group_size, weight, op.eps)
+
+    def recurrence(self, op: Recurrence, vectors: Mapping[str, Tensor]) -> Callable[..., Tensor]:
+        """The operation as a function of the step's `RecurrentState` and its input tensors."""
+        self.waits_for_device = True
+        return partial(run_recurrence, op, vectors)
 
     def can_fuse(self, op: Op, weights: Weights) -> bool:
         """Whether `fuse` takes this operation."""

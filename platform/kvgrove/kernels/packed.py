@@ -98,7 +98,7 @@ class Packed:
             return values
         return values.new_zeros(len(values), self.inputs).index_add_(1, self.input_order, values)
 
-    def take_rows(self, rows: slice) -> "Packed":
+    def take_rows(self, rows: slice | Tensor) -> "Packed":
         return replace(
             self,
             codes=self.codes[rows],

@@ -1,4 +1,4 @@
-"""What the recurrent operations compute over consecutive rows of one sequence, in plain torch."""
+"""The recurrent operations in plain torch, which defines their kernels' results."""
 
 from collections.abc import Mapping
 
@@ -8,14 +8,29 @@ from torch.nn import functional
 
 from kvgrove.kernels import ops
 from kvgrove.kernels.functions import activate
+from kvgrove.kernels.state import RecurrentState
 
 CHUNK_TOKENS = 64
+
+
+def run_recurrence(
+    op: ops.Recurrence, vectors: Mapping[str, Tensor], state: RecurrentState, *inputs: Tensor
+) -> Tensor:
+    """The operation over a whole step, one sequence at a time."""
+    output = inputs[0].new_empty(len(inputs[0]), op.output.width)
+
+    def advance_rows(before: Tensor, rows: slice) -> Tensor:
+        output[rows], after = advance(op, vectors, before, *(each[rows] for each in inputs))
+        return after
+
+    state.scan(op.layer, advance_rows)
+    return output
 
 
 def advance(
     op: ops.Recurrence, vectors: Mapping[str, Tensor], state: Tensor, *inputs: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The output for one or more rows, and the state [units, values] after them.
+    """The output for rows of one sequence, and the state [units, values] after them.
 
     Both are float32. No argument is changed.
     """

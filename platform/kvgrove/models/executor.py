@@ -35,12 +35,13 @@ class Executor:
         stop = 0
         for is_fused, run in _runs(program, lambda op: fuses and backend.can_fuse(op, weights)):
             stop += len(run)
-            inputs = _external_inputs(run)
             if is_fused:
+                inputs = _external_inputs(run)
                 made = _unique(op.output for op in run if op.output not in inputs)
                 outputs = [value for value in made if last_read.get(value, 0) >= stop]
                 launch = backend.fuse(run, weights, inputs, outputs)
             else:
+                inputs = list(run[0].inputs)
                 outputs = [run[0].output]
                 launch = _returning_list(_bind(run[0], backend, weights, group))
             dead = [value for value in _unique(inputs + outputs) if last_read.get(value, 0) < stop]
@@ -92,6 +93,9 @@ def _bind(op: Op, backend: Backend, weights: Weights, group: Group) -> Callable[
         case ops.NormColumns():
             weight = weights.vectors[op.weight]
             return lambda step, x: _norm_columns(x, op, weight, group)
+        case ops.NormGroups():
+            norm_groups = backend.norm_groups(op, weights.vectors[op.weight])
+            return lambda step, x: norm_groups(x)
         case ops.Add():
             return lambda step, x, update: x.add_(update)
         case ops.Scale():
@@ -125,6 +129,9 @@ def _bind(op: Op, backend: Backend, weights: Weights, group: Group) -> Callable[
             return lambda step, queries: step.attention[op.group].attend(
                 op.layer, queries, op.scale, sinks
             )
+        case ops.Recurrence():
+            recurrence = backend.recurrence(op, weights.vectors)
+            return lambda step, *inputs: recurrence(step.state, *inputs)
         case ops.SelectRows():
             return lambda step, x: (
                 x if step.sample_rows is None else x.index_select(0, step.sample_rows)

@@ -18,7 +18,9 @@ from kvgrove.models.weights.declarations import ExpertWeights, Naming, RMSNorm, 
 LayerCount = Annotated[int, Meta(gt=0, le=1024)]
 ExpertCount = Annotated[int, Meta(gt=0, le=4096)]
 Size = Annotated[int, Meta(ge=0, lt=2**31)]
-FULL, SLIDING = "full_attention", "sliding_attention"
+Taps = Annotated[int, Meta(ge=2, le=16)]  # of a short convolution
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_OLD_LAYER_TYPES = {"attention": FULL, "mamba": LINEAR}
 
 
 class Family(Struct, kw_only=True):
@@ -37,6 +39,7 @@ class Family(Struct, kw_only=True):
     overflows_float16: ClassVar[bool] = False  # its activations can pass 65,504
     default_eos_token_id: ClassVar[int | None] = None
     default_rope_theta: ClassVar[float] = 10000.0
+    known_layer_types: ClassVar[tuple[str, ...]] = (FULL, SLIDING)
     norm_offset: ClassVar[float] = 0.0  # 1 if a norm's weight is stored as its difference from 1
 
     vocab_size: Count = 32000
@@ -57,7 +60,7 @@ class Family(Struct, kw_only=True):
 
     def __post_init__(self) -> None:
         for layer_type in self.layer_types or ():
-            if layer_type not in (FULL, SLIDING):
+            if _OLD_LAYER_TYPES.get(layer_type, layer_type) not in self.known_layer_types:
                 raise Unsupported("layer_types", layer_type)
         self.check_one_for_each_layer("layer_types", self.layer_types)
 
@@ -67,6 +70,10 @@ class Family(Struct, kw_only=True):
 
     def model(self) -> Model:
         layers = range(self.num_hidden_layers)
+        layer_types = [self.layer_type(index) for index in layers]
+        if FULL not in layer_types and SLIDING not in layer_types:
+            advice = "At least one layer must be an attention layer."
+            raise Unsupported("layer_types", layer_types, advice)
         return Model(
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
@@ -151,7 +158,8 @@ class Family(Struct, kw_only=True):
         return heads, self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads
 
     def layer_type(self, index: int) -> str:
-        return self.layer_types[index] if self.layer_types else self.default_layer_type(index)
+        name = self.layer_types[index] if self.layer_types else self.default_layer_type(index)
+        return _OLD_LAYER_TYPES.get(name, name)
 
     def default_layer_type(self, index: int) -> str:
         return SLIDING

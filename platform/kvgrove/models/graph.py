@@ -4,19 +4,22 @@ Layers describe themselves by calling a `Graph`. Checking, loading, sharding, si
 all read it, so a model is defined once. Imports no torch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvgrove.kernels import ops
 from kvgrove.kernels.ops import GLU, Activation, Op, Routing, Value
 from kvgrove.models.layers.rope import Rope
 from kvgrove.models.weights.declarations import (
     ExpertWeights,
+    Indices,
     Matrix,
     Part,
     Projection,
     RMSNorm,
+    Runs,
+    Section,
     Split,
     Vector,
 )
@@ -44,6 +47,18 @@ class HeadNorms(NamedTuple):
     norms_values: bool = False  # with no weight
 
 
+@dataclass(frozen=True, kw_only=True)
+class ScanHeads:
+    """The heads of an `ops.Scan` and the weights of their decay. Counts are the whole model's."""
+
+    keys: Split
+    values: Split
+    key_dim: int
+    value_dim: int
+    a_log: Vector
+    dt_bias: Vector
+
+
 class Graph:
     """Each method appends operations, records the weights that they name, and returns a result."""
 
@@ -54,7 +69,7 @@ class Graph:
         # The weights by the names in the operations, each with the part that the rank holds.
         self.tables: dict[str, Part] = {}
         self.matrices: dict[str, Matrix] = {}
-        self.vectors: dict[str, tuple[Vector, range]] = {}
+        self.vectors: dict[str, tuple[Vector, Indices]] = {}
         self.experts: dict[str, tuple[ExpertWeights, range]] = {}
         self.splits: dict[Split, None] = {}  # an ordered set
         self.kv_groups: dict[KVGroup, list[KVLayer]] = {}
@@ -114,10 +129,10 @@ class Graph:
     ) -> Value:
         """The rank's outputs of the projections, side by side, from one matmul.
 
-        With `glu`, the projections are a gate and an up, and the result is their gated product.
+        With `glu`, those outputs are a gate and an up, and the result is their gated product.
         """
         parts = tuple(
-            Part(each, self.indices(each.split, each.outputs), range(each.inputs), each.has_bias)
+            Part(each, self._kept(each, each.outputs), range(each.inputs), each.has_bias)
             for each in projections
         )
         width = sum(len(part.rows) for part in parts)
@@ -182,6 +197,24 @@ class Graph:
         attend = ops.Attend((queries,), Value(width), group_index, index, scale, sink_name)
         return self._append(attend)
 
+    def convolve(
+        self, x: Value, weight: Vector, bias: Vector | None, activation: Activation
+    ) -> Value:
+        assert weight.taps is not None
+        names = self._declare_vector(weight), self._declare_vector(bias) if bias else None
+        layer = len(self.recurrent_layers)
+        op = ops.Convolve((x,), Value(x.width), layer, weight.taps, *names, activation)
+        return self._append(op)
+
+    def delta_rule(self, qkv: Value, ba: Value, heads: ScanHeads) -> Value:
+        return self._append(ops.DeltaRule((qkv, ba), **self._scan_fields(heads)))
+
+    def mamba2(
+        self, cbx: Value, dt: Value, heads: ScanHeads, skip: Vector, dt_limits: tuple[float, float]
+    ) -> Value:
+        fields = self._scan_fields(heads) | {"skip": self._declare_vector(skip)}
+        return self._append(ops.Mamba2((cbx, dt), **fields, dt_limits=dt_limits))
+
     def indices(self, split: Split, length: int) -> range:
         """The rank's part of a dimension of this length."""
         self.splits[split] = None
@@ -224,14 +257,47 @@ class Graph:
         return op.output
 
     def _matmul(self, x: Value, matrix: Matrix, width: int) -> Value:
-        name = matrix.parts[0].projection.name
+        first = matrix.parts[0].projection
+        name = f"{first.name}[{first.sections[0].start}]" if first.sections else first.name
         self.matrices[name] = matrix
         return self._append(ops.Matmul((x,), Value(width), name))
 
     def _declare_vector(self, vector: Vector) -> str:
         name = vector.name or repr(vector)
-        self.vectors[name] = vector, self.indices(vector.split, vector.size)
+        kept = self._kept(vector, vector.size)
+        if (taps := vector.taps) is not None:
+            runs = kept.ranges if isinstance(kept, Runs) else (kept,)
+            by_tap = (
+                range(run.start * taps + tap, run.stop * taps, taps)
+                for tap in range(taps)
+                for run in runs
+            )
+            kept = Runs(tuple(by_tap))
+        self.vectors[name] = vector, kept
         return name
+
+    def _kept(self, weight: Projection | Vector, length: int) -> Indices:
+        """The rank's part of a projection's outputs, or of a vector."""
+        if not weight.sections:
+            return self.indices(weight.split, length)
+        runs = tuple(run for section in weight.sections for run in self._runs_of(section))
+        return runs[0] if len(runs) == 1 else Runs(runs)
+
+    def _runs_of(self, section: Section) -> Iterator[range]:
+        return section.ranges_of(self.indices(section.split, section.size * section.repeats))
+
+    def _scan_fields(self, heads: ScanHeads) -> dict[str, Any]:
+        value_heads = len(self.indices(heads.values, heads.values.units))
+        return {
+            "output": Value(value_heads * heads.value_dim),
+            "layer": len(self.recurrent_layers),
+            "key_heads": len(self.indices(heads.keys, heads.keys.units)),
+            "value_heads": value_heads,
+            "key_dim": heads.key_dim,
+            "value_dim": heads.value_dim,
+            "a_log": self._declare_vector(heads.a_log),
+            "dt_bias": self._declare_vector(heads.dt_bias),
+        }
 
     def _declare_table(self, name: str, vocab_size: int, width: int) -> None:
         """Every rank has as many rows, apart from the last."""

@@ -50,6 +50,11 @@ def read_rope(key: str, parameters: dict[str, Any], head_dim: int, max_positions
     return Rope(rotary_dim, theta, scaling, None, query_scaling)
 
 
+def without_axes(parameters: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal RoPE's parameters for text, which has the same position on every axis."""
+    return {key: value for key, value in parameters.items() if not key.startswith("mrope_")}
+
+
 def _convert(key: str, value: object, kind: Any) -> Any:
     try:
         return msgspec.convert(value, kind)

@@ -7,11 +7,11 @@ from typing import Any
 _TELLTALE_KEYS = {
     "kv_lora_rank": "multi-head latent attention",
     "index_topk": "a sparse attention indexer",
-    "linear_num_key_heads": "gated delta net layers",
-    "linear_attn_config": "linear attention layers",
-    "mamba_num_heads": "Mamba layers",
-    "mamba_d_state": "Mamba layers",
-    "conv_L_cache": "short convolution layers",
+    "indexer_budget": "a sparse attention indexer",
+    "hc_count": "hyper-connections",
+    "ple_layer_ids": "n-gram embeddings",
+    "linear_attn_config": "Kimi delta attention",
+    "mamba_dt_rank": "Mamba-1 layers",
     "attention_chunk_size": "chunked attention",
 }
 

@@ -37,6 +37,28 @@ def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     return output
 
 
+def norm_groups(x: Tensor, group_size: int, weight: Tensor, eps: float) -> Tensor:
+    """See `ops.NormGroups`."""
+    if not x.is_contiguous():
+        raise ValueError(f"x is normed in place, but has strides {x.stride()}")
+    groups, columns = x.numel() // group_size, padded(group_size)
+    rows = max(_BLOCK_VALUES // columns, 1)
+    if groups:
+        _norm_groups[(-(-groups // rows),)](
+            x,
+            weight,
+            groups,
+            float(eps),
+            WIDTH=x.shape[1],
+            GROUP_SIZE=group_size,
+            ROWS=rows,
+            COLUMNS=columns,
+            num_warps=8 if columns <= 4096 else 16,
+            enable_fp_fusion=True,
+        )
+    return x
+
+
 def glu_constants(glu: GLU | None) -> dict[str, str | float]:
     """The compile-time arguments of a kernel that calls `apply_glu`."""
     if isinstance(glu, ClampedSwiGLU):
@@ -124,6 +146,28 @@ def _add_norm(
     tl.store(output + offsets, (x * shrink * weights).to(given.dtype), mask=mask)
 
 
+@triton.jit(do_not_specialize=["groups"])  # type: ignore[untyped-decorator]
+def _norm_groups(
+    values: tl.tensor,
+    weight: tl.tensor,
+    groups: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    group = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    offsets = group.to(tl.int64) * GROUP_SIZE + columns
+    mask = (group < groups) & (columns < GROUP_SIZE)
+    x = tl.load(values + offsets, mask=mask, other=0.0).to(tl.float32)
+    own_weights = weight + group % (WIDTH // GROUP_SIZE) * GROUP_SIZE + columns
+    weights = tl.load(own_weights, mask=mask, other=0.0)
+    shrink = tl.rsqrt(tl.sum(x * x, 1)[:, None] / GROUP_SIZE + eps)
+    tl.store(values + offsets, (x * shrink * weights).to(values.dtype.element_ty), mask=mask)
+
+
 @triton.jit(do_not_specialize=["tokens"])  # type: ignore[untyped-decorator]
 def _gate(
     projected: tl.tensor,
@@ -160,6 +204,10 @@ def apply_glu(
         activated = _sigmoid(gates)
     elif KIND == "softplus":
         activated = tl.maximum(gates, 0.0) + tl.log(1 + tl.exp(-tl.abs(gates)))
+    elif KIND == "relu":
+        activated = tl.maximum(gates, 0.0)
+    elif KIND == "identity":
+        activated = gates
     else:
         tl.static_assert(KIND == "clamped_swiglu")
         gates = tl.minimum(gates, LIMIT)

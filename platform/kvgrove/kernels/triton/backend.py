@@ -11,13 +11,15 @@ from torch.nn import functional
 from kvgrove.errors import StartError
 from kvgrove.kernels.formats import DENSE, Float32, Int8, WeightFormat
 from kvgrove.kernels.interface import ExpertLayer, KVPool, KVShape, Linear, Weight
-from kvgrove.kernels.ops import GLU, Activation
+from kvgrove.kernels.ops import GLU, Activation, NormGroups
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.kernels.triton import activations
 from kvgrove.kernels.triton.attention import MAX_HEAD_DIM
 from kvgrove.kernels.triton.experts import GroupedExperts
 from kvgrove.kernels.triton.matmul import Matrix, multiply
 from kvgrove.kernels.triton.pool import TritonPool
+
+_WIDEST_NORM = 2**14  # a longer vector is a convolution's weight
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ class TritonBackend(ReferenceBackend):
     def vector(self, weight: Tensor) -> Tensor:
         vector = super().vector(weight)
         width = len(vector)
-        self._compile(("norm", width), lambda: self.add_norm(self._row(width), None, vector, 1.0))
+        if width <= _WIDEST_NORM:
+            row = self._row(width)
+            self._compile(("norm", width), lambda: self.add_norm(row, None, vector, 1.0))
         return vector
 
     def linear(self, weight: Weight, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
@@ -81,13 +85,17 @@ class TritonBackend(ReferenceBackend):
         return self._linear(weight, bias, format, glu)
 
     def experts(
-        self, gate_ups: Sequence[Linear], downs: Sequence[Linear], first_expert: int
+        self,
+        gate_ups: Sequence[Linear],
+        downs: Sequence[Linear],
+        first_expert: int,
+        self_gate: Activation | None = None,
     ) -> ExpertLayer:
         """Stacks the matrices, so they are in memory twice until the caller drops the `Linear`s."""
         gate_up_matrices, down_matrices = _uniform_matrices(gate_ups), _uniform_matrices(downs)
         if not gate_up_matrices or not down_matrices:
-            return super().experts(gate_ups, downs, first_expert)
-        layer = GroupedExperts(gate_up_matrices, down_matrices, first_expert)
+            return super().experts(gate_ups, downs, first_expert, self_gate)
+        layer = GroupedExperts(gate_up_matrices, down_matrices, first_expert, self_gate)
         self._compile((layer.gate_ups.kind, layer.downs.kind), layer.warm_up)
         return layer
 
@@ -95,6 +103,14 @@ class TritonBackend(ReferenceBackend):
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     ) -> Tensor:
         return activations.add_norm(residual, update, weight, eps)
+
+    def norm_groups(self, op: NormGroups, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        def norm(x: Tensor) -> Tensor:
+            return activations.norm_groups(x, op.group_size, weight, op.eps)
+
+        width = len(weight)
+        self._compile(("norm_groups", width, op.group_size), lambda: norm(self._row(width)))
+        return norm
 
     def kv_pool(self, shape: KVShape, pages: int) -> KVPool:
         if shape.head_dim > MAX_HEAD_DIM:

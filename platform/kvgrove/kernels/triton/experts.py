@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvgrove.kernels.functions import apply_gate
+from kvgrove.kernels.ops import Activation
 from kvgrove.kernels.triton.activations import sum_parts
 from kvgrove.kernels.triton.device import dynamic_range
 from kvgrove.kernels.triton.matmul import MatmulTiling, Matrix, SortedRoutes, multiply_routed
@@ -21,8 +23,13 @@ class GroupedExperts:
     """An `ExpertLayer`. It has its own stacked copy of the experts' matrices."""
 
     def __init__(
-        self, gate_ups: Sequence[Matrix], downs: Sequence[Matrix], first_expert: int
+        self,
+        gate_ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        first_expert: int,
+        self_gate: Activation | None = None,
     ) -> None:
+        self._self_gate = self_gate
         self.gate_ups = Matrix.stack(gate_ups)
         self.downs = Matrix.stack(downs)
         self._held = range(first_expert, first_expert + len(downs))
@@ -58,6 +65,8 @@ class GroupedExperts:
         )
         by_expert = SortedRoutes(order, counts, tiling)
         hidden = multiply_routed(self.gate_ups, x, by_expert, top_k)
+        if self._self_gate is not None:
+            apply_gate(self._self_gate, hidden, hidden)
         results = multiply_routed(self.downs, hidden, by_expert, 1)
         return sum_parts(results.view(tokens, top_k, -1), x.dtype, routes, held)
 

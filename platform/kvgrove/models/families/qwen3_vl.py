@@ -6,6 +6,7 @@ from kvgrove.models.families.qwen3 import Qwen3
 from kvgrove.models.families.qwen3_moe import Qwen3Moe
 from kvgrove.models.family import ExpertCount
 from kvgrove.models.folder.files import Count
+from kvgrove.models.rope_config import without_axes
 
 
 class Qwen3VL(Qwen3, kw_only=True):
@@ -16,7 +17,7 @@ class Qwen3VL(Qwen3, kw_only=True):
     max_position_embeddings: Count = 128000
 
     def rope_options(self, index: int) -> dict[str, Any]:
-        return _without_axes(super().rope_options(index))
+        return without_axes(super().rope_options(index))
 
 
 class Qwen3VLMoe(Qwen3Moe, kw_only=True):
@@ -34,8 +35,4 @@ class Qwen3VLMoe(Qwen3Moe, kw_only=True):
     norm_topk_prob: bool = True
 
     def rope_options(self, index: int) -> dict[str, Any]:
-        return _without_axes(super().rope_options(index))
-
-
-def _without_axes(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if not key.startswith("mrope_")}
+        return without_axes(super().rope_options(index))

@@ -1,18 +1,18 @@
 """Causal self-attention with grouped KV heads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvgrove.kernels.ops import Activation, Value
 from kvgrove.models.graph import Graph, HeadNorms, KVGroup, KVLayer
 from kvgrove.models.layers.rope import Rope
-from kvgrove.models.weights.declarations import Projection, RMSNorm, Split, Vector
+from kvgrove.models.weights.declarations import Projection, RMSNorm, Section, Split, Vector
 
 
 @dataclass(frozen=True)
 class OutputGate:
     """Multiplies the attention's result by the activation of a projection of the layer's input."""
 
-    projection: str
+    projection: str | None  # None if q_proj has each head's gate after that head's query
     activation: Activation
     is_per_head: bool  # or else for each element
 
@@ -40,7 +40,8 @@ class Attention:
         kv_heads = Split(self.num_kv_heads, f"{self.num_kv_heads} KV heads", replicates=True)
         query_size = self.num_heads * self.head_dim
         kv_size = self.num_kv_heads * self.head_dim
-        projections = [Projection(f"{self.name}.q_proj", x.width, query_size, self.qkv_bias, heads)]
+        query, gate = self._query_and_gate(x.width, heads)
+        projections = [query]
         if self.kv_source is None:
             for name in (f"{self.name}.k_proj", f"{self.name}.{self.value_projection}"):
                 projections.append(Projection(name, x.width, kv_size, self.qkv_bias, kv_heads))
@@ -58,9 +59,22 @@ class Attention:
         attended = graph.attention(
             qkv, group, layer, self.scale, self.head_norms, sinks if self.has_sinks else None
         )
-        if (gate := self.output_gate) is not None:
-            gates = self.num_heads if gate.is_per_head else query_size
-            projection = Projection(f"{self.name}.{gate.projection}", x.width, gates, split=heads)
-            graph.gate(attended, graph.column_parallel(x, [projection]), gate.activation)
+        if self.output_gate and gate:
+            graph.gate(attended, graph.column_parallel(x, [gate]), self.output_gate.activation)
         output = Projection(f"{self.name}.o_proj", query_size, x.width, self.output_bias, heads)
         return graph.all_reduce(graph.row_parallel(attended, output))
+
+    def _query_and_gate(self, inputs: int, heads: Split) -> tuple[Projection, Projection | None]:
+        size = self.num_heads * self.head_dim
+        query = Projection(f"{self.name}.q_proj", inputs, size, self.qkv_bias, heads)
+        if (gate := self.output_gate) is None:
+            return query, None
+        if gate.projection is not None:
+            gates = self.num_heads if gate.is_per_head else size
+            return query, Projection(f"{self.name}.{gate.projection}", inputs, gates, split=heads)
+
+        def half(start: int) -> Projection:
+            section = Section(start, self.head_dim, heads, self.num_heads, 2 * self.head_dim)
+            return replace(query, outputs=2 * size, sections=(section,))
+
+        return half(0), half(self.head_dim)

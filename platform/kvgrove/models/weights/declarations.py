@@ -1,7 +1,9 @@
 """What a layer declares of its weights: names, shapes and splits among ranks. Imports no torch."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from kvgrove.kernels.ops import GLU, Activation
@@ -40,6 +42,42 @@ WHOLE = Split(1, "whole weights", replicates=True)
 
 
 @dataclass(frozen=True)
+class Runs:
+    """Indices that no one range gives: those of several ranges, one after another."""
+
+    ranges: tuple[range, ...]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.ranges))
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(self.ranges)
+
+
+Indices = range | Runs
+
+
+@dataclass(frozen=True)
+class Section:
+    """One of several things that a stored dimension has, such as the keys in a fused projection.
+
+    It is `size` indices from `start`, and as many again every `stride`, `repeats` times in all.
+    """
+
+    start: int
+    size: int
+    split: Split
+    repeats: int = 1
+    stride: int = 0
+
+    def ranges_of(self, part: range) -> Iterator[range]:
+        """The stored indices of a part of the section, which counts from 0 and has no gaps."""
+        for repeat in range(part.start // self.size, -(-part.stop // self.size)):
+            first, before = self.start + repeat * self.stride, repeat * self.size
+            yield range(first, first + self.size)[max(part.start - before, 0) : part.stop - before]
+
+
+@dataclass(frozen=True)
 class Projection:
     """A linear layer of the checkpoint: `name`.weight [outputs, inputs], and maybe `name`.bias.
 
@@ -51,6 +89,7 @@ class Projection:
     outputs: int
     has_bias: bool = False
     split: Split = WHOLE
+    sections: tuple[Section, ...] = ()  # if there are any, only these outputs are used, in order
 
 
 @dataclass(frozen=True)
@@ -62,6 +101,13 @@ class Vector:
     offset: float = 0.0
     factor: float = 1.0
     split: Split = WHOLE
+    sections: tuple[Section, ...] = ()  # if there are any, it is loaded as these, in order
+    # If set, it is a convolution's: stored as [size, 1, taps], and loaded as [taps * size].
+    taps: int | None = None
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return (self.size,) if self.taps is None else (self.size, 1, self.taps)
 
 
 @dataclass(frozen=True)
@@ -76,40 +122,38 @@ class RMSNorm:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertWeights:
-    """The gated MLPs of a layer's routed experts.
+    """The MLPs of a layer's routed experts.
 
     A checkpoint has either a linear layer `name`.INDEX.PROJECTION for each, or the fused tensors
-    `name`.gate_up_proj and `name`.down_proj, whose first dimension is the expert.
+    `name`.gate_up_proj (or up_proj) and `name`.down_proj, whose first dimension is the expert.
     """
 
     name: str
     count: int
     hidden_size: int
     intermediate_size: int
-    glu: GLU = Activation.SILU
+    glu: GLU | None = Activation.SILU  # None if they have no gate, and take the squared ReLU of up
     has_bias: bool = False
     is_interleaved: bool = False  # a fused tensor has a row of the gate and one of the up in turn
 
-    def projections(self, index: int) -> tuple[Projection, Projection, Projection]:
-        """One expert's gate, up and down."""
+    def projections(self, index: int) -> tuple[Projection, ...]:
+        """One expert's gate if it has one, its up and its down."""
         name, hidden, inner = f"{self.name}.{index}", self.hidden_size, self.intermediate_size
-        return (
-            Projection(f"{name}.gate_proj", hidden, inner, self.has_bias),
-            Projection(f"{name}.up_proj", hidden, inner, self.has_bias),
-            Projection(f"{name}.down_proj", inner, hidden, self.has_bias),
-        )
+        gate = Projection(f"{name}.gate_proj", hidden, inner, self.has_bias)
+        up = Projection(f"{name}.up_proj", hidden, inner, self.has_bias)
+        down = Projection(f"{name}.down_proj", inner, hidden, self.has_bias)
+        return (gate, up, down) if self.glu else (up, down)
 
     @property
     def values_of_one(self) -> int:
-        biases = 2 * self.intermediate_size + self.hidden_size if self.has_bias else 0
-        return 3 * self.hidden_size * self.intermediate_size + biases
+        return sum(each.outputs * (each.inputs + each.has_bias) for each in self.projections(0))
 
 
 class Part(NamedTuple):
     """What one rank holds of a projection."""
 
     projection: Projection
-    rows: range
+    rows: Indices
     columns: range
     adds_bias: bool
 
@@ -122,7 +166,7 @@ class Matrix(NamedTuple):
     """The parts that are stacked into the matrix of one `Matmul`."""
 
     parts: tuple[Part, ...]
-    glu: GLU | None = None  # if the parts are a gate and an up
+    glu: GLU | None = None  # if its rows are a gate and an up
     is_float32: bool = False
 
 

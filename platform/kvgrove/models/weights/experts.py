@@ -14,7 +14,7 @@ from kvgrove.models.weights.readers.stored_matrix import FusedMatrix, StoredMatr
 
 
 class Expert(NamedTuple):
-    """Each field has the gate's, the up's and the down's."""
+    """Each field has the gate's if there is one, the up's and the down's."""
 
     weights: list[Weight]
     biases: list[Tensor | None]
@@ -22,9 +22,10 @@ class Expert(NamedTuple):
 
 def find_experts(checkpoint: Checkpoint, declared: ExpertWeights) -> Callable[[int], Expert]:
     """Checks and claims the tensors of all the experts, and returns the reader of one."""
-    fused = f"{declared.name}.gate_up_proj"
+    fused = f"{declared.name}.{'gate_up_proj' if declared.glu else 'up_proj'}"
     is_fused = any(fused + suffix in checkpoint.tensors for suffix in ("", "_blocks", "_packed"))
-    find = _find_fused if is_fused else _find_apart
+    find_fused = _find_fused if declared.glu else _find_fused_without_gate
+    find = find_fused if is_fused else _find_apart
     readers = [find(checkpoint, declared, index) for index in range(declared.count)]
     return lambda index: readers[index]()
 
@@ -68,6 +69,17 @@ def _find_fused(
         return Expert([*weights, down], [*biases, down_bias])
 
     return read
+
+
+def _find_fused_without_gate(
+    checkpoint: Checkpoint, declared: ExpertWeights, index: int
+) -> Callable[[], Expert]:
+    hidden, inner = declared.hidden_size, declared.intermediate_size
+    matrices = [
+        FusedMatrix(checkpoint, f"{declared.name}.{name}", shape, index, declared.count, False)
+        for name, shape in (("up_proj", (inner, hidden)), ("down_proj", (hidden, inner)))
+    ]
+    return _find_matrices(matrices, declared.has_bias)
 
 
 def _find_matrices(matrices: Sequence[StoredMatrix], has_bias: bool) -> Callable[[], Expert]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from kvgrove.errors import StartError
 from kvgrove.kernels.formats import DENSE, FLOAT32, WeightFormat
 from kvgrove.kernels.interface import Backend, ExpertLayer, Linear, Vocabulary, Weight, Weights
+from kvgrove.kernels.ops import Activation
 from kvgrove.kernels.packed import Packed
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.decoder import Decoder
@@ -19,10 +20,16 @@ from kvgrove.models.group import Group
 from kvgrove.models.layers.model import EMBEDDING, OUTPUT
 from kvgrove.models.sharding import Shard
 from kvgrove.models.weights.checkpoint import Checkpoint
-from kvgrove.models.weights.declarations import ExpertWeights, Matrix, Part, Vector
+from kvgrove.models.weights.declarations import ExpertWeights, Indices, Matrix, Part, Vector
 from kvgrove.models.weights.experts import find_experts
 from kvgrove.models.weights.files import FLOAT_TYPES
-from kvgrove.models.weights.matrices import dequantize, make_linear, take_columns, take_rows
+from kvgrove.models.weights.matrices import (
+    as_index,
+    dequantize,
+    make_linear,
+    take_columns,
+    take_rows,
+)
 from kvgrove.models.weights.readers.find import find_matrix
 from kvgrove.models.weights.readers.stored_matrix import StoredMatrix
 from kvgrove.models.weights.split_vocabulary import SplitVocabulary
@@ -121,7 +128,7 @@ class _Loader:
 
         def load() -> Weight:
             self._count(part.values)
-            rows = take_rows(read(), slice(part.rows.start, part.rows.stop))
+            rows = take_rows(read(), as_index(part.rows))
             try:
                 return take_columns(rows, part.columns)
             except ValueError as error:
@@ -137,7 +144,7 @@ class _Loader:
         if not projection.has_bias:
             return lambda: None
         stored = self._checkpoint.claim(f"{projection.name}.bias", (projection.outputs,))
-        return lambda: stored.read()[part.rows.start : part.rows.stop] if part.adds_bias else None
+        return lambda: stored.read()[as_index(part.rows)] if part.adds_bias else None
 
     def _find_table(self, part: Part) -> Callable[[], Vocabulary]:
         read = self._find_part(part)
@@ -150,6 +157,7 @@ class _Loader:
             table = self._backend.vocabulary(rows, self._format)
             if self._group.size == 1:
                 return table
+            assert isinstance(part.rows, range)
             return SplitVocabulary(table, part.rows, part.projection.outputs, self._group)
 
         return load
@@ -168,13 +176,13 @@ class _Loader:
 
         return load
 
-    def _find_vector(self, vector: Vector, kept: range) -> Callable[[], Tensor]:
-        stored = self._checkpoint.claim(vector.name, (vector.size,)) if vector.name else None
+    def _find_vector(self, vector: Vector, kept: Indices) -> Callable[[], Tensor]:
+        stored = self._checkpoint.claim(vector.name, vector.stored_shape) if vector.name else None
 
         def load() -> Tensor:
-            values = stored.read().float() if stored else torch.zeros(vector.size)
+            values = stored.read().float().flatten() if stored else torch.zeros(vector.size)
             values = (values + vector.offset) * vector.factor
-            return self._backend.vector(values[kept.start : kept.stop])
+            return self._backend.vector(values[as_index(kept)])
 
         return load
 
@@ -184,13 +192,15 @@ class _Loader:
 
         def load_one(index: int) -> tuple[Linear, Linear]:
             weights, biases = read(index)
-            gate_up = make_linear(backend, weights[:2], biases[:2], self._format, declared.glu)
-            down = make_linear(backend, weights[2:], biases[2:], self._format)
+            gate_up = make_linear(backend, weights[:-1], biases[:-1], self._format, declared.glu)
+            down = make_linear(backend, weights[-1:], biases[-1:], self._format)
             self._count(declared.values_of_one)
             return gate_up, down
 
         def load(parallel_map: Map) -> ExpertLayer:
             gate_ups, downs = zip(*parallel_map(load_one, kept), strict=True)
+            if declared.glu is None:
+                return backend.experts(gate_ups, downs, kept.start, self_gate=Activation.RELU)
             return backend.experts(gate_ups, downs, kept.start)
 
         return load

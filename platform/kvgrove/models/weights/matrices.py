@@ -13,11 +13,19 @@ from kvgrove.kernels.functions import apply_glu
 from kvgrove.kernels.interface import Backend, Linear, Weight
 from kvgrove.kernels.ops import GLU
 from kvgrove.kernels.packed import Packed
+from kvgrove.models.weights.declarations import Indices
 
 _DEQUANTIZED_VALUES = 2**20
 
 
-def take_rows(weight: Weight, rows: slice) -> Weight:
+def as_index(indices: Indices) -> slice | Tensor:
+    """A slice where one serves, since it copies nothing."""
+    if isinstance(indices, range):
+        return slice(indices.start, indices.stop, indices.step)
+    return torch.cat([torch.arange(run.start, run.stop, run.step) for run in indices.ranges])
+
+
+def take_rows(weight: Weight, rows: slice | Tensor) -> Weight:
     return weight.take_rows(rows) if isinstance(weight, Packed) else weight[rows]
 
 
@@ -47,7 +55,7 @@ def make_linear(
     weight_format: WeightFormat,
     glu: GLU | None = None,
 ) -> Linear:
-    """The weights' outputs side by side, or with `glu`, the gated product of two."""
+    """The weights' outputs side by side, or with `glu`, the gated product of their halves."""
     weight = _stacked(weights)
     if weight is None:
         # For instance, a checkpoint has quantised q_proj and left v_proj in 16 bits.
