@@ -61,12 +61,18 @@ class CpuBackend(Backend):
         return self._matrix(weight, bias, format, glu)
 
     def experts(
-        self, gate_ups: Sequence[Linear], downs: Sequence[Linear], first_expert: int
+        self,
+        gate_ups: Sequence[Linear],
+        downs: Sequence[Linear],
+        first_expert: int,
+        self_gate: Activation | None = None,
     ) -> ExpertLayer:
         native = [each for each in (*gate_ups, *downs) if isinstance(each, NativeMatrix)]
         if len(native) < 2 * len(downs):
-            return super().experts(gate_ups, downs, first_expert)
-        return NativeExperts(native[: len(downs)], native[len(downs) :], first_expert)
+            return super().experts(gate_ups, downs, first_expert, self_gate)
+        return NativeExperts(
+            self._library, native[: len(downs)], native[len(downs) :], first_expert, self_gate
+        )
 
     def vocabulary(self, weight: Weight, format: WeightFormat = DENSE) -> Vocabulary:
         return self._matrix(weight, None, format, None)

@@ -52,6 +52,8 @@ def activation_number(library: Library, activation: Activation) -> int:
         Activation.GELU: library.kGelu,
         Activation.SIGMOID: library.kSigmoid,
         Activation.SOFTPLUS: library.kSoftplus,
+        Activation.RELU: library.kRelu,
+        Activation.IDENTITY: library.kIdentity,
     }
     return numbers[activation]
 

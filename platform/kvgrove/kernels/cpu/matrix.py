@@ -20,7 +20,7 @@ from kvgrove.kernels.cpu.library import (
 from kvgrove.kernels.cpu.memory import Arena
 from kvgrove.kernels.functions import run_experts
 from kvgrove.kernels.interface import Vocabulary
-from kvgrove.kernels.ops import GLU, ClampedSwiGLU
+from kvgrove.kernels.ops import GLU, Activation, ClampedSwiGLU
 
 _FILL_VALUES = 2**20  # so many weights at a time are converted and padded
 
@@ -105,14 +105,21 @@ class NativeExperts:
     """A layer's experts as native/experts.h takes them, which only a fused call does."""
 
     def __init__(
-        self, gate_ups: Sequence[NativeMatrix], downs: Sequence[NativeMatrix], first_expert: int
+        self,
+        library: Library,
+        gate_ups: Sequence[NativeMatrix],
+        downs: Sequence[NativeMatrix],
+        first_expert: int,
+        self_gate: Activation | None,
     ) -> None:
-        self._apart = partial(run_experts, gate_ups, downs, first_expert)
+        self._apart = partial(run_experts, gate_ups, downs, first_expert, self_gate)
         self._tables = [
             ffi().new("Matrix *[]", [each.layout for each in matrices])
             for matrices in (gate_ups, downs)
         ]
-        self.layout = ffi().new("ExpertLayer *", (*self._tables, first_expert, len(downs)))
+        activation = -1 if self_gate is None else activation_number(library, self_gate)
+        fields = (*self._tables, first_expert, len(downs), activation)
+        self.layout = ffi().new("ExpertLayer *", fields)
 
     def __call__(self, x: Tensor, routes: Tensor) -> Tensor:
         return self._apart(x, routes)

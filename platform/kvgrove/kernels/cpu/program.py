@@ -11,6 +11,7 @@ from kvgrove.kernels import ops
 from kvgrove.kernels.cpu.attention import CpuAttention, head_norm_fields, rotary_fields
 from kvgrove.kernels.cpu.library import PANEL_COLUMNS, Library, activation_number, ffi, floats
 from kvgrove.kernels.cpu.matrix import NativeExperts, NativeMatrix
+from kvgrove.kernels.cpu.recurrence import StateBinder, recurrence_fields
 from kvgrove.kernels.cpu.schedule import Storage, cut_into_stages, place_values
 from kvgrove.kernels.interface import KVShape, Rotary, StepInputs, Weights
 from kvgrove.kernels.ops import Op, Value
@@ -19,6 +20,7 @@ from kvgrove.kernels.ops import Op, Value
 KINDS: dict[type[Op], str] = {
     ops.AddNorm: "kAddNorm",
     ops.NormColumns: "kNormColumns",
+    ops.NormGroups: "kNormGroups",
     ops.Add: "kAdd",
     ops.Scale: "kScale",
     ops.SoftCap: "kSoftCap",
@@ -26,6 +28,9 @@ KINDS: dict[type[Op], str] = {
     ops.Slice: "kSlice",
     ops.Route: "kRoute",
     ops.Experts: "kExperts",
+    ops.Convolve: "kConvolve",
+    ops.DeltaRule: "kScan",
+    ops.Mamba2: "kScan",
     ops.SelectRows: "kSelectRows",
     ops.Attend: "kAttend",
     ops.Matmul: "kMatmul",
@@ -58,7 +63,8 @@ class NativeProgram:
         self._tensors = [*inputs, *outputs]
         self._outputs = outputs
         self._kv_ops = [op for op in run if isinstance(op, ops.WriteKV | ops.Attend)]
-        self._checked_shapes: list[KVShape] = []
+        self._checked_shapes: list[KVShape] | None = None
+        self._state = StateBinder([op for op in run if isinstance(op, ops.Recurrence)])
 
         stages = cut_into_stages(run)
         self._places = place_values(run, stages, self._tensors)
@@ -79,7 +85,9 @@ class NativeProgram:
         groups = [each for each in step.attention if isinstance(each, CpuAttention)]
         if len(groups) != len(step.attention):
             raise TypeError("fused operations need pools of the cpu back end")
-        tokens = groups[0].tokens
+        tokens = len(step.token_ids)
+        if any(each.tokens != tokens for each in groups):
+            raise ValueError(f"the step has {tokens} tokens, and its attention has another number")
         self._check_pools([each.pool.shape for each in groups], step.rotaries)
         rows = list(range(tokens)) if step.sample_rows is None else step.sample_rows.tolist()
         if len({row for row in rows if 0 <= row < tokens}) != len(rows):
@@ -96,16 +104,19 @@ class NativeProgram:
             floats(tensor, row_count(value) * value.width)
             for value, tensor in zip(self._tensors, [*inputs, *outputs], strict=True)
         ]
-        self._library.kvgrove_run(
-            self._program,
-            [each.pool.layout for each in groups],
-            [each.layout for each in groups],
-            len(groups),
-            pointers,
-            [rotary_fields(rotary, tokens) for rotary in step.rotaries],
-            rows,
-            len(rows),
-        )
+        # A struct does not keep its arrays alive.
+        arrays = {
+            "layouts": ffi().new("PoolLayout *[]", [each.pool.layout for each in groups]),
+            "steps": ffi().new("Step *[]", [each.layout for each in groups]),
+            "tensors": ffi().new("float *[]", pointers),
+            "rotaries": ffi().new(
+                "Rotary[]", [rotary_fields(rotary, tokens) for rotary in step.rotaries]
+            ),
+            "state": self._state.bind(step.state, tokens),
+            "sample_rows": ffi().new("int64_t[]", rows),
+        }
+        counts = {"groups": len(groups), "tokens": tokens, "samples": len(rows)}
+        self._library.kvgrove_run(self._program, ffi().new("Arguments *", arrays | counts))
         return outputs
 
     def _operation(self, op: Op) -> dict[str, Any]:
@@ -122,6 +133,13 @@ class NativeProgram:
                 weight = floats(vector, min(len(vector), op.output.width - op.start))
                 fields |= {"weight": weight, "eps": op.eps}
                 fields |= {"start": op.start, "columns": len(vector)}
+            case ops.NormGroups():
+                if op.output.width % op.group_size:
+                    raise ValueError(f"{op} does not have whole groups")
+                weight = floats(self._weights.vectors[op.weight], op.output.width)
+                fields |= {"weight": weight, "eps": op.eps, "columns": op.group_size}
+            case ops.Recurrence():
+                fields |= recurrence_fields(self._library, op, self._weights)
             case ops.Scale():
                 fields |= {"factor": self._weights.scalar(op.factor)}
             case ops.SoftCap():

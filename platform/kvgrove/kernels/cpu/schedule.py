@@ -50,7 +50,7 @@ def cut_into_stages(run: Sequence[Op]) -> list[range]:
     starts = [0]
     for index, (previous, op) in enumerate(pairwise(run), start=1):
         begins_selecting = isinstance(op, ops.SelectRows) and not previous.output.is_sampled
-        if begins_selecting or isinstance(op, ops.Attend | ops.Experts):
+        if begins_selecting or isinstance(op, ops.Attend | ops.Experts | ops.Recurrence):
             starts.append(index)
     return [range(start, stop) for start, stop in pairwise([*starts, len(run)])]
 
@@ -87,7 +87,7 @@ def _lifetimes(run: Sequence[Op], stages: Sequence[range]) -> dict[Value, _Lifet
         for op in run[indices.start : indices.stop]:
             if isinstance(op, ops.WriteKV):  # a phase of its own, which indexes queries by token
                 read_phase, write_phase, least_storage = phase + 1, phase + 1, Storage.STEP
-            elif isinstance(op, ops.Experts):  # writes all rows before the stage's blocks begin
+            elif isinstance(op, ops.Experts | ops.Recurrence):  # writes all rows before any block
                 read_phase, write_phase, least_storage = phase, phase, Storage.STEP
             elif isinstance(op, ops.Matmul | ops.Logits):  # packs its input, and then multiplies
                 read_phase, write_phase, least_storage = phase, phase + 1, Storage.BLOCK

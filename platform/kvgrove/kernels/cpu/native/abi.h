@@ -15,7 +15,7 @@ enum {
   kInt8QuadFormat
 };
 
-enum { kSilu, kGelu, kSigmoid, kSoftplus, kClampedSwiGlu };
+enum { kSilu, kGelu, kSigmoid, kSoftplus, kRelu, kIdentity, kClampedSwiGlu };
 
 typedef struct {
   int32_t activation;
@@ -34,6 +34,8 @@ typedef struct {
   float zero;  // where a strip has no zeros
   // In bytes. A start of 0 marks a part that the strips do not have.
   int64_t strip_bytes, scales_start, zeros_start, column_scales_start;
+  int32_t run_inputs;  // activations are rounded to 8 bits in runs of so many. 0 for never
+  int32_t dot_format;  // the int8 format whose instructions then multiply
 } Packing;
 
 typedef struct {
@@ -43,6 +45,7 @@ typedef struct {
   int32_t inputs, outputs, gated;
   Glu glu;
   Packing packing;
+  int32_t int4_strips;  // of an int8 format: so many of the first strips are stored in 4 bits
 } Matrix;
 
 // See ops.Route.
@@ -55,6 +58,7 @@ typedef struct {
 typedef struct {
   const Matrix *const *gate_ups, *const *downs;  // [count]
   int32_t first_expert, count;
+  int32_t self_gate;  // the activation by which an expert's hidden row gates itself, or -1
 } ExpertLayer;
 
 // See pool.h.
@@ -98,6 +102,35 @@ typedef struct {
   int32_t pairs;
 } Rotary;
 
+// See kernels/page_layout.py.
+typedef struct {
+  int32_t units, unit_floats, first_unit, units_per_page;
+} StatePlace;
+
+// See kernels/state.py.
+typedef struct {
+  float* memory;
+  int64_t page_stride;       // in floats
+  const StatePlace* places;  // by layer
+  const int32_t *query_starts, *is_fresh, *commit_stops, *tables;
+  const int32_t *save_starts, *save_stops, *save_tables;
+  int32_t sequences, table_width;
+} StateBatch;
+
+// See ops.Convolve.
+typedef struct {
+  const float *weight, *bias;  // the bias may be null
+  int32_t taps, activation;
+} Convolution;
+
+// See ops.Scan.
+typedef struct {
+  int32_t key_heads, value_heads, key_dim, value_dim;
+  const float *a_log, *dt_bias;
+  const float* skip;  // of Mamba-2, as are the limits. Null for the delta rule
+  float least_dt, most_dt;
+} Scan;
+
 // A program is a list of the operations of kernels/ops.py. See program.h.
 
 // Where a value's rows are kept: in a tensor of the caller's, or in scratch memory that holds all
@@ -112,6 +145,7 @@ typedef struct {
 enum {
   kAddNorm,
   kNormColumns,
+  kNormGroups,
   kAdd,
   kScale,
   kSoftCap,
@@ -121,6 +155,8 @@ enum {
   kSelectRows,
   kAttend,
   kExperts,
+  kConvolve,
+  kScan,
   kMatmul,
   kWriteKV
 };
@@ -132,13 +168,16 @@ typedef struct {
   const float* weight;                 // the norms, and the sinks of kAttend
   float eps;                           // the norms
   float factor;                        // kScale, kSoftCap, kAttend
-  int32_t start, columns;              // kNormColumns, kSlice
+  int32_t start, columns;              // kNormColumns, kNormGroups, kSlice
   int32_t activation;                  // kGate
   int32_t group, layer;                // kAttend, kWriteKV. With a layer of -1 nothing is stored
   int32_t rotary;                      // kWriteKV: an index into the call's rotaries
   HeadNorm head_norm;                  // kWriteKV
   Router router;                       // kRoute
   const ExpertLayer* experts;          // kExperts
+  int32_t state_layer;                 // kConvolve, kScan
+  Convolution convolution;             // kConvolve
+  Scan scan;                           // kScan
 } Operation;
 
 typedef struct {
@@ -175,8 +214,15 @@ void kvgrove_rotate_and_write(const PoolLayout* layout, const Step* step, int la
 void kvgrove_attend(const PoolLayout* layout, const Step* step, int layer, const float* queries,
                     float scale, const float* sinks, float* out);
 
-// `layouts` and `steps` have an entry for each group of the KV cache. `tensors` are those of
-// kInTensor, by their slots. `sample_rows` has no token twice.
-void kvgrove_run(const Program* program, const PoolLayout* const* layouts, const Step* const* steps,
-                 int groups, float* const* tensors, const Rotary* rotaries,
-                 const int64_t* sample_rows, int samples);
+// What a program reads of one step.
+typedef struct {
+  const PoolLayout* const* layouts;  // for each group of the KV cache, as are the steps
+  const Step* const* steps;
+  float* const* tensors;  // those of kInTensor, by their slots
+  const Rotary* rotaries;
+  const StateBatch* state;     // null if no operation is recurrent
+  const int64_t* sample_rows;  // has no token twice
+  int32_t groups, tokens, samples;
+} Arguments;
+
+void kvgrove_run(const Program* program, const Arguments* arguments);

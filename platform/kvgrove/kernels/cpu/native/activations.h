@@ -17,15 +17,21 @@ KVGROVE_INLINE Vec times_sigmoid(Vec numerator, Vec x) {
 
 KVGROVE_INLINE Vec minimum(Vec a, Vec b) { return a < b ? a : b; }
 
+// max(x, 0) + log(1 + e), where e = exp(-|x|). The log is the series of 2 atanh(e / (2 + e)).
 inline Vec softplus(Vec x) {
-  for (int i = 0; i < kLanes; ++i) x[i] = x[i] > 20.0f ? x[i] : std::log1p(std::exp(x[i]));
-  return x;
+  const Vec e = exp2(minimum(x, -x) * kLog2E);
+  const Vec z = e / (2.0f + e);
+  Vec series{};
+  for (int power = 15; power > 0; power -= 2) series = series * (z * z) + 2.0f / power;
+  return maximum(Vec{}, x) + series * z;
 }
 
 KVGROVE_INLINE Vec activate(int activation, Vec x) {
   if (activation == kSilu) return times_sigmoid(x, x);
   // (1 + tanh(y)) / 2 is sigmoid(2 y).
   if (activation == kGelu) return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x));
+  if (activation == kRelu) return maximum(Vec{}, x);
+  if (activation == kIdentity) return x;
   return activation == kSigmoid ? times_sigmoid(splat(1), x) : softplus(x);
 }
 
@@ -36,15 +42,19 @@ KVGROVE_INLINE Vec apply_glu(const Glu& glu, Vec gate, Vec up) {
   return times_sigmoid(gate, gate * glu.alpha) * (up + 1.0f);
 }
 
+// `count` floats, and then zeros.
+KVGROVE_INLINE Vec load_first(const float* from, int count) {
+  Vec first{};
+  std::memcpy(&first, from, count * sizeof(float));
+  return first;
+}
+
 // Calls visit(first, count, vector) along a row. The last vector is padded with zeros.
 template <class Visit>
 KVGROVE_INLINE void each_vector(const float* row, int width, Visit visit) {
   int first = 0;
   for (; first + kLanes <= width; first += kLanes) visit(first, kLanes, load(row + first));
-  if (first == width) return;
-  Vec rest{};
-  std::memcpy(&rest, row + first, (width - first) * sizeof(float));
-  visit(first, width - first, rest);
+  if (first < width) visit(first, width - first, load_first(row + first, width - first));
 }
 
 inline void soft_cap(float* row, int width, float cap) {
@@ -54,7 +64,7 @@ inline void soft_cap(float* row, int width, float cap) {
   });
 }
 
-// Each of the gates multiplies `run` values of the row.
+// Each of the gates multiplies `run` values of the row. The gates may be the row.
 inline void apply_gate(int activation, float* row, const float* gates, int gate_count, int run) {
   each_vector(gates, gate_count, [&](int first, int count, Vec gate) {
     const Vec factors = activate(activation, gate);

@@ -113,9 +113,13 @@ class ExpertsRun {
       multiply_wave(
           team, wave, layer.gate_ups, [&](int row) { return x + choices[row].row * width; },
           room.packed, room.hidden, first_down);
-      multiply_wave(
-          team, wave, layer.downs, [&](int row) { return room.hidden + row * inner; }, room.packed,
-          room.results, *layer.gate_ups[batches_[next].expert]);
+      const auto hidden_row = [&](int row) {
+        float* const hidden = room.hidden + row * inner;
+        if (layer.self_gate >= 0) apply_gate(layer.self_gate, hidden, hidden, inner, 1);
+        return hidden;
+      };
+      multiply_wave(team, wave, layer.downs, hidden_row, room.packed, room.results,
+                    *layer.gate_ups[batches_[next].expert]);
       add_results(team, choices, wave.rows(), room.results, width, out);
     }
   }

@@ -71,10 +71,8 @@ void kvgrove_attend(const PoolLayout* layout, const Step* step, int layer, const
   });
 }
 
-void kvgrove_run(const Program* program, const PoolLayout* const* layouts, const Step* const* steps,
-                 int groups, float* const* tensors, const Rotary* rotaries,
-                 const int64_t* sample_rows, int samples) {
-  ProgramRun run(*program, {layouts, steps, groups, tensors, rotaries, sample_rows, samples});
+void kvgrove_run(const Program* program, const Arguments* arguments) {
+  ProgramRun run(*program, *arguments);
   Team::run(run.multiplies() >= kParallelMultiplies, [&](Team& team) { run.run(team); });
 }
 

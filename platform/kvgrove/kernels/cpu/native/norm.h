@@ -7,13 +7,17 @@
 
 namespace kvgrove {
 
-inline float inverse_rms(const float* x, float eps, int width) {
-  Vec squares{};
+KVGROVE_INLINE float dot(const float* a, const float* b, int width) {
+  Vec sums{};
   int i = 0;
-  for (; i + kLanes <= width; i += kLanes) squares += load(x + i) * load(x + i);
-  float total = lane_sum(squares);
-  for (; i < width; ++i) total += x[i] * x[i];
-  return 1.0f / std::sqrt(total / width + eps);
+  for (; i + kLanes <= width; i += kLanes) sums += load(a + i) * load(b + i);
+  float total = lane_sum(sums);
+  for (; i < width; ++i) total += a[i] * b[i];
+  return total;
+}
+
+inline float inverse_rms(const float* x, float eps, int width) {
+  return 1.0f / std::sqrt(dot(x, x, width) / width + eps);
 }
 
 inline void scale_row(float* x, float factor, int width) {

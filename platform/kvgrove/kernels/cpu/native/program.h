@@ -6,21 +6,13 @@
 // schedule.py cuts the stages and places the values.
 #pragma once
 
+#include "convolution.h"
 #include "experts.h"
 #include "norm.h"
 #include "phases.h"
+#include "scan.h"
 
 namespace kvgrove {
-
-struct Arguments {
-  const PoolLayout* const* layouts;
-  const Step* const* steps;
-  int groups;
-  float* const* tensors;
-  const Rotary* rotaries;
-  const int64_t* sample_rows;
-  int samples;
-};
 
 class ProgramRun {
   // This many rows hide the reading of the weights, which happens once for each block.
@@ -30,7 +22,7 @@ class ProgramRun {
   ProgramRun(const Program& program, Arguments arguments)
       : program_(program),
         arguments_(arguments),
-        tokens_(arguments.steps[0]->tokens),
+        tokens_(arguments.tokens),
         block_rows_(std::min(tokens_, kBlockRows)),
         for_step_(scratch<float, Stage>(row_floats(kForStep) * tokens_)),
         for_block_(scratch<float, Rows>(row_floats(kForBlock) * block_rows_)),
@@ -41,9 +33,10 @@ class ProgramRun {
 
   // About how many a layer takes.
   int64_t multiplies() const {
+    const int64_t in_matrices = tokens_ * program_.most_weights;
+    if (arguments_.groups == 0) return in_matrices;
     const Pool pool{*arguments_.layouts[0]};
-    return tokens_ * program_.most_weights +
-           count_scores(*arguments_.steps[0]) * pool.query_width();
+    return in_matrices + count_scores(*arguments_.steps[0]) * pool.query_width();
   }
 
   void run(Team& team) {
@@ -51,22 +44,44 @@ class ProgramRun {
       const Stage& stage = program_.stages[index];
       const Operation* const first = program_.operations + stage.start;
       const int64_t rows = stage.is_sampled ? arguments_.samples : tokens_;
-      if (first->kind == kAttend) {
-        with_attention(*first, [&](const auto& attention) { attention.attend_to_pieces(team); });
-      } else if (first->kind == kExperts) {
-        experts_runs_[index].run(team, *first->experts, first->second_input.width / 2,
-                                 experts_room_, rows, at(first->input, Rows{}, 0),
-                                 at(first->second_input, Rows{}, 0), at(first->output, Rows{}, 0));
-      }
+      const Operation* const rest = begin_stage(team, index, first, rows);
       const int blocks = (rows + kBlockRows - 1) / kBlockRows;
       for (int nth = 0; nth < blocks; ++nth) {
         const int start = rows * nth / blocks, stop = rows * (nth + 1) / blocks;
-        run_block(team, first, program_.operations + stage.stop, {start, stop - start});
+        run_block(team, rest, program_.operations + stage.stop, {start, stop - start});
       }
     }
   }
 
  private:
+  // Does the work that spans the step's rows. Returns the first operation to run block by block.
+  const Operation* begin_stage(Team& team, int stage, const Operation* op, int rows) {
+    const auto all_rows = [&](Place place) { return at(place, Rows{}, 0); };
+    const auto state = [&] { return LayerState(*arguments_.state, op->state_layer); };
+    switch (op->kind) {
+      case kAttend:
+        with_attention(*op, [&](const auto& attention) { attention.attend_to_pieces(team); });
+        return op;  // which merges a row's pieces
+      case kExperts:
+        experts_runs_[stage].run(team, *op->experts, op->second_input.width / 2, experts_room_,
+                                 rows, all_rows(op->input), all_rows(op->second_input),
+                                 all_rows(op->output));
+        return op + 1;
+      case kConvolve:
+        ConvolutionKernel(op->convolution, state(), op->output.width, all_rows(op->input),
+                          all_rows(op->output))
+            .run(team);
+        return op + 1;
+      case kScan:
+        ScanKernel(op->scan, state(), all_rows(op->input), all_rows(op->second_input),
+                   all_rows(op->output))
+            .run(team);
+        return op + 1;
+      default:
+        return op;
+    }
+  }
+
   void run_block(Team& team, const Operation* op, const Operation* end, Rows block) const {
     while (op != end) {
       const Operation* const pending = op;
@@ -103,6 +118,11 @@ class ProgramRun {
       }
       case kNormColumns:
         rms_norm(out + op.start, op.weight, op.eps, op.columns, out + op.start);
+        break;
+      case kNormGroups:
+        for (int start = 0; start < width; start += op.columns) {
+          rms_norm(out + start, op.weight + start, op.eps, op.columns, out + start);
+        }
         break;
       case kAdd:
         add_row(out, at(op.second_input, block, row), width);
