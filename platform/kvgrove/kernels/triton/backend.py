@@ -1,6 +1,6 @@
 """The Triton back end. Dense matmuls outside experts are torch's, as in the reference."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,13 +11,14 @@ from torch.nn import functional
 from kvgrove.errors import StartError
 from kvgrove.kernels.formats import DENSE, Float32, Int8, WeightFormat
 from kvgrove.kernels.interface import ExpertLayer, KVPool, KVShape, Linear, Weight
-from kvgrove.kernels.ops import GLU, Activation, NormGroups
+from kvgrove.kernels.ops import GLU, Activation, NormGroups, Recurrence
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.kernels.triton import activations
 from kvgrove.kernels.triton.attention import MAX_HEAD_DIM
 from kvgrove.kernels.triton.experts import GroupedExperts
 from kvgrove.kernels.triton.matmul import Matrix, multiply
 from kvgrove.kernels.triton.pool import TritonPool
+from kvgrove.kernels.triton.recurrence import TritonRecurrence
 
 _WIDEST_NORM = 2**14  # a longer vector is a convolution's weight
 
@@ -111,6 +112,11 @@ class TritonBackend(ReferenceBackend):
         width = len(weight)
         self._compile(("norm_groups", width, op.group_size), lambda: norm(self._row(width)))
         return norm
+
+    def recurrence(self, op: Recurrence, vectors: Mapping[str, Tensor]) -> Callable[..., Tensor]:
+        recurrence = TritonRecurrence(op, vectors)
+        self._compile(recurrence.kind, lambda: recurrence.warm_up(self.device, self.dtype))
+        return recurrence
 
     def kv_pool(self, shape: KVShape, pages: int) -> KVPool:
         if shape.head_dim > MAX_HEAD_DIM:

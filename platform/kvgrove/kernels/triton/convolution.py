@@ -1,0 +1,139 @@
+"""The causal short convolution over a whole step, with its state read and written in place."""
+
+from collections.abc import Mapping
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvgrove.kernels import ops
+from kvgrove.kernels.state import RecurrentState
+from kvgrove.kernels.triton.activations import apply_glu, glu_constants
+from kvgrove.kernels.triton.device import dynamic_range
+from kvgrove.kernels.triton.layer import padded
+from kvgrove.kernels.triton.state import UNSPECIALIZED, most_rows, state_arguments, unit_offsets
+
+_COLUMNS = 256
+_ROWS = 16
+_MOST_PARTS = 16  # so many programs share one sequence's rows of the same columns
+
+
+def convolve(
+    op: ops.Convolve, vectors: Mapping[str, Tensor], state: RecurrentState, x: Tensor
+) -> Tensor:
+    """See `ops.Convolve`."""
+    x = x.contiguous()
+    output = torch.empty_like(x)
+    tokens, width = x.shape
+    rows, tail_rows = most_rows(state, tokens), padded(op.taps - 1)
+    # Only the first part touches the state, so its first tile has every row that reads it.
+    tile_rows = 1 if rows == 1 else max(_ROWS, tail_rows)
+    parts = min(-(-rows // tile_rows), _MOST_PARTS)
+    _convolve[len(state.on_device.is_fresh), -(-width // _COLUMNS), parts](
+        x,
+        output,
+        vectors[op.weight],
+        None if op.bias is None else vectors[op.bias],
+        **state_arguments(state, op.layer),
+        **glu_constants(op.activation),
+        WIDTH=width,
+        TAPS=op.taps,
+        UNIT_COLUMNS=op.unit_columns,
+        TAIL_ROWS=tail_rows,
+        ROWS=tile_rows,
+        COLUMNS=_COLUMNS,
+        num_warps=2 if rows == 1 else 8,
+        num_stages=1,
+        enable_fp_fusion=True,
+    )
+    return output
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)  # type: ignore[untyped-decorator]
+def _convolve(
+    x: tl.tensor,
+    output: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    query_starts: tl.tensor,
+    is_fresh: tl.tensor,
+    commit_stops: tl.tensor,
+    tables: tl.tensor,
+    save_starts: tl.tensor,
+    save_stops: tl.tensor,
+    save_tables: tl.tensor,
+    memory: tl.tensor,
+    page_stride: tl.tensor,
+    table_pages: tl.tensor,
+    first_unit: tl.tensor,
+    units_per_page: tl.tensor,
+    GLU_KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    UNIT_COLUMNS: tl.constexpr,
+    TAIL_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Rows count from the sequence's first in this step. Those below 0 are in the state."""
+    sequence, part = tl.program_id(0), tl.program_id(2)
+    start = tl.load(query_starts + sequence)
+    count = tl.load(query_starts + sequence + 1) - start
+    oldest = (1 - TAPS) * (1 - tl.load(is_fresh + sequence))  # the first row that is stored
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    in_width = columns < WIDTH
+    inputs = x + start.to(tl.int64) * WIDTH + columns
+    outputs = output + start.to(tl.int64) * WIDTH + columns
+
+    unit = first_unit + tl.where(in_width, columns // UNIT_COLUMNS, 0)
+    unit_values: tl.constexpr = (TAPS - 1) * UNIT_COLUMNS
+    row_zero = memory + unit_values + columns % UNIT_COLUMNS  # just past the state's last row
+    table = tables + sequence * table_pages
+    own = row_zero + unit_offsets(table, unit, units_per_page, page_stride, unit_values)
+
+    for first in dynamic_range(part * ROWS, count, tl.num_programs(2) * ROWS):
+        row = first + tl.arange(0, ROWS)[:, None]
+        mask = (row < count) & in_width
+        total = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
+        for tap in tl.static_range(TAPS):
+            earlier = row + (tap + 1 - TAPS)
+            given = _load_rows(inputs, own, earlier, mask, oldest, WIDTH, UNIT_COLUMNS)
+            total += given * tl.load(weight + tap * WIDTH + columns, mask=in_width, other=0.0)
+        if bias is not None:
+            total += tl.load(bias + columns, mask=in_width, other=0.0)
+        result = apply_glu(total, 1.0, GLU_KIND, ALPHA, LIMIT)
+        tl.store(outputs + row.to(tl.int64) * WIDTH, result.to(output.dtype.element_ty), mask=mask)
+
+    if part == 0:
+        back = tl.arange(0, TAIL_ROWS)[:, None] + (1 - TAPS)
+        in_tail = (back < 0) & in_width
+        first_save, end_save = tl.load(save_starts + sequence), tl.load(save_starts + sequence + 1)
+        for save in dynamic_range(first_save, end_save, 1):
+            last_rows = tl.load(save_stops + save) - start + back
+            saved = _load_rows(inputs, own, last_rows, in_tail, oldest, WIDTH, UNIT_COLUMNS)
+            save_table = save_tables + save * table_pages
+            offsets = unit_offsets(save_table, unit, units_per_page, page_stride, unit_values)
+            tl.store(row_zero + offsets + back * UNIT_COLUMNS, saved, mask=in_tail)
+        kept_rows = tl.load(commit_stops + sequence) - start + back
+        kept = _load_rows(inputs, own, kept_rows, in_tail, oldest, WIDTH, UNIT_COLUMNS)
+        tl.debug_barrier()  # every thread has read the old state
+        tl.store(own + back * UNIT_COLUMNS, kept, mask=in_tail)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _load_rows(
+    inputs: tl.tensor,
+    state: tl.tensor,
+    row: tl.tensor,
+    mask: tl.tensor,
+    oldest: tl.tensor,
+    WIDTH: tl.constexpr,
+    UNIT_COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """In float32. Both pointers are to row 0."""
+    new = tl.load(inputs + row.to(tl.int64) * WIDTH, mask=mask & (row >= 0), other=0.0)
+    old = tl.load(state + row * UNIT_COLUMNS, mask=mask & (row < 0) & (row >= oldest), other=0.0)
+    return new.to(tl.float32) + old
