@@ -140,6 +140,8 @@ class Urgency(Struct, frozen=True, array_like=True):
     tenant_priority: int = 0
     priority: int = 0  # among its tenant's own
     deadline_seconds: float = math.inf  # from now
+    # No client waits for it. Only an idle engine takes it, and the next to arrive cancels it.
+    is_background: bool = False
 
 
 class Submit(Struct, frozen=True, tag=True):
@@ -442,6 +444,7 @@ class Finish(Struct, frozen=True, kw_only=True):
     published_tokens: int = 0  # the part of `cached_tokens` in whole pages of the operator's
     loss: Loss | None = None  # what it would have found cached too, at first admission
     snapshot_miss: SnapshotMiss | None = None  # likewise
+    recomputed_tokens: int = 0  # what it computed again after preemptions
     stored: bool = True  # false if it asked not to be, or a purge came while it was open
     pin_refusal: PinRefusal | None = None
     forward_tokens: int = 0  # all that it put through the model; these add up to the Stats counter

@@ -285,6 +285,9 @@ class Settings:
         "recompute", _Choice("recompute"), "How a sequence that lost its pages gets them back."
     )
     enable_prefix_caching: bool = _setting(True, click.BOOL, "Reuse the KV of repeated prefixes.")
+    enable_history_prefill: bool = _setting(
+        True, click.BOOL, "While idle, compute each chat's reply as its next turn will print it."
+    )
     enable_chunked_prefill: bool = _setting(
         True, click.BOOL, "Split long prompts over steps, so that other streams keep moving."
     )

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
 from kvgrove.gateway.insight.explainer import Explainer
-from kvgrove.gateway.insight.records import RequestRecord, cache_use
+from kvgrove.gateway.insight.records import MissingSnapshot, RequestRecord, cache_use
 from kvgrove.gateway.preparation.prepare import PreparedPrompt, PreparedRequest
 from kvgrove.prompts.conversation import Conversation, Message, Rendered, Tool, ToolCall
 from kvgrove.prompts.prefix import common_length
 from kvgrove.protocol import Caching, Finish
-from kvgrove_radix.tree.removals import Loss
+from kvgrove_radix.tree.removals import Loss, SnapshotMiss
 from kvgrove_radix.tree.tokens import as_tokens
 from tests.prompts.chats import CITY, PLAIN, STRICT, TAGGED, TOOLS, renderer_for, tool_loop
 from tests.vocabularies import CHATML
@@ -346,3 +346,35 @@ def test_nothing_of_the_text_is_kept_and_a_deleted_tenant_leaves_nothing(traffic
     traffic.explainer.forget("a")
     assert (traffic.forgotten, traffic.causes()) == (["a"], [])
     assert traffic.explainer.compare("a", "r2", "r1") is None
+
+
+@pytest.mark.parametrize("cause", [None, "evicted", "expired", "purged"])
+def test_tokens_that_match_without_a_snapshot_are_named_with_its_fate(renderers, cause):
+    traffic = Traffic(renderers["tools first"])
+    tokens = traffic.send(chat("a")).computed_tokens
+    resumed = {"cached_tokens": 40, "computed_tokens": tokens - 40}
+    use = traffic.send(chat("a"), snapshot_miss=SnapshotMiss(tokens - 1, cause), **resumed)
+    assert (use.miss_reason, use.diverged_at_token) == ("no_snapshot", 40)
+    assert use.lost_tokens == tokens - 41
+    assert use.missing_snapshot == MissingSnapshot(tokens - 1, 40, cause or "never_made")
+    assert traffic.causes() == [f"snapshot_{cause or 'never_made'}"]
+    assert use.avoidable_tokens == (0 if cause == "purged" else tokens - 41)
+
+
+def test_a_few_tokens_past_a_snapshot_are_shown_and_are_no_miss(renderers):
+    traffic = Traffic(renderers["tools first"])
+    tokens = traffic.send(chat("a")).computed_tokens
+    resumed = {"cached_tokens": tokens - 3, "computed_tokens": 3}
+    use = traffic.send(chat("a"), snapshot_miss=SnapshotMiss(tokens - 1, None), **resumed)
+    assert (use.miss_reason, traffic.causes()) == ("none", [])
+    assert use.missing_snapshot == MissingSnapshot(tokens - 1, tokens - 3, "never_made")
+
+
+def test_amplification_counts_what_was_evicted_or_preempted_and_not_what_is_new(renderers):
+    traffic = Traffic(renderers["tools first"])
+    assert traffic.explainer.report("a").prefill_amplification is None
+    tokens = traffic.send(chat("a")).computed_tokens
+    assert traffic.explainer.report("a").prefill_amplification == 1
+    cold = {"cached_tokens": 0, "computed_tokens": tokens, "recomputed_tokens": 50}
+    traffic.send(chat("a"), loss=Loss("evicted", tokens - 1), **cold)
+    assert traffic.explainer.report("a").prefill_amplification == (2 * tokens + 50) / (tokens + 1)

@@ -57,6 +57,19 @@ TAGGED = """
 <|im_end|>{% endif %}{% endfor %}
 {%- if add_generation_prompt %}<|im_start|>{{ mood }}assistant:
 {%- if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
+# Opens each reply's reasoning, and prints a think block only in the turns after the last question.
+THINKING = """
+{%- set asked = namespace(at=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set asked.at = loop.index %}{% endif %}
+{%- endfor %}
+{%- if tools %}<|im_start|>tools {{ tools | tojson }}<|im_end|>{% endif %}
+{%- for m in messages %}<|im_start|>{{ m.role + '\\n' }}
+{%- if m.role == 'assistant' and loop.index > asked.at %}<think>{{ m.reasoning }}</think>{% endif %}
+{{- m.content }}
+{%- for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor -%}
+<|im_end|>{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>{{ 'assistant\\n' }}<think>
+{%- if enable_thinking is false %}</think>{% endif %}{% endif %}"""
 TEMPLATES = {"plain": PLAIN, "escaping": ESCAPING, "strict": STRICT, "toolless": CHATML}
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "at": {"type": "number"}}}

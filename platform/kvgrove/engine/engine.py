@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from kvgrove.engine import cache_queries
+from kvgrove.engine import background, cache_queries
 from kvgrove.engine.grammar.client import GrammarClient
 from kvgrove.engine.output_processor import OutputProcessor, RequestState
 from kvgrove.engine.plan import Plan
@@ -57,6 +57,7 @@ class Engine:
         self._clock = clock
         self._broadcast = broadcast
         self._compiling: dict[int, RequestState] = {}  # not queued until their grammars compile
+        self._background_id: int | None = None  # the last sequence, if no client waits for it
         self._steps = 0
         self._forward_tokens = 0
 
@@ -65,8 +66,14 @@ class Engine:
         if problem := self._problem_with(submit):
             self._outputs.reject(submit, now, problem)
             return
+        if self._background_id is not None:
+            self.cancel(self._background_id)
+        self._background_id = submit.sequence_id if submit.urgency.is_background else None
         request = self._outputs.add(submit, now)
         self.scheduler.open(request.sequence)
+        session = request.sequence.cache_request.session
+        if submit.urgency.is_background and session is not None:
+            session.requests -= 1  # it keeps its pages with the session's, but is no request
         open_choices = request.sequence.cache_request.group.open_requests
         if not submit.sampling.max_tokens and open_choices > 1:
             # An earlier choice computes the prompt, and this one has nothing to add.
@@ -166,7 +173,10 @@ class Engine:
             self._outputs.add_token(sequence.id, sampled, now)
 
     def _problem_with(self, submit: Submit) -> str:
-        """The gateway checks these first. One that slipped by would hang or crash every tenant."""
+        """Why a sequence is not started, if there is a reason.
+
+        The gateway checks for faults first. One that slipped by would hang or crash every tenant.
+        """
         total_tokens = len(submit.prompt) + submit.sampling.max_tokens
         if not submit.prompt:
             return "The prompt is empty."
@@ -176,6 +186,10 @@ class Engine:
             return "The model has no end token, so nothing could end a reply under a grammar."
         if (token_id := max(submit.prompt)) >= self.info.vocab_size:
             return f"Token id {token_id} is outside the vocabulary of {self.info.vocab_size}."
+        if submit.urgency.is_background:
+            if self._outputs.requests:
+                return "The engine is not idle."
+            return background.obstacle(self.cache, self.info.state, submit)
         return ""
 
     def _advance_clock(self) -> float:

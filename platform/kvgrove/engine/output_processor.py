@@ -28,7 +28,7 @@ class RequestState:
             as_tokens(submit.prompt),
             submit.sampling.max_tokens,
             submit.caching,
-            counts_hits=submit.choice == 0,
+            counts_hits=submit.choice == 0 and not submit.urgency.is_background,
             urgency=submit.urgency,
             runs_to_limit=submit.sampling.ignore_eos,
         )

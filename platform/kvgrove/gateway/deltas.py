@@ -1,12 +1,14 @@
 """The one event stream that every dialect reads, and how a choice's outputs become it."""
 
 from collections import deque
+from io import StringIO
 from itertools import pairwise
 from typing import Literal
 
 from msgspec import Struct
 
 from kvgrove.gateway.insight.records import Usage
+from kvgrove.prompts.conversation import Message, ToolCall
 from kvgrove.protocol import Output, TokenLogprobs
 from kvgrove.reply_parser.parser import ReplyParser
 from kvgrove.reply_parser.pieces import CallDelta, Piece
@@ -126,6 +128,29 @@ class ChoiceReader:
         while piece.text and waiting and waiting[0].start < piece.end:
             taken.append(waiting.popleft())
         return taken
+
+
+class ReplyMessage:
+    """Collects one choice's deltas as the message that a client would send back."""
+
+    def __init__(self) -> None:
+        self._text = StringIO()
+        self._reasoning = StringIO()
+        self._calls: dict[int, tuple[str, str, StringIO]] = {}  # id, name and arguments
+
+    def add(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            self._text.write(delta.text)
+            self._reasoning.write(delta.reasoning)
+            for piece in delta.calls:
+                if piece.index not in self._calls:
+                    self._calls[piece.index] = piece.id, piece.name, StringIO()
+                self._calls[piece.index][2].write(piece.arguments)
+
+    def message(self) -> Message:
+        calls = (ToolCall(id_, name, text.getvalue()) for id_, name, text in self._calls.values())
+        reasoning = self._reasoning.getvalue()
+        return Message("assistant", self._text.getvalue(), tuple(calls), reasoning=reasoning)
 
 
 def _whole_calls(deltas: list[Delta]) -> tuple[CallDelta, ...]:

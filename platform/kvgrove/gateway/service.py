@@ -13,6 +13,7 @@ from kvgrove.gateway.authentication import CallerRef
 from kvgrove.gateway.cache_admin.manager import CacheManager
 from kvgrove.gateway.insight.records import RequestRecord
 from kvgrove.gateway.insight.telemetry import RequestObserver, Telemetry
+from kvgrove.gateway.jobs.history import HistoryPrefill
 from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.preparation.grammars import GrammarWriter, needs_grammar
 from kvgrove.gateway.preparation.prepare import PreparedRequest, count_tokens, prepare
@@ -46,6 +47,7 @@ class Gateway:
     metering: Metering
     queue: Queue
     telemetry: Telemetry
+    history: HistoryPrefill
 
     @asynccontextmanager
     async def open(
@@ -165,6 +167,7 @@ class Gateway:
         )
         prepare_ms = (time.monotonic() - caller.received_at) * 1000
         self.telemetry.admitted(caller.tenant_id, record, observers)
+        self.history.admitted(caller.tenant_id, prepared)
         stream = OutputStream(
             self.state.fleet,
             prepared,
@@ -173,14 +176,18 @@ class Gateway:
             caches_prompts=self.cache.is_enabled,
             on_token_gap=self.telemetry.metrics.token_gap,
             on_started=partial(self.queue.leave, caller.request_id),
-            on_finished=partial(self._settle, prepare_ms, observers),
+            on_finished=partial(self._settle, prepare_ms, caller.body_bytes, observers),
         )
         stream.start(urgency)
         self.tracker.admitted(caller, stream)
         return stream
 
     def _settle(
-        self, prepare_ms: float, observers: list[RequestObserver], stream: OutputStream
+        self,
+        prepare_ms: float,
+        body_bytes: int,
+        observers: list[RequestObserver],
+        stream: OutputStream,
     ) -> None:
         """The one way out: release all that the request holds, bill it, and report it.
 
@@ -194,6 +201,7 @@ class Gateway:
         record.cut_by_budget = counter.is_cut_by_budget
         self.tracker.settled(record.id)
         self.telemetry.settled(entry, record, observers, finishes, counter.outputs)
+        self.history.settled(stream, body_bytes)
 
     async def count_tokens(self, caller: CallerContext, request: InferenceRequest) -> int:
         """The prompt tokens that `submit` would find. Call it inside `Metering.one_request`."""

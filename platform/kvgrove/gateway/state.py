@@ -41,6 +41,10 @@ class ServerState:
         return self._model is not None
 
     @property
+    def is_draining(self) -> bool:
+        return self._is_draining
+
+    @property
     def model(self) -> LoadedModel:
         if self._model is None:
             raise Refusal(Cause.LOADING, "The model is still loading. Try again shortly.")

@@ -9,7 +9,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from kvgrove.cluster.fleet import Fleet
-from kvgrove.gateway.deltas import ChoiceReader, Delta
+from kvgrove.gateway.deltas import ChoiceReader, Delta, ReplyMessage
 from kvgrove.gateway.insight.records import RequestRecord, Usage
 from kvgrove.gateway.preparation.prepare import PreparedPrompt, PreparedRequest
 from kvgrove.gateway.refusal import Cause, Refusal, TooLong
@@ -42,8 +42,9 @@ class OutputStream:
         self.record = record
         self.failure: Refusal | None = None
         self.is_queued = True
+        self.prepared = prepared
+        self.reply: ReplyMessage | None = None  # of a chat that has one choice
         self._fleet = fleet
-        self._prepared = prepared
         self._caches_prompts = caches_prompts
         self._on_token_gap = on_token_gap
         self._on_started = on_started
@@ -64,7 +65,7 @@ class OutputStream:
 
     def start(self, urgency: Urgency) -> None:
         self.counter.journal()
-        for prompt in self._prepared.prompts:
+        for prompt in self.prepared.prompts:
             for choice, sampling in enumerate(prompt.choices):
                 index = len(self._sequence_ids)
                 self._open(index)
@@ -82,7 +83,7 @@ class OutputStream:
                 )
                 self._sequence_ids.append(sequence_id)
         self._open_choices.update(range(len(self._sequence_ids)))
-        self.record.replica = self._prepared.prompts[0].route.replica
+        self.record.replica = self.prepared.prompts[0].route.replica
 
     @property
     def ended(self) -> bool:
@@ -154,6 +155,8 @@ class OutputStream:
     def _open(self, index: int) -> None:
         prompt = self._prompt_of(index)
         self._readers[index] = ChoiceReader(index, prompt.shape)
+        if prompt.plan is not None and len(prompt.choices) == 1:
+            self.reply = ReplyMessage()
         if prompt.echo:
             self._pending.append(Delta(index, prompt.echo, []))
 
@@ -194,7 +197,7 @@ class OutputStream:
     def _receive(self, index: int, output: Output) -> None:
         if self.counter.is_settled:
             return
-        self.record.replica = self._prepared.prompts[0].route.replica
+        self.record.replica = self.prepared.prompts[0].route.replica
         within_budget = self.counter.count(index, output)
         if output.token_ids:
             now = time.monotonic()
@@ -234,22 +237,24 @@ class OutputStream:
             prompt = self._prompt_of(delta.index)
             stores = prompt.caching.store and self._stored
             delta.prompt_usage = self._prompt_usage(len(prompt.token_ids), cached_tokens, stores)
+        if self.reply is not None:
+            self.reply.add(deltas)
         self._pending += deltas
 
     def _prompt_of(self, index: int) -> PreparedPrompt:
-        return self._prepared.prompts[index // self._prepared.choices_per_prompt]
+        return self.prepared.prompts[index // self.prepared.choices_per_prompt]
 
     def _prompt_usage(self, tokens: int, cached_tokens: int, stores: bool) -> Usage:
         written_tokens = tokens - cached_tokens if stores and self._caches_prompts else 0
         # Only a conversation has markers, and it is its request's only prompt.
-        leases = self._prepared.prompts[0].caching.leases
+        leases = self.prepared.prompts[0].caching.leases
         marked_tokens = max((lease.tokens for lease in leases), default=0)
         marked_written = min(max(marked_tokens - cached_tokens, 0), written_tokens)
         return Usage(tokens, cached_tokens, written_tokens, 0, marked_write_tokens=marked_written)
 
     def _refusal(self, index: int, finish: Finish) -> Refusal:
         if finish.reason == "no_room":
-            tokens, param = len(self._prompt_of(index).token_ids), self._prepared.prompt_param
+            tokens, param = len(self._prompt_of(index).token_ids), self.prepared.prompt_param
             most_tokens = max(min(finish.room_tokens, tokens) - 1, 0)
             return TooLong(
                 f"The prompt has {tokens} tokens, and pins and other tenants' reserves leave room "

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
+from hashlib import blake2b
 from itertools import chain
 from pathlib import Path
 
@@ -16,14 +18,18 @@ from kvgrove.models.folder.tokenizer import (
 from kvgrove.prompts.conversation import Conversation, Rendered
 from kvgrove.prompts.encoder import ChatEncoder, encode
 from kvgrove.prompts.errors import PromptError
+from kvgrove.prompts.forks import Forks, HistoryTraits, history_traits, sample_like
 from kvgrove.prompts.json_text import map_strings, well_formed
 from kvgrove.prompts.templates.chat_format import ChatFormat, PromptText
 from kvgrove.prompts.templates.template import ChatTemplate, find_template, find_tool_template
 from kvgrove.prompts.templates.turn_end import find_turn_end
+from kvgrove.prompts.tenant_lru import TenantLRU
 from kvgrove.reply_parser.formats import CallFormat, ReasoningFormat
 from kvgrove.reply_parser.response_template import declared_formats
 
 _TAG = re.compile(r"<.+>|\[.+\]")
+# How many `HistoryTraits` are remembered.
+_TENANT_TRAITS, _TOTAL_TRAITS = 64, 4096
 
 
 class Renderer:
@@ -44,6 +50,7 @@ class Renderer:
             specials.update(tag for tag in tags if tag in framing)
         self._encoder = ChatEncoder(self._tokenizer, specials)
         self.max_token_bytes = self._longest_token_bytes()
+        self._history_traits: TenantLRU[HistoryTraits] = TenantLRU(_TENANT_TRAITS, _TOTAL_TRAITS)
 
         self._formats: dict[bool, ChatFormat] = {}  # by whether the request has tools
         self.call_format: CallFormat | None = None  # None if calls cannot be read
@@ -88,9 +95,20 @@ class Renderer:
         dropped_reasoning = prompt.locator.dropped_reasoning(prompt.places)
         return Rendered(token_ids, spans, prompt.canonical, dropped_reasoning)
 
+    def forks(self, conversation: Conversation, rendered: Rendered, tenant_id: str) -> Forks:
+        """The forks of a prompt that `render` has made."""
+        sample = _without_lone_surrogates(sample_like(conversation))
+        owner = tenant_id if sample.template_kwargs else ""
+        fingerprint = blake2b(repr(sample).encode()).digest()
+        if (traits := self._history_traits.get(owner, fingerprint)) is None:
+            traits = history_traits(partial(self.render, caller_key=b"", canonical=False), sample)
+            self._history_traits.put(owner, [fingerprint], traits)
+        return Forks(conversation, rendered, traits)
+
     def forget(self, tenant_id: str | None) -> None:
         """Drop the tokenised text of one tenant, or of all."""
         self._encoder.memo.forget(tenant_id)
+        self._history_traits.forget(tenant_id)
 
     def render_text(self, conversation: Conversation) -> str:
         """The prompt as text, with its special tokens spelt out."""

@@ -25,6 +25,7 @@ from kvgrove.gateway.insight.records import RecordBook
 from kvgrove.gateway.insight.telemetry import Telemetry
 from kvgrove.gateway.insight.what_if.recorder import TraceRecorder
 from kvgrove.gateway.insight.what_if.simulator import Simulator
+from kvgrove.gateway.jobs.history import HistoryPrefill
 from kvgrove.gateway.jobs.warmup.files import read_scripts
 from kvgrove.gateway.jobs.warmup.manager import WarmupManager
 from kvgrove.gateway.jobs.warmup.runner import Runner, operator_caller
@@ -78,14 +79,22 @@ def limits_for(settings: Settings) -> Limits:
 
 
 def reserves_for(settings: Settings, state: ServerState) -> Reserves:
-    """The store's check that tenants' reserves and dedicated workers fit the loaded model."""
+    """The store's check that tenants' reserves, dedicated workers and blending fit the model."""
 
     def dedicated_obstacle(dedicated: int, added: int) -> str:
         if dedicated + added > settings.max_dedicated_workers:
             return f"--max-dedicated-workers is {settings.max_dedicated_workers}"
         return state.fleet.obstacle(dedicated, added)
 
-    return Reserves(lambda: state.fleet.info.capacity_tokens, dedicated_obstacle)
+    def blending_obstacle() -> str:
+        if not state.is_loaded or state.fleet.info.state is None:
+            return ""
+        return (
+            "this model keeps a recurrent state or a sliding window, which cannot be put together "
+            "from pieces of other prompts"
+        )
+
+    return Reserves(lambda: state.fleet.info.capacity_tokens, dedicated_obstacle, blending_obstacle)
 
 
 async def open_gateway(
@@ -144,6 +153,7 @@ def wire(
             state.model.renderer.forget(tenant_id)
 
     def send_purges(changes: Changes) -> None:
+        history.purged(changes)
         state.fleet.sync_purges(changes, directory.log_position)
 
     deployment = settings.ray_deployment if settings.ray_address else None
@@ -163,6 +173,8 @@ def wire(
     tracker = RequestTracker(UploadBudget(limits), telemetry)
     threads = ThreadPools(limits.small_body_bytes)
     metering = Metering(Quotas(ledger, peers), ledger, state)
+    prefills_history = settings.enable_history_prefill and settings.enable_prefix_caching
+    history = HistoryPrefill(state, cache, threads, ledger, metrics, is_enabled=prefills_history)
     gateway = Gateway(
         limits=limits,
         state=state,
@@ -174,6 +186,7 @@ def wire(
         metering=metering,
         queue=Queue(limits),
         telemetry=telemetry,
+        history=history,
     )
     runner = Runner(
         gateway=gateway,

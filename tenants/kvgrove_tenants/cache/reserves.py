@@ -1,5 +1,5 @@
-"""Keeps each reserve within its tenant's cap, their sum within the pool, and dedicated
-tenants within the room for their workers.
+"""Keeps each reserve within its tenant's cap, their sum within the pool, dedicated tenants
+within the room for their workers, and blending off a model that cannot blend.
 """
 
 from collections import Counter
@@ -14,18 +14,23 @@ from kvgrove_tenants.db.tables import PlanRow, TenantRow
 from kvgrove_tenants.directory.own_values import read_values
 from kvgrove_tenants.errors import Conflict, InvalidField
 
-_RESERVE, _CAP, _ISOLATION = _FIELDS = ("cache_reserved_tokens", "cache_max_tokens", "isolation")
+_RESERVE, _CAP, _ISOLATION = "cache_reserved_tokens", "cache_max_tokens", "isolation"
+_REUSE = "tool_response_reuse"
+_FIELDS = (_RESERVE, _CAP, _ISOLATION, _REUSE)
 
 
 class _Bounds(NamedTuple):
     reserved_tokens: int
     max_tokens: int | None
     is_dedicated: bool
+    blends: bool
 
     @classmethod
     def of(cls, *layers_json: str) -> "_Bounds":
         values = {k: v for layer in layers_json for k, v in read_values(layer, _FIELDS).items()}
-        return cls(values.get(_RESERVE, 0), values.get(_CAP), values.get(_ISOLATION) == "dedicated")
+        is_dedicated = values.get(_ISOLATION) == "dedicated"
+        blends = values.get(_REUSE) == "blend"
+        return cls(values.get(_RESERVE, 0), values.get(_CAP), is_dedicated, blends)
 
     def check(self, whose: str) -> None:
         if self.max_tokens is not None and self.reserved_tokens > self.max_tokens:
@@ -50,20 +55,26 @@ class _Census(NamedTuple):
     def dedicated(self) -> int:
         return sum(count for bounds, count in self.tenants.items() if bounds.is_dedicated)
 
+    @property
+    def blending(self) -> int:
+        return sum(count for bounds, count in self.tenants.items() if bounds.blends)
+
 
 class Reserves:
     def __init__(
         self,
         pool_tokens: Callable[[], int] | None = None,
         dedicated_obstacle: Callable[[int, int], str] = lambda dedicated, added: "",
+        blending_obstacle: Callable[[], str] = lambda: "",
     ) -> None:
         """`pool_tokens` is the KV pool's size, and may raise if that is not known yet.
 
         `dedicated_obstacle` says why more dedicated workers do not fit, from how many there are
-        and how many more.
+        and how many more. `blending_obstacle` says why the model cannot blend.
         """
         self._pool_tokens = pool_tokens
         self._dedicated_obstacle = dedicated_obstacle
+        self._blending_obstacle = blending_obstacle
 
     @asynccontextmanager
     async def guarding(
@@ -83,6 +94,8 @@ class Reserves:
             bounds.check(whose := f"the tenant {after.examples[bounds]!r}")
             if bounds.is_dedicated and bounds.reserved_tokens:
                 self._check_own_pool(bounds, whose)
+        if after.blending > before.blending:
+            self._check_blending()
         if (added := after.dedicated - before.dedicated) > 0:
             total = (await _census(session)).dedicated
             if obstacle := self._dedicated_obstacle(total - added, added):
@@ -102,6 +115,15 @@ class Reserves:
                 f"change adds {added_tokens}. Lower a reserve, or raise --kv-cache-tokens",
             )
 
+    def check_plan_blending(self, before_json: str, after_json: str) -> None:
+        """Refuse a plan that begins to blend, whether or not it has tenants."""
+        if _Bounds.of(after_json).blends and not _Bounds.of(before_json).blends:
+            self._check_blending()
+
+    def _check_blending(self) -> None:
+        if obstacle := self._blending_obstacle():
+            raise InvalidField(_REUSE, f'cannot be "blend": {obstacle}. Use "exact"')
+
     def _check_own_pool(self, bounds: _Bounds, whose: str) -> None:
         if self._pool_tokens is not None and bounds.reserved_tokens > self._pool_tokens():
             raise InvalidField(
@@ -117,15 +139,16 @@ def check_plan(name: str, before_json: str, after_json: str) -> None:
 
 
 async def _census(session: AsyncSession, affected: ColumnElement[bool] | None = None) -> _Census:
-    """Of tenants that may have a reserve or a worker. The database folds equal ones into one."""
+    """Of tenants that may blend, or have a reserve or a worker. The database folds equal ones."""
     own, plan = TenantRow.own_json, PlanRow.own_json
     has_bounds = or_(*(own.contains(field) for field in _FIELDS))
+    sought = (_RESERVE, _ISOLATION, _REUSE)
     rows = (
         select(TenantRow.name, plan.label("plan"), case((has_bounds, own), else_="{}").label("own"))
         .select_from(TenantRow)
         .outerjoin(PlanRow)
         .where(true() if affected is None else affected)
-        .where(or_(*(each.contains(f) for each in (own, plan) for f in (_RESERVE, _ISOLATION))))
+        .where(or_(*(each.contains(f) for each in (own, plan) for f in sought)))
         .subquery()
     )
     groups = select(rows.c.plan, rows.c.own, func.count(), func.min(rows.c.name))

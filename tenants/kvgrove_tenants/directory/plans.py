@@ -34,6 +34,7 @@ class Plans:
     async def create(self, admin: Admin, name: str, values: Mapping[str, object]) -> Plan:
         own_json = changed("{}", values)
         check_plan(name, "{}", own_json)
+        self._reserves.check_plan_blending("{}", own_json)
         async with self._log.change(admin) as change:
             await names.check_free(change.session, PlanRow, name)
             row = PlanRow(id=uuid.uuid4().hex, name=name, own_json=own_json, created_at=change.now)
@@ -57,7 +58,9 @@ class Plans:
             async with self._reserves.guarding(
                 change.session, TenantRow.plan_id == row.id, changes
             ):
+                before_json = row.own_json
                 edited = edit_plan(change, row, changes)
+                self._reserves.check_plan_blending(before_json, row.own_json)
             await add_version(change, [edited])
             return _plan_of(row)
 

@@ -181,7 +181,8 @@ def _days(entries: Sequence[UsageEntry]) -> list[dict[str, Any]]:
         empty = {"day": day_of(entry.ended_at), "requests": 0, **dict.fromkeys(COUNTS, 0)}
         empty |= _identity(entry)
         day = days.setdefault(tuple(empty[name] for name in _DAY_KEY), empty)
-        day["requests"] += 1
+        if entry.is_request:
+            day["requests"] += 1
         for name in COUNTS:
             day[name] += getattr(entry, name)
     return list(days.values())

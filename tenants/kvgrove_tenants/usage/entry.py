@@ -31,3 +31,4 @@ class UsageEntry(Struct, frozen=True, kw_only=True):
     input_price: float
     cached_input_price: float
     output_price: float
+    is_request: bool = True  # false for overhead that nobody asked for

@@ -11,6 +11,7 @@ export const count = (value) => (value == null ? NONE : WHOLE.format(value));
 export const compact = (value) => ((value ?? 0) < 10_000 ? count(value) : COMPACT.format(value));
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const percent = (share) => (share == null ? NONE : `${(100 * share).toFixed(1)}%`);
+export const times = (ratio) => (ratio == null ? NONE : `${ratio.toFixed(2)}×`);
 export const clock = (unixSeconds) => CLOCK.format(unixSeconds * 1000);
 export const date = (unixSeconds) => DATE.format(unixSeconds * 1000);
 export const sum = (values) => values.reduce((total, each) => total + each, 0);

@@ -1,6 +1,6 @@
 import { byName, get, url } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { NONE, compact, count, milliseconds, percent, words } from "../lib/format.js";
+import { NONE, compact, count, milliseconds, percent, times, words } from "../lib/format.js";
 import { polled } from "../lib/live.js";
 import { bar, legend, rate } from "../widgets/bars.js";
 import { card, heading, loaded, notice, select } from "../widgets/parts.js";
@@ -22,6 +22,7 @@ const LOSSES = {
   system_changed: "its system prompt keeps changing",
   tools_changed: "its tools keep changing",
   messages_changed: "it rewrites earlier messages",
+  no_snapshot: "its prompts matched where no snapshot was kept",
 };
 
 let windowSeconds = "300";
@@ -76,6 +77,7 @@ export function overviewPage(signal) {
     columns: [
       { title: "Tenant", by: (row) => row.name, cell: (row) => tenantLink(row.name) },
       figures("Hit rate", (row) => row.hit_rate, rate),
+      figures("Amplification", (row) => row.prefill_amplification, times),
       figures("Requests", (row) => row.requests),
       figures("First token", (row) => row.first_token?.p50_ms, milliseconds),
       figures("Rejections", (row) => totalOf(row.rejections)),

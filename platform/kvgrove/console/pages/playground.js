@@ -9,6 +9,9 @@ import { CACHED, COMPUTED } from "../widgets/traffic.js";
 
 const SYSTEM = "You are a helpful assistant. Answer in one or two short sentences, in plain words.";
 
+const missingSnapshot = ({ matched_tokens: matched, resumed_tokens: resumed }) =>
+  `It matched ${count(matched)} tokens and resumed after ${count(resumed)}. `;
+
 function accountOf({ cache, timings, prompt_tokens: promptTokens }) {
   const use = { ...cache, computed_tokens: promptTokens - cache.cached_tokens };
   const parts = [CACHED, COMPUTED].map((each) => ({
@@ -25,6 +28,7 @@ function accountOf({ cache, timings, prompt_tokens: promptTokens }) {
       h(
         "p.note",
         h("b", `${capitalised(words(cache.miss_reason))} at ${cache.diverged_at}. `),
+        cache.miss_reason === "no_snapshot" && missingSnapshot(cache.missing_snapshot),
         `${capitalised(cache.remedy)}.`,
       ),
   );

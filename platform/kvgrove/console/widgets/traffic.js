@@ -1,7 +1,7 @@
 // The figures and charts of GET /admin/overview, for all tenants or for one.
 
 import { h } from "../lib/dom.js";
-import { compact, count, milliseconds, percent, plural, sum, words } from "../lib/format.js";
+import { compact, count, milliseconds, percent, plural, sum, times, words } from "../lib/format.js";
 import { columns } from "./charts.js";
 import { card, tile } from "./parts.js";
 
@@ -40,6 +40,11 @@ export function trafficTiles({ total, open_requests: open }) {
       needed
         ? `${percent(total.cached_tokens / needed)} of prompts and replies`
         : "nothing was asked",
+    ),
+    tile(
+      "Prefill amplification",
+      times(total.prefill_amplification),
+      "of what an unbounded cache computes",
     ),
     tile(
       "Time to first token",

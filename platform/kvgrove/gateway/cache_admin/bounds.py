@@ -6,6 +6,7 @@ from kvgrove_radix.accounting.accounts import UNLIMITED, Accounts
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.report import TenantReport
 from kvgrove_radix.rules import Rules, Share
+from kvgrove_radix.tree.state import StateSize
 
 
 class CacheBounds:
@@ -17,6 +18,8 @@ class CacheBounds:
     def __init__(self, info: ModelInfo, page_tokens: int, rules: Rules) -> None:
         self._model_limit = model_limit(info)
         self._page_tokens = page_tokens
+        self._has_state = info.state is not None
+        self._state = info.state or StateSize(page_tokens)
         self._capacity_pages = info.capacity_tokens // page_tokens
         self._most_pinned_pages = 0  # at least what the worker has pinned
         self.configure(rules)
@@ -30,18 +33,20 @@ class CacheBounds:
 
     def context_limit(self, tenant_id: str) -> ContextLimit:
         account = self._accounts[tenant_id]
-        tokens = account.limit_pages * self._page_tokens
+        tokens = self._state.longest_tokens(min(account.limit_pages, self._capacity_pages))
         if tokens >= self._model_limit.tokens:
             return self._model_limit
         cap_tokens = account.share.max_tokens
         if cap_tokens is not None and cap_tokens // self._page_tokens == account.limit_pages:
             cause = f"its `cache_max_tokens` of {cap_tokens}"
-            if cap_tokens != tokens:
+            if cap_tokens % self._page_tokens:
                 cause += " in whole pages"
         elif account.in_remainder:
             cause = "the part of the KV cache for tenants without `cache_reserved_tokens`"
         else:
             cause = "its partition of the KV cache (`cache_reserved_tokens`)"
+        if self._has_state:
+            cause += " less a sequence's state"
         statement = f"This tenant's maximum context length is {tokens} tokens, {cause}"
         return ContextLimit(tokens, statement)
 
@@ -61,9 +66,14 @@ class CacheBounds:
         """The room that it has even if every reserve is full and every pin still stands."""
         account = self._accounts[tenant_id]
         open_pages = self._capacity_pages - self._reserved_pages + account.floor_pages
-        return (min(account.limit_pages, open_pages) - self._most_pinned_pages) * self._page_tokens
+        return self._state.longest_tokens(
+            min(account.limit_pages, open_pages) - self._most_pinned_pages
+        )
 
     def expect_pin(self, tokens: int) -> None:
         budget_pages = int(self._capacity_pages * self._accounts.rules.max_pinned_fraction)
-        pages = min(self._most_pinned_pages + tokens // self._page_tokens + 1, budget_pages)
+        pinned_pages = tokens // self._page_tokens + 1
+        if self._has_state:
+            pinned_pages += self._state.largest_snapshot_pages
+        pages = min(self._most_pinned_pages + pinned_pages, budget_pages)
         self._most_pinned_pages = max(self._most_pinned_pages, pages)

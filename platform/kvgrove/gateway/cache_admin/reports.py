@@ -77,6 +77,7 @@ class OwnCache(TenantCache, kw_only=True):
     context_tokens: int
     misses: list[MissCause]
     repeats: Repeats
+    prefill_amplification: float | None
 
 
 class CacheReport(Struct, kw_only=True):
@@ -173,6 +174,7 @@ def own_cache(
         context_tokens=context_tokens,
         misses=explained.misses,
         repeats=explained.repeats,
+        prefill_amplification=explained.prefill_amplification,
     )
 
 

@@ -17,7 +17,7 @@ from kvgrove.gateway.insight.miss_report import (
     RepeatCounts,
     RepeatKind,
 )
-from kvgrove.gateway.insight.records import MissReason, RequestRecord
+from kvgrove.gateway.insight.records import MissingSnapshot, MissReason, RequestRecord
 from kvgrove.gateway.insight.telemetry import RequestObserver
 from kvgrove.gateway.preparation.prepare import PreparedPrompt, PreparedRequest
 from kvgrove.prompts.comparison.divergence import Divergence, reprinted_reply
@@ -26,6 +26,7 @@ from kvgrove.prompts.comparison.history import PastPrompt, PromptHistory
 from kvgrove.prompts.prefix import common_length
 from kvgrove.prompts.tenant_lru import TenantLRU
 from kvgrove.protocol import Finish
+from kvgrove_radix.tree.removals import Cause as Removal
 from kvgrove_radix.tree.tokens import Tokens
 from kvgrove_tenants.directory.callers import Caller
 
@@ -33,6 +34,16 @@ _EXPLAINED_PROMPTS = 16  # of one request
 _REMEMBERED_CHOICES = 4  # of one prompt
 _TENANT_SEGMENTS, _TOTAL_SEGMENTS = 2**14, 2**17
 _NEW_SEGMENTS = 1024  # of one prompt
+# Two texts often begin with the same few tokens, which are not worth a snapshot.
+_SNAPSHOT_TOKENS = 16
+_SNAPSHOT_KINDS: dict[Removal | None, MissKind] = {
+    None: "snapshot_never_made",
+    "evicted": "snapshot_evicted",
+    "expired": "snapshot_expired",
+    "purged": "snapshot_purged",
+}
+# What no cache would have had, however large.
+_UNAVOIDABLE = ("purged", "snapshot_purged", "not_stored")
 
 
 class Comparison(NamedTuple):
@@ -133,14 +144,25 @@ class _ExplainedRequest:
         )
         misses: list[Miss] = []
         appended: list[bool] = []
+        avoidable_tokens = 0
         for index, (prompt, finish) in enumerate(zip(self._prompts, leaders, strict=False)):
             prompt.note_storage(finish)
             prompt.note_replies(outputs[index * self._choices : (index + 1) * self._choices])
             # One that was never scheduled met no cache.
             if finish.cached_tokens or finish.computed_tokens:
-                misses += prompt.misses(finish)
+                absences = list(prompt.absences(finish))
+                misses += [*absences, *prompt.changes(finish)]
+                lost = (each.lost_tokens for each in absences if each.cause not in _UNAVOIDABLE)
+                avoidable_tokens += min(sum(lost), finish.computed_tokens)
                 appended.append(prompt.only_appends(finish))
                 prompt.count_repeats(finish)
+        use = replace(
+            use,
+            missing_snapshot=_missing_snapshot(leaders),
+            avoidable_tokens=min(avoidable_tokens, use.computed_tokens),
+            recomputed_tokens=sum(each.recomputed_tokens for each in finishes),
+        )
+        self._memory.counters.add_prefill(self._tenant_id, use)
         if misses:
             worst = max(misses, key=lambda miss: miss.lost_tokens)
             reason, remedy = ADVICE[worst.cause]
@@ -201,14 +223,19 @@ class _Prompt:
             endings = (self._now.reply_ending(each) for each in outputs[:_REMEMBERED_CHOICES])
             self._entry.replies = tuple(endings)
 
-    def misses(self, finish: Finish) -> Iterator[Miss]:
-        """What the cache once had or could have had, and then what a change put out of reach."""
-        cached_tokens, found_tokens = finish.cached_tokens, self._found_tokens(finish)
-        cause = self._absence(finish)
-        if cause is not None:
-            pieces = self._now.pieces
-            piece = next((each for each in pieces if each.stop > cached_tokens), pieces[-1])
-            yield Miss(cause, piece.name, cached_tokens, found_tokens - cached_tokens)
+    def absences(self, finish: Finish) -> Iterator[Miss]:
+        """What matched and had no snapshot, and then what the cache once had or could have had."""
+        cached_tokens, matched_tokens = finish.cached_tokens, _matched_tokens(finish)
+        if (miss := finish.snapshot_miss) is not None and (
+            miss.cause is not None or matched_tokens - cached_tokens >= _SNAPSHOT_TOKENS
+        ):
+            yield self._miss(_SNAPSHOT_KINDS[miss.cause], cached_tokens, matched_tokens)
+        if (cause := self._absence(finish)) is not None:
+            yield self._miss(cause, matched_tokens, self._found_tokens(finish))
+
+    def changes(self, finish: Finish) -> Iterator[Miss]:
+        """What the costliest change put out of reach."""
+        found_tokens = self._found_tokens(finish)
         if self._memory.caches_prompts:
             contrasts = self._relatives.contrasts
             divergences = [each.divergence(found_tokens) for each in contrasts]
@@ -218,11 +245,11 @@ class _Prompt:
 
     def only_appends(self, finish: Finish) -> bool:
         """The cache itself shows this, if the turn before is no longer in the history."""
-        now = self._now
-        if self._relatives.extends or finish.cached_tokens >= now.pieces[-1].stop - 1:
+        now, matched_tokens = self._now, _matched_tokens(finish)
+        if self._relatives.extends or matched_tokens >= now.pieces[-1].stop - 1:
             return True
         replies = [index for index, piece in enumerate(now.pieces) if piece.role == "assistant"]
-        return any(replies) and finish.cached_tokens >= now.pieces[replies[-1] - 1].stop
+        return any(replies) and matched_tokens >= now.pieces[replies[-1] - 1].stop
 
     def count_repeats(self, finish: Finish) -> None:
         found_tokens = self._found_tokens(finish)
@@ -240,6 +267,11 @@ class _Prompt:
         responses.recomputed_tokens = max(responses.recomputed_tokens - finish.blended_tokens, 0)
         for kind, each in counts.items():
             self._memory.counters.add_repeats(self._tenant_id, kind, each)
+
+    def _miss(self, cause: MissKind, start: int, stop: int) -> Miss:
+        pieces = self._now.pieces
+        piece = next((each for each in pieces if each.stop > start), pieces[-1])
+        return Miss(cause, piece.name, start, stop - start)
 
     def _reprinted_reply(self, found_tokens: int) -> Divergence | None:
         earlier = self._relatives.previous_turn
@@ -260,10 +292,11 @@ class _Prompt:
         elsewhere_tokens = self._route.elsewhere_tokens
         if elsewhere_tokens.start > _once_here_tokens(finish):
             return "other_replica"
-        if finish.loss is not None:
+        matched_tokens = _matched_tokens(finish)
+        if finish.loss is not None and _once_here_tokens(finish) > matched_tokens:
             return finish.loss.cause
         holder = self._relatives.holder
-        if holder is None or self._found_tokens(finish) <= finish.cached_tokens:
+        if holder is None or self._found_tokens(finish) <= matched_tokens:
             return None
         if not self._holder_stored:
             return "not_stored"
@@ -282,8 +315,24 @@ class _Prompt:
                 yield "tool_response", digest.dialogue[piece.place], [piece]
 
 
+def _matched_tokens(finish: Finish) -> int:
+    """What the tree had of the prompt. A model that has state may have resumed before its end."""
+    return finish.snapshot_miss.matched_tokens if finish.snapshot_miss else finish.cached_tokens
+
+
 def _once_here_tokens(finish: Finish) -> int:
-    return finish.cached_tokens + (finish.loss.tokens if finish.loss else 0)
+    lost_tokens = finish.loss.tokens if finish.loss else 0
+    return max(finish.cached_tokens + lost_tokens, _matched_tokens(finish))
+
+
+def _missing_snapshot(finishes: Sequence[Finish]) -> MissingSnapshot | None:
+    """The costliest of a request's prompts."""
+    missing = (
+        MissingSnapshot(miss.matched_tokens, finish.cached_tokens, miss.cause or "never_made")
+        for finish in finishes
+        if (miss := finish.snapshot_miss) is not None
+    )
+    return max(missing, key=lambda each: each.matched_tokens - each.resumed_tokens, default=None)
 
 
 def _tokens_within(pieces: list[PromptPiece], start: int, stop: int) -> int:

@@ -86,6 +86,9 @@ class Metrics:
         )
         self._hits = self._counter("prefix_cache_hits", "Prompt tokens found cached.", "tenant")
         self._overhead = self._counter("overhead_tokens", "Tokens computed and never billed.")
+        self._history = self._counter(
+            "history_prefill_tokens", "Overhead tokens that were computed for chats' next turns."
+        )
         self._totals = {field: self._counter(*named) for field, named in _ENGINE_TOTALS.items()}
         self._counted = dict.fromkeys(_ENGINE_TOTALS, 0)
 
@@ -141,6 +144,10 @@ class Metrics:
         if entry.outcome == "completed":
             self._decode.observe(timings.output_ms / 1000)
             self._whole.observe((first_token_ms + timings.output_ms) / 1000)
+
+    def history_prefilled(self, tokens: int) -> None:
+        self._history.inc(tokens)
+        self._overhead.inc(tokens)
 
     def forget(self, tenant_id: str) -> None:
         """Remove the series that bear a deleted tenant's name."""

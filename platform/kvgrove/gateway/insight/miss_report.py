@@ -6,11 +6,14 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, Counter
 
-from kvgrove.gateway.insight.records import MissReason
+from kvgrove.gateway.insight.records import CacheUse, MissReason, amplification
 from kvgrove.prompts.comparison.divergence import Change
 from kvgrove_radix.tree.removals import Cause as Removal
 
-MissKind = Literal[Change, Removal, "not_stored", "cache_off", "other_replica"]
+SnapshotKind = Literal[
+    "snapshot_never_made", "snapshot_evicted", "snapshot_expired", "snapshot_purged"
+]
+MissKind = Literal[Change, Removal, SnapshotKind, "not_stored", "cache_off", "other_replica"]
 RepeatKind = Literal["tool_set", "tool_response"]
 
 ADVICE: dict[MissKind, tuple[MissReason, str]] = {
@@ -66,6 +69,26 @@ ADVICE: dict[MissKind, tuple[MissReason, str]] = {
         "it was cached on a replica that was busy or drained: send an x-session-id, which keeps "
         "requests together",
     ),
+    "snapshot_never_made": (
+        "no_snapshot",
+        "the tokens matched, but no snapshot of the model's state was made where they end: end "
+        "the shared text with its message, and put cache_control on that",
+    ),
+    "snapshot_evicted": (
+        "no_snapshot",
+        "the tokens matched, but their snapshot was evicted: use a session or cache_control, or "
+        "ask the operator for more cache_reserved_tokens or cache_max_tokens",
+    ),
+    "snapshot_expired": (
+        "no_snapshot",
+        "the tokens matched, but their snapshot had expired: ask for a longer ttl, or for a longer "
+        "session_ttl_seconds",
+    ),
+    "snapshot_purged": (
+        "no_snapshot",
+        "the tokens matched, but their snapshot was purged: purge less often, and warm the cache "
+        "up afterwards",
+    ),
 }
 
 
@@ -102,6 +125,7 @@ class MissReport(Struct, frozen=True):
 
     misses: list[MissCause]  # the most tokens lost first
     repeats: Repeats
+    prefill_amplification: float | None = None
 
 
 class MissCounters:
@@ -113,6 +137,12 @@ class MissCounters:
 
         self._misses: dict[str, dict[MissKind, MissCause]] = {}
         self._repeats: dict[str, Repeats] = {}
+        self._prefill_tokens: dict[str, int] = {}
+        self._necessary_tokens: dict[str, int] = {}
+        self._prefill = counter("prefill_tokens", "Prompt tokens computed, or recomputed.")
+        self._necessary = counter(
+            "prefill_necessary_tokens", "Prompt tokens that an unbounded cache would compute."
+        )
         self._reasons = counter("cache_miss_requests", "Requests by their miss_reason.", "reason")
         self._lost = counter("cache_lost_tokens", "Prompt tokens computed again.", "cause")
         self._repeated = counter("repeated_segments", "Tool sets and responses sent again.", "kind")
@@ -140,6 +170,13 @@ class MissCounters:
             causes[miss.cause].diverged_at = miss.diverged_at
             self._lost.labels(miss.cause).inc(miss.lost_tokens)
 
+    def add_prefill(self, tenant_id: str, use: CacheUse) -> None:
+        prefill, necessary = self._prefill_tokens, self._necessary_tokens
+        prefill[tenant_id] = prefill.get(tenant_id, 0) + use.prefill_tokens
+        necessary[tenant_id] = necessary.get(tenant_id, 0) + use.necessary_tokens
+        self._prefill.inc(use.prefill_tokens)
+        self._necessary.inc(use.necessary_tokens)
+
     def add_repeats(self, tenant_id: str, kind: RepeatKind, counts: RepeatCounts) -> None:
         repeats = self._repeats.setdefault(tenant_id, Repeats())
         total = repeats.tool_sets if kind == "tool_set" else repeats.tool_responses
@@ -155,11 +192,16 @@ class MissCounters:
         return MissReport(
             sorted(map(replace, causes), key=lambda cause: -cause.lost_tokens),
             Repeats(replace(repeats.tool_sets), replace(repeats.tool_responses)),
+            amplification(
+                self._prefill_tokens.get(tenant_id, 0), self._necessary_tokens.get(tenant_id, 0)
+            ),
         )
 
     def forget(self, tenant_id: str) -> None:
         self._misses.pop(tenant_id, None)
         self._repeats.pop(tenant_id, None)
+        self._prefill_tokens.pop(tenant_id, None)
+        self._necessary_tokens.pop(tenant_id, None)
 
     def _count_repeats(self, kind: RepeatKind, counts: RepeatCounts) -> None:
         self._repeated.labels(kind).inc(counts.count)

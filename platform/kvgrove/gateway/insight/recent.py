@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from kvgrove.gateway.insight.records import MissReason, RequestRecord
+from kvgrove.gateway.insight.records import MissReason, RequestRecord, amplification
 
 SLOT_SECONDS = 5
 KEPT_SECONDS = 300
@@ -34,6 +34,7 @@ class Traffic(Struct, frozen=True, kw_only=True):
     computed_tokens: int
     output_tokens: int
     hit_rate: float | None
+    prefill_amplification: float | None
     first_token: FirstToken | None
     lost_tokens: dict[MissReason, int]  # the costliest first
     rejections: dict[str, int]  # by cause, the commonest first
@@ -57,6 +58,8 @@ class _Sums:
     cached_tokens: int = 0
     computed_tokens: int = 0
     output_tokens: int = 0
+    prefill_tokens: int = 0
+    necessary_tokens: int = 0
     prepare_ms: float = 0.0
     queue_ms: float = 0.0
     first_token_ms: list[float] = field(default_factory=list)
@@ -81,6 +84,8 @@ class RecentTraffic:
         sums.requests += 1
         sums.cached_tokens += use.cached_tokens
         sums.computed_tokens += use.computed_tokens + use.blended_tokens
+        sums.prefill_tokens += use.prefill_tokens
+        sums.necessary_tokens += use.necessary_tokens
         if use.miss_reason and use.lost_tokens:
             lost_tokens = sums.lost_tokens.get(use.miss_reason, 0) + use.lost_tokens
             sums.lost_tokens = {**sums.lost_tokens, use.miss_reason: lost_tokens}
@@ -139,6 +144,9 @@ def _fields(parts: Sequence[_Sums]) -> dict[str, Any]:
         "computed_tokens": computed_tokens,
         "output_tokens": sum(each.output_tokens for each in parts),
         "hit_rate": cached_tokens / prompt_tokens if prompt_tokens else None,
+        "prefill_amplification": amplification(
+            sum(each.prefill_tokens for each in parts), sum(each.necessary_tokens for each in parts)
+        ),
         "first_token": _first_token(parts),
         "lost_tokens": _added(each.lost_tokens for each in parts),
         "rejections": _added(each.rejections for each in parts),

@@ -23,6 +23,7 @@ MissReason = Literal[
     "not_stored",
     "cache_off",
     "other_replica",
+    "no_snapshot",
 ]
 
 
@@ -33,6 +34,14 @@ class Timings(Struct, frozen=True):
     queue_ms: float
     prefill_ms: float
     output_ms: float
+
+
+class MissingSnapshot(Struct, frozen=True):
+    """A model that has state resumed before the end of the tokens that matched."""
+
+    matched_tokens: int
+    resumed_tokens: int
+    cause: Literal["never_made", "evicted", "expired", "purged"]
 
 
 class CacheUse(Struct, frozen=True):
@@ -46,6 +55,23 @@ class CacheUse(Struct, frozen=True):
     diverged_at_token: int | None = None
     lost_tokens: int = 0
     remedy: str | None = None
+    missing_snapshot: MissingSnapshot | None = None
+    # The part of `computed_tokens` that an unbounded cache would have had.
+    avoidable_tokens: int = 0
+    recomputed_tokens: int = 0  # after preemptions, on top of the prompt
+
+    @property
+    def prefill_tokens(self) -> int:
+        return self.computed_tokens + self.blended_tokens + self.recomputed_tokens
+
+    @property
+    def necessary_tokens(self) -> int:
+        """What `prefill_tokens` would have been with an unbounded cache."""
+        return self.computed_tokens + self.blended_tokens - self.avoidable_tokens
+
+
+def amplification(prefill_tokens: int, necessary_tokens: int) -> float | None:
+    return prefill_tokens / necessary_tokens if necessary_tokens else None
 
 
 class Usage(Struct, frozen=True):

@@ -30,10 +30,13 @@ class ContextLimit(NamedTuple):
 
 def model_limit(info: ModelInfo) -> ContextLimit:
     statement = f"This model's maximum context length is {info.max_model_len} tokens"
-    if info.capacity_tokens < info.max_model_len:
+    if info.context_tokens < info.max_model_len:
+        cause = "the size of its KV cache pool (--kv-cache-tokens)"
+        if info.state is not None:
+            cause += " less a sequence's state"
         statement = (
-            f"This server's maximum context length is {info.capacity_tokens} tokens, the size of "
-            f"its KV cache pool (--kv-cache-tokens); the model allows {info.max_model_len}"
+            f"This server's maximum context length is {info.context_tokens} tokens, {cause}; "
+            f"the model allows {info.max_model_len}"
         )
     return ContextLimit(info.context_tokens, statement)
 

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from kvgrove.cluster.dispatch import Route
 from kvgrove.gateway.limits import Limits
-from kvgrove.gateway.preparation.caching import caching_for
+from kvgrove.gateway.preparation.caching import caching_for, with_snapshots
 from kvgrove.gateway.preparation.lengths import (
     ContextLimit,
     check_length,
@@ -116,7 +116,9 @@ def prepare(
         choices = [sampling_for(options, each, room_tokens, info) for each in range(request.n)]
         if plan is not None:
             choices = list(map(plan.applied_to, choices))
-        caching = caching_for(request, prompt, rendered, caller.config)
+        caching = caching_for(request, prompt, rendered, caller.config, info)
+        if info.state is not None:
+            caching = with_snapshots(caching, request, prompt, rendered, renderer, caller.tenant_id)
         route = Route(is_warmup=isinstance(prompt, WarmupPrefix))
         prompts.append(PreparedPrompt(rendered, conversation, caching, echo, choices, plan, route))
     return PreparedRequest(

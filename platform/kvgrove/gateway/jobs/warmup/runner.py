@@ -22,6 +22,7 @@ from kvgrove.gateway.insight import records
 from kvgrove.gateway.insight.records import RequestRecord
 from kvgrove.gateway.insight.telemetry import Telemetry
 from kvgrove.gateway.insight.what_if.recorder import TraceRecorder
+from kvgrove.gateway.jobs.overhead import OPERATOR_NAME, is_completed, overhead_entry
 from kvgrove.gateway.jobs.warmup.prefix import ReadChat, common_prefix, continuations
 from kvgrove.gateway.jobs.warmup.script import MAX_TENANT_BYTES, WarmupPrompt
 from kvgrove.gateway.jobs.warmup.state import PromptState
@@ -48,12 +49,10 @@ from kvgrove_tenants.directory.callers import Caller
 from kvgrove_tenants.directory.config import MAX_PRIORITY, Quota, TenantConfig
 from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.stored.warmups import ScriptKey
-from kvgrove_tenants.usage.entry import UsageEntry
 from kvgrove_tenants.usage.ledger import Ledger
 
 Result = TypeVar("Result")
 
-OPERATOR_NAME = "/operator"  # in usage and metrics; no tenant's name has a slash
 # How long a tenant's prompt waits for rate limits that the ones before it have used up.
 _RATE_WAIT_SECONDS = 120
 
@@ -233,7 +232,7 @@ class Runner:
         if finish.reason == "cancelled":
             self.active_caller(run.caller.tenant_id)  # it may have been deleted instead
             raise _suspended()
-        if not _completed(finish):
+        if not is_completed(finish):
             raise Refusal(Cause.ENGINE_FAILED, f"The engine failed: {finish.error}")
         if not finish.stored:
             raise _conflict("The cache was purged while it was computed. Run it again.")
@@ -320,8 +319,8 @@ class Runner:
             del self._unbilled[output.sequence_id]
             if not ended.done():
                 ended.set_result(finish)
-            entry = _overhead_entry(record.id, finish)
-            record.status = "completed" if _completed(finish) else "failed"
+            entry = overhead_entry(record.id, finish)
+            record.status = "completed" if is_completed(finish) else "failed"
             record.output_tokens = 0
             record.cache = records.cache_use([finish], 1)
             record.timings = records.timings(0, [finish])
@@ -354,32 +353,6 @@ def _name(key: ScriptKey, caller: Caller, salt: str, token_ids: list[int]) -> st
     """Named by its content, so that a prompt stays pinned while its script is replaced."""
     content = repr((key, salt, caller.config.tool_response_reuse, token_ids))
     return hashlib.sha256(content.encode()).hexdigest()
-
-
-def _overhead_entry(request_id: str, finish: Finish) -> UsageEntry:
-    return UsageEntry(
-        request_id=request_id,
-        ended_at=time.time(),
-        tenant_id=OPERATOR.tenant_id,
-        tenant_name=OPERATOR_NAME,
-        key_id="",
-        end_user="",
-        outcome="completed" if _completed(finish) else "failed",
-        prompt_tokens=0,
-        cached_tokens=0,
-        computed_tokens=0,
-        output_tokens=0,
-        overhead_tokens=finish.forward_tokens,
-        sampled_choices=0,
-        quota_tokens=0,
-        input_price=0.0,
-        cached_input_price=0.0,
-        output_price=0.0,
-    )
-
-
-def _completed(finish: Finish) -> bool:
-    return finish.reason in ("stop", "length")
 
 
 def _request_id() -> str:
