@@ -31,7 +31,7 @@ class Demand(NamedTuple):
     fits: bool  # it could run at once, at the cost of cached pages that should be kept
 
 
-class _Need(NamedTuple):
+class Need(NamedTuple):
     """The pages that a request would begin to hold."""
 
     new_pages: int
@@ -130,7 +130,7 @@ class PrefixCache:
     ) -> Demand | None:
         """What other tenants' running requests would have to give up for `acquire`, if anything."""
         account, pool = request.account, self.pool
-        if pool.has_room(account, self._pages_for(len(tokens)) + self.accounts.handles):
+        if pool.has_room(account, self.request_pages(len(tokens)) + self.accounts.handles):
             return None
         need = self._need(request, self._match_for(request, tokens), len(tokens))
         shortage = self._shortage(
@@ -168,18 +168,28 @@ class PrefixCache:
             if not (node.pins or is_own):
                 unpinned_published += pages
         ceiling_pages = self.accounts.ceiling_pages(account, granted_pages, unpinned_published)
-        charged_pages = self._pages_for(len(tokens)) - free_of_charge
+        charged_pages = self.request_pages(len(tokens)) - free_of_charge
         if ceiling_pages < charged_pages and self.pool.policy.keeps_shares:
             level = (account.pinned_pages + charged_pages) / account.share.weight
             taken_pages = unpinned_published - self.leases.lent_pinned_pages(account, level)
             ceiling_pages = self.accounts.ceiling_pages(account, granted_pages, taken_pages)
-        return (ceiling_pages + free_of_charge) * self.page_tokens
+        return self._longest_tokens(ceiling_pages + free_of_charge)
+
+    def request_pages(self, tokens: int) -> int:
+        """The most pages that a running request of this length holds."""
+        return self._pages_for(tokens)
 
     def loss(self, handle: Handle, tokens: Tokens) -> Loss | None:
         """What a request that has just been acquired would have found, but for removals."""
-        namespace, removals = handle.request.namespace, self.pool.removals
-        edge = handle.tree_tokens
-        previous = _last_hash(handle.node)
+        namespace, previous = handle.request.namespace, last_hash(handle.node)
+        return self._loss(namespace, tokens, handle.matched_tokens, previous)
+
+    def _loss(
+        self, namespace: Namespace, tokens: Tokens, matched_tokens: int, previous: int
+    ) -> Loss | None:
+        """`previous` is the hash of the last whole page that matched."""
+        removals = self.pool.removals
+        edge = matched_tokens - matched_tokens % self.page_tokens
         cause = None
         stop = len(tokens) - self.recomputed_tokens
         for page_hash in self._hasher.chain(namespace, tokens, edge, len(tokens), previous):
@@ -194,7 +204,7 @@ class PrefixCache:
             if found := removals.cause_of(page_hash):
                 edge, cause = end, cause or found
                 break
-        lost_tokens = min(edge, stop) - handle.matched_tokens
+        lost_tokens = min(edge, stop) - matched_tokens
         return Loss(cause, lost_tokens) if cause and lost_tokens > 0 else None
 
     # A request's way
@@ -207,15 +217,17 @@ class PrefixCache:
         *,
         stores: bool = True,
         group_id: str = "",
+        snapshots: tuple[int, ...] = (),
     ) -> CacheRequest:
         """Open a request, which the caller has found to be within its tenant's limit.
 
-        The choices of one prompt each open a request, with the same `group_id`.
+        The choices of one prompt each open a request, with the same `group_id`. `snapshots` are the
+        positions, rising, at which a model with state is to keep one.
         """
         account = self.accounts[namespace.tenant_id]
         account.open_requests += 1
         session = self.leases.join(account, session_id) if session_id else None
-        limit_pages = max(account.limit_pages, self._pages_for(longest_tokens))
+        limit_pages = max(account.limit_pages, self.request_pages(longest_tokens))
         stores = stores and self.shares_prefixes and not account.forgotten
         if (group := self._groups.get((namespace, group_id))) is None:
             private = PrivateNamespace.numbered(namespace.tenant_id, next(self._group_numbers))
@@ -223,7 +235,9 @@ class PrefixCache:
             if group_id:
                 self._groups[namespace, group_id] = group
         group.open_requests += 1
-        return CacheRequest(namespace, account, session, limit_pages, stores, account.purges, group)
+        return CacheRequest(
+            namespace, account, session, limit_pages, stores, account.purges, group, snapshots
+        )
 
     def acquire(
         self,
@@ -253,21 +267,7 @@ class PrefixCache:
             return shortage
         if request.group.purges is None:
             request.group.purges = account.purges
-        pool, all_pages = self.pool, self._pages_for(len(tokens))
-        shared_pages, copied_tokens = divmod(match.end_tokens, self.page_tokens)
-        source = match.node.pages[match.node_tokens // self.page_tokens] if copied_tokens else None
-        pool.clock.ticks += all_pages
-        handle = self._hold(request, match, len(tokens))
-        missed_hashes = self._hasher.chain(
-            request.namespace, tokens, handle.tree_tokens, len(tokens), _last_hash(handle.node)
-        )
-        pool.policy.on_acquire(handle, missed_hashes)
-        handle.pages += pool.allocate(
-            request.account, all_pages - shared_pages, request.limit_pages
-        )
-        if source is not None:
-            handle.copy = PageCopy(source, handle.pages[shared_pages], copied_tokens)
-        return handle
+        return self._start(request, match, tokens)
 
     def grow(
         self, handle: Handle, total_tokens: int, *, overrides_shares: bool = False
@@ -275,16 +275,10 @@ class PrefixCache:
         """Give the handle room for `total_tokens`."""
         if (new_pages := self._pages_for(total_tokens) - len(handle.pages)) <= 0:
             return None
-        request, pool = handle.request, self.pool
-        account, granted_pages = request.account, request.limit_pages
-        if not pool.has_room(account, new_pages):
-            self.leases.yield_pins(account, account.fixed_pages + new_pages, new_pages)
-            need = _Need(new_pages)
-            # A tenant's only request must be able to finish, however small the tenant's share.
-            overrides_shares = overrides_shares or account.handles == 1
-            if shortage := self._shortage(request, need, False, overrides_shares):
-                return shortage
-        handle.pages += pool.allocate(account, new_pages, granted_pages)
+        pages = self._more_pages(handle.request, new_pages, overrides_shares)
+        if isinstance(pages, Shortage):
+            return pages
+        handle.pages += pages
         return None
 
     def publish(self, handle: Handle, tokens: Tokens, computed_tokens: int) -> None:
@@ -295,10 +289,17 @@ class PrefixCache:
         own is freed, so no step in flight may name the handle's pages.
         """
         if handle.request.stores or handle.request.group.id:
-            self.set_aside(handle, tokens, computed_tokens)
+            self._store(handle, tokens, computed_tokens)
+
+    def seal(self, handle: Handle, tokens: Tokens, computed_tokens: int) -> None:
+        """As `publish`, when the request has ended. It can only lease and release afterwards."""
+        self.publish(handle, tokens, computed_tokens)
 
     def set_aside(self, handle: Handle, tokens: Tokens, computed_tokens: int) -> None:
-        """As `publish`, before a preemption: also a request that stores nothing finds it again."""
+        """As `seal`, before a preemption: also a request that stores nothing finds it again."""
+        self._store(handle, tokens, computed_tokens)
+
+    def _store(self, handle: Handle, tokens: Tokens, computed_tokens: int) -> None:
         request, namespaces = handle.request, handle.request.namespaces
         if computed_tokens <= handle.tree_tokens or handle.node.detached:
             return
@@ -333,7 +334,7 @@ class PrefixCache:
         """Let go of the path and free the private pages. The handle is empty afterwards."""
         self.pool.policy.on_release(handle)
         pool, account = self.pool, handle.request.account
-        pool.free(account, handle.pages[self._pages_for(handle.tree_tokens) :])
+        self._let_go(handle)
         for node in handle.node.path():
             # Otherwise a path that grows turn by turn would get slower to match with each.
             while node.continues_parent():
@@ -377,14 +378,17 @@ class PrefixCache:
             self.leases.shortened_pins.pop(account.tenant_id, None)
 
     def _match(self, namespace: Namespace, tokens: Tokens) -> Match:
-        stop = len(tokens) - self.recomputed_tokens
-        return self.tree.match(namespace, tokens, stop, self.tree.root, 0)
+        return self._match_through((OPERATOR, namespace), tokens)
 
     def _match_for(self, request: CacheRequest, tokens: Tokens) -> Match:
-        stop = len(tokens) - self.recomputed_tokens
-        return self.tree.match_through(request.namespaces, tokens, stop, self.tree.root, 0)
+        return self._match_through(request.namespaces, tokens)
 
-    def _need(self, request: CacheRequest, match: Match, tokens: int) -> _Need:
+    def _match_through(self, namespaces: tuple[Namespace, ...], tokens: Tokens) -> Match:
+        """What a request can start from."""
+        stop = len(tokens) - self.recomputed_tokens
+        return self.tree.match_through(namespaces, tokens, stop, self.tree.root, 0)
+
+    def _need(self, request: CacheRequest, match: Match, tokens: int) -> Need:
         new_pages = self._pages_for(tokens) - match.end_tokens // self.page_tokens
         own_path_pages = published_path_pages = 0
         for node, pages in self._whole_pages(match):
@@ -394,10 +398,10 @@ class PrefixCache:
                 own_path_pages += pages
             else:
                 published_path_pages += pages
-        return _Need(new_pages, own_path_pages, published_path_pages)
+        return Need(new_pages, own_path_pages, published_path_pages)
 
     def _shortage(
-        self, request: CacheRequest, need: _Need, leaves_room: bool, overrides_shares: bool = False
+        self, request: CacheRequest, need: Need, leaves_room: bool, overrides_shares: bool = False
     ) -> Shortage | None:
         account = request.account
         shortage = self.accounts.shortage(
@@ -413,7 +417,7 @@ class PrefixCache:
             return shortage
         return Shortage.SHARE
 
-    def _exceeds_share(self, account: PageAccount, need: _Need, leaves_room: bool) -> bool:
+    def _exceeds_share(self, account: PageAccount, need: Need, leaves_room: bool) -> bool:
         """Whether a tenant that is running already would evict pages inside others' shares."""
         pool = self.pool
         if not (account.handles and pool.policy.keeps_shares):
@@ -431,11 +435,44 @@ class PrefixCache:
         level = fixed_pages / account.share.weight
         return missing_pages > pool.shares.takeable_pages(account, level, missing_pages)
 
-    def _hold(self, request: CacheRequest, match: Match, tokens: int) -> Handle:
-        handle = Handle(request, self.tree.root, 0, [], tokens, match.end_tokens)
+    def _start(self, request: CacheRequest, match: Match, tokens: Tokens) -> Handle:
+        """Hold a match and allocate the rest. The caller has found no shortage."""
+        shared_pages, copied_tokens = divmod(match.end_tokens, self.page_tokens)
+        source = match.node.pages[match.node_tokens // self.page_tokens] if copied_tokens else None
+        handle = self._hold(request, match, tokens)
+        new_pages = self._pages_for(len(tokens)) - shared_pages
+        handle.pages += self.pool.allocate(request.account, new_pages, request.limit_pages)
+        if source is not None:
+            handle.copy = PageCopy(source, handle.pages[shared_pages], copied_tokens)
+        return handle
+
+    def _more_pages(
+        self, request: CacheRequest, count: int, overrides_shares: bool
+    ) -> list[int] | Shortage:
+        """Pages that a running request needs to go on."""
+        account = request.account
+        if not self.pool.has_room(account, count):
+            self.leases.yield_pins(account, account.fixed_pages + count, count)
+            # A tenant's only request must be able to finish, however small the tenant's share.
+            overrides_shares = overrides_shares or account.handles == 1
+            if shortage := self._shortage(request, Need(count), False, overrides_shares):
+                return shortage
+        return self.pool.allocate(account, count, request.limit_pages)
+
+    def _let_go(self, handle: Handle) -> None:
+        """Free what is private to a handle, which still holds its path."""
+        self.pool.free(handle.request.account, handle.pages[self._pages_for(handle.tree_tokens) :])
+
+    def _hold(self, request: CacheRequest, match: Match, tokens: Tokens) -> Handle:
+        self.pool.clock.ticks += self._pages_for(len(tokens))
+        handle = Handle(request, self.tree.root, 0, [], len(tokens), match.end_tokens)
         request.account.handles += 1
         self.accounts.handles += 1
         handle.pages = self._descend(handle, match)
+        missed_hashes = self._hasher.chain(
+            request.namespace, tokens, handle.tree_tokens, len(tokens), last_hash(handle.node)
+        )
+        self.pool.policy.on_acquire(handle, missed_hashes)
         return handle
 
     def _whole_pages(self, match: Match) -> list[tuple[Node, int]]:
@@ -477,7 +514,7 @@ class PrefixCache:
         session = handle.request.session
         user = session if session is not None and session.listed else None
         pages = handle.pages[start // self.page_tokens : self._pages_for(stop)]
-        hashes = list(self._hasher.chain(namespace, tokens, start, stop, _last_hash(node)))
+        hashes = list(self._hasher.chain(namespace, tokens, start, stop, last_hash(node)))
         for page, page_hash in zip(pages, hashes, strict=True):
             self.pool.page_hashes[page] = page_hash
         is_alone = node.holds == 1 and not (node.children or node.leases or node.pins)
@@ -487,14 +524,22 @@ class PrefixCache:
             node.hashes += hashes
         else:
             leaf = self.tree.add_leaf(node, namespace, tokens[start:stop], pages, hashes)
-            leaf.holds, leaf.session, handle.node = 1, user, leaf
-            if user is not None:
-                user.nodes[leaf] = None
-            if node.namespace == OPERATOR != namespace:
-                self.pool.add_pins(node, 1)
-            if node.namespace != namespace == handle.request.group.namespace:
-                handle.request.group.parents[node] = None
+            leaf.holds, handle.node = 1, leaf
+            self._adopt(handle.request, node, leaf)
         handle.tree_tokens = stop
+
+    def _adopt(self, request: CacheRequest, parent: Node, leaf: Node) -> None:
+        """Record whose a new leaf is, and that it continues another namespace if it does."""
+        if request.session is not None and request.session.listed:
+            leaf.session = request.session
+            request.session.nodes[leaf] = None
+        if parent.namespace == OPERATOR != leaf.namespace:
+            self.pool.add_pins(parent, 1)
+        if parent.namespace != leaf.namespace == request.group.namespace:
+            request.group.parents[parent] = None
+
+    def _longest_tokens(self, pages: int) -> int:
+        return pages * self.page_tokens
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
@@ -506,5 +551,5 @@ class NoPrefixCache(PrefixCache):
     shares_prefixes = False
 
 
-def _last_hash(node: Node) -> int:
+def last_hash(node: Node) -> int:
     return node.hashes[-1] if node.hashes else 0

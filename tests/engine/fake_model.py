@@ -1,11 +1,13 @@
 """Drives the real scheduler and cache over a fake KV store that checks every read.
 
 A slot's fake KV is the whole prefix that it was computed from, and the sequence that wrote it. A
-read of another prefix would have changed an answer, and one of another namespace is a leak.
+read of another prefix would have changed an answer, and one of another namespace is a leak. A page
+of recurrent state is likewise the prefix that it has seen. Each also says which kind of page it is.
 """
 
 import zlib
 from array import array
+from functools import partial
 from itertools import count
 
 import msgspec
@@ -16,11 +18,14 @@ from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.protocol import Caching, Urgency
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.rules import Rules
+from kvgrove_radix.stateful import StatefulCache
 from kvgrove_radix.tree.node import OPERATOR, Namespace
+from kvgrove_radix.tree.state import StateSize
 from kvgrove_radix.tree.tokens import as_tokens
 from tests.radix.invariants import check_cache
 
 TENANT = Namespace("a")
+STATES = {"recurrent": (2, 0, 0), "window": (0, 3, 1), "both": (1, 2, 2)}
 
 
 class FakeEngine:
@@ -33,9 +38,17 @@ class FakeEngine:
         chunked=True,
         kind=PrefixCache,
         overlaps=False,
+        state=None,
         **limits,
     ):
+        """`state` is the recurrent pages, window tokens and block pages of a model with state."""
         self.cache = kind(pages, page_tokens, Rules())
+        self.size = None
+        if state is not None:
+            chunk_tokens = step_tokens if chunked else pages * page_tokens
+            self.size = StateSize(page_tokens, *state, chunk_tokens)
+            shares = kind.shares_prefixes
+            self.cache = StatefulCache(pages, self.size, Rules(), shares_prefixes=shares)
         self.scheduler = Scheduler(self.cache, Limits(step_tokens, slots, chunked, **limits))
         self.store = [[None] * page_tokens for _ in range(pages)]
         self.live = {}  # id -> (sequence, max_tokens)
@@ -111,6 +124,7 @@ class FakeEngine:
         size = self.cache.page_tokens
         for source, target, tokens in plan.copies:
             self.store[target] = self.store[source][:tokens] + [None] * (size - tokens)
+        self._copy(plan.loads)
 
         known = {key: sequence.tokens[:] for key, sequence in sequences.items()}
         for chunk in plan.chunks:
@@ -134,19 +148,55 @@ class FakeEngine:
                 page, offset = tables[chunk.sequence_id][position // size], position % size
                 assert (page, offset) not in written
                 written.add((page, offset))
-                self.store[page][offset] = kv(chunk, position)
+                self.store[page][offset] = ("kv", *kv(chunk, position))
+                for group, page in enumerate(self._window_pages(chunk, position)):
+                    self.store[page][offset] = (group, *kv(chunk, position))
+            if chunk.state is not None:
+                self._recur(chunk, partial(kv, chunk))
         self.forward_tokens += len(written)
 
         sampled = {}
         for chunk in plan.chunks:
             for position in range(chunk.start + len(chunk.token_ids)):
                 page = tables[chunk.sequence_id][position // size]
-                writer, prefix = self.store[page][position % size]
-                reader, expected = kv(chunk, position)
-                assert prefix == expected
-                assert writer.namespace in (reader.namespace, OPERATOR)
-                self.on_read(reader, writer)
+                self._read(self.store[page][position % size], "kv", *kv(chunk, position))
+                if chunk.state is not None and position > chunk.start - self.size.window_tokens:
+                    for group, page in enumerate(self._window_pages(chunk, position)):
+                        self._read(self.store[page][position % size], group, *kv(chunk, position))
             if chunk.samples:
-                sampled[chunk.sequence_id] = [zlib.crc32(prefix) >> 7 & 1]
+                sampled[chunk.sequence_id] = [zlib.crc32(kv(chunk, position)[1]) >> 7 & 1]
         self._rows = [token_id for (token_id,) in sampled.values()]
+        self._copy(plan.saves)
         return sampled
+
+    def _read(self, slot, kind, reader, expected):
+        found_kind, writer, prefix = slot
+        assert (found_kind, prefix) == (kind, expected)
+        assert writer.namespace in (reader.namespace, OPERATOR)
+        self.on_read(reader, writer)
+
+    def _copy(self, copies):
+        for sources, targets in copies:
+            contents = [self.store[page][:] for page in sources]
+            for page, content in zip(targets, contents, strict=True):
+                self.store[page] = content
+
+    def _window_pages(self, chunk, position):
+        if chunk.state is None or not (count := self.size.block_pages):
+            return []
+        block = position // self.size.page_tokens - chunk.state.first_block
+        pages = array("i", chunk.state.window_table)[block * count : (block + 1) * count]
+        assert block >= 0
+        assert len(pages) == count
+        return pages
+
+    def _recur(self, chunk, kv):
+        own = chunk.state.recurrent_table
+        for index, page in enumerate(array("i", own) if chunk.start else ()):
+            for slot in self.store[page]:
+                self._read(slot, f"state {index}", *kv(chunk.start - 1))
+        for position, table in (*chunk.state.saves, (chunk.stop, own)):
+            assert chunk.start < position <= chunk.stop
+            assert len(array("i", table)) == self.size.recurrent_pages
+            for index, page in enumerate(array("i", table)):
+                self.store[page] = [(f"state {index}", *kv(position - 1))] * self.size.page_tokens

@@ -6,18 +6,18 @@ import pytest
 from kvgrove.protocol import Urgency
 from kvgrove_radix.cache import NoPrefixCache, PrefixCache
 from kvgrove_radix.tree.node import Namespace
-from tests.engine.fake_model import FakeEngine
+from kvgrove_radix.tree.tokens import as_tokens
+from tests.engine.fake_model import STATES, FakeEngine
 from tests.radix.driving import held_pages
 
 NAMESPACES = [Namespace("a"), Namespace("a"), Namespace("a", "salt"), Namespace("b")]
 
 
-def run_random_traffic(seed, page_tokens, seen):
+def run_random_traffic(seed, page_tokens, seen, state=None):
     rng = random.Random(seed)
     pages = rng.randint(2, 12)
-    capacity = pages * page_tokens
     engine = FakeEngine(
-        pages,
+        pages + 12 if state else pages,
         page_tokens,
         step_tokens=rng.choice([1, 3, 7, 32]),
         slots=rng.choice([1, 3, 8]),
@@ -25,7 +25,9 @@ def run_random_traffic(seed, page_tokens, seen):
         kind=PrefixCache if rng.random() < 0.9 else NoPrefixCache,
         overlaps=seed % 2,
         policy="fair" if seed % 5 else "fcfs",
+        state=state,
     )
+    capacity = engine.cache.room_tokens(NAMESPACES[0], as_tokens([0]))
     history, cached_on_arrival = [], {}
 
     def submit():
@@ -71,9 +73,10 @@ def run_random_traffic(seed, page_tokens, seen):
     seen["preemption"] += engine.scheduler.preemptions
 
     # Everything idle can really be evicted.
-    engine.submit([7] * capacity, namespace=Namespace("last"))
+    last = engine.submit([7] * capacity, namespace=Namespace("last"))
     engine.drain()
-    assert all(engine.cache.accounts[name].used_pages == 0 for name in "ab")
+    assert last.output_tokens == 1
+    assert state or all(engine.cache.accounts[name].used_pages == 0 for name in "ab")
 
 
 @pytest.mark.parametrize("page_tokens", [1, 2, 3, 4, 16])
@@ -85,6 +88,16 @@ def test_random_traffic_reads_only_its_own_kv_and_leaks_nothing(page_tokens):
     expected |= {"copy", "copy in place"} if page_tokens > 1 else set()
     for when in ("between steps", "in a step"):
         expected |= {f"cancel {when}, running", f"cancel {when}, waiting"}
+    assert expected <= set(+seen), "the traffic no longer reaches every path"
+
+
+@pytest.mark.parametrize("state", STATES.values(), ids=STATES)
+def test_random_traffic_reads_only_its_own_state_and_leaks_nothing(state, monkeypatch):
+    monkeypatch.setattr("kvgrove_radix.placement.TAIL_GAP_TOKENS", 4)
+    seen = Counter()
+    for seed in range(30):
+        run_random_traffic(seed, 1 + seed % 4, seen, state)
+    expected = {"hit", "follower", "preemption", "cancel in a step, running"}
     assert expected <= set(+seen), "the traffic no longer reaches every path"
 
 

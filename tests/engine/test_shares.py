@@ -9,7 +9,7 @@ from kvgrove.protocol import PromptLease
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules, Share
 from kvgrove_radix.tree.node import OPERATOR, Namespace
-from tests.engine.fake_model import FakeEngine
+from tests.engine.fake_model import STATES, FakeEngine
 from tests.radix.driving import A, B, C, cached, held_pages
 
 RESERVING = ("hard_partition", "elastic", "adaptive")
@@ -19,11 +19,13 @@ SEEDS = 25
 class Traffic:
     """It keeps its own idea of reserves and limits, from the rules alone."""
 
-    def __init__(self, seed, page_tokens, seen):
+    def __init__(self, seed, page_tokens, seen, state=None):
         self.rng = rng = random.Random(seed)
         self.size, self.pages, self.seen = page_tokens, rng.randint(8, 24), seen
+        self.pages *= 3 if state else 1
+        step_tokens = rng.choice([3, 8, 64])
         self.engine = FakeEngine(
-            self.pages, page_tokens, rng.choice([3, 8, 64]), slots=99, overlaps=seed % 2
+            self.pages, page_tokens, step_tokens, slots=99, overlaps=seed % 2, state=state
         )
         self.cache = self.engine.cache
         self.history, self.granted, self.pins, self.purged = [], {}, {}, {}
@@ -38,6 +40,8 @@ class Traffic:
         rng, shares, left = self.rng, {}, self.pages
         for name in rng.sample("abc", 3):
             reserve = rng.choice([0, rng.randint(0, left * 2 // 3)])
+            if left - reserve < 6 * self.cache.accounts.overshoot_pages:
+                reserve = 0  # the margins that snapshots need would not fit
             left -= reserve
             shares[name] = Share(
                 weight=rng.choice([1, 1, 3, 10]),
@@ -64,11 +68,18 @@ class Traffic:
         return self.rules.share_of(name).reserved_tokens // self.size if keeps else 0
 
     def limit(self, name):
-        cap = self.rules.share_of(name).max_tokens
-        limit = self.pages if cap is None else cap // self.size
-        if self.rules.policy == "hard_partition":
-            return min(limit, self.reserve(name) or self.pages - sum(map(self.reserve, "abc")))
-        return limit
+        if self.rules.policy != "hard_partition":
+            return self.cap(name)
+        remainder = self.pages - sum(map(self.partition, "abc"))
+        return self.partition(name) or min(self.cap(name), remainder)
+
+    def cap(self, name):
+        tokens = self.rules.share_of(name).max_tokens
+        return self.pages if tokens is None else tokens // self.size
+
+    def partition(self, name):
+        margin = self.cache.accounts.overshoot_pages
+        return self.reserve(name) and min(self.reserve(name) + margin, self.cap(name))
 
     def watched(self, evict):
         def checked(leaf, pages, evictor):
@@ -90,7 +101,7 @@ class Traffic:
     def submit(self):
         rng = self.rng
         namespace = rng.choice([A, A, B, B, C, Namespace("a", "salt"), OPERATOR])
-        if (most_tokens := self.limit(namespace.tenant_id) * self.size) < 2:
+        if (most_tokens := self.cache._longest_tokens(self.limit(namespace.tenant_id))) < 2:
             return
         total = rng.randint(2, most_tokens)
         prompt = rng.choice(self.history).tokens.tolist() if self.history else []
@@ -107,6 +118,9 @@ class Traffic:
                 "store": rng.random() < 0.7,
                 "leases": rng.choice([(), (lease,)]),
             }
+        if self.engine.size:
+            named = rng.sample(range(1, len(prompt) + 1), min(rng.randint(0, 2), len(prompt)))
+            caching["snapshots"] = tuple(sorted(named))
         choices = rng.choice([1, 1, 1, 3]) if max_tokens else 1
         caching["group"] = str(len(self.history)) if choices > 1 else ""
         for _ in range(choices):
@@ -142,7 +156,8 @@ class Traffic:
         warming = [each for each, _ in self.engine.live.values() if each.caching.pin]
         self.now += 200 if self.rng.random() < 0.03 else 0.25
         self.cache.advance(self.now)
-        self.engine.step()
+        plan = self.engine.step()
+        self.seen["resumed"] += len(plan.loads)
         for each in warming:
             if each.reached_tokens == each.prompt_tokens and each.stores and not each.pin_refusal:
                 self.pins[each.namespace.tenant_id, each.caching.pin] = each
@@ -197,6 +212,18 @@ def test_reserves_caps_and_pins_hold_while_the_rules_change(page_tokens):
     expected = {"took IDLE from another", "took LEASED from another", "read published", "pin"}
     expected |= {"pin refused", "stranded", "preemption", "evicted", "expired", "purged"}
     expected |= {"pin shortened", "read unstored"}
+    assert expected <= set(+seen), "the traffic no longer reaches every path"
+
+
+@pytest.mark.parametrize("state", STATES.values(), ids=STATES)
+def test_they_hold_with_snapshots_too(state, monkeypatch):
+    monkeypatch.setattr("kvgrove_radix.placement.TAIL_GAP_TOKENS", 4)
+    monkeypatch.setattr("kvgrove_radix.placement._MINOR_RATIO", 1)
+    seen = Counter()
+    for seed in range(SEEDS // 3):
+        Traffic(seed, 1 + seed % 3, seen, state).run()
+    expected = {"took IDLE from another", "took LEASED from another", "read published", "pin"}
+    expected |= {"resumed", "preemption", "evicted", "expired", "purged", "read unstored"}
     assert expected <= set(+seen), "the traffic no longer reaches every path"
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kvgrove_radix.tree.node import OPERATOR, PrivateNamespace, State
+from kvgrove_radix.tree.node import OPERATOR, PrivateNamespace, Snapshot, State, Worth
 
 
 def check_cache(cache, handles):
@@ -14,18 +14,26 @@ def check_cache(cache, handles):
     owners, by_state, pinned = {}, Counter(), Counter()
     for node in attached:
         assert not node.detached
-        assert node.parent.children[node.namespace].by_key[node.tokens[:size].tobytes()] is node
+        siblings = node.parent.children[node.namespace]
+        index = siblings.snapshots if isinstance(node, Snapshot) else siblings.by_key
+        assert index[node.tokens[:size].tobytes()] is node
         if isinstance(node.namespace, PrivateNamespace):
             assert node.parent.namespace.tenant_id in (node.namespace.tenant_id, OPERATOR.tenant_id)
         else:
             assert node.parent.namespace in (node.namespace, OPERATOR)
+        if isinstance(node, Snapshot):
+            assert node.position == sum(len(each.tokens) for each in node.path())
+            assert len(node.tokens) == node.position % size
+            assert len(node.pages) == cache.size.snapshot_pages(node.position)
+            assert (node.children, node.holds) == ({}, 0)
+            continue
         previous = node.parent.hashes[-1] if node.parent.hashes else 0
         hashes = cache._hasher.chain(node.namespace, node.tokens, 0, len(node.tokens), previous)
         assert node.hashes == list(hashes)
     for node in nodes:
         tenant_id = node.namespace.tenant_id
         assert node.pages
-        assert len(node.pages) == -(-len(node.tokens) // size)
+        assert isinstance(node, Snapshot) or len(node.pages) == -(-len(node.tokens) // size)
         assert (node.holds, node.leases, node.pins) == (holds[node], leases[node], pins[node])
         claims = [(node.holds, State.HELD), (node.pins, State.PINNED), (node.leases, State.LEASED)]
         assert node.state is next((state for count, state in claims if count), State.IDLE)
@@ -46,7 +54,7 @@ def check_cache(cache, handles):
         assert handle.tree_tokens == sum(len(node.tokens) for node in path)
         readable = (OPERATOR, handle.request.namespace, handle.request.group.namespace)
         assert all(node.namespace in readable for node in path)
-        for page in handle.pages[len(path_pages) :]:
+        for page in [*handle.pages[len(path_pages) :], *_state_pages(handle.state)]:
             assert page not in owners
             owners[page] = handle.request.namespace.tenant_id
 
@@ -60,6 +68,7 @@ def check_cache(cache, handles):
         assert account.stale_pages == sum(len(node.pages) for node in account.idle if node.is_stale)
         assert account.leased_pages == by_state[tenant_id, State.LEASED]
         assert account.resting_pinned_pages == by_state[tenant_id, State.PINNED]
+        _check_snapshots(cache, account, attached)
         for queue, pages in (
             (account.idle, account.idle_pages),
             (account.leased, account.leased_pages),
@@ -72,12 +81,30 @@ def check_cache(cache, handles):
     assert cache.accounts.totals.spare_pages == spare_pages
 
 
+def _state_pages(state):
+    if state is None:
+        return []
+    return [*state.recurrent, *state.window, *(page for each in state.taken for page in each.pages)]
+
+
+def _check_snapshots(cache, account, attached):
+    own = [node for node in attached if node.namespace.tenant_id == account.tenant_id]
+    snapshots = [node for node in own if isinstance(node, Snapshot)]
+    assert account.snapshots == len(snapshots)
+    assert account.snapshot_pages == sum(len(each.pages) for each in snapshots)
+    leaves = [node for node in account.idle if not node.children and cache.pool.needs_snapshots]
+    for worth, queue in enumerate(account.expendable):
+        assert set(queue) == {n for n in leaves if getattr(n, "worth", Worth.OPTIONAL) == worth}
+
+
 def _claims(cache, attached):
-    leases, pins, ends = Counter(), Counter(), set()
+    leases, pins, ends, parts = Counter(), Counter(), set(), set()
     for node in [cache.tree.root, *attached]:
         for lease in (node.ends or {}).values():
             assert lease.node is node
-            if lease.group is None:
+            if lease.is_part:
+                parts.add(lease)
+            elif lease.group is None:
                 ends.add(lease)
             else:
                 assert lease.group.open_requests
@@ -86,6 +113,7 @@ def _claims(cache, attached):
             pins.update(node.parent.path())
     named = {lease for pins in cache.leases.pins.values() for lease in pins.values()}
     assert ends == named | set(cache.pool.lease_deadlines.by_item)
+    assert parts == {part for lease in ends for part in lease.parts}
     for sessions in cache.leases.sessions.values():
         for session in sessions.values():
             assert ends.issuperset(session.branches)

@@ -184,6 +184,8 @@ class Engine:
             return f"Prompt and output need {total_tokens} tokens; {self.info.context_tokens} fit."
         if submit.sampling.grammar is not None and not self._outputs.eos_token_ids:
             return "The model has no end token, so nothing could end a reply under a grammar."
+        if submit.caching.segments and self.info.state is not None:
+            return "Blending cannot move the state that this model keeps."
         if (token_id := max(submit.prompt)) >= self.info.vocab_size:
             return f"Token id {token_id} is outside the vocabulary of {self.info.vocab_size}."
         if submit.urgency.is_background:

@@ -156,6 +156,7 @@ class RequestState:
             blended_tokens=self.sequence.blended_tokens,
             published_tokens=self.sequence.published_tokens,
             loss=self.sequence.loss,
+            snapshot_miss=self.sequence.snapshot_miss,
             stored=self.sequence.stores,
             forward_tokens=self.sequence.forward_tokens,
         )

@@ -20,6 +20,9 @@ def unpublish_all_but(cache: PrefixCache, prompts: Mapping[str, Tokens]) -> list
     cached_tokens = {name: _match(tree, tokens).end_tokens for name, tokens in prompts.items()}
     ends = [_hold_pages_of(pool, tokens) for tokens in prompts.values()]
     kept = {node for end in ends for node in end.path()}
+    for end, tokens in zip(ends, prompts.values(), strict=True):
+        edge = sum(len(node.tokens) for node in end.path())
+        kept.update(tree.snapshots_above(end, edge, (OPERATOR,), tokens, len(tokens)))
     removed = dict.fromkeys(_nodes_outside(tree, kept))
     ended_pins = [
         (tenant_id, name)
@@ -67,5 +70,5 @@ def _nodes_outside(tree: RadixTree, kept: set[Node]) -> Iterator[Node]:
     while stack:
         for namespace, siblings in stack.pop().children.items():
             if namespace != OPERATOR:
-                yield from siblings.by_key.values()
+                yield from siblings
                 stack.extend(siblings.by_key.values())

@@ -9,7 +9,7 @@ from operator import add, sub
 from typing import NamedTuple
 
 from kvgrove_radix.rules import NO_PIN_LIMIT, Rules, Share
-from kvgrove_radix.tree.node import OPERATOR, Node
+from kvgrove_radix.tree.node import OPERATOR, Node, Worth
 from kvgrove_radix.tree.removals import Cause
 
 UNLIMITED = sys.maxsize
@@ -65,6 +65,13 @@ class PageAccount:
     # leaf, and so is the first leased one when none is idle.
     idle: OrderedDict[Node, None] = field(default_factory=OrderedDict)
     leased: OrderedDict[Node, None] = field(default_factory=OrderedDict)
+    snapshots: int = 0
+    snapshot_pages: int = 0
+    # By worth, below `MAJOR`: the idle leaves that go before its others, oldest first. Pages that
+    # lead to no snapshot count as optional.
+    expendable: tuple[OrderedDict[Node, None], ...] = field(
+        default_factory=lambda: tuple(OrderedDict() for _ in range(Worth.MAJOR))
+    )
     open_requests: int = 0
     handles: int = 0
     purges: int = 0
@@ -148,6 +155,9 @@ class Accounts:
         self._unreserved_pages = capacity_pages
         self.pinners: dict[PageAccount, None] = {}  # the tenants with pinned pages
         self._lends = True
+        # A snapshot goes whole, so an eviction may take this many pages more than it was allowed.
+        # Each reserve gets a margin of as many.
+        self.overshoot_pages = 0
         self.operator = self[OPERATOR.tenant_id]
 
     def __getitem__(self, tenant_id: str) -> PageAccount:
@@ -315,7 +325,16 @@ class Accounts:
             if share.reserved_tokens >= self.page_tokens
         }
         wanted_pages = max(sum(pages.values()), self.capacity_pages, 1)
-        return {key: each * self.capacity_pages // wanted_pages for key, each in pages.items()}
+        # The margins take at most half of what the reserves leave.
+        left_pages = wanted_pages - sum(pages.values())
+        margin_pages = min(self.overshoot_pages, left_pages // max(2 * len(pages), 1))
+        return {
+            key: min(
+                each * self.capacity_pages // wanted_pages + margin_pages,
+                self._cap_pages(self.rules.shares[key]),
+            )
+            for key, each in pages.items()
+        }
 
     def _cap_pages(self, share: Share) -> int:
         return UNLIMITED if share.max_tokens is None else share.max_tokens // self.page_tokens

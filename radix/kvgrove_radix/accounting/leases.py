@@ -172,8 +172,10 @@ class Leases:
             name, old = next(reversed(pins.items()))
             self.shortened_pins.setdefault(account.tenant_id, set()).add(name)
             node = old.node
-            is_only_pin = node.pins == 1 and pool.account_of(node) is account
-            end = pool.split(node, max(len(node.pages) - excess_pages, 0)) if is_only_pin else None
+            end = None
+            # Without its snapshot, the rest of a pin would be of no use.
+            if node.pins == 1 and pool.account_of(node) is account and not pool.needs_snapshots:
+                end = pool.split(node, max(len(node.pages) - excess_pages, 0))
             if end is not None and pool.account_of(end) is account:
                 pins[name] = Lease(end, pinned=True)
                 self._begin(pins[name], None)
@@ -223,6 +225,10 @@ class Leases:
         branch = Lease(self._path_to(handle, tokens, stop), False, session, prompt_tokens)
         deadline = self._clock.seconds + self._ttl_seconds(session)
         self._begin(branch, max(deadline, session.extended_until))
+        for snapshot in handle.state.named if handle.state else ():
+            if not snapshot.detached:
+                branch.parts.append(Lease(snapshot, is_part=True))
+                self._begin(branch.parts[-1], None)
         reach = _tokens_up_to(branch.node)
         for old in list(session.branches):
             fork = next((node for node in old.node.path() if node in reach), self._pool.tree.root)
@@ -231,6 +237,8 @@ class Leases:
             # A reply often comes back as other tokens, and the prompt's last few with it.
             elif reach.get(fork, 0) + 2 * self._pool.tree.page_tokens > old.prompt_tokens:
                 old.superseded = fork is not self._pool.tree.root
+                if old.superseded and handle.state and prompt_tokens > old.prompt_tokens:
+                    self._end(old)  # its snapshots are too large to keep on that chance
         while len(session.branches) >= self._pool.accounts.rules.session_branches:
             self._end(max(session.branches, key=lambda old: old.superseded))
         session.branches.append(branch)
@@ -280,15 +288,17 @@ class Leases:
     # Paths
 
     def _path_to(self, handle: Handle, tokens: Tokens, stop: int) -> Node:
-        """The node that ends with the page of the last cached token of tokens[:stop]."""
-        pool, page_tokens = self._pool, self._pool.tree.page_tokens
-        node, node_tokens, _ = pool.tree.match_through(
-            handle.request.namespaces, tokens, stop, pool.tree.root, 0
-        )
-        pages = -(-node_tokens // page_tokens)
-        if pages * page_tokens > len(node.tokens) and node.holds and node is not handle.node:
-            pages -= 1  # another request is still filling that page
-        end = pool.split(node, pages)
+        """The last snapshot of tokens[:stop], or the node that ends with its last cached page."""
+        pool, tree, namespaces = self._pool, self._pool.tree, handle.request.namespaces
+        if pool.needs_snapshots:
+            end = tree.last_snapshot(namespaces, tokens, stop) or tree.root
+        else:
+            node, node_tokens, _ = tree.match_through(namespaces, tokens, stop, tree.root, 0)
+            pages = -(-node_tokens // tree.page_tokens)
+            is_open = pages * tree.page_tokens > len(node.tokens)
+            if is_open and node.holds and node is not handle.node:
+                pages -= 1  # another request is still filling that page
+            end = pool.split(node, pages)
         for each in end.path():
             pool.mark_user(each, handle.request.session)
         return end
@@ -300,6 +310,8 @@ class Leases:
         self._pool.end_at(lease, lease.node)
 
     def _end(self, lease: Lease) -> None:
+        for part in lease.parts:
+            self._end(part)
         node = lease.node
         assert node.ends is not None
         del node.ends[lease.key]

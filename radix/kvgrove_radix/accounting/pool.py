@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from itertools import chain
 
 from kvgrove_radix.accounting.accounts import Accounts, PageAccount
 from kvgrove_radix.accounting.allocator import PageAllocator
@@ -10,7 +11,16 @@ from kvgrove_radix.accounting.shares import Shares
 from kvgrove_radix.policies.base import EvictionPolicy
 from kvgrove_radix.policies.lru import LruPolicy
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.tree.node import OPERATOR, Lease, Node, PrivateNamespace, Session, State
+from kvgrove_radix.tree.node import (
+    OPERATOR,
+    Lease,
+    Node,
+    PrivateNamespace,
+    Session,
+    Snapshot,
+    State,
+    Worth,
+)
 from kvgrove_radix.tree.radix_tree import RadixTree
 from kvgrove_radix.tree.removals import Cause, Removals
 
@@ -25,6 +35,7 @@ class PagePool:
 
     def __init__(self, capacity_pages: int, page_tokens: int) -> None:
         self.tree = RadixTree(page_tokens)
+        self.needs_snapshots = False  # whether pages are of use only on the way to a snapshot
         self.allocator = PageAllocator(capacity_pages)
         self.page_hashes = [0] * capacity_pages  # 0 for a page that no match can find
         self.accounts = Accounts(capacity_pages, page_tokens, self._tell_policies)
@@ -100,6 +111,20 @@ class PagePool:
                 self._evict_own(account, missing)
         account.wanted_pages = 0
 
+    def make_idle_room(self, account: PageAccount, count: int) -> bool:
+        """Whether it can have `count` pages at no cost but its own optional and stale ones."""
+        self.accounts.refresh()
+        limit_pages = self.accounts.limit_pages(account)
+        while min(self.free_pages_for(account), limit_pages - account.used_pages) < count:
+            leaf = next(iter(account.idle), None)
+            if leaf is None or not leaf.is_stale:
+                leaf = next(iter(account.expendable[Worth.OPTIONAL]), None)
+            if leaf is None:
+                return False
+            self._evict(leaf, count, account)
+            self.accounts.refresh()
+        return True
+
     def free(self, account: PageAccount, pages: list[int]) -> None:
         self.allocator.free(pages)
         for page in pages:
@@ -156,8 +181,13 @@ class PagePool:
     def _evict(self, leaf: Node, pages: int, evictor: PageAccount) -> None:
         if leaf.state not in (State.IDLE, State.LEASED):
             raise ValueError("a held or pinned node cannot be evicted")
-        idle = leaf.state is State.IDLE
-        pages = min(pages, self.policy.cut_pages(leaf) if idle else len(leaf.pages))
+        if self.needs_snapshots and not leaf.is_stale:
+            leaf = next(chain(*self.account_of(leaf).expendable), leaf)
+        if isinstance(leaf, Snapshot):
+            pages = len(leaf.pages)
+        else:
+            idle = leaf.state is State.IDLE
+            pages = min(pages, self.policy.cut_pages(leaf) if idle else len(leaf.pages))
         self.account_of(leaf).count_eviction(evictor.tenant_id, pages)
         if not isinstance(leaf.namespace, PrivateNamespace):
             for subscriber in self._eviction_subscribers:
@@ -171,6 +201,9 @@ class PagePool:
             self.policy.on_cut(leaf, pages, cause == "evicted")
         self._report_removal(leaf, pages, cause)
         self._count(account, leaf, -pages)
+        if isinstance(leaf, Snapshot):
+            account.snapshots -= 1
+            account.snapshot_pages -= pages
         self.free(account, self.tree.trim(leaf, pages))
         if not leaf.pages:
             self._leave_state(account, leaf)
@@ -202,7 +235,8 @@ class PagePool:
 
     def _report_removal(self, leaf: Node, pages: int, cause: Cause | None) -> None:
         if cause is not None and not isinstance(leaf.namespace, PrivateNamespace):
-            self.removals.add(leaf.hashes[-pages:], cause)
+            hashes = leaf.hashes[:2] if isinstance(leaf, Snapshot) else leaf.hashes[-pages:]
+            self.removals.add(hashes, cause)
             self.account_of(leaf).removed_pages[cause] += pages
 
     def after_detaching(self, node: Node) -> None:
@@ -216,6 +250,33 @@ class PagePool:
             self.end_at(lease, parent)
         if parent.namespace == OPERATOR != node.namespace:
             self.add_pins(parent, -1)
+        self._note_if_expendable(parent)
+
+    def add_snapshot(self, snapshot: Snapshot) -> None:
+        """Put it in the tree, below a node that is held. Its pages are charged already."""
+        self.tree.add_snapshot(snapshot)
+        account = self.account_of(snapshot)
+        account.snapshots += 1
+        account.snapshot_pages += len(snapshot.pages)
+        self.page_hashes[snapshot.pages[0]] = snapshot.hashes[0]
+        self.settle(snapshot)
+
+    def set_worth(self, snapshot: Snapshot, worth: Worth) -> None:
+        if worth is not snapshot.worth:
+            for queue in self.account_of(snapshot).expendable:
+                queue.pop(snapshot, None)
+            snapshot.worth = worth
+            self._note_if_expendable(snapshot)
+
+    def _note_if_expendable(self, node: Node) -> None:
+        if not self.needs_snapshots or node.state is not State.IDLE or node.children:
+            return
+        queues = self.account_of(node).expendable
+        if not isinstance(node, Snapshot):
+            queues[Worth.OPTIONAL][node] = None
+            queues[Worth.OPTIONAL].move_to_end(node, last=False)
+        elif node.worth is not Worth.MAJOR:
+            queues[node.worth][node] = None
 
     # States
 
@@ -242,6 +303,7 @@ class PagePool:
             account.idle[node] = None
             self._recent[node] = None
             self.policy.on_idle(node)
+            self._note_if_expendable(node)
             if account not in self._idle_deadlines.by_item:
                 self._watch_idle_age(account)
 
@@ -309,6 +371,8 @@ class PagePool:
         elif node.state is State.IDLE:
             del account.idle[node]
             self._recent.pop(node, None)
+            for queue in account.expendable:
+                queue.pop(node, None)
             self.policy.on_wake(node)
 
     def _count(self, account: PageAccount, node: Node, change: int) -> None:

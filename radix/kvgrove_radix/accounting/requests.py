@@ -1,10 +1,12 @@
 """What the cache keeps for each open request. Only the cache changes these."""
 
-from dataclasses import dataclass
+from array import array
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvgrove_radix.accounting.accounts import PageAccount
-from kvgrove_radix.tree.node import OPERATOR, ChoiceGroup, Namespace, Node, Session
+from kvgrove_radix.tree.node import OPERATOR, ChoiceGroup, Namespace, Node, Session, Snapshot, Worth
+from kvgrove_radix.tree.removals import Loss, SnapshotMiss
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +21,7 @@ class CacheRequest:
     wants_storing: bool
     purges: int  # the account's count at arrival
     group: ChoiceGroup
+    named_positions: tuple[int, ...] = ()  # where its prompt wants snapshots
 
     @property
     def stores(self) -> bool:
@@ -61,6 +64,40 @@ class StateCopy(NamedTuple):
     targets: list[int]
 
 
+class Planned(NamedTuple):
+    """A snapshot that a request means to take."""
+
+    worth: Worth
+    is_shared: bool = False
+
+
+class Taken(NamedTuple):
+    """A snapshot that a scheduled step writes, and that is not in the tree yet."""
+
+    position: int
+    planned: Planned
+    pages: list[int]
+
+
+@dataclass(slots=True, eq=False)
+class RunningState:
+    """A running request's own state (`StateSize`), and the snapshots that it takes of it."""
+
+    position: int  # the tokens that it has seen, once all scheduled steps have run
+    first_block: int
+    recurrent: "array[int]" = field(default_factory=lambda: array("i"))
+    window: "array[int]" = field(default_factory=lambda: array("i"))  # [blocks, block_pages]
+    load: StateCopy | None = None  # fills it from the snapshot that it resumes from
+    is_filled: bool = True  # false during a restore
+    loss: Loss | None = None
+    miss: SnapshotMiss | None = None
+    planned: dict[int, Planned] = field(default_factory=dict)  # by position
+    taken: list[Taken] = field(default_factory=list)
+    named: list[Snapshot] = field(default_factory=list)  # in the tree, at its named positions
+    last_position: int = 0  # of the last snapshot that it has resumed from or tried to take
+    major_position: int = 0  # of the last one of major worth that is on its path or planned
+
+
 @dataclass(slots=True, eq=False)
 class Handle:
     """A running request's pages.
@@ -79,4 +116,5 @@ class Handle:
     asked_tokens: int  # the length that it was acquired for
     matched_tokens: int  # reusable at acquisition, once `copy` has run
     copy: PageCopy | None = None
+    state: RunningState | None = None  # for a model that has state
     note: Any = None  # the policy's own

@@ -7,6 +7,12 @@ from kvgrove_radix.tree.node import Namespace
 from kvgrove_radix.tree.tokens import Tokens
 
 _HASH_BYTES = 8
+_MARK = int.from_bytes(b"snapshot")
+
+
+def snapshot_mark(page_hash: int) -> int:
+    """The hash that says that a snapshot follows the whole page with this hash."""
+    return page_hash ^ _MARK
 
 
 class PageHasher:
@@ -20,6 +26,13 @@ class PageHasher:
         """The identity of a run of tokens, wherever it stands."""
         state = self._keyed.copy()
         state.update(b"run" + ascii(tuple(namespace)).encode() + tokens.tobytes())
+        return int.from_bytes(state.digest())
+
+    def snapshot(self, namespace: Namespace, previous: int, tokens: Tokens) -> int:
+        """The identity of a snapshot after `tokens`, which follow the page with hash `previous`."""
+        state = self._keyed.copy()
+        state.update(b"snapshot" + ascii(tuple(namespace)).encode())
+        state.update(previous.to_bytes(_HASH_BYTES) + tokens.tobytes())
         return int.from_bytes(state.digest())
 
     def chain(

@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
 from kvgrove_radix.tree.tokens import TOKEN_BYTES, Tokens, common_tokens
@@ -99,7 +99,7 @@ class Node:
             and not self.detached
             and (parent.holds, parent.leases, parent.pins) == (self.holds, self.leases, self.pins)
             and (parent.namespace, parent.session) == (self.namespace, self.session)
-            and len(parent.children) == len(parent.children[self.namespace].by_key) == 1
+            and len(parent.children) == len(parent.children[self.namespace]) == 1
         )
 
     def path(self) -> Iterator["Node"]:
@@ -110,17 +110,60 @@ class Node:
             node = node.parent
 
 
+class Worth(IntEnum):
+    """What an idle snapshot is expected to save. A tenant loses those of least worth first."""
+
+    OPTIONAL = 0  # no request is known to need it, so it only uses room that nothing else wants
+    MINOR = 1  # it is needed, but saves few tokens for its size
+    MAJOR = 2  # it is evicted when the policy says so
+
+
+class Snapshot(Node):
+    """A leaf from which a model with state can resume, after `position` tokens.
+
+    Its parent ends at the page edge before that, and its `tokens` are those since the edge. Its
+    pages are a copy of the KV page with these tokens, if there are any, and then the state. Nothing
+    ever holds it, and it is freed whole.
+    """
+
+    __slots__ = ("is_shared", "position", "reply", "was_resumed", "worth")
+
+    def __init__(
+        self,
+        parent: Node,
+        namespace: Namespace,
+        tokens: Tokens,
+        pages: list[int],
+        hashes: list[int],
+        position: int,
+    ) -> None:
+        super().__init__(parent, namespace, tokens, pages, hashes)
+        self.position = position
+        self.worth = Worth.OPTIONAL
+        self.was_resumed = False
+        self.is_shared = False  # prompts branch here, so none that passes makes it optional
+        self.reply: Snapshot | None = None  # at the end of the reply to the prompt that ends here
+
+
 class Siblings:
     """Children by the tokens of their first page, which may begin alike.
 
     In sorted order, the key that shares most with a query is one of the query's two neighbours.
     """
 
-    __slots__ = ("_sorted_keys", "by_key")
+    __slots__ = ("_sorted_keys", "by_key", "snapshots")
 
     def __init__(self) -> None:
         self.by_key: dict[bytes, Node] = {}
+        self.snapshots: dict[bytes, Snapshot] = {}  # by their tokens, and not among the others
         self._sorted_keys: list[bytes] = []
+
+    def __len__(self) -> int:
+        return len(self.by_key) + len(self.snapshots)
+
+    def __iter__(self) -> Iterator[Node]:
+        yield from self.by_key.values()
+        yield from self.snapshots.values()
 
     def add(self, key: bytes, node: Node) -> None:
         if key in self.by_key:
@@ -156,11 +199,14 @@ class Lease:
     prompt_tokens: int = 0  # of the request that a branch stands for
     superseded: bool = False  # a later request of the session went on from this one's prompt
     group: "ChoiceGroup | None" = None
+    # A branch also leases the snapshots that its prompt named. Those parts end when it does.
+    parts: "list[Lease]" = field(default_factory=list)
+    is_part: bool = False
 
     @property
     def key(self) -> object:
         """Its place among those that end at its node. Mere deadlines share one."""
-        return self if self.pinned or self.session or self.group else None
+        return self if self.pinned or self.session or self.group or self.is_part else None
 
 
 @dataclass(slots=True, eq=False)

@@ -1,10 +1,11 @@
 """The shape of the radix tree: finding, splitting, growing and trimming nodes."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
-from kvgrove_radix.tree.node import OPERATOR, Namespace, Node, Siblings
-from kvgrove_radix.tree.tokens import Tokens, as_tokens, common_tokens
+from kvgrove_radix.tree.node import OPERATOR, Namespace, Node, Siblings, Snapshot
+from kvgrove_radix.tree.tokens import TOKEN_BYTES, Tokens, as_tokens, common_tokens
 
 
 class Match(NamedTuple):
@@ -72,7 +73,7 @@ class RadixTree:
         self, namespace: Namespace, tokens: Tokens, stop: int, node: Node, start: int
     ) -> Match | None:
         """The match in the child of `node` that shares most with what follows, if any shares."""
-        if start >= stop or not (siblings := node.children.get(namespace)):
+        if start >= stop or (siblings := node.children.get(namespace)) is None:
             return None
         child = siblings.closest(tokens[start : min(start + self.page_tokens, stop)].tobytes())
         if child is None:
@@ -80,6 +81,38 @@ class RadixTree:
         ahead = tokens[start : min(start + len(child.tokens), stop)]
         common = common_tokens(ahead.tobytes(), child.tokens.tobytes())
         return Match(child, common, start + common)
+
+    def last_snapshot(
+        self, namespaces: tuple[Namespace, ...], tokens: Tokens, stop: int
+    ) -> Snapshot | None:
+        """The snapshot furthest into tokens[:stop]."""
+        routes = [namespaces]
+        if OPERATOR in self.root.children and namespaces[0] == OPERATOR:
+            # The longest match may lead away from a snapshot that a shorter one has.
+            routes += [namespaces[:1], namespaces[1:]]
+        found = []
+        for route in filter(None, routes):
+            node, node_tokens, end_tokens = self.match_through(route, tokens, stop, self.root, 0)
+            if node_tokens < len(node.tokens):
+                node, end_tokens = _parent(node), end_tokens - node_tokens
+            found += islice(self.snapshots_above(node, end_tokens, namespaces, tokens, stop), 1)
+        return max(found, key=lambda snapshot: snapshot.position, default=None)
+
+    def snapshots_above(
+        self, end: Node, edge: int, namespaces: tuple[Namespace, ...], tokens: Tokens, stop: int
+    ) -> Iterator[Snapshot]:
+        """The snapshots of tokens[:stop] on the path to `end`, which ends at `edge`. Last first."""
+        for node in (*end.path(), self.root):
+            siblings = (node.children.get(namespace) for namespace in dict.fromkeys(namespaces))
+            if indexes := [each.snapshots for each in siblings if each and each.snapshots]:
+                ahead = tokens[edge : min(edge + self.page_tokens - 1, stop)].tobytes()
+                for size in range(len(ahead), -1, -TOKEN_BYTES):
+                    yield from (each[ahead[:size]] for each in indexes if ahead[:size] in each)
+            edge -= len(node.tokens)
+
+    def add_snapshot(self, snapshot: Snapshot) -> None:
+        siblings = _parent(snapshot).children.setdefault(snapshot.namespace, Siblings())
+        siblings.snapshots[snapshot.tokens.tobytes()] = snapshot
 
     def split(self, node: Node, pages: int) -> Node:
         """Return the node that ends after the first `pages` of `node`, making it if needed.
@@ -139,8 +172,11 @@ class RadixTree:
     def detach(self, leaf: Node) -> None:
         """Hide a leaf from every match. It still knows its parent."""
         children = _parent(leaf).children
-        children[leaf.namespace].remove(self._key(leaf))
-        if not children[leaf.namespace].by_key:
+        if isinstance(leaf, Snapshot):
+            del children[leaf.namespace].snapshots[leaf.tokens.tobytes()]
+        else:
+            children[leaf.namespace].remove(self._key(leaf))
+        if not children[leaf.namespace]:
             del children[leaf.namespace]
         leaf.detached = True
 
@@ -151,7 +187,7 @@ class RadixTree:
             for namespace, siblings in stack.pop().children.items():
                 wanted = tenant_id is None or tenant_id == namespace.tenant_id
                 if wanted:
-                    yield from siblings.by_key.values()
+                    yield from siblings
                 if wanted or namespace == OPERATOR:
                     stack.extend(siblings.by_key.values())
 
@@ -160,7 +196,7 @@ class RadixTree:
         stack = [parent]
         while stack:
             if siblings := stack.pop().children.get(namespace):
-                yield from siblings.by_key.values()
+                yield from siblings
                 stack.extend(siblings.by_key.values())
 
     def _key(self, node: Node) -> bytes:

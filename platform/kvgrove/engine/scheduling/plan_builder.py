@@ -8,7 +8,7 @@ from kvgrove.engine.scheduling.pages import FIRST_RANK, PageRules, Rank
 from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.scheduling.slots import FullSlots
 from kvgrove_radix.accounting.accounts import PageAccount, Shortage
-from kvgrove_radix.accounting.requests import PageCopy
+from kvgrove_radix.accounting.requests import PageCopy, StateCopy
 
 # However slow the device, a step moves a prompt by this much.
 _LEAST_CHUNK_TOKENS = 16
@@ -22,6 +22,7 @@ class PlanBuilder:
     has_prompt: bool = False
     grants: dict[Sequence, int] = field(default_factory=dict)
     copies: list[PageCopy] = field(default_factory=list)
+    loads: list[StateCopy] = field(default_factory=list)
     admitted: set[Sequence] = field(default_factory=set)
     full_slots: FullSlots | None = None  # dropped whenever a sequence starts or stops running
     # A later sequence takes the pages that an earlier one waits for only if it outranks that one.

@@ -20,12 +20,14 @@ from msgspec import Struct
 
 from kvgrove.engine.plan import Chunk, Plan
 from kvgrove.engine.scheduling.blending import moves_ahead, offer_segments
+from kvgrove.engine.scheduling.following import leader_of
 from kvgrove.engine.scheduling.order import FairOrder, FcfsOrder
 from kvgrove.engine.scheduling.pacing import Pacer
 from kvgrove.engine.scheduling.pages import FairPageRules, PageRules
 from kvgrove.engine.scheduling.plan_builder import PlanBuilder
 from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.scheduling.slots import FullSlots
+from kvgrove.engine.scheduling.states import add_state
 from kvgrove.engine.scheduling.waiting import WaitingQueue, by_arrival
 from kvgrove.engine.speculation.drafts import LONGEST_DRAFT_TOKENS, choose_drafts
 from kvgrove.engine.tiers.interface import NoTiers
@@ -33,6 +35,7 @@ from kvgrove.protocol import SchedulingPolicy, Urgency
 from kvgrove_radix.accounting.accounts import PageAccount, Shortage
 from kvgrove_radix.accounting.requests import Handle
 from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.stateful import StatefulCache
 from kvgrove_radix.tree.node import OPERATOR, Namespace
 
 # How much of the queue a forecast looks at, and how much of what it finds it believes.
@@ -81,6 +84,8 @@ class Scheduler:
         # Those that the last plan found to have no room even if nothing ran. The caller ends them.
         self.stranded: list[Sequence] = []
         self.preemptions = 0
+        # A draft leaves a recurrent state as it was, so its accepted tokens must be fed again.
+        self.refeeds_drafts = isinstance(cache, StatefulCache) and cache.size.recurrent_pages > 0
         self.in_flight: deque[list[ScheduledChunk]] = deque()  # by step, oldest first
         self.pacer = Pacer(limits.target_itl_seconds, limits.step_tokens, limits.expert_share)
         self._order = FcfsOrder(self.waiting)
@@ -102,6 +107,7 @@ class Scheduler:
             sequence.caching.session_id,
             stores=sequence.caching.store,
             group_id=sequence.caching.group,
+            snapshots=sequence.named_positions,
         )
         sequence.account = sequence.cache_request.account
 
@@ -151,6 +157,8 @@ class Scheduler:
     def plan(self) -> Plan:
         self._forecasts.clear()
         builder = PlanBuilder(self.limits.step_tokens, self.page_rules)
+        for sequence in self.tiers.failed_restores():
+            self._preempt(builder, sequence)
         self._plan_decodes(builder)
         self._order.decoded(builder.grants)
         self._plan_prompts(builder)
@@ -164,7 +172,11 @@ class Scheduler:
             self.in_flight.append(step)
             for row, scheduled in enumerate([each for each in step if each.chunk.samples]):
                 scheduled.sequence.awaited_row = row
-        return Plan(builder.copies, [scheduled.chunk for scheduled in step])
+        plan = Plan(builder.copies, [scheduled.chunk for scheduled in step], builder.loads, [])
+        if isinstance(self.cache, StatefulCache):
+            for scheduled in step:
+                add_state(self.cache, scheduled.handle, scheduled.chunk, plan)
+        return plan
 
     def commit(self, new_tokens: Mapping[int, list[int]]) -> None:
         """Record that the oldest step in flight has run, and what it sampled by sequence id.
@@ -186,6 +198,8 @@ class Scheduler:
     def accept_draft_token(self, sequence: Sequence, token_id: int) -> None:
         """Add the token sampled behind a draft token that was right. Call it after `commit`."""
         sequence.accept_draft_token(token_id)
+        if self.refeeds_drafts:
+            sequence.refed_tokens += 1
         if sequence.computed_tokens % self.cache.page_tokens == 0:
             self._publish(sequence, _handle(sequence))
 
@@ -240,9 +254,11 @@ class Scheduler:
             if not builder.budget_tokens:
                 break
             has_slot = sequence.scheduled_tokens % page_tokens
-            if sequence.decodes and (has_slot or self._make_room(builder, sequence)):
-                builder.grants[sequence] = 1
-                builder.budget_tokens -= 1
+            tokens = 1 + sequence.refed_tokens
+            fits = sequence.decodes and tokens <= builder.budget_tokens
+            if fits and (has_slot or self._make_room(builder, sequence)):
+                builder.grants[sequence] = tokens
+                builder.budget_tokens -= tokens
 
     def _make_room(self, builder: PlanBuilder, sequence: Sequence) -> bool:
         """Get a page for the newest token. Returns false if it sits out or is preempted."""
@@ -310,7 +326,7 @@ class Scheduler:
             return sequence
         if not self._may_admit(builder, sequence):
             return None
-        if (leader := self._leader_of(sequence)) is not None:
+        if (leader := leader_of(self.cache, sequence, self.running)) is not None:
             return leader
         return sequence if self._admit(builder, sequence) else None
 
@@ -348,6 +364,7 @@ class Scheduler:
             published = (node for node in handle.node.path() if node.namespace == OPERATOR)
             sequence.published_tokens = sum(len(node.tokens) for node in published)
             sequence.loss = self.cache.loss(handle, sequence.tokens)
+            sequence.snapshot_miss = handle.state.miss if handle.state else None
             if sequence.counts_hits:
                 sequence.account.prompt_tokens += sequence.prompt_tokens
                 sequence.account.hit_tokens += handle.matched_tokens
@@ -356,6 +373,8 @@ class Scheduler:
         is_restoring = self.tiers.begin_restore(sequence, self.pacer.chunk_seconds)
         if handle.copy is not None and not is_restoring:
             builder.copies.append(handle.copy)
+        if handle.state is not None and handle.state.load is not None:
+            builder.loads.append(handle.state.load)
         return True
 
     def _acquire(self, builder: PlanBuilder, sequence: Sequence) -> Handle | None:
@@ -397,43 +416,13 @@ class Scheduler:
             builder.block(sequence, got)
         return None
 
-    def _leader_of(self, sequence: Sequence) -> Sequence | None:
-        """A running prompt that is computing this one's next tokens, and is worth waiting for.
-
-        Unless they are choices of one prompt, the two must share a page beyond what the leader
-        found cached. Otherwise a burst of requests that merely open with the same word would be
-        admitted one step after another.
-        """
-        group = sequence.cache_request.group
-        leaders = [
-            leader
-            for leader in self.running
-            if leader.computed_tokens < leader.prompt_tokens
-            and leader.namespace == sequence.namespace
-            and (leader.cache_request.stores or leader.cache_request.group is group)
-            and not _handle(leader).node.detached
-        ]
-        if not leaders:
-            return None
-        cached_tokens = self.cache.reusable_tokens(sequence.cache_request, sequence.tokens)
-        for leader in leaders:
-            stop = cached_tokens + 1
-            if leader.cache_request.group is not group:
-                stop = max(stop, _handle(leader).matched_tokens + self.cache.page_tokens)
-            if (
-                leader.computed_tokens < stop <= min(leader.prompt_tokens, len(sequence.tokens) - 1)
-                and leader.tokens[:stop] == sequence.tokens[:stop]
-            ):
-                return leader
-        return None
-
     def _preempt(self, builder: PlanBuilder, sequence: Sequence) -> None:
         builder.budget_tokens += builder.grants.pop(sequence, 0)
         builder.full_slots = None
         self._release(sequence)
         sequence.count_uncached(self.cache)
         sequence.preempted_at_tokens = sequence.scheduled_tokens
-        sequence.computed_tokens = sequence.scheduled_tokens = 0
+        sequence.computed_tokens = sequence.scheduled_tokens = sequence.refed_tokens = 0
         sequence.awaited_row = None
         self.waiting.add(sequence)
         self.preemptions += 1
@@ -442,7 +431,7 @@ class Scheduler:
         """The one way out of `running`. What was computed stays cached."""
         handle = _handle(sequence)
         if sequence.ended:
-            self.cache.publish(handle, sequence.tokens, sequence.computed_tokens)
+            self.cache.seal(handle, sequence.tokens, sequence.computed_tokens)
         else:
             self.cache.set_aside(handle, sequence.tokens, sequence.computed_tokens)
         offer_segments(self.cache.segments, sequence, handle)
@@ -458,7 +447,9 @@ class Scheduler:
 
     def _lease(self, sequence: Sequence, handle: Handle) -> None:
         leases, tokens, stop = self.cache.leases, sequence.tokens, sequence.computed_tokens
-        leases.add_branch(handle, tokens, stop, sequence.prompt_tokens)
+        # A last snapshot includes the step in flight.
+        end = len(tokens) if handle.state else stop
+        leases.add_branch(handle, tokens, end, sequence.prompt_tokens)
         if stop >= sequence.prompt_tokens:
             leases.keep_prompt(handle, tokens, sequence.prompt_tokens)
         for lease in sequence.caching.leases:

@@ -11,7 +11,7 @@ from kvgrove_radix.accounting.leases import PinRefusal
 from kvgrove_radix.accounting.requests import CacheRequest, Handle
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.tree.node import Namespace
-from kvgrove_radix.tree.removals import Loss
+from kvgrove_radix.tree.removals import Loss, SnapshotMiss
 from kvgrove_radix.tree.tokens import Tokens
 
 SHORT_OUTPUT_TOKENS = 64
@@ -48,9 +48,11 @@ class Sequence:
     began_long: bool = False
     handle: Handle | None = None  # while running
     restoring: bool = False  # it gets no tokens while the tiers fill its pages
+    has_failed_restore: bool = False  # it computes its state instead of trying again
     page_table: bytes = b""  # the handle's pages
     computed_tokens: int = 0
     scheduled_tokens: int = 0
+    refed_tokens: int = 0  # accepted from a draft, and yet to reach its recurrent state
     awaited_row: int | None = None  # its place among the rows that the step in flight samples
     cached_tokens: int | None = None  # fixed at first admission
     reached_tokens: int = 0  # the most ever computed; preemption does not lower it
@@ -60,6 +62,7 @@ class Sequence:
     blended_tokens: int = 0  # copied from behind another prefix, each counted once
     published_tokens: int = 0  # of `cached_tokens`, in the operator's pages
     loss: Loss | None = None  # fixed at first admission
+    snapshot_miss: SnapshotMiss | None = None  # likewise
     pin_refusal: PinRefusal | None = None
     ngrams: NgramMatch = field(default_factory=NgramMatch)
     ended: bool = False
@@ -88,8 +91,12 @@ class Sequence:
         """Schedule its last output token, which the step in flight may still be sampling."""
         start = self.scheduled_tokens
         self.scheduled_tokens += 1
-        self.forward_tokens += 1
         token_ids = [self.tokens[start]] if self.awaited_row is None else _PLACEHOLDER
+        if self.refed_tokens:
+            start -= self.refed_tokens
+            token_ids = self.tokens[start : self.scheduled_tokens].tolist()
+            self.refed_tokens = 0
+        self.forward_tokens += len(token_ids)
         return Chunk(self.id, start, token_ids, self.page_table, True, None, self.awaited_row)
 
     def commit(self, chunk: Chunk, new_tokens: list[int] | None) -> None:
@@ -129,6 +136,12 @@ class Sequence:
         return self.uncached_tokens - sum(
             max(each.stop - max(each.start, start), 0) for each in self.caching.segments
         )
+
+    @property
+    def named_positions(self) -> tuple[int, ...]:
+        """Where a model with state keeps snapshots of its prompt. A last token is never reused."""
+        last = self.prompt_tokens - 1
+        return tuple(sorted({min(each, last) for each in self.caching.snapshots or (last,)} - {0}))
 
     @property
     def pending_tokens(self) -> int:

@@ -11,6 +11,7 @@ from kvgrove_radix.tree.tokens import TOKEN_BYTES, Tokens
 # The tree's hashes only explain and rank. These decide which KV a request gets, so they are long.
 DIGEST_BYTES = 20
 PUBLISHED_DIGEST_BYTES = 8  # these only decide what is erased
+_INDEX_BYTES = 3
 
 
 class Retention(NamedTuple):
@@ -41,6 +42,18 @@ class TierEntry:
 def published_digests(tokens: Tokens, page_tokens: int) -> list[bytes]:
     """For each whole page of a published prompt, how entries that continue it there name it."""
     return [each[:PUBLISHED_DIGEST_BYTES] for each in page_digests(OPERATOR, tokens, page_tokens)]
+
+
+def snapshot_digests(
+    namespace: Namespace, previous: bytes, tokens: Tokens, pages: int
+) -> list[bytes]:
+    """For each page of a snapshot after `tokens`, which follow the page with digest `previous`.
+
+    A tier numbers these pages as if they went on from that one.
+    """
+    text = ascii((tuple(namespace), previous)).encode() + tokens.tobytes()
+    stem = blake2b(text, digest_size=DIGEST_BYTES - _INDEX_BYTES, person=b"snapshot").digest()
+    return [stem + index.to_bytes(_INDEX_BYTES) for index in range(pages)]
 
 
 def page_digests(namespace: Namespace, tokens: Tokens, page_tokens: int) -> list[bytes]:

@@ -27,6 +27,10 @@ class NoTiers:
         """Called on admission. Returns true if the sequence is `restoring`, and must wait."""
         return False
 
+    def failed_restores(self) -> list[Sequence]:
+        """The running sequences whose state a restore has left unusable. Preempt them."""
+        return []
+
     def work(self) -> None:
         """Before each plan: save and restore a little."""
 

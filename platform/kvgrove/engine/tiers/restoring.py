@@ -13,12 +13,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kvgrove.engine.scheduling.sequence import Sequence
-from kvgrove.engine.tiers.entries import TierEntry, page_digests
 from kvgrove.engine.tiers.fair_queue import FairQueue
 from kvgrove.engine.tiers.interface import Forecast
+from kvgrove.engine.tiers.search import Piece, search
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove_radix.accounting.requests import Handle
 from kvgrove_radix.cache import PrefixCache
+from kvgrove_radix.stateful import StatefulCache, state_of
 
 Import = Callable[[list[int], memoryview], None]
 
@@ -57,14 +58,8 @@ class LoadRate:
         return tokens * self._seconds / self._tokens
 
 
-class _Piece(NamedTuple):
-    tier: Tier
-    entry: TierEntry
-    stop_page: int  # of the prefix; the entry may go on with other tokens
-
-
 class _Read(NamedTuple):
-    piece: _Piece
+    piece: Piece
     result: Future[tuple[memoryview | None, float]]  # the KV, and the seconds that it took
 
 
@@ -72,7 +67,9 @@ class _Read(NamedTuple):
 class _Restore:
     sequence: Sequence
     handle: Handle
-    unread: deque[_Piece]
+    unread: deque[Piece]
+    next_page: int  # the first that has yet to be filled
+    position: int  # where the sequence goes on, if all of them are
     reads: deque[_Read] = field(default_factory=deque)
 
     @property
@@ -97,6 +94,7 @@ class Restorer:
         self._readers = ThreadPoolExecutor(_READERS, "tier-reader")
         self._fair_queue = FairQueue(cache.accounts)
         self._restores: list[_Restore] = []  # oldest first
+        self._failures: list[_Restore] = []
         self._progress_at = 0.0  # when an entry last came, or none was being read
         trusted_tokens = _TRUSTED_BYTES * cache.page_tokens / page_bytes
         self.loading = {tier: LoadRate(trusted_tokens) for tier in tiers}
@@ -107,7 +105,7 @@ class Restorer:
         return bool(self._restores)
 
     def could_restore(self, sequence: Sequence) -> bool:
-        return self._has_entries(sequence) and bool(self._pieces_beyond_pool(sequence))
+        return self._has_entries(sequence) and bool(self._beyond_pool(sequence))
 
     def protect(self, sequence: Sequence, now: float) -> None:
         """Renew the entries that a sequence is about to load.
@@ -118,7 +116,7 @@ class Restorer:
             return
         if self._cache.shortage(sequence.cache_request, sequence.tokens):
             return
-        for tier, entry, stop_page in self._pieces_beyond_pool(sequence):
+        for tier, entry, stop_page in self._beyond_pool(sequence):
             if stop_page == entry.first_page + len(entry.digests):
                 tier.renew(entry, entry.retention.joined(entry.retention._replace(kept_until=now)))
 
@@ -128,16 +126,23 @@ class Restorer:
             return False
         handle = sequence.handle
         assert handle is not None
-        pieces = self._pieces(sequence, handle.matched_tokens)
-        if not pieces:
-            return False
-        gained_tokens = pieces[-1].stop_page * self._cache.page_tokens - handle.matched_tokens
-        if not self._is_faster(pieces, compute_seconds(handle.matched_tokens, gained_tokens)):
+        start = handle.matched_tokens
+        pieces, first_page, position = search(self._cache, self._tiers, sequence, start)
+        if not (pieces and self._is_faster(pieces, compute_seconds(start, position - start))):
             return False
         sequence.restoring = True
-        _set_restored(sequence, handle.tree_tokens)  # a page that matched in part is read whole
-        self._restores.append(_Restore(sequence, handle, pieces))
+        if isinstance(self._cache, StatefulCache):
+            self._cache.begin_restore(handle, sequence.tokens, position)
+            sequence.update_page_table(handle.pages, 0)
+        else:
+            _set_restored(sequence, handle.tree_tokens)  # a page that matched in part is read whole
+        self._restores.append(_Restore(sequence, handle, pieces, first_page, position))
         return True
+
+    def take_failures(self) -> list[Sequence]:
+        """The sequences that got only a part of their state."""
+        failures, self._failures = self._failures, []
+        return [each.sequence for each in failures if not each.is_abandoned]
 
     def work(self) -> None:
         """Copy what has been read into the pool, let finished sequences run, and read on."""
@@ -165,32 +170,15 @@ class Restorer:
         wait(results, seconds, FIRST_COMPLETED)
 
     def _has_entries(self, sequence: Sequence) -> bool:
-        if not self._cache.shares_prefixes:
+        if not self._cache.shares_prefixes or sequence.has_failed_restore:
             return False
         return any(sequence.namespace.tenant_id in tier.by_tenant for tier in self._tiers)
 
-    def _pieces_beyond_pool(self, sequence: Sequence) -> deque[_Piece]:
-        return self._pieces(
-            sequence, self._cache.reusable_tokens(sequence.cache_request, sequence.tokens)
-        )
+    def _beyond_pool(self, sequence: Sequence) -> deque[Piece]:
+        start = self._cache.reusable_tokens(sequence.cache_request, sequence.tokens)
+        return search(self._cache, self._tiers, sequence, start).pieces
 
-    def _pieces(self, sequence: Sequence, cached_tokens: int) -> deque[_Piece]:
-        """The entries that continue its first `cached_tokens`, in order."""
-        namespace, tokens, size = sequence.namespace, sequence.tokens, self._cache.page_tokens
-        pieces: deque[_Piece] = deque()
-        if cached_tokens >= min(len(tokens) // size * size, len(tokens) - 1):
-            return pieces
-        digests = page_digests(namespace, tokens, size)
-        for page in range(cached_tokens // size, len(digests)):
-            found = ((tier, tier.find(namespace.tenant_id, digests[page])) for tier in self._tiers)
-            if (piece := next((_Piece(t, e, page + 1) for t, e in found if e), None)) is None:
-                break
-            if pieces and pieces[-1].entry is piece.entry:
-                pieces.pop()
-            pieces.append(piece)
-        return pieces
-
-    def _is_faster(self, pieces: deque[_Piece], computing_seconds: float) -> bool:
+    def _is_faster(self, pieces: deque[Piece], computing_seconds: float) -> bool:
         """An entry is read whole, however little of it is wanted. What is unmeasured is tried."""
         size = self._cache.page_tokens
         loading = [self.loading[tier].seconds(len(each.digests) * size) for tier, each, _ in pieces]
@@ -233,31 +221,56 @@ class Restorer:
             return False
         sequence, handle, size = restore.sequence, restore.handle, self._cache.page_tokens
         started_at = time.perf_counter()
-        first_page = sequence.computed_tokens // size
-        pages = handle.pages[first_page:stop_page]
-        start = (first_page - entry.first_page) * self._page_bytes
+        pages = self._targets(restore)[restore.next_page : stop_page]
+        start = (restore.next_page - entry.first_page) * self._page_bytes
+        restore.next_page = stop_page
         self._fill(pages, data[start : start + len(pages) * self._page_bytes])
         tier.counted_pages["restored"] += len(pages)
         self.restored_pages[entry.tenant_id] += len(pages)
 
-        # The last token is always computed, for its logits.
-        _set_restored(sequence, min(stop_page * size, len(sequence.tokens) - 1))
+        filled_tokens = min(stop_page * size, restore.position)
+        if handle.state is None:
+            _set_restored(sequence, filled_tokens)
         settled_pages = handle.tree_tokens // size
-        self._cache.publish(handle, sequence.tokens, sequence.computed_tokens)
+        self._cache.publish(handle, sequence.tokens, filled_tokens)
         sequence.update_page_table(handle.pages, settled_pages)
         seconds += time.perf_counter() - started_at
         self.loading[tier].add(len(entry.digests) * size, seconds)
         return True
 
+    def _targets(self, restore: _Restore) -> list[int]:
+        """The sequence's pages, in the order in which the tiers number them."""
+        cache, handle = self._cache, restore.handle
+        if not isinstance(cache, StatefulCache):
+            return handle.pages
+        whole_pages = handle.pages[: restore.position // cache.page_tokens]
+        return whole_pages + cache.pages_at(handle, restore.position)
+
     def _finish(self, restore: _Restore) -> None:
         self._restores.remove(restore)
         if restore.is_abandoned:
             return
-        sequence = restore.sequence
+        sequence, handle = restore.sequence, restore.handle
+        if handle.state is not None:
+            if restore.next_page < len(self._targets(restore)):
+                sequence.has_failed_restore = True
+                self._failures.append(restore)
+                return
+            handle.state.is_filled = True
+            _set_restored(sequence, restore.position)
         sequence.restoring = False
         if not sequence.forward_tokens:
-            restored = replace(restore.handle, matched_tokens=sequence.computed_tokens)
+            self._explain_again(sequence, handle)
+
+    def _explain_again(self, sequence: Sequence, handle: Handle) -> None:
+        """Report as missed only what the restore did not bring back."""
+        tokens = sequence.computed_tokens
+        if not isinstance(self._cache, StatefulCache):
+            restored = replace(handle, matched_tokens=tokens)
             sequence.loss = self._cache.loss(restored, sequence.tokens)
+            return
+        self._cache.explain(handle, sequence.tokens)
+        sequence.loss, sequence.snapshot_miss = state_of(handle).loss, state_of(handle).miss
 
 
 def _set_restored(sequence: Sequence, tokens: int) -> None:

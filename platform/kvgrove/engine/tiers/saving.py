@@ -3,17 +3,23 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 from kvgrove.engine.tiers.disk import BACKLOG_BYTES, DiskTier
-from kvgrove.engine.tiers.entries import Retention, TierEntry, page_digests, published_digests
+from kvgrove.engine.tiers.entries import (
+    Retention,
+    TierEntry,
+    page_digests,
+    published_digests,
+    snapshot_digests,
+)
 from kvgrove.engine.tiers.fair_queue import FairQueue
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.tree.node import OPERATOR, Namespace, Node, State
+from kvgrove_radix.tree.node import OPERATOR, Namespace, Node, Snapshot, State, Worth
 from kvgrove_radix.tree.tokens import Tokens, as_tokens
 
 # Launches a copy of pages. What it returns waits for the copy, in any thread.
@@ -38,6 +44,7 @@ class _Path:
     namespace: Namespace
     tokens: Tokens
     done_pages: int = 0
+    offered: set[bytes] = field(default_factory=set)  # the runs of snapshots, by first digest
 
 
 class Saver:
@@ -64,7 +71,7 @@ class Saver:
 
         A tier gets them if the one before it has refused any.
         """
-        if leaf.namespace == OPERATOR:
+        if leaf.namespace == OPERATOR or _is_optional(leaf):
             return
         first_page = sum(len(node.pages) for node in leaf.path()) - len(leaf.pages)
         start = len(leaf.pages) - pages
@@ -100,7 +107,8 @@ class Saver:
             for run in runs[:budget]:
                 self._put(disk, run)
                 self._fair_queue.charge(tenant_id, len(run.pages))
-                path.done_pages = run.entry.first_page + len(run.pages)
+                path.done_pages = max(path.done_pages, run.entry.first_page + len(run.pages))
+                path.offered.add(run.entry.digests[0])
             if len(runs) <= budget:
                 self._remove_path(tenant_id, 0)
             budget -= min(len(runs), budget)
@@ -120,8 +128,16 @@ class Saver:
         tree, size = self._cache.tree, self._cache.page_tokens
         match = tree.match(path.namespace, path.tokens, len(path.tokens), tree.root, 0)
         stop_page = (match.end_tokens - match.node_tokens) // size + len(match.node.pages)
-        runs: list[_Run] = []
-        lease_end = None
+        snapshots = self._snapshots_on(path)
+        lease_end = max(filter(None, map(self._lease_end, snapshots)), default=None)
+        runs = [
+            run
+            for snapshot in snapshots
+            for run in self._missing(
+                tier, snapshot, snapshot.position // size, 0, self._retention(snapshot, lease_end)
+            )
+            if run.entry.digests[0] not in path.offered
+        ]
         for node in match.node.path():
             if node.namespace != path.namespace or stop_page <= path.done_pages:
                 break
@@ -131,6 +147,18 @@ class Saver:
             start = max(path.done_pages - stop_page, 0)
             runs[:0] = self._missing(tier, node, stop_page, start, self._retention(node, lease_end))
         return runs
+
+    def _snapshots_on(self, path: _Path) -> list[Snapshot]:
+        """Those of its own namespace that are worth keeping, last first."""
+        if not self._cache.pool.needs_snapshots:
+            return []
+        tree, tokens = self._cache.tree, path.tokens
+        last = tree.last_snapshot((OPERATOR, path.namespace), tokens, len(tokens))
+        if last is None or last.parent is None:
+            return []
+        edge = last.position - len(last.tokens)
+        found = tree.snapshots_above(last.parent, edge, (path.namespace,), tokens, len(tokens))
+        return [snapshot for snapshot in found if not _is_optional(snapshot)]
 
     def _missing(
         self, tier: Tier, node: Node, first_page: int, start: int, retention: Retention
@@ -175,16 +203,26 @@ class Saver:
     def _digests_of(self, node: Node, first_page: int, start: int) -> list[bytes]:
         """Its pages' digests, memoised: a leaf is often trimmed a page at a time."""
         size = self._cache.page_tokens
+        if isinstance(node, Snapshot):
+            return snapshot_digests(
+                node.namespace, self._digest_before(node), node.tokens, len(node.pages)
+            )[start:]
         stop = len(node.tokens) // size
         known = [self._digests.get(page, (0, b"")) for page in node.pages[start:stop]]
         if [page_hash for page_hash, _ in known] == node.hashes[start:stop]:
             return [digest for _, digest in known]
-        tokens = as_tokens()
-        for each in reversed(list(node.path())):
-            tokens += each.tokens
-        digests = page_digests(node.namespace, tokens, size)[first_page:]
+        digests = page_digests(node.namespace, _tokens_through(node), size)[first_page:]
         self._digests.update(zip(node.pages, zip(node.hashes, digests, strict=False), strict=False))
         return digests[start:]
+
+    def _digest_before(self, snapshot: Snapshot) -> bytes:
+        """Of the last whole page before it. Empty if there is none."""
+        parent, size = snapshot.parent, self._cache.page_tokens
+        assert parent is not None
+        if parent.pages and parent.namespace == snapshot.namespace:
+            first_page = snapshot.position // size - len(parent.pages)
+            return self._digests_of(parent, first_page, len(parent.pages) - 1)[0]
+        return b"".join(page_digests(snapshot.namespace, _tokens_through(parent), size)[-1:])
 
     def _published_digest(self, node: Node) -> bytes:
         """Of the published prefix that the node continues. Empty if there is none."""
@@ -208,3 +246,14 @@ class Saver:
         used_at = self._cache.pool.clock.seconds if is_in_use else node.rested_at
         kept_until = max(used_at, lease_end or used_at) + self._wall_offset_seconds
         return Retention(kept_until, session.id if session else "")
+
+
+def _is_optional(node: Node) -> bool:
+    return isinstance(node, Snapshot) and node.worth is Worth.OPTIONAL and node.state is State.IDLE
+
+
+def _tokens_through(node: Node) -> Tokens:
+    tokens = as_tokens()
+    for each in reversed(list(node.path())):
+        tokens += each.tokens
+    return tokens

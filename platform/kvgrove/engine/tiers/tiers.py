@@ -84,6 +84,9 @@ class Tiers(NoTiers):
     def begin_restore(self, sequence: Sequence, compute_seconds: Forecast) -> bool:
         return self.restorer.begin(sequence, compute_seconds)
 
+    def failed_restores(self) -> list[Sequence]:
+        return self.restorer.take_failures()
+
     def work(self) -> None:
         self.advance()
         self._has_saved = self.disk is not None and self._saver.work(self.disk)

@@ -13,7 +13,7 @@ from kvgrove_radix.policies.adaptive.history import History, Run
 from kvgrove_radix.policies.adaptive.ranking import Ranking
 from kvgrove_radix.policies.adaptive.visit import Visit
 from kvgrove_radix.policies.elastic import ElasticPolicy
-from kvgrove_radix.tree.node import OPERATOR, Node, State
+from kvgrove_radix.tree.node import OPERATOR, Node, Snapshot, State
 
 
 class AdaptivePolicy(ElasticPolicy):
@@ -65,7 +65,11 @@ class AdaptivePolicy(ElasticPolicy):
             self._fixed_pages[account] = account.fixed_pages
 
     def on_idle(self, node: Node) -> None:
-        if not node.children:
+        if isinstance(node, Snapshot):  # it is worth what the last page before it is
+            assert node.parent is not None
+            node.note = node.parent.note
+            self._rank(node, _depth(node.parent))
+        elif not node.children:
             self._rank(node, _depth(node))
 
     def on_wake(self, node: Node) -> None:
