@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from kvgrove.engine.speculation.ngrams import NgramMatch
+from kvgrove.protocol import Caching, Urgency
 from tests.engine.driving import Driver
 from tests.engine.test_speculation import set_costs
 from tests.engine.tiers.driving import PERSISTS, Tiered
 from tests.kernels.backends import needs_triton
 from tests.models.running import random_tokens
-from tests.models.twins import TWINS, WINDOW, make_twin, save_twin, twin_logits
+from tests.models.twins import HYBRIDS, TWINS, WINDOW, make_twin, save_twin, twin_logits
 
 TOP = 20
 OPTIONS = {"max_tokens": 5, "ignore_eos": True, "top_logprobs": TOP}
@@ -37,7 +38,7 @@ class Twin:
             torch.testing.assert_close(actual, expected.topk(TOP).values, atol=1e-4, rtol=0)
 
 
-@pytest.fixture(scope="module", params=TWINS)
+@pytest.fixture(scope="module", params=[*TWINS, *HYBRIDS])
 def twin(request, tmp_path_factory):
     return Twin(request.param, tmp_path_factory.mktemp("twin"))
 
@@ -49,7 +50,8 @@ def settings(request):
 
 def test_cold_in_chunks_and_then_warm_in_a_batch(twin, settings):
     driver = Driver(twin.folder, **settings)
-    twin.check(PROMPT, driver.one(PROMPT, **OPTIONS))
+    caching = Caching(snapshots=(21, len(PROMPT) - 1))
+    twin.check(PROMPT, driver.one(PROMPT, caching=caching, **OPTIONS))
     prompts = [PROMPT, [*PROMPT[:21], 7, 8, 9]]
     replies = driver.batch(prompts, **OPTIONS)
     assert [reply.finish.cached_tokens for reply in replies] == [len(PROMPT) - 1, 21]
@@ -58,16 +60,19 @@ def test_cold_in_chunks_and_then_warm_in_a_batch(twin, settings):
 
 
 def test_preempted(twin, settings):
-    driver = Driver(twin.folder, kv_cache_tokens=48, **settings)
+    driver = Driver(twin.folder, max_num_seqs=1, **settings)
     prompts = [random_tokens(14, seed) for seed in (1, 2)]
-    replies = driver.batch(prompts, **OPTIONS)
+    driver.submit(prompts[0], **OPTIONS)
+    for _ in range(3):
+        driver.step()
+    driver.one(prompts[1], tenant="b", urgency=Urgency(tenant_priority=1), **OPTIONS)
     assert driver.engine.stats(0).preemptions
-    for prompt, reply in zip(prompts, replies, strict=True):
+    for prompt, reply in zip(prompts, driver.replies.values(), strict=True):
         twin.check(prompt, reply)
 
 
 def test_restored_from_disk(twin, settings, tmp_path):
-    before = Tiered(twin.folder, tmp_path / "disk", PERSISTS, **settings)
+    before = Tiered(twin.folder, tmp_path / "disk", PERSISTS, kv_cache_tokens=8192, **settings)
     before.one(PROMPT, max_tokens=1)
     before.skip(60)
     [reply] = before.restarted().batch([PROMPT], **OPTIONS)
