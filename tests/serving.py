@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx
 
@@ -55,14 +56,47 @@ class Server:
 
     def new_tenant(self, name=None, **fields):
         """Create a tenant and return its API key."""
-        reply = httpx.post(
-            f"{self.url}/admin/tenants",
-            json={"name": name or f"tenant-{secrets.token_hex(4)}", **fields},
-            headers={"Authorization": f"Bearer {self.admin_key}"},
-            timeout=PATIENCE_SECONDS,
-        )
+        with self._admin() as admin:
+            name = name or f"tenant-{secrets.token_hex(4)}"
+            reply = admin.post("tenants", json={"name": name, **fields})
         assert reply.status_code == 201, reply.text
         return reply.json()["api_key"]
+
+    def restore(self, keep=()):
+        """Make a shared server as good as new: idle, with an empty pool and its first settings.
+
+        Warmups, tenants, plans and admin keys are deleted, except those at the paths in `keep`.
+        Counters, usage and the audit log go on.
+        """
+        with self._admin() as admin:
+
+            def get(path):
+                return admin.get(path).raise_for_status().json()
+
+            def idle_cache():
+                cache = get("cache")
+                return None if cache["running_sequences"] or cache["waiting_sequences"] else cache
+
+            for kind in ("warmup", "tenants", "plans", "keys"):
+                listed = {"has_more": True}
+                while listed.get("has_more"):
+                    listed = get(kind)
+                    for each in listed["data"]:
+                        if (path := f"{kind}/{quote(each['name'])}") not in keep:
+                            admin.delete(path).raise_for_status()
+            cache = wait_until(idle_cache, "the requests of earlier tests")
+            if "rest" in cache["sources"].values():
+                admin.post("cache/revert", json={"version": 0}).raise_for_status()
+            if cache["cached_tokens"]:
+                admin.delete("cache").raise_for_status()
+
+    def _admin(self):
+        return httpx.Client(
+            base_url=f"{self.url}/admin",
+            headers={"Authorization": f"Bearer {self.admin_key}"},
+            timeout=PATIENCE_SECONDS,
+            verify=False,  # it is plain HTTP, and loading certificates takes longer than a call
+        )
 
 
 @contextmanager
@@ -73,7 +107,9 @@ def launch(model, tmp_path, *flags, env=None):
     """
     inherited = {name: text for name, text in os.environ.items() if not name.startswith("KVGROVE_")}
     inherited.pop("PYTHONUNBUFFERED", None)
-    environment = {**inherited, "KVGROVE_ADMIN_KEY": ADMIN_KEY, **(env or {})}
+    # Work in the background would make exact counts depend on timing.
+    own = {"KVGROVE_ADMIN_KEY": ADMIN_KEY, "KVGROVE_ENABLE_HISTORY_PREFILL": "false"}
+    environment = {**inherited, **own, **(env or {})}
     command = [sys.executable, "-m", "kvgrove", "serve", model]
     command += ["--port", 0, "--data-dir", tmp_path / "data", *flags]
     log_path = tmp_path / f"server-{secrets.token_hex(4)}.log"

@@ -1,4 +1,4 @@
-"""One real server for all the API's tests. Each test is a new tenant, so its cache is empty."""
+"""One real server for all the API's tests. Each test finds it restored, and is a new tenant."""
 
 import uuid
 
@@ -32,14 +32,15 @@ def admin(server):
         yield client
 
 
-@pytest.fixture(scope="module")
-def _empty_pool(admin):
-    """With other modules' tenants in the pool, a new one's fair share can be a few pages."""
-    admin.delete("/admin/cache").raise_for_status()
+@pytest.fixture(autouse=True)
+def _restored_server(request):
+    """With earlier tests' tenants in the pool, a new one's fair share could be a few pages."""
+    if "server" in request.fixturenames:
+        request.getfixturevalue("server").restore()
 
 
 @pytest.fixture
-def key(admin, _empty_pool):
+def key(admin):
     name = f"test-{uuid.uuid4()}"
     return admin.post("/admin/tenants", json={"name": name}).json()["api_key"]
 

@@ -13,7 +13,7 @@ from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.prompts.templates import template
 from tests.api.calls import HELLO, bearer, chat, complete, error_of, events, ok
-from tests.api.test_delivery import own_tenant, rig  # noqa: F401
+from tests.api.test_delivery import own_tenant, rig, shared_rig  # noqa: F401
 from tests.serving import wait_until
 
 # ruff: noqa: F811 (the imported fixtures)

@@ -15,7 +15,12 @@ from tests.serving import serve, wait_until
 
 POOL_TOKENS = 1024
 RESERVE, CAP = "cache_reserved_tokens", "cache_max_tokens"
-_seeds = count(1000)
+_seeds = count()
+
+
+@pytest.fixture(autouse=True)
+def _same_prompts_in_any_order(monkeypatch):
+    monkeypatch.setitem(globals(), "_seeds", count(1000))
 
 
 @pytest.fixture(scope="module")
@@ -49,11 +54,8 @@ class Holder:
 
 @pytest.fixture
 def admin(small_server, client):
-    admin = Holder(client, small_server.admin_key)
-    for name in ok(admin.get("/admin/cache"))["tenants"]:
-        admin.delete(f"/admin/tenants/{name}").raise_for_status()
-    ok(admin.post("/admin/cache/revert", json={"version": 0}))
-    return admin
+    small_server.restore()
+    return Holder(client, small_server.admin_key)
 
 
 @pytest.fixture

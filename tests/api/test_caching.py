@@ -4,8 +4,6 @@ import pytest
 
 from tests.api.calls import bearer, cached_tokens, complete, error_of, ok, token_ids
 
-pytestmark = pytest.mark.usefixtures("_empty_pool")
-
 
 def test_a_prompt_is_cached_to_the_token_and_only_for_its_tenant(server, http):
     prompt = token_ids(2003)

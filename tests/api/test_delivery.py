@@ -26,6 +26,7 @@ from kvgrove.cluster.local import LocalLauncher
 from kvgrove.gateway.authentication import Authenticator
 from kvgrove.gateway.limits import Limits
 from kvgrove.prompts.renderer import Renderer
+from kvgrove.protocol import Purge, Purged
 from kvgrove.settings import Settings
 from kvgrove.worker.process import WorkerProcess
 from kvgrove_tenants.crypto.vault import Vault
@@ -142,10 +143,23 @@ class Rig:
 
 
 @pytest.fixture(scope="module")
-def rig(tiny_model, tmp_path_factory):
+def shared_rig(tiny_model, tmp_path_factory):
     rig = Rig(tiny_model, tmp_path_factory.mktemp("delivery"))
     yield rig
     rig.close()
+
+
+@pytest.fixture
+def rig(shared_rig):
+    """Its worker is idle, and its pool is empty."""
+
+    def is_idle():
+        stats = shared_rig.run(shared_rig.worker.stats())
+        return not (stats.running_sequences or stats.waiting_sequences)
+
+    wait_until(is_idle, "the requests of earlier tests")
+    shared_rig.run(shared_rig.worker.ask(lambda query_id: Purge(query_id, None), Purged))
+    return shared_rig
 
 
 @pytest.fixture(autouse=True)

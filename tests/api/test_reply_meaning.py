@@ -166,16 +166,11 @@ def test_a_whole_call_in_reasoning_that_is_never_closed_is_the_call(http, ask, s
     assert reply == Reply("Look.", "", (("f", {"m": 1}),))
 
 
-@pytest.fixture(scope="module")
-def canonical_key(server):
-    return server.new_tenant(canonical_tools=True)
-
-
 @EVERY_DIALECT
 @pytest.mark.parametrize("canonical", [False, True])
-def test_a_forced_call_keeps_arguments_in_any_order(http, canonical_key, ask, stream, canonical):
+def test_a_forced_call_keeps_arguments_in_any_order(server, http, ask, stream, canonical):
     if canonical:
-        http.headers.update(bearer(canonical_key))
+        http.headers.update(bearer(server.new_tenant(canonical_tools=True)))
     arguments = {"a": "x", "m": 2, "z": 3}
     reply = ask(http, written(json.dumps(arguments)), stream, tools="required")
     assert reply == Reply(calls=(("f", arguments),))

@@ -24,8 +24,6 @@ def server(tiny_model, tmp_path_factory):
 def admin(server):
     """Each test begins with no tenant, and so with no request in the trace."""
     with httpx.Client(base_url=server.url, headers=bearer(server.admin_key), timeout=240) as client:
-        for tenant in ok(client.get("/admin/tenants"))["data"]:
-            client.delete(f"/admin/tenants/{tenant['name']}").raise_for_status()
         yield client
 
 

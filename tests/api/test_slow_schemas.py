@@ -7,7 +7,7 @@ import httpx
 
 from kvgrove.guidance import compile_grammar
 from tests.api.calls import bearer, chat, ok
-from tests.api.test_delivery import rig  # noqa: F401
+from tests.api.test_delivery import rig, shared_rig  # noqa: F401
 
 
 def emails(count):

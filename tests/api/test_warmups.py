@@ -40,25 +40,21 @@ def ask(http, prompt, *turns):
     return chat(http, messages=messages, max_tokens=1, **fields)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _nothing_stays_published(admin):
-    yield
-    ok(admin.delete("/admin/cache"))
+@pytest.fixture(autouse=True)
+def _same_policies_in_any_order():
+    _OPENINGS.seed(0)
 
 
 @pytest.fixture
-def tenant(server, admin, http):
-    """Makes one, and has `http` use its key. Its pins must not outlast the test."""
-    names = []
+def tenant(server, http):
+    """Makes one, and has `http` use its key."""
 
     def make(**fields):
-        names.append(f"warm-{uuid.uuid4()}")
-        http.headers.update(bearer(server.new_tenant(names[-1], **fields)))
-        return names[-1]
+        name = f"warm-{uuid.uuid4()}"
+        http.headers.update(bearer(server.new_tenant(name, **fields)))
+        return name
 
-    yield make
-    for name in names:
-        admin.delete(f"/admin/tenants/{name}")
+    return make
 
 
 @pytest.fixture
@@ -69,8 +65,7 @@ def pool(admin):
 @pytest.fixture
 def operator(admin):
     name = f"script-{uuid.uuid4()}"
-    yield lambda *prompts: warm(admin, *prompts, name=name, route="/admin/warmup")
-    admin.delete(f"/admin/warmup/{name}")
+    return lambda *prompts: warm(admin, *prompts, name=name, route="/admin/warmup")
 
 
 @pytest.mark.parametrize(

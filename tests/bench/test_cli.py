@@ -128,9 +128,16 @@ def test_the_client_does_not_import_torch():
 
 
 @pytest.fixture(scope="module")
-def kvgrove(tiny_model, tmp_path_factory):
-    with serve(tiny_model, tmp_path_factory.mktemp("bench"), "--kv-cache-tokens", 6144) as server:
+def shared_server(tiny_model, tmp_path_factory):
+    with serve(tiny_model, tmp_path_factory.mktemp("bench"), "--kv-cache-tokens", 8192) as server:
         yield server
+
+
+@pytest.fixture
+def kvgrove(shared_server):
+    """Workloads leave tenants behind, which would keep their fair shares of the pool."""
+    shared_server.restore()
+    return shared_server
 
 
 def test_intake_uses_every_key_and_gives_neither_side_a_cache_hit(run, kvgrove):
@@ -211,6 +218,7 @@ def test_dedup_blends_what_exact_computes(run, kvgrove):
     exact, little, much = figures["dedup-repeated"].values()
     assert exact["requests"] == 2 < figures["dedup-all"]["exact"]["requests"]
     assert exact["blended_tokens"] == 0 < much["blended_tokens"] < little["blended_tokens"]
+    assert little["blended_tokens"] > 500  # of both responses
 
 
 def test_mixed_gives_every_contestant_the_same_uncached_requests(run, kvgrove):

@@ -1,5 +1,4 @@
 import os
-from urllib.parse import quote
 
 import httpx
 import pytest
@@ -34,12 +33,10 @@ def server(tiny_model, tmp_path_factory):
 
 @pytest.fixture
 def api(server):
-    """A client of the admin routes. The server starts each test with no tenant and no plan."""
+    """A client of the admin routes. Each test finds the server restored."""
+    server.restore()
     headers = {"Authorization": f"Bearer {server.admin_key}"}
     with httpx.Client(base_url=f"{server.url}/admin", headers=headers, timeout=60) as client:
-        for kind in ("tenants", "plans"):
-            for each in client.get(kind).json()["data"]:
-                client.delete(f"{kind}/{quote(each['name'])}").raise_for_status()
         yield client
 
 

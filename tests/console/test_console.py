@@ -36,12 +36,18 @@ def admin_of(server):
 
 
 @pytest.fixture(scope="module")
-def server(tiny_model, tmp_path_factory):
+def shared_server(tiny_model, tmp_path_factory):
     with console_server(tiny_model, tmp_path_factory.mktemp("console")) as server:
         yield server
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
+def server(shared_server):
+    shared_server.restore()
+    return shared_server
+
+
+@pytest.fixture
 def admin(server):
     with admin_of(server) as client:
         yield client

@@ -95,7 +95,7 @@ def _reader(page, server, admin):
             "API_KEY": key,
         }
     finally:
-        admin.delete("/admin/tenants/acme")
+        server.restore(keep=("tenants/default", "keys/admin"))
 
 
 def run_page(page, server, admin, folder):
