@@ -183,7 +183,12 @@ def test_a_window_keeps_all_its_kv_and_reads_only_the_window():
     def step_seconds(model, prompt_tokens):
         return 1 / figures(f"{model} --prompt-tokens {prompt_tokens}")["decode_rate"]
 
-    assert {figures(each)["kv_bytes_per_token"] for each in (windowed, full, mixed)} == {8192}
+    assert {figures(each)["kv_bytes_per_token"] for each in (windowed, full)} == {8192}
+    freed = figures(f"{mixed} --session-tokens 8192")
+    assert (freed["kv_bytes_per_token"], freed["freed_window_tokens"]) == (4096, 1024)
+    assert freed["snapshot_bytes"] == 1024 * 4096
+    assert freed["sessions"] == freed["capacity_tokens"] // (8192 + 1024)
+    assert figures(f"{mixed} --max-model-len 4000")["kv_bytes_per_token"] == 8192
     assert step_seconds(windowed, 100_000) == pytest.approx(step_seconds(full, 1024 - 256))
     halfway = (step_seconds(windowed, 100_000) + step_seconds(full, 100_000)) / 2
     assert step_seconds(mixed, 100_000) == pytest.approx(halfway)

@@ -26,7 +26,7 @@ def main(folder, kernels, prompt_tokens, mode):
     )
     driver.one([3, 4, 5])  # pages the code in
     for page in range(1, POOL_PAGES):  # the pool becomes resident as it is written
-        driver.engine.runner.pool.copy_page(0, page, 16)
+        driver.engine.runner.pool.copy_pages([0], [page])
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status_bytes("VmRSS")
     reply = driver.one([6 + index % 300 for index in range(int(prompt_tokens))], max_tokens=2)

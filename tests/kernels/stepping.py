@@ -31,6 +31,10 @@ def assert_close(actual, expected, dtype):
     )
 
 
+def new_pool(backend, shape, pages):
+    return KVCache(backend, [shape], pages).pools[0]
+
+
 def random_qkv(shape, tokens, seed=0):
     return random(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, seed=seed)
 
@@ -110,9 +114,9 @@ class Twins:
         self.subject.write(chunks, qkv, layer)
         self.reference.write(chunks, qkv, layer)
 
-    def copy_page(self, source, target, tokens):
-        self.subject.pool.copy_page(source, target, tokens)
-        self.reference.pool.copy_page(source, target, tokens)
+    def copy_page(self, source, target):
+        self.subject.cache.copy_pages([source], [target])
+        self.reference.cache.copy_pages([source], [target])
 
     def assert_same_attention(self, chunks, layer=0):
         qkv = self._next_qkv(chunks)

@@ -114,12 +114,12 @@ def test_heads_of_512(backend):
 def test_a_layer_of_only_queries_stores_nothing(backend):
     twins, chunks = Twins(backend, SHAPE, 2, head_norm=True), [(17, 3, [1, 0])]
     twins.write([(0, 20, [1, 0])])
-    stored, outputs = twins.subject.pool.paged().clone(), []
+    stored, outputs = twins.subject.cache.memory.pages.clone(), []
     for each in (twins.subject, twins.reference):
         attention, queries = each.write(chunks, random(3, SHAPE.heads * SHAPE.head_dim), None)
         outputs.append(attention.attend(0, queries, 0.2))
     assert_close(*outputs, backend.dtype)
-    assert torch.equal(twins.subject.pool.paged(), stored)
+    assert torch.equal(twins.subject.cache.memory.pages, stored)
 
 
 @pytest.mark.parametrize("head_dim", [32, 80])
@@ -205,7 +205,7 @@ def test_a_copied_page_continues_apart_from_its_source(backend, tokens):
     twins = Twins(backend, SHAPE, 4)
     for layer in (0, 1):
         twins.write([(0, 32, [2, 0])], layer)
-    twins.copy_page(0, 3, tokens)
+    twins.copy_page(0, 3)
     for layer in (0, 1):
         twins.assert_same_attention([(16 + tokens, 1, [2, 3]), (32, 1, [2, 0, 1])], layer)
 
@@ -214,7 +214,7 @@ def test_a_page_copied_onto_itself_keeps_its_first_tokens(backend):
     twins = Twins(backend, SHAPE, 1)
     twins.write([(0, 5, [0])])
     twins.subject.write([(5, 11, [0])], random_qkv(SHAPE, 11).fill_(torch.nan))
-    twins.copy_page(0, 0, 5)
+    twins.copy_page(0, 0)
     twins.assert_same_attention([(5, 2, [0])])
 
 

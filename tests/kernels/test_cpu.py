@@ -14,7 +14,7 @@ from kvgrove.kernels.cpu.pieces import cut_into_pieces
 from kvgrove.kernels.interface import Batch, KVShape, Rotary
 from tests.kernels.backends import CPU_BACKENDS
 from tests.kernels.cpu_builds import cpu_backend
-from tests.kernels.stepping import Twins, activation, assert_close, exact_backend, random
+from tests.kernels.stepping import Twins, activation, assert_close, exact_backend, new_pool, random
 
 SHAPE = KVShape(layers=1, heads=6, kv_heads=2, head_dim=32, page_tokens=16)
 
@@ -119,7 +119,7 @@ def test_every_finite_16_bit_value_is_stored_and_read_exactly(backend):
 
     tokens = len(values)
     batch = Batch.pack([(0, 1, [page]) for page in range(tokens)], 16)
-    attention = backend.kv_pool(KVShape(1, 1, 1, 512, 16), tokens).attention(batch)
+    attention = new_pool(backend, KVShape(1, 1, 1, 512, 16), tokens).attention(batch)
     qkv = torch.cat([torch.zeros(tokens, 1024), values], dim=1)
     rotary = Rotary(torch.ones(tokens, 256), torch.zeros(tokens, 256))
     output = attention.attend(0, attention.rotate_and_write(0, qkv, rotary, None), 0.25)
@@ -152,7 +152,7 @@ def test_scores_may_climb_or_fall_along_the_context(backend, rise):
     still = Rotary(torch.ones(tokens, 32), torch.zeros(tokens, 32))
     outputs = []
     for each in (backend, exact_backend()):
-        attention = each.kv_pool(shape, 40).attention(batch)
+        attention = new_pool(each, shape, 40).attention(batch)
         outputs.append(
             attention.attend(0, attention.rotate_and_write(0, qkv.clone(), still, None), 0.25)
         )
@@ -173,11 +173,11 @@ def test_tensors_that_a_kernel_would_misread_are_refused():
             linear(x)
     assert linear(activation(backend, random(2, 8))).shape == (2, 4)
     with pytest.raises(ValueError, match="outside the pool"):
-        backend.kv_pool(SHAPE, 2).attention(Batch.pack([(0, 1, [2])], 16))
+        new_pool(backend, SHAPE, 2).attention(Batch.pack([(0, 1, [2])], 16))
 
 
 def test_a_move_leaves_the_rest_of_the_pool_untouched():
-    pool = cpu_backend("portable", torch.bfloat16).kv_pool(SHAPE, 2**16)  # 256 MiB
+    pool = new_pool(cpu_backend("portable", torch.bfloat16), SHAPE, 2**16)  # 256 MiB
     before = psutil.Process().memory_info().rss
     pool.move(np.arange(16), np.arange(16, 32), Rotary(torch.ones(1, 16), torch.zeros(1, 16)))
     assert psutil.Process().memory_info().rss - before < 2**27

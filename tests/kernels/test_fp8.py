@@ -74,7 +74,7 @@ def test_attention_stays_near_that_over_exact_kv(backend):
 def test_a_copied_page_continues_apart_from_its_source(backend):
     twins = Twins(backend, SHAPE, 4)
     twins.write([(0, 32, [2, 0])], 1)
-    twins.copy_page(0, 3, 7)
+    twins.copy_page(0, 3)
     twins.assert_same_attention([(23, 1, [2, 3]), (32, 1, [2, 0, 1])], 1)
 
 

@@ -71,7 +71,7 @@ def test_shared_and_copied_pages_give_dense_attention():
     second = torch.cat([first[:10], random_qkv(SHAPE, 5, seed=1)])
     stepper = Stepper(exact_backend(), SHAPE, 6)
     stepper.write([(0, 12, [4, 1, 3])], first[:12])
-    stepper.pool.copy_page(3, 5, 2)
+    stepper.cache.copy_pages([3], [5])
     chunks = [(12, 1, [4, 1, 3, 0]), (10, 5, [4, 1, 5, 2])]
     output = stepper.attend(chunks, torch.cat([first[12:], second[10:]]))
     expected = torch.cat([dense_attention(first, SHAPE)[12:], dense_attention(second, SHAPE)[10:]])

@@ -12,7 +12,7 @@ from kvgrove.errors import StartError
 from kvgrove.kernels.interface import KVShape
 from tests.kernels.backends import ON_GPU, needs_triton, triton_backend
 from tests.kernels.packing import KINDS
-from tests.kernels.stepping import assert_close, exact_backend, random
+from tests.kernels.stepping import assert_close, exact_backend, new_pool, random
 from tests.kernels.test_packed import expert_layer, random_routes
 
 pytestmark = needs_triton
@@ -34,7 +34,7 @@ FP8 = [
 ]
 ALL = {80: PLAIN, 89: ["bfloat16:128:fp8", "bfloat16:512", "bfloat16:512:fp8"], 90: PLAIN + FP8}
 LONG = [pytest.mark.acceptance, pytest.mark.timeout(1800)]
-KERNELS = {"_add_norm", "_gate", "_rotate_and_write", "_attend", "_merge", "_copy_page"}
+KERNELS = {"_add_norm", "_gate", "_rotate_and_write", "_attend", "_merge"}
 QUICK_MATMULS = {80: ["bfloat16:nvfp4:linear", "bfloat16:dense:experts"]}
 MATMULS = [f"bfloat16:{kind}:linear" for kind in KINDS]
 MATMULS += [f"bfloat16:{kind}:experts" for kind in ("dense", "mxfp4", "fp8-block")]
@@ -131,4 +131,4 @@ def test_bfloat16_is_refused_in_the_interpreter():
 
 def test_heads_too_wide_for_shared_memory_are_refused():
     with pytest.raises(StartError, match=r"head_dim is 1024.*at most 512"):
-        triton_backend(torch.float16).kv_pool(KVShape(1, 1, 1, 1024, 16), 1)
+        new_pool(triton_backend(torch.float16), KVShape(1, 1, 1, 1024, 16), 1)

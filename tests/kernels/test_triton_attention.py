@@ -14,6 +14,7 @@ from tests.kernels.stepping import (
     activation,
     assert_close,
     exact_backend,
+    new_pool,
     random,
     random_qkv,
 )
@@ -109,7 +110,7 @@ def test_the_same_fixed_launches_serve_batch_after_batch(backend):
 
 
 def test_a_batch_of_another_size_is_not_loaded():
-    fixed = triton_backend(torch.float16).kv_pool(SHAPE, 2).fixed_attention(2, 1)
+    fixed = new_pool(triton_backend(torch.float16), SHAPE, 2).fixed_attention(2, 1)
     for chunks in ([(0, 1, [0])], [(0, 2, [0])], [(16, 1, [0, 1])] * 2):
         with pytest.raises(ValueError, match="expected 2 sequences of one token"):
             fixed.load(Batch.pack(chunks, 16))
@@ -132,7 +133,7 @@ def test_fp8_is_stored_and_read_as_by_the_reference(backend):
     steps = [[(0, 143, table)], [(143, 2, table), (128, 1, [*TRUNK, 6])]]
     results = []
     for each in (backend, exact_backend()):
-        pool = each.kv_pool(shape, 17)
+        pool = new_pool(each, shape, 17)
         pool.storage.view(torch.uint8).fill_(0x7F)  # NaN
         for chunks, rows in zip(steps, qkv.split(143), strict=True):
             # No rotation, so that both round the very same keys.

@@ -20,7 +20,7 @@ from kvgrove.kernels.interface import Batch, KVShape
 from kvgrove.kernels.ops import Activation, ClampedSwiGLU
 from kvgrove.kernels.triton.backend import TritonBackend
 from tests.kernels.packing import random_packed
-from tests.kernels.stepping import Stepper, activation, random_qkv
+from tests.kernels.stepping import Stepper, activation, new_pool, random_qkv
 
 # Token counts, tile counts and table widths of 1, of multiples of 16 and of neither.
 BATCHES = [
@@ -83,7 +83,7 @@ def load_layer(backend, head_dim, options):
     gated = backend.gated_linear(torch.ones(2 * INTERMEDIATE, 1), None, glu=glu)
     backend.vector(torch.ones(shape.head_dim))
     backend.vector(torch.ones(shape.heads))
-    backend.kv_pool(shape, PAGES)
+    new_pool(backend, shape, PAGES)
 
     def run_steps():
         for is_on in (False, True):
@@ -129,8 +129,6 @@ def serve(stepper, weight, gated):
         residual = activation(backend, torch.zeros(tokens, HIDDEN))
         backend.add_norm(residual, residual.clone() if index % 2 else None, weight, 1e-5)
         gated(activation(backend, torch.zeros(tokens, 1)))
-    for source, target, tokens in [(0, 1, 1), (1, 16, 16), (16, 3, 7)]:
-        pool.copy_page(source, target, tokens)
 
 
 def describe(kernel):

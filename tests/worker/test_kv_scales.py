@@ -68,7 +68,7 @@ def test_calibration_leaves_room_for_other_text(tmp_path, family):
     decoder = load(folder)
     pool, tokens = new_pool(decoder, 32), torch.tensor(random_tokens(512))
     decoder.forward(tokens, Batch.pack([(0, 512, range(32))], 16), pool, torch.tensor([0]))
-    used = pool.pools[0].storage.abs().amax((2, 4)) / scales_of(folder) / FP8_MAX
+    used = pool.pools[0].storage.abs().amax((2, 3, 5)) / scales_of(folder) / FP8_MAX
     assert 1 / 16 < used.min() <= used.max() < 1 / 2
 
 

@@ -127,7 +127,7 @@ def plan(
         estimates = estimate(model_config, settings, costs, gpu, traffic)
     except StartError as error:
         raise click.ClickException(str(error)) from None
-    fatal = list(obstacles(settings, gpu, estimates))
+    fatal = list(obstacles(settings, gpu, costs.layout, estimates))
     report = Report(
         note=_NOTE,
         model=settings.model,
@@ -217,6 +217,7 @@ def _sections(report: Report, settings: Settings) -> Iterator[str]:
             f"on each GPU, at {estimates.kv_bytes_per_token:,} bytes a token",
         ),
         ["Tokens that fit", f"{estimates.capacity_tokens:,}", ""],
+        *_state_rows(estimates),
         [
             "Sessions that fit",
             f"{estimates.sessions:,}",
@@ -231,6 +232,17 @@ def _sections(report: Report, settings: Settings) -> Iterator[str]:
             if report.serve_command.isprintable()
             else literal(report.serve_command)
         )
+
+
+def _state_rows(estimates: Estimates) -> Iterator[list[str]]:
+    if window_tokens := estimates.freed_window_tokens:
+        yield ["Window", f"{window_tokens:,}", "tokens; window layers free the KV behind it"]
+    if estimates.snapshot_bytes:
+        yield [
+            "State",
+            f"{estimates.snapshot_bytes / 2**20:,.1f} MiB",
+            f"on each GPU, or {estimates.snapshot_tokens:,} tokens, for each sequence and snapshot",
+        ]
 
 
 def _limit_rows(report: Report, settings: Settings) -> Iterator[list[str]]:

@@ -7,17 +7,20 @@ and the rows left over compute a token of their own on a scratch page.
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvgrove.engine.packing import pack
-from kvgrove.engine.plan import Chunk, page_table
+from kvgrove.engine.plan import Chunk, ChunkState, page_table
 from kvgrove.errors import StartError
 from kvgrove.kernels.interface import Backend, Batch, FixedAttention
 from kvgrove.kernels.kv_cache import KVCache
+from kvgrove.kernels.state import RecurrentState
 from kvgrove.kernels.transfers import upload_into
 from kvgrove.models.decoder import Decoder
+from kvgrove_radix.tree.state import StateSize
 
 Work = Callable[[], None]
 # Returns what launches the same kernels again, on the same memory. It may run the work first.
@@ -31,6 +34,16 @@ _SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, MAX_GRAPH_
 def bucket_sizes(most_sequences: int) -> list[int]:
     largest = min(most_sequences, MAX_GRAPH_ROWS)
     return [*(size for size in _SIZES if size < largest), largest]
+
+
+def scratch_chunk(tokens: int, page: int, page_tokens: int, size: StateSize | None) -> Chunk:
+    """A new sequence that samples, and has all its KV and state on one page."""
+    pages = -(-tokens // page_tokens)
+    state = None
+    if size is not None:
+        recurrent_table = page_table([page] * size.recurrent_pages)
+        state = ChunkState(recurrent_table, page_table([page] * pages * size.block_pages), 0)
+    return Chunk(0, 0, [0] * tokens, page_table([page] * pages), samples=True, state=state)
 
 
 def recorder_for(backend: Backend) -> Recorder | None:
@@ -58,6 +71,12 @@ class _CudaRecorder:
         return graph.replay
 
 
+class _Graph(NamedTuple):
+    attention: list[FixedAttention]
+    state: RecurrentState | None
+    launch: Work
+
+
 class DecodeGraphs:
     """Every rank must build it at the same point, since the graphs hold collectives."""
 
@@ -74,50 +93,63 @@ class DecodeGraphs:
     ) -> None:
         device, rows = decoder.backend.device, max(sizes)
         self.replays = 0
-        self._decoder = decoder
-        self._padding = Chunk(0, 0, [0], page_table([scratch_page]), samples=False)
+        self._decoder = decoder.over(pool.layout)
+        self._pool = pool
+        state_size = pool.layout.state_size()
+        self._padding = scratch_chunk(1, scratch_page, page_tokens, state_size)
+        self._padding.samples = False
         self._token_ids = torch.zeros(rows, dtype=torch.int64, device=device)
         self._positions = torch.zeros(rows, dtype=torch.int32, device=device)
         self._logits = torch.empty(
             (rows, decoder.config.vocab_size), dtype=torch.float32, device=device
         )
-        self._graphs: dict[int, tuple[list[FixedAttention], Work]] = {}
+        self._graphs: dict[int, _Graph] = {}
         # The smaller graphs then fit in the memory that the largest has taken.
         for size in sorted(sizes, reverse=True):
             if (attention := pool.fixed_attention(size, table_pages)) is not None:
-                for group in attention:
-                    group.load(pack([self._padding] * size, page_tokens).batch)
+                batch = pack([self._padding] * size, page_tokens, state_size).batch
+                pool.load(attention, batch)
+                state = pool.recurrent_state(batch)
+                if state is not None:
+                    state.load(state.batch)  # allocates outside the graph
                 try:
-                    self._graphs[size] = attention, record(partial(self._decode, size, attention))
+                    launch = record(partial(self._decode, size, attention, state))
                 except RuntimeError as error:
                     raise StartError(
                         f"Capturing a CUDA graph for {size} sequences failed: {error}\n"
                         "--enforce-eager runs without graphs."
                     ) from error
+                self._graphs[size] = _Graph(attention, state, launch)
         self._sizes = sorted(self._graphs)
 
     def padded(self, chunks: list[Chunk]) -> list[Chunk] | None:
         """The step filled up to a graph's size, or None if no graph can run it."""
         bucket = bisect_left(self._sizes, len(chunks))
-        if bucket == len(self._sizes) or not all(
-            chunk.samples and len(chunk.token_ids) == 1 and not chunk.draft for chunk in chunks
-        ):
+        if bucket == len(self._sizes) or not all(map(_only_decodes, chunks)):
             return None
         return chunks + [self._padding] * (self._sizes[bucket] - len(chunks))
 
     def replay(self, token_ids: Tensor, batch: Batch) -> Tensor:
         """Run a padded step. The logits last until the next replay, in the device's order."""
         rows = len(token_ids)
-        attention, launch = self._graphs[rows]
+        attention, state, launch = self._graphs[rows]
         self._token_ids[:rows].copy_(token_ids)
         upload_into(self._positions[:rows], batch.positions)
-        for group in attention:
-            group.load(batch)
+        self._pool.load(attention, batch)
+        if state is not None and batch.state is not None:
+            state.load(batch.state)
         launch()
         self.replays += 1
         return self._logits[:rows]
 
     @torch.inference_mode()
-    def _decode(self, rows: int, attention: list[FixedAttention]) -> None:
-        logits = self._decoder.run(self._token_ids[:rows], self._positions[:rows], attention, None)
-        self._logits[:rows].copy_(logits)
+    def _decode(
+        self, rows: int, attention: list[FixedAttention], state: RecurrentState | None
+    ) -> None:
+        token_ids, positions = self._token_ids[:rows], self._positions[:rows]
+        self._logits[:rows].copy_(self._decoder.run(token_ids, positions, attention, None, state))
+
+
+def _only_decodes(chunk: Chunk) -> bool:
+    saves = chunk.state is not None and bool(chunk.state.saves)
+    return chunk.samples and len(chunk.token_ids) == 1 and not chunk.draft and not saves

@@ -1,14 +1,17 @@
 """A step's chunks as the arrays that the model takes. All of it happens on the host."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvgrove.engine.plan import Chunk
+from kvgrove.engine.plan import PAGE_NUMBER_BYTES, Chunk, ChunkState
 from kvgrove.kernels.interface import Batch
+from kvgrove.kernels.state import HostStateBatch, StateBatch
+from kvgrove_radix.tree.state import StateSize
 
 
 class Packed(NamedTuple):
@@ -20,9 +23,8 @@ class Packed(NamedTuple):
     awaited: NDArray[np.int64]
 
 
-def pack(chunks: Sequence[Chunk], page_tokens: int) -> Packed:
-    tables = [chunk.page_table for chunk in chunks]
-    padded = np.array(tables, f"S{max(map(len, tables))}")  # numpy fills up bytes with zeros
+def pack(chunks: Sequence[Chunk], page_tokens: int, state: StateSize | None = None) -> Packed:
+    """With a `state`, each chunk has its `ChunkState`."""
     token_ids = [chunk.token_ids for chunk in chunks]
     drafts = {index: chunk.draft for index, chunk in enumerate(chunks) if chunk.draft}
     for index, draft in drafts.items():
@@ -30,9 +32,13 @@ def pack(chunks: Sequence[Chunk], page_tokens: int) -> Packed:
     batch = Batch.from_tables(
         np.array([chunk.start for chunk in chunks], np.int32),
         np.fromiter(map(len, token_ids), np.int32),
-        padded.view(np.int32).reshape(len(chunks), -1),
+        _padded([chunk.page_table for chunk in chunks]),
         page_tokens,
     )
+    if state is not None and state.block_pages:
+        batch = replace(batch, windows=_windows(chunks, batch, state))
+    if state is not None and state.recurrent_pages:
+        batch = replace(batch, state=_recurrent(chunks, batch, state.recurrent_pages))
     last_rows = batch.query_starts[1:].astype(np.int64) - 1
     draft_rows = []
     for index, draft in drafts.items():
@@ -46,6 +52,56 @@ def pack(chunks: Sequence[Chunk], page_tokens: int) -> Packed:
         np.concatenate([last_rows[_flags([chunk.samples for chunk in chunks])], *draft_rows]),
         np.array([awaiting, [source for source in sources if source is not None]], np.int64),
     )
+
+
+def _windows(chunks: Sequence[Chunk], batch: Batch, size: StateSize) -> tuple[Batch, ...]:
+    """The step as each page of a window block sees it: from the first block that a chunk reads."""
+    block_bytes = size.block_pages * PAGE_NUMBER_BYTES
+    tables, starts = [], []
+    for chunk, context_tokens in zip(chunks, batch.context_tokens.tolist(), strict=True):
+        state = cast(ChunkState, chunk.state)
+        first_block = size.first_block(chunk.start)
+        first = first_block - state.first_block
+        stop = -(-context_tokens // size.page_tokens) - state.first_block
+        if first < 0 or stop * block_bytes > len(state.window_table):
+            raise ValueError(f"sequence {chunk.sequence_id} lacks a block of its window")
+        tables.append(state.window_table[first * block_bytes : stop * block_bytes])
+        starts.append(chunk.start - first_block * size.page_tokens)
+    by_column = _padded(tables).reshape(len(chunks), -1, size.block_pages).transpose(2, 0, 1)
+    shifted, counts = np.array(starts, np.int32), np.diff(batch.query_starts)
+    return tuple(
+        Batch.from_tables(shifted, counts, column, size.page_tokens) for column in by_column.copy()
+    )
+
+
+def _recurrent(chunks: Sequence[Chunk], batch: Batch, pages: int) -> HostStateBatch:
+    tables, commit_stops, save_starts, save_stops, save_tables = [], [], [0], [], []
+    for chunk, first_row in zip(chunks, batch.query_starts.tolist(), strict=False):
+        state = cast(ChunkState, chunk.state)
+        tables.append(state.recurrent_table)
+        commit_stops.append(first_row + len(chunk.token_ids))
+        for position, table in state.saves:
+            save_stops.append(first_row + position - chunk.start)
+            save_tables.append(table)
+        save_starts.append(len(save_stops))
+
+    def stacked(rows: list[bytes]) -> NDArray[np.int32]:
+        return np.frombuffer(bytearray().join(rows), np.int32).reshape(len(rows), pages)
+
+    return StateBatch(
+        query_starts=batch.query_starts,
+        is_fresh=np.array([chunk.start == 0 for chunk in chunks], np.int32),
+        commit_stops=np.array(commit_stops, np.int32),
+        tables=stacked(tables),
+        save_starts=np.array(save_starts, np.int32),
+        save_stops=np.array(save_stops, np.int32),
+        save_tables=stacked(save_tables),
+    )
+
+
+def _padded(tables: list[bytes]) -> NDArray[np.int32]:
+    padded = np.array(tables, f"S{max(map(len, tables))}")  # numpy fills up bytes with zeros
+    return padded.view(np.int32).reshape(len(tables), -1)
 
 
 def _flags(values: list[bool]) -> NDArray[np.bool_]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvgrove.engine.cuda_graphs import DecodeGraphs
 from kvgrove.engine.packing import Packed, pack
-from kvgrove.engine.plan import Move, Plan
+from kvgrove.engine.plan import Chunk, Move, Plan
 from kvgrove.engine.sampling.inputs import SamplingRow
 from kvgrove.engine.sampling.sampler import Samples
 from kvgrove.kernels.kv_cache import KVCache
@@ -26,9 +26,10 @@ class Runner:
     def __init__(
         self, decoder: Decoder, pool: KVCache, page_tokens: int, graphs: DecodeGraphs | None = None
     ) -> None:
-        self._decoder = decoder
+        self._decoder = decoder.over(pool.layout)
         self.pool = pool
         self._page_tokens = page_tokens
+        self._state = pool.layout.state_size()
         self.graphs = graphs
         self._logits = self._sampled_ids = torch.empty(0)
 
@@ -36,22 +37,13 @@ class Runner:
     def forward(self, plan: Plan) -> None:
         """Launch the plan's work. Every rank calls it with the same plan."""
         for copy in plan.copies:
-            self.pool.copy_page(copy.source, copy.target, copy.tokens)
-        chunks = plan.chunks
-        for chunk in chunks:
-            if chunk.move is not None:
-                self._move(chunk.move, np.frombuffer(chunk.page_table, np.int32))
-        if self.graphs is not None and (padded := self.graphs.padded(chunks)):
-            step = pack(padded, self._page_tokens)
-            self._logits = self.graphs.replay(self._token_ids(step), step.batch)[: len(chunks)]
-        else:
-            step, device = pack(chunks, self._page_tokens), self._decoder.backend.device
-            self._logits = self._decoder.run(
-                self._token_ids(step),
-                upload(step.batch.positions, device),
-                self.pool.attention(step.batch),
-                upload(step.sample_rows, device),
-            )
+            # Attention ignores the slots past the tokens that are wanted.
+            self.pool.copy_pages([copy.source], [copy.target])
+        for load in plan.loads:
+            self.pool.copy_pages(load.sources, load.targets)
+        self._compute(plan.chunks)
+        for save in plan.saves:
+            self.pool.copy_pages(save.sources, save.targets)
 
     @torch.inference_mode()
     def sample(self, requests: Sequence[SamplingRow]) -> Samples:
@@ -68,6 +60,25 @@ class Runner:
     @torch.inference_mode()
     def sample_deferred(self, logits: list[Tensor], requests: Sequence[SamplingRow]) -> Samples:
         return Samples(torch.stack(logits), requests)
+
+    def _compute(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            if chunk.move is not None:
+                self._move(chunk.move, np.frombuffer(chunk.page_table, np.int32))
+        padded = self.graphs and self.graphs.padded(chunks)
+        step = pack(padded or chunks, self._page_tokens, self._state)
+        self.pool.begin(step.batch)
+        if self.graphs and padded:
+            self._logits = self.graphs.replay(self._token_ids(step), step.batch)[: len(chunks)]
+            return
+        device = self._decoder.backend.device
+        self._logits = self._decoder.run(
+            self._token_ids(step),
+            upload(step.batch.positions, device),
+            self.pool.attention(step.batch),
+            upload(step.sample_rows, device),
+            self.pool.recurrent_state(step.batch),
+        )
 
     def _token_ids(self, step: Packed) -> Tensor:
         """On the device, where the tokens that the host has yet to see are filled in."""

@@ -18,8 +18,9 @@ from kvgrove.kernels.formats import DENSE, FP8, Fp8KV, KVFormat, WeightFormat
 from kvgrove.kernels.functions import norm_groups, run_experts
 from kvgrove.kernels.ops import GLU, Activation, NormGroups, Op, Recurrence, Value, WriteKV
 from kvgrove.kernels.packed import Packed
+from kvgrove.kernels.page_memory import PageMemory
 from kvgrove.kernels.recurrence import run_recurrence
-from kvgrove.kernels.state import RecurrentState
+from kvgrove.kernels.state import HostStateBatch, RecurrentState
 
 Weight = Tensor | Packed  # [out, in], on the host
 Linear = Callable[[Tensor], Tensor]  # [T, in] -> [T, out]; T may be 0
@@ -57,6 +58,10 @@ class Batch:
     page_tables: NDArray[np.int32]  # [S, pages], contiguous
     positions: NDArray[np.int32]  # [T]
     slots: NDArray[np.int64]  # [T], page * page_tokens + offset in the page
+    # For each page of a window block (`StateSize`): the same rows, with a sequence's positions
+    # counted from the first block that it reads.
+    windows: tuple["Batch", ...] = ()
+    state: HostStateBatch | None = None  # for a model with recurrent layers
 
     @classmethod
     def pack(cls, chunks: Sequence[tuple[int, int, Sequence[int]]], page_tokens: int) -> "Batch":
@@ -132,7 +137,7 @@ class Attention(ABC):
         """Causal attention over each sequence's pages, with scores times `scale`: [T, H D].
 
         `sinks` [H] are scores that take part in each softmax and have no value.
-        Slots past a context hold other requests' leftovers, NaN included, and have no effect.
+        Slots past a context hold leftovers of any kind, NaN included, and have no effect.
         """
 
 
@@ -149,21 +154,13 @@ class FixedAttention(Attention):
 
 
 class KVPool(ABC):
-    """One group's pages of keys and values, in a layout that only the back end knows."""
+    """Some layers' keys and values, in a part of each page that the back end lays out."""
 
     shape: KVShape
 
     @abstractmethod
-    def paged(self) -> Tensor:
-        """All its memory as uint8: [parts, pages, bytes of one part of a page]."""
-
-    @abstractmethod
     def arrangement(self) -> str:
         """Text that differs whenever a value has another type or place within a page."""
-
-    @abstractmethod
-    def copy_page(self, source: int, target: int, tokens: int) -> None:
-        """Start the page `target` with the first tokens of `source`, which may be the same page."""
 
     @abstractmethod
     def move(
@@ -176,10 +173,6 @@ class KVPool(ABC):
 
     @abstractmethod
     def attention(self, batch: Batch) -> Attention: ...
-
-    def prepare(self) -> bool:
-        """Do a few milliseconds of what would slow a later step. False if there is nothing."""
-        return False
 
     def fixed_attention(self, rows: int, table_pages: int) -> FixedAttention | None:
         """For batches of `rows` sequences of at most `table_pages` pages; None if it is no gain."""
@@ -227,7 +220,7 @@ class StepInputs:
 
     token_ids: Tensor  # [T]
     rotaries: Sequence[Rotary]  # one for each kind of RoPE that the model has
-    attention: Sequence[Attention]  # one for each group of the KV cache
+    attention: Sequence[Attention]  # one for each pool of the KV cache
     sample_rows: Tensor | None  # None for all rows
     state: RecurrentState | None = None  # None if the model has no recurrent operation
 
@@ -320,5 +313,9 @@ class Backend(ABC):
         """
         raise NotImplementedError
 
+    def page_memory(self, pages: int, page_bytes: int) -> PageMemory:
+        return PageMemory(torch.empty((pages, page_bytes), dtype=torch.uint8, device=self.device))
+
     @abstractmethod
-    def kv_pool(self, shape: KVShape, pages: int) -> KVPool: ...
+    def kv_pool(self, shape: KVShape, memory: Tensor) -> KVPool:
+        """A pool in uint8 [pages, `page_bytes(shape)`], which are columns of a `page_memory`."""

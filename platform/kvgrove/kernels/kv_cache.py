@@ -1,6 +1,7 @@
-"""A model's KV memory: a pool for each group of like layers, all with the same page numbers."""
+"""A model's cache memory: one array of equal pages, which hold its KV and its recurrent state."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from hashlib import blake2b
 
 import numpy as np
@@ -8,24 +9,61 @@ import torch
 from numpy.typing import NDArray
 
 from kvgrove.kernels.interface import Attention, Backend, Batch, FixedAttention, KVShape, Rotary
+from kvgrove.kernels.ops import StateUnits
+from kvgrove.kernels.page_layout import GroupSize, PageLayout, PoolPlace, lay_out
+from kvgrove.kernels.state import RecurrentState
 from kvgrove.kernels.transfers import Download, upload
+
+_READY_TOKENS = 16_384  # an idle cache is prepared this far beyond what has been used
+
+
+def layout_on(
+    backend: Backend,
+    shapes: Sequence[KVShape],
+    states: Sequence[StateUnits] = (),
+    context_tokens: int = 0,
+) -> PageLayout:
+    """`lay_out`, for the groups as this back end stores them."""
+    groups = [
+        GroupSize(shape.layers, backend.page_bytes(shape) // shape.layers, shape.window)
+        for shape in shapes
+    ]
+    return lay_out(shapes[0].page_tokens, groups, states, context_tokens)
 
 
 class KVCache:
-    """Each method does for all the pools what `KVPool` describes."""
+    """It has a pool for each of the layout's places. By default that is one for each group."""
 
-    def __init__(self, backend: Backend, shapes: Sequence[KVShape], pages: int) -> None:
-        self.pools = [backend.kv_pool(shape, pages) for shape in shapes]
+    def __init__(
+        self,
+        backend: Backend,
+        shapes: Sequence[KVShape],
+        pages: int,
+        layout: PageLayout | None = None,
+    ) -> None:
+        self.layout = layout = layout or layout_on(backend, shapes)
+        self.memory = backend.page_memory(pages, layout.page_bytes)
+        self.pools = [
+            backend.kv_pool(
+                replace(shapes[place.group], layers=len(place.layers)),
+                self.memory.pages[:, place.start_byte : place.stop_byte],
+            )
+            for place in layout.pools
+        ]
+        self._state_gaps = layout.state_gaps()
+        self._used_pages = 0
 
     @property
     def page_format(self) -> str:
         """Caches can take each other's pages only if this is equal."""
         described = repr([(pool.shape, pool.arrangement()) for pool in self.pools])
+        if self.layout.has_state:
+            described += repr(self.layout)
         return blake2b(described.encode(), digest_size=16).hexdigest()
 
     @property
     def page_bytes(self) -> int:
-        return sum(pool.paged()[:, 0].numel() for pool in self.pools)
+        return self.layout.page_bytes
 
     @torch.inference_mode()
     def export_pages(self, pages: list[int]) -> Callable[[], memoryview]:
@@ -33,9 +71,7 @@ class KVCache:
 
         What it returns waits for the copy, in any thread, and gives the pages one after another.
         """
-        paged = [pool.paged() for pool in self.pools]
-        stacks = [torch.stack([each[:, page] for page in pages]).flatten(1) for each in paged]
-        exported = stacks[0] if len(stacks) == 1 else torch.cat(stacks, dim=1)
+        exported = self.memory.gather(pages)
         download, is_cuda = Download(exported.flatten()), exported.is_cuda
         # Pinned memory is scarce, and comes in powers of two.
         return lambda: (download.result().copy() if is_cuda else download.result()).data
@@ -43,30 +79,71 @@ class KVCache:
     @torch.inference_mode()
     def import_pages(self, pages: list[int], data: memoryview) -> None:
         """Launch the filling of pages with what `export_pages` gave for as many."""
-        paged = [pool.paged() for pool in self.pools]
-        values = upload(np.frombuffer(data, np.uint8), paged[0].device).view(len(pages), -1)
-        parts = values.split_with_sizes([each[:, 0].numel() for each in paged], dim=1)
-        for each, part in zip(paged, parts, strict=True):
-            for page, value in zip(pages, part, strict=True):
-                each[:, page] = value.view(len(each), -1)
+        values = upload(np.frombuffer(data, np.uint8), self.memory.pages.device)
+        self.memory.scatter(pages, values.view(len(pages), -1))
 
-    def copy_page(self, source: int, target: int, tokens: int) -> None:
-        for pool in self.pools:
-            pool.copy_page(source, target, tokens)
+    @torch.inference_mode()
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Whole pages, all at once: a page may be both a source and a target."""
+        moved = [pair for pair in zip(sources, targets, strict=True) if pair[0] != pair[1]]
+        if moved:
+            self.memory.copy(*zip(*moved, strict=True))
 
     def move(
         self, sources: NDArray[np.int64], targets: NDArray[np.int64], rotations: Sequence[Rotary]
     ) -> None:
+        """`KVPool.move`, with a rotation for each group. Not for a model that has state."""
         for pool, rotation in zip(self.pools, rotations, strict=True):
             pool.move(sources, targets, rotation)
 
+    def begin(self, batch: Batch) -> None:
+        """Call before each step.
+
+        A snapshot goes to the tiers with bytes that its sequence never wrote. Those are cleared
+        here when the sequence first uses a page, so that they are not another tenant's leftovers.
+        """
+        page_tokens = self.layout.page_tokens
+        self._used_pages = max(self._used_pages, int(batch.slots.max()) // page_tokens + 1)
+        if not self.layout.has_state:
+            return
+        begins_page = batch.positions % page_tokens == 0
+        if begins_page.any():
+            slots = np.concatenate([each.slots[begins_page] for each in (batch, *batch.windows)])
+            self.memory.clear(np.unique(slots // page_tokens))
+        if (state := batch.state) is not None:
+            tables = np.concatenate((state.tables[state.is_fresh != 0], state.save_tables))
+            for (start, stop), columns in self._state_gaps.items() if len(tables) else ():
+                self.memory.clear(np.unique(tables[:, columns]), start, stop)
+
     def attention(self, batch: Batch) -> list[Attention]:
-        return [pool.attention(batch) for pool in self.pools]
+        """One for each pool."""
+        places = zip(self.pools, self.layout.pools, strict=True)
+        return [pool.attention(_batch_at(place, batch)) for pool, place in places]
+
+    def recurrent_state(self, batch: Batch) -> RecurrentState | None:
+        if batch.state is None:
+            return None
+        floats = self.memory.pages.view(torch.float32)
+        return RecurrentState(floats, self.layout.states, batch.state)
 
     def fixed_attention(self, rows: int, table_pages: int) -> list[FixedAttention] | None:
-        groups = [pool.fixed_attention(rows, table_pages) for pool in self.pools]
+        """One for each pool, to be filled by `load`."""
+        window_pages = -(-self.layout.window_tokens // self.layout.page_tokens) + 1
+        groups = [
+            pool.fixed_attention(rows, table_pages if place.column is None else window_pages)
+            for pool, place in zip(self.pools, self.layout.pools, strict=True)
+        ]
         fixed = [each for each in groups if each is not None]
         return fixed if len(fixed) == len(groups) else None
 
+    def load(self, attention: Sequence[FixedAttention], batch: Batch) -> None:
+        for fixed, place in zip(attention, self.layout.pools, strict=True):
+            fixed.load(_batch_at(place, batch))
+
     def prepare(self) -> bool:
-        return any(pool.prepare() for pool in self.pools)
+        """Do a few milliseconds of what would slow a later step. False if there is nothing."""
+        return self.memory.prepare(self._used_pages + _READY_TOKENS // self.layout.page_tokens)
+
+
+def _batch_at(place: PoolPlace, batch: Batch) -> Batch:
+    return batch if place.column is None else batch.windows[place.column]

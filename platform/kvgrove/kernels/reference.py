@@ -77,8 +77,8 @@ class ReferenceBackend(Backend):
             residual.add_(update)
         return rms_norm(residual, weight, eps)
 
-    def kv_pool(self, shape: KVShape, pages: int) -> KVPool:
-        return ReferencePool(shape, pages, self.device, self.dtype)
+    def kv_pool(self, shape: KVShape, memory: Tensor) -> KVPool:
+        return ReferencePool(shape, memory, self.dtype)
 
 
 class OutputVocabulary(Vocabulary):
@@ -104,42 +104,29 @@ class ReferenceVocabulary(Vocabulary):
 
 
 class ReferencePool(KVPool):
-    def __init__(
-        self, shape: KVShape, pages: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, shape: KVShape, memory: Tensor, dtype: torch.dtype) -> None:
         """`dtype` is that of the activations, and of the storage unless the shape asks for fp8."""
         self.shape = shape
         self.dtype = dtype
         self.scales: Tensor | None = None  # [2, layers, KH], float32: of keys, then of values
         if isinstance(shape.format, Fp8KV):
-            self.scales = shape.format.stacked_scales().to(device)
-        self.storage = torch.empty(
-            (2, shape.layers, pages * shape.page_tokens, shape.kv_heads, shape.head_dim),
-            device=device,
-            dtype=dtype if self.scales is None else FP8,
-        )
-        self.keys = self.storage[0].unbind()  # by layer: [slots, KH, D]
-        self.values = self.storage[1].unbind()
-
-    def paged(self) -> Tensor:
-        pages = self.storage.shape[2] // self.shape.page_tokens
-        return self.storage.view(torch.uint8).view(2 * self.shape.layers, pages, -1)
+            self.scales = shape.format.stacked_scales().to(memory.device)
+        sizes = (2, shape.layers, shape.page_tokens, shape.kv_heads, shape.head_dim)
+        by_page = torch.unflatten(memory.view(dtype if self.scales is None else FP8), 1, sizes)
+        self.storage = by_page.movedim(0, 2)  # [2, layers, pages, page's tokens, KH, D]
 
     def arrangement(self) -> str:
         return f"{self.storage.dtype}: keys then values, by layer, slot, head and element"
-
-    def copy_page(self, source: int, target: int, tokens: int) -> None:
-        if source != target:
-            pages = torch.unflatten(indexable(self.storage), 2, (-1, self.shape.page_tokens))
-            pages[:, :, target, :tokens] = pages[:, :, source, :tokens]
 
     def move(
         self, sources: NDArray[np.int64], targets: NDArray[np.int64], rotation: Rotary
     ) -> None:
         storage = indexable(self.storage)
-        moved = storage.index_select(2, upload(sources, storage.device))
+        pages, offsets = self._split(upload(sources, storage.device))
+        moved = storage[:, :, pages, offsets].contiguous()
         rotate_stored_keys(moved[0].view(self.storage.dtype).flatten(1, 2), rotation)
-        storage.index_copy_(2, upload(targets, storage.device), moved)
+        pages, offsets = self._split(upload(targets, storage.device))
+        storage[:, :, pages, offsets] = moved
 
     def attention(self, batch: Batch) -> Attention:
         return ReferenceAttention(self, batch)
@@ -153,13 +140,17 @@ class ReferencePool(KVPool):
         for part, heads in enumerate((keys, values)):
             if self.scales is not None:
                 heads = to_fp8(heads.float() / self.scales[part, layer, :, None])
-            indexable(self.storage[part, layer]).index_copy_(0, slots, indexable(heads))
+            indexable(self.storage[part, layer])[self._split(slots)] = indexable(heads)
 
     def read(self, part: int, layer: int, slots: Tensor) -> Tensor:
         """Keys (part 0) or values (part 1): [slots, KH, D], float32."""
-        stored = indexable(self.storage[part, layer]).index_select(0, slots)
+        stored = indexable(self.storage[part, layer])[self._split(slots)]
         heads = stored.view(self.storage.dtype).float()
         return heads if self.scales is None else heads.mul_(self.scales[part, layer, :, None])
+
+    def _split(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Their pages, and their offsets in those."""
+        return slots // self.shape.page_tokens, slots % self.shape.page_tokens
 
 
 class ReferenceAttention(Attention):

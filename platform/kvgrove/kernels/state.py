@@ -50,7 +50,7 @@ class RecurrentState:
 
     def __init__(self, memory: Tensor, places: Sequence[StatePlace], batch: HostStateBatch) -> None:
         self.memory = memory  # float32 [pages, floats]. Its stride(0) may be more than its width
-        self.places = places  # by the index of the operation's `StateShape` in `Graph.states`
+        self.places = places  # by `Recurrence.layer`
         self.batch = batch
 
     @cached_property
@@ -61,7 +61,8 @@ class RecurrentState:
     def load(self, batch: HostStateBatch) -> None:
         """Refill `on_device` in place, outside a CUDA graph. The batch must have equal shapes."""
         for target, values in zip(self.on_device, batch, strict=True):
-            upload_into(target, values)
+            if values.size:
+                upload_into(target, values)
         self.batch = batch
 
     def scan(self, index: int, advance: Advance) -> None:
@@ -97,10 +98,8 @@ class RecurrentState:
 
     def _runs(self, index: int, table: NDArray[np.int32]) -> list[Tensor]:
         """Views of the units, page by page."""
-        units, unit_floats, first, per_page = place = self.places[index]
-        runs = []
-        for column in range(first // per_page, place.table_pages):
-            page = self.memory[int(table[column]), : per_page * unit_floats].view(per_page, -1)
-            start = first - column * per_page
-            runs.append(page[max(start, 0) : start + units])
-        return runs
+        place = self.places[index]
+        return [
+            self.memory[int(table[column]), start:stop].view(-1, place.unit_floats)
+            for column, start, stop in place.runs()
+        ]

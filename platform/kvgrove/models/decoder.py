@@ -1,10 +1,12 @@
 """A loaded model, or one rank's part of it: token ids in, KV and logits out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from kvgrove.kernels import ops
 from kvgrove.kernels.formats import DENSE, KVFormat
 from kvgrove.kernels.interface import (
     Attention,
@@ -15,7 +17,8 @@ from kvgrove.kernels.interface import (
     StepInputs,
     Weights,
 )
-from kvgrove.kernels.kv_cache import KVCache
+from kvgrove.kernels.kv_cache import KVCache, layout_on
+from kvgrove.kernels.page_layout import PageLayout
 from kvgrove.kernels.state import RecurrentState
 from kvgrove.models.executor import Executor
 from kvgrove.models.group import Group
@@ -25,8 +28,15 @@ from kvgrove.models.sharding import Shard
 
 class Decoder:
     def __init__(
-        self, shard: Shard, group: Group, backend: Backend, weights: Weights, fuses: bool = True
+        self,
+        shard: Shard,
+        group: Group,
+        backend: Backend,
+        weights: Weights,
+        fuses: bool = True,
+        layout: PageLayout | None = None,
     ) -> None:
+        """Without a layout, it runs over a cache that has one pool for each group."""
         self.config = shard.config
         self.shard = shard
         self.group = group
@@ -38,8 +48,21 @@ class Decoder:
             torch.stack([frequencies(layer.rope) for layer in layers]).to(backend.device)
             for layers in graph.kv_groups.values()
         ]
-        self._for_kv = Executor(graph.ops_for_kv(), backend, weights, group, fuses)
-        self._for_logits = Executor(graph.ops_for_logits(), backend, weights, group, fuses)
+        self._fuses = fuses
+        self._by_layout: dict[PageLayout, Decoder] = {}
+        self._for_kv, self._for_logits = (
+            Executor([_in_pool(op, layout) for op in program], backend, weights, group, fuses)
+            for program in (graph.ops_for_kv(), graph.ops_for_logits())
+        )
+
+    def over(self, layout: PageLayout) -> "Decoder":
+        """The same model, for a cache whose layout may cut a group into several pools."""
+        if len(layout.pools) == len(self.shard.kv_groups):
+            return self
+        if layout not in self._by_layout:
+            parts = self.shard, self.group, self.backend, self.weights
+            self._by_layout[layout] = Decoder(*parts, self._fuses, layout)
+        return self._by_layout[layout]
 
     def unfused(self) -> "Decoder":
         """The same model, calling one kernel at a time. It works over any back end's pool."""
@@ -62,6 +85,10 @@ class Decoder:
             for each, kv_format in zip(groups, formats or [DENSE] * len(groups), strict=True)
         ]
 
+    def page_layout(self, shapes: Sequence[KVShape], context_tokens: int = 0) -> PageLayout:
+        """For `kv_shapes`. Windows are freed only if `context_tokens` is several times theirs."""
+        return layout_on(self.backend, shapes, self.shard.graph.recurrent_layers, context_tokens)
+
     def key_rotations(self, positions: int) -> list[Rotary]:
         """For `KVCache.move`: what takes each layer's keys this many positions further, or back."""
         by_group = [each * positions for each in self._frequencies_by_group]
@@ -73,8 +100,14 @@ class Decoder:
         """`run`, for tensors on the host."""
         device = self.backend.device
         positions = torch.from_numpy(batch.positions).to(device)
-        attention = cache.attention(batch)
-        return self.run(token_ids.to(device), positions, attention, sample_rows.to(device))
+        cache.begin(batch)
+        return self.over(cache.layout).run(
+            token_ids.to(device),
+            positions,
+            cache.attention(batch),
+            sample_rows.to(device),
+            cache.recurrent_state(batch),
+        )
 
     def run(
         self,
@@ -96,3 +129,11 @@ class Decoder:
         self._for_kv.run(step)
         shape = (0, self.config.vocab_size)
         return torch.empty(shape, dtype=torch.float32, device=self.backend.device)
+
+
+def _in_pool(op: ops.Op, layout: PageLayout | None) -> ops.Op:
+    """The operation, naming a pool and a layer of that in place of a group and a layer of it."""
+    if layout is None or not isinstance(op, ops.WriteKV | ops.Attend):
+        return op
+    pool, layer = layout.pool_of(op.group, op.layer or 0)
+    return replace(op, group=pool) if op.layer is None else replace(op, group=pool, layer=layer)

@@ -3,11 +3,13 @@
 from collections import Counter
 
 from kvgrove.kernels import ops
+from kvgrove.kernels.page_layout import FLOAT_BYTES, GroupSize, lay_out
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.graph import Graph
 from kvgrove.models.sharding import Shard
 from kvgrove.planning.gpus import GPU
 from kvgrove.planning.weight_sizes import WeightSizes, experts_per_token
+from kvgrove.protocol import KVType
 from kvgrove.settings import Settings
 
 GIB = 2**30
@@ -35,17 +37,26 @@ class Costs:
 
         self._weights = WeightSizes(shard, self._value_bytes)
         self.weight_bytes = self._weights.resident_bytes
-        kv_value_bytes = 1 if settings.kv_cache_dtype == "fp8" else self._value_bytes
-        self.kv_token_bytes = shard.kv_values_per_token * kv_value_bytes
+        page_tokens, states = settings.block_size, shard.graph.recurrent_layers
+        token_bytes = [  # of one layer in each group
+            len(each.kv_heads) * self._head_bytes(each.group.head_dim, settings.kv_cache_dtype)
+            for each in shard.kv_groups
+        ]
+        groups = [
+            GroupSize(len(each.layers), size * page_tokens, each.group.window)
+            for each, size in zip(shard.kv_groups, token_bytes, strict=True)
+        ]
+        context_tokens = settings.max_model_len or config.max_context_tokens
+        self.layout = lay_out(page_tokens, groups, states, context_tokens)
+        self._recurrent_bytes = sum(each.count * each.values * FLOAT_BYTES for each in states)
 
-        # All KV is kept, but a layer reads only its window. Both are summed by window.
+        # A layer reads only its window. Both are summed by window.
         self._query_widths: Counter[int] = Counter()
         self._kv_read_bytes: Counter[int] = Counter()
         for op in _attentions(shard.graph):
-            group, _, _, kv_heads = shard.kv_groups[op.group]
-            window = group.window or _NO_WINDOW
+            window = shard.kv_groups[op.group].group.window or _NO_WINDOW
             self._query_widths[window] += op.output.width
-            self._kv_read_bytes[window] += 2 * len(kv_heads) * group.head_dim * kv_value_bytes
+            self._kv_read_bytes[window] += token_bytes[op.group]
 
         self._all_reduces = [op for op in shard.graph.ops if isinstance(op, ops.AllReduce)]
         self._reduced_values = sum(op.output.width for op in self._all_reduces)
@@ -58,9 +69,8 @@ class Costs:
     def working_bytes(self, step_tokens: int, sequences: int) -> int:
         """All that is neither weights nor KV."""
         config, shard = self._config, self._shard
-        token_bytes = (
-            _activation_values(shard.graph) // len(_attentions(shard.graph)) * self._value_bytes
-        )
+        mixers = [op for op in shard.graph.ops if isinstance(op, ops.Attend | ops.Convolve)]
+        token_bytes = _activation_values(shard.graph) // len(mixers) * self._value_bytes
         logit_bytes = min(sequences, step_tokens) * config.vocab_size * 4 * _LOGIT_COPIES
         return min(self._ranks, 2) * _RUNTIME_BYTES + step_tokens * token_bytes + logit_bytes
 
@@ -73,6 +83,7 @@ class Costs:
         reading = weights.step_bytes(tokens) / self._bytes_per_second
         products = 2 * (tokens * weights.token_values + decodes * weights.output_values)
         kv_bytes = decodes * _within_windows(self._kv_read_bytes, context_tokens)
+        kv_bytes += decodes * 2 * self._recurrent_bytes  # read and written
         return (
             max(reading, products / self._flops)
             + kv_bytes / self._bytes_per_second
@@ -85,6 +96,10 @@ class Costs:
         """What prompt tokens add to steps that run anyway."""
         products = 2 * tokens * self._weights.token_values / self._flops
         return products + self._attention_seconds(tokens, position) + self._link_seconds(tokens)
+
+    def _head_bytes(self, head_dim: int, kv_type: KVType) -> int:
+        """Of one token's key and value."""
+        return 2 * head_dim * (1 if kv_type == "fp8" else self._value_bytes)
 
     def _attention_seconds(self, tokens: float, position: float) -> float:
         return 4 * tokens * _within_windows(self._query_widths, position) / self._flops

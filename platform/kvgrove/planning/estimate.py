@@ -12,6 +12,7 @@ from kvgrove.planning.costs import GIB, Costs
 from kvgrove.planning.gpus import GPU
 from kvgrove.planning.weight_sizes import WeightSizes
 from kvgrove.settings import Settings
+from kvgrove_radix.tree.state import StateSize
 
 # The engine's own limits on a GPU. A test holds the two together.
 DEFAULT_SEQUENCES = 256
@@ -59,7 +60,11 @@ class Estimates(Struct, frozen=True, kw_only=True):
     kv_bytes: int
     kv_bytes_per_token: int
     capacity_tokens: int
-    sessions: int
+    # A snapshot at the end of a session: the recurrent state and the freed layers' last window.
+    snapshot_bytes: int
+    snapshot_tokens: int  # the same, as a part of `capacity_tokens`
+    freed_window_tokens: int | None  # window layers keep the KV of only so many tokens
+    sessions: int  # each with its snapshot
     decode_rate: float  # tokens a second for one sequence: the traffic's own, if it has one
     needed_sequences: int | None  # peak QPS * p99 output / decode rate
     max_num_seqs: int
@@ -96,9 +101,13 @@ def estimate(
     )
     working_bytes = costs.working_bytes(largest_step, sequences)
     allowed_bytes = int(gpu.memory_gib * GIB * settings.gpu_memory_utilization)
-    room_tokens = max(allowed_bytes - costs.weight_bytes - working_bytes, 0) // costs.kv_token_bytes
-    page_tokens = settings.block_size
-    pages = min(settings.kv_cache_tokens or MAX_DEFAULT_POOL_TOKENS, room_tokens) // page_tokens
+    layout, page_tokens = costs.layout, settings.block_size
+    room_pages = max(allowed_bytes - costs.weight_bytes - working_bytes, 0) // layout.page_bytes
+    pages = min((settings.kv_cache_tokens or MAX_DEFAULT_POOL_TOKENS) // page_tokens, room_pages)
+    if layout.has_state and not (settings.max_num_seqs or needed):
+        sequences = min(sequences, layout.default_sequences(pages))
+    state = layout.state_size() or StateSize(page_tokens)
+    snapshot_pages = state.running_pages(traffic.session_tokens, traffic.session_tokens)
 
     chunk_tokens = max(largest_step - decodes, 1)
     full_steps, rest = divmod(traffic.uncached_tokens, chunk_tokens)
@@ -110,10 +119,13 @@ def estimate(
         active_parameters=whole.parameters - WeightSizes(whole, 1).unchosen_values,
         weight_bytes=costs.weight_bytes,
         working_bytes=working_bytes,
-        kv_bytes=pages * page_tokens * costs.kv_token_bytes,
-        kv_bytes_per_token=costs.kv_token_bytes,
+        kv_bytes=pages * layout.page_bytes,
+        kv_bytes_per_token=layout.page_bytes // page_tokens,
         capacity_tokens=pages * page_tokens,
-        sessions=pages // -(-traffic.session_tokens // page_tokens),
+        snapshot_bytes=snapshot_pages * layout.page_bytes,
+        snapshot_tokens=snapshot_pages * page_tokens,
+        freed_window_tokens=layout.window_tokens or None,
+        sessions=pages // (-(-traffic.session_tokens // page_tokens) + snapshot_pages),
         decode_rate=decode_rate,
         needed_sequences=needed,
         max_num_seqs=sequences,

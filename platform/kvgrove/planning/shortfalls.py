@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from kvgrove.kernels.page_layout import PageLayout
 from kvgrove.models.config import ModelConfig
 from kvgrove.planning.costs import GIB
 from kvgrove.planning.estimate import Estimates, Traffic
@@ -9,16 +10,21 @@ from kvgrove.planning.gpus import GPU
 from kvgrove.settings import Settings
 
 
-def obstacles(settings: Settings, gpu: GPU, estimates: Estimates) -> Iterator[str]:
+def obstacles(
+    settings: Settings, gpu: GPU, layout: PageLayout, estimates: Estimates
+) -> Iterator[str]:
     """Why the server would not start."""
     if settings.quantization != "none":
         yield f"--quantization {settings.quantization} runs only on a CPU. Use --quantization none."
     if settings.kv_cache_dtype == "fp8" and not gpu.has_fp8:
         yield f"The {gpu.name} has no fp8. Use --kv-cache-dtype auto."
     wanted_tokens = settings.kv_cache_tokens
+    least_tokens = layout.least_pages * layout.page_tokens
     if wanted_tokens and wanted_tokens < settings.block_size:
         yield f"--kv-cache-tokens is less than one page of {settings.block_size} tokens."
-    elif not estimates.capacity_tokens:
+    elif wanted_tokens and wanted_tokens < least_tokens:
+        yield f"--kv-cache-tokens is less than {least_tokens:,}, which one sequence's state needs."
+    elif estimates.capacity_tokens < least_tokens:
         yield (
             f"The model does not fit: each GPU needs {estimates.weight_bytes / GIB:,.1f} GiB for "
             f"weights and {estimates.working_bytes / GIB:,.1f} GiB to work in, and may use "
@@ -43,7 +49,10 @@ def shortfalls(
             f"{context_tokens:,}."
         )
     needed = estimates.needed_sequences or 1
-    held_tokens = max(needed * traffic.request_tokens, longest_tokens)
+    state_tokens = estimates.snapshot_tokens
+    held_tokens = max(
+        needed * (traffic.request_tokens + state_tokens), longest_tokens + state_tokens
+    )
     if held_tokens > estimates.capacity_tokens:
         fp8 = "" if settings.kv_cache_dtype == "fp8" else " or use --kv-cache-dtype fp8"
         yield (

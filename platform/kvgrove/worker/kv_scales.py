@@ -7,10 +7,12 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from kvgrove.engine.packing import pack
+from kvgrove.engine.plan import Chunk, ChunkState, page_table
 from kvgrove.errors import StartError
 from kvgrove.kernels.formats import FP8_MAX, Fp8KV
-from kvgrove.kernels.interface import Backend, Batch
-from kvgrove.kernels.kv_cache import KVCache
+from kvgrove.kernels.interface import Backend
+from kvgrove.kernels.kv_cache import KVCache, layout_on
 from kvgrove.kernels.reference import ReferenceBackend, ReferencePool
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.decoder import Decoder
@@ -85,15 +87,19 @@ def _calibrated_scales(folder: Path, decoder: Decoder) -> list[Fp8KV]:
     tokens = len(token_ids)
     # The reference's pools work beside any back end, compile nothing, and have a known layout.
     reference = ReferenceBackend(decoder.backend.device, decoder.backend.activation_dtype)
-    cache = KVCache(reference, decoder.kv_shapes(tokens), 1)
+    shapes = decoder.kv_shapes(tokens)
+    layout = layout_on(reference, shapes, decoder.shard.graph.recurrent_layers)
+    cache = KVCache(reference, shapes, 1 + layout.recurrent_pages, layout)
+    state = ChunkState(page_table(range(1, 1 + layout.recurrent_pages)), b"", 0)
+    chunk = Chunk(0, 0, token_ids, page_table([0]), samples=False, state=state)
+    batch = pack([chunk], tokens, layout.state_size()).batch
     no_rows = torch.empty(0, dtype=torch.int64)
-    batch = Batch.pack([(0, tokens, [0])], tokens)
     decoder.unfused().forward(torch.tensor(token_ids), batch, cache, no_rows)
     return [_scales_for(cast(ReferencePool, pool), decoder.backend) for pool in cache.pools]
 
 
 def _scales_for(pool: ReferencePool, backend: Backend) -> Fp8KV:
-    keys, values = pool.storage.float()  # each [layers, tokens, KH, D]
+    keys, values = pool.storage[:, :, 0].float()  # each [layers, tokens, KH, D]
     # At some position, either element of a pair that rotates has the pair's whole length.
     pairs = pool.shape.rotary_pairs
     low, high, rest = keys.tensor_split((pairs, 2 * pairs), dim=3)

@@ -30,6 +30,8 @@ from kvgrove.worker import ranks, sizing
 from kvgrove.worker.kv_scales import find_scales
 from kvgrove_radix.cache import NoPrefixCache, PrefixCache
 from kvgrove_radix.rules import Rules
+from kvgrove_radix.stateful import StatefulCache
+from kvgrove_radix.tree.state import StateSize
 
 _COLLECTIONS_PER_FULL_ONE = 1000  # of the middle generation; Python's own is 10
 
@@ -92,16 +94,18 @@ def load_engine(
     backend, pages, notes = leader.backend, leader.pages, leader.notes
 
     page_tokens = settings.block_size
-    hash_key = settings.hash_key or os.urandom(32)
-    cache_type = PrefixCache if settings.enable_prefix_caching else NoPrefixCache
-    cache = cache_type(pages, page_tokens, Rules(settings.eviction_policy), hash_key)
-    limits = replace(sizing.step_limits(settings, backend.device), expert_share=leader.expert_share)
+    layout = leader.runner.pool.layout
+    state = sizing.state_size(settings, backend.device, config, layout)
+    cache = _new_cache(settings, pages, state)
+    limits = sizing.limits_in_pool(settings, backend.device, layout, pages)
+    limits = replace(limits, expert_share=leader.expert_share)
     pool_bytes = pages * leader.runner.pool.page_bytes
 
     notes += sampling_notes(sampling_defaults)
-    if pages * page_tokens < max_model_len:
+    longest_tokens = pages * page_tokens if state is None else state.longest_tokens(pages)
+    if longest_tokens < max_model_len:
         notes.append(
-            f"The KV pool limits a request to {pages * page_tokens:,} of the model's "
+            f"The KV pool limits a request to {longest_tokens:,} of the model's "
             f"{max_model_len:,} tokens."
         )
     info = ModelInfo(
@@ -123,6 +127,7 @@ def load_engine(
         quantized_as=tuple(config.quantization.names),
         tensor_parallel_size=settings.tensor_parallel_size,
         sampling_defaults=sampling_defaults,
+        state=state,
         host_bytes=sizing.host_bytes(settings, backend.device, pool_bytes),
         spare_gpu_workers=sizing.spare_gpu_workers(settings, backend.device),
         notes=tuple(notes),
@@ -143,6 +148,15 @@ def load_engine(
     )
     engine_type = OverlappedEngine if overlaps else Engine
     return engine_type(info, scheduler, runner, sampler, outputs, grammars, clock, broadcast)
+
+
+def _new_cache(settings: EngineSettings, pages: int, state: StateSize | None) -> PrefixCache:
+    hash_key, rules = settings.hash_key or os.urandom(32), Rules(settings.eviction_policy)
+    shares_prefixes = settings.enable_prefix_caching
+    if state is not None:
+        return StatefulCache(pages, state, rules, hash_key, shares_prefixes=shares_prefixes)
+    cache_type = PrefixCache if shares_prefixes else NoPrefixCache
+    return cache_type(pages, settings.block_size, rules, hash_key)
 
 
 def freeze_heap() -> None:

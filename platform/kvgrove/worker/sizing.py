@@ -3,26 +3,30 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import psutil
 import torch
 
 from kvgrove.engine import cuda_graphs as graphs
-from kvgrove.engine.plan import Chunk, Plan, page_table
+from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.sampling.inputs import SamplingRow
 from kvgrove.engine.scheduling.scheduler import Limits
 from kvgrove.errors import StartError
 from kvgrove.kernels.interface import KVShape
 from kvgrove.kernels.kv_cache import KVCache
+from kvgrove.kernels.page_layout import PageLayout
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.decoder import Decoder
 from kvgrove.protocol import EngineSettings, Sampling
 from kvgrove.system.machine import available_bytes
+from kvgrove_radix.tree.state import StateSize
 from kvgrove_radix.tree.tokens import as_tokens
 
 GIB = 2**30
 CPU_POOL_BYTES = 4 * GIB
+CPU_POOL_STATES = 32  # recurrent states that a CPU's pool gets room for, beyond those bytes
 # Small models would otherwise get millions of pages, whose bookkeeping outweighs their KV.
 MAX_DEFAULT_POOL_TOKENS = {"cpu": 2**22, "cuda": 2**24}
 
@@ -51,6 +55,17 @@ def step_limits(settings: EngineSettings, device: torch.device) -> Limits:
     )
 
 
+def limits_in_pool(
+    settings: EngineSettings, device: torch.device, layout: PageLayout, pages: int
+) -> Limits:
+    """`step_limits`, with no more sequences by default than fill half the pool with states."""
+    limits = step_limits(settings, device)
+    if not layout.has_state or settings.max_num_seqs:
+        return limits
+    sequences = min(limits.running_sequences, layout.default_sequences(pages))
+    return replace(limits, running_sequences=sequences)
+
+
 def speculates(settings: EngineSettings, device: torch.device) -> bool:
     """A draft continues the last token, which a step that is planned ahead does not know."""
     if settings.enable_speculation is None:
@@ -72,14 +87,27 @@ def max_model_len(settings: EngineSettings, config: ModelConfig) -> int:
     return wanted
 
 
+def page_layout(settings: EngineSettings, decoder: Decoder, shapes: list[KVShape]) -> PageLayout:
+    """The same on every rank, since ranks hold equal parts of each layer."""
+    return decoder.page_layout(shapes, max_model_len(settings, decoder.config))
+
+
+def state_size(
+    settings: EngineSettings, device: torch.device, config: ModelConfig, layout: PageLayout
+) -> StateSize | None:
+    return layout.state_size(_largest_step_tokens(settings, device, config))
+
+
 def pool_pages(settings: EngineSettings, decoder: Decoder, shapes: list[KVShape]) -> int:
     """The pool's size, which all ranks agree on. Call it once the weights are loaded."""
     group, backend = decoder.group, decoder.backend
-    page_tokens = shapes[0].page_tokens
-    page_bytes = sum(map(backend.page_bytes, shapes))
+    layout = page_layout(settings, decoder, shapes)
+    page_tokens, page_bytes = layout.page_tokens, layout.page_bytes
     if backend.device.type == "cpu":
         room_bytes = group.least(available_bytes()) // group.size  # the ranks share it
-        default_bytes = min(CPU_POOL_BYTES // group.size, room_bytes // 2) // settings.replicas
+        state_bytes = CPU_POOL_STATES * layout.recurrent_pages * page_bytes
+        wanted_bytes = CPU_POOL_BYTES // group.size + state_bytes
+        default_bytes = min(wanted_bytes, room_bytes // 2) // settings.replicas
         remedy = "Lower --kv-cache-tokens or free some memory."
     else:
         room_bytes = default_bytes = group.least(_available_gpu_bytes(settings, decoder, shapes))
@@ -89,13 +117,19 @@ def pool_pages(settings: EngineSettings, decoder: Decoder, shapes: list[KVShape]
         )
     if settings.kv_cache_tokens is None:
         most_pages = MAX_DEFAULT_POOL_TOKENS[backend.device.type] // page_tokens
-        pages = max(min(default_bytes // page_bytes, most_pages), 1)
+        pages = max(min(default_bytes // page_bytes, most_pages), layout.least_pages)
     else:
         pages = settings.kv_cache_tokens // page_tokens
     if pages < 1:
         raise StartError(
             f"--kv-cache-tokens is {settings.kv_cache_tokens}, less than one page of "
             f"{page_tokens} tokens (--block-size)."
+        )
+    if pages < layout.least_pages:
+        raise StartError(
+            f"--kv-cache-tokens is {settings.kv_cache_tokens:,}, but this model needs at least "
+            f"{layout.least_pages * page_tokens:,}: one sequence's state takes as much of the pool "
+            f"as {(layout.least_pages - 1) * page_tokens:,} tokens."
         )
     if pages * page_bytes > room_bytes:
         raise StartError(
@@ -111,11 +145,13 @@ def make_runner(
 ) -> Runner:
     """With a new pool of which the cache may own `pages`, and with graphs if they can be had."""
     backend, page_tokens = decoder.backend, shapes[0].page_tokens
+    layout = page_layout(settings, decoder, shapes)
     record = None if settings.enforce_eager else graphs.recorder_for(backend)
     # The ranks must agree, since the graphs hold collectives.
     if record is None or not decoder.group.least(int(not backend.waits_for_device)):
-        return Runner(decoder, KVCache(backend, shapes, pages), page_tokens)
-    pool, limits = KVCache(backend, shapes, pages + 1), step_limits(settings, backend.device)
+        return Runner(decoder, KVCache(backend, shapes, pages, layout), page_tokens)
+    pool = KVCache(backend, shapes, pages + 1, layout)
+    limits = step_limits(settings, backend.device)
     recorded = graphs.DecodeGraphs(
         decoder,
         pool,
@@ -148,16 +184,14 @@ def _available_gpu_bytes(settings: EngineSettings, decoder: Decoder, shapes: lis
     """What the allowed share of the GPU leaves after the weights, graphs and largest step."""
     device = decoder.backend.device
     limits = step_limits(settings, device)
-    context_tokens = max_model_len(settings, decoder.config)
-    tokens = (
-        limits.step_tokens if limits.chunked_prefill else max(limits.step_tokens, context_tokens)
-    )
+    tokens = _largest_step_tokens(settings, device, decoder.config)
     gc.collect()  # a dead graph that is collected during a capture would break the capture
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     # A graph names its pool's memory, so these only show what the real ones will take.
     with_graphs = make_runner(settings, decoder, shapes, 1)
-    _run_trial_step(decoder, shapes, tokens, min(limits.running_sequences, tokens))
+    scratch = KVCache(decoder.backend, shapes, 1, page_layout(settings, decoder, shapes))
+    _run_trial_step(decoder, scratch, tokens, min(limits.running_sequences, tokens))
     peak_bytes = torch.cuda.max_memory_reserved(device)
     # Read while they exist, since the driver and NCCL hold memory that torch does not count.
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
@@ -170,13 +204,23 @@ def _available_gpu_bytes(settings: EngineSettings, decoder: Decoder, shapes: lis
     return usable_bytes - margin_bytes - peak_bytes
 
 
-def _run_trial_step(decoder: Decoder, shapes: list[KVShape], tokens: int, sequences: int) -> None:
+def _largest_step_tokens(
+    settings: EngineSettings, device: torch.device, config: ModelConfig
+) -> int:
+    limits = step_limits(settings, device)
+    if limits.chunked_prefill:
+        return limits.step_tokens
+    return max(limits.step_tokens, max_model_len(settings, config))
+
+
+def _run_trial_step(decoder: Decoder, scratch: KVCache, tokens: int, sequences: int) -> None:
     """Run a step of this size with the costliest sampling, on a scratch pool of one page."""
-    length, page_tokens = -(-tokens // sequences), shapes[0].page_tokens
-    table = page_table([0] * -(-length // page_tokens))
-    chunks = [Chunk(index, 0, [0] * length, table, True) for index in range(sequences)]
+    page_tokens, state = scratch.layout.page_tokens, scratch.layout.state_size()
+    chunks = [graphs.scratch_chunk(-(-tokens // sequences), 0, page_tokens, state)] * sequences
+    if state is not None:
+        scratch.memory.gather([0] * state.largest_snapshot_pages)  # as a copy of a snapshot does
     sampling = Sampling(max_tokens=1, top_p=0.99, repetition_penalty=1.1, top_logprobs=1)
-    runner = Runner(decoder, KVCache(decoder.backend, shapes, 1), page_tokens)
+    runner = Runner(decoder, scratch, page_tokens)
     runner.forward(Plan([], chunks))
     # One greedy row makes the sampler copy the logits of all the others.
     samplings = [*[sampling] * (sequences - 1), Sampling(max_tokens=1, temperature=0)]

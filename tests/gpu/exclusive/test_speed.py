@@ -18,6 +18,7 @@ from kvgrove.protocol import EngineSettings, Sampling, Submit
 from kvgrove.worker.loading import load_engine
 from tests.gpu.trial import LONG, PAGE_TOKENS, SERVING_DTYPE, needs_fp8, random_prompt
 from tests.kernels.backends import DEVICE, ON_GPU, triton_backend
+from tests.kernels.stepping import new_pool
 
 pytestmark = LONG
 
@@ -87,8 +88,8 @@ class Pools:
             return KVShape(layers, HEADS, KV_HEADS, HEAD_DIM, PAGE_TOKENS, scales)
 
         self.layer_token_bytes = self._backend.page_bytes(shape(1)) // PAGE_TOKENS
-        self.pool = self._backend.kv_pool(shape(self.layers), pages)
-        self._reference = ReferenceBackend(DEVICE, DTYPE).kv_pool(shape(1), pages)
+        self.pool = new_pool(self._backend, shape(self.layers), pages)
+        self._reference = new_pool(ReferenceBackend(DEVICE, DTYPE), shape(1), pages)
 
     def fill(self, tokens, behind=()):
         """The page table of a sequence that goes on from the pages `behind`."""

@@ -16,13 +16,11 @@ from kvgrove.kernels.cpu.library import (
     float_format,
     floats,
 )
-from kvgrove.kernels.cpu.memory import HUGE_PAGE_BYTES, Frontier, map_bytes
 from kvgrove.kernels.cpu.pieces import TILE_TOKENS, cut_into_pieces
 from kvgrove.kernels.formats import Fp8KV
 from kvgrove.kernels.interface import Attention, Batch, HeadNorm, KVPool, KVShape, Rotary
 from kvgrove.kernels.reference import rotate_stored_keys
 
-_READY_TOKENS = 16_384  # an idle pool is made resident this far beyond what has been used
 _INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -73,25 +71,24 @@ def rotary_fields(rotary: Rotary, tokens: int) -> dict[str, Any]:
 
 
 class CpuPool(KVPool):
-    def __init__(self, library: Library, shape: KVShape, pages: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, library: Library, shape: KVShape, memory: Tensor, dtype: torch.dtype
+    ) -> None:
         if shape.page_tokens % TILE_TOKENS:
             raise ValueError(f"a page of {shape.page_tokens} tokens is not whole tiles")
         self.library = library
         self.shape = shape
-        self.pages = pages
-        memory = map_bytes(pages * page_values(shape) * dtype.itemsize)
-        self._data = memory.view(shape.layers * shape.kv_heads, pages, -1)
-        self._frontier = Frontier(self._data.flatten(1))
-        self._slot_bytes = self._data.shape[2] // shape.page_tokens  # in one row of the frontier
-        self._used_slots = 0
+        self.pages = len(memory)
         self._dtype = dtype
-        # As 16-bit floats, torch would gather from and scatter to a float32 copy of the whole pool.
-        self._elements = memory.view(_INTEGERS_BY_SIZE[dtype.itemsize]).view(len(self._data), -1)
-        self._places = _places_in_tile(shape, dtype)
         page_tiles = shape.page_tokens // TILE_TOKENS
+        # As 16-bit floats, torch would gather from and scatter to a float32 copy of the whole pool.
+        elements = memory.view(_INTEGERS_BY_SIZE[dtype.itemsize])
+        by_page = torch.unflatten(elements, 1, (shape.layers * shape.kv_heads, page_tiles, -1))
+        self._tiles = by_page.transpose(0, 1)  # [layers * KH, pages, page's tiles, tile's values]
+        self._places = _places_in_tile(shape, dtype)
         fields = {
             "data": address(memory),
-            "tiles": pages * page_tiles,
+            "page_stride": memory.stride(0),
             "format": float_format(library, dtype),
             "heads": shape.heads,
             "kv_heads": shape.kv_heads,
@@ -107,44 +104,25 @@ class CpuPool(KVPool):
                 floats(part, shape.layers * shape.kv_heads) for part in self._scales
             )
 
-    def paged(self) -> Tensor:
-        return self._data
-
     def arrangement(self) -> str:
         return f"{self._dtype}: by layer, head and tile, at {self._places.tolist()}"
-
-    def copy_page(self, source: int, target: int, tokens: int) -> None:
-        if source != target:
-            # Attention ignores the slots past `tokens`.
-            self._data[:, target] = self._data[:, source]
 
     def move(
         self, sources: NDArray[np.int64], targets: NDArray[np.int64], rotation: Rotary
     ) -> None:
-        source_places = self._places_of(sources)
-        moved = self._elements.gather(1, source_places)
+        moved = self._tiles[self._index_of(sources)].contiguous()
         heads = moved.view(self._dtype).view(self.shape.layers, -1, 2, self.shape.head_dim)
         rotate_stored_keys(heads[:, :, 0], rotation)
-        self._elements.scatter_(1, self._places_of(targets), moved)
+        self._tiles[self._index_of(targets)] = moved
 
-    def _places_of(self, slots: NDArray[np.int64]) -> Tensor:
-        """[layers * KH, slots * 2 * D]: the key and then the value of each slot."""
-        tiles, offsets = map(torch.from_numpy, np.divmod(slots, TILE_TOKENS))
-        tile_values = TILE_TOKENS * (self.shape.head_dim + value_dim(self.shape))
-        places = tiles[:, None] * tile_values + self._places[offsets]
-        return places.flatten().expand(len(self._elements), -1)
+    def _index_of(self, slots: NDArray[np.int64]) -> tuple[slice, Tensor, Tensor, Tensor]:
+        """Selects [layers * KH, slots, 2 D]: the key and then the value of each slot."""
+        pages, offsets = map(torch.from_numpy, np.divmod(slots, self.shape.page_tokens))
+        places = self._places[offsets % TILE_TOKENS]
+        return slice(None), pages[:, None], offsets[:, None] // TILE_TOKENS, places
 
     def attention(self, batch: Batch) -> Attention:
-        self._used_slots = max(self._used_slots, int(batch.slots.max()))
-        if len(batch.slots) > len(batch.context_tokens):  # a step of decodes is too short for it
-            written_bytes = len(batch.slots) * self._slot_bytes * len(self._data)
-            ahead_bytes = self._used_slots * self._slot_bytes + HUGE_PAGE_BYTES
-            self._frontier.advance(ahead_bytes, 2 * written_bytes)
         return CpuAttention(self, batch)
-
-    def prepare(self) -> bool:
-        ahead_bytes = (self._used_slots + _READY_TOKENS) * self._slot_bytes
-        return self._frontier.advance(ahead_bytes, HUGE_PAGE_BYTES)
 
 
 class CpuAttention(Attention):

@@ -11,7 +11,7 @@ from kvgrove.kernels.cpu.attention import CpuPool, page_values
 from kvgrove.kernels.cpu.int8 import Int8Matrix
 from kvgrove.kernels.cpu.library import address, floats, load
 from kvgrove.kernels.cpu.matrix import DenseMatrix, NativeExperts, NativeMatrix
-from kvgrove.kernels.cpu.memory import Arena
+from kvgrove.kernels.cpu.memory import Arena, MappedPages
 from kvgrove.kernels.cpu.packed import PackedMatrix
 from kvgrove.kernels.formats import DENSE, Float32, Int8, WeightFormat
 from kvgrove.kernels.interface import (
@@ -27,6 +27,7 @@ from kvgrove.kernels.interface import (
 )
 from kvgrove.kernels.ops import GLU, Activation, Op, Value
 from kvgrove.kernels.packed import Packed
+from kvgrove.kernels.page_memory import PageMemory
 
 
 class CpuBackend(Backend):
@@ -105,8 +106,11 @@ class CpuBackend(Backend):
     ) -> Launch:
         return program.NativeProgram(self._library, run, weights, inputs, outputs)
 
-    def kv_pool(self, shape: KVShape, pages: int) -> KVPool:
-        return CpuPool(self._library, shape, pages, self.kv_dtype(shape))
+    def page_memory(self, pages: int, page_bytes: int) -> PageMemory:
+        return MappedPages(pages, page_bytes)
+
+    def kv_pool(self, shape: KVShape, memory: Tensor) -> KVPool:
+        return CpuPool(self._library, shape, memory, self.kv_dtype(shape))
 
     def _matrix(
         self, weight: Weight, bias: Tensor | None, format: WeightFormat, glu: GLU | None

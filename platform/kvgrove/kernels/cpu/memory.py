@@ -8,12 +8,17 @@ import math
 import mmap
 import threading
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from kvgrove.kernels.page_memory import PageMemory, Pages
 
 HUGE_PAGE_BYTES = 2**21
 BLOCK_BYTES = 2**28
 LINE_BYTES = 64
+_SMALL_PAGE_BYTES = 2**12
+_LEAST_PADDED_BYTES = 2**17
 
 
 def map_bytes(size: int) -> Tensor:
@@ -25,27 +30,44 @@ def map_bytes(size: int) -> Tensor:
     return whole[start : start + size]
 
 
-class Frontier:
-    """Makes rows that all fill from the left resident ahead of their use, a huge page at a time.
+class MappedPages(PageMemory):
+    """The page pool in host memory. It becomes resident from its first page on, as it is used."""
 
-    Otherwise every row would cross into a new huge page in one step, which can take a second.
-    """
+    def __init__(self, pages: int, page_bytes: int) -> None:
+        # Attention reads the same few KiB of many pages. A stride with a large power of two in it
+        # would put all those in the same few sets of the CPU's cache.
+        stride = page_bytes
+        if page_bytes >= _LEAST_PADDED_BYTES and page_bytes % (2 * _SMALL_PAGE_BYTES) == 0:
+            stride += _SMALL_PAGE_BYTES
+        memory = map_bytes(pages * stride)
+        super().__init__(memory.view(pages, stride)[:, :page_bytes])
+        self._bytes = memory.numpy()
+        self._rows = self.pages.numpy()  # numpy copies whole rows, and on one thread
+        self._resident_bytes = 0
 
-    def __init__(self, rows: Tensor) -> None:
-        self._rows = rows.view(torch.uint8).numpy()
-        self._touched = 0  # huge pages, down each column of them in turn
+    def gather(self, pages: Pages) -> Tensor:
+        return torch.from_numpy(self._rows[np.asarray(pages)])
 
-    def advance(self, column_bytes: int, most_bytes: int) -> bool:
-        """Go toward this place in each row. Returns whether there was anything to touch."""
-        height, width = self._rows.shape
-        wanted = int(height * (min(column_bytes, width) / HUGE_PAGE_BYTES + 1))
-        stop = min(wanted, self._touched + math.ceil(most_bytes / HUGE_PAGE_BYTES))
-        due = range(self._touched, stop)
-        for index in due:
-            column, row = divmod(index, height)
-            self._rows[row, min(column * HUGE_PAGE_BYTES, width - 1)] |= 0
-        self._touched += len(due)
-        return bool(due)
+    def scatter(self, pages: Pages, values: Tensor) -> None:
+        self._rows[np.asarray(pages)] = values.numpy()
+
+    def copy(self, sources: Pages, targets: Pages) -> None:
+        if set(sources).isdisjoint(targets):
+            for source, target in zip(sources, targets, strict=True):
+                self.pages[target].copy_(self.pages[source])
+        else:
+            super().copy(sources, targets)
+
+    def clear(self, pages: Pages, start_word: int = 0, stop_word: int | None = None) -> None:
+        self._rows.view(np.int32)[np.asarray(pages), start_word:stop_word] = 0
+
+    def prepare(self, pages: int) -> bool:
+        """Touches one more huge page."""
+        if self._resident_bytes >= min(pages, len(self.pages)) * self.pages.stride(0):
+            return False
+        self._bytes[self._resident_bytes] |= 0
+        self._resident_bytes += HUGE_PAGE_BYTES
+        return True
 
 
 class Arena:

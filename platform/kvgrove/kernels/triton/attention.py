@@ -86,6 +86,7 @@ def attend(
             GROUP=shape.heads // shape.kv_heads,
             HEAD_DIM=shape.head_dim,
             PAGE_TOKENS=shape.page_tokens,
+            PAGE_STRIDE=kv.keys.stride(0),
             FIELDS=TILE_FIELDS,
             ROWS=tiling.rows,
             KEYS=tiling.keys,
@@ -149,6 +150,7 @@ def _attend(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     FIELDS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -191,8 +193,8 @@ def _attend(
             # Leftovers are never loaded: a weight of zero would not cancel a NaN.
             present = key_position < stop
             page = tl.load(page_table + key_position // PAGE_TOKENS, mask=present, other=0)
-            slot = page.to(tl.int64) * PAGE_TOKENS + key_position % PAGE_TOKENS
-            kv_offsets = (slot * KV_HEADS + kv_head)[:, None] * HEAD_DIM + dims
+            in_page = (key_position % PAGE_TOKENS * KV_HEADS + kv_head) * HEAD_DIM
+            kv_offsets = (page.to(tl.int64) * PAGE_STRIDE + in_page)[:, None] + dims
             kv_mask = present[:, None] & in_head
             # Every e4m3 is exact in the queries' type.
             key = tl.load(keys + kv_offsets, mask=kv_mask, other=0.0).to(query.dtype)

@@ -118,14 +118,14 @@ class TritonBackend(ReferenceBackend):
         self._compile(recurrence.kind, lambda: recurrence.warm_up(self.device, self.dtype))
         return recurrence
 
-    def kv_pool(self, shape: KVShape, pages: int) -> KVPool:
+    def kv_pool(self, shape: KVShape, memory: Tensor) -> KVPool:
         if shape.head_dim > MAX_HEAD_DIM:
             raise StartError(
                 f"The model's head_dim is {shape.head_dim}, and the triton kernels take at most "
                 f"{MAX_HEAD_DIM}. Use --kernels reference."
             )
-        pool = TritonPool(shape, pages, self.device, self.dtype)
-        self._compile((shape, pages), pool.warm_up)
+        pool = TritonPool(shape, memory, self.dtype)
+        self._compile((shape, memory.stride(0), memory.storage_offset()), pool.warm_up)
         return pool
 
     def _linear(

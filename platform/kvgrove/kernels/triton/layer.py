@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class LayerKV(NamedTuple):
-    keys: Tensor  # [slots, KH, D]
+    keys: Tensor  # [pages, page's tokens, KH, D], contiguous within a page
     values: Tensor
     key_scales: Tensor  # [KH], float32; ones unless the KV is fp8
     value_scales: Tensor

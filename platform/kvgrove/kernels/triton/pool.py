@@ -14,19 +14,14 @@ from kvgrove.kernels.triton.work_list import WorkList
 
 
 class TritonPool(ReferencePool):
-    def __init__(
-        self, shape: KVShape, pages: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        super().__init__(shape, pages, device, dtype)
+    def __init__(self, shape: KVShape, memory: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(shape, memory, dtype)
+        device = memory.device
         self.cutter = Cutter(shape, *attention.tilings(shape, dtype, count_processors(device)))
         scales = self.scales
         if scales is None:
             scales = torch.ones((2, shape.layers, shape.kv_heads), device=device)
-        self.layers = list(map(LayerKV, self.keys, self.values, *scales.float().contiguous()))
-
-    def copy_page(self, source: int, target: int, tokens: int) -> None:
-        if source != target and tokens:
-            write.copy_page(self.storage, self.shape, source, target, tokens)
+        self.layers = list(map(LayerKV, *self.storage, *scales.float().contiguous()))
 
     def attention(self, batch: Batch) -> Attention:
         work = self.cutter.cut(batch)
@@ -52,7 +47,6 @@ class TritonPool(ReferencePool):
         for layer in range(shape.layers):
             queries = idle.rotate_and_write(layer, qkv, Rotary(angles, angles), None)
             idle.attend(layer, queries, 1.0)
-        write.copy_page(self.storage, shape, 0, 0, 1)
 
 
 class TritonAttention(Attention):

@@ -1,6 +1,5 @@
-"""The kernels that write to the pool: a step's keys and values, and page copies."""
+"""The kernel that writes a step's keys and values to the pool."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,7 +10,6 @@ from kvgrove.kernels.triton.layer import LayerKV, padded
 
 # The interpreter's time goes by programs, and hardly by their size.
 _ROTATED_PAIRS = 32768 if triton.knobs.runtime.interpret else 2048
-_COPIED_BYTES = 2048
 
 
 def rotate_and_write(
@@ -45,6 +43,8 @@ def rotate_and_write(
         HEADS=shape.heads,
         KV_HEADS=shape.kv_heads,
         HALF=shape.head_dim // 2,
+        PAGE_TOKENS=shape.page_tokens,
+        PAGE_STRIDE=kv.keys.stride(0),
         IS_FP8=kv.keys.dtype == FP8,
         LIMIT=FP8_MAX,
         ROWS=rows,
@@ -53,22 +53,6 @@ def rotate_and_write(
         enable_fp_fusion=True,
     )
     return queries
-
-
-def copy_page(storage: Tensor, shape: KVShape, source: int, target: int, tokens: int) -> None:
-    """In all layers of storage [2, layers, slots, KH, D]."""
-    slot_bytes = shape.kv_heads * shape.head_dim * storage.element_size()
-    _copy_page[-(-tokens * slot_bytes // _COPIED_BYTES), 2 * shape.layers](
-        storage.view(torch.uint8),
-        storage.shape[2] // shape.page_tokens,
-        source,
-        target,
-        tokens,
-        SLOT_BYTES=slot_bytes,
-        PAGE_TOKENS=shape.page_tokens,
-        BLOCK=_COPIED_BYTES,
-        enable_fp_fusion=True,
-    )
 
 
 @triton.jit(  # type: ignore[untyped-decorator]
@@ -112,6 +96,8 @@ def _rotate_and_write(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     IS_FP8: tl.constexpr,
     LIMIT: tl.constexpr,
     ROWS: tl.constexpr,
@@ -164,7 +150,8 @@ def _rotate_and_write(
         new_low = _to_fp8(new_low, scale, LIMIT)
         new_high = _to_fp8(new_high, scale, LIMIT)
     slot = tl.load(slots + token, mask=present, other=0)  # 64-bit
-    target = (slot * KV_HEADS + kv_head) * (2 * HALF)
+    in_page = (slot % PAGE_TOKENS * KV_HEADS + kv_head) * (2 * HALF)
+    target = slot // PAGE_TOKENS * PAGE_STRIDE + in_page
     key_mask = mask & (head >= HEADS) & (head < HEADS + KV_HEADS)
     tl.store(keys + target + low_dims, new_low, mask=key_mask)
     tl.store(keys + target + high_dims, new_high, mask=key_mask)
@@ -188,21 +175,3 @@ def _to_fp8(x: tl.tensor, scale: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     power = (scaled.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     shift = tl.maximum(power, 1 / 64) * (1.5 * 2**20)  # e4m3's steps are equal below 1/64
     return (scaled + shift - shift).to(tl.float8e4nv)
-
-
-@triton.jit(do_not_specialize=["pages", "source", "target", "tokens"])  # type: ignore[untyped-decorator]
-def _copy_page(
-    storage: tl.tensor,
-    pages: tl.tensor,
-    source: tl.tensor,
-    target: tl.tensor,
-    tokens: tl.tensor,
-    SLOT_BYTES: tl.constexpr,
-    PAGE_TOKENS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    first_page = tl.program_id(1).to(tl.int64) * pages
-    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    mask = offsets < tokens * SLOT_BYTES
-    copied = tl.load(storage + (first_page + source) * (PAGE_TOKENS * SLOT_BYTES) + offsets, mask)
-    tl.store(storage + (first_page + target) * (PAGE_TOKENS * SLOT_BYTES) + offsets, copied, mask)

@@ -64,7 +64,7 @@ typedef struct {
 // See pool.h.
 typedef struct {
   void* data;
-  int64_t tiles;
+  int64_t page_stride;  // in bytes
   int32_t format, heads, kv_heads, head_dim;
   int32_t value_dim;  // head_dim, rounded up to whole strips
   int32_t page_tiles;

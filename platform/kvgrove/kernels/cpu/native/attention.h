@@ -99,8 +99,7 @@ class AttentionKernel {
     for (int i = 0; i < kSpanTiles; ++i) {
       const int nth = start / kTileTokens + std::min(i, span.tiles - 1);
       const int64_t page = table[nth / pool_.page_tiles];
-      const int64_t tile = page * pool_.page_tiles + nth % pool_.page_tiles;
-      span.keys[i] = pool_.tile<Stored>(layer_, task % pool_.kv_heads, tile);
+      span.keys[i] = pool_.tile<Stored>(layer_, task % pool_.kv_heads, page, nth % pool_.page_tiles);
       span.values[i] = span.keys[i] + pool_.key_values();
     }
     return span;

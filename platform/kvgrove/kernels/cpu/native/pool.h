@@ -1,8 +1,7 @@
 // The KV pool's layout, and the write into it, fused with the head norms and the rotation.
 //
-// The pool is [layer][KV head][tile], and a page is one or more tiles of 16 tokens. A tile is one
-// panel of keys, with a column per token, then value_dim / 16 panels of values, with a row per
-// token.
+// A page is [layer][KV head][tile], with one or more tiles of 16 tokens. A tile is one panel of
+// keys, with a column per token, then value_dim / 16 panels of values, with a row per token.
 #pragma once
 
 #include <algorithm>
@@ -23,9 +22,10 @@ struct Pool : PoolLayout {
   int value_values() const { return value_dim * kTileTokens; }
 
   template <class Stored>
-  Stored* tile(int64_t layer, int kv_head, int64_t tile) const {
-    const int64_t index = (layer * kv_heads + kv_head) * tiles + tile;
-    return static_cast<Stored*>(data) + index * (key_values() + value_values());
+  Stored* tile(int layer, int kv_head, int64_t page, int nth) const {
+    const int index = (layer * kv_heads + kv_head) * page_tiles + nth;
+    Stored* const first = reinterpret_cast<Stored*>(static_cast<char*>(data) + page * page_stride);
+    return first + int64_t(index) * (key_values() + value_values());
   }
 
   // What a number is divided by before Format::narrow.
@@ -87,12 +87,14 @@ void rotate_and_write(const Pool& pool, int layer, float* kv, const Rotary& rota
                       const HeadNorm& norm, int64_t slot, int first_head) {
   using Stored = typename Format::Stored;
   const int dim = pool.head_dim, offset = slot % kTileTokens;
+  const int64_t page = slot / kTileTokens / pool.page_tiles;
+  const int tile = slot / kTileTokens % pool.page_tiles;
   for (int nth = 0; nth < pool.kv_heads; ++nth) {
     const int h = (first_head + nth) % pool.kv_heads;
     float *const head = kv + h * dim, *const value_head = head + pool.kv_heads * dim;
     rotate(head, dim, norm.key_weight, norm.eps, rotary, token, head);
     if (norm.norms_values) scale_row(value_head, inverse_rms(value_head, norm.eps, dim), dim);
-    Stored* const keys = pool.tile<Stored>(layer, h, slot / kTileTokens);
+    Stored* const keys = pool.tile<Stored>(layer, h, page, tile);
     Stored* const values = keys + pool.key_values();
     narrow_head<Format>(head, dim, pool.write_scale<Format>(pool.key_scales, layer, h),
                         [&](int first, int i, Stored key) {
