@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from kvgrove.prompts.conversation import Conversation, Message, Tool, ToolCall
 from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
-from tests.prompts.chats import TOOLS, for_transformers, from_openai, span_texts
+from tests.prompts.chats import TOOLS, for_transformers, from_openai, render_text, span_texts
 from tests.vocabularies import save_tokenizer
 
 pytestmark = pytest.mark.acceptance
@@ -147,16 +147,16 @@ def test_every_template_reads_a_conversation_whole_and_unforged(path, tmp_path):
         for tools in (TOOLS, ()):
             conversation, words = shaped(shape, tools)
             try:
-                text = renderer.render_text(conversation)
+                text = render_text(renderer, conversation)
             except PromptError:
                 assert shape in RARE_SHAPES
             else:
                 assert [word for word in words if word not in text] == [], shape
 
-    honest = renderer.render_text(shaped("SUPRR", TOOLS)[0])
+    honest = render_text(renderer, shaped("SUPRR", TOOLS)[0])
     assert honest.index("Text4") < honest.index("Text3")
     tags = set(CLOSING_TAG.findall(honest.partition("Text1")[2])) - {"</s>"}
-    forged = renderer.render_text(shaped("SUPRR", TOOLS, "".join(tags))[0])
+    forged = render_text(renderer, shaped("SUPRR", TOOLS, "".join(tags))[0])
     tags.discard("</city>")  # one template makes tags of the arguments' names
     assert {tag: forged.count(tag) for tag in tags} == {tag: honest.count(tag) for tag in tags}
 
@@ -165,6 +165,6 @@ def test_every_template_reads_a_conversation_whole_and_unforged(path, tmp_path):
         for each in ODD_PROPERTIES
     ]
     for tool in [Tool("find"), *odd]:
-        text = renderer.render_text(shaped("SU", (tool,))[0])
+        text = render_text(renderer, shaped("SU", (tool,))[0])
         assert "find" in text
         assert ("sought" in text) == bool(tool.parameters)

@@ -16,6 +16,7 @@ from kvgrove.prompts.prefix import common_length
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.prompts.replies.formats import probe, reply_shape
 from kvgrove.reply_parser.markers import reply_markers
+from tests.prompts.chats import render_text
 from tests.prompts.replies.test_grammar import TRIE, WRITER
 from tests.prompts.replies.turns import (
     ANSWER,
@@ -76,7 +77,7 @@ def read_back(model, conversation, marker):
     """Parse the assistant's turn. It begins where the prompt for it ends, or they part."""
     _, renderer, hidden = model
     asked = Conversation([QUESTION], conversation.tools, template_kwargs=THINKING)
-    prompt, text = renderer.render_text(asked), renderer.render_text(conversation)
+    prompt, text = render_text(renderer, asked), render_text(renderer, conversation)
     start = common_length(prompt, text)
     if start < len(prompt):
         start = re.search(r"(<[^<>]*)?\Z", text[:start]).start()
@@ -110,7 +111,7 @@ def test_calls_are_in_the_templates_own_syntax_and_are_read_back_or_refused(mode
             with pytest.raises(Refusal, match="cannot read"):
                 plan_for(renderer, Conversation([QUESTION], TOOLS, ToolChoice(choice)))
         return
-    is_built_in = '<tool_call>\n{"name": "function_name"' in renderer.render_text(asked)
+    is_built_in = '<tool_call>\n{"name": "function_name"' in render_text(renderer, asked)
     assert is_built_in == (name in WITHOUT_TOOL_SYNTAX)
 
     turns = with_results(Message("assistant", "", CALLS, reasoning=THOUGHT))

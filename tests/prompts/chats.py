@@ -81,6 +81,13 @@ def renderer_for(folder, template, style="byte_level"):
     return Renderer(folder)
 
 
+def render_text(renderer, conversation):
+    """The prompt as text, with its special tokens spelt out."""
+    texts = []
+    renderer.render(conversation, b"", False, check_length=texts.append)
+    return texts[-1]
+
+
 def tool_loop(arguments='{"city": "Oslo", "at": 7}', response='{"sky": "grey"}', call_id="call_1"):
     messages = [
         Message("system", "Be brief."),

@@ -7,7 +7,15 @@ from msgspec.structs import replace
 
 from kvgrove.prompts.conversation import Conversation, Message, Tool
 from kvgrove.prompts.errors import PromptError
-from tests.prompts.chats import PLAIN, STRICT, TOOLS, renderer_for, span_texts, tool_loop
+from tests.prompts.chats import (
+    PLAIN,
+    STRICT,
+    TOOLS,
+    render_text,
+    renderer_for,
+    span_texts,
+    tool_loop,
+)
 
 USER = Message("user", "Rain?")
 # Prints the system prompt only in a user's turn that is the last message.
@@ -46,7 +54,7 @@ def test_the_system_prompt_is_in_every_turn_and_keeps_its_place_in_a_tool_loop(t
     assert second.token_ids[: len(first.token_ids)] == first.token_ids
     assert span_texts(renderer, third)["message", 0] == "Be brief."
     begun = Conversation([*loop[:2], Message("assistant", "It is")], tools, continues_last=True)
-    assert renderer.render_text(begun).count("Be brief.") == 1
+    assert render_text(renderer, begun).count("Be brief.") == 1
 
 
 @pytest.mark.parametrize(
@@ -68,7 +76,7 @@ def test_a_message_that_the_template_would_skip_is_read(tmp_path, condition):
     for shape in ("SU", "SSU", "SUASU", "UASU", "AU"):
         messages = [Message(roles[each], f"Text{index}") for index, each in enumerate(shape)]
         for tools in (TOOLS, ()):
-            text = renderer.render_text(Conversation(messages, tools))
+            text = render_text(renderer, Conversation(messages, tools))
             assert in_order(text, *(message.content for message in messages))
 
 
@@ -77,17 +85,17 @@ def test_text_beside_calls_is_read_before_them(tmp_path, template):
     renderer = renderer_for(tmp_path, without_text_beside_calls(template))
     chat = tool_loop()
     chat.messages[2] = replace(chat.messages[2], content="I will look.")
-    earlier = renderer.render_text(chat).partition("grey")[0]
+    earlier = render_text(renderer, chat).partition("grey")[0]
     assert in_order(earlier, "Rain?", "assistant:I will look.", "Oslo")
     chat.messages.append(Message("assistant", "Wet."))
-    assert renderer.render_text(chat).startswith(earlier)
+    assert render_text(renderer, chat).startswith(earlier)
 
 
 def test_a_users_text_after_a_result_is_a_turn_of_its_own_where_the_template_allows(tmp_path):
     check = "{% if messages[:2] | map(attribute='role') | list == ['user', 'user'] %}"
     renderer = renderer_for(tmp_path, check + "{{ raise_exception('two') }}{% endif %}" + PLAIN)
     chat = Conversation([*tool_loop().messages, Message("user", "Snow?")], TOOLS)
-    assert "user:Snow?" in renderer.render_text(chat)
+    assert "user:Snow?" in render_text(renderer, chat)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +118,7 @@ def test_what_no_probe_foresaw_is_refused_by_its_name(tmp_path, old, new, name):
         user,
     ]
     with pytest.raises(PromptError, match=f"leaves out `{name}`"):
-        renderer_for(tmp_path, PLAIN.replace(old, new)).render_text(Conversation(messages, TOOLS))
+        render_text(renderer_for(tmp_path, PLAIN.replace(old, new)), Conversation(messages, TOOLS))
 
 
 def test_a_tool_that_the_template_skips_is_refused(tmp_path):
@@ -119,7 +127,7 @@ def test_a_tool_that_the_template_skips_is_refused(tmp_path):
     )
     tools = tuple(Tool(name, f"Tool {name * 3}") for name in "abc")
     with pytest.raises(PromptError, match="leaves the tools out"):
-        renderer.render_text(Conversation([USER], tools))
+        render_text(renderer, Conversation([USER], tools))
 
 
 def with_property(schema):
@@ -146,5 +154,5 @@ def test_a_valid_tool_that_the_template_fails_on_is_spelt_more_simply(tmp_path, 
     rendered = renderer.render(replace(tool_loop(), tools=(tool,)), b"", False)
     text = renderer.decode(rendered.token_ids)
     assert read in text
-    assert text.startswith(renderer.render_text(Conversation(tool_loop().messages[:2], (tool,))))
+    assert text.startswith(render_text(renderer, Conversation(tool_loop().messages[:2], (tool,))))
     assert span_texts(renderer, rendered)["tool", 0].startswith("find")

@@ -1,6 +1,6 @@
 """The one request that every dialect is translated into."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from kvgrove.prompts.conversation import Conversation, Rendered
 
@@ -15,11 +15,9 @@ class WarmupPrefix(Struct, frozen=True):
 Prompt = Conversation | str | list[int] | WarmupPrefix
 
 
-class SamplingOptions(Struct, frozen=True, kw_only=True):
-    """Sampling parameters as the client gave them. `check_request` checks their ranges."""
+class SamplingFields(Struct, kw_only=True):
+    """The sampling parameters that every dialect spells as `SamplingOptions` does."""
 
-    max_tokens: int | None = None
-    default_max_tokens: int | None = None  # the dialect's; None runs to the end of the context
     seed: int | None = None
     # For these five, None takes the model's default.
     temperature: float | None = None
@@ -29,11 +27,18 @@ class SamplingOptions(Struct, frozen=True, kw_only=True):
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[int, float] = {}
-    top_logprobs: int | None = None  # None reports no logprobs; 0 only the chosen token's
-    stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
+
+
+class SamplingOptions(SamplingFields, kw_only=True):
+    """Sampling parameters as the client gave them. `check_request` checks their ranges."""
+
+    max_tokens: int | None = None
+    default_max_tokens: int | None = None  # the dialect's; None runs to the end of the context
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None  # None reports no logprobs; 0 only the chosen token's
+    stop: tuple[str, ...] = ()
     thinking_token_budget: int | None = None  # the most tokens of reasoning; at least 0
 
 
@@ -42,7 +47,7 @@ class InferenceRequest(Struct, frozen=True, kw_only=True):
 
     model: str
     prompts: list[Prompt]
-    options: SamplingOptions = SamplingOptions()
+    options: SamplingOptions = field(default_factory=SamplingOptions)
     n: int = 1
     echo: bool = False  # each choice's text begins with its prompt
     whole_reply: bool = False  # the gateway keeps all of the reply until its end
@@ -59,5 +64,5 @@ class InferenceRequest(Struct, frozen=True, kw_only=True):
     # The dialect's own names for fields, where they differ, so that errors use the client's words.
     spellings: dict[str, str] = {}
 
-    def spelt(self, field: str) -> str:
-        return self.spellings.get(field, field)
+    def spelt(self, name: str) -> str:
+        return self.spellings.get(name, name)

@@ -24,6 +24,7 @@ class Message(Struct, frozen=True):
     lease_seconds: float | None = None  # protects the prompt up to this message's end
     source: str = ""  # the client's name for it, if that is not `messages[its index]`
     dropped_images: int = 0  # how many images a placeholder in `content` stands for
+    unmarked_chars: int = 0  # how much of `content` follows the last block that has a cache marker
 
 
 class Tool(Struct, frozen=True):

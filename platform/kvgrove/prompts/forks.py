@@ -4,7 +4,8 @@ The prompt is not rendered again. Its spans show where each text stands, and sam
 how the template prints a turn once that has become history.
 """
 
-from collections.abc import Callable, Iterable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from kvgrove.prompts.prefix import common_length
 from kvgrove.prompts.templates.traits import SAMPLE_TOOL
 
 Render = Callable[[Conversation], Rendered]
+Decode = Callable[[Sequence[int]], str]
 
 # A template's switches are short. Longer variables are text that it only prints.
 _SWITCH_CHARS = 64
@@ -108,13 +110,14 @@ class Forks:
     """The forks of one prompt, each as a count of tokens from its start. None is no such fork."""
 
     def __init__(
-        self, conversation: Conversation, rendered: Rendered, traits: HistoryTraits
+        self, conversation: Conversation, rendered: Rendered, traits: HistoryTraits, decode: Decode
     ) -> None:
         self._messages = conversation.messages
         self._token_ids = rendered.token_ids
         self._spans = rendered.spans
         self._dropped_reasoning = set(rendered.dropped_reasoning)
         self._traits = traits
+        self._decode = decode
 
     def after_tools(self) -> int | None:
         """Where prompts with the same tools differ, unless a message comes before the tools."""
@@ -129,9 +132,11 @@ class Forks:
                 return span.start if place else None
         return None
 
-    def after(self, stop: int) -> int:
-        """Where prompts differ that agree to the end of the span that stops there."""
+    def after_marker(self, stop: int) -> int:
+        """Where prompts differ that agree up to the cache marker in the span that stops there."""
         place = next(place for place, span in enumerate(self._spans) if span.stop == stop)
+        if (inside := self._unmarked_start(self._spans[place])) is not None:
+            return inside
         following = self._spans[place + 1 : place + 2]
         if following and self._role(following[0]) != "assistant":
             return following[0].start
@@ -162,6 +167,24 @@ class Forks:
                 if traits.rewrites_reasoned if is_reasoned else traits.rewrites_plain:
                     return self._opened_at(place)
         return None
+
+    def _unmarked_start(self, span: Span) -> int | None:
+        """The token in which a message's text goes on after its last marked block, if it does."""
+        if self._role(span) not in ("system", "user"):
+            return None
+        message = self._messages[span.index]
+        rest = message.content[len(message.content) - message.unmarked_chars :].strip()
+        if not rest:
+            return None
+        # No token has less than a byte.
+        first = max(span.start, span.stop - 4 * message.unmarked_chars - 1)
+        starts = range(span.stop, first - 1, -1)
+
+        def has_rest(start: int) -> bool:
+            return rest in self._decode(self._token_ids[start : span.stop])
+
+        found = bisect_left(starts, True, key=has_rest)
+        return starts[found] if found < len(starts) else None
 
     def _opened_at(self, place: int, role: str = "") -> int:
         """The end of the opening of the assistant's turn that comes before the span at `place`.

@@ -103,16 +103,12 @@ class Renderer:
         if (traits := self._history_traits.get(owner, fingerprint)) is None:
             traits = history_traits(partial(self.render, caller_key=b"", canonical=False), sample)
             self._history_traits.put(owner, [fingerprint], traits)
-        return Forks(conversation, rendered, traits)
+        return Forks(conversation, rendered, traits, self.decode)
 
     def forget(self, tenant_id: str | None) -> None:
         """Drop the tokenised text of one tenant, or of all."""
         self._encoder.memo.forget(tenant_id)
         self._history_traits.forget(tenant_id)
-
-    def render_text(self, conversation: Conversation) -> str:
-        """The prompt as text, with its special tokens spelt out."""
-        return self._joined(self._prompt_text(conversation, False, lambda _: None).parts)
 
     def text(self, prompt: str) -> list[int]:
         """A raw prompt: special tokens are parsed, and BOS is added if the tokenizer adds one."""

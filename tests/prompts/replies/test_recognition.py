@@ -13,6 +13,7 @@ from kvgrove.prompts.errors import PromptError
 from kvgrove.prompts.renderer import Renderer
 from kvgrove.reply_parser.parser import ReplyParser
 from kvgrove.reply_parser.response_template import declared_formats
+from tests.prompts.chats import render_text
 from tests.prompts.replies.turns import QUESTION, TOOLS, parsed, plan_for, with_results
 from tests.vocabularies import CHATML, save_tokenizer
 
@@ -211,7 +212,7 @@ def test_unknown_syntax_is_refused_without_a_response_template_that_reads_it(tmp
 def test_a_response_template_serves_a_chat_template_without_tools(tmp_path, field, reply):
     declared = {"fields": {"tool_calls": {"open": "<do>", "close": "</do>", **field}}}
     renderer, _ = model(tmp_path, CHATML, declared)
-    assert "<do>" in renderer.render_text(ASKED)
+    assert "<do>" in render_text(renderer, ASKED)
     assert parsed(reply, plan_for(renderer, ASKED).shape) == ("", "", [("weather", {"days": 1})])
 
 
@@ -222,7 +223,7 @@ def test_a_pattern_that_is_not_literal_declares_nothing():
 
 def test_a_template_that_lists_no_tools_gets_the_list_and_keeps_its_own_calls(tmp_path):
     source = MODELS["Qwen XML"][0].removeprefix(LISTING)
-    text = model(tmp_path, source)[0].render_text(ASKED)
+    text = render_text(model(tmp_path, source)[0], ASKED)
     assert "How long" in text
     assert "<function=function_name>\n<parameter=argument_name>\nvalue" in text
 
@@ -235,12 +236,12 @@ def test_reasoning_goes_back_as_a_block_where_the_template_takes_no_other(tmp_pa
     )
     renderer, _ = model(tmp_path, source)
     chat = Conversation([QUESTION, Message("assistant", "Dry", reasoning="Hm"), QUESTION])
-    assert "[THINK]Hm[/THINK]Dry" in renderer.render_text(chat)
+    assert "[THINK]Hm[/THINK]Dry" in render_text(renderer, chat)
     assert plan_for(renderer, replace(chat, messages=[QUESTION])).shape.tags.opener == "[THINK]"
 
 
 def test_a_template_may_change_its_own_lists_and_no_others(tmp_path):
     own = "{% set seen = [] %}{% set _ = seen.append('Noted') %}{{ seen.pop() }}" + CHATML
-    assert model(tmp_path, own)[0].render_text(Conversation([QUESTION])).startswith("Noted")
+    assert render_text(model(tmp_path, own)[0], Conversation([QUESTION])).startswith("Noted")
     with pytest.raises(PromptError, match="unsafe"):
-        model(tmp_path, "{{ messages.pop() }}")[0].render_text(Conversation([QUESTION]))
+        render_text(model(tmp_path, "{{ messages.pop() }}")[0], Conversation([QUESTION]))

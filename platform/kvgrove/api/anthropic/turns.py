@@ -56,11 +56,15 @@ class _Draft:
         self._lease_seconds: float | None = None
         self._dropped_images = 0
         self._texts: dict[str, list[str]] = {}  # by turn
+        self._unmarked: dict[str, list[str]] = {}  # those after the last marker
 
     def add(self, source: str, block: Block, text: str = "") -> None:
         self._source = self._source or source
         if block.cache_control:
             self._lease_seconds = longest([self._lease_seconds, block.cache_control.seconds])
+            self._unmarked = {}
+        elif text and self._lease_seconds is not None:
+            self._unmarked.setdefault(source, []).append(text)
         if block.type == "image":
             self._dropped_images += 1
         if text:
@@ -69,11 +73,16 @@ class _Draft:
     def message(self, role: Role) -> Message:
         return Message(
             role,
-            _BETWEEN_TURNS.join(map(join_blocks, self._texts.values())),
+            _joined(self._texts),
             lease_seconds=self._lease_seconds,
             source=self._source,
             dropped_images=self._dropped_images,
+            unmarked_chars=len(_joined(self._unmarked)),
         )
+
+
+def _joined(texts_by_turn: dict[str, list[str]]) -> str:
+    return _BETWEEN_TURNS.join(map(join_blocks, texts_by_turn.values()))
 
 
 def _system(

@@ -1,9 +1,11 @@
 """OpenAI's cache options, and the `cache_control` that clients add to them, as lease times."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
+
+from kvgrove.prompts.conversation import join_blocks
 
 Ttl = Literal["5m", "30m", "1h", "12h", "24h"]
 Retention = Literal["in_memory", "in-memory", "24h"]
@@ -40,6 +42,12 @@ def prompt_lease_seconds(
     if options is not None and options.mode != "explicit":
         return Breakpoint().seconds(options)
     return None
+
+
+def unmarked_chars(texts: Sequence[str], marks: Sequence[object]) -> int:
+    """The length of the blocks after the last one that has a mark, or 0 if none has."""
+    marked = [place for place, mark in enumerate(marks) if mark]
+    return len(join_blocks(texts[marked[-1] + 1 :])) if marked else 0
 
 
 def longest(leases: Iterable[float | None]) -> float | None:

@@ -5,14 +5,14 @@ from typing import Any
 from msgspec import Struct
 
 from kvgrove.api.http.body import not_supported
-from kvgrove.gateway.request import InferenceRequest, Prompt, SamplingOptions
+from kvgrove.gateway.request import InferenceRequest, Prompt, SamplingFields, SamplingOptions
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class CommonBody(Struct, kw_only=True):
+class CommonBody(SamplingFields, kw_only=True):
     model: str
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -21,20 +21,10 @@ class CommonBody(Struct, kw_only=True):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     max_output_tokens: int | None = None
-    seed: int | None = None
-    # The model's generation_config.json has the defaults of these five.
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: dict[int, float] | list[tuple[int, float]] = {}  # llama.cpp takes pairs too
+    # llama.cpp takes pairs too.
+    logit_bias: dict[int, float] | list[tuple[int, float]] = {}  # noqa: RUF012
     stop: str | tuple[str, ...] = ()
     stop_sequences: tuple[str, ...] = ()
-    stop_token_ids: tuple[int, ...] = ()
-    ignore_eos: bool = False
     cache_salt: str = ""
     cache_store: bool = True
     user: str = ""
@@ -109,21 +99,14 @@ class CommonBody(Struct, kw_only=True):
         if penalises and self.repeat_last_n != -1:
             raise not_supported("repeat_last_n", "`repeat_last_n` other than -1 beside a penalty")
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop
+        fields = {name: getattr(self, name) for name in SamplingFields.__struct_fields__}
+        fields["repetition_penalty"] = repetition
         return SamplingOptions(
+            **fields,
             max_tokens=self.output_limit()[1],
             default_max_tokens=default_max_tokens,
-            seed=self.seed,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=repetition,
             logit_bias=dict(self.logit_bias),
             top_logprobs=top_logprobs,
             stop=stop + self.stop_sequences,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
             thinking_token_budget=self.reasoning_budget(),
         )

@@ -74,6 +74,8 @@ class Reply(Protocol):
 Conclude = Callable[[list[Delta], Usage], Awaitable[None]]
 AnyReply = TypeVar("AnyReply", bound=Reply)
 Result = TypeVar("Result")
+# A dialect's reading of a body: the request to submit, and its reply's writer.
+Translate = Callable[[bytes, Limits, Origin], tuple[InferenceRequest, AnyReply]]
 
 
 async def already_sent(_scope: Scope, _receive: Receive, _send: Send) -> None:
@@ -102,6 +104,14 @@ async def open_exchange(http: HttpRequest) -> AsyncIterator["Exchange"]:
             body.clear()
 
 
+async def answer(http: HttpRequest, translate: Translate[Reply]) -> None:
+    """A whole exchange, for a dialect that has no steps of its own in it."""
+    async with open_exchange(http) as exchange:
+        request, reply = await exchange.parse(translate)
+        stream = await part(http, Gateway).submit(exchange.caller, request)
+        await exchange.send_reply(stream, reply)
+
+
 class Exchange:
     """An open request whose body has arrived."""
 
@@ -114,9 +124,7 @@ class Exchange:
         self._body = body
         self._session_id = session_id
 
-    async def parse(
-        self, translate: Callable[[bytes, Limits, Origin], tuple[InferenceRequest, AnyReply]]
-    ) -> tuple[InferenceRequest, AnyReply]:
+    async def parse(self, translate: Translate[AnyReply]) -> tuple[InferenceRequest, AnyReply]:
         """Have a dialect read the body. Returns the request to submit, and its reply's writer."""
         checkpoint = part(self._http, ServerState).fleet.info.fingerprint
         origin = Origin(self.caller.request_id, checkpoint, self.caller.on_arrival)

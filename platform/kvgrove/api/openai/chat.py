@@ -16,8 +16,8 @@ from kvgrove.api.fields.conversation import ConversationBody, with_verbosity
 from kvgrove.api.fields.json_formats import ResponseFormat, read_format
 from kvgrove.api.fields.refused import refused_fields
 from kvgrove.api.http.body import decode, not_supported
-from kvgrove.api.http.context import HttpRequest, part
-from kvgrove.api.http.exchange import Origin, already_sent, open_exchange
+from kvgrove.api.http.context import HttpRequest
+from kvgrove.api.http.exchange import Origin, already_sent, answer
 from kvgrove.api.openai import chat_input
 from kvgrove.api.openai.chat_input import ChatMessage, ChatToolChoice, FunctionName
 from kvgrove.api.openai.reply import OpenAIReply, token_logprob
@@ -28,7 +28,6 @@ from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.preparation.validation import check_count
 from kvgrove.gateway.refusal import invalid
 from kvgrove.gateway.request import InferenceRequest
-from kvgrove.gateway.service import Gateway
 from kvgrove.prompts.conversation import Conversation, JsonFormat, Tool, ToolChoice
 from kvgrove.reply_parser.pieces import CallDelta
 from kvgrove_tenants.directory.callers import Caller
@@ -64,10 +63,7 @@ _UNSUPPORTED = refused_fields(ChatBody)
 
 @post("/chat/completions")
 async def create_chat_completion(request: HttpRequest) -> ASGIApp:
-    async with open_exchange(request) as exchange:
-        inference, reply = await exchange.parse(translate)
-        stream = await part(request, Gateway).submit(exchange.caller, inference)
-        await exchange.send_reply(stream, reply)
+    await answer(request, translate)
     return already_sent
 
 

@@ -4,7 +4,13 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from kvgrove.api.fields.cache_hints import Breakpoint, CacheControl, PromptCacheOptions, longest
+from kvgrove.api.fields.cache_hints import (
+    Breakpoint,
+    CacheControl,
+    PromptCacheOptions,
+    longest,
+    unmarked_chars,
+)
 from kvgrove.api.fields.images import image_text
 from kvgrove.api.http.body import convert, not_supported
 from kvgrove.api.openai.tools import allowed_choice, require_function
@@ -115,6 +121,7 @@ def read_message(
             leases.append(part.cache_control.seconds)
         if part.prompt_cache_breakpoint:
             leases.append(part.prompt_cache_breakpoint.seconds(cache_options))
+    marks = [part.cache_control or part.prompt_cache_breakpoint for part in parts]
     return Message(
         _ROLES[message.role],
         join_blocks(texts) or message.refusal or "",
@@ -124,6 +131,7 @@ def read_message(
         reasoning=message.reasoning or message.reasoning_content or thinking,
         lease_seconds=longest(leases),
         dropped_images=sum(part.type in _IMAGE_TYPES for part in parts),
+        unmarked_chars=0 if message.cache_control else unmarked_chars(texts, marks),
     )
 
 

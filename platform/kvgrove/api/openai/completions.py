@@ -10,8 +10,8 @@ from litestar.types import ASGIApp
 from kvgrove.api.fields.common import CommonBody
 from kvgrove.api.fields.refused import refused_fields
 from kvgrove.api.http.body import decode, not_supported
-from kvgrove.api.http.context import HttpRequest, part
-from kvgrove.api.http.exchange import Origin, already_sent, open_exchange
+from kvgrove.api.http.context import HttpRequest
+from kvgrove.api.http.exchange import Origin, already_sent, answer
 from kvgrove.api.openai.reply import OpenAIReply, finite_logprob, token_text
 from kvgrove.api.openapi import reply_shapes
 from kvgrove.api.openapi.operation import Feature, inference
@@ -19,7 +19,6 @@ from kvgrove.gateway.deltas import Delta
 from kvgrove.gateway.limits import Limits
 from kvgrove.gateway.refusal import invalid
 from kvgrove.gateway.request import InferenceRequest, Prompt
-from kvgrove.gateway.service import Gateway
 from kvgrove.protocol import TokenLogprobs
 
 _DEFAULT_MAX_TOKENS = 16
@@ -36,10 +35,7 @@ _UNSUPPORTED = refused_fields(CompletionBody) | {"add_special_tokens": (True,)}
 
 @post("/completions")
 async def create_completion(request: HttpRequest) -> ASGIApp:
-    async with open_exchange(request) as exchange:
-        inference, reply = await exchange.parse(translate)
-        stream = await part(request, Gateway).submit(exchange.caller, inference)
-        await exchange.send_reply(stream, reply)
+    await answer(request, translate)
     return already_sent
 
 

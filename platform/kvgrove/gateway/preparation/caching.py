@@ -59,7 +59,7 @@ def with_snapshots(
     forks = renderer.forks(prompt, rendered, tenant_id)
     stops = {tokens for tokens, _ in _markers(request, prompt, rendered)}
     stops = {*sorted(stops)[-_MARKED_SNAPSHOTS:], *(lease.tokens for lease in caching.leases)}
-    marked = {stop: forks.after(stop) for stop in stops if stop < whole_tokens}
+    marked = {stop: forks.after_marker(stop) for stop in stops if stop < whole_tokens}
     named = [forks.after_tools(), forks.after_system(), forks.next_question(), forks.next_turn()]
     # A prompt's last token is always computed.
     positions = {min(each, whole_tokens - 1) for each in (*named, *marked.values()) if each}

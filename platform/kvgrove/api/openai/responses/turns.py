@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from kvgrove.api.fields.cache_hints import PromptCacheOptions, longest
+from kvgrove.api.fields.cache_hints import PromptCacheOptions, longest, unmarked_chars
 from kvgrove.api.openai.responses.items import (
     CallItem,
     CallOutputItem,
@@ -33,16 +33,18 @@ class _Turn:
         )
 
     def message(self, cache_options: PromptCacheOptions | None) -> Message:
-        breakpoints = (part.prompt_cache_breakpoint for part in self.parts)
+        breakpoints = [part.prompt_cache_breakpoint for part in self.parts]
+        texts = [part.text or "" for part in self.parts]
         return Message(
             self.role,
-            join_blocks(part.text or "" for part in self.parts),
+            join_blocks(texts),
             tool_calls=tuple(self.calls),
             tool_call_id=self.call_id,
             reasoning=join_blocks(part.text or "" for part in self.thoughts),
             lease_seconds=longest(each.seconds(cache_options) for each in breakpoints if each),
             source=self.source,
             dropped_images=sum(part.dropped_image for part in self.parts),
+            unmarked_chars=unmarked_chars(texts, breakpoints),
         )
 
 
