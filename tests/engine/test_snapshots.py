@@ -189,7 +189,7 @@ def test_a_preempted_sequence_goes_on_from_its_own_state():
     worker = worker_with(slots=1)
     slow = worker.submit("a", 500, 100, store=False)
     worker.until(lambda: slow.output_tokens == 70)
-    worker.run("b", 20, urgency=Urgency(tenant_priority=1))
+    worker.run("a", 20, urgency=Urgency(priority=1), store=False)
     worker.drain()
     assert (worker.scheduler.preemptions, slow.forward_tokens) == (1, 599)
     assert worker.used_tokens("a") == 0

@@ -11,6 +11,7 @@ from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules
 from kvgrove_radix.tree.node import OPERATOR, Namespace
 from kvgrove_radix.tree.tokens import as_tokens
+from tests.engine.test_snapshots import positions, worker_with
 from tests.radix.invariants import check_cache
 
 
@@ -59,3 +60,14 @@ def test_only_the_kept_prompts_stay_published_and_the_books_hold(policy, seed):
         end(handle, "")
     unpublish_all_but(cache, {})
     assert cache.accounts.operator.used_pages == 0
+
+
+def test_a_kept_prompt_keeps_its_snapshots_and_a_removed_one_loses_them():
+    worker = worker_with()
+    shared = worker.fresh(100)
+    kept, removed = (worker.run("", shared + worker.fresh(50), 0, snapshots=(100,)) for _ in "kr")
+    worker.run("a", [*removed.tokens, *worker.fresh(50)], session_id="s")
+    unpublish_all_but(worker.cache, {"kept": kept.tokens})
+    check_cache(worker.cache, [])
+    assert (positions(worker, ""), worker.used_tokens("a")) == ([100, 150], 0)
+    assert worker.run("a", [*kept.tokens, 1]).cached_tokens == 150

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from kvgrove.engine.speculation.ngrams import NgramMatch
-from kvgrove.protocol import Caching, Urgency
+from kvgrove.protocol import Caching, Configure
+from kvgrove_radix.rules import Rules, Share
 from tests.engine.driving import Driver
 from tests.engine.test_speculation import set_costs
 from tests.engine.tiers.driving import PERSISTS, Tiered
@@ -60,14 +61,14 @@ def test_cold_in_chunks_and_then_warm_in_a_batch(twin, settings):
 
 
 def test_preempted(twin, settings):
-    driver = Driver(twin.folder, max_num_seqs=1, **settings)
+    """The tenant's cap holds two prompts and one more page, and both replies need a page."""
+    driver = Driver(twin.folder, **settings)
+    cap_tokens = (2 * driver.engine.cache.request_pages(14) + 1) * driver.engine.cache.page_tokens
+    driver.engine.answer(Configure(0, Rules(shares={"a": Share(max_tokens=cap_tokens)})))
     prompts = [random_tokens(14, seed) for seed in (1, 2)]
-    driver.submit(prompts[0], **OPTIONS)
-    for _ in range(3):
-        driver.step()
-    driver.one(prompts[1], tenant="b", urgency=Urgency(tenant_priority=1), **OPTIONS)
+    replies = driver.batch(prompts, caching=Caching(store=False), **OPTIONS)
     assert driver.engine.stats(0).preemptions
-    for prompt, reply in zip(prompts, driver.replies.values(), strict=True):
+    for prompt, reply in zip(prompts, replies, strict=True):
         twin.check(prompt, reply)
 
 
