@@ -16,6 +16,7 @@ from kvgrove.bench.summary import percentile
 from kvgrove.bench.workloads import Scenario
 from kvgrove.cluster.chains import Chains
 from kvgrove.cluster.router import Policy, Reservation, Router
+from kvgrove.protocol import Report
 from kvgrove_radix.accounting.requests import CacheRequest, Handle
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.rules import Rules
@@ -200,7 +201,7 @@ class Simulation:
         sequences = len(replica.waiting) + replica.prefilling + replica.decoding
         started = time.perf_counter()
         update(self._router, request.reservation)
-        self._router.report(replica.name, sequences, stored, removed)
+        self._router.report(replica.name, Report(sequences, stored, removed))
         request.cost.following += time.perf_counter() - started
 
 

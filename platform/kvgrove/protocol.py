@@ -346,6 +346,7 @@ class Report(Struct, frozen=True, tag=True):
     sequences: int  # that are open now
     stored: list[int]  # pages, by hash
     removed: list[int]
+    sessions: int = 0  # that the scheduler keeps resident
 
 
 class Pulse(Struct, frozen=True, tag=True):
@@ -382,6 +383,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     quantized_as: tuple[str, ...] = ()  # the formats of a quantised checkpoint
     tensor_parallel_size: int = 1  # `device` and `kernels` are those of rank 0
     sampling_defaults: SamplingDefaults = SamplingDefaults()
+    page_bytes: int = 2**17  # of the pool, and so of the tiers
     state: StateSize | None = None  # for a model that resumes only from snapshots
     host_bytes: int = 0  # the memory of all its ranks, once the pool is full
     spare_gpu_workers: int = 0  # how many more like it fit on its GPU

@@ -4,10 +4,10 @@ import time
 
 import pytest
 
+from kvgrove.simulation.replay import Traffic, replay
+from kvgrove.simulation.traces.lines import numbered_lines
+from kvgrove.simulation.traces.mooncake import read_mooncake
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.simulation.lines import numbered_lines
-from kvgrove_radix.simulation.mooncake import read_mooncake
-from kvgrove_radix.simulation.replay import replay
 from tests.acceptance.test_what_if import MOONCAKE
 
 pytestmark = pytest.mark.acceptance
@@ -21,6 +21,6 @@ def test_it_beats_lru_on_the_mooncake_trace(shared_data, capacity):
     with (shared_data / "mooncake" / "conversation_trace.jsonl").open("rb") as file:
         trace = read_mooncake(numbered_lines(file), block_tokens=512)
     before = time.process_time()
-    hit_rate = replay(trace, capacity, Rules("adaptive")).hit_rate
+    hit_rate = replay(Traffic.of(trace), capacity, Rules("adaptive")).hit_rate
     print(f"{capacity:,}: {hit_rate:.2%} in {time.process_time() - before:.1f} CPU seconds")
     assert hit_rate >= GAINS[capacity] * MOONCAKE[capacity]["lru"]

@@ -7,6 +7,7 @@ from tests.api.calls import GREEDY, bearer, ok, token_ids
 
 POOL_TOKENS = 1024
 FLAGS = ("--served-model-name", "tiny", "--dtype", "float32", "--kv-cache-tokens", POOL_TOKENS)
+FLAGS += ("--no-enable-history-prefill",)  # whether it gets to run would depend on the timing
 TENANTS = ("quiet", "busy", "chatty")
 _WORDS = ("the", "cache", "keeps", "a", "prefix", "for", "each", "tenant", "hello", "world")
 

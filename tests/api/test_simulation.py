@@ -62,7 +62,7 @@ def test_predictions_are_within_two_points_of_real_runs(server, admin):
 def test_the_export_has_no_text_and_replays_to_what_really_happened(admin, http, tmp_path):
     secret = {"role": "system", "content": "The password is swordfish, and it is never told."}
     question = [secret, {"role": "user", "content": "Hello"}]
-    script = {"name": "shared", "prompts": [{"publish": True, "pin": True, "messages": [secret]}]}
+    script = {"name": "briefing", "prompts": [{"publish": True, "pin": True, "messages": [secret]}]}
     ok(admin.post("/admin/warmup", json=script))
     session = {"x-session-id": "private-name"}
     assert cached_tokens(chat(http, messages=question, n=2, cache_salt="pepper")) > 16
@@ -73,13 +73,13 @@ def test_the_export_has_no_text_and_replays_to_what_really_happened(admin, http,
         ok(http.post("/v1/completions", json=body, headers=session))
         if end:
             ok(http.delete(end))
-    admin.delete("/admin/warmup/shared").raise_for_status()
+    admin.delete("/admin/warmup/briefing").raise_for_status()
     ok(admin.delete("/admin/cache"))
     assert cached_tokens(chat(http, messages=question)) == 0
 
     export = admin.get("/admin/cache/trace")
     assert export.headers["content-type"].startswith("application/x-ndjson")
-    for word in ("swordfish", "private-name", "pepper", "shared"):
+    for word in ("swordfish", "private-name", "pepper", "briefing"):
         assert word not in export.text
     (path := tmp_path / "trace.jsonl").write_bytes(export.content)
     report = json.loads(CliRunner().invoke(main, ["simulate", str(path), "--json"]).stdout)
@@ -89,6 +89,20 @@ def test_the_export_has_no_text_and_replays_to_what_really_happened(admin, http,
 
     admin.delete("/admin/tenants/one").raise_for_status()
     assert '"one"' not in admin.get("/admin/cache/trace").text
+
+
+def test_tiers_and_replicas_can_be_tried_with_a_tenants_limit_in_the_tiers(admin, http):
+    for seed in (1, 2, 1):
+        ok(complete(http, token_ids(97, seed=seed), max_tokens=1))
+
+    def tried(**body):
+        report = ok(admin.post(SIMULATE, json={"capacity_tokens": 112, **body}))
+        assert report["prefill_amplification_now"] == report["prefill_amplification_observed"] == 1
+        return report["prefill_amplification"]
+
+    assert tried() > 1.4
+    assert tried(replicas=2) == tried(host_cache_tokens=1024) == 1
+    assert tried(host_cache_tokens=1024, tenants={"one": {"cache_max_tier_tokens": 0}}) > 1.4
 
 
 def test_null_gives_what_patch_would_and_the_pool_may_differ(admin, http):

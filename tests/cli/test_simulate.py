@@ -6,9 +6,9 @@ import pytest
 from click.testing import CliRunner
 
 from kvgrove.cli.main import main
+from kvgrove.simulation.traces.files import trace_lines
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.simulation.files import trace_lines
-from tests.radix.simulation.traces import neighbours, token_trace
+from tests.simulation.traces import neighbours, token_trace
 
 ROWS = [
     {"timestamp": 0, "input_length": 1000, "output_length": 5, "hash_ids": [2**70, 1]},
@@ -60,6 +60,18 @@ def test_an_export_brings_its_pool_and_rules(simulate):
     assert quiet["hit_rate"] == 160 / 198
 
 
+@pytest.mark.parametrize("memory", ["--host-cache-tokens", "--disk-cache-tokens"])
+def test_a_tier_can_be_tried(simulate, memory):
+    quiet = parsed(simulate(EXPORT, memory, "4096", "--json"))["tenants"]["quiet"]
+    assert (quiet["hit_rate_now"], quiet["hit_rate"]) == (0, 160 / 198)
+
+
+def test_more_replicas_can_be_tried(simulate):
+    result = parsed(simulate(EXPORT, "--replicas", "4", "--json"))
+    assert (result["replicas"], result["prefill_amplification"]) == (4, 1)
+    assert result["prefill_amplification_now"] > 1
+
+
 def test_a_recommendation_can_be_given_back_as_a_setting(simulate, tmp_path):
     advice = parsed(simulate(EXPORT, "--recommend", "--json"))["recommendation"]
     (path := tmp_path / "setting.json").write_text(json.dumps(advice["setting"]), "utf-8-sig")
@@ -70,8 +82,8 @@ def test_a_recommendation_can_be_given_back_as_a_setting(simulate, tmp_path):
 def test_the_table_has_each_tenant_the_curve_and_the_advice(simulate):
     output = simulate(EXPORT, "--ceiling", "--curve", "--recommend").output
     rows = [line.split() for line in output.splitlines()]
-    assert ["quiet", "6", "198", "0.00%", "0.00%", "0.00%", "80.81%"] in rows
-    assert ["512", "9.23%"] in rows
+    assert ["quiet", "6", "198", "0.00%", "0.00%", "0.00%", "80.81%", "5.21"] in rows
+    assert ["512", "9.23%", "1.00"] in rows
     assert "Recommended, for PATCH /admin/cache: {" in output
 
 
@@ -95,6 +107,7 @@ def test_a_files_words_cannot_act_on_the_terminal(simulate):
         (b"x" * (2**24 + 1), "line 1 is longer than 16,777,216 bytes"),
         (HEADER.replace(b": 1,", b": 2,"), "has version 2, and this release reads version 1"),
         (HEADER.replace(b"}", b', "setting": {"policy": "mru"}}'), "line 1: Invalid enum value"),
+        (HEADER.replace(b"}", b', "server": {"replicas": 0}}'), "at `$.server.replicas`"),
         (HEADER + b'{"type": "block", "id": 0, "hashes": "AAAA"}', "line 2: `hashes` must have"),
         (
             HEADER + b'{"type": "request", "tenant": "a", "prompt_tokens": 1, "blocks": [7]}',

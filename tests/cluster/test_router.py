@@ -5,6 +5,7 @@ from collections import Counter
 
 from kvgrove.cluster.chains import Chains
 from kvgrove.cluster.router import Router
+from kvgrove.protocol import Report
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.rules import Rules
 from kvgrove_radix.tree.journal import journal_of
@@ -46,7 +47,7 @@ class Pools:
         cache.release(handle)
         cache.close(claim)
         self.router.release(reservation)
-        self.router.report(name, 0, *journal_of(cache.pool).changes())
+        self.router.report(name, Report(0, *journal_of(cache.pool).changes()))
         return name, cached_tokens
 
 
@@ -66,7 +67,7 @@ def test_the_router_knows_what_each_cache_has_through_evictions_and_purges():
             assert choice.cached_pages == cached_tokens // PAGE
         if rng.random() < 0.05:
             pools.caches[name].purge("a")
-            pools.router.report(name, 0, *journal_of(pools.caches[name].pool).changes())
+            pools.router.report(name, Report(0, *journal_of(pools.caches[name].pool).changes()))
         hashes = {each for cache in pools.caches.values() for each in cache.pool.page_hashes}
         assert set().union(*(view.pages for view in pools.router._views.values())) == hashes - {0}
 
@@ -102,7 +103,7 @@ def test_a_session_stays_whatever_the_load_unless_its_replica_is_out():
 def test_other_gateways_load_counts():
     pools, prompt = Pools(2), tokens(400, 1)
     name, _ = pools.run(prompt)
-    pools.router.report(name, 20, [], [])
+    pools.router.report(name, Report(20, [], []))
     assert pools.choose(prompt).replica != name
 
 
@@ -116,3 +117,15 @@ def test_light_traffic_behind_one_system_prompt_comes_to_use_every_pool():
         homes[turns[0][0]] += 1
     assert sorted(homes.values())[0] >= 10
     assert len(homes) == 4
+
+
+def test_resident_sessions_are_load_but_never_cost_a_hit():
+    pools, system = Pools(2), tokens(64, "system")
+    talk = system + tokens(40, "talk")
+    pools.run(talk, name="r0")
+    pools.run(system + tokens(400, "other"), name="r1")
+    newcomer = system + tokens(40, "newcomer")
+    assert pools.choose(newcomer).replica == "r0"
+    pools.router.report("r0", Report(0, [], [], sessions=50))
+    assert pools.choose(newcomer).replica == "r1"
+    assert pools.choose(talk + tokens(40, "more")).replica == "r0"

@@ -1,4 +1,5 @@
 import asyncio
+from functools import wraps
 from itertools import count
 from types import SimpleNamespace
 
@@ -10,19 +11,21 @@ from kvgrove.cluster.dispatch import Route
 from kvgrove.gateway.insight.what_if.hashing import TraceHasher
 from kvgrove.gateway.insight.what_if.recorder import TraceRecorder
 from kvgrove.gateway.insight.what_if.ring import EventRing, in_blocks
-from kvgrove.gateway.insight.what_if.simulator import Simulator
+from kvgrove.gateway.insight.what_if.simulator import CHILD_MODULE, Simulator
 from kvgrove.gateway.refusal import Cause, Refusal
 from kvgrove.protocol import Caching, Finish, PromptLease
+from kvgrove.simulation.answer import Question
+from kvgrove.simulation.traces.files import trace_lines
+from kvgrove.simulation.traces.server import Server
+from kvgrove.simulation.traces.trace import Purge, Request, Unpin
 from kvgrove.system.child_process import ChildProcess
 from kvgrove.system.framing import framed
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.simulation.files import trace_lines
-from kvgrove_radix.simulation.report import Question
-from kvgrove_radix.simulation.trace import Purge, Request, Unpin
 from kvgrove_radix.tree.node import Namespace
 from kvgrove_radix.tree.tokens import as_tokens, common_tokens
-from tests.radix.simulation.traces import neighbours, request, span, token_trace
+from kvgrove_tenants.directory.config import TenantConfig
 from tests.serving import PATIENCE_SECONDS, wait_until
+from tests.simulation.traces import neighbours, request, span, token_trace
 
 
 def test_hashes_agree_exactly_as_far_as_tokens_do_and_only_in_one_namespace():
@@ -80,8 +83,10 @@ def test_pins_and_published_prefixes_outlast_the_ring_until_they_end():
 
 
 def admitted(recorder, tenant_id, prompt, **caching):
-    prompts = [SimpleNamespace(token_ids=prompt, caching=Caching(**caching), route=Route())]
-    watch = recorder.watch(SimpleNamespace(tenant_id=tenant_id), SimpleNamespace(prompts=prompts))
+    route = Route(replica="shared-0")
+    prompts = [SimpleNamespace(token_ids=prompt, caching=Caching(**caching), route=route)]
+    caller = SimpleNamespace(tenant_id=tenant_id, config=TenantConfig(priority=2))
+    watch = recorder.watch(caller, SimpleNamespace(prompts=prompts, priority=-1))
     watch.admitted(None)
     return watch
 
@@ -92,29 +97,42 @@ def settle(watch, computed_tokens, output=(), reason="length"):
     watch.settled([Finish(reason=reason, **counts, **times)], [as_tokens(output)])
 
 
-def recorded(recorder):
-    return asyncio.run(recorder.snapshot({"id-a": "a", "id-b": "b"}, Rules(), 64)).events
+async def recorded(recorder):
+    names = {"id-a": "a", "id-b": "b"}
+    return (await recorder.snapshot(names, Rules(), 64, Server(), {"shared-0"})).events
+
+
+def on_a_loop(test):
+    @wraps(test)
+    def run(*args, **kwargs):
+        asyncio.run(test(*args, **kwargs))
+
+    return run
 
 
 @pytest.fixture
 def recorder():
-    return TraceRecorder(2**20, 16, lambda seconds, callback: None, count(0, 10).__next__)
+    return TraceRecorder(2**20, 16, count(0, 10).__next__)
 
 
-def test_a_request_is_recorded_with_its_times_claims_and_stored_output(recorder):
-    claims = {"session_id": "s", "leases": (PromptLease(4, 60.0),)}
+@on_a_loop
+async def test_a_request_is_recorded_with_its_times_claims_and_stored_output(recorder):
+    claims = {"session_id": "s", "leases": (PromptLease(4, 60.0),), "snapshots": (3, 8)}
     settle(admitted(recorder, "id-a", span(0, 9), **claims), 9, [9, 10, 11])
     recorder.extended("id-a", "s", 5.0)
     settle(admitted(recorder, "id-a", span(0, 20)), 6, reason="cancelled")
     settle(admitted(recorder, "id-a", span(0, 20)), 0, reason="cancelled")
-    first, extension, second = recorded(recorder)
+    first, extension, second = await recorded(recorder)
     assert (first.tenant, first.at_seconds, first.running_seconds) == ("a", 11, 3)
     assert (first.leases, first.session, extension.seconds) == (((4, 60),), extension.session, 5)
+    assert (first.sent_at_seconds, first.snapshots, first.replica) == (10, (3, 8), "shared-0")
+    assert (first.tenant_priority, first.priority) == (2, -1)
     assert first.symbols() == second.symbols()[:11]
     assert second.uncomputed_tokens == 14
 
 
-def test_the_choice_that_counts_comes_first_so_that_it_does_not_hit_its_siblings(recorder):
+@on_a_loop
+async def test_the_choice_that_counts_comes_first_so_that_it_does_not_hit_its_siblings(recorder):
     first = Finish(
         reason="length",
         cached_tokens=0,
@@ -126,30 +144,33 @@ def test_the_choice_that_counts_comes_first_so_that_it_does_not_hit_its_siblings
     )
     finishes = [first, msgspec.structs.replace(first, queue_ms=1.0)]
     admitted(recorder, "id-a", span(0, 9)).settled(finishes, [as_tokens()] * 2)
-    assert [event.counted for event in recorded(recorder)] == [True, False]
+    assert [event.counted for event in await recorded(recorder)] == [True, False]
 
 
-def test_tenants_hashes_agree_only_on_what_is_published(recorder):
+@on_a_loop
+async def test_tenants_hashes_agree_only_on_what_is_published(recorder):
     for tenant_id, tokens in (("", 21), ("id-a", 40), ("id-b", 40)):
         settle(admitted(recorder, tenant_id, span(0, tokens)), tokens)
-    published, a, b = (event.symbols().tobytes() for event in recorded(recorder))
+    published, a, b = (event.symbols().tobytes() for event in await recorded(recorder))
     assert common_tokens(a, b) == common_tokens(a, published) == 21
 
 
-def test_a_deleted_tenant_leaves_nothing_even_by_a_request_that_was_open(recorder):
+@on_a_loop
+async def test_a_deleted_tenant_leaves_nothing_even_by_a_request_that_was_open(recorder):
     settle(admitted(recorder, "id-a", span(0, 9)), 9)
     settle(admitted(recorder, "id-b", span(0, 9)), 9)
     still_open = admitted(recorder, "id-a", span(0, 9))
     recorder.forget("id-a")
     settle(still_open, 9)
-    assert [event.tenant for event in recorded(recorder)] == ["b"]
+    assert [event.tenant for event in await recorded(recorder)] == ["b"]
 
 
-def test_with_no_memory_nothing_is_kept():
-    recorder = TraceRecorder(0, 16, None)
+@on_a_loop
+async def test_with_no_memory_nothing_is_kept():
+    recorder = TraceRecorder(0, 16)
     settle(admitted(recorder, "id-a", span(0, 9)), 9)
     recorder.purged(None)
-    assert recorded(recorder) == []
+    assert await recorded(recorder) == []
 
 
 # Over a billion pages to hash, so it does not end by itself.
@@ -179,7 +200,7 @@ def test_one_simulation_runs_at_a_time_at_low_priority_and_ends_when_it_is_cance
 
 
 def test_the_process_ends_when_its_server_is_gone(capfd):
-    child = ChildProcess(Simulator.__module__)
+    child = ChildProcess(CHILD_MODULE)
     with child.socket:
         for body in (msgspec.json.encode(QUESTION), *trace_lines(ENDLESS), b""):
             child.write(framed(body))

@@ -9,17 +9,18 @@ from msgspec import UNSET, structs
 
 from kvgrove.cli.display import literal, show, table
 from kvgrove.errors import StartError
+from kvgrove.simulation import report
+from kvgrove.simulation.answer import HitRates, Question, Simulation
+from kvgrove.simulation.optimal import OPTIMAL
+from kvgrove.simulation.traces.files import read_trace
+from kvgrove.simulation.traces.lines import numbered_lines
+from kvgrove.simulation.traces.mooncake import BLOCK_TOKENS
+from kvgrove.simulation.traces.server import MOST_REPLICAS, MOST_TOKENS
+from kvgrove.simulation.traces.setting import UNLIMITED, Setting, TenantSetting
+from kvgrove.simulation.traces.trace import Trace, TraceError
 from kvgrove.system.tomlfile import as_text
 from kvgrove.system.validation import FieldError, convert, nearest
 from kvgrove_radix.policies import POLICIES
-from kvgrove_radix.simulation import report
-from kvgrove_radix.simulation.files import read_trace
-from kvgrove_radix.simulation.lines import numbered_lines
-from kvgrove_radix.simulation.mooncake import BLOCK_TOKENS
-from kvgrove_radix.simulation.optimal import OPTIMAL
-from kvgrove_radix.simulation.report import HitRates, Question, Simulation
-from kvgrove_radix.simulation.setting import UNLIMITED, Setting, TenantSetting
-from kvgrove_radix.simulation.trace import Trace, TraceError
 
 _MAX_SETTING_BYTES = 2**20
 _FIELDS = TenantSetting.__struct_fields__
@@ -37,7 +38,25 @@ _COLUMNS = {
     "--capacity-tokens",
     type=click.IntRange(1, 2**53),
     metavar="N",
-    help="The pool's size. Default: that of the server that exported the trace.",
+    help="Each replica's pool. Default: that of the server that exported the trace.",
+)
+@click.option(
+    "--host-cache-tokens",
+    type=click.IntRange(0, MOST_TOKENS),
+    metavar="N",
+    help="The size of each replica's host tier. Default: that server's, or else 0.",
+)
+@click.option(
+    "--disk-cache-tokens",
+    type=click.IntRange(0, MOST_TOKENS),
+    metavar="N",
+    help="The size of each replica's disk tier. Default: that server's, or else 0.",
+)
+@click.option(
+    "--replicas",
+    type=click.IntRange(1, MOST_REPLICAS),
+    metavar="N",
+    help="How many replicas the router chooses from. Default: that server's, or else 1.",
 )
 @click.option(
     "--policy",
@@ -79,8 +98,9 @@ def simulate(
     curve: bool,
     recommend: bool,
     as_json: bool,
+    **sizes: int | None,
 ) -> None:
-    """Replay a trace under other cache settings, and print its hit rates.
+    """Replay a trace under other cache settings, and print hit rates and prefill amplification.
 
     TRACE is an export of GET /admin/cache/trace or a Mooncake-format file; - is standard input.
     """
@@ -101,9 +121,11 @@ def simulate(
         )
     if policy and policy != OPTIMAL:
         setting = structs.replace(setting, policy=policy)
+    given_sizes = {name: size for name, size in sizes.items() if size is not None}
     question = Question(
         capacity_tokens=capacity_tokens,
         setting=_with_assignments(setting, assignments, trace),
+        server=structs.replace(trace.server, **given_sizes),
         optimal=policy == OPTIMAL,
         ceiling=ceiling,
         curve=curve,
@@ -155,20 +177,30 @@ def _with_assignments(setting: Setting, assignments: tuple[str, ...], trace: Tra
 
 
 def _sections(result: Simulation) -> Iterator[str]:
-    yield f"Policy {result.policy}, in a pool of {result.capacity_tokens:,} tokens:"
+    yield f"Policy {result.policy}, {_memory(result)}:"
     columns = {key: title for key, title in _COLUMNS.items() if getattr(result, key) is not UNSET}
 
     def row(name: str, rates: HitRates) -> list[str]:
         counts = f"{rates.requests:,}", f"{rates.prompt_tokens:,}"
-        return [name, *counts, *(f"{getattr(rates, key):.2%}" for key in columns)]
+        hit_rates = (f"{getattr(rates, key):.2%}" for key in columns)
+        return [name, *counts, *hit_rates, f"{rates.prefill_amplification:.2f}"]
 
     rows = [row(_printable(name), rates) for name, rates in result.tenants.items()]
     if len(rows) != 1:
         rows.append(row("(all)", result))
-    yield table([["TENANT", "REQUESTS", "PROMPT TOKENS", *columns.values()], *rows])
+    yield table(
+        [["TENANT", "REQUESTS", "PROMPT TOKENS", *columns.values(), "AMPLIFICATION"], *rows]
+    )
     if result.curve is not UNSET:
-        points = [[f"{each.capacity_tokens:,}", f"{each.hit_rate:.2%}"] for each in result.curve]
-        yield table([["POOL TOKENS", "HIT RATE"], *points])
+        points = [
+            [
+                f"{each.capacity_tokens:,}",
+                f"{each.hit_rate:.2%}",
+                f"{each.prefill_amplification:.2f}",
+            ]
+            for each in result.curve
+        ]
+        yield table([["POOL TOKENS", "HIT RATE", "AMPLIFICATION"], *points])
     if (advice := result.recommendation) is not UNSET:
         if advice.setting == Setting():
             yield "No better setting was found."
@@ -181,6 +213,17 @@ def _sections(result: Simulation) -> Iterator[str]:
             )
         yield f"Aim: {advice.aim}"
     yield from result.notes
+
+
+def _memory(result: Simulation) -> str:
+    words = f"in a pool of {result.capacity_tokens:,} tokens"
+    if result.host_cache_tokens:
+        words += f", with {result.host_cache_tokens:,} in host memory"
+    if result.disk_cache_tokens:
+        words += f", with {result.disk_cache_tokens:,} on disk"
+    if result.replicas > 1:
+        words += f", on each of {result.replicas} replicas"
+    return words
 
 
 def _printable(text: str) -> str:

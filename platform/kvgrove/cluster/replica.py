@@ -48,7 +48,7 @@ class Replica:
         self.stats = ReplicaStats()
         self.load_seconds = 0.0  # of the last start
         self.loaded_at = 0.0
-        self._settings = settings
+        self.settings = settings
         self._launcher = launcher
         self._checkpoint = checkpoint
         self._warm = False
@@ -87,7 +87,7 @@ class Replica:
     async def connect(self) -> ModelInfo:
         """Start a worker or attach to one. Raises StartError."""
         began_at = time.monotonic()
-        link, settings = await self._launcher.open(self._settings, bool(self.tenant_id))
+        link, settings = await self._launcher.open(self.settings, bool(self.tenant_id))
         client = await WorkerClient.start(link, settings, self._checkpoint, self._changed.set)
         self.client = client
         self._warm = False
@@ -95,7 +95,7 @@ class Replica:
         self.load_seconds = self.loaded_at - began_at
         if client.info.device == "cpu":
             # The default follows free memory, which the other replicas go on to fill.
-            self._settings = replace(self._settings, kv_cache_tokens=client.info.capacity_tokens)
+            self.settings = replace(self.settings, kv_cache_tokens=client.info.capacity_tokens)
         return client.info
 
     async def supervise(
@@ -167,7 +167,7 @@ class Replica:
 
     async def flush(self) -> None:
         """Let the worker finish its writes to disk, and its erasing."""
-        if self._settings.disk_cache_gb and (client := self.connected) is not None:
+        if self.settings.disk_cache_gb and (client := self.connected) is not None:
             with suppress(TimeoutError, WorkerUnavailable):
                 async with asyncio.timeout(_FLUSH_SECONDS):
                     await client.ask(lambda id_: Flush(id_, _FLUSH_SECONDS), Answer)

@@ -12,12 +12,16 @@ from typing import Literal, NamedTuple
 
 from cachetools import LRUCache
 
+from kvgrove.protocol import Report
+from kvgrove_radix.tree.hashes import snapshot_mark
+
 Chain = Sequence[int]
 Policy = Literal["cache_aware", "round_robin"]
 
 # What a replica's load costs a newcomer. Short prompts overtake long ones, so tokens that wait
 # there count for less than its own.
 _TOKENS_PER_SEQUENCE = 128
+_TOKENS_PER_SESSION = 128
 _WAITING_TOKENS_PER_TOKEN = 4
 # A prefix that many prompts branch from would keep them all on one replica while other pools stand
 # empty. It is copied once its replica has taken this many times the mean of new tokens, and this
@@ -32,10 +36,12 @@ _SESSIONS = 2**17
 class _ReplicaView:
     name: str
     pages: set[int]
+    has_state: bool  # its model resumes only from snapshots
     coming_pages: set[int] = field(default_factory=set)  # of prompts that are being computed
     forks: dict[int, int] = field(default_factory=dict)  # how many matches have ended at a page
     sequences: int = 0
     foreign_sequences: int = 0  # other gateways'
+    resident_sessions: int = 0
     waiting_tokens: int = 0
     recent_tokens: int = 0  # computed here lately
     last_routed: int = 0
@@ -44,6 +50,9 @@ class _ReplicaView:
         sequences = self.sequences + self.foreign_sequences
         return sequences * _TOKENS_PER_SEQUENCE + self.waiting_tokens // _WAITING_TOKENS_PER_TOKEN
 
+    def session_load(self) -> int:
+        return self.resident_sessions * _TOKENS_PER_SESSION
+
     def match(self, chains: Sequence[Chain]) -> tuple[int, Chain]:
         """The most pages of any chain. A cache that has a page has all before it."""
         pages, coming = self.pages, self.coming_pages
@@ -51,8 +60,18 @@ class _ReplicaView:
         for chain in chains:
             if len(chain) > best[0] and (chain[best[0]] in pages or chain[best[0]] in coming):
                 found = bisect_left(chain, True, key=lambda h: h not in pages and h not in coming)
-                best = found, chain
+                if self.has_state:
+                    found = self._resumable_pages(chain, found)
+                if found > best[0]:
+                    best = found, chain
         return best
+
+    def _resumable_pages(self, chain: Chain, pages: int) -> int:
+        """Up to the last snapshot. A prompt that is being computed takes one for its followers."""
+        for stop in range(pages, 0, -1):
+            if chain[stop - 1] in self.coming_pages or snapshot_mark(chain[stop - 1]) in self.pages:
+                return stop
+        return 0
 
 
 class RouteChoice(NamedTuple):
@@ -80,20 +99,19 @@ class Router:
         self._sessions: LRUCache[int, str] = LRUCache(_SESSIONS)  # each one's replica
         self._routed = 0
 
-    def reset(self, name: str, pages: Iterable[int] = ()) -> None:
+    def reset(self, name: str, pages: Iterable[int] = (), *, has_state: bool = False) -> None:
         """A replica joins, or has lost its worker. It now has these pages and no load."""
-        self._views = self._views | {name: _ReplicaView(name, set(pages))}
+        self._views = self._views | {name: _ReplicaView(name, set(pages), has_state)}
 
-    def report(
-        self, name: str, sequences: int, stored: Iterable[int], removed: Iterable[int]
-    ) -> None:
-        """What a worker says of itself. `sequences` are those of all gateways."""
+    def report(self, name: str, report: Report) -> None:
+        """Take in what a worker says of itself. Its sequences are those of all gateways."""
         view = self._views[name]
-        view.foreign_sequences = max(sequences - view.sequences, 0)
-        for page_hash in removed:
+        view.foreign_sequences = max(report.sequences - view.sequences, 0)
+        view.resident_sessions = report.sessions
+        for page_hash in report.removed:
             view.pages.discard(page_hash)
             view.forks.pop(page_hash, None)
-        view.pages.update(stored)
+        view.pages.update(report.stored)
 
     def holds(self, page_hash: int) -> bool:
         return any(page_hash in view.pages for view in self._views.values())
@@ -107,10 +125,7 @@ class Router:
         if self.policy == "round_robin":
             name = min(views, key=lambda view: view.last_routed).name
         elif (name := self._sessions.get(session, "")) not in names:
-            best = _cheapest(views, lambda name: matches[name][0] * self._page_tokens)
-            if self._is_crowded(best, views, *matches[best.name]):
-                best = _cheapest(views, lambda name: 0)
-            name = best.name
+            name = self._best(views, matches).name
         cached_pages, _ = matches.pop(name)
         return RouteChoice(
             name, cached_pages, max((each for each, _ in matches.values()), default=0)
@@ -154,6 +169,21 @@ class Router:
         self.computed(reservation)
         reservation.view.sequences -= 1
 
+    def _best(
+        self, views: list[_ReplicaView], matches: dict[str, tuple[int, Chain]]
+    ) -> _ReplicaView:
+        """Resident sessions are load too, but never cost a prompt any of its hit."""
+
+        def cost(view: _ReplicaView) -> int:
+            return view.load() - matches[view.name][0] * self._page_tokens
+
+        best = _cheapest(views, cost)
+        pages, chain = matches[best.name]
+        if self._is_crowded(best, views, pages, chain):
+            return _cheapest(views, lambda view: view.load() + view.session_load())
+        as_good = [view for view in views if matches[view.name][0] >= pages]
+        return _cheapest(as_good, lambda view: cost(view) + view.session_load())
+
     def _is_crowded(
         self, view: _ReplicaView, views: list[_ReplicaView], pages: int, chain: Chain
     ) -> bool:
@@ -164,6 +194,6 @@ class Router:
         return view.recent_tokens > worth_tokens
 
 
-def _cheapest(views: list[_ReplicaView], saved_tokens: Callable[[str], int]) -> _ReplicaView:
+def _cheapest(views: list[_ReplicaView], cost: Callable[[_ReplicaView], int]) -> _ReplicaView:
     """Among equals, the one whose cache has had the least to make room for."""
-    return min(views, key=lambda view: (view.load() - saved_tokens(view.name), view.recent_tokens))
+    return min(views, key=lambda view: (cost(view), view.recent_tokens))

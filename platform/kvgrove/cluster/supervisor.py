@@ -68,7 +68,7 @@ class ReplicaSupervisor:
         self._departed_restarts = 0
         self._departed: list[Stats] = []
         self._rules = Rules(settings.eviction_policy)
-        self._tier_terms: dict[str, TierTerms] = {}
+        self.tier_terms: dict[str, TierTerms] = {}
         self._rules_version = 0
         self._generations: dict[str, PurgeGeneration] = {}  # empty until `sync_purges`
         self._generations_version = 0
@@ -156,7 +156,7 @@ class ReplicaSupervisor:
     ) -> None:
         """Set the rules, for all that is sent afterwards and for workers yet to start."""
         self._rules = rules
-        self._tier_terms = tiers or {}
+        self.tier_terms = tiers or {}
         self._rules_version = version
         shared_rules = self.rules_of("")
         for replica in self.replicas:
@@ -261,9 +261,10 @@ class ReplicaSupervisor:
         if not replica.tenant_id and len(self.shared) > 1:
             # A worker that other gateways have used may have many pages already.
             name, router = replica.name, self.router
+            has_state = client.info.state is not None
             await client.follow_pages(
-                lambda hashes: router.reset(name, hashes),
-                lambda report: router.report(name, report.sequences, report.stored, report.removed),
+                lambda hashes: router.reset(name, hashes, has_state=has_state),
+                lambda report: router.report(name, report),
             )
         await replica.stats.refresh(client)
         await self._warm(replica, None)
@@ -301,7 +302,7 @@ class ReplicaSupervisor:
         """Send a worker its rules, and the disk keys of only the tenants that it serves."""
         self._sync_purges(replica, [])  # the disk is opened with the generations
         if replica.client is not None:
-            tiers = {k: v for k, v in self._tier_terms.items() if self.is_home(replica, k)}
+            tiers = {k: v for k, v in self.tier_terms.items() if self.is_home(replica, k)}
             names = [each.name for each in self.replicas] if replica is self.shared[0] else []
             version = self._rules_version
             replica.client.tell(lambda query_id: Configure(query_id, rules, tiers, names, version))

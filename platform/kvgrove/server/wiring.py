@@ -1,7 +1,7 @@
 """Builds the gateway's parts and connects them. No other module chooses a collaborator."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -160,7 +160,7 @@ def wire(
     metrics = Metrics(tenant_exists=directory.has_tenant, ray_deployment=deployment)
     explainer = Explainer(metrics.registry, settings.enable_prefix_caching, forget_tokens)
     trace_bytes = settings.trace_mb * 2**20 if settings.enable_prefix_caching else 0
-    trace = TraceRecorder(trace_bytes, settings.block_size, _call_later)
+    trace = TraceRecorder(trace_bytes, settings.block_size)
     observers = (explainer, trace)  # the explainer completes the record that others read
     records = RecordBook(limits.records_per_tenant)
     telemetry = Telemetry(metrics, RecentTraffic(), records, observers)
@@ -174,7 +174,9 @@ def wire(
     threads = ThreadPools(limits.small_body_bytes)
     metering = Metering(Quotas(ledger, peers), ledger, state)
     prefills_history = settings.enable_history_prefill and settings.enable_prefix_caching
-    history = HistoryPrefill(state, cache, threads, ledger, metrics, is_enabled=prefills_history)
+    history = HistoryPrefill(
+        state, cache, threads, ledger, metrics, trace, is_enabled=prefills_history
+    )
     gateway = Gateway(
         limits=limits,
         state=state,
@@ -217,7 +219,3 @@ def wire(
     for_monitoring = [telemetry, tracker, peer_queries]
     app = create_app(limits, [*for_inference, *for_tenants, *for_the_cache, *for_monitoring])
     return Wiring(app, gateway, store, responses, warmups)
-
-
-def _call_later(seconds: float, callback: Callable[[], None]) -> None:
-    asyncio.get_running_loop().call_later(seconds, callback)

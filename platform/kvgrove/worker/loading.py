@@ -127,6 +127,7 @@ def load_engine(
         quantized_as=tuple(config.quantization.names),
         tensor_parallel_size=settings.tensor_parallel_size,
         sampling_defaults=sampling_defaults,
+        page_bytes=leader.runner.pool.page_bytes,
         state=state,
         host_bytes=sizing.host_bytes(settings, backend.device, pool_bytes),
         spare_gpu_workers=sizing.spare_gpu_workers(settings, backend.device),

@@ -1,7 +1,7 @@
 """What-if: the trace of recent traffic, and its replay under other settings."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Annotated, Any
 
@@ -20,22 +20,28 @@ from kvgrove.gateway.insight.what_if.recorder import TraceRecorder
 from kvgrove.gateway.insight.what_if.simulator import Simulator
 from kvgrove.gateway.refusal import Cause, Refusal, shown
 from kvgrove.gateway.state import ServerState
-from kvgrove_radix.simulation.files import trace_lines
-from kvgrove_radix.simulation.report import Question, Simulation
-from kvgrove_radix.simulation.setting import PIN_LIMIT, UNLIMITED, Setting, TenantSetting
-from kvgrove_radix.simulation.trace import Trace
+from kvgrove.simulation.answer import Question, Simulation
+from kvgrove.simulation.traces.files import trace_lines
+from kvgrove.simulation.traces.server import MOST_REPLICAS, MOST_TOKENS, Server
+from kvgrove.simulation.traces.setting import PIN_LIMIT, UNLIMITED, Setting, TenantSetting
+from kvgrove.simulation.traces.trace import Trace
 from kvgrove_tenants.cache.values import SETTINGS, CacheChanges
 from kvgrove_tenants.directory.config import TenantConfig
 from kvgrove_tenants.directory.directory import TenantDirectory
 
 _JSON_LINES = "application/x-ndjson"
 _LINES_AT_ONCE = 256
+_SERVER_FIELDS = ("replicas", "host_cache_tokens", "disk_cache_tokens")
+_TIER_LIMIT = "cache_max_tier_tokens"
 
 
 class SimulatedChanges(CacheChanges, kw_only=True, forbid_unknown_fields=True):
-    """What `PATCH /admin/cache` takes, the pool's size, and the replica whose traffic it is."""
+    """What `PATCH /admin/cache` takes, the server's sizes, and a replica to replay alone."""
 
-    capacity_tokens: Annotated[int, Meta(ge=1, le=2**40)] | UnsetType | None = UNSET
+    capacity_tokens: Annotated[int, Meta(ge=1, le=MOST_TOKENS)] | UnsetType | None = UNSET
+    host_cache_tokens: Annotated[int, Meta(ge=0, le=MOST_TOKENS)] | UnsetType | None = UNSET
+    disk_cache_tokens: Annotated[int, Meta(ge=0, le=MOST_TOKENS)] | UnsetType | None = UNSET
+    replicas: Annotated[int, Meta(ge=1, le=MOST_REPLICAS)] | UnsetType | None = UNSET
     replica: str | UnsetType | None = UNSET
 
 
@@ -51,6 +57,7 @@ async def simulate_cache(request: HttpRequest) -> Simulation:
     question = Question(
         capacity_tokens=changes.get("capacity_tokens") or pool_tokens,
         setting=_setting(request, changes),
+        server=_server(request, trace.server, changes),
         ceiling=True,
         curve=True,
         recommendation=True,
@@ -78,36 +85,66 @@ async def export_trace(request: HttpRequest) -> Stream:
 
 
 async def _trace(request: HttpRequest, name: str | None) -> Trace:
-    """Of one replica, since pools and shares are each replica's own."""
-    fleet = part(request, ServerState).fleet
-    replica = replica_named(fleet, name) if name else fleet.shared[0]
-    names = part(request, TenantDirectory).tenant_names()
-    names = {key: each for key, each in names.items() if fleet.is_home(replica, key)}
+    """Of the named replica, or else of all the shared ones."""
+    fleet, directory = part(request, ServerState).fleet, part(request, TenantDirectory)
+    replicas = [replica_named(fleet, name)] if name else fleet.shared
+    names = directory.tenant_names()
+    names = {key: each for key, each in names.items() if fleet.is_home(replicas[0], key)}
+    server = structs.replace(
+        Server.of(replicas[0].settings, fleet.info),
+        replicas=len(replicas),
+        routing_policy=fleet.router.policy,
+        cache_max_tier_tokens={
+            names[key]: terms.max_tokens
+            for key, terms in fleet.tier_terms.items()
+            if key in names and terms.max_tokens is not None
+        },
+    )
     rules, recorder = part(request, CacheManager).rules, part(request, TraceRecorder)
-    return await recorder.snapshot(names, rules, fleet.info.capacity_tokens, replica.name)
+    replica_names = {each.name for each in replicas}
+    return await recorder.snapshot(names, rules, fleet.info.capacity_tokens, server, replica_names)
+
+
+def _server(request: HttpRequest, server: Server, changes: dict[str, Any]) -> Server:
+    """As the changes would make it."""
+    limits = dict(server.cache_max_tier_tokens)
+    for name, fields, plan in _changed_tenants(request, changes):
+        if _TIER_LIMIT in fields:
+            limits.pop(name, None)
+            tokens = plan.get(_TIER_LIMIT) if fields[_TIER_LIMIT] is None else fields[_TIER_LIMIT]
+            if isinstance(tokens, int):
+                limits[name] = tokens
+    sizes = {name: changes[name] for name in _SERVER_FIELDS if changes.get(name) is not None}
+    return structs.replace(server, **sizes, cache_max_tier_tokens=limits)
+
+
+def _changed_tenants(
+    request: HttpRequest, changes: dict[str, Any]
+) -> Iterator[tuple[str, dict[str, Any], Mapping[str, Any]]]:
+    """Each one's name, its changes, and the values of its plan."""
+    directory = part(request, TenantDirectory)
+    ids = {name: tenant_id for tenant_id, name in directory.tenant_names().items()}
+    for name, fields in changes.get("tenants", {}).items():
+        if (values := directory.cache_values(ids.get(name, ""))) is None:
+            raise Refusal(Cause.NOT_FOUND, f"There is no tenant named {shown(name)}.", "tenants")
+        yield name, fields, values.plan
 
 
 def _setting(request: HttpRequest, changes: dict[str, Any]) -> Setting:
     """With the values that its nulls would give."""
-    directory, startup = (
-        part(request, TenantDirectory),
-        part(request, CacheManager).startup_settings,
-    )
+    startup = part(request, CacheManager).startup_settings
     pool = {
         name: startup[name] if value is None else value
         for name, value in changes.items()
         if name in SETTINGS
     }
-    ids = {name: tenant_id for tenant_id, name in directory.tenant_names().items()}
     tenants: dict[str, dict[str, object]] = {}
-    for name, fields in changes.get("tenants", {}).items():
-        if (values := directory.cache_values(ids.get(name, ""))) is None:
-            raise Refusal(Cause.NOT_FOUND, f"There is no tenant named {shown(name)}.", "tenants")
-        inherited = TenantConfig(**values.plan)
+    for name, fields, plan in _changed_tenants(request, changes):
+        inherited = TenantConfig(**plan)
         tenants[name] = {}
         for field in fields.keys() & set(TenantSetting.__struct_fields__):
             value = getattr(inherited, field) if fields[field] is None else fields[field]
-            is_default_pin_limit = field == PIN_LIMIT and field not in values.plan
+            is_default_pin_limit = field == PIN_LIMIT and field not in plan
             tenants[name][field] = (
                 UNLIMITED if value is None and not is_default_pin_limit else value
             )
@@ -115,9 +152,11 @@ def _setting(request: HttpRequest, changes: dict[str, Any]) -> Setting:
 
 
 def _notes(request: HttpRequest, changes: dict[str, Any]) -> Iterator[str]:
-    if len(replicas := part(request, ServerState).fleet.replicas) > 1:
-        name = changes.get("replica") or replicas[0].name
-        yield f"This is the pool and traffic of the replica {name}. `replica` chooses another."
+    fleet = part(request, ServerState).fleet
+    if len(fleet.replicas) > 1 and (name := changes.get("replica")):
+        yield f"This is the pool and traffic of the replica {name} alone."
+    elif len(fleet.replicas) > len(fleet.shared):
+        yield "This is the traffic of the shared replicas. `replica` chooses a dedicated one."
     if not part(request, TraceRecorder).is_on:
         yield "The server keeps no trace: its --trace-mb is 0, or its prefix caching is off."
     if any("max_lease_seconds" in fields for fields in changes.get("tenants", {}).values()):

@@ -8,7 +8,7 @@ can evict them before it runs.
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -91,7 +91,7 @@ class Restorer:
         self._tiers = tiers
         self._fill = fill
         self._page_bytes = page_bytes
-        self._readers = ThreadPoolExecutor(_READERS, "tier-reader")
+        self._readers: Executor = ThreadPoolExecutor(_READERS, "tier-reader")
         self._fair_queue = FairQueue(cache.accounts)
         self._restores: list[_Restore] = []  # oldest first
         self._failures: list[_Restore] = []

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -55,7 +55,7 @@ class Saver:
         self._export = export
         self._wall_offset_seconds = wall_offset_seconds
         self._entry_pages = min(max(ENTRY_BYTES // page_bytes, 1), MOST_ENTRY_PAGES)
-        self._copier = ThreadPoolExecutor(1, "page-copier")
+        self._copier: Executor = ThreadPoolExecutor(1, "page-copier")
         # By page of the pool: its digest, and the hash that the tree had for it at the time.
         self._digests: dict[int, tuple[int, bytes]] = {}
         self.paths: dict[str, deque[_Path]] = {}  # that wait to be persisted, by tenant id

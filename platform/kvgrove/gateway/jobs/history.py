@@ -7,7 +7,7 @@ spells its calls anew, and the next turn computes all from there on. This comput
 import asyncio
 import logging
 import secrets
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +18,7 @@ from kvgrove.cluster.replica import Replica
 from kvgrove.gateway.admission.threads import ThreadPools
 from kvgrove.gateway.cache_admin.manager import CacheManager
 from kvgrove.gateway.insight.metrics import Metrics
+from kvgrove.gateway.insight.what_if.recorder import TraceRecorder
 from kvgrove.gateway.jobs.overhead import overhead_entry
 from kvgrove.gateway.preparation.lengths import ContextLimit
 from kvgrove.gateway.preparation.prepare import PreparedPrompt, PreparedRequest, render
@@ -71,6 +72,7 @@ class HistoryPrefill:
         threads: ThreadPools,
         ledger: Ledger,
         metrics: Metrics,
+        trace: TraceRecorder,
         *,
         is_enabled: bool,
     ) -> None:
@@ -79,6 +81,7 @@ class HistoryPrefill:
         self._threads = threads
         self._ledger = ledger
         self._metrics = metrics
+        self._trace = trace
         self._is_enabled = is_enabled
         self._replies: dict[_Reply, asyncio.TimerHandle] = {}  # oldest first, with its expiry
         self.tasks: dict[str, asyncio.Task[None]] = {}  # by replica name
@@ -175,13 +178,14 @@ class HistoryPrefill:
             return False
         ended = asyncio.Future[Finish]()
         token_ids, caching = history
+        record = self._trace.watch_background(tenant_id, token_ids, caching, name)
         self._state.fleet.submit(
             tenant_id=tenant_id,
             caching=caching,
             prompt=token_ids,
             sampling=Sampling(max_tokens=0),
             continues_prompt=False,
-            sink=partial(self._settle, ended),
+            sink=partial(self._settle, ended, record),
             urgency=_BACKGROUND,
             route=Route(reply.prompt.route.chains),
             only=replica,
@@ -208,9 +212,12 @@ class HistoryPrefill:
             caching = replace(caching, snapshots=(*passed, len(token_ids)))
         return token_ids, caching
 
-    def _settle(self, ended: asyncio.Future[Finish], output: Output) -> None:
+    def _settle(
+        self, ended: asyncio.Future[Finish], record: Callable[[Finish], None], output: Output
+    ) -> None:
         if (finish := output.finish) is None:
             return
+        record(finish)
         if finish.forward_tokens:
             entry = overhead_entry(f"history_{secrets.token_hex(16)}", finish)
             self._ledger.record(replace(entry, is_request=False))

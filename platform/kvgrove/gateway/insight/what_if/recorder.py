@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,9 +17,10 @@ from kvgrove.gateway.insight.records import RequestRecord
 from kvgrove.gateway.insight.what_if.hashing import PublishedPrefixes, TraceHasher
 from kvgrove.gateway.insight.what_if.ring import EventRing, in_blocks
 from kvgrove.gateway.preparation.prepare import PreparedRequest
-from kvgrove.protocol import Caching, Finish
+from kvgrove.protocol import Caching, Finish, Urgency
+from kvgrove.simulation.traces.server import Server
+from kvgrove.simulation.traces.trace import AnyEvent, Extend, Purge, Request, Trace, Unpin
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.simulation.trace import AnyEvent, Extend, Purge, Request, Trace, Unpin
 from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_radix.tree.tokens import Tokens, as_tokens
 from kvgrove_tenants.directory.callers import Caller
@@ -31,18 +32,12 @@ _BATCH_SECONDS = 0.05
 _PUBLISHED_PART = 8  # of the trace's memory
 
 
-class _Routed(Request, frozen=True, kw_only=True):
-    replica: str | None  # None is all of its tenant's
-
-    def plain(self) -> Request:
-        return Request(**{field: getattr(self, field) for field in Request.__struct_fields__})
-
-
 @dataclass(eq=False)
 class _TracedRequest:
     recorder: "TraceRecorder"
     tenant_id: str
     prompts: list[tuple[Tokens, Caching, Route]]
+    urgency: Urgency
     admitted_at: float = 0.0
 
     def admitted(self, record: RequestRecord) -> None:
@@ -59,11 +54,9 @@ class TraceRecorder:
         self,
         max_bytes: int,
         page_tokens: int,
-        call_later: Callable[[float, Callable[[], None]], object],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """With no bytes it keeps nothing. `call_later` is the event loop's."""
-        self._call_later = call_later
+        """With no bytes it keeps nothing. Call its methods on the event loop."""
         self.is_on = max_bytes > 0
         self._page_tokens = page_tokens
         self._clock, self._started_at = clock, clock()
@@ -78,8 +71,20 @@ class TraceRecorder:
     def watch(self, caller: Caller, prepared: PreparedRequest) -> _TracedRequest:
         prompts = prepared.prompts if self.is_on else []
         return _TracedRequest(
-            self, caller.tenant_id, [(as_tokens(p.token_ids), p.caching, p.route) for p in prompts]
+            self,
+            caller.tenant_id,
+            [(as_tokens(each.token_ids), each.caching, each.route) for each in prompts],
+            Urgency(caller.config.priority, prepared.priority),
         )
+
+    def watch_background(
+        self, tenant_id: str, prompt: list[int], caching: Caching, replica: str
+    ) -> Callable[[Finish], None]:
+        """Note a history prefill that is sent now. Call the result with its end."""
+        prompts = [(as_tokens(prompt), caching, Route(replica=replica))]
+        traced = _TracedRequest(self, tenant_id, prompts, Urgency(is_background=True))
+        self.begin(traced)
+        return lambda finish: self.end(traced, [finish], [as_tokens()])
 
     def begin(self, traced: _TracedRequest) -> None:
         traced.admitted_at = self._now()
@@ -121,26 +126,24 @@ class TraceRecorder:
         names: Mapping[str, str],
         rules: Rules,
         capacity_tokens: int,
-        replica: str | None = None,
+        server: Server,
+        replicas: Collection[str],
     ) -> Trace:
-        """What one replica has seen of the tenants that have `names`, which replace their ids."""
+        """What these replicas have seen of the tenants in `names`, which replace their ids."""
         names = {**names, OPERATOR.tenant_id: OPERATOR.tenant_id}
 
         def named() -> Trace:
             events: list[AnyEvent] = []
             for event in self._ring.events():
-                if isinstance(event, _Routed):
-                    if event.replica not in (None, replica):
-                        continue
-                    event = event.plain()
+                if isinstance(event, Request) and not (event.warmup or event.replica in replicas):
+                    continue
                 if event.tenant is None:
                     events.append(event)
                 elif event.tenant in names:
                     events.append(structs.replace(event, tenant=names[event.tenant]))
             shares = {names[key]: share for key, share in rules.shares.items() if key in names}
-            return Trace(
-                events, self._page_tokens, 1, capacity_tokens, replace(rules, shares=shares)
-            )
+            named_rules = replace(rules, shares=shares)
+            return Trace(events, self._page_tokens, 1, capacity_tokens, named_rules, server)
 
         self._submit_batch()
         return await asyncio.wrap_future(self._thread.submit(named))
@@ -154,7 +157,7 @@ class TraceRecorder:
     def _later(self, work: Callable[[], None]) -> None:
         if self.is_on and self._backlog.acquire(blocking=False):
             if not self._batch:
-                self._call_later(_BATCH_SECONDS, self._submit_batch)
+                asyncio.get_running_loop().call_later(_BATCH_SECONDS, self._submit_batch)
             self._batch.append(work)
 
     def _submit_batch(self) -> None:
@@ -172,6 +175,7 @@ class TraceRecorder:
         ended_at: float,
     ) -> None:
         tenant_id, name = traced.tenant_id, partial(self._hasher.name, traced.tenant_id)
+        is_background = traced.urgency.is_background
         for index, (finish, output) in enumerate(zip(finishes, outputs, strict=True)):
             prompt_index, choice = divmod(index, len(finishes) // len(traced.prompts))
             prompt, caching, route = traced.prompts[prompt_index]
@@ -189,13 +193,16 @@ class TraceRecorder:
             running_seconds = (finish.prefill_ms + finish.output_ms) / 1000
             # Rounding must not make it overlap a request that was sent after its end.
             running_seconds = max(min(running_seconds, ended_at - started_at - 2e-6), 0.0)
-            request = _Routed(
-                replica=None if route.is_warmup else route.replica,
+            request = Request(
+                replica=route.replica or "",
+                warmup=route.is_warmup,
+                sent_at_seconds=traced.admitted_at,
                 at_seconds=round(started_at, 6),
                 running_seconds=round(running_seconds, 6),
                 tenant=tenant_id,
                 prompt_tokens=len(prompt),
-                counted=choice == 0 and namespace != OPERATOR,
+                background=is_background,
+                counted=choice == 0 and namespace != OPERATOR and not is_background,
                 cached_tokens=finish.cached_tokens,
                 uncomputed_tokens=len(prompt) - reached_tokens,
                 salt=name(ascii(namespace[1:]) if any(namespace[1:]) else ""),
@@ -204,6 +211,9 @@ class TraceRecorder:
                 leases=tuple((lease.tokens, lease.seconds) for lease in caching.leases),
                 pin=name(caching.pin),
                 group=name(caching.group),
+                snapshots=caching.snapshots,
+                tenant_priority=traced.urgency.tenant_priority,
+                priority=traced.urgency.priority,
                 blocks=in_blocks(symbols),
             )
             self._ring.add(request)

@@ -4,7 +4,7 @@ from collections import Counter, deque
 
 from msgspec import structs
 
-from kvgrove_radix.simulation.trace import AnyEvent, Purge, Request, Unpin
+from kvgrove.simulation.traces.trace import AnyEvent, Purge, Request, Unpin
 from kvgrove_radix.tree.node import OPERATOR
 from kvgrove_radix.tree.tokens import TOKEN_BYTES, Tokens
 

@@ -3,14 +3,16 @@ import io
 import msgspec
 import pytest
 
+from kvgrove.simulation.answer import Question
+from kvgrove.simulation.report import simulate
+from kvgrove.simulation.traces.files import read_trace, trace_lines
+from kvgrove.simulation.traces.lines import numbered_lines
+from kvgrove.simulation.traces.server import ModelState, Server
+from kvgrove.simulation.traces.setting import Setting, TenantSetting, difference
+from kvgrove.simulation.traces.trace import Extend, Purge, Unpin
 from kvgrove_radix.rules import Rules, Share
-from kvgrove_radix.simulation.files import read_trace, trace_lines
-from kvgrove_radix.simulation.lines import numbered_lines
-from kvgrove_radix.simulation.report import Question, simulate
-from kvgrove_radix.simulation.setting import Setting, TenantSetting, difference
-from kvgrove_radix.simulation.trace import Extend, Purge, Unpin
 from kvgrove_tenants.cache.values import CACHE_FIELDS, SETTINGS, CacheChanges
-from tests.radix.simulation.traces import neighbours, request, span, token_trace
+from tests.simulation.traces import neighbours, request, span, token_trace
 
 
 def ask(events, rules, capacity=128, **question):
@@ -24,6 +26,7 @@ def test_now_then_the_ceiling_and_the_curve():
     result = ask(neighbours(), Rules("lru"), setting=setting)
     quiet = result.tenants["quiet"]
     assert (quiet.hit_rate_now, quiet.hit_rate, quiet.hit_rate_optimal) == (0, 160 / 198, 160 / 198)
+    assert (quiet.prefill_amplification_now, quiet.prefill_amplification) == (198 / 38, 1)
     assert (result.policy, result.requests, result.hit_rate) == ("elastic", 54, 160 / 1734)
     curve = ask(neighbours(), Rules("lru")).curve
     assert [(point.capacity_tokens, point.tenants["quiet"] > 0) for point in curve] == [
@@ -40,6 +43,13 @@ def test_the_recommendation_saves_the_quiet_tenant_and_replays_as_it_says():
     assert advice.tenants["quiet"] == 160 / 198
     msgspec.convert(msgspec.to_builtins(advice.setting), CacheChanges)
     assert ask(neighbours(), Rules("lru"), setting=advice.setting).hit_rate == advice.hit_rate
+
+
+def test_a_search_that_is_out_of_time_says_so():
+    trace = token_trace(*neighbours(), capacity_tokens=128, rules=Rules("lru"))
+    result = simulate(trace, Question(capacity_tokens=128, recommendation=True), lambda: False)
+    assert result.recommendation.setting == Setting()
+    assert "in the time allowed" in result.notes[0]
 
 
 def test_nothing_is_recommended_when_nothing_is_better():
@@ -106,13 +116,16 @@ def test_a_trace_is_read_back_as_it_was_written():
     facts = {"salt": "x", "session": "s", "pin": "p", "store": False, "counted": False}
     trace = token_trace(
         request(span(0, 9), [9], at=1.5, leases=((4, 2.0),), cached_tokens=0, **facts),
-        request(span(0, 9), [9], running_seconds=0.25, uncomputed_tokens=1),
+        request(span(0, 9), [9], running_seconds=0.25, uncomputed_tokens=1, snapshots=(4,)),
         Purge(),
         Purge(tenant="a", session="s"),
         Unpin(tenant="", pin="p"),
         Extend(tenant="a", session="s", seconds=3),
         capacity_tokens=64,
         rules=FULL,
+        server=Server(
+            replicas=2, cache_max_tier_tokens={"a": 8}, state=ModelState(recurrent_pages=1)
+        ),
     )
     data = b"".join(trace_lines(trace))
     assert data.count(b'"type":"block"') == 1

@@ -5,7 +5,7 @@ from typing import IO, TypeVar
 
 import msgspec
 
-from kvgrove_radix.simulation.trace import TraceError
+from kvgrove.simulation.traces.trace import TraceError
 
 MAX_LINE_BYTES = 16 * 2**20
 

@@ -1,6 +1,8 @@
 """Small traces, written by hand."""
 
-from kvgrove_radix.simulation.trace import Request, Trace
+from kvgrove.simulation import replay as replaying
+from kvgrove.simulation.traces.server import Server
+from kvgrove.simulation.traces.trace import Request, Trace
 from kvgrove_radix.tree.tokens import as_tokens
 
 BLOCK = 512
@@ -20,7 +22,11 @@ def block_trace(*prompts):
         Request(tenant="a", prompt_tokens=BLOCK * len(ids), blocks=(as_tokens(ids).tobytes(),))
         for ids in prompts
     ]
-    return Trace(events, BLOCK, BLOCK)
+    return Trace(events, BLOCK, BLOCK, server=Server(enable_chunked_prefill=False))
+
+
+def replay(trace, capacity_tokens, rules):
+    return replaying.replay(replaying.Traffic.of(trace), capacity_tokens, rules)
 
 
 def span(start, count):

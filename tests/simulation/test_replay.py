@@ -4,14 +4,27 @@ from itertools import combinations
 
 import pytest
 
+from kvgrove.simulation.optimal import replay_optimal
+from kvgrove.simulation.outcome import HitCounts
+from kvgrove.simulation.replay import Replay, Traffic, replay_unbounded
+from kvgrove.simulation.traces.server import ModelState, Server
+from kvgrove.simulation.traces.trace import Extend, Purge, Unpin
+from kvgrove_radix.placement import TAIL_GAP_TOKENS
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules, Share
-from kvgrove_radix.simulation.optimal import replay_optimal
-from kvgrove_radix.simulation.replay import HitCounts, Replay, replay
-from kvgrove_radix.simulation.trace import Extend, Purge, Unpin
-from tests.radix.simulation.traces import BLOCK, block_trace, neighbours, request, span, token_trace
+from tests.simulation.traces import (
+    BLOCK,
+    block_trace,
+    neighbours,
+    replay,
+    request,
+    span,
+    token_trace,
+)
 
 LRU = Rules("lru")
+RECURRENT = ModelState(recurrent_pages=2)
+WINDOWED = ModelState(window_tokens=6, block_pages=1)
 
 
 def hits(*events, capacity=64, rules=LRU):
@@ -31,6 +44,19 @@ def test_a_match_ends_inside_a_page_and_never_takes_the_last_token():
 
 def test_the_next_turn_hits_the_stored_output():
     assert hits(request(span(0, 5), span(5, 6)), request(span(0, 20))) == 11
+
+
+@pytest.mark.parametrize("state", [RECURRENT, WINDOWED])
+def test_a_model_with_state_resumes_only_from_a_snapshot(state):
+    def found(later, **facts):
+        first = request(span(0, 30), span(30, 600), **facts)
+        trace = token_trace(first, request(later), server=Server(state=state))
+        return replay(trace, 10**6, LRU).total.hit_tokens
+
+    assert found([*span(0, 10), 999]) == 0
+    assert found([*span(0, 10), 999], snapshots=(9, 28)) == 9
+    assert found([*span(0, 600), 999]) == 29 + TAIL_GAP_TOKENS
+    assert found(span(0, 700)) == 630
 
 
 def test_what_was_not_stored_or_not_computed_is_not_hit():
@@ -67,9 +93,10 @@ def test_shares_in_a_trace_of_blocks_are_in_tokens():
 def test_a_running_request_holds_its_pages():
     def after(seconds):
         flood = [request(span(100 * i, 32), at=1) for i in (1, 2, 3)]
-        return hits(request(span(0, 9), running_seconds=seconds), *flood, request(span(0, 9), at=3))
+        first = request(span(0, 9), span(9, 12), running_seconds=seconds)
+        return hits(first, *flood, request(span(0, 9), at=9))
 
-    assert (after(0.5), after(2)) == (0, 8)
+    assert (after(0.5), after(8)) == (0, 8)
 
 
 def test_requests_that_do_not_fit_together_take_turns():
@@ -176,17 +203,26 @@ def random_event(chance, at):
     )
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(30))
 def test_any_traffic_replays_under_any_rules_and_leaves_nothing_held(seed):
     chance = random.Random(seed)
-    trace = token_trace(*(random_event(chance, at) for at in range(80)))
+    server = Server(
+        replicas=chance.choice([1, 1, 3]),
+        max_num_batched_tokens=chance.choice([8, 512]),
+        max_num_seqs=chance.choice([2, 64]),
+        host_cache_tokens=chance.choice([0, 0, 40]),
+        disk_cache_tokens=chance.choice([0, 0, 80]),
+        state=chance.choice([None, None, RECURRENT, WINDOWED]),
+    )
+    trace = token_trace(*(random_event(chance, at) for at in range(80)), server=server)
     shares = {"a": Share(reserved_tokens=24, session_ttl_seconds=5), "b": Share(max_tokens=20)}
     capacity = chance.choice([8, 40, 100])
     for name in POLICIES:
-        run = Replay(trace, capacity, Rules(name, shares=shares))
-        total, accounts = run.run().total, run.cache.accounts
+        run = Replay(Traffic.of(trace), capacity, Rules(name, shares=shares))
+        total = run.run().total
         assert total.requests == sum(each.counted for each in trace.requests)
-        cached_pages = sum(account.cached_pages for account in accounts.by_tenant.values())
-        assert cached_pages + run.cache.pool.allocator.free_pages == capacity // 4
-    unbounded = replay(trace, 10**6, LRU).total.hit_tokens
+        for pool in (replica.cache.pool for replica in run.replicas):
+            cached_pages = sum(each.cached_pages for each in pool.accounts.by_tenant.values())
+            assert cached_pages + pool.allocator.free_pages == capacity // 4
+    unbounded = replay_unbounded(trace).total.hit_tokens
     assert replay_optimal(trace, capacity).total.hit_tokens <= unbounded

@@ -13,13 +13,15 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from kvgrove.simulation.outcome import Outcome
+from kvgrove.simulation.replay import Replay, Traffic
+from kvgrove.simulation.traces.trace import Request, Trace
+from kvgrove.simulation.turns import Turn
 from kvgrove_radix.accounting.accounts import Accounts
 from kvgrove_radix.accounting.clock import Clock
-from kvgrove_radix.accounting.requests import CacheRequest, Handle
+from kvgrove_radix.accounting.requests import Handle
 from kvgrove_radix.policies.base import EvictionPolicy
 from kvgrove_radix.rules import Rules, Share
-from kvgrove_radix.simulation.replay import Outcome, Replay
-from kvgrove_radix.simulation.trace import Request, Trace
 from kvgrove_radix.tree.node import Node
 from kvgrove_radix.tree.tokens import TOKEN_BYTES, Tokens, common_tokens
 
@@ -185,16 +187,17 @@ class _OptimalReplay(Replay):
         lengths = (trace.symbols_for(request.prompt_tokens) for request in trace.requests)
         self._spare_pages = max(lengths, default=0) if trace.symbol_tokens > 1 else 0
         capacity_tokens += self._spare_pages * trace.page_tokens
-        super().__init__(trace, capacity_tokens, rules, OptimalPolicy)
-        assert isinstance(self.cache.pool.policy, OptimalPolicy)
-        self._policy = self.cache.pool.policy
+        super().__init__(Traffic.in_order(trace), capacity_tokens, rules, OptimalPolicy)
+        self._pool = self.replicas[0].cache.pool
+        assert isinstance(self._pool.policy, OptimalPolicy)
+        self._policy = self._pool.policy
         self._policy.reuses = foresee(trace)
+        self._numbers = count()  # of the events, which arrive in the trace's order
 
-    def _acquire(self, number: int, cache_request: CacheRequest, prompt: Tokens) -> Handle | None:
-        if self._spare_pages:
-            pool = self.cache.pool
-            pool.free(
-                cache_request.account, pool.allocate(cache_request.account, self._spare_pages, 0)
-            )
-        self._policy.move_to(number)
-        return super()._acquire(number, cache_request, prompt)
+    def _arrive(self, turn: Turn) -> None:
+        event, pool = turn.events[0], self._pool
+        if self._spare_pages and isinstance(event, Request):
+            account = pool.accounts[event.tenant]
+            pool.free(account, pool.allocate(account, self._spare_pages, 0))
+        self._policy.move_to(next(self._numbers))
+        super()._arrive(turn)

@@ -7,11 +7,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from kvgrove_radix.rules import Rules
-from kvgrove_radix.simulation.lines import Line, decode_line
-from kvgrove_radix.simulation.mooncake import BLOCK_TOKENS, read_mooncake
-from kvgrove_radix.simulation.setting import Setting, difference
-from kvgrove_radix.simulation.trace import (
+from kvgrove.simulation.traces.lines import Line, decode_line
+from kvgrove.simulation.traces.mooncake import BLOCK_TOKENS, read_mooncake
+from kvgrove.simulation.traces.server import Server
+from kvgrove.simulation.traces.setting import Setting, difference
+from kvgrove.simulation.traces.trace import (
     AnyEvent,
     Count,
     Extend,
@@ -22,6 +22,7 @@ from kvgrove_radix.simulation.trace import (
     TraceError,
     Unpin,
 )
+from kvgrove_radix.rules import Rules
 from kvgrove_radix.tree.tokens import TOKEN_BYTES
 
 FORMAT = "kvgrove-trace"
@@ -41,6 +42,7 @@ class _Header(Struct):
     page_tokens: Annotated[int, Meta(ge=1, le=2**20)]
     capacity_tokens: Count
     setting: Setting = Setting()
+    server: Server = Server()
 
 
 class _Block(Struct, tag="block"):
@@ -56,7 +58,9 @@ def trace_lines(trace: Trace) -> Iterator[bytes]:
     """A server's trace as a file."""
     assert trace.capacity_tokens is not None
     setting = structs.replace(difference(Rules(), trace.rules), policy=trace.rules.policy)
-    yield _line(_Header(FORMAT, VERSION, trace.page_tokens, trace.capacity_tokens, setting))
+    yield _line(
+        _Header(FORMAT, VERSION, trace.page_tokens, trace.capacity_tokens, setting, trace.server)
+    )
     ids: dict[bytes, int] = {}
     for event in trace.events:
         if not isinstance(event, Request):
@@ -86,7 +90,9 @@ def read_trace(lines: Iterable[Line], block_tokens: int = BLOCK_TOKENS) -> Trace
         )
     header = decode_line(msgspec.json.Decoder(_Header), first)
     rules = header.setting.applied_to(Rules())
-    return Trace(list(_events(lines)), header.page_tokens, 1, header.capacity_tokens, rules)
+    return Trace(
+        list(_events(lines)), header.page_tokens, 1, header.capacity_tokens, rules, header.server
+    )
 
 
 def _events(lines: Iterable[Line]) -> Iterator[AnyEvent]:

@@ -1,13 +1,14 @@
 """Looks for a better setting. Every candidate is replayed, so nothing is recommended on a guess."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from statistics import fmean
 
+from kvgrove.simulation.outcome import Outcome
+from kvgrove.simulation.replay import UNBOUNDED_TOKENS, Traffic, replay
+from kvgrove.simulation.traces.trace import Trace
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.rules import Rules, Share
-from kvgrove_radix.simulation.replay import Outcome, replay
-from kvgrove_radix.simulation.trace import Trace
 
 AIM = (
     "The highest sum of the overall hit rate and the mean of the tenants' hit rates, so that a "
@@ -24,11 +25,17 @@ _TTL_SECONDS = (1.0, 86400.0)
 
 
 def recommend(
-    trace: Trace, capacity_tokens: int, rules: Rules, now: Outcome, proposal: Rules | None = None
+    traffic: Traffic,
+    capacity_tokens: int,
+    rules: Rules,
+    now: Outcome,
+    proposal: Rules,
+    has_time: Callable[[], bool],
 ) -> tuple[Rules, Outcome]:
     """The best rules found and their outcome, or else `rules` and theirs, which is `now`.
 
-    Small changes are tried first, and a later one must be clearly better to win.
+    Small changes are tried first, and a later one must be clearly better to win. Nothing is
+    tried once `has_time` is false.
     """
     best = rules, now
     tried = [rules]
@@ -37,8 +44,10 @@ def recommend(
         nonlocal best
         if candidate in tried or not _keeps_reserves(rules, candidate, capacity_tokens):
             return
+        if not has_time():
+            return
         tried.append(candidate)
-        outcome = replay(trace, capacity_tokens, candidate)
+        outcome = replay(traffic, capacity_tokens, candidate)
         if (
             outcome.total.hit_tokens >= now.total.hit_tokens
             and outcome.total.refused_requests <= now.total.refused_requests
@@ -48,14 +57,15 @@ def recommend(
 
     if not now.total.prompt_tokens:
         return best
-    consider(proposal or rules)
+    consider(proposal)
     for policy in POLICIES:
         consider(replace(rules, policy=policy))
-    if len(now.tenants) > 1 and (shares := _planned_shares(trace, capacity_tokens, rules, now)):
+    may_plan = len(now.tenants) > 1 and has_time()
+    if may_plan and (shares := _planned_shares(traffic, capacity_tokens, rules, now)):
         for policy in sorted(POLICIES, key=lambda name: name != "elastic"):
             if POLICIES[policy].keeps_reserves:
                 consider(replace(rules, policy=policy, shares=rules.shares | shares))
-    for candidate in _other_ttls(trace, best[0]):
+    for candidate in _other_ttls(traffic.trace, best[0]):
         consider(candidate)
     return best
 
@@ -81,12 +91,13 @@ def _reserves(rules: Rules) -> dict[str, int]:
 
 
 def _planned_shares(
-    trace: Trace, capacity_tokens: int, rules: Rules, now: Outcome
+    traffic: Traffic, capacity_tokens: int, rules: Rules, now: Outcome
 ) -> dict[str, Share]:
     """Hand out reserves one step at a time, each where it gains the most for a token."""
-    pages = capacity_tokens // trace.page_tokens
-    sizes = sorted({int(pages * part) * trace.page_tokens for part in _RESERVE_SIZES} - {0})
-    alone = {size: _each_alone(trace, rules, now, size) for size in sizes}
+    page_tokens = traffic.trace.page_tokens
+    pages = capacity_tokens // page_tokens
+    sizes = sorted({int(pages * part) * page_tokens for part in _RESERVE_SIZES} - {0})
+    alone = {size: _each_alone(traffic, rules, now, size) for size in sizes}
     reserves, total_tokens = _reserves(rules), now.total.prompt_tokens
     rates = {tenant: counts.hit_rate for tenant, counts in now.tenants.items()}
     shares: dict[str, Share] = {}
@@ -109,10 +120,10 @@ def _planned_shares(
         shares[tenant] = replace(rules.share_of(tenant), reserved_tokens=size)
 
 
-def _each_alone(trace: Trace, rules: Rules, now: Outcome, size_tokens: int) -> Outcome:
+def _each_alone(traffic: Traffic, rules: Rules, now: Outcome, size_tokens: int) -> Outcome:
     """As if every tenant had a pool of this size to itself."""
     shares = {each: replace(rules.share_of(each), max_tokens=size_tokens) for each in now.tenants}
-    return replay(trace, 2**60, replace(rules, policy="lru", shares=shares))
+    return replay(traffic, UNBOUNDED_TOKENS, replace(rules, policy="lru", shares=shares))
 
 
 def _other_ttls(trace: Trace, rules: Rules) -> Iterator[Rules]:

@@ -10,8 +10,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from kvgrove.simulation.traces.server import Server
 from kvgrove_radix.rules import Rules
-from kvgrove_radix.tree.tokens import Tokens, as_tokens
+from kvgrove_radix.tree.tokens import TOKEN_BYTES, Tokens, as_tokens
 
 Count = Annotated[int, Meta(ge=0, le=2**40)]
 Seconds = Annotated[float, Meta(ge=0, le=1e18)]
@@ -30,6 +31,7 @@ class RequestFacts(Event, frozen=True, kw_only=True):
 
     tenant: str  # the operator's is empty, and publishes
     prompt_tokens: Count
+    sent_at_seconds: Seconds | None = None  # it then waited until `at_seconds`
     running_seconds: Seconds = 0.0
     counted: bool = True  # whether it counts toward the hit rate
     cached_tokens: Count | None = None  # what it really found
@@ -40,6 +42,17 @@ class RequestFacts(Event, frozen=True, kw_only=True):
     leases: tuple[tuple[Count, Seconds], ...] = ()  # tokens from the prompt's start, and how long
     pin: str = ""
     group: str = ""  # the same for the choices of one prompt
+    conversation: str = ""  # for a file that knows which requests are turns of one
+    snapshots: tuple[Count, ...] = ()  # as in `Caching`
+    tenant_priority: int = 0
+    priority: int = 0
+    replica: str = ""  # where it really ran
+    warmup: bool = False  # every replica gets it
+    background: bool = False  # a history prefill, which runs only on an idle replica
+
+    @property
+    def arrival_seconds(self) -> float:
+        return self.at_seconds if self.sent_at_seconds is None else self.sent_at_seconds
 
 
 class Request(RequestFacts, frozen=True, kw_only=True):
@@ -79,6 +92,7 @@ class Trace:
     # What was in force when it was taken, if it came from a server:
     capacity_tokens: int | None = None
     rules: Rules = field(default_factory=Rules)
+    server: Server = field(default_factory=Server)
 
     @property
     def page_symbols(self) -> int:
@@ -94,3 +108,7 @@ class Trace:
     def prompt_symbols(self, request: Request, symbols: Tokens) -> int:
         # Some traces name no block that is only partly filled.
         return min(self.symbols_for(request.prompt_tokens), len(symbols))
+
+    def output_symbols(self, request: Request) -> int:
+        symbols = sum(map(len, request.blocks)) // TOKEN_BYTES
+        return max(symbols - self.symbols_for(request.prompt_tokens), 0)

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import msgspec
 
-from kvgrove_radix.simulation.lines import Line, decode_line
-from kvgrove_radix.simulation.trace import AnyEvent, Count, Request, Seconds, Trace, TraceError
+from kvgrove.simulation.traces.lines import Line, decode_line
+from kvgrove.simulation.traces.server import Server
+from kvgrove.simulation.traces.trace import AnyEvent, Count, Request, Seconds, Trace, TraceError
 from kvgrove_radix.tree.tokens import as_tokens
 
 BLOCK_TOKENS = 512
@@ -43,4 +44,5 @@ def read_mooncake(lines: Iterable[Line], block_tokens: int = BLOCK_TOKENS) -> Tr
                 blocks=(string.tobytes(),),
             )
         )
-    return Trace(events, page_tokens=block_tokens, symbol_tokens=block_tokens)
+    server = Server(enable_chunked_prefill=False)
+    return Trace(events, page_tokens=block_tokens, symbol_tokens=block_tokens, server=server)

@@ -1,0 +1,1 @@
+"""Prompt tokens computed with models that have state, and beside vLLM."""

@@ -1,1 +1,0 @@
-"""What-if: replays a trace of traffic through the real cache and its policies."""
