@@ -4,14 +4,16 @@ import fcntl
 import hashlib
 import shutil
 import subprocess
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from kvgrove.kernels.cpu import builds
 from kvgrove.kernels.cpu.backend import CpuBackend
-from kvgrove.kernels.cpu.library import supported_builds
+from kvgrove.kernels.cpu.library import ISAS, supported_builds
+from kvgrove.kernels.reference import ReferenceBackend
 
 HEADERS = Path(__file__).parent / "emulation"
 FOLDER = Path(__file__).parents[2] / "build" / "emulated"
@@ -52,3 +54,13 @@ def emulated_build(isa):
             source = builds.SOURCES / "kernels.cpp"
             subprocess.run([*compiler, *flags, source, "-o", build], check=True)
     return build
+
+
+REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
+# Each way to multiply integers, as a function of the dtype. Two builds have only VNNI's.
+_VNNI = {"avx2": [False, True], "avx512": [False, True], "avx512_bf16": [True], "amx": [True]}
+INTEGER_BACKENDS = {
+    f"{isa}{'-vnni' * vnni}": partial(cpu_backend, isa, vnni=vnni)
+    for isa in ISAS
+    for vnni in _VNNI.get(isa, [False])
+}

@@ -43,3 +43,10 @@ def random_packed(kind, outputs, inputs, seed=0):
         scales = scales.log2().round() + 127
     zeros = integers(2 * _LARGEST[element], outputs, groups) if extra == "zeros" else None
     return Packed(element, codes, scales.to(scale_type), group_size or inputs, zeros, row_scales)
+
+
+def round_in_runs(x, run):
+    """Activations as the CPU's integer products of 4-bit weights see them."""
+    runs = x.unflatten(1, (-1, run))
+    scales = runs.abs().amax(2, keepdim=True) / 127
+    return ((runs * scales.reciprocal()).round() * scales).flatten(1)

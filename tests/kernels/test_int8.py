@@ -6,20 +6,13 @@ import pytest
 import torch
 
 from kvgrove.errors import StartError
-from kvgrove.kernels.cpu.library import ISAS
 from kvgrove.kernels.formats import INT8
 from kvgrove.kernels.int8 import BLOCK_INPUTS, quantize, rotate
-from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.kernels.selection import select_backend
 from kvgrove.protocol import EngineSettings
-from tests.kernels.cpu_builds import cpu_backend
+from tests.kernels.cpu_builds import INTEGER_BACKENDS, REFERENCE
 
-REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
-NATIVE = {
-    f"{isa}{'-vnni' * vnni}": partial(cpu_backend, isa, torch.float32, vnni=vnni)
-    for isa in ISAS
-    for vnni in ([False] if isa == "portable" else [False, True])
-}
+NATIVE = {name: partial(make, torch.float32) for name, make in INTEGER_BACKENDS.items()}
 BACKENDS = {"reference": lambda: REFERENCE, **NATIVE}
 
 
@@ -133,10 +126,11 @@ def test_the_rotation_spreads_each_input_evenly_and_keeps_products():
 
 
 @pytest.mark.parametrize("options", [{"device": "cuda"}, {"device": "auto"}, {"kernels": "triton"}])
-def test_int8_is_refused_on_a_gpu_and_with_its_kernels(monkeypatch, options):
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_quantization_is_refused_on_a_gpu_and_with_its_kernels(monkeypatch, name, options):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-    settings = EngineSettings(model_folder="", quantization="int8", **{"device": "cpu", **options})
-    with pytest.raises(StartError, match="--quantization int8 runs only on a CPU"):
+    settings = EngineSettings(model_folder="", quantization=name, **{"device": "cpu", **options})
+    with pytest.raises(StartError, match=f"--quantization {name} runs only on a CPU"):
         select_backend(settings, "bfloat16")

@@ -5,12 +5,22 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kvgrove.kernels.cpu.backend import CpuBackend
 from kvgrove.kernels.functions import apply_glu
 from kvgrove.kernels.ops import Activation, ClampedSwiGLU
 from kvgrove.kernels.packed import Element, Packed, stack
 from tests.kernels.backends import BACKENDS, TORCH_BACKENDS
 from tests.kernels.packing import KINDS, random_packed
 from tests.kernels.stepping import activation, assert_close, exact_backend, random
+
+
+def precision(backend, weight):
+    """The type whose tolerance holds. In 16 bits, a CPU multiplies 4-bit weights by 8-bit inputs.
+
+    test_packed_integers.py checks that rounding exactly.
+    """
+    has_integers = isinstance(backend, CpuBackend) and weight.element.per_byte == 2
+    return torch.bfloat16 if has_integers and backend.dtype == torch.float16 else backend.dtype
 
 
 def test_a_weight_is_its_code_less_the_zero_times_the_scales():
@@ -48,7 +58,7 @@ def test_a_packed_matmul_equals_that_of_the_dequantised_weight(make_backend, kin
         for rows in (0, 1, 3, 37):
             x = random(rows, inputs, seed=rows)
             expected = x @ weight.dequantize().T + bias
-            assert_close(linear(activation(backend, x)), expected, backend.dtype)
+            assert_close(linear(activation(backend, x)), expected, precision(backend, weight))
 
 
 @pytest.mark.parametrize("glu", [*Activation, ClampedSwiGLU(1.702, 0.8)], ids=str)
@@ -60,7 +70,7 @@ def test_each_glu_on_dense_and_packed_weights(make_backend, glu):
         for rows in (1, 9):
             x = random(rows, 96, seed=rows)
             expected = apply_glu(glu, *(x @ weight.dequantize().T + bias).chunk(2, dim=1))
-            assert_close(gated(activation(backend, x)), expected, backend.dtype)
+            assert_close(gated(activation(backend, x)), expected, precision(backend, weight))
 
 
 @pytest.mark.parametrize("make_backend", BACKENDS)
@@ -92,7 +102,7 @@ def test_a_packed_vocabulary_gives_float32_logits_for_many_rows(make_backend):
     backend, weight, x = make_backend(), random_packed("nvfp4", 37, 32), random(1100, 32)
     logits = backend.vocabulary(weight).logits(activation(backend, x))
     assert logits.dtype == torch.float32
-    assert_close(logits, x @ weight.dequantize().T, backend.dtype)
+    assert_close(logits, x @ weight.dequantize().T, precision(backend, weight))
 
 
 def expert_layer(backend, kinds, first_expert=0, hidden=64, inner=40):
@@ -128,7 +138,8 @@ def test_a_rank_sums_only_the_routed_experts_that_it_holds(make_backend, kind):
     actual, expected = (expert_layer(each, [kind] * 3, 2) for each in (backend, exact_backend()))
     for tokens in (0, 1, 90) if kind in (None, "mxfp4") else (6,):
         x, routes = random(tokens, 64), random_routes(tokens, 7, 3)
-        assert_close(actual(x, routes), expected(x, routes), backend.dtype)
+        dtype = precision(backend, random_packed(kind, 1, 32)) if kind else backend.dtype
+        assert_close(actual(x, routes), expected(x, routes), dtype)
     assert not actual(random(1, 64), torch.tensor([[0, 5, 0.5, 0.5]])).any()
 
 
@@ -137,4 +148,5 @@ def test_experts_of_different_formats_in_one_layer(make_backend):
     backend, kinds = make_backend(), ["mxfp4", None, "int4", "mxfp4"]
     actual, expected = (expert_layer(each, kinds) for each in (backend, exact_backend()))
     x, routes = random(5, 64), random_routes(5, 4, 2)
-    assert_close(actual(x, routes), expected(x, routes), backend.dtype)
+    dtype = precision(backend, random_packed("int4", 1, 32))
+    assert_close(actual(x, routes), expected(x, routes), dtype)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+INT4_ROW_MULTIPLE = 32  # a weight can change from 4 bits to 8 only after whole runs of so many
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,22 @@ class Float32:
 @dataclass(frozen=True)
 class Int8:
     """Weights that are rotated and rounded as they load. `kernels/int8.py` defines the result."""
+
+    def int4_rows(self, rows: int) -> int:
+        """How many of a weight's first rows are stored in 4 bits."""
+        return 0
+
+
+@dataclass(frozen=True)
+class Int4(Int8):
+    """int8 weights that are rounded again, to 4 bits. `kernels/int4.py` defines the result."""
+
+    int8_rows: int = 0  # at least so many of the last rows stay at 8 bits. Not for a gated weight
+
+    def int4_rows(self, rows: int) -> int:
+        if not self.int8_rows:
+            return rows
+        return max(rows - self.int8_rows, 0) // INT4_ROW_MULTIPLE * INT4_ROW_MULTIPLE
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,3 +62,4 @@ KVFormat = Dense | Fp8KV
 DENSE = Dense()
 FLOAT32 = Float32()
 INT8 = Int8()
+INT4 = Int4()

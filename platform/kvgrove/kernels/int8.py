@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kvgrove.kernels.formats import Int8
+from kvgrove.kernels.int4 import round_to_grids
 from kvgrove.kernels.interface import Vocabulary
 
 BLOCK_INPUTS = 64
 _LEAST_PEAK = 2.0**-100  # gives a row of zeros a scale
 _EXACT_INPUTS = 1024  # float32 adds up this many products of two int8 values without rounding
+_SEARCH_ROWS = 256  # bounds the memory of the search for 4-bit grids
 
 
 def rotate(rows: Tensor) -> Tensor:
@@ -33,9 +36,14 @@ def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class ReferenceInt8Matrix(Vocabulary):
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, format: Int8
+    ) -> None:
         integers, scales = quantize(weight)
         self._integers = integers.to(torch.int8)
+        if int4_rows := format.int4_rows(len(weight)):
+            for rows in self._integers[:int4_rows].split(_SEARCH_ROWS):
+                rows.copy_(round_to_grids(rows))
         self._scales = scales / BLOCK_INPUTS  # takes back what the two rotations add
         self._bias = 0 if bias is None else bias.to(torch.float32, copy=True)
         self._inputs = weight.shape[1]

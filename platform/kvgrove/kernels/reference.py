@@ -44,7 +44,7 @@ class ReferenceBackend(Backend):
 
     def linear(self, weight: Weight, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
         if isinstance(weight, Tensor) and isinstance(format, Int8):
-            return ReferenceInt8Matrix(weight, bias, self.dtype).multiply
+            return ReferenceInt8Matrix(weight, bias, self.dtype, format).multiply
         dtype = torch.float32 if isinstance(format, Float32) else self.dtype
         own_bias = None if bias is None else bias.to(self.device, dtype, copy=True)
         if isinstance(weight, Packed):
@@ -67,7 +67,7 @@ class ReferenceBackend(Backend):
         if isinstance(weight, Packed):
             return OutputVocabulary(self.linear(weight, None))
         if isinstance(format, Int8):
-            return ReferenceInt8Matrix(weight, None, self.dtype)
+            return ReferenceInt8Matrix(weight, None, self.dtype, format)
         return ReferenceVocabulary(weight.to(self.device, self.dtype, copy=True))
 
     def add_norm(

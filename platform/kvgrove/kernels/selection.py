@@ -8,13 +8,14 @@ from kvgrove.errors import StartError
 from kvgrove.kernels.cpu.backend import CpuBackend
 from kvgrove.kernels.cpu.library import supported_builds
 from kvgrove.kernels.cpu.pieces import TILE_TOKENS
-from kvgrove.kernels.formats import DENSE, INT8, WeightFormat
+from kvgrove.kernels.formats import DENSE, INT4, INT8, WeightFormat
 from kvgrove.kernels.interface import Backend
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.protocol import EngineSettings
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-WEIGHT_FORMATS: dict[str, WeightFormat] = {"none": DENSE, "int8": INT8}  # by --quantization
+# By --quantization.
+WEIGHT_FORMATS: dict[str, WeightFormat] = {"none": DENSE, "int8": INT8, "int4": INT4}
 _OVERFLOW = "this model's activations can overflow float16"
 
 
@@ -22,14 +23,16 @@ def select_backend(
     settings: EngineSettings, checkpoint_dtype: str, overflows_float16: bool = False
 ) -> tuple[Backend, list[str]]:
     """The back end, and notes for the operator on any fallback that `auto` took."""
-    device, int8 = _device(settings.device), settings.quantization == "int8"
-    if int8 and device.type != "cpu":
+    device, quantization = _device(settings.device), settings.quantization
+    if quantization != "none" and device.type != "cpu":
         raise StartError(
-            f"--quantization int8 runs only on a CPU, and the device is {device}. "
+            f"--quantization {quantization} runs only on a CPU, and the device is {device}. "
             "Use --device cpu, or --quantization none."
         )
-    if int8 and settings.kernels == "triton":
-        raise StartError("--quantization int8 runs only on a CPU's kernels. Use --kernels auto.")
+    if quantization != "none" and settings.kernels == "triton":
+        raise StartError(
+            f"--quantization {quantization} runs only on a CPU's kernels. Use --kernels auto."
+        )
     if settings.kv_cache_dtype == "fp8" and device.type == "cuda":
         _require_fp8(device)
     kernels, notes = settings.kernels, []

@@ -34,7 +34,7 @@ class CpuBackend(Backend):
     def __init__(self, dtype: torch.dtype, isa: str, build: Path, vnni: bool = True) -> None:
         """`isa` and `build` are an entry of `supported_builds()`.
 
-        `vnni` allows those instructions for int8 where the CPU has them. They change no result.
+        `vnni` allows those instructions for integers where the CPU has them. They change no result.
         """
         self._library = load(build)
         self._arena = Arena()
@@ -116,8 +116,10 @@ class CpuBackend(Backend):
         self, weight: Weight, bias: Tensor | None, format: WeightFormat, glu: GLU | None
     ) -> NativeMatrix:
         if isinstance(weight, Packed):
-            return PackedMatrix(self._library, self._arena, self.dtype, weight, bias, glu)
+            return PackedMatrix(
+                self._library, self._arena, self.dtype, self._vnni, weight, bias, glu
+            )
         if isinstance(format, Int8):
-            return Int8Matrix(self._library, self._arena, self._vnni, weight, bias, glu)
+            return Int8Matrix(self._library, self._arena, self._vnni, weight, bias, format, glu)
         dtype = torch.float32 if isinstance(format, Float32) else self.dtype
         return DenseMatrix(self._library, self._arena, dtype, weight, bias, glu)

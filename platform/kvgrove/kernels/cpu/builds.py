@@ -1,7 +1,7 @@
 """Compiles the native kernels: one plain shared library for each instruction set.
 
 It imports only the standard library, since setup.py and make run it before anything is installed.
-As a script it compiles the fastest build that this CPU runs, or with `--all` every one that it runs.
+As a script it compiles the fastest build that this CPU runs, or with `--all` each that it runs.
 """
 
 import argparse
@@ -27,6 +27,7 @@ FLAGS = [
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-DKVGROVE_AVX512"]
 _AVX512_BF16 = [*_AVX512, "-mavx512bf16", "-DKVGROVE_AVX512_BF16"]
+_ARM = {"neon_dot": ["-march=armv8.2-a+dotprod", "-DKVGROVE_NEON_DOT"]}
 # By machine and instruction set, slowest first. native/probe.cpp knows each name.
 MACHINE_FLAGS = {
     "x86_64": {
@@ -35,6 +36,8 @@ MACHINE_FLAGS = {
         "avx512_bf16": _AVX512_BF16,
         "amx": [*_AVX512_BF16, "-mamx-tile", "-mamx-bf16", "-mamx-int8", "-DKVGROVE_AMX"],
     },
+    "aarch64": _ARM,
+    "arm64": _ARM,
 }
 ISA_FLAGS: dict[str, list[str]] = {"portable": [], **MACHINE_FLAGS.get(platform.machine(), {})}
 

@@ -1,8 +1,11 @@
 """Packed matrices, stored as the strips that native/packed.h describes."""
 
+import math
+
 import torch
 from torch import Tensor
 
+from kvgrove.kernels.cpu.int8 import dot_format
 from kvgrove.kernels.cpu.library import PANEL_COLUMNS, STRIP_COLUMNS, Library, address, float_format
 from kvgrove.kernels.cpu.matrix import NativeMatrix, in_column_order, padded
 from kvgrove.kernels.cpu.memory import LINE_BYTES, Arena
@@ -25,16 +28,31 @@ _SCALE_TYPES = {
     torch.uint8: "kE8M0Scales",
 }
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_RUN_INPUTS = (32, 16)
+
+
+def _run_inputs(weight: Packed) -> int:
+    """How many activations share a scale in integer products, or 0 if the weight has none."""
+    if weight.element.per_byte != 2:
+        return 0
+    common = math.gcd(weight.shape[1], weight.group_size)
+    return next((run for run in _RUN_INPUTS if common % run == 0), 0)
 
 
 class PackedMatrix(NativeMatrix):
-    """Many rows are multiplied by weights that are rounded to bfloat16, if that is the `dtype`."""
+    """With a `dtype` of float32, nothing is rounded.
+
+    With one of 16 bits, 4-bit weights multiply activations that are rounded to 8 bits, as
+    native/packed_integers.h says. Otherwise many rows are multiplied by weights that are rounded
+    to bfloat16, if that is the `dtype`.
+    """
 
     def __init__(
         self,
         library: Library,
         arena: Arena,
         dtype: torch.dtype,
+        vnni: bool,
         weight: Packed,
         bias: Tensor | None = None,
         glu: GLU | None = None,
@@ -46,6 +64,8 @@ class PackedMatrix(NativeMatrix):
         packing.zero = weight.element.default_zero
         packing.groups = weight.scales.shape[1]
         packing.group_blocks = -(-weight.group_size // GROUP_MULTIPLE)
+        packing.run_inputs = 0 if dtype == torch.float32 else _run_inputs(weight)
+        packing.dot_format = dot_format(library, vnni)
 
         codes = padded(weight.codes, 1, GROUP_MULTIPLE // weight.element.per_byte).contiguous()
         if weight.element.per_byte == 2:

@@ -30,6 +30,7 @@ from kvgrove.models.weights.matrices import (
     take_columns,
     take_rows,
 )
+from kvgrove.models.weights.precision import Precision
 from kvgrove.models.weights.readers.find import find_matrix
 from kvgrove.models.weights.readers.stored_matrix import StoredMatrix
 from kvgrove.models.weights.split_vocabulary import SplitVocabulary
@@ -73,7 +74,7 @@ class _Loader:
         self._shard = shard
         self._backend = backend
         self._group = group
-        self._format = weight_format
+        self._precision = Precision(weight_format, shard.graph)
         self._on_progress = on_progress
         self._total_values = shard.parameters
         self._loaded_values = 0
@@ -84,7 +85,8 @@ class _Loader:
         shared_table = self._find_shared_table()
         # The largest go first, while their pages of the file fit under the model's final size.
         largest_first = sorted(graph.tables.items(), key=lambda each: -each[1].values)
-        tables = {name: self._find_table(part) for name, part in largest_first}
+        outputs = (OUTPUT, EMBEDDING) if shared_table else (OUTPUT,)
+        tables = {name: self._find_table(part, name in outputs) for name, part in largest_first}
         matrices = {name: self._find_matrix(matrix) for name, matrix in graph.matrices.items()}
         vectors = {name: self._find_vector(*each) for name, each in graph.vectors.items()}
         experts = {name: self._find_experts(*each) for name, each in graph.experts.items()}
@@ -146,7 +148,7 @@ class _Loader:
         stored = self._checkpoint.claim(f"{projection.name}.bias", (projection.outputs,))
         return lambda: stored.read()[as_index(part.rows)] if part.adds_bias else None
 
-    def _find_table(self, part: Part) -> Callable[[], Vocabulary]:
+    def _find_table(self, part: Part, gives_logits: bool) -> Callable[[], Vocabulary]:
         read = self._find_part(part)
 
         def load() -> Vocabulary:
@@ -154,7 +156,7 @@ class _Loader:
             is_only_output = part.projection.name == OUTPUT
             if isinstance(rows, Packed) and not (is_only_output and rows.input_order is None):
                 rows = dequantize(rows, self._backend.dtype)
-            table = self._backend.vocabulary(rows, self._format)
+            table = self._backend.vocabulary(rows, self._precision.of_table(gives_logits))
             if self._group.size == 1:
                 return table
             assert isinstance(part.rows, range)
@@ -170,7 +172,7 @@ class _Loader:
             parts = [read() for read in weights]
             if matrix.is_float32:
                 parts = [dequantize(each, torch.float32) for each in parts]
-            weight_format = FLOAT32 if matrix.is_float32 else self._format
+            weight_format = FLOAT32 if matrix.is_float32 else self._precision.of_stack(matrix.parts)
             read_biases = [read() for read in biases]
             return make_linear(self._backend, parts, read_biases, weight_format, matrix.glu)
 
@@ -189,11 +191,12 @@ class _Loader:
     def _find_experts(self, declared: ExpertWeights, kept: range) -> Callable[[Map], ExpertLayer]:
         read = find_experts(self._checkpoint, declared)
         backend = self._backend
+        *_, up_format, down_format = map(self._precision.of_projection, declared.projections(0))
 
         def load_one(index: int) -> tuple[Linear, Linear]:
             weights, biases = read(index)
-            gate_up = make_linear(backend, weights[:-1], biases[:-1], self._format, declared.glu)
-            down = make_linear(backend, weights[-1:], biases[-1:], self._format)
+            gate_up = make_linear(backend, weights[:-1], biases[:-1], up_format, declared.glu)
+            down = make_linear(backend, weights[-1:], biases[-1:], down_format)
             self._count(declared.values_of_one)
             return gate_up, down
 

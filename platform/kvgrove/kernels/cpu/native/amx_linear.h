@@ -59,52 +59,63 @@ class LinearKernel : public kvgrove::LinearKernel<BFloat16> {
   }
 };
 
-class Int8Kernel : public int8::Kernel<int8::QuadDot> {
+class Int8Kernel {
  public:
   Int8Kernel(const Matrix& matrix, int rows, void* packed)
-      : Kernel(matrix, rows, packed),
+      : matrix_(matrix),
+        rows_(rows),
+        blocks_(int8::blocks_of(matrix.inputs)),
         lines_(static_cast<Line*>(packed)),
         scales_(reinterpret_cast<int8::Rounded*>(lines_ + bands_of(rows) * kBandRows * blocks_)) {}
 
-  // Vectors give the same sums, and are quicker for one or two rows.
+  // Vectors give the same sums, and are quicker for a few rows.
   static bool serves(const Matrix& matrix, int rows) {
-    return (matrix.format == kInt8PairFormat || matrix.format == kInt8QuadFormat) && rows > 2;
+    const bool is_int8 = matrix.format == kInt8PairFormat || matrix.format == kInt8QuadFormat;
+    return is_int8 && rows > (matrix.int4_strips ? 4 : 2);
   }
 
-  void pack(int row, const float* x) const {
+  const void* strip_at(int index) const { return int8::strip_bytes_at(matrix_, index); }
+
+  __attribute__((noinline)) void pack(int row, const float* x) const {
     Line* const first = lines_ + first_line(row, blocks_);
     const auto emit = [&](int block, int, Bits quads) { store(first + block * kBandRows, quads); };
     scales_[row] = int8::quantize(x, matrix_.inputs, emit);
   }
 
-  void multiply(int index, const void* ahead, float* out) const {
-    const int8::Strip& strip = *int8::Strip::at(matrix_, index);
-    const int first = index * strip_outputs_;
-    const int count = std::min(strip_outputs_, matrix_.outputs - first);
-    const int lines = int8::Strip::bytes(matrix_) / kLineBytes;
-    Fetcher fetcher(ahead, lines, blocks_ * bands_of(bands_.rows));
-    for (int start = 0; start < bands_.rows; start += kBandRows) {
-      const int rows = std::min(kBandRows, bands_.rows - start);
+  __attribute__((noinline)) void multiply(int index, const void* ahead, float* out) const {
+    const int8::Strip& strip = int8::widened_strip(matrix_, index);
+    const int lines = int8::strip_bytes(matrix_, index) / kLineBytes;
+    Fetcher fetcher(ahead, lines, blocks_ * bands_of(rows_));
+    alignas(64) uint32_t sums[kBandRows][int8::kColumns];
+    int finished = 0;
+    const auto finish_before = [&](int stop) {
+      for (; finished < stop; ++finished) {
+        int8::finish<int8::kOffset>(matrix_, sums[finished % kBandRows], scales_[finished],
+                                    strip.header, index, out + int64_t(finished) * matrix_.outputs);
+      }
+    };
+    // While the unit multiplies a band, the vector units finish the band before.
+    const int block_rows = (kBandRows + blocks_ - 1) / blocks_;
+    for (int start = 0; start < rows_; start += kBandRows) {
       const Line* const band = lines_ + first_line(start, blocks_);
-      alignas(64) uint32_t sums[kBandRows][int8::kColumns];
-      with_matmul<true>(rows, [&](auto matmul) {
+      with_matmul<true>(rows_ - start, [&](auto matmul) {
         matmul.clear();
         for (int block = 0; block < blocks_; ++block) {
           const uint32_t* const quads = strip.quads[block * int8::kBlockQuads];
           fetcher.step();
           matmul.add(band + block * kBandRows, kLineBytes, quads, quads + kPanelColumns,
                      sizeof *strip.quads);
+          finish_before(std::min(finished + block_rows, start));
         }
         matmul.store_sums(sums[0], int8::kColumns);
       });
-      for (int i = 0; i < rows; ++i) {
-        float* const to = out + int64_t(start + i) * matrix_.outputs + first;
-        finish(sums[i], scales_[start + i], strip, to, count);
-      }
     }
+    finish_before(rows_);
   }
 
  private:
+  const Matrix& matrix_;
+  const int rows_, blocks_;
   Line* const lines_;
   int8::Rounded* const scales_;
 };

@@ -134,10 +134,10 @@ KVGROVE_INLINE void with_rows(int rows, Visit visit) {
   if constexpr (kRows > 1) with_rows<kRows - 1>(rows, visit);
 }
 
-// Rows cut into bands of at most kMaxRows, all about the same size.
+// Rows cut into bands that are all about the same size.
 struct Bands {
   int rows, count;
-  explicit Bands(int rows) : rows(rows), count((rows + kMaxRows - 1) / kMaxRows) {}
+  explicit Bands(int rows, int most = kMaxRows) : rows(rows), count((rows + most - 1) / most) {}
   int start(int band) const { return int64_t(rows) * band / count; }
   int size(int band) const { return start(band + 1) - start(band); }
   int band_of(int row) const { return (int64_t(row + 1) * count - 1) / rows; }

@@ -146,17 +146,28 @@ class Strip {
     }
   }
 
- private:
-  // Where a vector of columns has its first entry for a group.
-  KVGROVE_INLINE int entry(int group, int vector) const {
-    const int panel = vector / kPanelVectors;
-    return (panel * packing_.groups + group) * kPanelColumns + vector % kPanelVectors * kLanes;
+  // Where a vector of columns has its first block of 4-bit codes.
+  KVGROVE_INLINE const uint8_t* nibbles(int vector) const {
+    const int64_t panel_start = vector / kPanelVectors * blocks_ * Nibbles::kBlockBytes;
+    return bytes_ + panel_start + vector % kPanelVectors * sizeof(Bits);
   }
 
   KVGROVE_INLINE Vec scale(int group, int vector) const {
     const Vec stored = stored_scale(entry(group, vector));
     if (!packing_.column_scales_start) return stored;
     return stored * load(bytes_ + packing_.column_scales_start + vector * sizeof(Vec));
+  }
+
+  KVGROVE_INLINE Vec zero(int group, int vector) const {
+    if (!packing_.zeros_start) return splat(packing_.zero);
+    return to_floats(widen_bytes(bytes_ + packing_.zeros_start + entry(group, vector)));
+  }
+
+ private:
+  // Where a vector of columns has its first entry for a group.
+  KVGROVE_INLINE int entry(int group, int vector) const {
+    const int panel = vector / kPanelVectors;
+    return (panel * packing_.groups + group) * kPanelColumns + vector % kPanelVectors * kLanes;
   }
 
   KVGROVE_INLINE Vec stored_scale(int index) const {
@@ -175,11 +186,6 @@ class Strip {
       default:
         return load(scales + index * 4);
     }
-  }
-
-  KVGROVE_INLINE Vec zero(int group, int vector) const {
-    if (!packing_.zeros_start) return splat(packing_.zero);
-    return to_floats(widen_bytes(bytes_ + packing_.zeros_start + entry(group, vector)));
   }
 
   const Packing& packing_;

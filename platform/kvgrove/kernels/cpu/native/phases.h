@@ -2,9 +2,9 @@
 #pragma once
 
 #include "attention.h"
-#include "int8.h"
+#include "int4.h"
 #include "linear.h"
-#include "packed.h"
+#include "packed_integers.h"
 #include "pool.h"
 #include "threads.h"
 
@@ -26,12 +26,19 @@ inline void* packing_room(int rows, int inputs) {
 template <class Visit>
 KVGROVE_INLINE void with_packed_kernel(const Matrix& matrix, int rows, void* room, Visit visit) {
   using packed::DequantizingKernel;
-  if (rows <= packed::kDirectRows) return visit(packed::DirectKernel(matrix, rows, room));
+  const bool has_integers = matrix.packing.run_inputs;
 #if defined(KVGROVE_AMX)
-  if (amx::LinearKernel::serves(matrix)) {
+  const int most_rows = has_integers ? packed::kIntegerRowsBesideAmx : packed::kDirectRows;
+  if (rows > most_rows && amx::LinearKernel::serves(matrix)) {
     return visit(DequantizingKernel<amx::LinearKernel>(matrix, rows, room));
   }
 #endif
+  if (has_integers) {
+    return int8::with_dot(matrix.packing.dot_format, [&](auto dot) {
+      visit(packed::IntegerKernel<decltype(dot)>(matrix, rows, room));
+    });
+  }
+  if (rows <= packed::kDirectRows) return visit(packed::DirectKernel(matrix, rows, room));
   if (matrix.format == kBFloat16Format) {
     return visit(DequantizingKernel<LinearKernel<BFloat16>>(matrix, rows, room));
   }
@@ -47,8 +54,11 @@ KVGROVE_INLINE void with_kernel(const Matrix& matrix, int rows, void* packed, Vi
 #endif
   with_format(matrix.format,
               [&](auto format) { visit(LinearKernel<decltype(format)>(matrix, rows, packed)); });
-  int8::with_dot(matrix.format,
-                 [&](auto dot) { visit(int8::Kernel<decltype(dot)>(matrix, rows, packed)); });
+  int8::with_dot(matrix.format, [&](auto dot) {
+    using Int4Kernel = int8::Int4Kernel<decltype(dot)>;
+    if (Int4Kernel::serves(matrix, rows)) return visit(Int4Kernel(matrix, rows, packed));
+    visit(int8::Kernel<decltype(dot)>(matrix, rows, packed));
+  });
 }
 
 // Only for prefetching, so the strip need not exist.

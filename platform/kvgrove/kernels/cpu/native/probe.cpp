@@ -19,6 +19,16 @@ static bool ask_for_amx() {
 static bool ask_for_amx() { return false; }
 #endif
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+static bool has_neon_dot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(__aarch64__) && defined(__APPLE__)
+static bool has_neon_dot() { return true; }  // every Mac of that architecture
+#elif defined(__aarch64__)
+static bool has_neon_dot() { return false; }
+#endif
+
 #pragma GCC visibility push(default)
 
 extern "C" const char* kvgrove_source() { return KVGROVE_SOURCE; }
@@ -36,6 +46,8 @@ extern "C" int kvgrove_can_run(const char* isa) {
   if (is("avx512")) return avx512;
   if (is("avx512_bf16")) return avx512_bf16;
   if (is("amx")) return avx512_bf16 && ask_for_amx();
+#elif defined(__aarch64__)
+  if (is("neon_dot")) return has_neon_dot();
 #endif
   return is("portable");
 }
