@@ -18,7 +18,7 @@ from kvgrove.bench.errors import BenchError
 from kvgrove.bench.workloads import Request, Scenario
 from kvgrove_radix.tree.tokens import as_tokens, common_tokens
 
-_BLOCK_TOKENS = 64
+BLOCK_TOKENS = 64
 _LEAST_BLOCKS = 800
 _MOST_BLOCKS = 3000
 _LEAST_REPLY_TOKENS = 4
@@ -54,7 +54,7 @@ class RecordedRequest(msgspec.Struct):
         return sum(max(last - first + 1, 0) for first, last in self.blocks)
 
 
-class _RecordedSession(msgspec.Struct):
+class RecordedSession(msgspec.Struct):
     requests: list[RecordedRequest]
 
 
@@ -69,7 +69,7 @@ def choose(traces: Path | None, shape: Shape) -> list[list[RecordedRequest]]:
     rng = random.Random(shape.sample)
     if traces is None:
         return [_generated(shape.requests, rng) for _ in range(shape.sessions)]
-    openings = (each.requests[: shape.requests] for each in _read(traces))
+    openings = (each.requests[: shape.requests] for each in read_sessions(traces))
     fitting = [
         requests
         for requests in openings
@@ -148,7 +148,7 @@ def _run(target: Target, sessions: list[list[Turn]]) -> Run:
     return Run(_SCENARIO, target.name, max(seconds), replies, figures)
 
 
-def _read(traces: Path) -> Iterator[_RecordedSession]:
+def read_sessions(traces: Path) -> Iterator[RecordedSession]:
     path = traces / "sessions.jsonl" if traces.is_dir() else traces
     try:
         lines = path.read_bytes().splitlines()
@@ -157,7 +157,7 @@ def _read(traces: Path) -> Iterator[_RecordedSession]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
-                yield msgspec.json.decode(line, type=_RecordedSession)
+                yield msgspec.json.decode(line, type=RecordedSession)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 raise BenchError(f"Line {number} of {path} is not a session: {error}") from error
 
@@ -190,8 +190,8 @@ def _turns(
     turns: list[Turn] = []
     for each in requests:
         blocks = [block for first, last in each.blocks for block in range(first, last + 1)]
-        positions = range(0, len(blocks) * _BLOCK_TOKENS, shape.shrink)
-        prompt = [token_at(blocks[at // _BLOCK_TOKENS], at % _BLOCK_TOKENS) for at in positions]
+        positions = range(0, len(blocks) * BLOCK_TOKENS, shape.shrink)
+        prompt = [token_at(blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS) for at in positions]
         reply_tokens = _LEAST_REPLY_TOKENS + each.output_tokens // shape.shrink
         request = Request([], min(reply_tokens, _MOST_REPLY_TOKENS), tenant, prompt=prompt)
         think_seconds = min(max(each.think_seconds or 0, 0), _LONGEST_THINK_SECONDS) if turns else 0
