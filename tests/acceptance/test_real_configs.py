@@ -22,13 +22,27 @@ ACCEPTED = {
     "MiniMax-M2.7": (["FP8"], 229),
     "Mixtral-8x7B-v0.1": ([], 46.7),
     "Muse-Glimmer-30B": ([], 27.9),
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": ([], 31.6),
+    # These two also have their formats in an hf_quant_config.json.
+    "NVIDIA-Nemotron-3-Super-120B-A12B-FP8": ([], 120.6),
+    "NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4": ([], 31.6),
     "Qwen3-0.6B": ([], 0.6),
     "Qwen3-30B-A3B-FP8": (["FP8"], 30.5),
     "Qwen3-30B-A3B": ([], 30.5),
     "Qwen3-32B-FP8": (["FP8"], 32.8),
     "Qwen3-8B": ([], 8.2),
     "Qwen3-Coder-480B-A35B-Instruct": ([], 480),
+    "Qwen3-Next-80B-A3B-Thinking": ([], 80),
     "Qwen3-VL-8B-Instruct": ([], 8.2),
+    "Qwen3.5-122B-A10B": ([], 122),
+    "Qwen3.5-27B": ([], 27),
+    "Qwen3.5-35B-A3B": ([], 34.7),
+    "Qwen3.5-397B-A17B": ([], 397),
+    "Qwen3.6-27B-NVFP4": (["FP8", "NVFP4"], 27),
+    "Qwen3.6-35B-A3B-NVFP4": (["FP8", "NVFP4"], 34.7),
+    "Qwen3.6-35B-A3B": ([], 34.7),
+    "Qwen3.8-2.4T-A95B-FP8": (["FP8"], 2400),
+    "Qwen3.8-2.4T-A95B": ([], 2400),
     "gemma-4-26B-A4B": ([], 25.2),
     "gpt-oss-120b": (["MXFP4"], 116.8),
     "gpt-oss-20b": (["MXFP4"], 20.9),
@@ -40,9 +54,6 @@ REFUSED = {
     "GLM-5": "multi-head latent attention and a sparse attention indexer",
     "Kimi": "multi-head latent attention",
     "Llama-4": "chunked attention",
-    "NVIDIA-Nemotron": "Mamba layers",
-    "Qwen3-Next": "gated delta net layers",
-    "Qwen3.": "gated delta net layers",
 }
 
 
@@ -70,7 +81,7 @@ def test_gpt_oss_is_planned_at_its_published_size(shared_data, name, gib):
 def test_the_others_are_refused_with_what_is_missing(shared_data):
     paths = (shared_data / "model-configs").glob("*.json")
     others = [path for path in paths if path.stem not in ACCEPTED]
-    assert len(others) == 23
+    assert len(others) == 10
     for path in others:
         (missing,) = (text for start, text in REFUSED.items() if path.stem.startswith(start))
         with pytest.raises(StartError, match=f"It has .*{missing}.*which kvgrove lacks"):

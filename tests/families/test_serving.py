@@ -17,6 +17,10 @@ from tests.tiny import VOCAB_SIZE
 SPECIAL = re.compile(r"""<\|[^<>\s{]+>|<\w+\|>|\[/?[A-Z_]{3,}\]|</?s>|\]~!?b[\[\]]|\[e~\[""")
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOL = {"name": "weather", "description": "Tells the weather.", "parameters": PARAMETERS}
+TAGGED_CALL = (
+    "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n"
+    "</tool_call>"
+)
 
 
 class Case(NamedTuple):
@@ -55,6 +59,30 @@ CASES = {
         'Hm.\n</think>\n\n<minimax:tool_call>\n<invoke name="weather">\n'
         '<parameter name="city">Oslo</parameter>\n</invoke>\n</minimax:tool_call>[e~[',
         "So.\n</think>\n\nRain.[e~[",
+    ),
+    "qwen3.5-moe": Case(
+        "Qwen3.5-4B",
+        f"Hm.\n</think>\n\n{TAGGED_CALL}<|im_end|>",
+        "So.\n</think>\n\nRain.<|im_end|>",
+        flags=("--tensor-parallel-size", "2"),
+    ),
+    "nemotron-h": Case(
+        "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+        f"Hm.\n</think>\n{TAGGED_CALL}\n<|im_end|>",
+        "So.\n</think>\nRain.<|im_end|>",
+    ),
+    "granite4": Case(
+        "ibm-granite-granite-4.0",
+        '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+        "<|end_of_text|>",
+        "Rain.<|end_of_text|>",
+        reasoning="",
+    ),
+    "lfm2": Case(
+        "LFM2.5-Instruct",
+        '<|tool_call_start|>[weather(city="Oslo")]<|tool_call_end|><|im_end|>',
+        "Rain.<|im_end|>",
+        reasoning="",
     ),
     "ministral3-multimodal": Case(
         "mistralai-Ministral-3-14B-Reasoning-2512",

@@ -40,6 +40,11 @@ MATMULS = [f"bfloat16:{kind}:linear" for kind in KINDS]
 MATMULS += [f"bfloat16:{kind}:experts" for kind in ("dense", "mxfp4", "fp8-block")]
 MATMULS += ["float16:int4-zeros:experts", "float32:dense:experts", "float32:nvfp4:linear"]
 ALL_MATMULS = {80: MATMULS, 89: ["bfloat16:fp8-block:experts"], 90: MATMULS}
+RECURRENCES = [
+    f"{dtype}:{name}:recurrence"
+    for dtype in ("float32", "bfloat16")
+    for name in ("convolution", "long-convolution", "qwen", "nemotron")
+]
 
 
 def by_capability(quick, every):
@@ -100,6 +105,16 @@ def test_matmuls_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability,
             if kernel["name"] == "_matmul":
                 assert_suitable_instructions(case, kernel)
                 assert not kernel["flushes_subnormals"], "small fp4 and fp8 values would be lost"
+
+
+@by_capability({}, {80: RECURRENCES, 90: RECURRENCES})
+def test_recurrences_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability, cases):
+    for case, kernels in compile_cases(pytestconfig, capability, cases).items():
+        name = "_convolve" if "convolution" in case else "_scan"
+        assert [kernel["name"] for kernel in kernels] == [name, name, "_norm_groups"], case
+        for_decodes, for_prompts, _ = (kernel["tensor_core_instructions"] for kernel in kernels)
+        assert not for_decodes, case
+        assert bool(for_prompts) == (name == "_scan" and not case.startswith("float32")), case
 
 
 def test_a_tokens_sum_over_its_experts_does_not_depend_on_the_batch():

@@ -1,9 +1,9 @@
 """Compiles the Triton back end for a GPU that need not be there, and prints a report as JSON.
 
 Run as `python -m tests.kernels.triton_compiler CAPABILITY CASE ...`, in a process of its own
-because the suite's process interprets. A case is DTYPE:HEAD_DIM[:fp8][:window] for attention, or
-DTYPE:KIND:linear or DTYPE:KIND:experts for matmuls. The back end's own launches go through Triton's
-own specialisation and cache, and stop short of the device.
+because the suite's process interprets. A case is DTYPE:HEAD_DIM[:fp8][:window] for attention,
+DTYPE:KIND:linear or DTYPE:KIND:experts for matmuls, or DTYPE:NAME:recurrence. The back end's own
+launches go through Triton's own specialisation and cache, and stop short of the device.
 """
 
 import json
@@ -17,9 +17,10 @@ from triton.backends.compiler import GPUTarget
 
 from kvgrove.kernels.formats import DENSE, Fp8KV
 from kvgrove.kernels.interface import Batch, KVShape
-from kvgrove.kernels.ops import Activation, ClampedSwiGLU
+from kvgrove.kernels.ops import Activation, ClampedSwiGLU, NormGroups
 from kvgrove.kernels.triton.backend import TritonBackend
 from tests.kernels.packing import random_packed
+from tests.kernels.recurrent_steps import OPS, REAL_SIZES, Chunk, scattered_state, weights_of
 from tests.kernels.stepping import Stepper, activation, new_pool, random_qkv
 
 # Token counts, tile counts and table widths of 1, of multiples of 16 and of neither.
@@ -30,6 +31,7 @@ BATCHES = [
     [(7, 250, range(17))],
     [(600, 1, range(38)), (300, 2, range(19))],
 ]
+RECURRENT_BATCHES = [[Chunk(1)], [Chunk(1)] * 16, [Chunk(3, draft=2)], [Chunk(300, saves=(4,))]]
 ROWS = (1, 16, 17, 64, 100, 1024)
 PAGES, HIDDEN, INTERMEDIATE = 38, 4096, 14336
 
@@ -63,7 +65,12 @@ def compile_kernels(capability, cases):
         dtype, subject, *options = case.split(":")
         backend = TritonBackend(torch.device("cpu"), getattr(torch, dtype))
         kernels.clear()
-        run_steps = (load_layer if subject.isdecimal() else load_matmuls)(backend, subject, options)
+        if options == ["recurrence"]:
+            run_steps = load_recurrence(backend, (OPS | REAL_SIZES)[subject])
+        elif subject.isdecimal():
+            run_steps = load_layer(backend, subject, options)
+        else:
+            run_steps = load_matmuls(backend, subject, options)
         at_start = list(kernels.values())
         run_steps()
         report[case] = {
@@ -113,6 +120,21 @@ def load_matmuls(backend, kind, options):
         for rows in ROWS
         for top_k in (1, 4)
     ]
+
+
+def load_recurrence(backend, op):
+    """With a norm over its output's heads."""
+    run, result = backend.recurrence(op, weights_of(op)), op.output
+    norm_op = NormGroups((result,), result, result.width // 4, "weight", 1e-6)
+    norm = backend.norm_groups(norm_op, torch.ones(result.width))
+
+    def run_steps():
+        for chunks in RECURRENT_BATCHES:
+            rows = sum(chunk.rows for chunk in chunks)
+            inputs = [activation(backend, torch.ones(rows, each.width)) for each in op.inputs]
+            norm(run(scattered_state(op, chunks, backend.device), *inputs))
+
+    return run_steps
 
 
 def serve(stepper, weight, gated):

@@ -9,12 +9,13 @@ from transformers import AutoConfig
 from kvgrove.errors import StartError
 from kvgrove.models.config import known_families, read_config
 from kvgrove.models.layers.rope import LinearScaling, Llama3Scaling, Rope
-from tests.models.twins import TOWERS, TWINS
+from tests.models.twins import HYBRIDS, TOWERS, TWINS
 from tests.tiny import ARCHITECTURES, FAMILIES, make_model
 
 LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 LAGUNA = {"architectures": None, "model_type": "laguna"}
 MINIMAX = {"architectures": None, "model_type": "minimax_m2"}
+TWIN_TYPES = sorted({model_type for model_type, _ in (TWINS | HYBRIDS).values()})
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def test_absent_keys_take_the_defaults_of_transformers(read, tmp_path, family):
     assert ours.max_context_tokens == theirs.max_position_embeddings
 
 
-@pytest.mark.parametrize("model_type", sorted({model_type for model_type, _ in TWINS.values()}))
+@pytest.mark.parametrize("model_type", TWIN_TYPES)
 def test_a_twins_absent_keys_take_the_defaults_of_transformers(tmp_path, model_type):
     theirs = AutoConfig.for_model(model_type)
     [family] = [
@@ -63,6 +64,8 @@ def test_a_twins_absent_keys_take_the_defaults_of_transformers(tmp_path, model_t
         bare = {"architectures": [family.multimodal_architecture], "text_config": text_config}
     if model_type == "glm4_moe":  # its default heads have an odd number of elements to rotate
         theirs.head_dim = bare["head_dim"] = 128
+    if model_type == "granitemoehybrid":  # by default it has no attention layer
+        theirs.layer_types = bare["layer_types"] = ["linear_attention", "full_attention"] * 16
     if model_type == "mistral3":  # its own defaults are those of one model
         theirs = AutoConfig.for_model(model_type, text_config=text_config)
     configs = []
@@ -75,7 +78,7 @@ def test_a_twins_absent_keys_take_the_defaults_of_transformers(tmp_path, model_t
 
 
 def test_every_family_has_a_tiny_model_or_a_twin():
-    twins = [AutoConfig.for_model(model_type) for model_type, _ in TWINS.values()]
+    twins = [AutoConfig.for_model(model_type) for model_type in TWIN_TYPES]
     tested = {*FAMILIES, *(each.get_text_config().model_type for each in twins)}
     assert {each.model_type for each in known_families()} == tested
 

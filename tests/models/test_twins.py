@@ -10,9 +10,10 @@ from kvgrove.kernels.interface import Batch
 from tests.models.running import PAGE_TOKENS, all_logits, load_on, new_pool, random_tokens
 from tests.models.test_sharding import PROMPTS as RANKS_PROMPTS
 from tests.models.test_sharding import logits_of_ranks
-from tests.models.twins import TWINS, WINDOW, make_twin, save_twin, twin_logits
+from tests.models.twins import HYBRIDS, TWINS, WINDOW, cases, make_twin, save_twin, twin_logits
 
 PROMPTS = [random_tokens(count, seed=count) for count in (6 * WINDOW, 1, 16, 33)]
+NAMES = [*TWINS, *cases(HYBRIDS, "qwen3.5", "qwen3-next", "nemotron-h-latent", "granite4", "lfm2")]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def assert_logits(actual, model, prompts):
 
 
 @pytest.mark.parametrize("kernels", ["reference", "auto"])
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", NAMES)
 def test_whole_chunked_and_batched_past_several_windows(twins, name, kernels):
     model, folder = twins(name)
     decoder = load_on(folder, kernels)
@@ -43,14 +44,14 @@ def test_whole_chunked_and_batched_past_several_windows(twins, name, kernels):
 
 
 @pytest.mark.parametrize("kernels", ["reference", "auto"])
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", NAMES)
 def test_on_two_ranks(twins, name, kernels):
     model, folder = twins(name)
     for logits in logits_of_ranks(folder, 2, kernels):
         assert_logits(logits, model, RANKS_PROMPTS)
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", NAMES)
 def test_saved_as_transformers_holds_it_in_memory(twins, name, tmp_path):
     model, _ = twins(name)
     decoder = load_on(save_twin(model, tmp_path, fused_experts=True), "auto")

@@ -5,16 +5,17 @@ import threading
 import pytest
 import torch
 
-from kvgrove.kernels.interface import Batch, Weights
+from kvgrove.engine.packing import pack
+from kvgrove.kernels.interface import Weights
 from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
 from tests.kernels.backends import needs_triton
 from tests.kernels.conftest import quicker_interpreter  # noqa: F401 (a fixture)
-from tests.models.running import PAGE_TOKENS, all_logits, load_on, new_pool, random_tokens
+from tests.models.running import PAGE_TOKENS, all_logits, load_on, pool_for, random_tokens
 from tests.models.test_sharding import PROMPTS as RANKS_PROMPTS
 from tests.models.test_sharding import logits_of_ranks
 from tests.models.test_twins import assert_logits, twins  # noqa: F401 (a fixture)
-from tests.models.twins import TWINS, WINDOW
+from tests.models.twins import HYBRIDS, TWINS, WINDOW, cases
 
 pytestmark = needs_triton
 
@@ -22,26 +23,18 @@ pytestmark = needs_triton
 PROMPTS = [random_tokens(2 * WINDOW + extra, seed=extra) for extra in (1, 4)]
 
 
-def names(*quick):
-    """The others are too slow for `make test` in Triton's interpreter."""
-    return [
-        pytest.param(name, marks=[] if name in quick else [pytest.mark.acceptance])
-        for name in TWINS
-    ]
-
-
 @pytest.fixture
 def twin(request, name):
     return request.getfixturevalue("twins")(name)
 
 
-@pytest.mark.parametrize("name", names("gpt-oss", "gemma4-small"))
+@pytest.mark.parametrize("name", cases(TWINS | HYBRIDS, "gpt-oss", "gemma4-small"))
 def test_chunked_and_batched_past_the_window(twin):
     model, folder = twin
     assert_logits(all_logits(load_on(folder, "triton"), PROMPTS, 2 * WINDOW), model, PROMPTS)
 
 
-@pytest.mark.parametrize("name", names("minimax-m2"))
+@pytest.mark.parametrize("name", cases(TWINS | HYBRIDS, "minimax-m2"))
 def test_on_two_ranks(twin, monkeypatch):
     from triton.runtime.interpreter import InterpretedFunction
 
@@ -57,7 +50,7 @@ def test_on_two_ranks(twin, monkeypatch):
         assert_logits(logits, model, RANKS_PROMPTS)
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", [*TWINS, *cases(HYBRIDS, "qwen3.5-moe", "nemotron-h")])
 def test_a_decode_step_reads_no_value_on_the_host(twin, monkeypatch):
     """A CUDA graph needs that. Meta tensors have no values, so reading one raises."""
     from triton.runtime.interpreter import InterpretedFunction
@@ -70,9 +63,15 @@ def test_a_decode_step_reads_no_value_on_the_host(twin, monkeypatch):
     with monkeypatch.context() as loading:
         loading.setattr(Weights, "scalar", lambda self, factor: 1.0)
         decoder = load_decoder(folder, read_config(folder), backend)
-    attention = new_pool(decoder, 2).fixed_attention(2, 1)
-    for group in attention:
-        group.load(Batch.pack([(3, 1, [0]), (5, 1, [1])], PAGE_TOKENS))
+    pool, sequences = pool_for(decoder, 2, PAGE_TOKENS)
+    chunks = [pages.chunk(5, [7]) for pages in sequences]
+    batch = pack(chunks, PAGE_TOKENS, pool.layout.state_size()).batch
+    attention, state = pool.fixed_attention(2, 1), pool.recurrent_state(batch)
+    pool.load(attention, batch)
+    if state is not None:
+        state.load(batch.state)
+        state.batch = None  # its copy on the host
     integers = torch.zeros(2, dtype=torch.int64, device="meta")
-    assert decoder.run(integers, integers, attention, None).shape == (2, decoder.config.vocab_size)
+    logits = decoder.run(integers, integers, attention, None, state)
+    assert logits.shape == (2, decoder.config.vocab_size)
     assert not backend.waits_for_device

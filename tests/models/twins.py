@@ -5,6 +5,7 @@ Every weight is random, norms, biases and sinks included, so leaving one out cha
 
 import copy
 
+import pytest
 import torch
 import transformers
 
@@ -240,6 +241,14 @@ TOWERS = {
     "qwen3_vl": {"vision_config": QWEN_TOWER},
     "qwen3_vl_moe": {"vision_config": QWEN_TOWER},
 }
+
+
+def cases(names, *quick):
+    """The names as a test's parameters. All but the quick ones are for the acceptance run."""
+    return [
+        pytest.param(name, marks=[] if name in quick else [pytest.mark.acceptance])
+        for name in names
+    ]
 
 
 def make_twin(name, **overrides):

@@ -20,7 +20,7 @@ from kvgrove.kernels.triton.layer import padded
 from kvgrove.kernels.triton.state import UNSPECIALIZED, most_rows, state_arguments, unit_offsets
 
 LEAST_CHUNKED_ROWS = 8
-_CHUNK_LEVELS = 5  # a chunk is 2 ** this many tokens
+_CHUNK_LEVELS = 4  # a chunk is 2 ** this many tokens. Longer ones spill registers
 _VALUE_COLUMNS = 32
 _MIN_DOT = 16  # the shortest side that tl.dot takes
 
