@@ -14,7 +14,7 @@ from msgspec import Struct, structs
 
 from kvgrove_radix.accounting.accounts import PageAccount
 from kvgrove_radix.cache import PrefixCache
-from kvgrove_radix.tree.node import OPERATOR, Node, State
+from kvgrove_radix.tree.node import OPERATOR, Node, Snapshot, State
 
 MOST_OWNERS = 48
 MOST_VISITS = 4096
@@ -37,6 +37,8 @@ class OutlineNode(Struct, frozen=True, gc=False):
     leases: int
     pins: int
     idle_seconds: float
+    # For a snapshot, how many tokens it comes after. Its `tokens` are what its pages could hold.
+    snapshot_position: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,8 @@ class OutlineOwner:
     pinned_tokens: int
     held_tokens: int
     complete: bool  # all its nodes were visited
+    snapshots: int
+    snapshot_tokens: int  # a part of `total_tokens`
     nodes: list[OutlineNode]
 
 
@@ -123,6 +127,8 @@ def _joined(first: OutlineOwner, second: OutlineOwner) -> OutlineOwner:
         pinned_tokens=first.pinned_tokens + second.pinned_tokens,
         held_tokens=first.held_tokens + second.held_tokens,
         complete=first.complete and second.complete,
+        snapshots=first.snapshots + second.snapshots,
+        snapshot_tokens=first.snapshot_tokens + second.snapshot_tokens,
         nodes=[*first.nodes, *moved],
     )
 
@@ -151,7 +157,7 @@ def _tops(root: Node, accounts: list[PageAccount]) -> dict[str, list[Iterator[No
                 published.extend(siblings.by_key.values())
             found = tops.get(namespace.tenant_id)
             if found is not None and (node is root or namespace != OPERATOR):
-                found.append(iter(siblings.by_key.values()))
+                found.append(iter(siblings))
     return tops
 
 
@@ -167,7 +173,7 @@ def _walk(tops: list[Iterator[Node]], most_visits: int) -> _Walk:
         if len(walk.nodes) == most_visits:
             break
         if own_children := node.children.get(node.namespace):
-            stack.append((len(walk.nodes), iter(own_children.by_key.values())))
+            stack.append((len(walk.nodes), iter(own_children)))
         walk.nodes.append(node)
         walk.parents.append(parent)
         walk.total_pages.append(len(node.pages))
@@ -194,6 +200,7 @@ def _owner(cache: PrefixCache, account: PageAccount, walk: _Walk, kept: list[int
                 leases=node.leases,
                 pins=node.pins,
                 idle_seconds=0.0 if node.holds else round(now - node.rested_at, 1),
+                snapshot_position=node.position if isinstance(node, Snapshot) else None,
             )
         )
     return OutlineOwner(
@@ -204,5 +211,7 @@ def _owner(cache: PrefixCache, account: PageAccount, walk: _Walk, kept: list[int
         pinned_tokens=account.resting_pinned_pages * size,
         held_tokens=(account.used_pages - account.cached_pages) * size,
         complete=walk.complete,
+        snapshots=account.snapshots,
+        snapshot_tokens=account.snapshot_pages * size,
         nodes=nodes,
     )

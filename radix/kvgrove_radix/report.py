@@ -16,6 +16,8 @@ class TenantReport:
     reserved_tokens: int = 0  # in force: none under a policy that keeps no reserves
     limit_tokens: int | None = None  # its cap or partition
     sessions: int = 0
+    snapshots: int = 0
+    snapshot_tokens: int = 0  # what their pages could hold; a part of `cached_tokens`
     host_tokens: int = 0  # in the tiers below the pool, which may hold the same pages as it does
     disk_tokens: int = 0
     # Since the worker started:
@@ -51,6 +53,8 @@ def tenant_report(cache: PrefixCache, account: PageAccount) -> TenantReport:
         reserved_tokens=account.floor_pages * size,
         limit_tokens=None if account.limit_pages == UNLIMITED else account.limit_pages * size,
         sessions=len(cache.leases.sessions.get(account.tenant_id, ())),
+        snapshots=account.snapshots,
+        snapshot_tokens=account.snapshot_pages * size,
         prompt_tokens=account.prompt_tokens,
         hit_tokens=account.hit_tokens,
         evicted_tokens=account.removed_pages["evicted"] * size,
@@ -62,7 +66,8 @@ def tenant_report(cache: PrefixCache, account: PageAccount) -> TenantReport:
 
 def session_report(cache: PrefixCache, session: Session) -> SessionReport:
     now = cache.pool.clock.seconds
-    leased = {node for branch in session.branches for node in branch.node.path()}
+    leases = (lease for branch in session.branches for lease in (branch, *branch.parts))
+    leased = {node for lease in leases for node in lease.node.path()}
     return SessionReport(
         id=session.id,
         age_seconds=now - session.created_at,

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from kvgrove.api.admin.deferred import Deferred
 from tests.api.calls import bearer, complete, error_of, ok, token_ids
 from tests.console.browsing import card, chromium, console, press, sign_in, visit
+from tests.models.twins import make_twin, save_twin
 from tests.serving import serve
 
 # Markup, and what a path, a query or an address's fragment would misread.
@@ -300,3 +301,21 @@ def test_only_the_consoles_own_files_are_served_under_a_strict_policy(server):
             assert "default-src 'none'; script-src 'self';" in headers["content-security-policy"]
         for path in ("/console/lib", "/console/%2e%2e/cli.py", "/console/missing.js"):
             error_of(http.get(path), 404)
+
+
+@pytest.mark.acceptance
+def test_the_tree_shows_a_hybrid_models_snapshots(browser, tmp_path):
+    model = save_twin(make_twin("qwen3.5"), tmp_path / "model")
+    flags = ("--kv-cache-tokens", "8192", "--served-model-name", "tiny")
+    with serve(model, tmp_path, *flags) as server, console(browser, server.url) as page:
+        key = server.new_tenant("acme")
+        with httpx.Client(base_url=server.url, headers=bearer(key), timeout=120) as http:
+            for prompt in (token_ids(400), token_ids(400)[:320] + token_ids(80, 1)):
+                ok(complete(http, prompt, max_tokens=1))
+        sign_in(page, server.admin_key)
+        expect(card(page, "Tenants")).to_contain_text("1.67")
+        expect(card(page, "Tenants")).to_contain_text("no snapshot")
+        visit(page, "Cache")
+        page.get_by_role("button", name="acme: a snapshot after 320 tokens").focus()
+        expect(page.locator(".caption")).to_contain_text("as large as")
+        expect(page.get_by_text("5 snapshots, as large as")).to_be_visible()

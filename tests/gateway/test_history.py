@@ -1,25 +1,19 @@
 """History prefill, on real engines under a template that drops reasoning."""
 
-import asyncio
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
-from kvgrove.worker.loading import load_engine
-from tests.cluster.in_process import A, Launcher, site, until
+from tests.cluster.in_process import A, until
+from tests.gateway.scripted_sites import ask, pause, sited
 from tests.prompts.chats import THINKING
-from tests.scripted import _follow_scripts, say
-from tests.serving import PATIENCE_SECONDS
+from tests.scripted import say
 
 ANSWER = "It will stay dry until the evening."
 REASONED = f"Clear sky.</think>{ANSWER}"
 AGAIN = {"role": "user", "content": "And tomorrow?"}
-
-
-class ScriptedLauncher(Launcher):
-    async def open(self, settings, dedicated):
-        self.attach_to = load_engine(settings, process_rows=_follow_scripts(settings.model_folder))
-        return await super().open(settings, dedicated)
 
 
 @pytest.fixture(scope="module")
@@ -29,35 +23,12 @@ def model(tiny_model, tmp_path_factory):
     return folder
 
 
-def sited(replicas=1, **settings):
-    def decorate(test):
-        def run(model, tmp_path):
-            async def scenario():
-                opened = site(model, tmp_path, replicas, launcher=ScriptedLauncher(), **settings)
-                async with asyncio.timeout(PATIENCE_SECONDS), opened as s:
-                    await test(s, await s.tenant("acme"))
-
-            asyncio.run(scenario())
-
-        return run
-
-    return decorate
-
-
 def question(reply=REASONED):
     return [{"role": "user", "content": f"Rain?{say(reply)}"}]
 
 
 def second_turn():
     return [*question(), {"role": "assistant", "content": ANSWER}, AGAIN]
-
-
-async def ask(s, tenant, messages, **fields):
-    return await s.complete(tenant, messages, **{"max_tokens": 100, "ignore_eos": False, **fields})
-
-
-async def pause(s):
-    await until(lambda: not s.gateway.history.tasks)
 
 
 def background(s):
@@ -193,3 +164,24 @@ async def test_it_takes_no_page_that_another_tenant_has_leased(s, acme):
     assert len(background(s)) == 1
     assert not await s.billed("/operator")
     assert (await s.get("/v1/cache", other))["leased_tokens"] == leased_tokens
+
+
+@pytest.mark.acceptance
+def test_under_qwen3s_template_a_turn_after_a_pause_computes_only_its_message(tiny_model, tmp_path):
+    path = Path(os.environ.get("KVGROVE_TEST_TEMPLATES", "templates"), "Qwen-Qwen3-0.6B.jinja")
+    if not path.is_file():
+        pytest.skip(f"NOT CHECKED: there is no {path}. Set KVGROVE_TEST_TEMPLATES.")
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    shutil.copy(path, folder / "chat_template.jinja")
+
+    async def scenario(s, acme):
+        messages = question(f"<think>\nClear sky.\n</think>\n\n{ANSWER}")
+        first = await ask(s, acme, messages)
+        assert "Clear sky." in first["reply"]["choices"][0]["message"]["reasoning"]
+        await pause(s)
+        second = await ask(s, acme, [*messages, *second_turn()[1:]])
+        computed = s.workers["shared-0"].submits[2].prompt[second["cache"]["cached_tokens"] :]
+        text = s.gateway.state.model.renderer.decode(computed)
+        assert text == "\nAnd tomorrow?<|im_end|>\n<|im_start|>assistant\n"
+
+    sited()(scenario)(folder, tmp_path)

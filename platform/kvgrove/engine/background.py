@@ -14,14 +14,15 @@ def obstacle(cache: PrefixCache, state: StateSize | None, submit: Submit) -> str
         return "A purge has overtaken it."
     if caching.session_id and cache.leases.find(submit.tenant_id, caching.session_id) is None:
         return "Its session has ended."
-    cached_tokens = cache.lookup(caching.namespace(submit.tenant_id), tokens)
+    # A look-up leaves out the last token, and here that counts too.
+    cached_tokens = cache.lookup(caching.namespace(submit.tenant_id), tokens + tokens[-1:])
     if cached_tokens >= len(tokens) - 1:
         return "It is cached."
     path_pages = cached_tokens // cache.page_tokens
     pages = len(tokens) // cache.page_tokens + 1 - path_pages
     if state is not None:
         pages += state.running_pages(cached_tokens, len(tokens))
-        pages += len(caching.snapshots) * state.largest_snapshot_pages
+        pages += max(len(caching.snapshots), 1) * state.largest_snapshot_pages
     if _may_evict_protected_pages(cache, cache.accounts[submit.tenant_id], pages, path_pages):
         return "It could evict another tenant's protected pages."
     return ""

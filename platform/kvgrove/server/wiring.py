@@ -94,7 +94,14 @@ def reserves_for(settings: Settings, state: ServerState) -> Reserves:
             "from pieces of other prompts"
         )
 
-    return Reserves(lambda: state.fleet.info.capacity_tokens, dedicated_obstacle, blending_obstacle)
+    def margin_tokens() -> int:
+        size = state.fleet.info.state
+        return 0 if size is None else (size.largest_snapshot_pages - 1) * size.page_tokens
+
+    def pool_tokens() -> int:
+        return state.fleet.info.capacity_tokens
+
+    return Reserves(pool_tokens, dedicated_obstacle, blending_obstacle, margin_tokens)
 
 
 async def open_gateway(

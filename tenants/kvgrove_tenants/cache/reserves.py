@@ -52,6 +52,12 @@ class _Census(NamedTuple):
         return sum(each.reserved_tokens * count for each, count in groups if not each.is_dedicated)
 
     @property
+    def reserves(self) -> int:
+        """How many there are in the pool of each shared replica."""
+        groups = self.tenants.items()
+        return sum(n for each, n in groups if each.reserved_tokens and not each.is_dedicated)
+
+    @property
     def dedicated(self) -> int:
         return sum(count for bounds, count in self.tenants.items() if bounds.is_dedicated)
 
@@ -66,15 +72,18 @@ class Reserves:
         pool_tokens: Callable[[], int] | None = None,
         dedicated_obstacle: Callable[[int, int], str] = lambda dedicated, added: "",
         blending_obstacle: Callable[[], str] = lambda: "",
+        margin_tokens: Callable[[], int] = lambda: 0,
     ) -> None:
         """`pool_tokens` is the KV pool's size, and may raise if that is not known yet.
 
         `dedicated_obstacle` says why more dedicated workers do not fit, from how many there are
-        and how many more. `blending_obstacle` says why the model cannot blend.
+        and how many more. `blending_obstacle` says why the model cannot blend. `margin_tokens` is
+        what each reserve takes beside its own tokens, since a snapshot is evicted whole.
         """
         self._pool_tokens = pool_tokens
         self._dedicated_obstacle = dedicated_obstacle
         self._blending_obstacle = blending_obstacle
+        self._margin_tokens = margin_tokens
 
     @asynccontextmanager
     async def guarding(
@@ -106,13 +115,24 @@ class Reserves:
         added_tokens = after.reserved_tokens - before.reserved_tokens
         if added_tokens <= 0 or self._pool_tokens is None:
             return
-        pool_tokens, total_tokens = self._pool_tokens(), (await _census(session)).reserved_tokens
+        everyone = await _census(session)
+        pool_tokens, total_tokens = self._pool_tokens(), everyone.reserved_tokens
         if total_tokens > pool_tokens:
             raise InvalidField(
                 _RESERVE,
                 f"would add up to {total_tokens} over all tenants, and the KV pool holds "
                 f"{pool_tokens} tokens: {total_tokens - added_tokens} are reserved now, and this "
                 f"change adds {added_tokens}. Lower a reserve, or raise --kv-cache-tokens",
+            )
+        # Margins take at most half of what the reserves leave.
+        margin_tokens = self._margin_tokens()
+        if (needed_tokens := 2 * margin_tokens * everyone.reserves) > pool_tokens - total_tokens:
+            raise InvalidField(
+                _RESERVE,
+                f"would leave {pool_tokens - total_tokens} of the KV pool's {pool_tokens} tokens "
+                f"unreserved, and {needed_tokens} must be. This model's snapshots are evicted "
+                f"whole, so each reserve needs a margin of {margin_tokens} tokens, and as many "
+                "again stay shared. Lower or remove a reserve, or raise --kv-cache-tokens",
             )
 
     def check_plan_blending(self, before_json: str, after_json: str) -> None:

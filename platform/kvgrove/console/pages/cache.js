@@ -1,6 +1,6 @@
 import { get, url } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { NONE, bytes, capitalised, compact, percent, sum } from "../lib/format.js";
+import { NONE, bytes, capitalised, compact, percent, plural, sum } from "../lib/format.js";
 import { polled } from "../lib/live.js";
 import { evictorsOf, loadPool, usedTokens } from "../lib/pool.js";
 import { rate, scaleFor, shareBar, shareLegend, stateLegend } from "../widgets/bars.js";
@@ -9,11 +9,18 @@ import { card, empty, heading, loaded, tile } from "../widgets/parts.js";
 import { figures, table } from "../widgets/table.js";
 import { tenantLink } from "../widgets/tenant.js";
 
+const snapshotSign = () => [
+  h("span.swatch.fill", { "data-state": "idle", "data-kind": "snapshot" }),
+  "Snapshot",
+];
+
 function tiles(cache, rows) {
   const total = (name) => sum(rows.map((row) => row[name]));
   const used = cache.capacity_tokens - cache.free_tokens;
   const part = (label, tokens, note) => tile(label, percent(tokens / cache.capacity_tokens), note);
   const pinned = total("pinned_tokens") + cache.published.pinned_tokens;
+  const snapshots = total("snapshots") + cache.published.snapshots;
+  const snapshotTokens = total("snapshot_tokens") + cache.published.snapshot_tokens;
   return h(
     "div.tiles",
     tile("Policy", cache.policy, h("a", { href: "#/what-if" }, "Try another")),
@@ -29,6 +36,12 @@ function tiles(cache, rows) {
       total("reserved_tokens"),
       `${compact(total("reserved_tokens"))} tokens, under this policy`,
     ),
+    snapshots > 0 &&
+      part(
+        "Snapshots",
+        snapshotTokens,
+        `${plural(snapshots, "snapshot")}, as large as ${compact(snapshotTokens)} tokens`,
+      ),
   );
 }
 
@@ -78,7 +91,7 @@ export function cachePage(signal, name) {
     const partial = outline.owners.some((owner) => !owner.complete);
     return [
       drawTree(outline, Boolean(name)),
-      stateLegend(),
+      outline.owners.some((owner) => owner.snapshots) ? stateLegend(snapshotSign()) : stateLegend(),
       partial &&
         h(
           "p.note",

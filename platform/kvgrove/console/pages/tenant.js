@@ -48,6 +48,7 @@ function shareView({ cache, shares: [share], caveat }) {
       fact("Reserve", count(share.reserved_tokens || null)),
       fact("Cap", count(share.limit_tokens)),
       fact("Sessions", count(share.sessions)),
+      share.snapshots > 0 && fact("Snapshots", count(share.snapshots)),
       Object.keys(cache.tiers).map((tier) =>
         fact(capitalised(tier), count(share[`${tier}_tokens`])),
       ),

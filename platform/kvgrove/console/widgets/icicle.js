@@ -9,19 +9,26 @@ const ROWS = 9;
 const LEAST_OWNED = 1 / 2; // of the pool. With less, the owners alone fill the width
 const NARROWEST = 1 / 400; // of the whole width
 
+const isSnapshot = (node) => node.snapshot_position !== null;
+
 function ownerText(owner, capacity) {
   const states = ["held", "pinned", "leased", "idle"].filter((state) => owner[`${state}_tokens`]);
   const parts = states.map(
     (state) => `${count(owner[`${state}_tokens`])} ${state === "held" ? "in use" : state}`,
   );
+  if (owner.snapshots) {
+    parts.push(`${count(owner.snapshot_tokens)} in ${plural(owner.snapshots, "snapshot")}`);
+  }
   const share = percent(owner.total_tokens / capacity);
   return `${owner.tenant}: ${count(owner.total_tokens)} tokens, ${share} of the pool (${parts.join(", ")})`;
 }
 
 function nodeText(owner, node) {
   const below = node.total_tokens - node.tokens;
+  const size = `${count(node.tokens)} tokens`;
+  const snapshot = `a snapshot after ${count(node.snapshot_position)} tokens, as large as ${size}`;
   return [
-    `${owner.tenant}: ${count(node.tokens)} tokens`,
+    `${owner.tenant}: ${isSnapshot(node) ? snapshot : size}`,
     below && `${count(below)} more continue them`,
     node.holds
       ? `in use by ${plural(node.holds, "request")}`
@@ -57,9 +64,10 @@ function layOut(tree, alone) {
         colour,
       };
       Object.assign(block, {
-        isNode: true,
+        isNode: !isSnapshot(node),
+        isSnapshot: isSnapshot(node),
         state: node.state,
-        label: compact(node.tokens),
+        label: isSnapshot(node) ? "Snapshot" : compact(node.tokens),
         text: nodeText(owner, node),
       });
       next.set(parent, block.start + block.tokens).set(block, block.start);
@@ -142,6 +150,7 @@ export function icicle(onOwner) {
           type: "button",
           tabindex: index === entry ? 0 : -1,
           "data-state": block.state,
+          "data-kind": block.isSnapshot ? "snapshot" : "tokens",
           "aria-label": block.text,
           onfocus: () => (chosen = index),
           onpointerenter: () => (pointed = index),

@@ -27,6 +27,8 @@ class CacheBounds:
     def configure(self, rules: Rules) -> None:
         policy = POLICIES[rules.policy]
         self._accounts = accounts = Accounts(self._capacity_pages, self._page_tokens)
+        if self._has_state:
+            accounts.overshoot_pages = self._state.largest_snapshot_pages - 1
         accounts.configure(rules, keeps_reserves=policy.keeps_reserves, lends=policy.lends)
         self._reserved_pages = sum(map(accounts.floor_pages, rules.shares))
         self._empty_reports: dict[Share, TenantReport] = {}

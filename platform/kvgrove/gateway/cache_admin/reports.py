@@ -30,6 +30,8 @@ class _Occupancy(Struct, kw_only=True):
     cached_tokens: int
     held_tokens: int
     pinned_tokens: int
+    snapshots: int
+    snapshot_tokens: int
     evicted_tokens: int
     purged_tokens: int
 

@@ -50,6 +50,8 @@ _GAUGES = {
     "leased_tokens": "Cached tokens that a session or a cache marker protects.",
     "pinned_tokens": "Tokens that are pinned.",
     "sessions": "Open sessions.",
+    "snapshots": "Snapshots of the model's state.",
+    "snapshot_tokens": "The tokens of KV that the snapshots' pages could hold.",
 }
 _UNMET = TenantReport()
 

@@ -194,7 +194,7 @@ class HistoryPrefill:
 
     def _history(self, reply: _Reply, context: ContextLimit) -> tuple[list[int], Caching] | None:
         """The prompt to compute, or None if the request itself has cached it. Runs in a thread."""
-        fleet, renderer = self._state.model
+        renderer = self._state.model.renderer
         guess = next_turn(reply.conversation, reply.message)
         try:
             rendered = render(guess, "messages", renderer, reply.caller, context)
@@ -206,11 +206,10 @@ class HistoryPrefill:
         same_tokens = common_tokens(computed.tobytes(), as_tokens(token_ids).tobytes())
         if same_tokens in (len(computed), len(token_ids)):
             return None
-        caching = replace(reply.prompt.caching, leases=(), segments=())
-        if fleet.info.state is not None:
-            passed = (each for each in caching.snapshots if each <= same_tokens)
-            caching = replace(caching, snapshots=(*passed, len(token_ids)))
-        return token_ids, caching
+        # The snapshots that it passes stay named. Like any sequence, it leaves one at its end.
+        caching = reply.prompt.caching
+        passed = tuple(each for each in caching.snapshots if each <= same_tokens)
+        return token_ids, replace(caching, leases=(), segments=(), snapshots=passed)
 
     def _settle(
         self, ended: asyncio.Future[Finish], record: Callable[[Finish], None], output: Output
