@@ -56,7 +56,9 @@ class Rig:
         self.process = WorkerProcess()
         sizes = {"kv_cache_tokens": POOL_TOKENS, "max_num_batched_tokens": 64}
         launcher = LocalLauncher([self.process])
-        self.worker = self.run(start_fleet(model, launcher, hang_seconds=3600, **sizes))
+        # Drafts from its own earlier choices would make LONG short.
+        options = {"hang_seconds": 3600, "enable_speculation": False, **sizes}
+        self.worker = self.run(start_fleet(model, launcher, **options))
         self.renderer = Renderer(model)
         self.database = self.run(Database.open(f"sqlite:///{folder}/tenants.db"))
         self.store = TenantStore(self.database, Vault(bytes(32)))

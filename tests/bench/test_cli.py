@@ -258,6 +258,15 @@ def test_step_reports_the_hosts_time_for_each_size(run, monkeypatch):
     )
 
 
+def test_drafts_sets_earlier_replies_against_the_context_alone(run):
+    figures = figures_of(run("drafts", "--json"))
+    both, context = figures["drafts-agents-free"].values()
+    assert both["decoded_tokens"] == context["decoded_tokens"] > both["accepted_tokens"]
+    assert both["accepted_tokens"] > context["accepted_tokens"] > 0
+    crowded, _ = figures["drafts-agents-8"].values()
+    assert crowded["rejected_tokens"] < both["rejected_tokens"]
+
+
 def test_tree_sets_a_large_pool_against_a_small_one(run, monkeypatch):
     monkeypatch.setattr("benchmarks.simulators.tree.POLICIES", ["lru"])
     monkeypatch.setattr("benchmarks.simulators.tree._ROUNDS", 1)
@@ -279,7 +288,7 @@ def test_fleet_sets_the_router_against_round_robin_and_one_pool(run, monkeypatch
     assert routed["hashing_us"] != 0 == one["routing_us"]
 
 
-@pytest.mark.parametrize("name", ["tree", "step", "fleet"])
+@pytest.mark.parametrize("name", ["tree", "step", "drafts", "fleet"])
 def test_outside_a_checkout_a_simulator_asks_for_the_repository(run, monkeypatch, tmp_path, name):
     monkeypatch.setattr("kvgrove.bench.cli._CHECKOUT", tmp_path)
     result = run(name)

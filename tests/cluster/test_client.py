@@ -26,7 +26,10 @@ def run():
 
 
 def start(run, process, folder, expected_folder=None):
-    settings = EngineSettings(model_folder=str(folder), device="cpu", kv_cache_tokens=8192)
+    """Without drafts, which would make a test's steps depend on earlier tests' replies."""
+    settings = EngineSettings(
+        model_folder=str(folder), device="cpu", kv_cache_tokens=8192, enable_speculation=False
+    )
     checkpoint = CheckpointHash(expected_folder or folder).result
     return run(WorkerClient.start(run(LocalLink.to(process)), settings, checkpoint))
 

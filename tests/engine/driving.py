@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from itertools import count
 
-from kvgrove.protocol import Caching, EngineSettings, Finish, Sampling, Submit, Urgency
+from kvgrove.protocol import Caching, EngineSettings, Finish, Purge, Sampling, Submit, Urgency
 from kvgrove.worker.loading import load_engine
 
 
@@ -50,6 +50,14 @@ class Driver:
         assert stats.free_tokens + stats.cached_tokens == stats.capacity_tokens
         assert all(reply.finish for reply in self.replies.values())
         assert stats.forward_tokens == sum(r.finish.forward_tokens for r in self.replies.values())
+
+    def restored(self):
+        """For a test that shares it: with nothing running, cached or remembered."""
+        for sequence_id in self.replies:
+            self.engine.cancel(sequence_id)
+        self.drain()
+        self.engine.answer(Purge(0, None))
+        return self
 
     def batch(self, prompts, **options):
         ids = [self.submit(prompt, **options) for prompt in prompts]

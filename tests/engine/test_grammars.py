@@ -28,13 +28,23 @@ DIGITS = {"grammar": grammar('"<" /[0-9]{60}/ ">"'), "max_tokens": 80, "temperat
 
 
 @pytest.fixture(scope="module")
-def driver(tiny_model):
+def shared_driver(tiny_model):
     return Driver(tiny_model, kv_cache_tokens=160, dtype="float32")
 
 
+@pytest.fixture
+def driver(shared_driver):
+    return shared_driver.restored()
+
+
 @pytest.fixture(scope="module")
-def overlapping(tiny_model):
+def shared_overlapping(tiny_model):
     return Driver(tiny_model, kv_cache_tokens=160, dtype="float32", async_scheduling=True)
+
+
+@pytest.fixture
+def overlapping(shared_overlapping):
+    return shared_overlapping.restored()
 
 
 @pytest.fixture
@@ -70,8 +80,9 @@ def step_until(driver, condition):
 def test_a_mask_survives_preemption(driver):
     prompts = [[10 + index] * 10 for index in range(4)]
     alone = [driver.one(prompt, **DIGITS).text for prompt in prompts]
+    preemptions = driver.engine.stats(0).preemptions
     together = driver.batch(prompts, **DIGITS)
-    assert driver.engine.stats(0).preemptions > 0
+    assert driver.engine.stats(0).preemptions > preemptions
     assert [reply.text for reply in together] == alone
     assert all(re.fullmatch(r"<\d{60}>", text) for text in alone)
     assert {reply.finish.reason for reply in together} == {"stop"}

@@ -38,13 +38,23 @@ def rows_are_free(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def plain(tiny_model):
+def shared_plain(tiny_model):
     return Driver(tiny_model)
 
 
+@pytest.fixture
+def plain(shared_plain):
+    return shared_plain.restored()
+
+
 @pytest.fixture(scope="module")
-def drafting(tiny_model):
+def shared_drafting(tiny_model):
     return Driver(tiny_model, enable_speculation=True)
+
+
+@pytest.fixture
+def drafting(shared_drafting):
+    return shared_drafting.restored()
 
 
 @pytest.fixture
@@ -223,6 +233,17 @@ def test_a_grammar_ends_a_reply_in_mid_draft(plain, drafting, foresee, monkeypat
     assert min(assert_same(drafting, [[5]], [expected], **sampling)) > 0
 
 
+def test_text_that_a_grammar_forces_takes_few_steps(plain, drafting, monkeypatch):
+    monkeypatch.setattr("kvgrove.engine.step_sampler.MASK_SECONDS", 60)
+    monkeypatch.setattr(NgramMatch, "_matches", lambda *_: [])
+    source = '"ABCDEFGHIJKLMNOPQRSTUVWXYZ" /[0-9]/ "!#$%&()*+-./:;<=>?@[]^_{|}~"'
+    sampling = DIGITS | {"grammar": grammar(source), "top_logprobs": 2}
+    expected = plain.one([5], **sampling)
+    accepted, rejected = assert_same(drafting, [[5]], [expected], **sampling)
+    assert rejected == 0
+    assert len(expected.token_ids) - accepted <= 8 < accepted / 4
+
+
 @pytest.mark.parametrize("fate", ["resumes", "crashes"])
 def test_masks_that_do_not_come_only_waste_the_draft(plain, drafting, foresee, monkeypatch, fate):
     monkeypatch.setattr("kvgrove.engine.grammar.client.PING_SECONDS", 3600)
@@ -275,20 +296,27 @@ def copying(copied_tokens, length=96):
     return sequence
 
 
-def draft_lengths(sequences, most_tokens=100, target_seconds=1.0):
-    drafts = choose_drafts(sequences, most_tokens, 16, Pacer(target_seconds, 512))
+def draft_lengths(sequences, most_tokens=100, target_seconds=1.0, refeeds=False):
+    drafts = choose_drafts(sequences, most_tokens, 16, Pacer(target_seconds, 512), refeeds)
     return [len(drafts.get(sequence, ())) for sequence in sequences]
 
 
 def test_a_longer_match_gets_a_longer_draft_and_goes_first():
-    assert draft_lengths([copying(n) for n in (1, 2, 8, 40)]) == [0, 2, 6, 15]
+    assert draft_lengths([copying(n) for n in (1, 2, 4, 40)]) == [0, 5, 9, 15]
     assert draft_lengths([copying(n) for n in (2, 40)], most_tokens=5) == [0, 5]
+
+
+def test_a_token_that_is_fed_again_must_pay_for_two_rows(monkeypatch):
+    set_costs(monkeypatch, step=0.02, token=0.004)
+    once, twice = (draft_lengths([copying(40)], refeeds=each) for each in (False, True))
+    assert once > twice > [0]
 
 
 def test_drafts_shrink_as_rows_cost_more(monkeypatch):
     set_costs(monkeypatch, step=0.02, token=0.001)
-    alone, among_8, among_64 = (draft_lengths([copying(8) for _ in range(n)]) for n in (1, 8, 64))
-    assert alone[0] > among_8[0] > among_64[0] == 0
+    crowds = ([copying(8) for _ in range(count)] for count in (1, 8, 256))
+    alone, among_8, among_256 = map(draft_lengths, crowds)
+    assert alone[0] > among_8[0] > among_256[0] == 0
     assert draft_lengths([copying(40)], target_seconds=0.0245) == [3]
     set_costs(monkeypatch, step=0.02, token=0.001, pair=1e-5)
     assert draft_lengths([copying(8, length=8000)]) == [0]

@@ -17,13 +17,23 @@ def thinking(tokens):
 
 
 @pytest.fixture(scope="module")
-def driver(tiny_model):
+def shared_driver(tiny_model):
     return Driver(tiny_model, dtype="float32")
 
 
+@pytest.fixture
+def driver(shared_driver):
+    return shared_driver.restored()
+
+
 @pytest.fixture(scope="module")
-def overlapping(tiny_model):
+def shared_overlapping(tiny_model):
     return Driver(tiny_model, dtype="float32", async_scheduling=True)
+
+
+@pytest.fixture
+def overlapping(shared_overlapping):
+    return shared_overlapping.restored()
 
 
 def token_of(model, text):

@@ -31,7 +31,7 @@ from kvgrove_radix.rules import Rules
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 # They are in benchmarks/simulators, which the wheel leaves out.
-_SIMULATORS = ("tree", "step", "fleet")
+_SIMULATORS = ("tree", "step", "drafts", "fleet")
 _LONE_WORKLOADS = ("sessions", "mixed", "fair", "intake", "neighbour", "dedup", *_SIMULATORS)
 _CHECKOUT = Path(__file__).parents[3]
 
@@ -63,7 +63,7 @@ _CHECKOUT = Path(__file__).parents[3]
 @click.option(
     "--questions",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="For chat: MT-Bench's question.jsonl.  [default: generated text]",
+    help="For chat and drafts: MT-Bench's question.jsonl.  [default: generated text]",
 )
 @click.option(
     "--weight",
@@ -184,8 +184,8 @@ def bench(
 ) -> None:
     """Measure any OpenAI-compatible server.
 
-    sessions runs alone. So do mixed, fair, intake, neighbour, dedup, tree, step and fleet, which
-    need kvgrove. tree, step and fleet need a checkout of its repository. With no workload named,
+    sessions runs alone. So do mixed, fair, intake, neighbour, dedup, tree, step, drafts and fleet,
+    which need kvgrove. The last four need a checkout of its repository. With no workload named,
     all the others run.
     """
     seed = secrets.randbits(32) if seed is None else seed
@@ -219,6 +219,12 @@ def bench(
         elif lone == "fleet":
             targets = []
             pending = _simulator(lone).measure(quick, evictions * repeats, seed)
+        elif lone == "drafts":
+            targets = []
+            ruler = Ruler(tokenizer)
+            material = gather(ruler, data, questions)
+            source = material.source
+            pending = _simulator(lone).measure(material, ruler, quick)
         elif lone in _SIMULATORS:
             targets = []
             pending = _simulator(lone).measure(quick, repeats, seed)

@@ -46,8 +46,11 @@ class Ruler:
         """`tokenizer` is a model's folder or hub name."""
         self._tokenizer = load_tokenizer(_tokenizer_folder(tokenizer))
 
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
     def count(self, text: str) -> int:
-        return len(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        return len(self.encode(text))
 
     def fit(self, text: str, tokens: int) -> str:
         """The first `tokens` tokens of `text`, which is repeated if it is too short."""

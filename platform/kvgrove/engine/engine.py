@@ -16,6 +16,7 @@ from kvgrove.protocol import (
     ModelInfo,
     Output,
     Purge,
+    SessionQuery,
     Stats,
     StatsQuery,
     Submit,
@@ -52,6 +53,7 @@ class Engine:
         self.tiers = scheduler.tiers
         self.runner = runner
         self.grammars = grammars
+        self.replies = outputs.replies
         self._sampler = sampler
         self._outputs = outputs
         self._clock = clock
@@ -197,6 +199,7 @@ class Engine:
     def _advance_clock(self) -> float:
         now = self._clock()
         self.cache.advance(now)
+        self.replies.advance()
         return now
 
     # Between steps
@@ -223,7 +226,10 @@ class Engine:
             return self.stats(query.query_id, query.tenant_id)
         if isinstance(query, Purge):
             self.grammars.forget(query.tenant_id)
+            self.replies.purge(query.tenant_id)
         answer = cache_queries.answer(self.cache, query)
+        if isinstance(query, SessionQuery):
+            self.replies.expire(query.tenant_id)
         self.tiers.follow(query)
         return answer
 

@@ -1,6 +1,7 @@
 """Turns sampled tokens into Outputs: text, logprobs, stop conditions and the final usage."""
 
 import dataclasses
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -10,6 +11,8 @@ from kvgrove.engine.reply_watcher import ReplyWatcher
 from kvgrove.engine.sampling.inputs import Sampled, SamplingRow
 from kvgrove.engine.scheduling.scheduler import Scheduler
 from kvgrove.engine.scheduling.sequence import Sequence
+from kvgrove.engine.speculation.history import ReplyHistory
+from kvgrove.engine.speculation.ngrams import NgramMatch
 from kvgrove.engine.thinking_budget import ThinkingBudget
 from kvgrove.protocol import Finish, FinishReason, Logprob, Output, Submit, TokenLogprobs
 from kvgrove.reply_parser.stops import StopMatcher
@@ -175,12 +178,15 @@ class OutputProcessor:
         self.requests: dict[int, RequestState] = {}  # by sequence id
         self.pending: list[Output] = []
         self.eos_token_ids = eos_token_ids
+        self.replies = ReplyHistory(scheduler.cache)
         self._scheduler = scheduler
         self._grammars = grammars
         self._detokenizer = detokenizer
 
     def add(self, submit: Submit, now: float) -> RequestState:
         request = RequestState(submit, self._detokenizer, self.eos_token_ids, now)
+        sequence = request.sequence
+        sequence.ngrams = NgramMatch(partial(self.replies.text_of, sequence.namespace))
         self.requests[submit.sequence_id] = request
         return request
 
@@ -200,7 +206,7 @@ class OutputProcessor:
             return
         self.pending.append(output)
         if request.has_grammar:
-            self._grammars.advance(sequence_id, sampled.token_id)
+            request.sequence.ngrams.forced = self._grammars.advance(sequence_id, sampled.token_id)
 
     def abort(self, sequence_id: int, reason: FinishReason, now: float, error: str = "") -> None:
         self._end(self.requests[sequence_id].abort(reason, now, error))
@@ -227,6 +233,8 @@ class OutputProcessor:
         assert output.finish is not None
         sequence = self.requests.pop(output.sequence_id).sequence
         self._grammars.close(sequence.id)
+        if self._scheduler.limits.speculates:
+            self.replies.add(sequence.cache_request, sequence.tokens, sequence.prompt_tokens)
         self._scheduler.end(sequence)
         self._scheduler.tiers.ended(sequence)
         finish = replace(output.finish, pin_refusal=sequence.pin_refusal)

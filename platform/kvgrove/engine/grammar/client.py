@@ -108,6 +108,9 @@ class _GuidedSequence:
     is_compiled: bool = False  # in that process
     awaits_draft_masks: bool = False
     draft_masks: DraftMasks | None = None  # they continue `mask`
+    forced: tuple[int, ...] = ()  # its next tokens, as far as they are known to be forced
+    # The tokens of the draft being verified, last first, each with what is forced behind it.
+    forced_along_draft: list[tuple[int, tuple[int, ...]]] = field(default_factory=list)
 
 
 class GrammarClient:
@@ -133,11 +136,21 @@ class GrammarClient:
         if len(self._tenant_ids) < 2:
             self._tenant_ids.add(tenant_id)
 
-    def advance(self, sequence_id: int, token_id: int) -> None:
-        """Add a token that was sampled under the sequence's mask, and ask for the next mask."""
+    def advance(self, sequence_id: int, token_id: int) -> tuple[int, ...]:
+        """Add a token that was sampled under the sequence's mask, and ask for the next mask.
+
+        Returns the tokens that are already known to be forced behind it.
+        """
         sequence = self._unsent[sequence_id] = self._sequences[sequence_id]
         sequence.token_ids.append(token_id)
         sequence.mask = None
+        sequence.forced = sequence.forced[1:] if sequence.forced[:1] == (token_id,) else ()
+        along_draft = sequence.forced_along_draft
+        if along_draft and along_draft[-1][0] == token_id:
+            _, sequence.forced = along_draft.pop()
+        else:
+            along_draft.clear()
+        return sequence.forced
 
     def request_draft_masks(self, sequence_id: int, draft: tuple[int, ...]) -> None:
         """Ask for the masks that would follow the draft's tokens."""
@@ -156,6 +169,7 @@ class GrammarClient:
         sequence.awaits_draft_masks = False
         if sequence.mask is None or answer is None or answer.draft != draft:
             return []
+        sequence.forced_along_draft = list(zip(draft, answer.forced, strict=False))[::-1]
         return answer.bits
 
     def mask(self, sequence_id: int) -> Mask | None:
@@ -281,6 +295,7 @@ class GrammarClient:
             sequence.awaits_draft_masks = False
             return
         sequence.mask = answer
+        sequence.forced = answer.forced
         sequence.draft_masks = None
         sequence.is_compiled = True
         process.pending[sequence.tenant_id].since = now

@@ -59,12 +59,14 @@ class Mask(Struct, frozen=True, tag=True):
     bits: bytes  # one for each token that is allowed, lowest first
     error: str = ""  # the grammar cannot go on
     is_lost: bool = False  # the error is the process's, and not the grammar's
+    forced: tuple[int, ...] = ()  # the next tokens, as far as the grammar leaves no choice
 
 
 class DraftMasks(Struct, frozen=True, tag=True):
     sequence_id: int
     draft: tuple[int, ...]
     bits: list[bytes]  # the mask after each of its first tokens, as far as the grammar follows it
+    forced: list[tuple[int, ...]]  # with each mask, as in `Mask`
 
 
 GrammarCommand = Open | Advance | MaskDraft | Close | Forget

@@ -41,7 +41,7 @@ from kvgrove.system.machine import usable_cores
 
 CACHED_GRAMMARS = 512
 CACHED_SOURCE_CHARS = 8 * 1024 * 1024
-# Of text that a grammar forces, only the first token is needed.
+# Of text that a grammar forces, only as much as a draft holds is needed.
 _FORCED_BYTES = 128
 # Of processor time, after which a draft gets no more masks. Other sequences wait for theirs.
 _DRAFT_SECONDS = 0.01
@@ -166,27 +166,29 @@ class _GrammarServer:
         if token_ids:
             matcher.consume_tokens(token_ids)
         bits = matcher.compute_bitmask()
+        forced = tuple(matcher.compute_ff_tokens())
         if matcher.is_error():
             return Mask(sequence_id, b"", _TOO_COMPLEX)
-        return Mask(sequence_id, bits)
+        return Mask(sequence_id, bits, forced=forced)
 
     def _mask_draft(self, sequence: _Matching, draft: tuple[int, ...]) -> DraftMasks:
         assert sequence.matcher is not None
-        masks = _masks_along(sequence.matcher, draft)
-        return DraftMasks(sequence.opened.sequence_id, draft, masks)
+        return _masks_along(sequence.opened.sequence_id, sequence.matcher, draft)
 
 
-def _masks_along(matcher: LLMatcher, draft: tuple[int, ...]) -> list[bytes]:
+def _masks_along(sequence_id: int, matcher: LLMatcher, draft: tuple[int, ...]) -> DraftMasks:
     """The mask after each token of a draft. It uses a copy: no matcher recovers from an error."""
     deadline = time.thread_time() + _DRAFT_SECONDS
     matcher = matcher.deep_copy()
-    masks = []
+    masks = DraftMasks(sequence_id, draft, [], [])
     for token_id in draft:
         matcher.consume_token(token_id)
         bits = matcher.compute_bitmask()
+        forced = tuple(matcher.compute_ff_tokens())
         if matcher.is_error():
             break
-        masks.append(bits)
+        masks.bits.append(bits)
+        masks.forced.append(forced)
         if time.thread_time() > deadline:
             break
     return masks

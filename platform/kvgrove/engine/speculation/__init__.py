@@ -1,1 +1,1 @@
-"""Speculative decoding with n-gram drafts."""
+"""Speculative decoding with drafts from the context, earlier replies and grammars."""

@@ -16,11 +16,23 @@ LEAST_CHANCE = 0.2
 
 
 def choose_drafts(
-    decoding: Collection[Sequence], most_tokens: int, page_tokens: int, pacer: Pacer
+    decoding: Collection[Sequence],
+    most_tokens: int,
+    page_tokens: int,
+    pacer: Pacer,
+    refeeds: bool = False,
 ) -> dict[Sequence, tuple[int, ...]]:
-    """The likeliest tokens, as long as each raises the step's expected tokens a second."""
+    """The likeliest tokens, as long as each raises the step's expected tokens a second.
+
+    With `refeeds`, a token that is accepted takes a second row, in the next step.
+    """
     if most_tokens <= 0 or not all(sequence.output_tokens for sequence in decoding):
         return {}  # a first token is not kept waiting
+    context_tokens = sum([len(sequence.tokens) for sequence in decoding])
+    rows = len(decoding)
+    seconds = pacer.decode_seconds(rows, context_tokens)
+    # The dearer rows are, the sooner a prediction can stop.
+    least_chance = max(LEAST_CHANCE, rows * pacer.chunk_seconds(0, 1) / seconds if seconds else 0)
     guesses = []
     for sequence in decoding:
         room_tokens = min(
@@ -29,22 +41,21 @@ def choose_drafts(
             LONGEST_DRAFT_TOKENS,
         )
         for token_id, probability in sequence.ngrams.predict(sequence.tokens, room_tokens):
-            if probability < LEAST_CHANCE:
+            if probability < least_chance:
                 break
             guesses.append((probability, sequence, token_id))
-    if not guesses:
-        return {}
 
-    context_tokens = sum(len(sequence.tokens) for sequence in decoding)
-    rows = len(decoding)
-    seconds = pacer.decode_seconds(rows, context_tokens)
     expected_tokens = float(len(decoding))
     drafts: dict[Sequence, tuple[int, ...]] = {}
     stopped: set[Sequence] = set()
     for probability, sequence, token_id in sorted(guesses, key=itemgetter(0), reverse=True):
+        if sequence in stopped:
+            continue
         row_seconds = pacer.draft_seconds(rows, len(sequence.tokens))
+        if refeeds:
+            row_seconds *= 1 + probability
         pays = probability * seconds >= expected_tokens * row_seconds
-        if sequence in stopped or not pays or seconds + row_seconds > pacer.target_seconds:
+        if not pays or seconds + row_seconds > pacer.target_seconds:
             stopped.add(sequence)
             continue
         drafts[sequence] = (*drafts.get(sequence, ()), token_id)

@@ -1,70 +1,121 @@
-"""Predicts that a sequence will go on as it did the last time that it ended this way.
+"""Predicts that a sequence will go on as text that ended the same way went on before.
 
-    ... A B C D E ........ A B C      `source` is where the latest of the longest matches ends,
-        match ^ source     match      so D E are predicted
+    ... A B C D E ...   in its own context     The longest few matches of each source vote on each
+    ..... B C D F ...   in an earlier reply    next token, and a longer match has more votes. Those
+    ... A B C           the sequence's end     that were outvoted drop out.
 
-After a match of n tokens, the prediction is taken to be right n times in n + `doubt`. The doubt is
-fitted to the sequence's own record. Predictions are judged whether they were drafted or not, so a
-sequence that has stopped drafting needs no trial to begin again.
+A token's probability is its share of the votes, times n / (n + `doubt`), where n grows with the
+length and the number of the matches behind it. The doubt is fitted to the sequence's own record.
+Predictions are judged whether they were drafted or not, so a sequence that has stopped drafting
+needs no trial to begin again.
+
+Drafting from earlier replies by frequency is the idea of SuffixDecoding. Here a vectorised scan
+takes the place of its suffix tree: a token costs four bytes, and removing a reply leaves no trace.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import exp
 
-from kvgrove_radix.tree.tokens import Tokens
+import numpy as np
+from numpy.typing import NDArray
 
-SHORTEST_MATCH_TOKENS = 2
-LONGEST_MATCH_TOKENS = 32  # a longer one is no better a sign
-_FIRST_DOUBT = 3.0
-_LEAST_DOUBT = 0.5
-_LEARNING_RATE = 0.4
+from kvgrove.engine.speculation.history import BOUNDARY
+from kvgrove_radix.tree.tokens import Tokens, as_tokens
+
+LONGEST_MATCH_TOKENS = 16  # a longer one is no better a sign
+VOTERS = 8  # from each source
+_MEASURED_MATCHES = 256  # the latest, among which the longest are looked for
+_CONTEXT_WEIGHT = 3.0  # against an earlier reply, whose names and numbers are another's
+_FIRST_DOUBT = 4.0
+_LEAST_DOUBT = 1.0
+_LEARNING_RATE = 0.2
+_BACK = np.arange(LONGEST_MATCH_TOKENS)
+
+# How many tokens match, the weight of its source, and the tokens that followed.
+_Match = tuple[int, float, Tokens]
 
 
 class NgramMatch:
     """It follows one sequence, whose tokens only grow, and does nothing until it is asked."""
 
-    __slots__ = ("_doubt", "_matched_tokens", "_source", "_text")
+    __slots__ = ("_doubt", "_earlier_replies", "_guessed_at", "_guesses", "forced")
 
-    def __init__(self) -> None:
-        self._text = ""  # a character for each token, so that `rfind` does the searching
-        self._source = self._matched_tokens = 0
+    def __init__(self, earlier_replies: Callable[[], Tokens] = as_tokens) -> None:
+        self.forced: tuple[int, ...] = ()  # the next tokens, as far as a grammar leaves no choice
+        self._earlier_replies = earlier_replies
         self._doubt = _FIRST_DOUBT
+        self._guesses: list[tuple[int, float]] = []  # each with its own probability
+        self._guessed_at = 0
 
     def predict(self, tokens: Tokens, most_tokens: int) -> Iterator[tuple[int, float]]:
         """The next tokens, each with the probability that it and all before it are right."""
-        self._follow(tokens)
-        if not self._matched_tokens:
+        self._judge_guesses(tokens)
+        forced = self.forced[:most_tokens]
+        for token_id in forced:
+            yield token_id, 1.0
+        if (most_tokens := most_tokens - len(forced)) <= 0:
             return
+        self._guessed_at = len(tokens) + len(forced)
+        ending = tokens[-LONGEST_MATCH_TOKENS:] + as_tokens(forced)
+        matches = self._matches(tokens, ending, most_tokens)
         probability = 1.0
-        predicted = tokens[self._source : self._source + most_tokens]
-        for matched_tokens, token_id in enumerate(predicted, self._matched_tokens):
-            probability *= matched_tokens / (matched_tokens + self._doubt)
+        for ahead in range(most_tokens):
+            votes: dict[int, float] = {}
+            for length, weight, following in matches:
+                if ahead < len(following) and (token_id := following[ahead]) != BOUNDARY:
+                    votes[token_id] = votes.get(token_id, 0.0) + weight * (length + ahead) ** 3
+            if not votes:
+                return
+            token_id = max(votes, key=votes.__getitem__)
+            matches = [m for m in matches if ahead < len(m[2]) and m[2][ahead] == token_id]
+            evidence = sum([weight * (length + ahead) for length, weight, _ in matches])
+            chance = votes[token_id] / sum(votes.values()) * evidence / (evidence + self._doubt)
+            self._guesses.append((token_id, chance))
+            probability *= chance
             yield token_id, probability
 
-    def _follow(self, tokens: Tokens) -> None:
-        """A match that goes on is still the longest, so only a miss leads to a search."""
-        new_tokens = tokens[len(self._text) :]
-        self._text += "".join(map(chr, new_tokens))
-        for token_id in new_tokens:
-            if not self._matched_tokens:
-                break
-            missed = token_id != tokens[self._source]
-            # A step of logistic regression on the logarithm of the doubt.
-            surprise = missed - self._doubt / (self._matched_tokens + self._doubt)
-            self._doubt = max(self._doubt * exp(_LEARNING_RATE * surprise), _LEAST_DOUBT)
-            self._source += 1
-            self._matched_tokens = (
-                0 if missed else min(self._matched_tokens + 1, LONGEST_MATCH_TOKENS)
-            )
-        if not self._matched_tokens:
-            self._search()
+    def _matches(self, tokens: Tokens, ending: Tokens, most_tokens: int) -> list[_Match]:
+        """The likeliest come first, and so win a tie."""
+        backwards = np.array(ending[: -LONGEST_MATCH_TOKENS - 1 : -1], np.uint32)
+        sources = ((tokens, _CONTEXT_WEIGHT), (self._earlier_replies(), 1.0))
+        # One token is a weak sign, and worth a draft only in a reply that has proved predictable.
+        fewest_tokens = 1 if self._doubt < _FIRST_DOUBT else 2
+        return [
+            (length, weight, text[stop : stop + most_tokens])
+            for text, weight in sources
+            for stop, length in longest_matches(text, backwards)
+            if length >= fewest_tokens
+        ]
 
-    def _search(self) -> None:
-        """One pass from the end: a longer match can lie only before the latest shorter one."""
-        text = self._text
-        stop = len(text) - 1
-        for size in range(SHORTEST_MATCH_TOKENS, LONGEST_MATCH_TOKENS + 1):
-            if (start := text.rfind(text[-size:], 0, stop)) < 0:
-                return
-            self._source = stop = start + size
-            self._matched_tokens = size
+    def _judge_guesses(self, tokens: Tokens) -> None:
+        """Each guess up to the first miss is a step of descent on the logarithm of the doubt."""
+        outcomes = tokens[self._guessed_at : self._guessed_at + len(self._guesses)]
+        for (token_id, chance), outcome in zip(self._guesses, outcomes, strict=False):
+            surprise = chance - (token_id == outcome)
+            self._doubt = max(self._doubt * exp(_LEARNING_RATE * surprise), _LEAST_DOUBT)
+            if token_id != outcome:
+                break
+        self._guesses.clear()
+
+
+def longest_matches(text: Tokens, backwards: NDArray[np.uint32]) -> list[tuple[int, int]]:
+    """Where the text has an ending's last tokens, after its own first token, and goes on.
+
+    `backwards` is the ending from its last token. Each match is its stop and its length. The
+    longest come first, and of those the latest. A single token counts only if no two match.
+    """
+    if len(text) < 3 or len(backwards) < 2:
+        return []
+    view = np.frombuffer(text, np.uint32)  # the text cannot grow while this exists
+    starts = (view[1:-1] == backwards[0]).nonzero()[0]
+    lasts = starts[view[starts] == backwards[1]] + 1
+    if not len(lasts):
+        return [(start + 2, 1) for start in starts[: -VOTERS - 1 : -1].tolist()]
+    if len(lasts) > _MEASURED_MATCHES and len(backwards) > 2:
+        longer = lasts[view[lasts - 2] == backwards[2]]
+        lasts = longer if len(longer) else lasts
+    lasts = lasts[-_MEASURED_MATCHES:]
+    equal = view.take(lasts[:, None] - _BACK[: len(backwards)], mode="clip") == backwards
+    lengths = np.minimum(np.logical_and.accumulate(equal, axis=1).sum(axis=1), lasts + 1)
+    best = lengths.argsort(kind="stable")[: -VOTERS - 1 : -1]
+    return list(zip((lasts[best] + 1).tolist(), lengths[best].tolist(), strict=True))
