@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,8 +74,15 @@ class Servers:
     """Call `keep_only(())` at the end, however it comes. Data and logs go under `scratch`."""
 
     def __init__(
-        self, model: Path, peers: Mapping[str, Peer], scratch: Path, say: Callable[[str], object]
+        self,
+        model: Path,
+        peers: Mapping[str, Peer],
+        scratch: Path,
+        say: Callable[[str], object],
+        flags: Mapping[str, Sequence[str]] = FLAGS,
     ) -> None:
+        """`flags` are those of each kvgrove server, by its name."""
+        self._flags = flags
         self.model = model
         self._peers = peers
         self._scratch = scratch
@@ -122,7 +129,8 @@ class Servers:
             command = shlex.split(peer.command.replace(PORT, str(port)))
         else:
             server.admin_key = environment[ADMIN_KEY_VARIABLE] = secrets.token_hex(16)
-            command = [sys.executable, "-m", "kvgrove", "serve", str(self.model), *FLAGS[name]]
+            command = [sys.executable, "-m", "kvgrove", "serve", str(self.model)]
+            command += self._flags[name]
             command += ["--port", str(port), "--data-dir", str(folder / "data")]
         log_path, started = folder / "log", time.perf_counter()
         try:

@@ -1,10 +1,12 @@
 """The GPU's sizing, with its real trial step on the CPU and made-up memory readings."""
 
+import json
 import weakref
 
 import pytest
 import torch
 
+from benchmarks.shapes.checkpoints import SHAPES
 from kvgrove.engine import cuda_graphs as graphs
 from kvgrove.errors import StartError
 from kvgrove.kernels.reference import ReferenceBackend
@@ -53,3 +55,25 @@ def test_running_out_of_gpu_memory_at_start_names_the_remedy(tiny_model, monkeyp
     monkeypatch.setattr(loading, "load_decoder", overflow)
     with pytest.raises(StartError, match=r"smaller model.*allocate 2 GiB"):
         Driver(tiny_model)
+
+
+@pytest.mark.parametrize(
+    ("shape", "isa", "given", "expected"),
+    [
+        ("Qwen3-8B", "amx", {}, None),
+        ("gpt-oss-20b", "amx", {}, 1024),
+        ("gpt-oss-20b", "avx2", {}, 512),
+        ("Qwen3.5-35B-A3B", "amx", {}, 2048),
+        ("Qwen3.5-35B-A3B", "avx2", {}, 1024),
+        ("Qwen3.5-35B-A3B", "amx", {"max_num_batched_tokens": 64}, 64),
+        ("Qwen3.5-35B-A3B", "amx", {"device": "cuda"}, None),
+    ],
+)
+def test_a_cpus_default_step_gives_each_expert_enough_rows(
+    tmp_path, monkeypatch, shape, isa, given, expected
+):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape] | {"num_hidden_layers": 4}))
+    monkeypatch.setattr(sizing, "supported_builds", lambda: {isa: None})
+    settings = EngineSettings(**{"model_folder": "", "device": "cpu"} | given)
+    fitted = sizing.fit_step_to_experts(settings, read_config(tmp_path))
+    assert fitted.max_num_batched_tokens == expected

@@ -68,6 +68,7 @@ def _load_rank(
 
 def load_follower(settings: EngineSettings, rank: int, meeting_file: str) -> Runner:
     config = read_config(Path(settings.model_folder))
+    settings = sizing.fit_step_to_experts(settings, config)
     return _load_rank(settings, config, rank, meeting_file).runner
 
 
@@ -86,6 +87,7 @@ def load_engine(
     folder = Path(settings.model_folder)
     checkpoint = CheckpointHash(folder)
     config = read_config(folder)
+    settings = sizing.fit_step_to_experts(settings, config)
     max_model_len = sizing.max_model_len(settings, config)
     uses_file = settings.generation_config == "auto"
     sampling_defaults = read_sampling_defaults(folder) if uses_file else SamplingDefaults()

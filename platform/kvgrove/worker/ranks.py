@@ -11,6 +11,7 @@ from kvgrove.models.config import read_config
 from kvgrove.models.group import Group
 from kvgrove.models.sharding import check_size
 from kvgrove.protocol import EngineSettings
+from kvgrove.system import numa
 
 
 def check_ranks(settings: EngineSettings) -> None:
@@ -52,6 +53,10 @@ def place_rank(settings: EngineSettings, rank: int) -> EngineSettings:
     size = settings.tensor_parallel_size
     if (processes := size * settings.replicas) > 1:
         torch.set_num_threads(max(torch.get_num_threads() // processes, 1))
+    if is_on_cpu(settings):
+        is_shared = settings.replica.startswith("shared-")  # dedicated workers come and go
+        index, count = (settings.replica_index * size + rank, processes) if is_shared else (0, 1)
+        numa.follow_nodes(index, count)
     if size == 1:
         return settings
     first = _first_gpu(settings)
@@ -68,7 +73,11 @@ def join(rank: int, size: int, meeting_file: str, device: torch.device) -> Group
     return DistributedGroup(rank, size, meeting_file, device)
 
 
+def is_on_cpu(settings: EngineSettings) -> bool:
+    return settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available())
+
+
 def _first_gpu(settings: EngineSettings) -> int | None:
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+    if is_on_cpu(settings):
         return None
     return int(settings.device.partition(":")[2] or 0)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import msgspec
 import psutil
 import torch
 
@@ -14,17 +15,22 @@ from kvgrove.engine.runner import Runner
 from kvgrove.engine.sampling.inputs import SamplingRow
 from kvgrove.engine.scheduling.scheduler import Limits
 from kvgrove.errors import StartError
+from kvgrove.kernels.cpu.library import supported_builds
 from kvgrove.kernels.interface import KVShape
 from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.kernels.page_layout import PageLayout
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.decoder import Decoder
+from kvgrove.models.sharding import Shard
 from kvgrove.protocol import EngineSettings, Sampling
 from kvgrove.system.machine import available_bytes
+from kvgrove.worker.ranks import is_on_cpu
 from kvgrove_radix.tree.state import StateSize
 from kvgrove_radix.tree.tokens import as_tokens
 
 GIB = 2**30
+CPU_STEP_TOKENS, _MOST_CPU_STEP_TOKENS = 512, 2048
+_EXPERT_ROWS, _EXPERT_ROWS_ON_AMX = 32, 128  # multiplying so many takes longer than reading
 CPU_POOL_BYTES = 4 * GIB
 CPU_POOL_STATES = 32  # recurrent states that a CPU's pool gets room for, beyond those bytes
 # Small models would otherwise get millions of pages, whose bookkeeping outweighs their KV.
@@ -43,8 +49,23 @@ def refusing_what_does_not_fit() -> Iterator[None]:
         ) from None
 
 
+def fit_step_to_experts(settings: EngineSettings, config: ModelConfig) -> EngineSettings:
+    """On a CPU, the settings with a default step that gives each expert enough rows.
+
+    A step reads nearly every expert. With few rows for each, a prompt would only wait for memory.
+    """
+    if settings.max_num_batched_tokens or not is_on_cpu(settings):
+        return settings
+    if not (expert_share := Shard(config).expert_share):
+        return settings
+    rows = _EXPERT_ROWS_ON_AMX if "amx" in supported_builds() else _EXPERT_ROWS
+    tokens = min(max(round(rows / expert_share), CPU_STEP_TOKENS), _MOST_CPU_STEP_TOKENS)
+    return msgspec.structs.replace(settings, max_num_batched_tokens=tokens)
+
+
 def step_limits(settings: EngineSettings, device: torch.device) -> Limits:
-    step_tokens, sequences, itl_ms = (512, 64, 250) if device.type == "cpu" else (8192, 256, 100)
+    is_cpu = device.type == "cpu"
+    step_tokens, sequences, itl_ms = (CPU_STEP_TOKENS, 64, 250) if is_cpu else (8192, 256, 100)
     return Limits(
         settings.max_num_batched_tokens or step_tokens,
         settings.max_num_seqs or sequences,

@@ -1,0 +1,1 @@
+"""Measures workloads as shares of what this machine's memory and arithmetic allow."""

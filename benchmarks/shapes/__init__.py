@@ -1,0 +1,1 @@
+"""Real models' shapes with random weights, cut to a few layers so that a run stays short."""
