@@ -1,4 +1,4 @@
-"""Models with state on real replicas: what-if repeats them, and the router knows their snapshots."""
+"""Models with state on real replicas, beside their replay and behind the router."""
 
 import asyncio
 import io

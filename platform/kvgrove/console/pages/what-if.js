@@ -1,7 +1,7 @@
 import { admin, byName, can, get } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { Draft } from "../lib/draft.js";
-import { compact, percent } from "../lib/format.js";
+import { compact, percent, times } from "../lib/format.js";
 import { action, resource } from "../lib/live.js";
 import { rate } from "../widgets/bars.js";
 import {
@@ -37,14 +37,15 @@ const POLICIES = {
 
 /** With a `start`, it replays the setting in force at once. */
 export function whatIfPage(signal, start) {
-  let draft, replicas, replica;
+  let draft, replicas;
+  let replica = ""; // all the shared ones
   let tried = null; // the last body that was replayed, and its result
   let applied = null; // versions before and after
   let [replay, applyButton] = [null, null];
 
   const report = resource(signal, async () => {
     const [cache, { data }] = await Promise.all([get("/cache", signal), get("/replicas", signal)]);
-    [replicas, replica] = [data, data.find((each) => each.tenant === null).name];
+    [replicas, replica] = [data, ""];
     startFrom(cache);
     applied = changing.error = null;
     return cache;
@@ -75,7 +76,7 @@ export function whatIfPage(signal, start) {
     [draft, tried] = [new Draft(cache, replicas[0].capacity_tokens), null];
   }
 
-  const question = () => ({ ...draft.body(), replica });
+  const question = () => ({ ...draft.body(), replica: replica || null });
   const isTried = () => tried?.body === JSON.stringify(question());
   const outcome = (row) => tried?.tenants.get(row.name);
   const box = (tenant, name, label) =>
@@ -102,6 +103,7 @@ export function whatIfPage(signal, start) {
         (row) => outcome(row) && outcome(row).hit_rate - outcome(row).hit_rate_now,
         gain,
       ),
+      figures("Amplification", (row) => outcome(row)?.prefill_amplification, times),
       figures("Prompt tokens", (row) => outcome(row)?.prompt_tokens, compact),
       editable("Weight", "weight"),
       editable("Reserve", "cache_reserved_tokens"),
@@ -159,12 +161,11 @@ export function whatIfPage(signal, start) {
         replicas.length > 1 &&
           field(
             "Replica",
-            select(
-              replica,
-              (name) => (replica = name),
-              replicas.map(({ name }) => [name, name]),
-            ),
-            "Its traffic is replayed. Sizes are for each replica, and a setting applies to all",
+            select(replica, (name) => (replica = name), [
+              ["", "All shared replicas"],
+              ...replicas.map(({ name }) => [name, name]),
+            ]),
+            "Whose traffic is replayed. Sizes are for each replica, and a setting applies to all",
           ),
       ),
       tenants([...draft.tenants.keys()].map((name) => ({ name }))),

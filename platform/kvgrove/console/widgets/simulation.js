@@ -2,7 +2,7 @@
 
 import { byName } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { NONE, duration, percent, plural, words } from "../lib/format.js";
+import { NONE, duration, percent, plural, times, words } from "../lib/format.js";
 import { curve } from "./charts.js";
 import { button, card, notice, prose, tile } from "./parts.js";
 import { colourOf } from "./tenant.js";
@@ -53,6 +53,11 @@ export function outcomeTiles(result) {
       "With this setting",
       [percent(result.hit_rate), " ", gain(result.hit_rate - result.hit_rate_now)],
       `under ${result.policy}`,
+    ),
+    tile(
+      "Prefill amplification",
+      times(result.prefill_amplification),
+      `with this setting; ${times(result.prefill_amplification_now)} now`,
     ),
     tile("Best possible", percent(result.hit_rate_optimal), "if a policy knew the future"),
     tile(
