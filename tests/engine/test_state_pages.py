@@ -11,6 +11,7 @@ from kvgrove.engine.runner import Runner
 from kvgrove.errors import StartError
 from kvgrove.protocol import EngineSettings
 from kvgrove.worker import sizing
+from kvgrove.worker.kv_scales import find_formats
 from kvgrove_radix.accounting.requests import StateCopy
 from tests.models.running import PAGE_TOKENS, Pages, all_logits, load_on, new_pool, random_tokens
 from tests.models.twins import FULL, SLIDING, make_twin, save_twin, twin_logits
@@ -109,6 +110,19 @@ def test_a_snapshot_has_no_byte_of_its_pages_earlier_owner(twins, name, kernels)
         used = own.kv[:1] + own.windows[: stepper.layout.block_pages] + own.recurrent + saved
         exports.append(bytes(stepper.pool.export_pages(used)()))
     assert exports[0] == exports[1]
+
+
+@both_kernels
+@pytest.mark.parametrize("kv_type", ["fp8", "int8"])
+@pytest.mark.parametrize("name", ["gemma3", "lfm3"])
+def test_freeing_windows_changes_nothing_in_8_bit_kv(twins, name, kv_type, kernels):
+    folder, expected = twins(name)
+    decoder = load_on(folder, kernels)
+    formats = find_formats(kv_type, folder, decoder)
+    [kept], [freed] = (all_logits(decoder, [TOKENS], 30, frees, formats) for frees in (False, True))
+    rounding = (kept - expected).norm()
+    assert 0 < rounding < expected.norm() * (0.3 if kv_type == "fp8" else 0.05)
+    assert (freed - kept).norm() < rounding / 10
 
 
 @every_model

@@ -32,9 +32,15 @@ FP8 = [
     "bfloat16:128:fp8",
     "bfloat16:512:fp8",
 ]
-ALL = {80: PLAIN, 89: ["bfloat16:128:fp8", "bfloat16:512", "bfloat16:512:fp8"], 90: PLAIN + FP8}
+INT8 = ["bfloat16:128:int8", "float16:80:int8:window", "float32:64:int8", "bfloat16:512:int8"]
+ALL = {
+    80: PLAIN + INT8,
+    89: ["bfloat16:128:fp8", "bfloat16:512", "bfloat16:512:fp8"],
+    90: PLAIN + FP8 + INT8,
+}
 LONG = [pytest.mark.acceptance, pytest.mark.timeout(1800)]
 KERNELS = {"_add_norm", "_gate", "_rotate_and_write", "_attend", "_merge"}
+INT8_KERNELS = KERNELS | {"_round_and_write", "_rotate_queries"}
 QUICK_MATMULS = {80: ["bfloat16:nvfp4:linear", "bfloat16:dense:experts"]}
 MATMULS = [f"bfloat16:{kind}:linear" for kind in KINDS]
 MATMULS += [f"bfloat16:{kind}:experts" for kind in ("dense", "mxfp4", "fp8-block")]
@@ -88,7 +94,8 @@ def assert_suitable_instructions(case, kernel):
 @by_capability(QUICK, ALL)
 def test_kernels_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability, cases):
     for case, kernels in compile_cases(pytestconfig, capability, cases).items():
-        assert {kernel["name"] for kernel in kernels} == KERNELS, case
+        names = {kernel["name"] for kernel in kernels}
+        assert names == (INT8_KERNELS if "int8" in case else KERNELS), case
         attention = [kernel for kernel in kernels if kernel["name"] == "_attend"]
         assert len(attention) == (1 if case == "float32:512" else 2), case
         for kernel in attention:

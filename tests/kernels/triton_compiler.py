@@ -1,7 +1,7 @@
 """Compiles the Triton back end for a GPU that need not be there, and prints a report as JSON.
 
 Run as `python -m tests.kernels.triton_compiler CAPABILITY CASE ...`, in a process of its own
-because the suite's process interprets. A case is DTYPE:HEAD_DIM[:fp8][:window] for attention,
+because the suite's process interprets. A case is DTYPE:HEAD_DIM[:fp8|:int8][:window] for attention,
 DTYPE:KIND:linear or DTYPE:KIND:experts for matmuls, or DTYPE:NAME:recurrence. The back end's own
 launches go through Triton's own specialisation and cache, and stop short of the device.
 """
@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvgrove.kernels.formats import DENSE, Fp8KV
+from kvgrove.kernels.formats import DENSE, Fp8KV, Int8KV
 from kvgrove.kernels.interface import Batch, KVShape
 from kvgrove.kernels.ops import Activation, ClampedSwiGLU, NormGroups
 from kvgrove.kernels.triton.backend import TritonBackend
@@ -83,6 +83,8 @@ def compile_kernels(capability, cases):
 def load_layer(backend, head_dim, options):
     # With 2 KV heads, the second layer's scales are not aligned as the first's are.
     scales = Fp8KV(torch.ones(2, 2), torch.ones(2, 2)) if "fp8" in options else DENSE
+    if "int8" in options:
+        scales = Int8KV(torch.ones(2, 2, int(head_dim)))
     shape, glu = KVShape(2, 8, 2, int(head_dim), 16, scales), Activation.SILU
     if "window" in options:
         shape, glu = replace(shape, window=128, unrotated_dim=32), Activation.GELU

@@ -1,4 +1,4 @@
-"""Where an fp8 pool's scales come from, and the engine on such a pool."""
+"""Where the factors of 8-bit KV come from, and the engine on such a pool."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvgrove.errors import StartError
-from kvgrove.kernels.formats import FP8_MAX
+from kvgrove.kernels.formats import DENSE, FP8_MAX
 from kvgrove.kernels.interface import Batch
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
 from kvgrove.worker import sizing
-from kvgrove.worker.kv_scales import find_scales
+from kvgrove.worker.kv_scales import find_formats, find_scales
 from tests.engine.driving import Driver
 from tests.models.running import load, new_pool, random_tokens
 from tests.models.test_sharding import ThreadGroup
@@ -54,8 +54,10 @@ def test_fp8_doubles_the_tokens_that_fit(tmp_path, monkeypatch, kernels):
     assert fp8.kv_cache_dtype == "fp8"
 
 
-def test_cached_fp8_pages_give_the_answer_of_a_cold_start(tiny_model):
-    driver = Driver(tiny_model, device="cpu", kv_cache_dtype="fp8")
+@pytest.mark.parametrize("kv_type", ["fp8", "int8"])
+def test_cached_pages_give_the_answer_of_a_cold_start(tiny_model, kv_type):
+    driver = Driver(tiny_model, device="cpu", kv_cache_dtype=kv_type)
+    assert driver.engine.runner.pool.pools[0].shape.format != DENSE
     prompt = random_tokens(41)
     cold, warm = driver.one(prompt), driver.one(prompt)
     assert (cold.finish.cached_tokens, warm.finish.cached_tokens) == (0, 40)
@@ -70,6 +72,21 @@ def test_calibration_leaves_room_for_other_text(tmp_path, family):
     decoder.forward(tokens, Batch.pack([(0, 512, range(32))], 16), pool, torch.tensor([0]))
     used = pool.pools[0].storage.abs().amax((2, 3, 5)) / scales_of(folder) / FP8_MAX
     assert 1 / 16 < used.min() <= used.max() < 1 / 2
+
+
+def test_smoothing_takes_back_what_a_pair_of_key_elements_has_gained(tiny_model, tmp_path):
+    weights = load_file(tiny_model / "model.safetensors")
+    changed = {}
+    for name, factor in (("k_proj", 16), ("q_proj", 1 / 16)):
+        name = f"model.layers.1.self_attn.{name}.weight"
+        changed[name] = weights[name].clone()
+        changed[name].view(-1, 8, changed[name].shape[1])[:, 3] *= factor
+    folder = model_with(tmp_path, changed)
+    [format] = find_formats("int8", folder, load(folder))
+    smoothing = format.key_smoothing
+    assert torch.equal(smoothing[..., :8], smoothing[..., 8:])
+    assert smoothing[1, :, 3].min() >= 4
+    assert smoothing[0].max() <= 2
 
 
 def test_each_layer_and_head_gets_a_scale_for_its_own_size(tiny_model, tmp_path):

@@ -133,7 +133,9 @@ def plan(
         model=settings.model,
         dtype=costs.dtype,
         quantized_as=model_config.quantization.names,
-        kv_cache_dtype="fp8" if settings.kv_cache_dtype == "fp8" else costs.dtype,
+        kv_cache_dtype=costs.dtype
+        if settings.kv_cache_dtype == "auto"
+        else settings.kv_cache_dtype,
         tensor_parallel_size=settings.tensor_parallel_size,
         gpu=gpu,
         traffic=traffic,

@@ -56,8 +56,20 @@ class Fp8KV:
         return torch.stack((self.key_scales, self.value_scales))
 
 
+@dataclass(frozen=True, eq=False)
+class Int8KV:
+    """KV in 8-bit integers, with scales for each token. `kernels/int8_kv.py` defines it."""
+
+    # [layers, KH, D], float32 powers of two, on the host. Two elements that rotate together have
+    # the same one.
+    key_smoothing: Tensor
+
+    def __repr__(self) -> str:
+        return f"Int8KV({self.key_smoothing.tolist()})"
+
+
 WeightFormat = Dense | Float32 | Int8  # for a weight that the checkpoint has not packed
-KVFormat = Dense | Fp8KV
+KVFormat = Dense | Fp8KV | Int8KV
 
 DENSE = Dense()
 FLOAT32 = Float32()

@@ -6,7 +6,7 @@ D head size. Activations are contiguous tensors of `Backend.activation_dtype`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,10 +14,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvgrove.kernels.formats import DENSE, FP8, Fp8KV, KVFormat, WeightFormat
+from kvgrove.kernels.formats import DENSE, FP8, Fp8KV, Int8KV, KVFormat, WeightFormat
 from kvgrove.kernels.functions import norm_groups, run_experts
 from kvgrove.kernels.ops import GLU, Activation, NormGroups, Op, Recurrence, Value, WriteKV
 from kvgrove.kernels.packed import Packed
+from kvgrove.kernels.page_layout import int8_dim, int8_head_bytes
 from kvgrove.kernels.page_memory import PageMemory
 from kvgrove.kernels.recurrence import run_recurrence
 from kvgrove.kernels.state import HostStateBatch, RecurrentState
@@ -43,6 +44,19 @@ class KVShape:
     @property
     def rotary_pairs(self) -> int:
         return (self.head_dim - self.unrotated_dim) // 2
+
+    @property
+    def key_dim(self) -> int:
+        """The elements of a stored key."""
+        return int8_dim(self.head_dim) if isinstance(self.format, Int8KV) else self.head_dim
+
+    def of_layers(self, layers: range) -> "KVShape":
+        kept, format = slice(layers.start, layers.stop), self.format
+        if isinstance(format, Fp8KV):
+            format = Fp8KV(format.key_scales[kept], format.value_scales[kept])
+        elif isinstance(format, Int8KV):
+            format = Int8KV(format.key_smoothing[kept])
+        return replace(self, layers=len(layers), format=format)
 
 
 @dataclass(frozen=True)
@@ -244,11 +258,15 @@ class Backend(ABC):
         return weight.to(self.device, torch.float32, copy=True)
 
     def kv_dtype(self, shape: KVShape) -> torch.dtype:
+        if isinstance(shape.format, Int8KV):
+            return torch.int8
         return FP8 if isinstance(shape.format, Fp8KV) else self.dtype
 
     def page_bytes(self, shape: KVShape) -> int:
-        values = 2 * shape.layers * shape.kv_heads * shape.head_dim * shape.page_tokens
-        return values * self.kv_dtype(shape).itemsize
+        heads = shape.layers * shape.kv_heads * shape.page_tokens
+        if isinstance(shape.format, Int8KV):
+            return heads * int8_head_bytes(shape.head_dim)
+        return heads * 2 * shape.head_dim * self.kv_dtype(shape).itemsize
 
     @abstractmethod
     def linear(self, weight: Weight, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:

@@ -1,7 +1,6 @@
 """A model's cache memory: one array of equal pages, which hold its KV and its recurrent state."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from hashlib import blake2b
 
 import numpy as np
@@ -45,7 +44,7 @@ class KVCache:
         self.memory = backend.page_memory(pages, layout.page_bytes)
         self.pools = [
             backend.kv_pool(
-                replace(shapes[place.group], layers=len(place.layers)),
+                shapes[place.group].of_layers(place.layers),
                 self.memory.pages[:, place.start_byte : place.stop_byte],
             )
             for place in layout.pools

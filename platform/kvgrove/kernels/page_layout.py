@@ -12,6 +12,7 @@ from kvgrove.kernels.ops import StateUnits
 from kvgrove_radix.tree.state import StateSize
 
 FLOAT_BYTES = 4
+_INT8_BLOCK = 64  # the elements of an int8 key that are rotated together
 # A window is freed if the context has room for this many. A longer one saves little memory, and
 # kept KV gives a hit at any token, where freed KV gives one only at a snapshot.
 WINDOWS_IN_CONTEXT = 4
@@ -117,6 +118,15 @@ class PageLayout:
                 gaps.setdefault((used, start), []).append(column)
             used = 0 if start == page_floats else stop
         return gaps
+
+
+def int8_dim(head_dim: int) -> int:
+    return head_dim + -head_dim % _INT8_BLOCK
+
+
+def int8_head_bytes(head_dim: int) -> int:
+    """Of one token's int8 key and value, with their scales."""
+    return 2 * (int8_dim(head_dim) + FLOAT_BYTES)
 
 
 def lay_out(

@@ -2,6 +2,7 @@
 
 import copy
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from kvgrove.kernels.formats import DENSE, FP8, FP8_MAX, Float32, Fp8KV, Int8, WeightFormat
+from kvgrove.kernels import int8_kv
+from kvgrove.kernels.formats import DENSE, FP8, FP8_MAX, Float32, Fp8KV, Int8, Int8KV, WeightFormat
 from kvgrove.kernels.functions import apply_glu, rms_norm
 from kvgrove.kernels.int8 import ReferenceInt8Matrix
 from kvgrove.kernels.interface import (
@@ -78,7 +80,8 @@ class ReferenceBackend(Backend):
         return rms_norm(residual, weight, eps)
 
     def kv_pool(self, shape: KVShape, memory: Tensor) -> KVPool:
-        return ReferencePool(shape, memory, self.dtype)
+        pool_type = Int8Pool if isinstance(shape.format, Int8KV) else ReferencePool
+        return pool_type(shape, memory, self.dtype)
 
 
 class OutputVocabulary(Vocabulary):
@@ -105,15 +108,13 @@ class ReferenceVocabulary(Vocabulary):
 
 class ReferencePool(KVPool):
     def __init__(self, shape: KVShape, memory: Tensor, dtype: torch.dtype) -> None:
-        """`dtype` is that of the activations, and of the storage unless the shape asks for fp8."""
+        """`dtype` is that of the activations, and of the storage if the format is dense."""
         self.shape = shape
         self.dtype = dtype
         self.scales: Tensor | None = None  # [2, layers, KH], float32: of keys, then of values
         if isinstance(shape.format, Fp8KV):
             self.scales = shape.format.stacked_scales().to(memory.device)
-        sizes = (2, shape.layers, shape.page_tokens, shape.kv_heads, shape.head_dim)
-        by_page = torch.unflatten(memory.view(dtype if self.scales is None else FP8), 1, sizes)
-        self.storage = by_page.movedim(0, 2)  # [2, layers, pages, page's tokens, KH, D]
+        self.storage = self._view(memory)  # [2, layers, pages, page's tokens, KH, stored elements]
 
     def arrangement(self) -> str:
         return f"{self.storage.dtype}: keys then values, by layer, slot, head and element"
@@ -148,9 +149,54 @@ class ReferencePool(KVPool):
         heads = stored.view(self.storage.dtype).float()
         return heads if self.scales is None else heads.mul_(self.scales[part, layer, :, None])
 
+    def _view(self, memory: Tensor) -> Tensor:
+        return self._by_slot(memory.view(self.dtype if self.scales is None else FP8))
+
+    def _by_slot(self, by_page: Tensor) -> Tensor:
+        shape = self.shape
+        sizes = (2, shape.layers, shape.page_tokens, shape.kv_heads, -1)
+        return torch.unflatten(by_page, 1, sizes).movedim(0, 2)
+
     def _split(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Their pages, and their offsets in those."""
         return slots // self.shape.page_tokens, slots % self.shape.page_tokens
+
+
+class Int8Pool(ReferencePool):
+    """A page has all its integers, and then all its scales. Values are padded as keys are."""
+
+    def __init__(self, shape: KVShape, memory: Tensor, dtype: torch.dtype) -> None:
+        scale_bytes = 2 * shape.layers * shape.page_tokens * shape.kv_heads * torch.float32.itemsize
+        super().__init__(shape, memory[:, :-scale_bytes], dtype)
+        self.token_scales = self._by_slot(memory[:, -scale_bytes:].view(torch.float32))[..., 0]
+        self.smoothing = cast(Int8KV, shape.format).key_smoothing.to(memory.device)
+
+    def move(
+        self, sources: NDArray[np.int64], targets: NDArray[np.int64], rotation: Rotary
+    ) -> None:
+        pages, offsets = self._split(upload(sources, self.storage.device))
+        moved, scales = self.storage[:, :, pages, offsets], self.token_scales[:, :, pages, offsets]
+        moved[0], scales[0] = rotate_int8_keys(moved[0], scales[0], self.shape.head_dim, rotation)
+        pages, offsets = self._split(upload(targets, self.storage.device))
+        self.storage[:, :, pages, offsets] = moved
+        self.token_scales[:, :, pages, offsets] = scales
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        rounded = int8_kv.round_keys(keys / self.smoothing[layer]), int8_kv.round_values(values)
+        index = self._split(slots)
+        for part, (integers, scales) in enumerate(rounded):
+            self.storage[part, layer][index] = integers
+            self.token_scales[part, layer][index] = scales
+
+    def read(self, part: int, layer: int, slots: Tensor) -> Tensor:
+        index, head_dim = self._split(slots), self.shape.head_dim
+        integers, scales = self.storage[part, layer][index], self.token_scales[part, layer][index]
+        if part == 0:
+            return int8_kv.restore_keys(integers, scales, head_dim) * self.smoothing[layer]
+        return integers[..., :head_dim] * scales[..., None]
+
+    def _view(self, memory: Tensor) -> Tensor:
+        return self._by_slot(memory.view(torch.int8))
 
 
 class ReferenceAttention(Attention):
@@ -292,6 +338,14 @@ def rotate_stored_keys(keys: Tensor, rotary: Rotary) -> None:
     """
     rotated = rotate(keys.float(), rotary)
     keys.copy_(to_fp8(rotated) if keys.dtype == FP8 else rotated)
+
+
+def rotate_int8_keys(
+    integers: Tensor, scales: Tensor, head_dim: int, rotary: Rotary
+) -> tuple[Tensor, Tensor]:
+    """As `rotate_stored_keys`, into new integers and scales. The smoothing plays no part."""
+    keys = int8_kv.restore_keys(integers, scales, head_dim)
+    return int8_kv.round_keys(rotate(keys.flatten(1, -2), rotary).view(keys.shape))
 
 
 def to_fp8(x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from kvgrove.kernels import ops
-from kvgrove.kernels.page_layout import FLOAT_BYTES, GroupSize, lay_out
+from kvgrove.kernels.page_layout import FLOAT_BYTES, GroupSize, int8_head_bytes, lay_out
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.graph import Graph
 from kvgrove.models.sharding import Shard
@@ -99,6 +99,8 @@ class Costs:
 
     def _head_bytes(self, head_dim: int, kv_type: KVType) -> int:
         """Of one token's key and value."""
+        if kv_type == "int8":
+            return int8_head_bytes(head_dim)
         return 2 * head_dim * (1 if kv_type == "fp8" else self._value_bytes)
 
     def _attention_seconds(self, tokens: float, position: float) -> float:

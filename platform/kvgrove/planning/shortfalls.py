@@ -54,7 +54,7 @@ def shortfalls(
         needed * (traffic.request_tokens + state_tokens), longest_tokens + state_tokens
     )
     if held_tokens > estimates.capacity_tokens:
-        fp8 = "" if settings.kv_cache_dtype == "fp8" else " or use --kv-cache-dtype fp8"
+        fp8 = "" if settings.kv_cache_dtype != "auto" else " or use --kv-cache-dtype fp8"
         yield (
             f"The traffic does not fit: running requests hold up to {held_tokens:,} tokens, and "
             f"the pool has {estimates.capacity_tokens:,}. Add GPUs{fp8}."

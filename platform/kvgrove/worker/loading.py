@@ -27,7 +27,7 @@ from kvgrove.models.weights.loader import load_decoder
 from kvgrove.models.weights.progress import LoadProgress
 from kvgrove.protocol import EngineSettings, ModelInfo, SamplingDefaults
 from kvgrove.worker import ranks, sizing
-from kvgrove.worker.kv_scales import find_scales
+from kvgrove.worker.kv_scales import find_formats
 from kvgrove_radix.cache import NoPrefixCache, PrefixCache
 from kvgrove_radix.rules import Rules
 from kvgrove_radix.stateful import StatefulCache
@@ -57,7 +57,7 @@ def _load_rank(
     weight_format = WEIGHT_FORMATS[settings.quantization]
     on_progress = LoadProgress() if rank == 0 else lambda share: None
     decoder = load_decoder(folder, config, backend, group, weight_format, on_progress)
-    kv_formats = find_scales(folder, decoder) if settings.kv_cache_dtype == "fp8" else []
+    kv_formats = find_formats(settings.kv_cache_dtype, folder, decoder)
     group.least(0)  # free memory is measured once every rank has its weights
 
     shapes = decoder.kv_shapes(settings.block_size, kv_formats)

@@ -35,6 +35,13 @@ inline __m512 _mm512_permutexvar_ps(__m512i indices, __m512 table) {
   return out;
 }
 
+inline __m512i _mm512_permutexvar_epi16(__m512i indices, __m512i table) {
+  const __m512bh places = (__m512bh)indices, halves = (__m512bh)table;
+  __m512bh out;
+  for (int i = 0; i < 32; ++i) out[i] = halves[places[i] & 31];
+  return (__m512i)out;
+}
+
 inline __m512 _mm512_cvtph_ps(__m256i halves) {
   __m512 out;
   for (int i = 0; i < 16; ++i) out[i] = same_bits<_Float16>(halves[i]);
@@ -59,6 +66,44 @@ inline __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
     sum[i] += wide(a[2 * i]) * wide(b[2 * i]);
   }
   return sum;
+}
+
+inline __m512i _mm512_cvtps_epi32(__m512 values) {
+  __m512i out;
+  for (int i = 0; i < 16; ++i) out[i] = __builtin_lrintf(values[i]);
+  return out;
+}
+
+inline __m512i _mm512_set4_epi32(uint32_t d, uint32_t c, uint32_t b, uint32_t a) {
+  return __m512i{a, b, c, d, a, b, c, d, a, b, c, d, a, b, c, d};
+}
+
+// This and the next three work within each 16 bytes.
+inline __m512i _mm512_packus_epi32(__m512i first, __m512i second) {
+  __m512bh out;
+  for (int i = 0; i < 32; ++i) {
+    const int32_t value = (i % 8 < 4 ? first : second)[i / 8 * 4 + i % 4];
+    out[i] = value < 0 ? 0 : value > 0xffff ? 0xffff : value;
+  }
+  return (__m512i)out;
+}
+
+inline __m512i _mm512_shuffle_epi8(__m512i words, __m512i order) {
+  typedef uint8_t Bytes __attribute__((vector_size(64)));
+  const Bytes bytes = (Bytes)words, places = (Bytes)order;
+  Bytes out;
+  for (int i = 0; i < 64; ++i) out[i] = places[i] & 0x80 ? 0 : bytes[i / 16 * 16 + places[i] % 16];
+  return (__m512i)out;
+}
+
+inline __m512i _mm512_unpacklo_epi64(__m512i first, __m512i second) {
+  for (int i = 0; i < 16; ++i) first[i] = i % 4 < 2 ? first[i] : second[i - 2];
+  return first;
+}
+
+inline __m512i _mm512_unpackhi_epi64(__m512i first, __m512i second) {
+  for (int i = 0; i < 16; ++i) second[i] = i % 4 < 2 ? first[i + 2] : second[i];
+  return second;
 }
 
 // AMX. What lies outside a register's shape is zero.
@@ -126,6 +171,17 @@ inline void _tile_dpbsud(int sums, int left, int right) {
   });
 }
 
+inline void _tile_dpbusd(int sums, int left, int right) {
+  typedef uint32_t Words __attribute__((vector_size(64)));
+  typedef int32_t Ints __attribute__((vector_size(64)));
+  multiply_tiles<Words>(sums, left, right, [](Words& sum, uint32_t quad, Words quads) {
+    for (int bit = 0; bit < 32; bit += 8) {
+      sum += (quad >> bit & 0xff) * (Words)((Ints)(quads << (24 - bit)) >> 24);
+    }
+  });
+}
+
 // As in GCC 11.2, which casts these arguments without bracketing them.
 #define _tile_loadd(t, base, stride) _tile_loadd(t, (const void*) base, (long) stride)
 #define _tile_stored(t, base, stride) _tile_stored(t, (void*) base, (long) stride)
+#define _tile_stream_loadd _tile_loadd

@@ -13,13 +13,12 @@ from kvgrove.kernels.cpu.library import (
     Library,
     address,
     ffi,
-    float_format,
     floats,
 )
 from kvgrove.kernels.cpu.pieces import TILE_TOKENS, cut_into_pieces
-from kvgrove.kernels.formats import Fp8KV
+from kvgrove.kernels.formats import Fp8KV, Int8KV
 from kvgrove.kernels.interface import Attention, Batch, HeadNorm, KVPool, KVShape, Rotary
-from kvgrove.kernels.reference import rotate_stored_keys
+from kvgrove.kernels.reference import rotate_int8_keys, rotate_stored_keys
 
 _INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -28,22 +27,9 @@ def value_dim(shape: KVShape) -> int:
     return shape.head_dim + -shape.head_dim % STRIP_COLUMNS
 
 
-def page_values(shape: KVShape) -> int:
-    return shape.layers * shape.kv_heads * shape.page_tokens * (shape.head_dim + value_dim(shape))
-
-
-def _places_in_tile(shape: KVShape, dtype: torch.dtype) -> Tensor:
-    """[tile's tokens, 2 D]: where each element of a key, and then of its value, is stored."""
-
-    def in_panel(row: Tensor, column: Tensor) -> Tensor:
-        if dtype == torch.bfloat16:  # two rows are interleaved
-            return row // 2 * 2 * PANEL_COLUMNS + column * 2 + row % 2
-        return row * PANEL_COLUMNS + column
-
-    token, element = torch.arange(TILE_TOKENS)[:, None], torch.arange(shape.head_dim)
-    value_panels = TILE_TOKENS * (shape.head_dim + element // PANEL_COLUMNS * PANEL_COLUMNS)
-    values = value_panels + in_panel(token, element % PANEL_COLUMNS)
-    return torch.cat((in_panel(element, token), values), dim=1)
+def tile_bytes(shape: KVShape, dtype: torch.dtype) -> int:
+    scale_bytes = 2 * torch.float32.itemsize if isinstance(shape.format, Int8KV) else 0
+    return TILE_TOKENS * ((shape.key_dim + value_dim(shape)) * dtype.itemsize + scale_bytes)
 
 
 def head_norm_fields(norm: HeadNorm | None) -> dict[str, Any]:
@@ -72,8 +58,9 @@ def rotary_fields(rotary: Rotary, tokens: int) -> dict[str, Any]:
 
 class CpuPool(KVPool):
     def __init__(
-        self, library: Library, shape: KVShape, memory: Tensor, dtype: torch.dtype
+        self, library: Library, shape: KVShape, memory: Tensor, dtype: torch.dtype, format: int
     ) -> None:
+        """`format` is the number of `dtype` in abi.h."""
         if shape.page_tokens % TILE_TOKENS:
             raise ValueError(f"a page of {shape.page_tokens} tokens is not whole tiles")
         self.library = library
@@ -85,16 +72,18 @@ class CpuPool(KVPool):
         elements = memory.view(_INTEGERS_BY_SIZE[dtype.itemsize])
         by_page = torch.unflatten(elements, 1, (shape.layers * shape.kv_heads, page_tiles, -1))
         self._tiles = by_page.transpose(0, 1)  # [layers * KH, pages, page's tiles, tile's values]
-        self._places = _places_in_tile(shape, dtype)
+        self._places = self._places_in_tile()
         fields = {
             "data": address(memory),
             "page_stride": memory.stride(0),
-            "format": float_format(library, dtype),
+            "format": format,
             "heads": shape.heads,
             "kv_heads": shape.kv_heads,
             "head_dim": shape.head_dim,
+            "key_dim": shape.key_dim,
             "value_dim": value_dim(shape),
             "page_tiles": page_tiles,
+            "tile_bytes": tile_bytes(shape, dtype),
             "window": shape.window or 0,
         }
         self.layout = ffi().new("PoolLayout *", fields)
@@ -103,6 +92,9 @@ class CpuPool(KVPool):
             self.layout.key_scales, self.layout.value_scales = (
                 floats(part, shape.layers * shape.kv_heads) for part in self._scales
             )
+        if isinstance(shape.format, Int8KV):
+            values = shape.layers * shape.kv_heads * shape.head_dim
+            self.layout.key_smoothing = floats(shape.format.key_smoothing, values)
 
     def arrangement(self) -> str:
         return f"{self._dtype}: by layer, head and tile, at {self._places.tolist()}"
@@ -111,18 +103,64 @@ class CpuPool(KVPool):
         self, sources: NDArray[np.int64], targets: NDArray[np.int64], rotation: Rotary
     ) -> None:
         moved = self._tiles[self._index_of(sources)].contiguous()
-        heads = moved.view(self._dtype).view(self.shape.layers, -1, 2, self.shape.head_dim)
-        rotate_stored_keys(heads[:, :, 0], rotation)
+        self._rotate_keys(moved, rotation)
         self._tiles[self._index_of(targets)] = moved
 
+    def attention(self, batch: Batch) -> Attention:
+        return CpuAttention(self, batch)
+
     def _index_of(self, slots: NDArray[np.int64]) -> tuple[slice, Tensor, Tensor, Tensor]:
-        """Selects [layers * KH, slots, 2 D]: the key and then the value of each slot."""
+        """Selects [layers * KH, slots, `_places_in_tile`]."""
         pages, offsets = map(torch.from_numpy, np.divmod(slots, self.shape.page_tokens))
         places = self._places[offsets % TILE_TOKENS]
         return slice(None), pages[:, None], offsets[:, None] // TILE_TOKENS, places
 
-    def attention(self, batch: Batch) -> Attention:
-        return CpuAttention(self, batch)
+    def _rotate_keys(self, moved: Tensor, rotation: Rotary) -> None:
+        heads = moved.view(self._dtype).view(self.shape.layers, -1, 2, self.shape.head_dim)
+        rotate_stored_keys(heads[:, :, 0], rotation)
+
+    def _places_in_tile(self) -> Tensor:
+        """[tile's tokens, 2 D]: where each element of a key, and then of its value, is stored."""
+
+        def in_panel(row: Tensor, column: Tensor) -> Tensor:
+            if self._dtype == torch.bfloat16:  # two rows are interleaved
+                return row // 2 * 2 * PANEL_COLUMNS + column * 2 + row % 2
+            return row * PANEL_COLUMNS + column
+
+        head_dim = self.shape.head_dim
+        token, element = torch.arange(TILE_TOKENS)[:, None], torch.arange(head_dim)
+        value_panels = TILE_TOKENS * (head_dim + element // PANEL_COLUMNS * PANEL_COLUMNS)
+        values = value_panels + in_panel(token, element % PANEL_COLUMNS)
+        return torch.cat((in_panel(element, token), values), dim=1)
+
+
+class CpuInt8Pool(CpuPool):
+    """In the tiles of native/int8_kv.h."""
+
+    def _rotate_keys(self, moved: Tensor, rotation: Rotary) -> None:
+        shape, sign_bit = self.shape, -128  # flipping it adds or takes away 128
+        heads = moved.view(shape.layers, -1, moved.shape[2])
+        keys, scale_bytes = heads[:, :, : shape.key_dim], heads[:, :, -8:-4]
+        scales = scale_bytes.contiguous().view(torch.float32)[:, :, 0]
+        integers, scales = rotate_int8_keys(keys ^ sign_bit, scales, shape.head_dim, rotation)
+        keys.copy_(integers ^ sign_bit)
+        scale_bytes.copy_(scales[:, :, None].view(torch.int8))
+
+    def _places_in_tile(self) -> Tensor:
+        """For each token, the bytes of its key, its value, the key's scale and the value's."""
+        shape, token = self.shape, torch.arange(TILE_TOKENS)[:, None]
+        line_bytes = 4 * PANEL_COLUMNS
+        element = torch.arange(shape.key_dim)
+        block, byte, quad = element // 64, element % 64 // 16, element % 16
+        keys = (16 * block + quad) * line_bytes + 4 * token + byte
+
+        element = torch.arange(shape.head_dim)
+        line = shape.key_dim // 4 + element // PANEL_COLUMNS * 4 + token // 4
+        in_quad = token % 2 * 2 + token // 2 % 2
+        values = line * line_bytes + element % PANEL_COLUMNS * 4 + in_quad
+
+        scales = TILE_TOKENS * (shape.key_dim + value_dim(shape)) + 4 * token + torch.arange(4)
+        return torch.cat((keys, values, scales, scales + line_bytes), dim=1)
 
 
 class CpuAttention(Attention):

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from kvgrove.kernels.cpu import program
-from kvgrove.kernels.cpu.attention import CpuPool, page_values
+from kvgrove.kernels.cpu.attention import CpuInt8Pool, CpuPool, tile_bytes
 from kvgrove.kernels.cpu.int8 import Int8Matrix
-from kvgrove.kernels.cpu.library import address, floats, load
+from kvgrove.kernels.cpu.library import address, float_format, floats, load
 from kvgrove.kernels.cpu.matrix import DenseMatrix, NativeExperts, NativeMatrix
 from kvgrove.kernels.cpu.memory import Arena, MappedPages
 from kvgrove.kernels.cpu.packed import PackedMatrix
-from kvgrove.kernels.formats import DENSE, Float32, Int8, WeightFormat
+from kvgrove.kernels.cpu.pieces import TILE_TOKENS
+from kvgrove.kernels.formats import DENSE, Float32, Int8, Int8KV, WeightFormat
 from kvgrove.kernels.interface import (
     Backend,
     ExpertLayer,
@@ -47,7 +48,8 @@ class CpuBackend(Backend):
         self.activation_dtype = torch.float32
 
     def page_bytes(self, shape: KVShape) -> int:
-        return page_values(shape) * self.kv_dtype(shape).itemsize
+        tiles = shape.layers * shape.kv_heads * -(-shape.page_tokens // TILE_TOKENS)
+        return tiles * tile_bytes(shape, self.kv_dtype(shape))
 
     def linear(self, weight: Weight, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
         return self._matrix(weight, bias, format, None)
@@ -110,7 +112,11 @@ class CpuBackend(Backend):
         return MappedPages(pages, page_bytes)
 
     def kv_pool(self, shape: KVShape, memory: Tensor) -> KVPool:
-        return CpuPool(self._library, shape, memory, self.kv_dtype(shape))
+        library, dtype = self._library, self.kv_dtype(shape)
+        if isinstance(shape.format, Int8KV):
+            format = library.kInt8QuadFormat if self._vnni else library.kInt8PairFormat
+            return CpuInt8Pool(library, shape, memory, dtype, format)
+        return CpuPool(library, shape, memory, dtype, float_format(library, dtype))
 
     def _matrix(
         self, weight: Weight, bias: Tensor | None, format: WeightFormat, glu: GLU | None

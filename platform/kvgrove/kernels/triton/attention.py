@@ -55,13 +55,13 @@ def attend(
     scale: float,
     sinks: Tensor | None,
 ) -> Tensor:
-    """[T, H, D] -> [T, H, D]."""
+    """[T, H, D] -> [T, H, D], where D is that of the stored keys."""
     queries = queries.contiguous()
     output = torch.empty_like(queries)
     heads = max(launches.parts, 1) * shape.heads
-    parts = queries.new_empty((heads, shape.head_dim), dtype=torch.float32)
+    parts = queries.new_empty((heads, shape.key_dim), dtype=torch.float32)
     log_totals = parts.new_empty(heads)
-    dims = max(_MIN_DOT, padded(shape.head_dim))
+    dims = max(_MIN_DOT, padded(shape.key_dim))
     for (tiling, count), tiles in zip(launches.tiles, work.tiles, strict=True):
         if not count:
             continue
@@ -84,9 +84,10 @@ def attend(
             LOG2_E=math.log2(math.e),
             KV_HEADS=shape.kv_heads,
             GROUP=shape.heads // shape.kv_heads,
-            HEAD_DIM=shape.head_dim,
+            HEAD_DIM=shape.key_dim,
             PAGE_TOKENS=shape.page_tokens,
             PAGE_STRIDE=kv.keys.stride(0),
+            IS_INT8=kv.keys.dtype == torch.int8,
             FIELDS=TILE_FIELDS,
             ROWS=tiling.rows,
             KEYS=tiling.keys,
@@ -103,7 +104,7 @@ def attend(
             work.merges,
             work.part_starts,
             HEADS=shape.heads,
-            HEAD_DIM=shape.head_dim,
+            HEAD_DIM=shape.key_dim,
             PARTS=_PARTS_AT_ONCE,
             DIMS=dims,
             num_warps=2,
@@ -151,6 +152,7 @@ def _attend(
     HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    IS_INT8: tl.constexpr,
     FIELDS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -166,7 +168,10 @@ def _attend(
         clear = tl.load(tile + 4)
         stop = tl.load(tile + 5)
         part_index = tl.load(tile + 6)
-        score_scale = scale_log2 * tl.load(key_scales + kv_head)
+        score_scale, value_scale = scale_log2, 1.0
+        if not IS_INT8:
+            score_scale *= tl.load(key_scales + kv_head)
+            value_scale = tl.load(value_scales + kv_head)
 
         # Spare rows repeat the last member, and are not stored.
         token = tl.load(members + tl.minimum(rows, end_row - 1) // GROUP)
@@ -193,15 +198,20 @@ def _attend(
             # Leftovers are never loaded: a weight of zero would not cancel a NaN.
             present = key_position < stop
             page = tl.load(page_table + key_position // PAGE_TOKENS, mask=present, other=0)
-            in_page = (key_position % PAGE_TOKENS * KV_HEADS + kv_head) * HEAD_DIM
-            kv_offsets = (page.to(tl.int64) * PAGE_STRIDE + in_page)[:, None] + dims
+            in_page = key_position % PAGE_TOKENS * KV_HEADS + kv_head
+            kv_offsets = (page.to(tl.int64) * PAGE_STRIDE + in_page * HEAD_DIM)[:, None] + dims
             kv_mask = present[:, None] & in_head
-            # Every e4m3 is exact in the queries' type.
+            # Every e4m3 and int8 is exact in the queries' type.
             key = tl.load(keys + kv_offsets, mask=kv_mask, other=0.0).to(query.dtype)
             value = tl.load(values + kv_offsets, mask=kv_mask, other=0.0).to(query.dtype)
 
             # "ieee" keeps float32 from being rounded to TF32, and has no effect on 16-bit operands.
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+            if IS_INT8:
+                scale_offsets = page.to(tl.int64) * (PAGE_STRIDE // 4) + in_page
+                scores *= tl.load(key_scales + scale_offsets, mask=present, other=0.0)[None, :]
+                token_scales = tl.load(value_scales + scale_offsets, mask=present, other=0.0)
+                value = (value * token_scales[:, None]).to(query.dtype)
             if block + KEYS > clear:
                 scores = tl.where(key_position[None, :] < seen[:, None], scores, float("-inf"))
             if WINDOW is not None:  # noqa: SIM102 (decided at compile time)
@@ -217,7 +227,7 @@ def _attend(
             )
             peak = new_peak
 
-        result = weighted * (tl.load(value_scales + kv_head) / total)[:, None]
+        result = weighted * (value_scale / total)[:, None]
         stored = (rows < end_row)[:, None] & in_head
         if tl.load(tile + 7) != 0:
             part = tl.load(part_starts + token) + part_index

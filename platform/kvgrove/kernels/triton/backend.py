@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvgrove.errors import StartError
-from kvgrove.kernels.formats import DENSE, Float32, Int8, WeightFormat
+from kvgrove.kernels.formats import DENSE, Float32, Int8, Int8KV, WeightFormat
 from kvgrove.kernels.interface import ExpertLayer, KVPool, KVShape, Linear, Weight
 from kvgrove.kernels.ops import GLU, Activation, NormGroups, Recurrence
 from kvgrove.kernels.reference import ReferenceBackend
@@ -17,7 +17,7 @@ from kvgrove.kernels.triton import activations
 from kvgrove.kernels.triton.attention import MAX_HEAD_DIM
 from kvgrove.kernels.triton.experts import GroupedExperts
 from kvgrove.kernels.triton.matmul import Matrix, multiply
-from kvgrove.kernels.triton.pool import TritonPool
+from kvgrove.kernels.triton.pool import TritonInt8Pool, TritonPool
 from kvgrove.kernels.triton.recurrence import TritonRecurrence
 
 _WIDEST_NORM = 2**14  # a longer vector is a convolution's weight
@@ -124,7 +124,8 @@ class TritonBackend(ReferenceBackend):
                 f"The model's head_dim is {shape.head_dim}, and the triton kernels take at most "
                 f"{MAX_HEAD_DIM}. Use --kernels reference."
             )
-        pool = TritonPool(shape, memory, self.dtype)
+        pool_type = TritonInt8Pool if isinstance(shape.format, Int8KV) else TritonPool
+        pool = pool_type(shape, memory, self.dtype)
         self._compile((shape, memory.stride(0), memory.storage_offset()), pool.warm_up)
         return pool
 

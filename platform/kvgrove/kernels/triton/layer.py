@@ -8,7 +8,8 @@ from torch import Tensor
 class LayerKV(NamedTuple):
     keys: Tensor  # [pages, page's tokens, KH, D], contiguous within a page
     values: Tensor
-    key_scales: Tensor  # [KH], float32; ones unless the KV is fp8
+    # float32: [pages, page's tokens, KH] for int8, [KH] for fp8, and otherwise KH ones.
+    key_scales: Tensor
     value_scales: Tensor
 
 

@@ -1,16 +1,20 @@
 """The pool and a step's view of it. The page layout and `move` are the reference's."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from kvgrove.kernels.interface import Attention, Batch, FixedAttention, HeadNorm, KVShape, Rotary
-from kvgrove.kernels.reference import ReferencePool
-from kvgrove.kernels.triton import attention, write
+from kvgrove.kernels.reference import Int8Pool, ReferencePool
+from kvgrove.kernels.triton import attention, int8_kv, write
 from kvgrove.kernels.triton.attention import Launches
 from kvgrove.kernels.triton.device import count_processors
 from kvgrove.kernels.triton.layer import LayerKV
 from kvgrove.kernels.triton.tiles import Cutter
 from kvgrove.kernels.triton.work_list import WorkList
+
+AttendTo = Callable[[Tensor, LayerKV], Tensor]  # the attention kernel, for queries and a layer
 
 
 class TritonPool(ReferencePool):
@@ -18,10 +22,16 @@ class TritonPool(ReferencePool):
         super().__init__(shape, memory, dtype)
         device = memory.device
         self.cutter = Cutter(shape, *attention.tilings(shape, dtype, count_processors(device)))
-        scales = self.scales
-        if scales is None:
-            scales = torch.ones((2, shape.layers, shape.kv_heads), device=device)
-        self.layers = list(map(LayerKV, *self.storage, *scales.float().contiguous()))
+        self.layers = list(map(LayerKV, *self.storage, *self._kernel_scales()))
+
+    def rotate_and_write_layer(
+        self, layer: int | None, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None, slots: Tensor
+    ) -> Tensor:
+        # With no layer, qkv has no keys or values, so any layer's pages can stand in.
+        return write.rotate_and_write(qkv, rotary, norm, slots, self.layers[layer or 0], self.shape)
+
+    def attend_layer(self, layer: int, queries: Tensor, attend: AttendTo) -> Tensor:
+        return attend(queries, self.layers[layer])
 
     def attention(self, batch: Batch) -> Attention:
         work = self.cutter.cut(batch)
@@ -48,6 +58,34 @@ class TritonPool(ReferencePool):
             queries = idle.rotate_and_write(layer, qkv, Rotary(angles, angles), None)
             idle.attend(layer, queries, 1.0)
 
+    def _kernel_scales(self) -> Tensor:
+        """Those of `LayerKV`: [2, layers, ...]."""
+        if self.scales is not None:
+            return self.scales.float().contiguous()
+        return torch.ones((2, self.shape.layers, self.shape.kv_heads), device=self.storage.device)
+
+
+class TritonInt8Pool(TritonPool, Int8Pool):
+    """The attention kernel widens its keys and values, and multiplies in floats."""
+
+    def rotate_and_write_layer(
+        self, layer: int | None, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None, slots: Tensor
+    ) -> Tensor:
+        shape = self.shape
+        dense = qkv.new_empty((2, len(slots), shape.kv_heads, shape.head_dim))
+        staged, staged_slots = int8_kv.dense_layer(dense, self.smoothing)
+        queries = write.rotate_and_write(qkv, rotary, norm, staged_slots, staged, shape)
+        if layer is not None:
+            int8_kv.round_and_write(dense, self.smoothing[layer], slots, self.layers[layer])
+        return queries
+
+    def attend_layer(self, layer: int, queries: Tensor, attend: AttendTo) -> Tensor:
+        rotated = int8_kv.rotate_queries(queries, self.smoothing[layer], self.shape.key_dim)
+        return attend(rotated, self.layers[layer])[:, :, : self.shape.head_dim].contiguous()
+
+    def _kernel_scales(self) -> Tensor:
+        return self.token_scales
+
 
 class TritonAttention(Attention):
     def __init__(self, pool: TritonPool, work: WorkList, launches: Launches) -> None:
@@ -58,16 +96,17 @@ class TritonAttention(Attention):
     def rotate_and_write(
         self, layer: int | None, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None
     ) -> Tensor:
-        # With no layer, qkv has no keys or values, so any layer's pages can stand in.
-        kv, shape = self._pool.layers[layer or 0], self._pool.shape
-        return write.rotate_and_write(qkv, rotary, norm, self._work.slots, kv, shape)
+        return self._pool.rotate_and_write_layer(layer, qkv, rotary, norm, self._work.slots)
 
     def attend(
         self, layer: int, queries: Tensor, scale: float, sinks: Tensor | None = None
     ) -> Tensor:
-        kv, shape = self._pool.layers[layer], self._pool.shape
-        output = attention.attend(queries, kv, shape, self._work, self._launches, scale, sinks)
-        return output.flatten(1)
+        shape, work, launches = self._pool.shape, self._work, self._launches
+
+        def launch(queries: Tensor, kv: LayerKV) -> Tensor:
+            return attention.attend(queries, kv, shape, work, launches, scale, sinks)
+
+        return self._pool.attend_layer(layer, queries, launch).flatten(1)
 
 
 class TritonFixedAttention(TritonAttention, FixedAttention):

@@ -43,7 +43,7 @@ def rotate_and_write(
         HEADS=shape.heads,
         KV_HEADS=shape.kv_heads,
         HALF=shape.head_dim // 2,
-        PAGE_TOKENS=shape.page_tokens,
+        PAGE_TOKENS=kv.keys.shape[1],
         PAGE_STRIDE=kv.keys.stride(0),
         IS_FP8=kv.keys.dtype == FP8,
         LIMIT=FP8_MAX,

@@ -11,7 +11,7 @@ enum {
   kFloat16Format,
   kBFloat16Format,
   kFloat8Format,    // for KV only
-  kInt8PairFormat,  // for weights only. The two differ in their instructions, not their results
+  kInt8PairFormat,  // the two differ in their instructions, not their results
   kInt8QuadFormat
 };
 
@@ -66,10 +66,12 @@ typedef struct {
   void* data;
   int64_t page_stride;  // in bytes
   int32_t format, heads, kv_heads, head_dim;
+  int32_t key_dim;    // head_dim, but for int8 rounded up to whole blocks
   int32_t value_dim;  // head_dim, rounded up to whole strips
-  int32_t page_tiles;
+  int32_t page_tiles, tile_bytes;
   int32_t window;                          // or 0
   const float *key_scales, *value_scales;  // [layer][KV head], for kFloat8Format
+  const float* key_smoothing;              // [layer][KV head][head_dim], for int8
 } PoolLayout;
 
 // See attention.h.

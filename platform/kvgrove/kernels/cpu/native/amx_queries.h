@@ -6,31 +6,6 @@
 
 namespace kvgrove::amx {
 
-// Asks for a span's keys and values in even parts, so that memory is never idle.
-class SpanFetcher {
- public:
-  SpanFetcher(const Span<BFloat16::Stored>& span, int dim, int steps)
-      : tile_(span.keys),
-        end_(span.keys + span.tiles),
-        tile_lines_(dim),  // a tile's values follow its keys
-        step_lines_((span.tiles * tile_lines_ + steps - 1) / steps) {}
-
-  KVGROVE_INLINE void step() {
-    for (int due = step_lines_; due > 0 && tile_ != end_;) {
-      const int count = std::min(due, tile_lines_ - line_);
-      fetch(reinterpret_cast<const Line*>(*tile_) + line_, count);
-      due -= count;
-      if ((line_ += count) == tile_lines_) ++tile_, line_ = 0;
-    }
-  }
-
- private:
-  const BFloat16::Stored* const* tile_;
-  const BFloat16::Stored* const* const end_;
-  const int tile_lines_, step_lines_;
-  int line_ = 0;
-};
-
 class Queries {
   using Span = kvgrove::Span<BFloat16::Stored>;
   static constexpr int kTileLines = kTileTokens / 2;  // of one panel of values
@@ -61,7 +36,8 @@ class Queries {
     const int bands = bands_of(rows_);
     // The fetcher steps with each tile gathered, and in a band with each matmul and each row.
     const int matmuls = kSpanTiles / 2 * (1 + (bands == 1 ? 2 : 1) * steps_);
-    SpanFetcher fetcher(next, dim_, (bands == 1 ? 0 : kSpanTiles) + bands * matmuls + rows_);
+    const int steps = (bands == 1 ? 0 : kSpanTiles) + bands * matmuls + rows_;
+    SpanFetcher fetcher(next, dim_ * kLineBytes, steps);
     if (bands > 1) gather_values(span, fetcher);
     for (int start = 0; start < rows_; start += kBandRows) {
       const int rows = std::min(kBandRows, rows_ - start);

@@ -6,9 +6,11 @@
 #pragma once
 
 #include "amx.h"
+#include "int8_queries.h"
 #include "queries.h"
 
 #if defined(KVGROVE_AMX)
+#include "amx_int8_queries.h"
 #include "amx_queries.h"
 #endif
 
@@ -35,6 +37,7 @@ template <class Format>
 class AttentionKernel {
   using Stored = typename Format::Stored;
   using Span = kvgrove::Span<Stored>;
+  static constexpr bool kIsInt8 = std::is_same_v<Format, Int8Kv>;
 
  public:
   AttentionKernel(const Pool& pool, const Step& step, int layer, const float* queries,
@@ -93,13 +96,15 @@ class AttentionKernel {
   Span span_of(int task, int start) const {
     const Piece& piece = piece_of(task);
     const int32_t* table = step_.page_tables + int64_t(piece.sequence) * step_.table_width;
+    const int kv_head = task % pool_.kv_heads;
     Span span;
     span.start = start;
-    span.tiles = std::min(kSpanTiles, (piece.stop - start + kTileTokens - 1) / kTileTokens);
+    span.tokens = std::min(kSpanTokens, piece.stop - start);
+    span.tiles = (span.tokens + kTileTokens - 1) / kTileTokens;
     for (int i = 0; i < kSpanTiles; ++i) {
       const int nth = start / kTileTokens + std::min(i, span.tiles - 1);
       const int64_t page = table[nth / pool_.page_tiles];
-      span.keys[i] = pool_.tile<Stored>(layer_, task % pool_.kv_heads, page, nth % pool_.page_tiles);
+      span.keys[i] = pool_.tile<Stored>(layer_, kv_head, page, nth % pool_.page_tiles);
       span.values[i] = span.keys[i] + pool_.key_values();
     }
     return span;
@@ -124,7 +129,26 @@ class AttentionKernel {
       if (amx::Queries::serves(pool_)) return attend_with<amx::Queries>(task, next_task);
     }
 #endif
-    attend_with<Queries<Format>>(task, next_task);
+    if constexpr (!kIsInt8) {
+      attend_with<Queries<Format>>(task, next_task);
+    } else {
+#if defined(KVGROVE_AMX)
+      attend_with<amx::Int8Queries>(task, next_task);
+#else
+      int8::with_dot(pool_.format,
+                     [&](auto dot) { attend_with<int8::Queries<decltype(dot)>>(task, next_task); });
+#endif
+    }
+  }
+
+  // A head's query, times what the keys that it meets were divided by.
+  const float* query_of(int64_t token, int head) const {
+    const float* const query = queries_ + (token * pool_.heads + head) * pool_.head_dim;
+    if constexpr (!kIsInt8) return query;
+    const float* const smoothing = pool_.smoothing(layer_, head / group_);
+    float* const smoothed = scratch<float, Int8Kv>(pool_.head_dim);
+    for (int i = 0; i < pool_.head_dim; ++i) smoothed[i] = query[i] * smoothing[i];
+    return smoothed;
   }
 
   template <class Queries>
@@ -141,7 +165,7 @@ class AttentionKernel {
     for (int row = 0; row < rows; ++row) {
       const int64_t token = step_.entry_tokens[piece.first_entry + row / group_];
       const int head = kv_head * group_ + row % group_;
-      queries.pack(row, queries_ + (token * pool_.heads + head) * pool_.head_dim, scale);
+      queries.pack(row, query_of(token, head), scale);
       const int end = step_.positions[token] + 1;
       const int first_visible = pool_.window ? end - pool_.window : 0;
       softmax[row] = {Vec{}, kNoScore, std::min(end, piece.stop), first_visible};
@@ -152,9 +176,11 @@ class AttentionKernel {
       const bool is_last = start + kSpanTokens >= piece.stop;
       const Span next = is_last ? span_of(next_task, piece_of(next_task).start)
                                 : span_of(task, start + kSpanTokens);
-      if (is_last && piece.stop % kTileTokens) {
-        const Stored*& values = span.values[span.tiles - 1];
-        values = without_leftovers(values, piece.stop % kTileTokens);
+      if constexpr (!kIsInt8) {  // an integer is never NaN
+        if (const int tokens = span.tokens % kTileTokens) {
+          const Stored*& values = span.values[span.tiles - 1];
+          values = without_leftovers(values, tokens);
+        }
       }
       queries.add(span, next);
       span = next;

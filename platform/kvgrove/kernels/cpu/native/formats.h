@@ -158,6 +158,12 @@ struct BFloat16 : BFloat16Storage, FloatActivations {
 };
 #endif
 
+// For KV only. Each token has scales, and the products are of integers: see int8_kv.h.
+struct Int8Kv {
+  using Stored = uint8_t;
+  static KVGROVE_INLINE Stored narrow(float value) { return bit_cast<uint32_t>(value + 0x1.8p23f); }
+};
+
 // Calls visit with the format that has this number in abi.h.
 template <class Visit>
 KVGROVE_INLINE void with_format(int format, Visit visit) {
@@ -169,6 +175,7 @@ KVGROVE_INLINE void with_format(int format, Visit visit) {
 template <class Visit>
 KVGROVE_INLINE void with_kv_format(int format, Visit visit) {
   if (format == kFloat8Format) visit(Float8{});
+  if (format == kInt8PairFormat || format == kInt8QuadFormat) visit(Int8Kv{});
   with_format(format, visit);
 }
 

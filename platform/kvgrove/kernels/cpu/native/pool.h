@@ -18,14 +18,18 @@ constexpr int kValuePanelValues = kTileTokens * kPanelColumns;
 struct Pool : PoolLayout {
   int query_width() const { return heads * head_dim; }
   int qkv_width() const { return (heads + 2 * kv_heads) * head_dim; }
-  int key_values() const { return head_dim * kTileTokens; }
+  int key_values() const { return key_dim * kTileTokens; }
   int value_values() const { return value_dim * kTileTokens; }
 
   template <class Stored>
   Stored* tile(int layer, int kv_head, int64_t page, int nth) const {
     const int index = (layer * kv_heads + kv_head) * page_tiles + nth;
-    Stored* const first = reinterpret_cast<Stored*>(static_cast<char*>(data) + page * page_stride);
-    return first + int64_t(index) * (key_values() + value_values());
+    char* const first = static_cast<char*>(data) + page * page_stride;
+    return reinterpret_cast<Stored*>(first + int64_t(index) * tile_bytes);
+  }
+
+  const float* smoothing(int layer, int kv_head) const {
+    return key_smoothing + (layer * kv_heads + kv_head) * head_dim;
   }
 
   // What a number is divided by before Format::narrow.
@@ -81,6 +85,23 @@ inline void rotate_queries(const Pool& pool, float* heads, const Rotary& rotary,
   if (rotary.query_scales) scale_row(out, rotary.query_scales[token], pool.query_width());
 }
 
+// One head's key and value, as the token `offset` of a tile. It may change the key.
+template <class Format>
+void write_head(Format, const Pool& pool, int layer, int kv_head, float* key, const float* value,
+                typename Format::Stored* tile, int offset) {
+  using Stored = typename Format::Stored;
+  const int dim = pool.head_dim;
+  Stored* const values = tile + pool.key_values();
+  narrow_head<Format>(key, dim, pool.write_scale<Format>(pool.key_scales, layer, kv_head),
+                      [&](int first, int i, Stored narrowed) {
+                        (tile + first * kTileTokens)[Format::index(i, offset)] = narrowed;
+                      });
+  narrow_head<Format>(value, dim, pool.write_scale<Format>(pool.value_scales, layer, kv_head),
+                      [&](int first, int i, Stored narrowed) {
+                        (values + first * kTileTokens)[Format::index(offset, i)] = narrowed;
+                      });
+}
+
 // One token's keys and values, beginning with the KV head `first_head`.
 template <class Format>
 void rotate_and_write(const Pool& pool, int layer, float* kv, const Rotary& rotary, int64_t token,
@@ -94,16 +115,8 @@ void rotate_and_write(const Pool& pool, int layer, float* kv, const Rotary& rota
     float *const head = kv + h * dim, *const value_head = head + pool.kv_heads * dim;
     rotate(head, dim, norm.key_weight, norm.eps, rotary, token, head);
     if (norm.norms_values) scale_row(value_head, inverse_rms(value_head, norm.eps, dim), dim);
-    Stored* const keys = pool.tile<Stored>(layer, h, page, tile);
-    Stored* const values = keys + pool.key_values();
-    narrow_head<Format>(head, dim, pool.write_scale<Format>(pool.key_scales, layer, h),
-                        [&](int first, int i, Stored key) {
-                          (keys + first * kTileTokens)[Format::index(i, offset)] = key;
-                        });
-    narrow_head<Format>(value_head, dim, pool.write_scale<Format>(pool.value_scales, layer, h),
-                        [&](int first, int i, Stored value) {
-                          (values + first * kTileTokens)[Format::index(offset, i)] = value;
-                        });
+    write_head(Format{}, pool, layer, h, head, value_head, pool.tile<Stored>(layer, h, page, tile),
+               offset);
   }
 }
 

@@ -14,7 +14,7 @@ constexpr int kSpanTokens = kSpanTiles * kTileTokens;
 // Entries past `tiles` repeat the last, so that they are safe to read.
 template <class Stored>
 struct Span {
-  int start, tiles;
+  int start, tokens, tiles;
   const Stored *keys[kSpanTiles], *values[kSpanTiles];
 
   // How many of the tiles any of these rows can see. May be negative.
@@ -23,6 +23,33 @@ struct Span {
     for (int row = 0; row < count; ++row) visible = std::max(visible, rows[row].visible);
     return std::min(tiles, (visible - start + kTileTokens - 1) / kTileTokens);
   }
+};
+
+// Asks for a span's tiles in even parts, so that memory is never idle.
+class SpanFetcher {
+ public:
+  template <class Stored>
+  SpanFetcher(const Span<Stored>& span, int tile_bytes, int steps)
+      : tiles_(span.tiles),
+        tile_lines_(tile_bytes / kLineBytes),
+        step_lines_((span.tiles * tile_lines_ + steps - 1) / steps) {
+    for (int i = 0; i < kSpanTiles; ++i) starts_[i] = reinterpret_cast<const char*>(span.keys[i]);
+  }
+
+  KVGROVE_INLINE void step() {
+    for (int due = step_lines_; due > 0 && tile_ != tiles_;) {
+      const int count = std::min(due, tile_lines_ - line_);
+      const char* const from = starts_[tile_] + line_ * kLineBytes;
+      for (int i = 0; i < count; ++i) __builtin_prefetch(from + i * kLineBytes, 0, 2);
+      due -= count;
+      if ((line_ += count) == tile_lines_) ++tile_, line_ = 0;
+    }
+  }
+
+ private:
+  const char* starts_[kSpanTiles];
+  const int tiles_, tile_lines_, step_lines_;
+  int tile_ = 0, line_ = 0;
 };
 
 template <class Format>

@@ -20,14 +20,19 @@ struct Softmax {
   int visible;        // positions below this count
   int first_visible;  // of a sliding window
 
-  // Turns the scores of the positions from `start` into weights. Returns the factor by which the
-  // earlier sums shrink.
-  template <class Format>
-  KVGROVE_INLINE float weigh(float* scores, int start, int tokens, typename Format::Pair* weights) {
+  // Takes all weight from the positions that the query does not see.
+  KVGROVE_INLINE void hide(float* scores, int start, int tokens) const {
     const int seen = std::clamp(visible - start, 0, tokens);
     std::fill(scores + seen, scores + tokens, -std::numeric_limits<float>::infinity());
     const int behind = std::clamp(first_visible - start, 0, tokens);
     std::fill_n(scores, behind, -std::numeric_limits<float>::infinity());
+  }
+
+  // Turns the scores of the positions from `start` into weights. Returns the factor by which the
+  // earlier sums shrink.
+  template <class Format>
+  KVGROVE_INLINE float weigh(float* scores, int start, int tokens, typename Format::Pair* weights) {
+    hide(scores, start, tokens);
     if (top != kNoScore && try_to_weigh<Format>(scores, tokens, weights)) return 1.0f;
     Vec tops = splat(top);
     for (int i = 0; i < tokens; i += 2 * kLanes) {
