@@ -56,7 +56,7 @@ class Server:
 
     def new_tenant(self, name=None, **fields):
         """Create a tenant and return its API key."""
-        with self._admin() as admin:
+        with self.admin_client() as admin:
             name = name or f"tenant-{secrets.token_hex(4)}"
             reply = admin.post("tenants", json={"name": name, **fields})
         assert reply.status_code == 201, reply.text
@@ -68,7 +68,7 @@ class Server:
         Warmups, tenants, plans and admin keys are deleted, except those at the paths in `keep`.
         Counters, usage and the audit log go on.
         """
-        with self._admin() as admin:
+        with self.admin_client() as admin:
 
             def get(path):
                 return admin.get(path).raise_for_status().json()
@@ -90,7 +90,8 @@ class Server:
             if cache["cached_tokens"]:
                 admin.delete("cache").raise_for_status()
 
-    def _admin(self):
+    def admin_client(self):
+        """Its paths are those below /admin."""
         return httpx.Client(
             base_url=f"{self.url}/admin",
             headers={"Authorization": f"Bearer {self.admin_key}"},

@@ -99,7 +99,9 @@ class Rig:
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5))
         done = asyncio.run_coroutine_threadsafe(server.serve([listener]), self.loop)
         try:
-            with httpx.Client(base_url=self.url, headers=bearer(self.key), timeout=120) as http:
+            # Plain HTTP needs no certificates, which are slow to load.
+            options = {"headers": bearer(self.key), "timeout": 120, "verify": False}
+            with httpx.Client(base_url=self.url, **options) as http:
                 yield http
         finally:
             server.should_exit = True

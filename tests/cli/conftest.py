@@ -35,8 +35,7 @@ def server(tiny_model, tmp_path_factory):
 def api(server):
     """A client of the admin routes. Each test finds the server restored."""
     server.restore()
-    headers = {"Authorization": f"Bearer {server.admin_key}"}
-    with httpx.Client(base_url=f"{server.url}/admin", headers=headers, timeout=60) as client:
+    with server.admin_client() as client:
         yield client
 
 

@@ -28,7 +28,8 @@ class Shard:
     """Raises StartError unless `size` ranks can share the model equally."""
 
     def __init__(self, config: ModelConfig, rank: int = 0, size: int = 1) -> None:
-        check_size(config, size)
+        if size > 1:  # the check traces the whole model, and one rank always fits
+            check_size(config, size)
         self.config = config
         self.graph = graph = config.model.trace(rank, size)
         self.kv_groups = [
