@@ -44,6 +44,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_num_seqs: int | None = None
     target_itl_ms: float | None = None
     scheduling_policy: SchedulingPolicy = "fair"
+    max_session_wait_seconds: float = 300.0
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     kv_cache_dtype: KVType = "auto"
@@ -439,6 +440,7 @@ class Finish(Struct, frozen=True, kw_only=True):
     queue_ms: float  # submitted -> first scheduled
     prefill_ms: float  # first scheduled -> first token
     output_ms: float  # first token -> last token
+    session_wait_ms: float = 0.0  # the part of `queue_ms` for which its session had no room
     error: str = ""
     stop_string: str | None = None  # the one that ended it
     room_tokens: int = 0  # with `no_room`: how long the sequence could have been

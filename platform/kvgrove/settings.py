@@ -281,6 +281,12 @@ class Settings:
         _Choice(*get_args(SchedulingPolicy)),
         "The order of prompts: by share, lane and priority, or first come first served.",
     )
+    max_session_wait_seconds: float = _setting(
+        300.0,
+        _Number(0, 86_400),
+        "The longest that a request waits while its tenant's other sessions fill its share of the "
+        "KV pool. 0 turns session admission off.",
+    )
     preemption_mode: str = _setting(
         "recompute", _Choice("recompute"), "How a sequence that lost its pages gets them back."
     )
