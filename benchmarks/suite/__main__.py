@@ -128,7 +128,11 @@ def _measure(
         quick=scripts[0].quick,
         seed=scripts[0].seed,
         repeats=len(scripts),
-        peers={n: Entrant(peer.about, peer.int8) for n, peer in peers.items() if n in contestants},
+        peers={
+            name: Entrant(peer.about, peer.int8, peer.int4)
+            for name, peer in peers.items()
+            if name in contestants
+        },
         busy_while_idle=sorted(busy),
         figures={scenario: each.figures for scenario, each in summaries.items()},
         each_repeat={scenario: each.repeats for scenario, each in summaries.items()},

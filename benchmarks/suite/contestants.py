@@ -12,6 +12,7 @@ from kvgrove.system.tomlfile import read_toml
 
 OURS = "kvgrove"
 INT8 = "kvgrove, int8"
+INT4 = "kvgrove, int4"
 SPECULATING = "kvgrove, speculation"
 UNCACHED = "kvgrove, cache off"
 UNCHUNKED = "kvgrove, chunks off"
@@ -22,6 +23,7 @@ _PLAIN = ("--no-enable-speculation",)
 FLAGS: dict[str, tuple[str, ...]] = {
     OURS: _PLAIN,
     INT8: (*_PLAIN, "--quantization", "int8"),
+    INT4: (*_PLAIN, "--quantization", "int4"),
     SPECULATING: ("--enable-speculation",),
     UNCACHED: (*_PLAIN, "--no-enable-prefix-caching"),
     UNCHUNKED: (*_PLAIN, "--no-enable-chunked-prefill"),
@@ -37,6 +39,7 @@ class Peer(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     command: str = ""
     about: str = ""  # all that the result says of it: a command may hold paths or keys
     int8: bool = False
+    int4: bool = False
     rows: tuple[str, ...] | None = None  # None is every row that has peers
 
 
@@ -67,6 +70,8 @@ def _checked(peer: Peer, rows: Sequence[str]) -> Peer:
         raise ValueError(
             f"its command must listen on 127.0.0.1, at the port that {PORT} stands for"
         )
+    if peer.int8 and peer.int4:
+        raise ValueError("its weights cannot be both int8 and int4")
     if unknown := set(peer.rows or ()) - set(rows):
         raise ValueError(f"its rows may be {', '.join(rows)}, not {min(unknown)!r}")
     return peer

@@ -11,6 +11,7 @@ from kvgrove.bench.summary import Figures
 class Entrant(msgspec.Struct):
     about: str
     int8: bool
+    int4: bool = False
 
 
 class Measurement(msgspec.Struct, kw_only=True):

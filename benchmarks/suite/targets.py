@@ -6,6 +6,7 @@ from enum import Enum
 
 from benchmarks.suite.contestants import (
     FIRST_COME,
+    INT4,
     INT8,
     OURS,
     SMALL_POOL,
@@ -13,7 +14,7 @@ from benchmarks.suite.contestants import (
     UNCACHED,
     UNCHUNKED,
 )
-from benchmarks.suite.result import Measurement, Result
+from benchmarks.suite.result import Entrant, Measurement, Result
 from kvgrove.bench.mixed import IN_BATCHES
 
 TURNS, OUTPUT = "turns_per_second", "output_tokens_per_second"
@@ -43,6 +44,12 @@ LABELS = {
 class Best(Enum):
     PEER = "16-bit peer"
     INT8_PEER = "8-bit peer"
+    INT4_PEER = "4-bit peer"
+    ANY_PEER = "peer"
+
+    def includes(self, peer: Entrant) -> bool:
+        kind = Best.INT4_PEER if peer.int4 else Best.INT8_PEER if peer.int8 else Best.PEER
+        return self in (kind, Best.ANY_PEER)
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,7 @@ class Aim:
 AIMS = (
     Aim("agents", TURNS, OURS, Best.PEER, least=1.8),
     Aim("agents", TURNS, INT8, Best.PEER, least=2.5),
+    Aim("agents", TURNS, INT4, Best.ANY_PEER),
     Aim("agents", TTFT, OURS, Best.PEER, most=0.7),
     Aim("fanout", OUTPUT, OURS, Best.PEER, least=2.5),
     Aim("cold-512", PREFILL, OURS, Best.PEER, least=1.2),
@@ -75,6 +83,8 @@ AIMS = (
     Aim("cold-4000", PREFILL, INT8, Best.INT8_PEER, least=2.5),
     Aim("cold-512", DECODE, INT8, Best.INT8_PEER, least=1.0),
     Aim("cold-4000", DECODE, INT8, Best.INT8_PEER, least=1.0),
+    Aim("cold-4000", PREFILL, INT4, Best.INT4_PEER, least=3.0),
+    Aim("cold-512", DECODE, INT4, Best.INT4_PEER, least=1.4),
     Aim("chat", COMPUTED, OURS, UNCACHED, most=0.4),
     Aim("chat", TTFT, OURS, UNCACHED, most=0.55),
     Aim("chat", COMPUTED, OURS, Best.PEER),
@@ -134,8 +144,7 @@ def _judge(aim: Aim, run: Measurement) -> Verdict:
         return Verdict(aim, own.get(aim.figure), own.get(aim.limit), LABELS[aim.limit])
     rivals = [aim.against] if isinstance(aim.against, str) else []
     if isinstance(aim.against, Best):
-        int8 = aim.against is Best.INT8_PEER
-        rivals = [name for name, peer in run.peers.items() if peer.int8 == int8]
+        rivals = [name for name, peer in run.peers.items() if aim.against.includes(peer)]
     known = [
         (v, name) for name in rivals if (v := figures.get(name, {}).get(aim.figure)) is not None
     ]

@@ -202,7 +202,7 @@ class Settings:
     quantization: Quantization = _setting(
         "none",
         _Choice(*get_args(Quantization)),
-        "int8 rounds the matrices as they load: faster, in half the memory. Only on a CPU.",
+        "int8 and int4 round the matrices as they load: faster, in less memory. Only on a CPU.",
     )
     kernels: Kernels = _setting(
         "auto", _Choice(*get_args(Kernels)), "The kernel back end; auto is the fastest that works."

@@ -18,7 +18,8 @@ def test_rows_are_merged_into_one_page_with_every_target_judged(tmp_path):
     model, out = make_model(tmp_path / "tiny", max_position_embeddings=8192), tmp_path / "out"
     peers = tmp_path / "peers.toml"
     command = f"command = {json.dumps(COMMAND)}"
-    peers.write_text(f"[plain]\n{command}\n[small]\n{command}\nint8 = true\nrows = ['cold']")
+    small = (f"[{kind}]\n{command}\n{kind} = true\nrows = ['cold']" for kind in ("int8", "int4"))
+    peers.write_text("\n".join((f"[plain]\n{command}", *small)))
 
     def run(*flags):
         flags = ["--model", model, "--out", out, "--repeats", 1, *flags]

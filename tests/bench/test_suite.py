@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks.suite.__main__ import suite
-from benchmarks.suite.contestants import FLAGS, INT8, OURS, Peer, read_peers
+from benchmarks.suite.contestants import FLAGS, INT4, INT8, OURS, Peer, read_peers
 from benchmarks.suite.page import BEGIN, END, read_page, targets_table, write_page
 from benchmarks.suite.result import Entrant, Measurement
 from benchmarks.suite.rows import ROWS
@@ -16,7 +16,12 @@ from kvgrove.bench.errors import BenchError
 from kvgrove.cli.main import serve
 from tests.bench.scripted_server import COMMAND
 
-PEERS = {"a|b": Entrant("", False), "slow": Entrant("", False), "q8": Entrant("", True)}
+PEERS = {
+    "a|b": Entrant("", False),
+    "slow": Entrant("", False),
+    "q8": Entrant("", True),
+    "q4": Entrant("", False, int4=True),
+}
 
 
 def measured(scenario, figures, peers=PEERS):
@@ -44,6 +49,7 @@ def verdicts(scenario, figures, peers=PEERS):
 
 def test_each_figure_is_set_against_the_best_peer_of_its_kind():
     rates = {OURS: (90, 10), INT8: (150, 20), "a|b": (50, 5), "slow": (10, 11), "q8": (60, 25)}
+    rates |= {INT4: (160, 45), "q4": (70, 30)}
     names = ("prefill_tokens_per_second", "decode_tokens_per_second")
     figures = {name: dict(zip(names, values, strict=True)) for name, values in rates.items()}
     assert verdicts("cold-512", figures) == [
@@ -51,15 +57,16 @@ def test_each_figure_is_set_against_the_best_peer_of_its_kind():
         ["11 (slow)", "**0.91**", "≥ 1", "**missed**"],
         ["60 (q8)", "**2.50**", "≥ 2.5", "met"],
         ["25 (q8)", "**0.80**", "≥ 1", "**missed**"],
+        ["30 (q4)", "**1.50**", "≥ 1.4", "met"],
     ]
 
 
 def test_the_best_latency_is_the_lowest_and_nothing_unmeasured_is_met():
     figures = {name: {"ttft_p50_ms": ms} for name, ms in [(OURS, 8), ("a|b", 20), ("slow", 10)]}
-    turns, _, first_token = verdicts("agents", figures)
+    turns, *_, first_token = verdicts("agents", figures)
     assert turns[-1] == "not measured"
     assert first_token == ["10 (slow)", "**0.80**", "≤ 0.7", "**missed**"]
-    assert verdicts("agents", figures, peers={})[2][-1] == "no 16-bit peer"
+    assert verdicts("agents", figures, peers={})[-1][-1] == "no 16-bit peer"
 
 
 @pytest.mark.parametrize(
@@ -90,8 +97,8 @@ def test_a_peer_enters_only_its_rows(tmp_path):
     file = tmp_path / "peers.toml"
     file.write_bytes('["a.b"]\r\nurl = "http://x"\r\nrows = ["cold"]\r\n'.encode("utf-8-sig"))
     peers = read_peers(file, ["c=serve --port={port}"], ["cold"])
-    assert ROWS["cold"].contestants("cold", peers) == [OURS, INT8, "a.b", "c"]
-    assert ROWS["agents"].contestants("agents", peers) == [OURS, INT8, "c"]
+    assert ROWS["cold"].contestants("cold", peers) == [OURS, INT8, INT4, "a.b", "c"]
+    assert ROWS["agents"].contestants("agents", peers) == [OURS, INT8, INT4, "c"]
     assert ROWS["fair"].contestants("fair", peers) == [OURS]
 
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import os
 import shutil
 import subprocess
 from functools import cache, partial
@@ -14,6 +15,7 @@ from kvgrove.kernels.cpu import builds
 from kvgrove.kernels.cpu.backend import CpuBackend
 from kvgrove.kernels.cpu.library import ISAS, supported_builds
 from kvgrove.kernels.reference import ReferenceBackend
+from tests.kernels import arm
 
 HEADERS = Path(__file__).parent / "emulation"
 FOLDER = Path(__file__).parents[2] / "build" / "emulated"
@@ -27,11 +29,21 @@ native_builds = cache(supported_builds)
 
 
 def cpu_backend(isa, dtype, **options):
+    if isa == "portable" and (arm_isa := os.environ.get("KVGROVE_TEST_ARM")):
+        backend = CpuBackend(dtype, isa, next(iter(native_builds().values())), vnni=False)
+        backend._library = arm_library(arm_isa, backend._library)
+        return backend
     if build := native_builds().get(isa):
         return CpuBackend(dtype, isa, build, **options)
     if isa in EMULATED and (build := emulated_build(isa)):
         return CpuBackend(dtype, isa, build, **options)
     return pytest.skip(f"the {isa} kernels can be neither run nor emulated here")
+
+
+@cache
+def arm_library(isa, native):
+    """tests/acceptance/test_arm_kernels.py compiles it, and sets the variable that asks for it."""
+    return arm.ArmLibrary(isa, arm.CPUS[isa], native)
 
 
 @cache
