@@ -13,6 +13,7 @@ from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
 from tests.kernels.cpu_builds import cpu_backend
+from tests.models.running import all_logits, random_tokens
 from tests.models.twins import make_twin, save_twin
 from tests.tiny import VOCAB_SIZE, make_model
 
@@ -109,3 +110,21 @@ def test_python_packs_by_the_sizes_of_the_native_interface():
     native = library.load(library.supported_builds()["portable"])
     assert native.kAbiPanelColumns == library.PANEL_COLUMNS
     assert native.kAbiStripColumns == library.STRIP_COLUMNS
+
+
+# Between them, they have every operation of the models that keep a recurrent state.
+@pytest.mark.usefixtures("three_threads")
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "nemotron-h-latent", "lfm2"])
+def test_a_hybrid_models_step_is_one_native_call_with_the_logits_of_torch(
+    tmp_path, name, monkeypatch
+):
+    calls, run = [], program.NativeProgram.__call__
+    monkeypatch.setattr(
+        program.NativeProgram, "__call__", lambda *given: calls.append(given) or run(*given)
+    )
+    folder = save_twin(make_twin(name), tmp_path)
+    fused = load(folder, cpu_backend("portable", torch.float32))
+    prompts = [random_tokens(281), random_tokens(20, seed=1)]
+    expected = all_logits(fused.unfused(), prompts, chunk_tokens=280)
+    torch.testing.assert_close(all_logits(fused, prompts, 280), expected, atol=1e-4, rtol=0)
+    assert len(calls) == 2

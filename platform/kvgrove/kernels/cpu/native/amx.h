@@ -53,12 +53,19 @@ struct Session {
   ~Session() { _tile_release(); }
 };
 
-// A macro, because GCC wants the registers' numbers as literals.
+// Macros, because GCC wants the registers' numbers as literals.
 #define KVGROVE_MULTIPLY(sums, rows, panel) \
   if constexpr (kIsInt8) {                  \
     _tile_dpbsud(sums, rows, panel);        \
   } else {                                  \
     _tile_dpbf16ps(sums, rows, panel);      \
+  }
+
+#define KVGROVE_LOAD_ROWS(tile, rows)           \
+  if constexpr (kStreamsRows) {                 \
+    _tile_stream_loadd(tile, rows, row_stride); \
+  } else {                                      \
+    _tile_loadd(tile, rows, row_stride);        \
   }
 
 // A band of rows times two panels. Registers 0 to 3 are the sums, 4 and 5 the rows, and 6 and 7 the
@@ -77,7 +84,8 @@ struct Matmul {
   }
 
   // Keep the brackets: GCC 11.2's macros would cast `sums` to void* first, and add bytes.
-  static KVGROVE_INLINE void load_sums(const float* sums, int64_t width) {
+  template <class Sum>
+  static KVGROVE_INLINE void load_sums(const Sum* sums, int64_t width) {
     fence(sums);
     _tile_loadd(0, sums, width * 4);
     _tile_loadd(1, (sums + kPanelColumns), width * 4);
@@ -98,17 +106,19 @@ struct Matmul {
     fence(sums);
   }
 
-  // One step. A stride is the bytes from one line to the next.
+  // One step. A stride is the bytes from one line to the next. Rows that are streamed do not
+  // push the panels out of the innermost cache.
+  template <bool kStreamsRows = false>
   static KVGROVE_INLINE void add(const void* rows, int64_t row_stride, const void* first,
                                  const void* second, int64_t panel_stride = kLineBytes) {
     fence(rows), fence(first), fence(second);
-    _tile_loadd(4, rows, row_stride);
+    KVGROVE_LOAD_ROWS(4, rows);
     _tile_loadd(6, first, panel_stride);
     KVGROVE_MULTIPLY(0, 4, 6);
     _tile_loadd(7, second, panel_stride);
     KVGROVE_MULTIPLY(1, 4, 7);
     if constexpr (kIsTall) {
-      _tile_loadd(5, (static_cast<const char*>(rows) + kLines * row_stride), row_stride);
+      KVGROVE_LOAD_ROWS(5, (static_cast<const char*>(rows) + kLines * row_stride));
       KVGROVE_MULTIPLY(2, 5, 6);
       KVGROVE_MULTIPLY(3, 5, 7);
     }
@@ -132,27 +142,6 @@ inline void pack_row(const float* row, int width, float scale, Line* packed, int
 KVGROVE_INLINE void fetch(const void* from, int lines) {
   for (int i = 0; i < lines; ++i) __builtin_prefetch(static_cast<const Line*>(from) + i, 0, 2);
 }
-
-// Asks for what is needed next, a few lines with each step, so that memory and unit work together.
-class Fetcher {
- public:
-  Fetcher(const void* from, int lines, int steps)
-      : next_(static_cast<const Line*>(from)),
-        lines_(lines),
-        step_lines_((lines + steps - 1) / steps) {}
-
-  KVGROVE_INLINE void step() {
-    const int count = std::min(step_lines_, lines_);
-    fetch(next_, count);
-    next_ += count;
-    lines_ -= count;
-  }
-
- private:
-  const Line* next_;
-  int lines_;
-  const int step_lines_;
-};
 #else
 struct Session {
   Session() {}

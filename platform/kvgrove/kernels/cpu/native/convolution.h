@@ -52,8 +52,8 @@ class ConvolutionKernel {
     store_tail(state_.commit_stop(sequence), tail);
   }
 
-  KVGROVE_INLINE void convolve_row(const float* const* inputs, const float* ahead,
-                                   int first_column, float* out) const {
+  KVGROVE_INLINE void convolve_row(const float* const* inputs, const float* ahead, int first_column,
+                                   float* out) const {
     const auto convolve = [&](int column, int count) __attribute__((always_inline)) {
       const int at = first_column + column;
       Vec sum = convolution_.bias ? load_first(convolution_.bias + at, count) : Vec{};

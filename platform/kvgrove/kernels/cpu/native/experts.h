@@ -184,14 +184,18 @@ class ExpertsRun {
       const float* const x = row_of_x(row);
       with_batch(nth, [&](const auto& kernel) { kernel.pack(row - wave.first_row(nth), x); });
     });
-    const int strips = count_strips(any), tasks = wave.count * strips;
+    const StripTasks cut(any, wave.rows() / wave.count, team.threads);
+    const int each = cut.count(), tasks = wave.count * each;
     team.each(tasks, [&](int task) {
-      const int next = task + team.threads, nth = task / strips;
-      const void* const ahead =
-          next < tasks ? strip_at(*matrices[wave.batches[next / strips].expert], next % strips)
-                       : strip_at(following, team.thread);
+      const int next = task + team.threads, nth = task / each;
+      const bool is_last = next >= tasks;
+      const Matrix& read_next = is_last ? following : *matrices[wave.batches[next / each].expert];
+      const int strip = cut.first_strip(is_last ? team.thread : next % each);
+      const void* const ahead = strip_at(read_next, strip);
       float* const to = out + int64_t(wave.first_row(nth)) * any.outputs;
-      with_batch(nth, [&](const auto& kernel) { kernel.multiply(task % strips, ahead, to); });
+      with_batch(nth, [&](const auto& kernel) {
+        multiply_strips(kernel, cut.strips(task % each), ahead, to);
+      });
     });
   }
 

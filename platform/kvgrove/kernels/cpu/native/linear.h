@@ -11,6 +11,18 @@ inline int count_strips(const Matrix& matrix) {
   return (matrix.outputs + strip_outputs - 1) / strip_outputs;
 }
 
+struct Strips {
+  int first, count;
+};
+
+// One task of any kernel. `beyond` is the strip that this thread will read next.
+template <class Kernel>
+void multiply_strips(const Kernel& kernel, Strips strips, const void* beyond, float* out) {
+  for (int strip = strips.first, stop = strip + strips.count; strip < stop; ++strip) {
+    kernel.multiply(strip, strip + 1 < stop ? kernel.strip_at(strip + 1) : beyond, out);
+  }
+}
+
 // Every row is packed before any strip is multiplied. Any thread may take any row or strip.
 template <class Format>
 class LinearKernel {

@@ -30,7 +30,7 @@ KVGROVE_INLINE void with_packed_kernel(const Matrix& matrix, int rows, void* roo
 #if defined(KVGROVE_AMX)
   const int most_rows = has_integers ? packed::kIntegerRowsBesideAmx : packed::kDirectRows;
   if (rows > most_rows && amx::LinearKernel::serves(matrix)) {
-    return visit(DequantizingKernel<amx::LinearKernel>(matrix, rows, room));
+    return visit(amx::DequantizingKernel(matrix, rows, room));
   }
 #endif
   if (has_integers) {
@@ -68,22 +68,50 @@ inline const void* strip_at(const Matrix& matrix, int index) {
   return strip;
 }
 
-// out = x times the matrix, where row_of_x(i) gives or makes row i. With its last strip, a thread
-// fetches its first of the `following` matrix.
+// A matrix's strips, cut into tasks. The matrix unit overlaps the work of a task's strips, and
+// shares its rows' way into the cache among them. For other kernels a task is one strip.
+class StripTasks {
+ public:
+  StripTasks(const Matrix& matrix, int rows, int threads) : strips_(count_strips(matrix)) {
+    const int round_strips = threads * (rows > kFewRows ? kMostStrips : 1);
+    count_ = std::min(strips_, (strips_ + round_strips - 1) / round_strips * threads);
+  }
+
+  int count() const { return count_; }
+  int first_strip(int64_t task) const { return count_ == strips_ ? task : strips_ * task / count_; }
+  Strips strips(int task) const {
+    return {first_strip(task), first_strip(task + 1) - first_strip(task)};
+  }
+
+ private:
+#if defined(KVGROVE_AMX)
+  static constexpr int kMostStrips = 16;
+#else
+  static constexpr int kMostStrips = 1;
+#endif
+  static constexpr int kFewRows = 4;
+
+  int strips_, count_;
+};
+
+// out = x times the matrix, where row_of_x(i) gives or makes row i. With its last task, a thread
+// fetches its first strip of the `following` matrix.
 template <class RowOfX>
 void multiply(Team& team, const Matrix& matrix, int rows, RowOfX row_of_x, void* packed, float* out,
               const Matrix& following) {
   if (rows == 0) return;
-  const void* const beyond = strip_at(following, team.thread);
-  const int strips = count_strips(matrix);
+  const StripTasks tasks(matrix, rows, team.threads), later(following, rows, team.threads);
+  const void* const beyond = strip_at(following, later.first_strip(team.thread));
   team.each_row(rows, [&](int row) {
     const float* const x = row_of_x(row);
     with_kernel(matrix, rows, packed, [&](const auto& kernel) { kernel.pack(row, x); });
   });
   with_kernel(matrix, rows, packed, [&](const auto& kernel) {
-    team.each(strips, [&](int strip) {
-      const int next = strip + team.threads;
-      kernel.multiply(strip, next < strips ? kernel.strip_at(next) : beyond, out);
+    team.each(tasks.count(), [&](int task) {
+      const int next = task + team.threads;
+      const void* const ahead =
+          next < tasks.count() ? kernel.strip_at(tasks.first_strip(next)) : beyond;
+      multiply_strips(kernel, tasks.strips(task), ahead, out);
     });
   });
 }
