@@ -13,6 +13,7 @@ from kvgrove.system.tomlfile import read_toml
 OURS = "kvgrove"
 INT8 = "kvgrove, int8"
 INT4 = "kvgrove, int4"
+INT4_INT8_KV = "kvgrove, int4 with int8 KV"
 SPECULATING = "kvgrove, speculation"
 UNCACHED = "kvgrove, cache off"
 UNCHUNKED = "kvgrove, chunks off"
@@ -24,6 +25,7 @@ FLAGS: dict[str, tuple[str, ...]] = {
     OURS: _PLAIN,
     INT8: (*_PLAIN, "--quantization", "int8"),
     INT4: (*_PLAIN, "--quantization", "int4"),
+    INT4_INT8_KV: (*_PLAIN, "--quantization", "int4", "--kv-cache-dtype", "int8"),
     SPECULATING: ("--enable-speculation",),
     UNCACHED: (*_PLAIN, "--no-enable-prefix-caching"),
     UNCHUNKED: (*_PLAIN, "--no-enable-chunked-prefill"),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from benchmarks.suite.contestants import (
     FIRST_COME,
     INT4,
+    INT4_INT8_KV,
     INT8,
     OURS,
     SMALL_POOL,
@@ -110,8 +111,10 @@ def _memory(servers: Servers, names: Sequence[str], scripts: Sequence[Script]) -
 ROWS = {
     "start": Row(_start, (OURS,), repeats=3),
     "memory": Row(_memory, (SMALL_POOL,)),
-    "agents": Row(_side_by_side("agents"), (OURS, INT8, INT4), has_peers=True),
-    "fanout": Row(_side_by_side("fanout"), (OURS, INT8, INT4), has_peers=True, repeats=3),
+    "agents": Row(_side_by_side("agents"), (OURS, INT8, INT4, INT4_INT8_KV), has_peers=True),
+    "fanout": Row(
+        _side_by_side("fanout"), (OURS, INT8, INT4, INT4_INT8_KV), has_peers=True, repeats=3
+    ),
     "cold": Row(_side_by_side("cold"), (OURS, INT8, INT4), has_peers=True, repeats=3),
     "chat": Row(_side_by_side("chat"), (OURS, UNCACHED), has_peers=True),
     "stall": Row(_stall, (OURS, UNCHUNKED), repeats=2),

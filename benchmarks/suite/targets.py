@@ -7,6 +7,7 @@ from enum import Enum
 from benchmarks.suite.contestants import (
     FIRST_COME,
     INT4,
+    INT4_INT8_KV,
     INT8,
     OURS,
     SMALL_POOL,
@@ -72,7 +73,7 @@ class Aim:
 AIMS = (
     Aim("agents", TURNS, OURS, Best.PEER, least=1.8),
     Aim("agents", TURNS, INT8, Best.PEER, least=2.5),
-    Aim("agents", TURNS, INT4, Best.ANY_PEER),
+    Aim("agents", TURNS, INT4_INT8_KV, Best.ANY_PEER, least=3.5),
     Aim("agents", TTFT, OURS, Best.PEER, most=0.7),
     Aim("fanout", OUTPUT, OURS, Best.PEER, least=2.5),
     Aim("cold-512", PREFILL, OURS, Best.PEER, least=1.2),

@@ -16,7 +16,7 @@ from kvgrove_radix.tree.removals import Loss, SnapshotMiss
 from kvgrove_radix.tree.state import StateSize
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-KVType = Literal["auto", "fp8"]
+KVType = Literal["auto", "fp8", "int8"]
 Quantization = Literal["none", "int8", "int4"]
 Kernels = Literal["auto", "reference", "cpu", "triton"]
 GenerationConfig = Literal["auto", "none"]

@@ -245,7 +245,7 @@ class Settings:
     kv_cache_dtype: KVType = _setting(
         "auto",
         _Choice(*get_args(KVType), fp8_e4m3="fp8"),
-        "The type of the KV pool; auto is --dtype, and fp8 (e4m3) takes one byte a value.",
+        "The type of the KV pool; auto is --dtype, and fp8 (e4m3) and int8 take one byte a value.",
     )
     kv_cache_tokens: int | None = _setting(
         None,

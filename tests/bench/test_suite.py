@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks.suite.__main__ import suite
-from benchmarks.suite.contestants import FLAGS, INT4, INT8, OURS, Peer, read_peers
+from benchmarks.suite.contestants import FLAGS, INT4, INT4_INT8_KV, INT8, OURS, Peer, read_peers
 from benchmarks.suite.page import BEGIN, END, read_page, targets_table, write_page
 from benchmarks.suite.result import Entrant, Measurement
 from benchmarks.suite.rows import ROWS
@@ -98,7 +98,7 @@ def test_a_peer_enters_only_its_rows(tmp_path):
     file.write_bytes('["a.b"]\r\nurl = "http://x"\r\nrows = ["cold"]\r\n'.encode("utf-8-sig"))
     peers = read_peers(file, ["c=serve --port={port}"], ["cold"])
     assert ROWS["cold"].contestants("cold", peers) == [OURS, INT8, INT4, "a.b", "c"]
-    assert ROWS["agents"].contestants("agents", peers) == [OURS, INT8, INT4, "c"]
+    assert ROWS["agents"].contestants("agents", peers) == [OURS, INT8, INT4, INT4_INT8_KV, "c"]
     assert ROWS["fair"].contestants("fair", peers) == [OURS]
 
 

@@ -19,6 +19,7 @@ from kvgrove.worker import sizing
 from kvgrove.worker.loading import load_engine
 from tests.models.layouts import LAYOUTS, make_large
 from tests.models.running import load
+from tests.models.twins import make_twin, save_twin
 from tests.tiny import LLAMA_3_70B, make_model
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -86,17 +87,11 @@ def test_the_pool_takes_what_is_left_and_fp8_doubles_its_tokens():
         ("llama", "bfloat16", "auto", {"attention_bias": True, "mlp_bias": True}),
         ("qwen2", "float32", "fp8", {"tie_word_embeddings": True}),
         ("qwen3", "float32", "auto", {}),
+        ("qwen3", "float32", "int8", {}),
     ],
 )
-def test_memory_is_what_an_engine_allocates(tmp_path, monkeypatch, family, dtype, kv_type, changes):
+def test_memory_is_what_an_engine_allocates(tmp_path, family, dtype, kv_type, changes):
     model = make_model(tmp_path / "tiny", family, **changes)
-    pools, make_pool = [], ReferenceBackend.kv_pool
-
-    def recording(*args, **options):
-        pools.append(make_pool(*args, **options))
-        return pools[-1]
-
-    monkeypatch.setattr(ReferenceBackend, "kv_pool", recording)
     engine = load_engine(
         EngineSettings(
             model_folder=str(model),
@@ -112,8 +107,24 @@ def test_memory_is_what_an_engine_allocates(tmp_path, monkeypatch, family, dtype
     weights = load_file(model / "model.safetensors").values()
     assert planned["weight_bytes"] == sum(w.to(getattr(torch, dtype)).nbytes for w in weights)
     assert planned["capacity_tokens"] == engine.info.capacity_tokens == 4096
-    scratch_bytes = pools[-1].storage.nbytes - planned["kv_bytes"]
+    scratch_bytes = engine.runner.pool.memory.pages.nbytes - planned["kv_bytes"]
     assert scratch_bytes in (0, 16 * planned["kv_bytes_per_token"])
+
+
+def test_a_hybrids_state_is_what_an_engine_keeps(tmp_path):
+    model = save_twin(make_twin("lfm3"), tmp_path / "tiny")
+    engine = load_engine(
+        EngineSettings(
+            model_folder=str(model), kernels="reference", dtype="float32", kv_cache_tokens=1024
+        )
+    )
+    line = "tiny --gpu l4 --dtype float32 --session-tokens 160 --kv-cache-tokens"
+    planned, pages = figures(f"{line} 1024"), engine.info.state.snapshot_pages(160)
+    assert planned["snapshot_bytes"] == pages * engine.runner.pool.page_bytes
+    assert planned["sessions"] == 64 // (10 + pages)
+    assert planned["max_num_seqs"] == engine.info.max_num_seqs < 64
+    assert "for each sequence and snapshot" in invoke(f"plan {line} 1024").stdout
+    assert "one sequence's state needs" in invoke(f"plan {line} 16").stdout
 
 
 def save_config(name, **keys):

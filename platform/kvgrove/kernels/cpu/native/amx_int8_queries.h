@@ -77,15 +77,20 @@ class Int8Queries {
     }
   }
 
+  // Keys and values are streamed, or they would push the scores out of the innermost cache.
   void score(Band& band, const int8::KvSpan& span, int tiles, SpanFetcher& fetcher) const {
     const Line* const queries = packed_ + band.first_row * blocks_;
     const Matmul<false, true> matmul;
+    fence(queries);
     for (int tile = 0; tile < tiles; tile += 2) {
       fetcher.step();
       matmul.clear();
       for (int line = 0; line < blocks_ * kLines; line += kLines) {
-        matmul.add(queries + line, kLineBytes, span.keys[tile] + line * kLineBytes,
-                   span.keys[tile + 1] + line * kLineBytes);
+        if (tile == 0 || blocks_ > 1) _tile_loadd(4, (queries + line), kLineBytes);
+        _tile_stream_loadd(6, (span.keys[tile] + line * kLineBytes), kLineBytes);
+        _tile_dpbsud(0, 4, 6);
+        _tile_stream_loadd(7, (span.keys[tile + 1] + line * kLineBytes), kLineBytes);
+        _tile_dpbsud(1, 4, 7);
       }
       matmul.store_sums(band.numbers[0] + tile * kTileTokens, kSpanTokens + kLanes);
     }
@@ -132,9 +137,9 @@ class Int8Queries {
       for (int step = 0; step < band.steps; ++step, values += kLines) {
         fetcher.step();
         _tile_loadd(4, band.weights[step][0], kLineBytes);
-        _tile_loadd(6, values, kLineBytes);
+        _tile_stream_loadd(6, values, kLineBytes);
         _tile_dpbusd(0, 4, 6);
-        _tile_loadd(7, (values + kSpanSteps * kLines), kLineBytes);
+        _tile_stream_loadd(7, (values + kSpanSteps * kLines), kLineBytes);
         _tile_dpbusd(1, 4, 7);
         _tile_loadd(5, band.weights[step][1], kLineBytes);
         _tile_dpbusd(2, 5, 6);

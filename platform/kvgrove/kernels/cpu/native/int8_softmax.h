@@ -13,20 +13,7 @@ namespace kvgrove::int8 {
 using KvSpan = Span<uint8_t>;
 
 constexpr int kWeighedTokens = 4 * kLanes;  // at a time
-constexpr float kFullWeight = 32760;        // leaves room for the error of `weight_of`
-
-// kFullWeight * 2^x for x <= 0, to a relative error of 1e-4.
-KVGROVE_INLINE Vec weight_of(Vec x) {
-#if defined(__AVX512DQ__)
-  x = (Vec)_mm512_max_ps(splat(-100), x);  // keeps subnormal numbers out
-  const Vec f = (Vec)_mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  Vec power = f * (0.0780245f * kFullWeight) + 0.2260672f * kFullWeight;
-  power = power * f + 0.6958335f * kFullWeight;
-  return (Vec)_mm512_scalef_ps(power * f + 0.9999252f * kFullWeight, x);
-#else
-  return exp2<true>(x) * kFullWeight;
-#endif
-}
+constexpr float kFullWeight = 32760;        // leaves room for the error of `rough_exp2`
 
 // What turns a product of a query and a stored key into a score: product * scale + offset.
 struct QueryScale {
@@ -102,7 +89,7 @@ class SpanSoftmax {
       Vec weights[4];
       KVGROVE_UNROLL
       for (int v = 0; v < 4; ++v) {
-        weights[v] = weight_of(load(exponents + i + v * kLanes) - peak);
+        weights[v] = rough_exp2(load(exponents + i + v * kLanes) - peak, kFullWeight);
         totals[v % 2] += weights[v] * load(value_inverses_ + i + v * kLanes);
       }
       emit(i, weights);

@@ -10,6 +10,19 @@ namespace kvgrove {
 
 constexpr float kNoScore = -1e30f;
 
+// factor * exp2<true>(x). AVX-512 has instructions that take x apart and put the power together.
+KVGROVE_INLINE Vec rough_exp2(Vec x, float factor = 1) {
+#if defined(__AVX512DQ__)
+  const Vec f = (Vec)_mm512_reduce_ps((__m512)x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  Vec power = f * (7.706704e-2f * factor) + 2.2764499e-1f * factor;  // a fit of 2^f on [0, 1]
+  power = power * f + 6.9511679e-1f * factor;
+  const __mmask16 counts = _mm512_cmp_ps_mask((__m512)x, (__m512)splat(-80), _CMP_NLT_UQ);
+  return (Vec)_mm512_maskz_scalef_ps(counts, (__m512)(power * f + factor), (__m512)x);
+#else
+  return exp2<true>(x) * factor;
+#endif
+}
+
 // A weight is 2^(score - top). `top` rises only when a score passes it by kHeadroom, so most spans
 // take one pass. It is a whole number, so weights round alike however the context is cut.
 struct Softmax {
@@ -51,11 +64,12 @@ struct Softmax {
   KVGROVE_INLINE bool try_to_weigh(const float* scores, int tokens,
                                    typename Format::Pair* weights) {
     constexpr bool kRounds = Format::kHasDotProduct;
+    const auto power = [](Vec x) { return kRounds ? rough_exp2(x) : exp2(x); };
     const Vec tops = splat(top);
     Vec highest{}, sum = total;
     for (int i = 0; i < tokens; i += 2 * kLanes) {
       const Vec exponents[] = {load(scores + i) - tops, load(scores + i + kLanes) - tops};
-      const Vec first = exp2<kRounds>(exponents[0]), second = exp2<kRounds>(exponents[1]);
+      const Vec first = power(exponents[0]), second = power(exponents[1]);
       highest = maximum(maximum(exponents[0], exponents[1]), highest);
       Format::store_pairs(weights + i / 2, first, second);
       if constexpr (kRounds) {  // add up the weights as they were rounded
