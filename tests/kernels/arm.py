@@ -30,7 +30,10 @@ def cross_compile(name):
     """`name` is a key of CPUS, or the probe. It is compiled with the product's flags."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     host = Path(__file__).parent / "emulation" / "arm_host.cpp"
-    subprocess.run([COMPILER, "-std=c++17", host, "-o", FOLDER / "host", "-ldl"], check=True)
+    subprocess.run(
+        [COMPILER, "-std=c++17", "-O1", "-rdynamic", host, "-o", FOLDER / "host", "-ldl"],
+        check=True,
+    )
     target = builds.library_path(name, FOLDER)
     if not builds.is_current(target):
         flags = builds.MACHINE_FLAGS["aarch64"].get(name, [])

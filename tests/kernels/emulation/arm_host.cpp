@@ -25,7 +25,7 @@ static void transfer_all(Transfer transfer, int file, Bytes* bytes, int64_t size
 }
 
 static void receive(void* to, int64_t size) { transfer_all(read, 0, (char*)to, size); }
-static void send(const void* from, int64_t size) { transfer_all(write, 1, (const char*)from, size); }
+static void send(const void* from, int64_t size) { transfer_all(write, 1, (char*)from, size); }
 
 static void announce(int64_t kind, int64_t value) {
   const int64_t message[] = {kind, value};
@@ -39,6 +39,12 @@ static void fetch_page(int, siginfo_t* fault, void*) {
   announce(kFetch, (int64_t)page);
   receive(page, kPageBytes);
   fetched[fetched_count++] = page;
+}
+
+// Replaces the C library's, whose `dc zva` QEMU 7.2 does not restart rightly after a fault.
+extern "C" void* memset(void* to, int byte, size_t size) noexcept {
+  for (size_t i = 0; i < size; ++i) static_cast<volatile char*>(to)[i] = byte;
+  return to;
 }
 
 int main(int, char** arguments) {

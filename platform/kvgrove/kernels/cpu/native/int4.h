@@ -113,7 +113,7 @@ class Int4Kernel {
             const uint32_t* const words = &weights->codes[group][quad / 2][first];
             add_nibbles<Dot>(
                 sums, [&](int v) { return nibbles_of(words + v * kLanes, quad % 2); },
-                [&](int row) { return block->quads[row][group * kGroupQuads + quad]; });
+                [&](int row) { return block->quads[row][group * kGroupQuads + quad]; }, quad == 0);
           }
           add_to_sums([&](int row, int v) {
             return Small::times(sums[row][v], steps[v] >> 16 * group & 0xffff);

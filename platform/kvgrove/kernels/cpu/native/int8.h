@@ -8,7 +8,7 @@
 
 namespace kvgrove::int8 {
 
-// Turns one row's sums with one strip into outputs. The sums hold kSumsOffset times the row's total.
+// Turns a row's sums with one strip into outputs. The sums hold kSumsOffset times the row's total.
 template <uint32_t kSumsOffset>
 KVGROVE_INLINE void finish(const Matrix& matrix, const uint32_t* sums, Rounded row,
                            const Header& header, int strip, float* out) {

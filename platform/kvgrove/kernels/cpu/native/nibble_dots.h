@@ -10,7 +10,7 @@
 namespace kvgrove::int8 {
 
 // A pass multiplies a band of at most kNibbleRows rows by kNibbleVectors vectors of columns.
-constexpr int kNibbleVectors = kAccumulators == 20 ? 4 : 2;
+constexpr int kNibbleVectors = kLanes == 4 && kAccumulators >= 16 ? 4 : 2;
 constexpr int kNibbleRows = std::min(6, kAccumulators / kNibbleVectors);
 constexpr int kNibblePasses = kColumns / kLanes / kNibbleVectors;
 
@@ -28,11 +28,15 @@ KVGROVE_INLINE Bits multiply_halves(Bits a, Bits b) {
 
 // Partial sums of weights below 128 times activations. Each way gives:
 //   start   the partial sum that begins at first + second, for a quad's first and last two bytes
+//   first   the products of a quad, as a partial sum
 //   add     partial sum + the products of a quad
 //   times   a partial sum as 32 bits, times a small factor
 template <class Dot>
 struct NibbleDot {
   static uint32_t start(int first, int second) { return first + second; }
+  static KVGROVE_INLINE Bits first(Bits weights, Bits activations) {
+    return add(Bits{}, weights, activations);
+  }
   static KVGROVE_INLINE Bits add(Bits sum, Bits weights, Bits activations) {
     return Dot::add(sum, weights, activations);
   }
@@ -43,6 +47,15 @@ struct NibbleDot {
 template <>
 struct NibbleDot<PairDot> {
   static uint32_t start(int first, int second) { return uint16_t(first) | uint32_t(second) << 16; }
+  static KVGROVE_INLINE Bits first(Bits weights, Bits activations) {
+#if defined(__AVX2__)
+    Bits pairs;
+    asm volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(weights), "v"(activations));
+    return pairs;
+#else
+    return add(Bits{}, weights, activations);
+#endif
+  }
   static KVGROVE_INLINE Bits add(Bits sum, Bits weights, Bits activations) {
 #if defined(__AVX2__)
     Bits pairs;
@@ -61,10 +74,11 @@ struct NibbleDot<PairDot> {
   }
 };
 
-// Adds one quad of inputs. weights(v) gives a vector of columns, and activations(row) a quad.
+// Adds one quad of inputs, or with `is_first` begins the sums with it. weights(v) gives a vector of
+// columns, and activations(row) a quad.
 template <class Dot, int kRows, class Weights, class Activations>
 KVGROVE_INLINE void add_nibbles(Bits (&sums)[kRows][kNibbleVectors], Weights weights,
-                                Activations activations) {
+                                Activations activations, bool is_first = false) {
   Bits right[kNibbleVectors];
   KVGROVE_UNROLL
   for (int v = 0; v < kNibbleVectors; ++v) right[v] = weights(v);
@@ -73,7 +87,8 @@ KVGROVE_INLINE void add_nibbles(Bits (&sums)[kRows][kNibbleVectors], Weights wei
     const Bits left = Bits{} + activations(row);
     KVGROVE_UNROLL
     for (int v = 0; v < kNibbleVectors; ++v) {
-      sums[row][v] = NibbleDot<Dot>::add(sums[row][v], right[v], left);
+      sums[row][v] = is_first ? NibbleDot<Dot>::first(right[v], left)
+                              : NibbleDot<Dot>::add(sums[row][v], right[v], left);
     }
   }
   // Without this the compiler keeps the words in registers for their other halves, and spills.

@@ -213,8 +213,13 @@ class DirectKernel : public LinearKernel<Float32> {
     strip.fetch_scales(ahead);
     alignas(64) float sums[kDirectRows][kStripColumns];
     with_element(matrix_.packing.element, [&](auto element) {
-      with_rows<kDirectRows>(
-          bands_.rows, [&](auto rows) { accumulate<decltype(element), rows>(strip, ahead, sums); });
+      using Element = decltype(element);
+      if constexpr (std::is_base_of_v<Nibbles, Element>) {  // rare, since most multiply as integers
+        for (int i = 0; i < bands_.rows; ++i) accumulate<Element, 1>(i, strip, ahead, sums + i);
+      } else {
+        with_rows<kDirectRows>(
+            bands_.rows, [&](auto rows) { accumulate<Element, rows>(0, strip, ahead, sums); });
+      }
     });
     for (int i = 0; i < bands_.rows; ++i)
       finish(sums[i], index, out + int64_t(i) * matrix_.outputs);
@@ -222,11 +227,11 @@ class DirectKernel : public LinearKernel<Float32> {
 
  private:
   template <class Element, int kRows>
-  __attribute__((noinline)) void accumulate(const Strip& strip, const void* ahead,
+  __attribute__((noinline)) void accumulate(int first_row, const Strip& strip, const void* ahead,
                                             float (*out)[kStripColumns]) const {
     // One row has a sum for even inputs and one for odd, or each product would wait for the last.
     constexpr int kOdd = kRows == 1;
-    const float* const x = x_;
+    const float* const x = x_ + first_row * width_;
     const int width = width_;
     for (int pass = 0; pass < kPasses; ++pass) {
       Vec sums[kRows + kOdd][kPassVectors] = {};

@@ -28,7 +28,7 @@ KVGROVE_INLINE Bits fp4_integers(Bits codes) {
   asm("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(integers) : "w"(load<Bytes>(kTable)), "w"(codes));
 #else
   const Bytes size = (Bytes)codes & 7;
-  const Bytes twice = size < 5 ? size : size == 7 ? kTable[7] - kFp4Centre + Bytes{} : size + size - 4;
+  const Bytes twice = size < 5 ? size : size == 7 ? size + 5 : size + size - 4;
   integers = ((Bytes)codes < 8 ? twice : -twice) + kFp4Centre;
 #endif
   return (Bits)integers;
@@ -145,7 +145,8 @@ class IntegerKernel : public LinearKernel<Float32> {
         KVGROVE_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           scales[v] = strip.scale(group, first + v);
-          if (has_zeros) offsets[v] = (float(kUint4Centre) - strip.zero(group, first + v)) * scales[v];
+          if (!has_zeros) continue;
+          offsets[v] = (float(kUint4Centre) - strip.zero(group, first + v)) * scales[v];
         }
         for (const int group_end = std::min(step + group_steps, step_count); step < group_end;) {
           const Step& run = steps[step];
@@ -172,9 +173,8 @@ class IntegerKernel : public LinearKernel<Float32> {
             const Vec product = to_floats(Small::times(sums[row][v], Bits{} + 1));
             return sum + product * run.scales[row] * scales[v];
           });
-          if (has_zeros) {
-            add_to_sums([&](Vec sum, int row, int v) { return sum + offsets[v] * run.totals[row]; });
-          }
+          if (!has_zeros) continue;
+          add_to_sums([&](Vec sum, int row, int v) { return sum + offsets[v] * run.totals[row]; });
         }
       }
     }

@@ -41,7 +41,8 @@ extern "C" int kvgrove_can_run(const char* isa) {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  const bool avx512_bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
+  const bool avx512_bf16 =
+      avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
   if (is("avx2")) return avx2;
   if (is("avx512")) return avx512;
   if (is("avx512_bf16")) return avx512_bf16;
