@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from kvgrove.prompts.conversation import Conversation, Message, Tool, ToolCall
 from kvgrove.prompts.errors import PromptError
+from kvgrove.prompts.prefix import common_length
 from kvgrove.prompts.renderer import Renderer
 from tests.prompts.chats import TOOLS, for_transformers, from_openai, render_text, span_texts
 from tests.vocabularies import save_tokenizer
@@ -168,3 +169,28 @@ def test_every_template_reads_a_conversation_whole_and_unforged(path, tmp_path):
         text = render_text(renderer, shaped("SU", (tool,))[0])
         assert "find" in text
         assert ("sought" in text) == bool(tool.parameters)
+
+
+@pytest.mark.parametrize("path", ALL_TEMPLATES, ids=lambda path: path.stem)
+def test_every_templates_later_prompts_leave_a_prompt_just_after_a_fork(path, tmp_path):
+    source = path.read_text()
+    tokenizer = save_tokenizer(tmp_path, chat_template=source)
+    tokenizer.add_special_tokens(sorted(set(ANY_SPECIAL.findall(source))))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    renderer = Renderer(tmp_path)
+
+    def tokens_past_fork(shape, later):
+        chat, _ = shaped(shape, TOOLS)
+        rendered = renderer.render(chat, b"", False)
+        forks, last = renderer.forks(chat, rendered, ""), len(rendered.token_ids) - 1
+        named = [forks.after_system(), forks.next_question(), forks.next_turn()]
+        left_at = common_length(rendered.token_ids, renderer.render(later, b"", False).token_ids)
+        positions = (min(each, last) for each in named if each)
+        return min(left_at, last) - max((each for each in positions if each <= left_at), default=0)
+
+    system = shaped("S", TOOLS)[0].messages
+    assert tokens_past_fork("SU", Conversation([*system, Message("user", "Other")], TOOLS)) == 0
+    # This vocabulary spells a tag such as `<think>` letter by letter.
+    for shape in ("SUAU", "SUAUCR", "SUAUCRTR"):
+        for ending in ("AU", "CR"):
+            assert tokens_past_fork(shape, shaped(shape + ending, TOOLS)[0]) <= 20, (shape, ending)

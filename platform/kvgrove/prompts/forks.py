@@ -201,7 +201,7 @@ class Forks:
         opening = self._traits.openings.get(role, [])
         # Its first token may have merged with the message's last characters.
         sought = opening[1:] or opening
-        for end in range(stop, start + len(sought) - 1, -1) if sought else ():
+        for end in range(start + len(sought), stop + 1) if sought else ():
             if self._token_ids[end - len(sought) : end] == sought:
                 return end
         return start + common_length(self._token_ids[start:stop], opening)
