@@ -7,15 +7,18 @@ import torch
 from transformers import AutoConfig
 
 from kvgrove.errors import StartError
+from kvgrove.kernels.selection import select_backend
 from kvgrove.models.config import read_config
 from kvgrove.models.sharding import Shard
+from kvgrove.models.weights.loader import load_decoder
+from kvgrove.protocol import EngineSettings
 from tests.models.layouts import quantize
-from tests.models.running import all_logits, load, load_on
+from tests.models.running import all_logits, load, load_on, random_tokens
 from tests.models.test_checkpoint import change_weights, weights_of
 from tests.models.test_quantized import assert_equals_copy, renamed
 from tests.models.test_sharding import PROMPTS, logits_of_ranks
 from tests.models.test_twins import assert_logits
-from tests.models.twins import make_twin, save_twin
+from tests.models.twins import make_twin, save_twin, twin_logits
 
 LONG = pytest.mark.acceptance
 # Each matrix's inputs, and each rank's half of them, are whole groups of a quantised layout.
@@ -66,6 +69,28 @@ def test_more_ranks_than_linear_key_heads(tmp_path, twin):
     model = make_twin(twin, **QWEN, num_experts=8)
     for logits in logits_of_ranks(save_twin(model, tmp_path), 4, "auto"):
         assert_logits(logits, model, PROMPTS)
+
+
+@LONG
+@pytest.mark.parametrize(
+    ("twin", "sizes"),
+    [
+        ("qwen3.5", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        ("granite4-dense", {"hidden_size": 192, "mamba_d_state": 128}),
+        ("lfm2", {"hidden_size": 512}),
+    ],
+)
+def test_a_long_prompt_with_heads_of_real_sizes_in_each_type(tmp_path, twin, sizes):
+    model, prompt = make_twin(twin, **sizes), random_tokens(700)
+    folder, expected = save_twin(model, tmp_path), twin_logits(model, prompt)
+    assert_logits(all_logits(load_on(folder, "auto"), [prompt], 333), model, [prompt])
+    for kernels in ("reference", "auto"):
+        for dtype, bound in (("bfloat16", 0.03), ("float16", 0.004)):
+            settings = EngineSettings(model_folder="", device="cpu", kernels=kernels, dtype=dtype)
+            backend, _ = select_backend(settings, dtype)
+            decoder = load_decoder(folder, read_config(folder), backend)
+            [logits] = all_logits(decoder, [prompt], 333)
+            assert (logits - expected).norm() / expected.norm() < bound, (kernels, dtype)
 
 
 def test_ranks_hold_whole_mamba_groups(tmp_path):

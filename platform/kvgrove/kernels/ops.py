@@ -195,7 +195,7 @@ class Attend(Op):
 class StateUnits(NamedTuple):
     """A sequence's state in one recurrent layer: equal runs of float32 values. It starts as 0."""
 
-    count: int
+    count: int  # type: ignore[assignment]  # it hides tuple.count
     values: int  # of each
 
 

@@ -212,8 +212,8 @@ class Graph:
     def mamba2(
         self, cbx: Value, dt: Value, heads: ScanHeads, skip: Vector, dt_limits: tuple[float, float]
     ) -> Value:
-        fields = self._scan_fields(heads) | {"skip": self._declare_vector(skip)}
-        return self._append(ops.Mamba2((cbx, dt), **fields, dt_limits=dt_limits))
+        fields, skip_name = self._scan_fields(heads), self._declare_vector(skip)
+        return self._append(ops.Mamba2((cbx, dt), **fields, skip=skip_name, dt_limits=dt_limits))
 
     def indices(self, split: Split, length: int) -> range:
         """The rank's part of a dimension of this length."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kvgrove.kernels import ops
@@ -29,7 +30,7 @@ class TritonRecurrence:
     @property
     def kind(self) -> Hashable:
         """The same for the like layers of a model."""
-        return type(self.op), self.op.units, self.op.inputs[0].width
+        return type(self.op).__name__, self.op.units, self.op.inputs[0].width
 
     def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
         """Compile every kernel that a step can need, on a state of its own."""
@@ -37,7 +38,15 @@ class TritonRecurrence:
         memory = torch.empty(1, 16 * values, device=device)  # aligned, as a pool's pages are
         places = [StatePlace(count, values, 0, 1)] * (self.op.layer + 1)
         for rows in (1, LEAST_CHUNKED_ROWS):
-            arrays = [0, rows], [1], [rows], [[0] * count], [0, 0], [], np.empty((0, count))
+            arrays = StateBatch[ArrayLike](
+                query_starts=[0, rows],
+                is_fresh=[1],
+                commit_stops=[rows],
+                tables=[[0] * count],
+                save_starts=[0, 0],
+                save_stops=[],
+                save_tables=np.empty((0, count)),
+            )
             batch = StateBatch(*(np.array(each, np.int32) for each in arrays))
             inputs = [
                 torch.zeros(rows, x.width, dtype=dtype, device=device) for x in self.op.inputs

@@ -1,7 +1,9 @@
 """Nemotron-H and Nemotron 3: each layer is one of Mamba-2, attention, an MLP or experts."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from kvgrove.kernels.ops import Routing
 from kvgrove.models.family import FULL, LINEAR, ExpertCount, Family, Taps
@@ -31,8 +33,8 @@ class NemotronH(Family, kw_only=True):
     head_dim: Count | None = 128
     max_position_embeddings: Count = 4096
     layer_norm_epsilon: Positive = 1e-5
-    layers_block_type: list[str] | None = None
-    hybrid_override_pattern: str = "ME*-"
+    layers_block_type: Annotated[list[str], Meta(max_length=1024)] | None = None
+    hybrid_override_pattern: Annotated[str, Meta(max_length=1024)] = "ME*-"
     mlp_hidden_act: Literal["relu2"] = "relu2"
     mlp_bias: bool = False
     mamba_num_heads: Count = 128
