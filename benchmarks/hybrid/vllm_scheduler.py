@@ -25,6 +25,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 _LOADED_BYTES = 2**28
+_FLAG_NAMES = ("pool_bytes", "unit", "retention_blocks", "max_num_seqs")
 _OUTPUT_TOKEN = 2**31 - 1  # no prompt has it
 
 
@@ -39,6 +40,7 @@ _OUTPUT_TOKEN = 2**31 - 1  # no prompt has it
     multiple=True,
     help="--prefix-cache-retention-interval, in blocks. 1 keeps every state.",
 )
+@click.option("--max-num-seqs", "sequences", type=int, multiple=True, default=[128])
 @click.option("--block-size", default=32, show_default=True)
 @click.option("--ssm-dtype", default="auto", help="--mamba-ssm-cache-dtype")
 def main(
@@ -46,6 +48,7 @@ def main(
     files: tuple[Path, ...],
     units: tuple[int, ...],
     retentions: tuple[int, ...],
+    sequences: tuple[int, ...],
     block_size: int,
     ssm_dtype: str,
 ) -> None:
@@ -64,14 +67,19 @@ def main(
     core = loaded.llm_engine.engine_core.engine_core
     for file in files:
         workload = json.loads(file.read_text())
-        for flags in product(workload["pool_bytes"], units or [0], retentions or [0]):
+        for flags in product(workload["pool_bytes"], units or [0], retentions or [0], sequences):
             figures = _run(workload, *_scheduler(core, workload, *flags))
-            named = dict(zip(("pool_bytes", "unit", "retention_blocks"), flags, strict=True))
+            named = dict(zip(_FLAG_NAMES, flags, strict=True))
             click.echo(json.dumps({"workload": file.stem, **named, **figures}))
 
 
 def _scheduler(
-    core: Any, workload: dict[str, Any], pool_bytes: int, unit: int, retention_blocks: int
+    core: Any,
+    workload: dict[str, Any],
+    pool_bytes: int,
+    unit: int,
+    retention_blocks: int,
+    sequences: int,
 ) -> tuple[Any, Any]:
     """A scheduler as vLLM's engine core would build it, and the hasher of its requests."""
     config, cache = core.vllm_config, copy.copy(core.scheduler.kv_cache_config)
@@ -79,6 +87,7 @@ def _scheduler(
     cache.num_blocks = -(-pool_bytes * cache.num_blocks // _LOADED_BYTES)
     config.cache_config.num_gpu_blocks = cache.num_blocks
     config.cache_config.prefix_match_unit = unit or None
+    config.scheduler_config.max_num_seqs = sequences
     config.scheduler_config.max_num_batched_tokens = workload["step_tokens"]
     config.scheduler_config.max_num_scheduled_tokens = workload["step_tokens"]
     block_tokens, hash_tokens = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
@@ -110,7 +119,7 @@ def _run(workload: dict[str, Any], scheduler: Any, hasher: Any) -> dict[str, int
             now = max(now, due[0][0])
         while due and due[0][0] <= now:
             _, number, turns = heappop(due)
-            request = _request(str(number), turns.popleft(), hasher)
+            request = _request(str(number), turns.popleft(), hasher, scheduler.hash_block_size)
             prompt_tokens += request.num_prompt_tokens
             prefilled_tokens -= request.max_tokens - 1  # its decodes
             running[request.request_id] = request, turns
@@ -141,12 +150,21 @@ def _run(workload: dict[str, Any], scheduler: Any, hasher: Any) -> dict[str, int
     }
 
 
-def _request(request_id: str, turn: dict[str, Any], hasher: Any) -> Any:
+def _request(request_id: str, turn: dict[str, Any], hasher: Any, hash_tokens: int) -> Any:
+    """A turn keeps its prompt's hashes, which take longer than all the rest, for the next run."""
+
+    def new_hashes(request: Any) -> Any:
+        if request.num_tokens > request.num_prompt_tokens:
+            return hasher(request)
+        if turn.get("hash_tokens") != hash_tokens:
+            turn.update(hash_tokens=hash_tokens, hashes=hasher(request))
+        return turn["hashes"]
+
     prompt: list[int] = []
     for start, stop in turn["prompt"]:
         prompt += range(start, stop)
     sampling = SamplingParams(max_tokens=turn["output_tokens"], temperature=0, ignore_eos=True)
-    return Request(request_id, prompt, sampling, None, block_hasher=hasher)
+    return Request(request_id, prompt, sampling, None, block_hasher=new_hashes)
 
 
 if __name__ == "__main__":

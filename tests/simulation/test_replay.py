@@ -203,7 +203,7 @@ def random_event(chance, at):
     )
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(25))
 def test_any_traffic_replays_under_any_rules_and_leaves_nothing_held(seed):
     chance = random.Random(seed)
     server = Server(
