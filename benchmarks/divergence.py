@@ -135,7 +135,7 @@ def dequantize_gguf(file: Path, model: Path, folder: Path) -> int:
         name = "lm_head.weight" if role == "output" else f"model.{layer}{_GGUF_NAMES[role]}.weight"
         weight = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
         if role in heads:  # GGUF puts the two rows that RoPE rotates together side by side
-            weight = weight.unflatten(0, (heads[role], -1, 2)).transpose(1, 2).flatten(0, 2)
+            weight = torch.unflatten(weight, 0, (heads[role], -1, 2)).transpose(1, 2).flatten(0, 2)
         tensors[name] = weight.to(tensors[name].dtype)
         size += int(stored.n_bytes)
     save_file(tensors, folder / "model.safetensors")

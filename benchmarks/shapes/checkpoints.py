@@ -112,7 +112,7 @@ class _Random:
 
     def normal(self, *shape: int, std: float) -> Tensor:
         values = torch.empty(math.prod(shape), dtype=torch.bfloat16)
-        for part in values.split(_POOL_VALUES // 2):
+        for part in torch.split(values, _POOL_VALUES // 2):
             start = int(torch.randint(_POOL_VALUES // 2, (), generator=self.generator))
             torch.mul(self._pool[start : start + len(part)], std, out=part)
         return values.view(shape)

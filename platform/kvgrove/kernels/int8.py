@@ -42,7 +42,7 @@ class ReferenceInt8Matrix(Vocabulary):
         integers, scales = quantize(weight)
         self._integers = integers.to(torch.int8)
         if int4_rows := format.int4_rows(len(weight)):
-            for rows in self._integers[:int4_rows].split(_SEARCH_ROWS):
+            for rows in torch.split(self._integers[:int4_rows], _SEARCH_ROWS):
                 rows.copy_(round_to_grids(rows))
         self._scales = scales / BLOCK_INPUTS  # takes back what the two rotations add
         self._bias = 0 if bias is None else bias.to(torch.float32, copy=True)

@@ -90,7 +90,7 @@ class RadixTree:
         if OPERATOR in self.root.children and namespaces[0] == OPERATOR:
             # The longest match may lead away from a snapshot that a shorter one has.
             routes += [namespaces[:1], namespaces[1:]]
-        found = []
+        found: list[Snapshot] = []
         for route in filter(None, routes):
             node, node_tokens, end_tokens = self.match_through(route, tokens, stop, self.root, 0)
             if node_tokens < len(node.tokens):
