@@ -93,7 +93,8 @@ class RecurrentState:
     def write(self, index: int, table: NDArray[np.int32], state: Tensor) -> None:
         runs = self._runs(index, table)
         units = state.reshape(self.places[index].units, -1)
-        for run, values in zip(runs, units.split([len(run) for run in runs]), strict=True):
+        parts = units.split_with_sizes([len(run) for run in runs])
+        for run, values in zip(runs, parts, strict=True):
             run.copy_(values)
 
     def _runs(self, index: int, table: NDArray[np.int32]) -> list[Tensor]:
