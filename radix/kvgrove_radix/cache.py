@@ -120,6 +120,19 @@ class PrefixCache:
         """As `lookup`, for a request that is open and so may have private nodes too."""
         return self._match_for(request, tokens).end_tokens
 
+    def page_hashes(self, namespace: Namespace, tokens: Tokens) -> tuple[list[int], int]:
+        """The hashes of the tokens' whole pages, and how many of them are pinned or published."""
+        hashes: list[int] = []
+        fixed_pages = 0
+        match = self.tree.match(namespace, tokens, len(tokens), self.tree.root, 0)
+        for node, pages in reversed(self._whole_pages(match)):
+            hashes += node.hashes[:pages]
+            if node.pins or node.namespace == OPERATOR:
+                fixed_pages += pages
+        start, stop = len(hashes) * self.page_tokens, len(tokens) - len(tokens) % self.page_tokens
+        hashes += self._hasher.chain(namespace, tokens, start, stop, hashes[-1] if hashes else 0)
+        return hashes, fixed_pages
+
     def shortage(self, request: CacheRequest, tokens: Tokens) -> Shortage | None:
         """What would keep `acquire` from them, if it had to leave room."""
         need = self._need(request, self._match_for(request, tokens), len(tokens))
@@ -174,6 +187,10 @@ class PrefixCache:
             taken_pages = unpinned_published - self.leases.lent_pinned_pages(account, level)
             ceiling_pages = self.accounts.ceiling_pages(account, granted_pages, taken_pages)
         return self._longest_tokens(ceiling_pages + free_of_charge)
+
+    def filled_pages(self, tokens: int) -> float:
+        """As `request_pages`, but the last KV page counts only as far as it is filled."""
+        return self.request_pages(tokens) - (-tokens % self.page_tokens) / self.page_tokens
 
     def request_pages(self, tokens: int) -> int:
         """The most pages that a running request of this length holds."""

@@ -59,7 +59,14 @@ def test_a_record_splits_the_time_and_holds_no_text(server, http):
     assert (record["status"], record["output_tokens"]) == ("completed", 16)
     cache = record["cache"]
     assert (cache["cached_tokens"], cache["computed_tokens"]) == (prompt_tokens - 1, 1)
-    assert list(record["timings"]) == ["prepare_ms", "queue_ms", "prefill_ms", "output_ms"]
+    assert list(record["timings"]) == [
+        "prepare_ms",
+        "queue_ms",
+        "prefill_ms",
+        "output_ms",
+        "session_wait_ms",
+    ]
+    assert record["timings"].pop("session_wait_ms") == 0
     assert all(milliseconds > 0 for milliseconds in record["timings"].values())
     assert "secret" not in str(record)
     assert error_of(http.get(path, headers=bearer(server.new_tenant())), 404)["code"] == "not_found"

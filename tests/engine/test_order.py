@@ -315,3 +315,74 @@ def test_the_forecast_leaves_out_what_may_be_blended():
     device.until_first_token(device.submit(2000))
     blended = device.submit(3000, caching=Caching(segments=(Segment(50, 2950),)))
     assert device.scheduler.least_wait_seconds(blended) == pytest.approx(0.1, rel=0.2)
+
+
+@pytest.mark.parametrize("sizes", [(4000, 4000, 4000), (4020, 3990, 4005), (6000, 3000, 4500)])
+def test_cold_prompts_of_several_tenants_end_one_at_a_time_and_none_later(sizes):
+    device = Device()
+    prompts = [device.submit(tokens, tenant=str(tokens + n)) for n, tokens in enumerate(sizes)]
+    prompts.sort(key=lambda each: each.prompt_tokens)
+    computed = []
+    for prompt in prompts:
+        device.until_first_token(prompt)
+        computed.append(device.computed.total())
+    ends = [device.first_token_at[each] for each in prompts]
+    assert ends == sorted(ends)
+    assert sum(ends) / 3 <= 0.72 * ends[-1]
+    assert computed[0] <= min(sizes) + 3 * 512
+
+
+def test_the_prompt_that_weights_would_end_first_goes_first():
+    device = Device(weights={"heavy": 3})
+    light, heavy = device.submit(3000), device.submit(6000, tenant="heavy")
+    device.until_first_token(heavy)
+    assert light.computed_tokens <= 2 * 512
+
+
+def test_a_tenant_that_went_first_repays_the_others_before_its_next_long_prompt():
+    device = Device()
+    longer = device.submit(9000, tenant="b")
+    device.until_first_token(longer, lambda: device.top_up(2, "a", 2500))
+    assert 6000 < device.computed["a"] <= 9000
+
+
+def test_a_short_prompt_does_not_wait_for_the_prompts_that_end_in_turn():
+    device = Device()
+    first, *_ = [device.submit(6000, tenant=name) for name in "abc"]
+    device.until_first_token(first)
+    assert len(device.until_first_token(device.submit(100))) <= 3
+
+
+@pytest.mark.parametrize(("streams", "flood_tokens"), [(4, 3000), (10, 0), (20, 3000), (48, 0)])
+def test_a_light_tenants_long_prompt_keeps_its_bound_beside_long_streams(streams, flood_tokens):
+    device = Device(pages=2**14)
+    alone_seconds = sum(device.until_first_token(device.submit(1000, tenant="light")))
+    for each in [device.submit(2000, 5000, tenant="flood") for _ in range(streams)]:
+        device.until_first_token(each)
+
+    def flood():
+        if flood_tokens:
+            device.top_up(streams + 2, "flood", flood_tokens)
+
+    for _ in range(2):
+        for _ in range(1200 // max(streams, 10)):
+            flood()
+            last_seconds = device.step()
+        steps = device.until_first_token(device.submit(1000, tenant="light"), flood)
+        assert last_seconds + sum(steps) <= alone_seconds + 2 * TARGET_SECONDS
+
+
+def test_only_the_streams_of_a_tenant_that_has_had_more_sit_out():
+    device = Device(pages=2**14)
+    flood = [device.submit(2000, 5000, tenant="flood") for _ in range(30)]
+    device.until_first_token(flood[-1])
+    (modest,) = device.streams(1, tenant="modest")
+    before = modest.output_tokens, flood[0].output_tokens
+    steps = device.until_first_token(device.submit(1000, tenant="light"))
+    assert (modest.output_tokens, flood[0].output_tokens) == (before[0] + len(steps), before[1])
+    assert max(steps) <= 1.1 * TARGET_SECONDS
+    device.computed.clear()
+    for _ in range(200):
+        device.top_up(1, "light", 1000)
+        device.step()
+    assert device.computed["flood"] >= 0.8 * 200 * len(flood)

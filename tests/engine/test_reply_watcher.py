@@ -26,7 +26,16 @@ def test_the_reply_ends_at_the_token_where_the_gateways_parser_ends_it():
 
 def test_ordinary_text_is_parsed_in_batches(monkeypatch):
     watcher, batches = ReplyWatcher(ReplyShape(names=NAMES, stop=("Q:",))), []
-    monkeypatch.setattr(watcher.parser, "push", batches.append)
+    monkeypatch.setattr(watcher.parser, "push", lambda text: batches.append(text) or [])
     for _ in range(128):
         assert not watcher.push(" a:>")
     assert batches == [" a:>" * 64] * 2
+
+
+def test_it_names_the_first_tool_that_the_reply_called():
+    other_call = CALL.replace('"f"', '"g"')
+    for reply, tool in [(CALL + other_call, "f"), (other_call + "x" * 300, "g"), ("Done.", "")]:
+        watcher = ReplyWatcher(ReplyShape(names=frozenset("fg")))
+        for character in reply:
+            watcher.push(character)
+        assert watcher.first_tool() == tool

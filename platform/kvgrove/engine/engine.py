@@ -210,14 +210,24 @@ class Engine:
         is_open = bool(outputs.requests or outputs.pending or self.scheduler.in_flight)
         return is_open or self.tiers.has_work
 
+    @property
+    def rest_seconds(self) -> float:
+        """How long a step would have nothing to do, unless a command comes."""
+        outputs, sessions = self._outputs, self.scheduler.sessions
+        is_running = len(outputs.requests) > sessions.parked_sequences or self.scheduler.in_flight
+        if is_running or outputs.pending or self.tiers.has_work:
+            return 0.0
+        return max(sessions.wakes_at - self._clock(), 0.0)
+
     def prepare(self) -> bool:
         """Use idle time to prepare the KV pool. Call it again for as long as it returns true."""
         return self.runner.pool.prepare()
 
     def expire(self) -> None:
-        """Erase what has expired, while there are no steps to do that."""
+        """Erase what has expired and begin what is due, while there are no steps to do that."""
         self._advance_clock()
         self.tiers.advance()
+        self.scheduler.advance_sessions()
         self.grammars.exchange()
 
     def answer(self, query: AnyQuery) -> AnyAnswer:
@@ -227,6 +237,9 @@ class Engine:
         if isinstance(query, Purge):
             self.grammars.forget(query.tenant_id)
             self.replies.purge(query.tenant_id)
+            self.scheduler.sessions.forget(query.tenant_id)
+        elif isinstance(query, SessionQuery) and query.action == "close" and query.session_id:
+            self.scheduler.sessions.forget(query.tenant_id, query.session_id)
         answer = cache_queries.answer(self.cache, query)
         if isinstance(query, SessionQuery):
             self.replies.expire(query.tenant_id)
@@ -239,6 +252,7 @@ class Engine:
         free_tokens = cache.pool.allocator.free_pages * cache.page_tokens
         cached_tokens = sum(account.cached_pages for account in accounts) * cache.page_tokens
         reported = accounts if tenant_id is None else [cache.accounts[tenant_id]]
+        unqueued_sequences = len(self._compiling) + self.scheduler.sessions.parked_sequences
         stats = Stats(
             query_id=query_id,
             policy=cache.pool.policy.name,
@@ -248,7 +262,7 @@ class Engine:
             held_tokens=self.info.capacity_tokens - free_tokens - cached_tokens,
             tenants={account.tenant_id: tenant_report(cache, account) for account in reported},
             running_sequences=len(self.scheduler.running),
-            waiting_sequences=len(self.scheduler.waiting) + len(self._compiling),
+            waiting_sequences=len(self.scheduler.waiting) + unqueued_sequences,
             steps=self._steps,
             forward_tokens=self._forward_tokens,
             drafted_tokens=self._sampler.drafted_tokens,

@@ -11,6 +11,7 @@ from kvgrove.engine.reply_watcher import ReplyWatcher
 from kvgrove.engine.sampling.inputs import Sampled, SamplingRow
 from kvgrove.engine.scheduling.scheduler import Scheduler
 from kvgrove.engine.scheduling.sequence import Sequence
+from kvgrove.engine.sessions.returns import ReplyEnd
 from kvgrove.engine.speculation.history import ReplyHistory
 from kvgrove.engine.speculation.ngrams import NgramMatch
 from kvgrove.engine.thinking_budget import ThinkingBudget
@@ -106,6 +107,9 @@ class RequestState:
             finish = self._finish("stop" if has_stopped or is_end_token else "length", now)
         return Output(sequence.id, [token_id], text, logprobs, finish, cached_tokens)
 
+    def how_it_ended(self, reason: FinishReason) -> ReplyEnd:
+        return ReplyEnd(reason, "" if self._watcher is None else self._watcher.first_tool())
+
     def abort(self, reason: FinishReason, now: float, error: str = "") -> Output:
         return Output(self.sequence.id, finish=self._finish(reason, now, error))
 
@@ -162,6 +166,7 @@ class RequestState:
             snapshot_miss=self.sequence.snapshot_miss,
             stored=self.sequence.stores,
             forward_tokens=self.sequence.forward_tokens,
+            recomputed_tokens=self.sequence.all_recomputed_tokens,
         )
 
 
@@ -231,11 +236,16 @@ class OutputProcessor:
     def _end(self, output: Output) -> None:
         """Release all that the sequence holds, and report its last Output."""
         assert output.finish is not None
-        sequence = self.requests.pop(output.sequence_id).sequence
+        request = self.requests.pop(output.sequence_id)
+        sequence = request.sequence
         self._grammars.close(sequence.id)
         if self._scheduler.limits.speculates:
             self.replies.add(sequence.cache_request, sequence.tokens, sequence.prompt_tokens)
-        self._scheduler.end(sequence)
+        self._scheduler.end(sequence, request.how_it_ended(output.finish.reason))
         self._scheduler.tiers.ended(sequence)
-        finish = replace(output.finish, pin_refusal=sequence.pin_refusal)
+        finish = replace(
+            output.finish,
+            pin_refusal=sequence.pin_refusal,
+            session_wait_ms=sequence.parked_seconds * 1000,
+        )
         self.pending.append(replace(output, finish=finish))

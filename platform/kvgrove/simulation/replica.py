@@ -55,6 +55,7 @@ class SimulatedReplica:
             chunked_prefill=server.enable_chunked_prefill,
             target_itl_seconds=itl_seconds * stride,
             policy=server.scheduling_policy,
+            session_wait_seconds=0.0,
         )
         self.scheduler = _JumpingScheduler(cache, limits, tiers)
         costs = StepFeatures(token=speed.token_seconds, step=speed.step_seconds * stride)

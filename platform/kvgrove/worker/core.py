@@ -51,7 +51,7 @@ class WorkerCore:
         self._purges = PurgeFollower(engine)
         self._journal: HashJournal | None = None  # kept only once a router has asked
         self._prompt_tokens: dict[int, int] = {}  # by open sequence
-        self._reported_sequences = 0
+        self._reported_load = (0, 0)  # sequences and resident sessions
 
     @property
     def longest_prompt_tokens(self) -> int:
@@ -106,10 +106,11 @@ class WorkerCore:
             return []
         stored, removed = self._journal.changes()
         sequences = len(self._prompt_tokens)
-        if not (stored or removed) and sequences == self._reported_sequences:
+        sessions = self.engine.scheduler.sessions.resident_sessions
+        if not (stored or removed) and (sequences, sessions) == self._reported_load:
             return []
-        self._reported_sequences = sequences
-        return [Report(sequences, stored, removed)]
+        self._reported_load = sequences, sessions
+        return [Report(sequences, stored, removed, sessions)]
 
 
 @outliving_a_lost_rank()
@@ -135,11 +136,12 @@ def _serve(core: WorkerCore, settings: EngineSettings, link: ParentLink) -> NoRe
     watchdog.start()
     while True:
         commands: list[Command] = []
-        if not engine.has_work:
-            while link.inbox.empty() and engine.prepare():
+        if engine.rest_seconds:
+            while link.inbox.empty() and engine.rest_seconds and engine.prepare():
                 pass
+            rest_seconds = min(engine.rest_seconds, _IDLE_SECONDS)
             with suppress(queue.Empty):
-                commands = decoder.decode(link.inbox.get(timeout=_IDLE_SECONDS))
+                commands = decoder.decode(link.inbox.get(timeout=rest_seconds))
         while not link.inbox.empty():
             commands += decoder.decode(link.inbox.get())
         with watchdog.watching():

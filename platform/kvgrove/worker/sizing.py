@@ -73,6 +73,7 @@ def step_limits(settings: EngineSettings, device: torch.device) -> Limits:
         (settings.target_itl_ms or itl_ms) / 1000,
         settings.scheduling_policy,
         speculates(settings, device),
+        session_wait_seconds=settings.max_session_wait_seconds,
     )
 
 

@@ -45,6 +45,8 @@ class PagePool:
         self.lease_deadlines = Deadlines[Lease]()
         remembered_pages = max(2 * capacity_pages, _FEWEST_REMEMBERED_PAGES)
         self.removals = Removals(min(remembered_pages, _MOST_REMEMBERED_PAGES))
+        # Given the leaf that is next to go, it names the one that goes: same tenant, same state.
+        self.choose_victim: Callable[[Node], Node] = lambda leaf: leaf
         self._eviction_subscribers: list[Callable[[Node, int], None]] = []
         self._recent: OrderedDict[Node, None] = OrderedDict()  # idle and not stale, oldest first
         self._idle_deadlines = Deadlines[PageAccount]()
@@ -181,8 +183,8 @@ class PagePool:
     def _evict(self, leaf: Node, pages: int, evictor: PageAccount) -> None:
         if leaf.state not in (State.IDLE, State.LEASED):
             raise ValueError("a held or pinned node cannot be evicted")
-        if self.needs_snapshots and not leaf.is_stale:
-            leaf = next(chain(*self.account_of(leaf).expendable), leaf)
+        if not leaf.is_stale:
+            leaf = next(chain(*self.account_of(leaf).expendable), None) or self.choose_victim(leaf)
         if isinstance(leaf, Snapshot):
             pages = len(leaf.pages)
         else:

@@ -21,6 +21,7 @@ class FairShare:
         self._now = 0.0  # the highest tag that has been served
         self._lowest = 0.0
         self._tags: dict[PageAccount, float] = {}
+        self._borrowed_tokens: dict[PageAccount, float] = {}  # negative for those that have lent
 
     def __len__(self) -> int:
         return len(self._tags)
@@ -29,6 +30,33 @@ class FairShare:
         """It stays as it is while the tenant waits, so every tenant comes to be first."""
         return self._tags.setdefault(account, self._lowest)
 
+    def finish_tag(self, account: PageAccount, tokens: int) -> float:
+        """The tag at which fair sharing would end a prompt that has so many tokens left."""
+        tokens_due = tokens + self._borrowed_tokens.get(account, 0)
+        return max(self.tag(account), self._lowest) + tokens_due / account.share.weight
+
+    def has_credit(self, account: PageAccount, tokens: int, other: PageAccount | None) -> bool:
+        """Whether so many tokens leave it behind another tenant, or the last that was served."""
+        weight = account.share.weight
+        borrowed_tokens = max(self._borrowed_tokens.get(account, 0), 0)
+        tag = max(self.tag(account) + borrowed_tokens / weight, self._lowest) + tokens / weight
+        return tag <= (self._now if other is None else self.tag(other))
+
+    def has_borrowed(self, account: PageAccount) -> bool:
+        return self._borrowed_tokens.get(account, 0) > 0
+
+    def lend(self, lender: PageAccount, borrower: PageAccount, tokens: int) -> None:
+        """Note that tokens which were charged to one tenant went to another's prompt."""
+        self._borrowed_tokens[lender] = self._borrowed_tokens.get(lender, 0) - tokens
+        self._borrowed_tokens[borrower] = self._borrowed_tokens.get(borrower, 0) + tokens
+
+    def leave(self, account: PageAccount, is_last: bool) -> None:
+        """A tenant has no request left, and is owed nothing. After the last one, none owes any."""
+        if is_last:
+            self._borrowed_tokens.clear()
+        elif self._borrowed_tokens.get(account, 0) < 0:
+            del self._borrowed_tokens[account]
+
     def begin_service(self, account: PageAccount) -> None:
         tag = self.tag(account)
         self._now = max(self._now, tag)
@@ -36,11 +64,19 @@ class FairShare:
 
     def charge(self, account: PageAccount, tokens: int) -> None:
         weight = account.share.weight
+        unused_tokens = (self._lowest - self.tag(account)) * weight
+        if unused_tokens > 0 and (borrowed_tokens := self._borrowed_tokens.get(account, 0)) > 0:
+            self._borrowed_tokens[account] = max(borrowed_tokens - unused_tokens, 0)
         tag = max(self.tag(account), self._lowest) + tokens / weight
         self._tags[account] = min(tag, self._now + self._debt_tokens / weight)
 
     def keep_only(self, accounts: Collection[PageAccount]) -> None:
         self._tags = {account: tag for account, tag in self._tags.items() if account in accounts}
+        self._borrowed_tokens = {
+            account: tokens
+            for account, tokens in self._borrowed_tokens.items()
+            if account in accounts
+        }
 
     def rebase(self) -> None:
         """Call it while no tag is held elsewhere."""

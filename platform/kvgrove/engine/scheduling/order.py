@@ -7,7 +7,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from msgspec.structs import replace
 
@@ -26,6 +26,8 @@ _OVERLOAD_STEPS = 8  # of waiting prompts
 _OVERDUE_STEPS = 16  # then no later request of its lane and priority overtakes it
 _STARVED_STEPS = 64  # then other tenants' priority no longer holds it back
 _SHORT_BURST_STEPS = 4
+_GRACE_STEPS = 1  # of short prompts, before a tenant that has borrowed turns must repay them
+_LIGHT_STEPS = 3  # the longest prompt that streams may sit out for
 _SMALL_STEPS_PER_STEP = 16  # however few tokens they have
 _SHORT_PER_LONG_TOKEN = 3
 _REMEMBERED_TENANTS = 4096
@@ -57,11 +59,21 @@ class FcfsOrder:
         """A low estimate of the others' tokens that will be computed before its first."""
         return _distinct_tokens(prompts)
 
+    def is_light(self, prompt: Sequence, stream: Sequence | None = None) -> bool:
+        """Whether a prompt takes a few steps, and leaves its tenant with less than another has had.
+
+        The other is the stream's tenant, or the one that prompts have taken furthest.
+        """
+        return False
+
     def queued(self, sequence: Sequence) -> None:
         """A sequence is about to be added to the waiting queue."""
 
     def decoded(self, sequences: Collection[Sequence]) -> None:
         """These sequences each get a decode in this step."""
+
+    def deferred(self, tenant: PageAccount, decodes: int) -> None:
+        """So many of those decodes have been taken out of the step again."""
 
     def drafted(self, sequence: Sequence, tokens: int) -> None:
         """A sequence gets a draft in this step."""
@@ -80,7 +92,11 @@ class _TenantHistory:
 
 
 class FairOrder(FcfsOrder):
-    """Tenants share tokens by weight. Within a tenant, priority and then short work go first."""
+    """Tenants share tokens by weight. Within a tenant, priority and then short work go first.
+
+    Long prompts that shared the steps would all end late. So a tenant whose next prompt is long
+    lends its turns to the running prompt that fair sharing would end first, and is repaid later.
+    """
 
     def __init__(self, waiting: WaitingQueue, cache: PrefixCache, step_tokens: int) -> None:
         super().__init__(waiting)
@@ -90,6 +106,8 @@ class FairOrder(FcfsOrder):
         self._histories: dict[PageAccount, _TenantHistory] = {}
         self._open: Counter[PageAccount] = Counter()
         self._computed_tokens = 0
+        self._chosen: dict[PageAccount, Sequence] = {}  # the prompt that each tenant has begun
+        self._lender: PageAccount | None = None  # whose turn the current candidate has
 
     def queued(self, sequence: Sequence) -> None:
         sequence.queued_at_tokens = self._computed_tokens
@@ -101,9 +119,12 @@ class FairOrder(FcfsOrder):
         if sequence.ended and 0 < sequence.output_tokens < sequence.max_output_tokens:
             history = self._history_of(account)
             history.output_tokens += (sequence.output_tokens - history.output_tokens) / 4
+        if self._chosen.get(account) is sequence:
+            del self._chosen[account]
         self._open[account] -= 1
         if not self._open[account]:
             del self._open[account]
+            self._shares.leave(account, is_last=not self._open)
         if max(len(self._histories), len(self._shares)) > 2 * len(self._open) + _REMEMBERED_TENANTS:
             self._histories = {each: self._history_of(each) for each in self._open}
             self._shares.keep_only(self._open)
@@ -113,14 +134,31 @@ class FairOrder(FcfsOrder):
         for account, tokens in Counter([each.account for each in sequences]).items():
             self._shares.charge(account, tokens)
 
+    def deferred(self, tenant: PageAccount, decodes: int) -> None:
+        self._shares.charge(tenant, -decodes)
+
+    def is_light(self, prompt: Sequence, stream: Sequence | None = None) -> bool:
+        tokens = len(prompt.tokens) - (prompt.cached_tokens or 0)
+        if not SHORT_INPUT_TOKENS < tokens <= _LIGHT_STEPS * self._step_tokens:
+            return False
+        if stream and stream.urgency.tenant_priority > prompt.urgency.tenant_priority:
+            return False
+        other = stream.account if stream else None
+        return self._shares.has_credit(prompt.account, prompt.pending_tokens, other)
+
     def drafted(self, sequence: Sequence, tokens: int) -> None:
         self._shares.charge(sequence.account, tokens)
 
     def granted(self, sequence: Sequence, tokens: int) -> None:
         self._computed_tokens += tokens
         account = sequence.account
-        self._shares.begin_service(account)
-        self._shares.charge(account, tokens)
+        payer = self._lender or account
+        self._shares.begin_service(payer)
+        self._shares.charge(payer, tokens)
+        if payer is not account:
+            self._shares.lend(payer, account, tokens)
+        if tokens < sequence.pending_tokens:
+            self._chosen[account] = sequence
         history = self._history_of(account)
         most_tokens = _SHORT_BURST_STEPS * self._step_tokens
         credit_tokens = max(history.short_credit_tokens, 0)
@@ -141,11 +179,44 @@ class FairOrder(FcfsOrder):
             )
         ]
         heapq.heapify(heap)
+        borrowers = {each.account: each for each in prefilling if self._is_chosen(each)}
         while heap:
             band, _, place, account, candidates = heapq.heappop(heap)
-            if (sequence := next(candidates, None)) is not None:
-                yield sequence
-                heapq.heappush(heap, (band, self._shares.tag(account), place, account, candidates))
+            if (sequence := next(candidates, None)) is None:
+                continue
+            self._lender = None
+            if (borrower := self._borrower_from(sequence, borrowers.values())) is not None:
+                self._lender = account
+                candidates = chain([sequence], candidates)
+                sequence = borrower
+            borrowers.pop(sequence.account, None)
+            yield sequence
+            heapq.heappush(heap, (band, self._shares.tag(account), place, account, candidates))
+
+    def _is_chosen(self, sequence: Sequence) -> bool:
+        return self._chosen.get(sequence.account) is sequence
+
+    def _borrower_from(self, own: Sequence, running: Iterable[Sequence]) -> Sequence | None:
+        """Another tenant's running prompt that gets the turn which has come for `own`."""
+        account, tokens = own.account, own.uncached_tokens
+        if self._shares.has_credit(account, tokens, None):
+            return None
+        if tokens <= SHORT_INPUT_TOKENS:
+            if not self._shares.has_borrowed(account):
+                return None
+            tokens -= _GRACE_STEPS * self._step_tokens
+        borrower = None
+        least_tag = self._shares.finish_tag(account, tokens)
+        for each in running:
+            if each.account is account or each.handle is None:
+                continue
+            if each.urgency.tenant_priority < own.urgency.tenant_priority:
+                continue
+            tag = self._shares.finish_tag(each.account, each.pending_tokens)
+            # Of two that would end together, the older goes first.
+            if (tag, by_arrival(each)) < (least_tag, by_arrival(borrower or own)):
+                borrower, least_tag = each, tag
+        return borrower
 
     def tokens_ahead(self, newcomer: Sequence, prompts: Iterable[Sequence]) -> float:
         account, rank = newcomer.account, self._rank(newcomer)
@@ -159,12 +230,14 @@ class FairOrder(FcfsOrder):
         own_tokens, weight = _distinct_tokens(by_tenant.pop(account, ())), account.share.weight
         due = self._shares.tag(account)
         due += max(own_tokens + newcomer.least_uncached_tokens - self._step_tokens, 0) / weight
-        return own_tokens + sum(
-            min(
-                _distinct_tokens(theirs), max(due - self._shares.tag(other), 0) * other.share.weight
-            )
-            for other, theirs in by_tenant.items()
-        )
+        tokens: float = own_tokens
+        for other, theirs in by_tenant.items():
+            most_tokens = max(due - self._shares.tag(other), 0) * other.share.weight
+            # A long prompt that would end later lends its turns.
+            longest_tokens = max(most_tokens, SHORT_INPUT_TOKENS)
+            sooner = (each for each in theirs if each.uncached_tokens <= longest_tokens)
+            tokens += min(_distinct_tokens(sooner), most_tokens)
+        return tokens
 
     def _bands(
         self, prefilling: list[Sequence], is_crowded: bool, may_admit: MayAdmit

@@ -20,6 +20,13 @@ _SPEED_DECAY = 1.02
 _SHORT_CONTEXT_TOKENS = 1024
 # Refusals run no step, so a speed that was seen in a bad moment must lapse by itself.
 _SPEED_SECONDS = 60.0
+# A light prompt may lose this much of the target to the decodes in all its steps.
+_LIGHT_DELAY_FRACTION = 0.6
+# Streams that take less than this much of the target never sit out, unless they are long.
+_HEAVY_FRACTION = 1 / 8
+# Streams are long if their contexts add up to so many full steps. While they run in every step,
+# the fit cannot tell their cost from that of the prompts.
+_LONG_STREAMS_STEPS = 32
 _MOST_OVERRUN = 2.0  # more is a stall, which says nothing of the next step
 
 
@@ -32,6 +39,7 @@ class Pacer:
         self.target_seconds = target_seconds
         self.times = StepTimes()
         self._large_tokens = step_tokens / 4
+        self._long_context_tokens = _LONG_STREAMS_STEPS * step_tokens
         self._large_steps = 0
         # Of recent steps over the fit, which is slow to follow a machine that slows down.
         self._overrun = 1.0
@@ -55,8 +63,8 @@ class Pacer:
         pairs = 0.0
         context_tokens = 0
         for chunk in chunks:
+            tokens += len(chunk.draft)
             if (count := len(chunk.token_ids)) == 1:
-                tokens += len(chunk.draft)
                 context_tokens += chunk.start
             else:
                 tokens += count - 1
@@ -83,12 +91,30 @@ class Pacer:
         is_flooded = waiting > 1 and self._contended_until > -math.inf
         if not (decoding or is_flooded or now < self._contended_until):
             return math.inf
+        return self.seconds_beside(decoding)
+
+    def seconds_beside(self, decoding: Collection[Sequence]) -> float:
+        """The time that prompts may add to a step of these decodes, if it keeps to the target."""
         context_tokens = sum([sequence.scheduled_tokens for sequence in decoding])
         # A chunk of any useful length reads every expert, so that is a fixed cost of its step.
         experts = 1.0 if self._expert_share else 0.0
         seconds = self.times.seconds(StepFeatures(len(decoding), 1, 0, context_tokens, experts))
         aimed_seconds = _AIMED_FRACTION * self.target_seconds / max(self._overrun, 1)
         return max(aimed_seconds - seconds, _LEAST_PROMPT_FRACTION * seconds)
+
+    def delays_much(self, prompt: Sequence, decoding: Collection[Sequence], seconds: float) -> bool:
+        """Whether a prompt that gets `seconds` of each step loses much time to these decodes."""
+        context_tokens = sum(sequence.scheduled_tokens for sequence in decoding)
+        work = StepFeatures(token=len(decoding), context_token=context_tokens)
+        decode_seconds = self.times.seconds(work)
+        heavy_seconds = _HEAVY_FRACTION * self.target_seconds
+        if context_tokens >= self._long_context_tokens:
+            decode_seconds = max(decode_seconds, heavy_seconds)
+        elif decode_seconds < heavy_seconds:
+            return False
+        start = prompt.cached_tokens or 0
+        steps = self.chunk_seconds(start, len(prompt.tokens) - start) / seconds
+        return steps > 1 and steps * decode_seconds > _LIGHT_DELAY_FRACTION * self.target_seconds
 
     def decode_seconds(self, rows: int, context_tokens: int) -> float:
         work = StepFeatures(rows, 1, 0, context_tokens, self._experts_read(rows))

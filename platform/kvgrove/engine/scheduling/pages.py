@@ -107,6 +107,7 @@ class FairPageRules(PageRules):
         self._guarantee_tokens = _GUARANTEE_STEPS * step_tokens
         self._running_priorities: Counter[int] = Counter()
         self._running_tenants: dict[PageAccount, int] = {}  # with their priorities
+        self._running_counts: Counter[PageAccount] = Counter()
         self._fair_levels: dict[int, float] = {}  # by priority
         self._steps = 0
         self._levelled_at_step = 0
@@ -120,7 +121,7 @@ class FairPageRules(PageRules):
         if sequence is self.guaranteed:
             return FIRST_RANK
         account = sequence.account
-        pages = account.fixed_pages + len(sequence.tokens) / self._cache.page_tokens
+        pages = account.fixed_pages + self._cache.filled_pages(len(sequence.tokens))
         return -sequence.urgency.tenant_priority, pages / account.share.weight
 
     def overtaking_rank(self, blocked: Sequence) -> Rank:
@@ -139,7 +140,7 @@ class FairPageRules(PageRules):
         if not (self._short_at and running):
             return False
         account, cache = newcomer.account, self._cache
-        own_pages = len(newcomer.tokens) // cache.page_tokens + 1
+        own_pages = cache.request_pages(len(newcomer.tokens) + 1)
         if account.fixed_pages + own_pages <= account.floor_pages:
             return False
         if not (awaited_pages := self._awaited_pages(newcomer)):
@@ -197,6 +198,7 @@ class FairPageRules(PageRules):
     def admitted(self, sequence: Sequence) -> None:
         self._running_priorities[sequence.urgency.tenant_priority] += 1
         self._running_tenants[sequence.account] = sequence.urgency.tenant_priority
+        self._running_counts[sequence.account] += 1
         sequence.lacks_pages_since = math.inf
         if sequence.recomputed_tokens >= len(sequence.tokens):
             self._guarantee(sequence)
@@ -206,8 +208,9 @@ class FairPageRules(PageRules):
         self._running_priorities[priority] -= 1
         if not self._running_priorities[priority]:
             del self._running_priorities[priority]
-        if not sequence.account.handles:
-            del self._running_tenants[sequence.account]
+        self._running_counts[sequence.account] -= 1
+        if not self._running_counts[sequence.account]:
+            del self._running_tenants[sequence.account], self._running_counts[sequence.account]
         self.paused.pop(sequence.account, None)
 
     def planned(self, tokens: int) -> None:
@@ -270,17 +273,17 @@ class FairPageRules(PageRules):
         if oldest.urgency.tenant_priority < priority or demand.level <= self._fair_level(priority):
             return False
         most_pages = oldest.account.pages_at(demand.level * _OVER_SHARE_FACTOR)
-        return len(oldest.tokens) <= most_pages * self._cache.page_tokens
+        return self._cache.request_pages(len(oldest.tokens)) <= most_pages
 
     def _fair_level(self, priority: int) -> float:
         """The level of a max-min share among the open requests of at least this priority."""
         if priority not in self._fair_levels:
-            waiting, page_tokens = self._waiting, self._cache.page_tokens
+            waiting = self._waiting
             priorities = self._running_tenants | waiting.tenant_priorities
             demands = []
             for account, its_priority in priorities.items():
                 if its_priority >= priority:
-                    pages = account.fixed_pages + waiting.tokens.get(account, 0) / page_tokens
+                    pages = account.fixed_pages + waiting.pages.get(account, 0)
                     weight = account.share.weight
                     demands.append((min(pages, account.limit_pages) / weight, weight))
             capacity_pages = self._cache.accounts.capacity_pages
@@ -310,8 +313,7 @@ class FairPageRules(PageRules):
             most_pages = account.limit_pages
             if their_rank[0] == rank[0]:
                 most_pages = min(most_pages, account.pages_at(rank[1]))
-            waiting_pages = self._waiting.tokens[account] / self._cache.page_tokens
-            pages += max(min(waiting_pages, most_pages - account.fixed_pages), 0)
+            pages += max(min(self._waiting.pages[account], most_pages - account.fixed_pages), 0)
         return pages
 
     def _guarantee(self, sequence: Sequence) -> None:
@@ -373,6 +375,6 @@ def _yielding_pages(
     share_pages = math.ceil(demand.level * account.share.weight)
     if lead > 0 and not demand.fits:
         share_pages = 0
-    kept_pages = sum(len(each.handle.pages) for each in kept if each.handle is not None)
+    kept_pages = sum(each.running_pages for each in kept)
     least_pages = max(share_pages, account.floor_pages, account.pinned_pages + kept_pages)
     return max(account.fixed_pages - least_pages, 0)

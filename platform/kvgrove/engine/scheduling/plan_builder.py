@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from kvgrove.engine.scheduling.order import FcfsOrder
 from kvgrove.engine.scheduling.pacing import Pacer
 from kvgrove.engine.scheduling.pages import FIRST_RANK, PageRules, Rank
 from kvgrove.engine.scheduling.sequence import Sequence
@@ -60,6 +61,29 @@ class PlanBuilder:
 
     def _outranks(self, sequence: Sequence, rank: Rank | None) -> bool:
         return rank is None or self.page_rules.rank(sequence) < rank
+
+    def defer_streams(self, prompt: Sequence, order: FcfsOrder, pacer: Pacer) -> bool:
+        """Take out the decodes that would hold up a light tenant's prompt. True if there are any.
+
+        Call it before any prompt has a grant.
+        """
+        by_tenant: dict[PageAccount, list[Sequence]] = {}
+        for stream in self.grants:
+            by_tenant.setdefault(stream.account, []).append(stream)
+        heavier = {
+            account: streams
+            for account, streams in by_tenant.items()
+            if account is not prompt.account and order.is_light(prompt, streams[0])
+        }
+        deferred = [stream for streams in heavier.values() for stream in streams]
+        if not (deferred and pacer.delays_much(prompt, deferred, self.prompt_seconds)):
+            return False
+        for account, streams in heavier.items():
+            order.deferred(account, len(streams))
+        for stream in deferred:
+            self.budget_tokens += self.grants.pop(stream)
+        self.prompt_seconds = pacer.seconds_beside(self.grants)
+        return True
 
     def grant_chunk(self, sequence: Sequence, pacer: Pacer) -> int:
         """Grant as much of its prompt as tokens and time allow, and return those tokens."""

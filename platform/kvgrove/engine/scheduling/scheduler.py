@@ -29,6 +29,8 @@ from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.scheduling.slots import FullSlots
 from kvgrove.engine.scheduling.states import add_state
 from kvgrove.engine.scheduling.waiting import WaitingQueue, by_arrival
+from kvgrove.engine.sessions.admission import SessionAdmission
+from kvgrove.engine.sessions.returns import UNKNOWN_END, ReplyEnd
 from kvgrove.engine.speculation.drafts import LONGEST_DRAFT_TOKENS, choose_drafts
 from kvgrove.engine.tiers.interface import NoTiers
 from kvgrove.protocol import SchedulingPolicy, Urgency
@@ -52,6 +54,9 @@ class Limits:
     policy: SchedulingPolicy = "fair"
     speculates: bool = False  # each step must then be committed before the next is planned
     expert_share: float = 0.0  # of a layer's routed experts, the part that one token chooses
+    session_wait_seconds: float = (
+        300.0  # the longest that a request is parked. 0 follows no sessions
+    )
 
 
 class ScheduledChunk(Struct, gc=False):
@@ -79,7 +84,7 @@ class Scheduler:
         self.cache = cache
         self.tiers = tiers or NoTiers()
         self.limits = limits
-        self.waiting = WaitingQueue()
+        self.waiting = WaitingQueue(cache.filled_pages)
         self.running: list[Sequence] = []  # oldest first
         # Those that the last plan found to have no room even if nothing ran. The caller ends them.
         self.stranded: list[Sequence] = []
@@ -90,6 +95,8 @@ class Scheduler:
         self.pacer = Pacer(limits.target_itl_seconds, limits.step_tokens, limits.expert_share)
         self._order = FcfsOrder(self.waiting)
         self.page_rules = PageRules(cache)
+        wait_seconds = limits.session_wait_seconds if limits.policy == "fair" else 0.0
+        self.sessions = SessionAdmission(cache, self.pacer, self.tiers, wait_seconds)
         if limits.policy == "fair":
             self._order = FairOrder(self.waiting, cache, limits.step_tokens)
             self.page_rules = FairPageRules(cache, self.waiting, limits.step_tokens)
@@ -118,6 +125,7 @@ class Scheduler:
         sequence.count_uncached(self.cache)
         self._order.queued(sequence)
         self.page_rules.queued(sequence)
+        self.sessions.arrived(sequence)
         self.waiting.add(sequence)
         self.pacer.arrived(sequence.namespace.tenant_id, self.cache.pool.clock.seconds)
 
@@ -141,7 +149,7 @@ class Scheduler:
         )
         return self._order.tokens_ahead(newcomer, others)
 
-    def end(self, sequence: Sequence) -> None:
+    def end(self, sequence: Sequence, how: ReplyEnd = UNKNOWN_END) -> None:
         """Drop a sequence, finished or not."""
         sequence.ended = True
         if sequence.handle is None:
@@ -149,14 +157,24 @@ class Scheduler:
                 if sequence in queue:
                     queue.remove(sequence)
                     self._order.ended(sequence)
+            if self.sessions.is_parked(sequence):
+                self._order.ended(sequence)
             self.cache.close(sequence.cache_request)
         else:
             self._release(sequence)
             self._order.ended(sequence)
+        self.sessions.ended(sequence, how)
+
+    def advance_sessions(self) -> None:
+        """Queue the parked sequences whose wait is over, and prefetch if none waits."""
+        for sequence in self.sessions.release():
+            self.waiting.add(sequence)
+        self.sessions.prefetcher.work(bool(self.waiting or self.sessions.parked_sequences))
 
     def plan(self) -> Plan:
         self._forecasts.clear()
         builder = PlanBuilder(self.limits.step_tokens, self.page_rules)
+        self.advance_sessions()
         for sequence in self.tiers.failed_restores():
             self._preempt(builder, sequence)
         self._plan_decodes(builder)
@@ -217,7 +235,9 @@ class Scheduler:
         most_rows = max(self.limits.running_sequences, LONGEST_DRAFT_TOKENS + 1)
         most_tokens = min(budget_tokens, most_rows - len(step))
         chunks = {scheduled.sequence: scheduled.chunk for scheduled in step}
-        drafts = choose_drafts(chunks, most_tokens, self.cache.page_tokens, self.pacer)
+        drafts = choose_drafts(
+            chunks, most_tokens, self.cache.page_tokens, self.pacer, self.refeeds_drafts
+        )
         for sequence, draft in drafts.items():
             chunks[sequence].draft = draft
             sequence.forward_tokens += len(draft)
@@ -267,6 +287,8 @@ class Scheduler:
         total_tokens = sequence.scheduled_tokens + 1
         overrides = self.page_rules.overrides_shares(sequence)
         while shortage := self.cache.grow(handle, total_tokens, overrides_shares=overrides):
+            if self.sessions.prefetcher.stop():
+                continue
             if sequence.awaited_row is not None:
                 return False  # the token in flight may be its last, and must not be lost
             victim = self._victim_to_relieve(builder, sequence.account, shortage) or sequence
@@ -313,18 +335,31 @@ class Scheduler:
             if chosen in builder.grants or chosen.pending_tokens <= 0:
                 continue
             if chunked:
-                self._order.granted(chosen, builder.grant_chunk(chosen, self.pacer))
+                self._grant_chunk(builder, chosen)
             else:
                 self._order.granted(chosen, builder.grant(chosen, chosen.pending_tokens))
             if builder.is_full:
                 break
         self._lacks_pages = builder.pool_rank is not None
 
+    def _grant_chunk(self, builder: PlanBuilder, prompt: Sequence) -> None:
+        """A light tenant's prompt shares its steps with no other prompt, and with few decodes."""
+        is_light = False
+        if not builder.has_prompt and builder.prompt_seconds < math.inf:
+            has_deferred = builder.defer_streams(prompt, self._order, self.pacer)
+            is_light = has_deferred or self._order.is_light(prompt)
+        self._order.granted(prompt, builder.grant_chunk(prompt, self.pacer))
+        if is_light:
+            builder.prompt_seconds = 0.0
+
     def _sequence_to_run(self, builder: PlanBuilder, sequence: Sequence) -> Sequence | None:
         """The candidate itself, admitted if need be, or the running prompt that it waits for."""
         if sequence.handle is not None:
             return sequence
         if not self._may_admit(builder, sequence):
+            return None
+        if not self.sessions.admits(sequence):
+            self.waiting.remove(sequence)
             return None
         if (leader := leader_of(self.cache, sequence, self.running)) is not None:
             return leader
@@ -357,7 +392,9 @@ class Scheduler:
         sequence.handle = handle
         sequence.update_page_table(handle.pages, 0)
         sequence.computed_tokens = sequence.scheduled_tokens = handle.matched_tokens
-        sequence.recomputed_tokens += max(sequence.preempted_at_tokens - handle.matched_tokens, 0)
+        lost_tokens = max(sequence.preempted_at_tokens - handle.matched_tokens, 0)
+        sequence.recomputed_tokens += lost_tokens
+        sequence.all_recomputed_tokens += lost_tokens
         self.page_rules.admitted(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = handle.matched_tokens
@@ -419,6 +456,7 @@ class Scheduler:
     def _preempt(self, builder: PlanBuilder, sequence: Sequence) -> None:
         builder.budget_tokens += builder.grants.pop(sequence, 0)
         builder.full_slots = None
+        self.sessions.prefetcher.stop()
         self._release(sequence)
         sequence.count_uncached(self.cache)
         sequence.preempted_at_tokens = sequence.scheduled_tokens

@@ -44,6 +44,7 @@ class Sequence:
     queued_at_tokens: float = math.inf  # all that the engine had computed by then
     outranked_at_tokens: float = math.inf  # likewise, once it is its tenant's oldest
     lacks_pages_since: float = math.inf  # likewise, while none of its tenant's runs
+    parked_seconds: float = 0.0  # that it has waited for room for its session
     uncached_tokens: int = 0  # as of the last `count_uncached`
     began_long: bool = False
     handle: Handle | None = None  # while running
@@ -59,6 +60,7 @@ class Sequence:
     forward_tokens: int = 0  # put through the model or moved in, recomputation and drafts included
     preempted_at_tokens: int = 0  # how many had KV, or were about to, at its last preemption
     recomputed_tokens: int = 0  # lost to preemptions, since it was last guaranteed its pages
+    all_recomputed_tokens: int = 0  # likewise, over its whole life
     blended_tokens: int = 0  # copied from behind another prefix, each counted once
     published_tokens: int = 0  # of `cached_tokens`, in the operator's pages
     loss: Loss | None = None  # fixed at first admission
@@ -142,6 +144,14 @@ class Sequence:
         """Where a model with state keeps snapshots of its prompt. A last token is never reused."""
         last = self.prompt_tokens - 1
         return tuple(sorted({min(each, last) for each in self.caching.snapshots or (last,)} - {0}))
+
+    @property
+    def running_pages(self) -> int:
+        """The pages that it holds now, with those of its state."""
+        if self.handle is None:
+            return 0
+        state = self.handle.state
+        return len(self.handle.pages) + (len(state.recurrent) + len(state.window) if state else 0)
 
     @property
     def pending_tokens(self) -> int:

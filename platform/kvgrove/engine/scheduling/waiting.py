@@ -1,7 +1,6 @@
 """The sequences that wait for admission, filed so that a step need not look at them all."""
 
 from bisect import bisect_left, insort
-from collections import Counter
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 
@@ -38,10 +37,12 @@ class LaneQueue:
 class WaitingQueue:
     """The waiting sequences, oldest first. Remove one before its lane or priority changes."""
 
-    def __init__(self) -> None:
+    def __init__(self, pages_for: Callable[[int], float]) -> None:
+        """`pages_for` gives the pages that a sequence of so many tokens holds as it runs."""
+        self._pages_for = pages_for
         self.lanes: dict[PageAccount, dict[bool, LaneQueue]] = {}  # by `is_long`
         self.tenant_priorities: dict[PageAccount, int] = {}
-        self.tokens: Counter[PageAccount] = Counter()
+        self.pages: dict[PageAccount, float] = {}
         self._all: list[Sequence] = []
         self._members: set[Sequence] = set()
 
@@ -61,7 +62,7 @@ class WaitingQueue:
         insort(lane.most_urgent, sequence, key=_by_urgency)
         insort(self._all, sequence, key=by_arrival)
         self._members.add(sequence)
-        self.tokens[account] += len(sequence.tokens)
+        self.pages[account] = self.pages.get(account, 0) + self._pages_for(len(sequence.tokens))
         self.tenant_priorities[account] = sequence.urgency.tenant_priority
 
     def remove(self, sequence: Sequence) -> None:
@@ -69,11 +70,11 @@ class WaitingQueue:
         account = sequence.account
         lanes = self.lanes[account]
         lane = lanes[sequence.is_long]
-        self.tokens[account] -= len(sequence.tokens)
+        self.pages[account] -= self._pages_for(len(sequence.tokens))
         for line in (lane.oldest, self._all):
             del line[bisect_left(line, by_arrival(sequence), key=by_arrival)]
         del lane.most_urgent[bisect_left(lane.most_urgent, _by_urgency(sequence), key=_by_urgency)]
         if not lane.oldest:
             del lanes[sequence.is_long]
         if not lanes:
-            del self.lanes[account], self.tenant_priorities[account], self.tokens[account]
+            del self.lanes[account], self.tenant_priorities[account], self.pages[account]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.protocol import AnyQuery, PurgeGeneration, Stats
+from kvgrove_radix.accounting.accounts import PageAccount
 
 # The time to compute, from a position, so many tokens. 0 if unknown.
 Forecast = Callable[[int, int], float]
@@ -19,6 +20,10 @@ class NoTiers:
     def could_restore(self, sequence: Sequence) -> bool:
         """Whether the tiers have more of its prefix than the pool has."""
         return False
+
+    def room_pages(self, account: PageAccount) -> int:
+        """How many pages a tenant could keep in the tier that has the most room for it."""
+        return 0
 
     def protect(self, sequence: Sequence) -> None:
         """Called before a sequence gets pages, which may evict others into a full tier."""

@@ -79,6 +79,18 @@ class Tier:
     def pages_of(self, tenant_id: str) -> int:
         return self.by_tenant[tenant_id].pages if tenant_id in self.by_tenant else 0
 
+    def room_pages(self, tenant_id: str) -> int:
+        """What a tenant could keep: all that the others leave, and at least its weighted share."""
+        capacity_pages = self._capacity_bytes // self.page_bytes
+        others = [each for each in self.by_tenant if each != tenant_id]
+        weight = self._weight(tenant_id)
+        share_pages = int(capacity_pages * weight / (weight + sum(map(self._weight, others))))
+        pages = max(capacity_pages - sum(map(self.pages_of, others)), share_pages)
+        terms = self.terms.get(tenant_id)
+        if terms is None or terms.max_tokens is None:
+            return pages
+        return min(pages, terms.max_tokens // self._accounts.page_tokens)
+
     def put(self, entry: TierEntry, export: Callable[[], None]) -> None:
         """Keep it, unless it would be the first to go. Only then must `export` set its `data`."""
         self._list(entry)

@@ -26,6 +26,7 @@ from kvgrove.protocol import (
     Stats,
     TierTerms,
 )
+from kvgrove_radix.accounting.accounts import PageAccount
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.tree.tokens import as_tokens
 
@@ -77,6 +78,9 @@ class Tiers(NoTiers):
 
     def could_restore(self, sequence: Sequence) -> bool:
         return self.restorer.could_restore(sequence)
+
+    def room_pages(self, account: PageAccount) -> int:
+        return max(tier.room_pages(account.tenant_id) for tier in self._tiers)
 
     def protect(self, sequence: Sequence) -> None:
         self.restorer.protect(sequence, self._saver.now)

@@ -34,6 +34,7 @@ class Timings(Struct, frozen=True):
     queue_ms: float
     prefill_ms: float
     output_ms: float
+    session_wait_ms: float = 0.0  # the part of `queue_ms` for which its session had no room
 
 
 class MissingSnapshot(Struct, frozen=True):
@@ -143,7 +144,7 @@ def timings(prepare_ms: float, finishes: Sequence[Finish]) -> Timings:
     )
     end_ms = max(finish.queue_ms + finish.prefill_ms + finish.output_ms for finish in finishes)
     output_ms = end_ms - (first.queue_ms + first.prefill_ms) if first.output_tokens else 0.0
-    parts = (prepare_ms, first.queue_ms, first.prefill_ms, output_ms)
+    parts = (prepare_ms, first.queue_ms, first.prefill_ms, output_ms, first.session_wait_ms)
     return Timings(*(round(part, 3) for part in parts))
 
 

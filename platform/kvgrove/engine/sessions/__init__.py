@@ -1,0 +1,1 @@
+"""Sessions as the unit of admission. See docs/design/scheduling.md."""
