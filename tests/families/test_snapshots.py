@@ -1,7 +1,10 @@
 """Twins that resume from each kind of snapshot, against transformers in float32."""
 
+from unittest.mock import Mock
+
 import pytest
 
+from kvgrove.engine.tiers import search
 from kvgrove.protocol import Caching, SessionQuery
 from kvgrove_radix.tree.node import OPERATOR
 from tests.engine.driving import Driver
@@ -106,3 +109,14 @@ def test_closing_a_session_erases_its_snapshots_from_disk(twin, tmp_path):
     assert resumed_at(twin, engine.restarted(), PROMPT) == 60
     engine.ask(SessionQuery(0, "a", "s", "close"))
     assert engine.files() == []
+
+
+def test_a_search_of_the_tiers_tries_only_pages_that_have_a_snapshot(twin, tmp_path, monkeypatch):
+    engine = tiered(twin, tmp_path, PERSISTS)
+    document = random_tokens(200)
+    engine.one(document, snapshots=(21, 199))
+    evict_all(engine)
+    tried = Mock(wraps=search.snapshot_digests)
+    monkeypatch.setattr(search, "snapshot_digests", tried)
+    assert engine.cached([*document[:180], 7, 8]) == 21
+    assert 0 < tried.call_count <= 2 * 16, "one page, in `protect` and at admission"

@@ -38,6 +38,11 @@ class TierEntry:
     name: str = ""  # of its file
     is_listed: bool = False
 
+    @property
+    def begins_snapshot(self) -> bool:
+        """Whether its first page is a snapshot's first. Rarely, a KV page's digest looks so too."""
+        return self.digests[0].endswith(bytes(_INDEX_BYTES))
+
 
 def published_digests(tokens: Tokens, page_tokens: int) -> list[bytes]:
     """For each whole page of a published prompt, how entries that continue it there name it."""

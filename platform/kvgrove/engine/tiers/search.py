@@ -1,6 +1,7 @@
 """Finds how much further into a sequence the tiers' entries reach than the pool does."""
 
 from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvgrove.engine.scheduling.sequence import Sequence
@@ -44,7 +45,8 @@ def _search_snapshots(
     pooled_pages = cache.pooled_pages(sequence.cache_request, tokens, sequence.handle)
     kv_pieces = _pieces(tiers, sequence, digests, pooled_pages)
     kv_pages = kv_pieces[-1].stop_page if kv_pieces else pooled_pages
-    for position in range(min((kv_pages + 1) * size, len(tokens)) - 1, start, -1):
+    stop = min((kv_pages + 1) * size, len(tokens))
+    for position in _candidates(tiers, namespace.tenant_id, size, start, stop):
         page = position // size
         before = namespace, digests[page - 1] if page else b"", tokens[page * size : position]
         (first,) = snapshot_digests(*before, 1)
@@ -56,6 +58,19 @@ def _search_snapshots(
         if pieces[-1].stop_page == len(wanted):
             return Found(pieces, first_page, position)
     return Found(deque(), 0, start)
+
+
+def _candidates(
+    tiers: list[Tier], tenant_id: str, page_tokens: int, start: int, stop: int
+) -> Iterator[int]:
+    """The positions in (start, stop) at which a tier may have a snapshot, last first.
+
+    Trying a position costs a digest, and all tenants' decoding waits for the search.
+    """
+    pages = {page for tier in tiers for page in tier.pages_with_snapshots(tenant_id)}
+    for page in sorted(pages, reverse=True):
+        edge = page * page_tokens
+        yield from reversed(range(max(edge, start + 1), min(edge + page_tokens, stop)))
 
 
 def _pieces(

@@ -23,6 +23,7 @@ class _TenantEntries:
     entries: dict[TierEntry, None] = field(default_factory=dict)
     by_digest: dict[bytes, TierEntry] = field(default_factory=dict)
     pages: int = 0
+    snapshots: Counter[int] = field(default_factory=Counter)  # by the whole pages before each
     # Oldest first, and among equals the furthest into its prefix. Some have been overtaken.
     heap: list[tuple[float, int, int, TierEntry]] = field(default_factory=list)
 
@@ -67,6 +68,11 @@ class Tier:
     def find(self, tenant_id: str, digest: bytes) -> TierEntry | None:
         owned = self.by_tenant.get(tenant_id)
         return owned.by_digest.get(digest) if owned else None
+
+    def pages_with_snapshots(self, tenant_id: str) -> Iterable[int]:
+        """The page numbers at which the tenant has a snapshot, of any prefix."""
+        owned = self.by_tenant.get(tenant_id)
+        return owned.snapshots.keys() if owned else ()
 
     def entries(self, tenant_id: str | None, session_id: str = "") -> list[TierEntry]:
         """The entries of all tenants, of one, or of one of its sessions."""
@@ -187,6 +193,8 @@ class Tier:
         owned.entries[entry] = None
         owned.by_digest.update(dict.fromkeys(entry.digests, entry))
         owned.pages += len(entry.digests)
+        if entry.begins_snapshot:
+            owned.snapshots[entry.first_page] += 1
         self._used_bytes += self._bytes_of(entry)
         self._rank(entry)
 
@@ -200,6 +208,10 @@ class Tier:
             if owned.by_digest.get(digest) is entry:
                 del owned.by_digest[digest]
         owned.pages -= len(entry.digests)
+        if entry.begins_snapshot:
+            owned.snapshots[entry.first_page] -= 1
+            if not owned.snapshots[entry.first_page]:
+                del owned.snapshots[entry.first_page]
         self._used_bytes -= self._bytes_of(entry)
         self._deadlines.cancel(entry)
         if not owned.entries:
