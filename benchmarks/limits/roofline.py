@@ -6,12 +6,17 @@ from typing import NamedTuple
 from benchmarks.limits.machine import Peaks
 from kvgrove.bench.driver import Run
 from kvgrove.kernels import ops
+from kvgrove.kernels.formats import Int4
 from kvgrove.kernels.ops import Op
+from kvgrove.kernels.selection import WEIGHT_FORMATS
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.sharding import Shard
+from kvgrove.models.weights.declarations import Part
+from kvgrove.models.weights.precision import Precision
 from kvgrove.planning.weight_sizes import WeightSizes, experts_per_token
 
 _FLOAT32_BYTES = 4
+_INT4_BYTES = 17 / 32  # with its group's grid
 _NO_WINDOW = 2**63
 
 
@@ -19,8 +24,14 @@ class _QuantizedSizes(WeightSizes):
     """With `--quantization`, which applies to whatever the checkpoint has not quantised."""
 
     def __init__(self, shard: Shard, value_bytes: int, quantization: str) -> None:
-        self._rounded_bytes = {"none": value_bytes, "int8": 1}[quantization]
-        super().__init__(shard, self._rounded_bytes)
+        self._precision = Precision(WEIGHT_FORMATS[quantization], shard.graph)
+        super().__init__(shard, value_bytes if quantization == "none" else 1)
+
+    def _bytes_of(self, part: Part) -> int:
+        is_packed = self._quantization.scheme_of(part.projection.name) is not None
+        if not is_packed and isinstance(self._precision.of_projection(part.projection), Int4):
+            return round(part.values * _INT4_BYTES)
+        return super()._bytes_of(part)
 
 
 class Roofline:

@@ -62,6 +62,13 @@ def test_a_decode_is_bound_by_its_weights_and_kv(tmp_path):
         assert seconds == pytest.approx(read_bytes / PEAKS.read_bytes, rel=1e-3)
 
 
+def test_int4_is_counted_with_the_matrices_that_stay_at_8_bits(tmp_path):
+    at_8_bits = 2 * 2 * 1024 * 4096 + OUTPUT  # the keys', the values' and the output's
+    read_bytes = at_8_bits + (2 * LAYER + OUTPUT - at_8_bits) * 4.25 / 8
+    seconds = roofline(tmp_path, "int4").decode_seconds(PEAKS, 1)
+    assert seconds == pytest.approx(read_bytes / PEAKS.read_bytes, rel=1e-3)
+
+
 def test_a_prompt_is_bound_by_the_products_up_to_its_last_kv(tmp_path):
     products = 100 * (LAYER + ATTENTION_INPUTS) + 2 * 4096 * sum(range(901, 1001))
     seconds = roofline(tmp_path).prefill_seconds(PEAKS, 900, 1000)
