@@ -1,4 +1,4 @@
-"""int8 through a real server."""
+"""int8 and int4 through a real server."""
 
 import pytest
 
@@ -10,17 +10,18 @@ from tests.serving import serve
 pytestmark = pytest.mark.acceptance
 
 
-def test_two_ranks_serve_int8_with_fp8_kv_under_a_fingerprint_of_its_own(tiny_model, tmp_path):
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_two_ranks_serve_it_with_fp8_kv_under_a_fingerprint_of_its_own(tiny_model, tmp_path, name):
     flags = ("--served-model-name", "tiny", "--device", "cpu", "--kv-cache-tokens", 1024)
-    flags += ("--quantization", "int8", "--kv-cache-dtype", "fp8", "--tensor-parallel-size", 2)
+    flags += ("--quantization", name, "--kv-cache-dtype", "fp8", "--tensor-parallel-size", 2)
     plain = CheckpointHash(tiny_model).result()
     with serve(tiny_model, tmp_path, *flags) as server, client_of(server) as client:
         cold, warm, refused = (
             client.post("/v1/completions", json=body(random_tokens(40), 8, system_fingerprint=pin))
-            for pin in (None, f"{plain}-int8", plain)
+            for pin in (None, f"{plain}-{name}", plain)
         )
-        assert "with int8 matrices" in server.log()
-    assert cold.json()["system_fingerprint"] == f"{plain}-int8"
+        assert f"with {name} matrices" in server.log()
+    assert cold.json()["system_fingerprint"] == f"{plain}-{name}"
     assert warm.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 39
     assert warm.json()["choices"] == cold.json()["choices"]
     assert refused.status_code == 412

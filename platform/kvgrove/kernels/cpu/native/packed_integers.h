@@ -18,7 +18,7 @@ constexpr int kFp4Centre = 12, kUint4Centre = 8;
 
 KVGROVE_INLINE Bits fp4_integers(Bits codes) {
   typedef uint8_t Bytes __attribute__((vector_size(kLanes * 4)));
-  alignas(64) static constexpr uint8_t kTable[64] = {
+  [[maybe_unused]] alignas(64) static constexpr uint8_t kTable[64] = {
 #define KVGROVE_FP4 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
       KVGROVE_FP4, KVGROVE_FP4, KVGROVE_FP4, KVGROVE_FP4};
   Bytes integers;
