@@ -21,6 +21,7 @@ def server_of(layout: PageLayout) -> Server:
     size = layout.state_size(STEP_TOKENS)
     return Server(
         max_num_batched_tokens=STEP_TOKENS,
+        max_session_wait_seconds=Settings().max_session_wait_seconds,
         page_bytes=layout.page_bytes,
         state=size and ModelState.of(size),
     )

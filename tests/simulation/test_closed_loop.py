@@ -161,3 +161,18 @@ def test_a_history_prefill_runs_only_if_its_replica_is_idle(other_output_tokens,
         request(span(0, 50), at=9, running_seconds=1),
     ]
     assert run(token_trace(*events), 4096)[1][-1].hit_tokens == hit_tokens
+
+
+def test_sessions_that_wait_their_turn_compute_less_and_end_sooner():
+    def replayed(wait_seconds):
+        conversations = [conversation(each, turns=12, first_tokens=800) for each in range(8)]
+        trace = together(*conversations, max_session_wait_seconds=wait_seconds)
+        traffic = replace(Traffic.of(trace), speed=Speed(0.01, 0.005))
+        replaying = Replay(traffic, 4096, Rules())
+        amplification = replaying.run().total.amplification_over(replay_unbounded(trace).total)
+        assert len(replaying.served) == 8 * 12
+        return amplification, replaying.served[-1].ended_at_seconds
+
+    (thrashing, thrashing_seconds), (in_turn, in_turn_seconds) = replayed(0), replayed(300)
+    assert in_turn < thrashing / 2
+    assert in_turn_seconds < thrashing_seconds

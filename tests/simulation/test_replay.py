@@ -209,6 +209,7 @@ def test_any_traffic_replays_under_any_rules_and_leaves_nothing_held(seed):
     server = Server(
         replicas=chance.choice([1, 1, 3]),
         max_num_batched_tokens=chance.choice([8, 512]),
+        max_session_wait_seconds=chance.choice([0, 300]),
         max_num_seqs=chance.choice([2, 64]),
         host_cache_tokens=chance.choice([0, 0, 40]),
         disk_cache_tokens=chance.choice([0, 0, 80]),

@@ -16,7 +16,7 @@ from kvgrove.simulation.traces.files import read_trace
 from kvgrove.system.child_process import ParentLink, run_child
 
 _NICENESS = 10
-# The planning of reserves takes a quarter of all replays, and cannot stop half way.
+# The rest is for the replay that is running then.
 _SEARCH_SECONDS = CPU_SECONDS * 2 / 3
 
 

@@ -60,8 +60,7 @@ def recommend(
     consider(proposal)
     for policy in POLICIES:
         consider(replace(rules, policy=policy))
-    may_plan = len(now.tenants) > 1 and has_time()
-    if may_plan and (shares := _planned_shares(traffic, capacity_tokens, rules, now)):
+    if shares := _planned_shares(traffic, capacity_tokens, rules, now, has_time):
         for policy in sorted(POLICIES, key=lambda name: name != "elastic"):
             if POLICIES[policy].keeps_reserves:
                 consider(replace(rules, policy=policy, shares=rules.shares | shares))
@@ -91,13 +90,15 @@ def _reserves(rules: Rules) -> dict[str, int]:
 
 
 def _planned_shares(
-    traffic: Traffic, capacity_tokens: int, rules: Rules, now: Outcome
+    traffic: Traffic, capacity_tokens: int, rules: Rules, now: Outcome, has_time: Callable[[], bool]
 ) -> dict[str, Share]:
     """Hand out reserves one step at a time, each where it gains the most for a token."""
+    if len(now.tenants) < 2:
+        return {}
     page_tokens = traffic.trace.page_tokens
     pages = capacity_tokens // page_tokens
     sizes = sorted({int(pages * part) * page_tokens for part in _RESERVE_SIZES} - {0})
-    alone = {size: _each_alone(traffic, rules, now, size) for size in sizes}
+    alone = {size: _each_alone(traffic, rules, now, size) for size in sizes if has_time()}
     reserves, total_tokens = _reserves(rules), now.total.prompt_tokens
     rates = {tenant: counts.hit_rate for tenant, counts in now.tenants.items()}
     shares: dict[str, Share] = {}
@@ -107,7 +108,7 @@ def _planned_shares(
         for tenant, counts in now.tenants.items():
             worth = (counts.prompt_tokens / total_tokens + 1 / len(rates)) / 2
             cap = rules.share_of(tenant).max_tokens
-            for size in sizes:
+            for size in alone:
                 more_tokens = size - reserves.get(tenant, 0)
                 gain = worth * (alone[size].tenants[tenant].hit_rate - rates[tenant])
                 fits = 0 < more_tokens <= left_tokens and (cap is None or size <= cap)

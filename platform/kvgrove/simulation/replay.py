@@ -14,6 +14,7 @@ from kvgrove import protocol
 from kvgrove.cluster.chains import Chains
 from kvgrove.cluster.router import Reservation, Router
 from kvgrove.engine.scheduling.sequence import Sequence
+from kvgrove.engine.sessions.returns import ReplyEnd
 from kvgrove.protocol import AnyQuery, Caching, PromptLease, SessionQuery, Urgency
 from kvgrove.simulation.memory import make_cache, make_tiers
 from kvgrove.simulation.outcome import HitCounts, Outcome, Served
@@ -214,7 +215,7 @@ class Replay:
                 request.tenant_priority, request.priority, is_background=request.background
             ),
         )
-        return Replayed(sequence, symbols)
+        return Replayed(sequence, symbols, ReplyEnd(request.finish_reason))
 
     def _route(
         self, request: Request, sequence: Sequence, replica_of_group: dict[str, int]
@@ -262,7 +263,7 @@ class Replay:
         for replayed in ended:
             self._settle(index, replayed, self._sent.pop(replayed))
         self._report(index)
-        self._at(self._now, partial(self._begin_step, index))
+        self._at(self.replicas[index].rests_until, partial(self._begin_step, index))
 
     def _settle(self, index: int, replayed: Replayed, sent: _Sent) -> None:
         if sent.reservation is not None:

@@ -12,8 +12,9 @@ from kvgrove.engine.plan import Chunk
 from kvgrove.engine.scheduling.scheduler import Limits, Scheduler
 from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.scheduling.step_times import StepFeatures, StepTimes
+from kvgrove.engine.sessions.returns import ReplyEnd
 from kvgrove.engine.tiers.interface import NoTiers
-from kvgrove.protocol import AnyQuery, Report
+from kvgrove.protocol import AnyQuery, Purge, Report, SessionQuery
 from kvgrove.simulation.speed import Speed
 from kvgrove.simulation.traces.server import Server
 from kvgrove_radix.accounting.requests import Handle
@@ -33,6 +34,7 @@ class Replayed:
 
     sequence: Sequence
     symbols: Tokens  # its prompt and its output, less the last token, which never gets KV
+    end: ReplyEnd
     first_token_at_seconds: float | None = None
 
     @property
@@ -55,7 +57,7 @@ class SimulatedReplica:
             chunked_prefill=server.enable_chunked_prefill,
             target_itl_seconds=itl_seconds * stride,
             policy=server.scheduling_policy,
-            session_wait_seconds=0.0,
+            session_wait_seconds=server.max_session_wait_seconds,
         )
         self.scheduler = _JumpingScheduler(cache, limits, tiers)
         costs = StepFeatures(token=speed.token_seconds, step=speed.step_seconds * stride)
@@ -72,6 +74,12 @@ class SimulatedReplica:
     def has_work(self) -> bool:
         return bool(self._open)
 
+    @property
+    def rests_until(self) -> float:
+        """The time before which a step has nothing to do, unless a sequence or a query comes."""
+        sessions = self.scheduler.sessions
+        return sessions.wakes_at if 0 < len(self._open) == sessions.parked_sequences else 0.0
+
     def submit(self, replayed: Replayed, now: float) -> bool:
         """Returns false if its prompt has no room. An output is cut short where the room ends."""
         self.cache.advance(now)
@@ -87,6 +95,10 @@ class SimulatedReplica:
 
     def obey(self, query: AnyQuery, now: float) -> None:
         self.cache.advance(now)
+        if isinstance(query, Purge):
+            self.scheduler.sessions.forget(query.tenant_id)
+        elif isinstance(query, SessionQuery) and query.action == "close":
+            self.scheduler.sessions.forget(query.tenant_id, query.session_id)
         cache_queries.answer(self.cache, query)
         self.scheduler.tiers.follow(query)
 
@@ -109,7 +121,8 @@ class SimulatedReplica:
                 prompt_tokens += len(chunk.token_ids)
         steps = self._stride
         if decoding and not prompt_tokens:
-            steps = max(steps, self._quiet_steps(decoding, quiet_until - now))
+            quiet_seconds = min(quiet_until, self.scheduler.sessions.wakes_at) - now
+            steps = max(steps, self._quiet_steps(decoding, max(quiet_seconds, 0.0)))
         tokens = {
             each: min(steps, len(each.symbols) - each.sequence.scheduled_tokens + 1)
             for each in decoding
@@ -141,7 +154,7 @@ class SimulatedReplica:
         ended += [self._open[each.id] for each in self.scheduler.stranded]
         for replayed in ended:
             del self._open[replayed.sequence.id]
-            self.scheduler.end(replayed.sequence)
+            self.scheduler.end(replayed.sequence, replayed.end)
             self.scheduler.tiers.ended(replayed.sequence)
         return started, ended
 
@@ -150,7 +163,8 @@ class SimulatedReplica:
         if self._journal is None:
             self._journal = journal_of(self.cache.pool)
             self.scheduler.tiers.report_to(self._journal.note)
-        return Report(len(self._open), *self._journal.changes())
+        stored, removed = self._journal.changes()
+        return Report(len(self._open), stored, removed, self.scheduler.sessions.resident_sessions)
 
     def _quiet_steps(self, decoding: list[Replayed], seconds: float) -> int:
         """How many steps of these decodes run before one of them ends or the seconds are over."""

@@ -71,7 +71,7 @@ def _computed_prompt_tokens(request: Request) -> int:
 
 def _nonnegative_fit(rows: NDArray[np.float64], target: NDArray[np.float64]) -> NDArray[np.float64]:
     """A cost that comes out negative is held at 0, and the other is fitted again."""
-    costs: NDArray[np.float64] = np.linalg.lstsq(rows, target)[0]
+    costs = np.linalg.lstsq(rows, target)[0]
     if costs.min() < 0:
         costs = np.linalg.lstsq(rows * (costs > 0), target)[0]
-    return costs.clip(min=0.0)
+    return costs.clip(min=0.0).astype(np.float64)

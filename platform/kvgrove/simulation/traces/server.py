@@ -50,6 +50,7 @@ class Server(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_num_seqs: _Limit = 256
     enable_chunked_prefill: bool = True
     target_itl_ms: Annotated[float, Meta(gt=0)] | None = None
+    max_session_wait_seconds: Annotated[float, Meta(ge=0)] = 0.0
     host_cache_tokens: _Tokens = 0
     disk_cache_tokens: _Tokens = 0
     page_bytes: Annotated[int, Meta(ge=1, le=2**40)] = 2**17  # it sets the size of a tier's entries
@@ -69,6 +70,7 @@ class Server(Struct, frozen=True, kw_only=True, omit_defaults=True):
             max_num_seqs=info.max_num_seqs,
             enable_chunked_prefill=settings.enable_chunked_prefill,
             target_itl_ms=info.target_itl_ms or None,
+            max_session_wait_seconds=settings.max_session_wait_seconds,
             host_cache_tokens=tier_tokens(settings.host_cache_gb),
             disk_cache_tokens=tier_tokens(settings.disk_cache_gb),
             page_bytes=info.page_bytes,

@@ -36,6 +36,7 @@ class RequestFacts(Event, frozen=True, kw_only=True):
     counted: bool = True  # whether it counts toward the hit rate
     cached_tokens: Count | None = None  # what it really found
     uncomputed_tokens: Count = 0  # the end of a prompt that was cancelled
+    finish_reason: str = ""
     salt: str = ""
     session: str = ""
     store: bool = True

@@ -203,6 +203,7 @@ class TraceRecorder:
                 prompt_tokens=len(prompt),
                 background=is_background,
                 counted=choice == 0 and namespace != OPERATOR and not is_background,
+                finish_reason=finish.reason,
                 cached_tokens=finish.cached_tokens,
                 uncomputed_tokens=len(prompt) - reached_tokens,
                 salt=name(ascii(namespace[1:]) if any(namespace[1:]) else ""),
