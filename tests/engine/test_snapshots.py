@@ -12,6 +12,7 @@ from kvgrove_radix.tree.node import OPERATOR, Snapshot
 from kvgrove_radix.tree.removals import SnapshotMiss
 from kvgrove_radix.tree.state import StateSize
 from tests.engine.bookkeeping import PAGE_TOKENS, Worker
+from tests.engine.fake_model import STATES, FakeEngine
 from tests.radix.invariants import check_cache
 
 RECURRENT = StateSize(PAGE_TOKENS, recurrent_pages=20, chunk_tokens=512)
@@ -193,3 +194,15 @@ def test_a_preempted_sequence_goes_on_from_its_own_state():
     worker.drain()
     assert (worker.scheduler.preemptions, slow.forward_tokens) == (1, 599)
     assert worker.used_tokens("a") == 0
+
+
+@pytest.mark.parametrize("state", STATES.values(), ids=STATES)
+@pytest.mark.parametrize("store", [True, False])
+def test_a_preemption_under_overlap_computes_nothing_again(state, store):
+    engine = FakeEngine(pages=100, slots=1, overlaps=True, state=state)
+    slow = engine.submit([1] * 10, 30, store=store)
+    while slow.output_tokens < 20:
+        engine.step()
+    engine.submit([0] * 5, urgency=Urgency(priority=1))
+    engine.drain()
+    assert (engine.scheduler.preemptions, slow.output_tokens, slow.forward_tokens) == (1, 30, 39)

@@ -4,8 +4,9 @@ from unittest.mock import Mock
 
 import pytest
 
+from kvgrove.engine.sessions.returns import Pauses
 from kvgrove.engine.tiers import search
-from kvgrove.protocol import Caching, SessionQuery
+from kvgrove.protocol import Caching, SessionQuery, Urgency
 from kvgrove_radix.tree.node import OPERATOR
 from tests.engine.driving import Driver
 from tests.engine.tiers.driving import PERSISTS, Tiered
@@ -120,3 +121,30 @@ def test_a_search_of_the_tiers_tries_only_pages_that_have_a_snapshot(twin, tmp_p
     monkeypatch.setattr(search, "snapshot_digests", tried)
     assert engine.cached([*document[:180], 7, 8]) == 21
     assert 0 < tried.call_count <= 2 * 16, "one page, in `protect` and at admission"
+
+
+def test_a_prefetch_that_fails_half_way_is_dropped(twin, tmp_path, monkeypatch):
+    monkeypatch.setattr(Pauses, "quantile_seconds", lambda self, fraction: 50.0)
+    engine = tiered(twin, tmp_path, PERSISTS)
+    first = engine.one(PROMPT)
+    turn = [*PROMPT, *first.token_ids, 7]
+    turn += engine.one(turn).token_ids
+    evict_all(engine)
+    for path in engine.files():
+        path.unlink()
+    engine.skip(60)
+    engine.step()
+    engine.drain()
+    assert engine.tier().damaged_tokens
+    twin.check(turn, engine.batch([turn], **OPTIONS)[0])
+
+
+def test_a_reply_that_is_preempted_under_overlap_keeps_the_token_in_flight(twin):
+    driver = Driver(twin.folder, async_scheduling=True, max_num_seqs=1)
+    slow = driver.submit(PROMPT, **OPTIONS)
+    while len(driver.replies[slow].token_ids) < 2:
+        driver.step()
+    driver.one(PROMPT[:5], urgency=Urgency(priority=1))
+    twin.check(PROMPT, reply := driver.replies[slow])
+    assert driver.engine.stats(0).preemptions == 1
+    assert reply.finish.forward_tokens == len(PROMPT) + len(reply.token_ids) - 1

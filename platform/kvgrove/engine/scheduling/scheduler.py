@@ -68,8 +68,8 @@ class ScheduledChunk(Struct, gc=False):
 
     @property
     def is_live(self) -> bool:
-        """False once its sequence has ended or been preempted: the result is then dropped."""
-        return self.sequence.handle is self.handle
+        """Whether its result counts. An end drops it, and so does a preemption as a rule."""
+        return self.sequence.handle is self.handle or self.sequence.is_owed_token
 
 
 class Scheduler:
@@ -152,6 +152,7 @@ class Scheduler:
     def end(self, sequence: Sequence, how: ReplyEnd = UNKNOWN_END) -> None:
         """Drop a sequence, finished or not."""
         sequence.ended = True
+        sequence.is_owed_token = False
         if sequence.handle is None:
             for queue in (self.stranded, self.waiting):
                 if sequence in queue:
@@ -204,6 +205,8 @@ class Scheduler:
         page_tokens = self.cache.page_tokens
         for scheduled in self.in_flight.popleft():
             sequence, handle = scheduled.sequence, scheduled.handle
+            if sequence.is_owed_token:
+                self._add_owed_token(sequence, new_tokens[sequence.id])
             if sequence.handle is not handle:
                 continue
             was_in_prompt = sequence.computed_tokens < sequence.prompt_tokens
@@ -224,6 +227,14 @@ class Scheduler:
     def defer(self, sequence: Sequence) -> None:
         """Note that the step in flight gives it no token. It sits out until it has one more."""
         sequence.awaited_row = None
+
+    def _add_owed_token(self, sequence: Sequence, token_ids: list[int]) -> None:
+        self.waiting.remove(sequence)
+        sequence.is_owed_token = False
+        sequence.reached_tokens = len(sequence.tokens)
+        sequence.tokens.fromlist(token_ids)
+        sequence.count_uncached(self.cache)
+        self.waiting.add(sequence)
 
     def _publish(self, sequence: Sequence, handle: Handle) -> None:
         settled_pages = handle.tree_tokens // self.cache.page_tokens
@@ -369,6 +380,7 @@ class Scheduler:
         return (
             builder.may_admit(sequence)
             and sequence in self.waiting
+            and not sequence.is_owed_token
             and (self._has_free_slot or self._displaced_by(builder, sequence) is not None)
         )
 
@@ -457,6 +469,9 @@ class Scheduler:
         builder.budget_tokens += builder.grants.pop(sequence, 0)
         builder.full_slots = None
         self.sessions.prefetcher.stop()
+        # The step in flight takes a state past the last token, and only the next token can use it.
+        has_state = isinstance(self.cache, StatefulCache)
+        sequence.is_owed_token = has_state and sequence.awaited_row is not None
         self._release(sequence)
         sequence.count_uncached(self.cache)
         sequence.preempted_at_tokens = sequence.scheduled_tokens

@@ -55,6 +55,7 @@ class Sequence:
     scheduled_tokens: int = 0
     refed_tokens: int = 0  # accepted from a draft, and yet to reach its recurrent state
     awaited_row: int | None = None  # its place among the rows that the step in flight samples
+    is_owed_token: bool = False  # it was preempted, and still gets that row's token
     cached_tokens: int | None = None  # fixed at first admission
     reached_tokens: int = 0  # the most ever computed; preemption does not lower it
     forward_tokens: int = 0  # put through the model or moved in, recomputation and drafts included

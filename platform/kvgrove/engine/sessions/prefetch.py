@@ -41,8 +41,10 @@ class Prefetcher:
 
     def work(self, has_waiting: bool) -> None:
         """End the restore that is done, and begin the next, unless requests wait for pages."""
-        if self._stand_in is not None and (has_waiting or not self._stand_in.restoring):
-            self.stop()
+        if (stand_in := self._stand_in) is not None:
+            is_over = not stand_in.restoring or stand_in.has_failed_restore
+            if has_waiting or is_over:
+                self.stop()
         for session in self.deadlines.due(self._clock.seconds - _LATEST_SECONDS):
             session.tenant.take_context(session)
         if has_waiting or self._stand_in is not None:
