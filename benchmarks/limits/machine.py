@@ -53,11 +53,12 @@ class Machine:
         read = partial(loops.read_bytes, self._address, len(self._memory))
         with threadpool_limits(usable_cores(), "openmp"):
             bandwidth = max(_rate(partial(read, streams)) for streams in (1, 2, 4, 8))
-            rates = [
+            float32, bfloat16, int8 = (
                 _rate(partial(getattr(loops, f"multiply_{kind}"), self._rounds))
                 for kind in ("float32", "bfloat16", "int8")
-            ]
-        return Peaks(bandwidth, *rates)
+            )
+        # Some CPUs multiply bfloat16 values faster by widening them.
+        return Peaks(bandwidth, float32, max(float32, bfloat16), int8)
 
 
 def _rate(loop: Callable[[], float]) -> float:
