@@ -22,7 +22,7 @@ pytestmark = pytest.mark.acceptance
 
 LAYERS, EXPERTS, HIDDEN = 24, 32, 2880
 POOL_TOKENS = 4096
-POOL_BYTES = POOL_TOKENS * LAYERS * 2 * 8 * 64 * 2
+POOL_BYTES = POOL_TOKENS * LAYERS // 2 * 2 * 8 * 64 * 2  # half the layers have full attention
 CONFIG = {
     "architectures": ["GptOssForCausalLM"],
     "model_type": "gpt_oss",

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvgrove.protocol import Caching
 from tests.gpu.trial import (
     DENSE_MODEL,
     LONG,
@@ -42,14 +43,17 @@ def test_cache_hits_that_end_inside_a_page(trial):
     engine = trial.start()
     prompt, shared_tokens = random_prompt(10, PROMPT_TOKENS), PROMPT_TOKENS // 2 + 1
     fork = prompt[:shared_tokens] + random_prompt(0, 9)
-    replies = [*trial.run(engine, [prompt]), *trial.run(engine, [prompt, fork])]
+    caching = Caching(snapshots=(shared_tokens, PROMPT_TOKENS - 1))  # for a model with state
+    replies = [*trial.run(engine, [prompt], caching=caching), *trial.run(engine, [prompt, fork])]
     cached = [reply.finish.cached_tokens for reply in replies]
     assert cached == [0, PROMPT_TOKENS - 1, shared_tokens]
 
 
 def test_preemption_in_a_full_pool(trial):
     # Both prompts fit with a page to spare, and each reply needs another page.
-    pages_each = PROMPT_TOKENS // PAGE_TOKENS
-    engine = trial.start(kv_cache_tokens=(2 * pages_each + 1) * PAGE_TOKENS)
+    pages_each, block_pages = PROMPT_TOKENS // PAGE_TOKENS, 0
+    if state := trial.start().info.state:  # a long prompt would free window pages for its reply
+        pages_each, block_pages = 2, state.block_pages
+    engine = trial.start(kv_cache_tokens=(2 * pages_each * (1 + block_pages) + 1) * PAGE_TOKENS)
     trial.run(engine, [random_prompt(first, pages_each * PAGE_TOKENS - 3) for first in (10, 11)])
     assert engine.stats(0).preemptions > 0
