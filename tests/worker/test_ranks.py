@@ -1,8 +1,11 @@
 import ipaddress
 import queue
+import re
 
 import pytest
+from tokenizers import Tokenizer
 
+from kvgrove.engine.speculation.drafts import LONGEST_DRAFT_TOKENS
 from kvgrove.protocol import EngineSettings
 from kvgrove.worker.tensor_parallel import Followers
 from tests.cluster.parallel import (
@@ -16,6 +19,7 @@ from tests.cluster.parallel import (
 )
 from tests.engine.driving import Driver
 from tests.models.running import random_tokens
+from tests.models.twins import make_twin, save_twin, twin_logits
 from tests.serving import PATIENCE_SECONDS, serve, wait_until
 
 PROMPTS = [random_tokens(40) + random_tokens(9, seed) for seed in range(1, 5)]
@@ -69,3 +73,35 @@ def test_a_follower_that_ends_while_loading_is_named(tmp_path, monkeypatch, prog
     failures = queue.SimpleQueue()
     Followers(failures.put).start(EngineSettings(model_folder="", tensor_parallel_size=2))
     assert failures.get(timeout=PATIENCE_SECONDS).startswith(f"Tensor-parallel rank 1 {message}")
+
+
+@pytest.mark.acceptance
+def test_two_ranks_resume_a_session_from_snapshots_and_roll_back_drafts(tmp_path):
+    model = make_twin("qwen3.5")
+    folder = save_twin(model, tmp_path / "model")
+    flags = (*FLAGS[:4], "--tensor-parallel-size", 2, "--enable-speculation")
+    # With three tokens to choose from, a random model repeats itself now and then.
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    ids = {tokenizer.decode([each]): each for each in (10, 11, 12)}
+    options = {"logit_bias": dict.fromkeys(ids.values(), 50), "temperature": 1, "seed": 1}
+    with serve(folder, tmp_path, *flags) as server, client_of(server) as client:
+        prompt, least_cached_tokens = PROMPTS[0], 0
+        for _ in range(3):
+            request = body(prompt, 60, logprobs=0, **options)
+            reply = client.post("/v1/completions", json=request, headers={"x-session-id": "s"})
+            assert reply.status_code == 200, reply.text
+            [choice], usage = reply.json()["choices"], reply.json()["usage"]
+            assert usage["prompt_tokens_details"]["cached_tokens"] >= least_cached_tokens
+            output = [ids[text] for text in choice["logprobs"]["tokens"]]
+            whole = prompt + output
+            rows = twin_logits(model, whole[:-1])[len(prompt) - 1 :].log_softmax(1)
+            expected = rows[range(60), output].tolist()
+            assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
+            prompt, least_cached_tokens = [*whole, 7], len(whole) - 1 - LONGEST_DRAFT_TOKENS
+        admin = {"Authorization": f"Bearer {server.admin_key}"}
+        metrics = client.get("/metrics", headers=admin).text
+        counts = dict(re.findall(r"spec_decode_num_(\w+)_tokens_total\S* (\S+)$", metrics, re.M))
+        assert float(counts["draft"]) > float(counts["accepted"]) > 0
+        assert client.delete("/v1/sessions/s").is_success
+        reply = client.post("/v1/completions", json=body(prompt, 1))
+        assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
