@@ -6,37 +6,22 @@ tree or still private to it.
 """
 
 from itertools import count
-from typing import NamedTuple
 
 from kvgrove_radix.accounting.accounts import PageAccount, Shortage
 from kvgrove_radix.accounting.leases import Leases
+from kvgrove_radix.accounting.needs import Demand, Need, demand_of, shortage_of
 from kvgrove_radix.accounting.pool import PagePool
 from kvgrove_radix.accounting.requests import CacheRequest, Handle, PageCopy
 from kvgrove_radix.policies import POLICIES
 from kvgrove_radix.policies.base import EvictionPolicy
 from kvgrove_radix.rules import Rules
 from kvgrove_radix.tree.hashes import PageHasher
+from kvgrove_radix.tree.misses import Misses
 from kvgrove_radix.tree.node import OPERATOR, ChoiceGroup, Namespace, Node, PrivateNamespace, State
 from kvgrove_radix.tree.radix_tree import Match
 from kvgrove_radix.tree.removals import Loss
 from kvgrove_radix.tree.segments import SegmentIndex
 from kvgrove_radix.tree.tokens import Tokens
-
-
-class Demand(NamedTuple):
-    """What a request lacks, after all the cached pages that its tenant's share lets it take."""
-
-    missing_pages: int
-    level: float  # its tenant's, with the request
-    fits: bool  # it could run at once, at the cost of cached pages that should be kept
-
-
-class Need(NamedTuple):
-    """The pages that a request would begin to hold."""
-
-    new_pages: int
-    own_path_pages: int = 0  # cached and evictable, of its tenant's
-    published_path_pages: int = 0  # likewise, of the operator's
 
 
 class PrefixCache:
@@ -136,7 +121,7 @@ class PrefixCache:
     def shortage(self, request: CacheRequest, tokens: Tokens) -> Shortage | None:
         """What would keep `acquire` from them, if it had to leave room."""
         need = self._need(request, self._match_for(request, tokens), len(tokens))
-        return self._shortage(request, need, leaves_room=True)
+        return shortage_of(self.pool, request, need, leaves_room=True)
 
     def demand(
         self, request: CacheRequest, tokens: Tokens, *, overrides_shares: bool
@@ -146,29 +131,7 @@ class PrefixCache:
         if pool.has_room(account, self.request_pages(len(tokens)) + self.accounts.handles):
             return None
         need = self._need(request, self._match_for(request, tokens), len(tokens))
-        shortage = self._shortage(
-            request, need, leaves_room=True, overrides_shares=overrides_shares
-        )
-        if shortage in (Shortage.OWN, Shortage.OWED):
-            return None
-        if shortage is None and not pool.policy.keeps_shares:
-            return None
-        # A request that cannot run gives up its tenant's cached pages before it asks for others'.
-        own_pages = account.evictable_pages - need.own_path_pages
-        if shortage is None:
-            own_pages = min(own_pages, pool.shares.unprotected_pages(account))
-        pages = account.used_pages - own_pages + need.new_pages
-        if pages > account.limit_pages:
-            own_pages += pages - account.limit_pages
-            pages = account.limit_pages
-        level = pages / account.share.weight
-        missing_pages = need.new_pages + need.published_path_pages + self.accounts.handles
-        missing_pages -= pool.free_pages_for(account) + own_pages
-        if shortage is None or shortage is Shortage.SHARE:
-            missing_pages -= pool.shares.takeable_pages(account, level, missing_pages)
-        else:
-            missing_pages -= self.accounts.totals.spare_pages - account.spare_pages
-        return Demand(missing_pages, level, shortage is None) if missing_pages > 0 else None
+        return demand_of(pool, request, need, overrides_shares)
 
     def room_tokens(self, namespace: Namespace, tokens: Tokens, granted_pages: int = 0) -> int:
         """How long a request that begins with `tokens` could get, if no other were running."""
@@ -199,30 +162,7 @@ class PrefixCache:
     def loss(self, handle: Handle, tokens: Tokens) -> Loss | None:
         """What a request that has just been acquired would have found, but for removals."""
         namespace, previous = handle.request.namespace, last_hash(handle.node)
-        return self._loss(namespace, tokens, handle.matched_tokens, previous)
-
-    def _loss(
-        self, namespace: Namespace, tokens: Tokens, matched_tokens: int, previous: int
-    ) -> Loss | None:
-        """`previous` is the hash of the last whole page that matched."""
-        removals = self.pool.removals
-        edge = matched_tokens - matched_tokens % self.page_tokens
-        cause = None
-        stop = len(tokens) - self.recomputed_tokens
-        for page_hash in self._hasher.chain(namespace, tokens, edge, len(tokens), previous):
-            if (found := removals.cause_of(page_hash)) is None:
-                break
-            edge = min(edge + self.page_tokens, len(tokens))
-            previous = page_hash
-            cause = cause or found
-        # The entry may have ended inside the next page.
-        for end in range(min(edge + self.page_tokens - 1, len(tokens)), edge, -1):
-            (page_hash,) = self._hasher.chain(namespace, tokens, edge, end, previous)
-            if found := removals.cause_of(page_hash):
-                edge, cause = end, cause or found
-                break
-        lost_tokens = min(edge, stop) - matched_tokens
-        return Loss(cause, lost_tokens) if cause and lost_tokens > 0 else None
+        return self._misses(namespace, tokens).loss(handle.matched_tokens, previous)
 
     # A request's way
 
@@ -280,7 +220,7 @@ class PrefixCache:
             return Shortage.POOL
         if not self.pool.has_room(account, need.new_pages):
             self.leases.yield_pins(account, fixed_pages, need.new_pages)
-        if shortage := self._shortage(request, need, leaves_room, overrides_shares):
+        if shortage := shortage_of(self.pool, request, need, leaves_room, overrides_shares):
             return shortage
         if request.group.purges is None:
             request.group.purges = account.purges
@@ -417,41 +357,6 @@ class PrefixCache:
                 published_path_pages += pages
         return Need(new_pages, own_path_pages, published_path_pages)
 
-    def _shortage(
-        self, request: CacheRequest, need: Need, leaves_room: bool, overrides_shares: bool = False
-    ) -> Shortage | None:
-        account = request.account
-        shortage = self.accounts.shortage(
-            account,
-            request.limit_pages,
-            need.new_pages,
-            self.pool.allocator.free_pages,
-            own_path_pages=need.own_path_pages,
-            published_path_pages=need.published_path_pages,
-            leaves_room=leaves_room,
-        )
-        if shortage or overrides_shares or not self._exceeds_share(account, need, leaves_room):
-            return shortage
-        return Shortage.SHARE
-
-    def _exceeds_share(self, account: PageAccount, need: Need, leaves_room: bool) -> bool:
-        """Whether a tenant that is running already would evict pages inside others' shares."""
-        pool = self.pool
-        if not (account.handles and pool.policy.keeps_shares):
-            return False
-        more_pages = need.own_path_pages + need.new_pages
-        fixed_pages = account.fixed_pages + more_pages
-        if fixed_pages <= account.floor_pages:
-            return False
-        if more_pages <= self.accounts.running_allowance_pages():
-            return False
-        missing_pages = more_pages + need.published_path_pages
-        if leaves_room:
-            missing_pages += account.handles
-        missing_pages -= pool.free_pages_for(account) + account.evictable_pages
-        level = fixed_pages / account.share.weight
-        return missing_pages > pool.shares.takeable_pages(account, level, missing_pages)
-
     def _start(self, request: CacheRequest, match: Match, tokens: Tokens) -> Handle:
         """Hold a match and allocate the rest. The caller has found no shortage."""
         shared_pages, copied_tokens = divmod(match.end_tokens, self.page_tokens)
@@ -472,7 +377,7 @@ class PrefixCache:
             self.leases.yield_pins(account, account.fixed_pages + count, count)
             # A tenant's only request must be able to finish, however small the tenant's share.
             overrides_shares = overrides_shares or account.handles == 1
-            if shortage := self._shortage(request, Need(count), False, overrides_shares):
+            if shortage := shortage_of(self.pool, request, Need(count), False, overrides_shares):
                 return shortage
         return self.pool.allocate(account, count, request.limit_pages)
 
@@ -554,6 +459,10 @@ class PrefixCache:
             self.pool.add_pins(parent, 1)
         if parent.namespace != leaf.namespace == request.group.namespace:
             request.group.parents[parent] = None
+
+    def _misses(self, namespace: Namespace, tokens: Tokens) -> Misses:
+        stop = len(tokens) - self.recomputed_tokens
+        return Misses(self.pool.removals, self._hasher, self.page_tokens, namespace, tokens, stop)
 
     def _longest_tokens(self, pages: int) -> int:
         return pages * self.page_tokens

@@ -9,6 +9,7 @@ from array import array
 from itertools import chain
 
 from kvgrove_radix.accounting.accounts import Shortage
+from kvgrove_radix.accounting.needs import Need, shortage_of
 from kvgrove_radix.accounting.requests import (
     CacheRequest,
     Handle,
@@ -17,13 +18,13 @@ from kvgrove_radix.accounting.requests import (
     StateCopy,
     Taken,
 )
-from kvgrove_radix.cache import Need, PrefixCache, last_hash
+from kvgrove_radix.cache import PrefixCache, last_hash
 from kvgrove_radix.placement import is_due, optional_positions, worth_of
 from kvgrove_radix.rules import Rules
 from kvgrove_radix.tree.hashes import snapshot_mark
 from kvgrove_radix.tree.node import OPERATOR, Namespace, Node, Snapshot, Worth
 from kvgrove_radix.tree.radix_tree import Match
-from kvgrove_radix.tree.removals import Loss, SnapshotMiss
+from kvgrove_radix.tree.removals import Loss
 from kvgrove_radix.tree.state import StateSize
 from kvgrove_radix.tree.tokens import Tokens, common_tokens
 
@@ -194,21 +195,10 @@ class StatefulCache(PrefixCache):
         runs = [node.hashes[:pages] for node, pages in reversed(self._whole_pages(match))]
         hashes = [0, *chain.from_iterable(runs)]  # of the page before each edge
         matched_tokens = max(match.end_tokens, state.position)
-        state.loss = state.miss = None
-        if matched_tokens // page_tokens < len(hashes):
-            state.loss = self._loss(request.namespace, tokens, matched_tokens, hashes[-1])
-        if matched_tokens > state.position:
-            state.miss = SnapshotMiss(matched_tokens, None)
-        removals, stop = self.pool.removals, len(tokens) - self.recomputed_tokens
-        for page in range(len(hashes) - 1, state.position // page_tokens - 1, -1):
-            if page and not removals.cause_of(snapshot_mark(hashes[page])):
-                continue
-            edge = page * page_tokens
-            for end in range(min(edge + page_tokens - 1, stop), max(edge - 1, state.position), -1):
-                identity = self._hasher.snapshot(request.namespace, hashes[page], tokens[edge:end])
-                if cause := removals.cause_of(identity):
-                    state.miss = SnapshotMiss(max(matched_tokens, end), cause)
-                    return matched_tokens
+        misses = self._misses(request.namespace, tokens)
+        reaches_snapshot = matched_tokens // page_tokens < len(hashes)
+        state.loss = misses.loss(matched_tokens, hashes[-1]) if reaches_snapshot else None
+        state.miss = misses.snapshot(state.position, matched_tokens, hashes)
         return matched_tokens
 
     def _review(self, handle: Handle, passed: list[Snapshot]) -> None:
@@ -282,7 +272,7 @@ class StatefulCache(PrefixCache):
                 return []
         elif not (request.stores or request.group.id):
             return []
-        if self._shortage(request, Need(count), leaves_room=True):
+        if shortage_of(self.pool, request, Need(count), leaves_room=True):
             return []
         return self.pool.allocate(account, count, request.limit_pages)
 

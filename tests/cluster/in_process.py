@@ -217,6 +217,7 @@ async def site(
         # The engines share this process, whose threads are not theirs to divide.
         stack.callback(_restore_threads())
         sizes = {"replicas": replicas, "kv_cache_tokens": POOL_TOKENS, "hang_seconds": hang_seconds}
+        sizes["max_session_wait_seconds"] = settings.max_session_wait_seconds
         fleet = await start_fleet(model, launcher, policy, device="cpu", dtype="float32", **sizes)
         stack.push_async_callback(fleet.close)
         peers = peers_of(store)

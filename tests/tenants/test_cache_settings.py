@@ -38,7 +38,7 @@ def start(start_gateway, database_url):
             sizes = dict.fromkeys(
                 ("capacity_tokens", "max_model_len", "context_tokens"), pool_tokens
             )
-            info = SimpleNamespace(**sizes)
+            info = SimpleNamespace(**sizes, state=None)
             fleet = SimpleNamespace(info=info, rules_of=lambda tenant_id: sent[-1])
             fleet.configure = lambda rules, tiers, log_position: sent.append(rules)
             fleet.sync_purges = lambda changes, log_position: None

@@ -12,7 +12,8 @@ from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.scheduling.slots import first_to_preempt
 from kvgrove.engine.scheduling.waiting import WaitingQueue
 from kvgrove_radix.accounting.accounts import PageAccount, Shortage
-from kvgrove_radix.cache import Demand, PrefixCache
+from kvgrove_radix.accounting.needs import Demand
+from kvgrove_radix.cache import PrefixCache
 
 # A waiting sequence's rank for pages: its tenant's priority, negated, and level. Lower goes first.
 Rank = tuple[float, float]
