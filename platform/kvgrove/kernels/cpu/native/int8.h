@@ -80,7 +80,8 @@ class Kernel {
       alignas(64) uint32_t sums[kMaxRows][kColumns];
       with_rows(rows, [&](auto size) {
         accumulate<size>(packed_ + int64_t(band) * blocks_, strip,
-                         ahead + ahead_bytes * band / bands_.count, line_step, sums);
+                         ahead + ahead_bytes / 2 * band / bands_.count, ahead_bytes / 2, line_step,
+                         sums);
       });
       for (int i = 0; i < rows; ++i) {
         finish<Dot::kOffset>(matrix_, sums[i], rounded_[start + i], strip.header, index,
@@ -90,9 +91,10 @@ class Kernel {
   }
 
  private:
+  // Meanwhile it fetches from `ahead` and from `half_bytes` further on, as NibbleFetcher does.
   template <int kRows>
   __attribute__((noinline)) void accumulate(const Block* blocks, const Strip& strip,
-                                            const char* ahead, int line_step,
+                                            const char* ahead, int64_t half_bytes, int line_step,
                                             uint32_t (*out)[kColumns]) const {
     // The whole strip at once where sums and weights fit in the registers, and else half of it.
     constexpr int kPasses = (kRows + 1) * kColumns <= (kAccumulators + 2) * kLanes ? 1 : 2;
@@ -100,13 +102,13 @@ class Kernel {
     for (int first = 0; first < kColumns; first += kVectors * kLanes) {
       Bits sums[kRows][kVectors] = {};
       const uint32_t* right = &strip.quads[0][first];
+      const char* fetched = first ? ahead + half_bytes : ahead;
       for (const Block *block = blocks, *end = blocks + blocks_; block != end; ++block) {
 #pragma GCC unroll 1
         for (int quad = 0; quad < kBlockQuads; ++quad, right += kColumns) {
-          KVGROVE_UNROLL
-          for (int line = 0; line < 2 / kPasses; ++line, ahead += line_step) {
-            __builtin_prefetch(ahead, 0, 2);
-          }
+          __builtin_prefetch(fetched, 0, 2);
+          if constexpr (kPasses == 1) __builtin_prefetch(fetched + half_bytes, 0, 2);
+          fetched += line_step;
           add_quad(sums, *block, quad, right);
         }
       }

@@ -109,23 +109,30 @@ KVGROVE_INLINE Bits nibbles_of(const void* words, int half) {
 #endif
 }
 
-// Fetches the next strip, a little with each step of each pass of each band.
+// Fetches the next strip, a little with each step of each pass of each band. It reads both halves
+// side by side, since one core gets more of the memory's bandwidth from two streams than from one.
 template <int kStepBytes>
 class NibbleFetcher {
   static constexpr int kLines = (kStepBytes / kNibblePasses + kLineBytes - 1) / kLineBytes;
+  static constexpr int kLinePairs = (kLines + 1) / 2;
 
  public:
   NibbleFetcher(const void* from, int64_t bytes, int steps, int bands)
       : next_(static_cast<const char*>(from)),
-        line_step_(1 + (bytes - 1) / (int64_t(steps) * bands * kNibblePasses * kLines)) {}
+        half_bytes_(bytes / 2),
+        line_step_(1 + (half_bytes_ - 1) / (int64_t(steps) * bands * kNibblePasses * kLinePairs)) {}
 
   KVGROVE_INLINE void step() {
     KVGROVE_UNROLL
-    for (int i = 0; i < kLines; ++i, next_ += line_step_) __builtin_prefetch(next_, 0, 2);
+    for (int i = 0; i < kLinePairs; ++i, next_ += line_step_) {
+      __builtin_prefetch(next_, 0, 2);
+      __builtin_prefetch(next_ + half_bytes_, 0, 2);
+    }
   }
 
  private:
   const char* next_;
+  int64_t half_bytes_;
   int64_t line_step_;
 };
 
