@@ -108,8 +108,9 @@ def launch(model, tmp_path, *flags, env=None):
     """
     inherited = {name: text for name, text in os.environ.items() if not name.startswith("KVGROVE_")}
     inherited.pop("PYTHONUNBUFFERED", None)
-    # Work in the background would make exact counts depend on timing.
+    # Work in the background, and eviction by sessions' pauses, would make counts depend on timing.
     own = {"KVGROVE_ADMIN_KEY": ADMIN_KEY, "KVGROVE_ENABLE_HISTORY_PREFILL": "false"}
+    own["KVGROVE_MAX_SESSION_WAIT_SECONDS"] = "0"
     environment = {**inherited, **own, **(env or {})}
     command = [sys.executable, "-m", "kvgrove", "serve", model]
     command += ["--port", 0, "--data-dir", tmp_path / "data", *flags]

@@ -12,6 +12,7 @@ from tests.serving import serve
 
 # `*` lets generated model names through, and a short context keeps replies short.
 FLAGS = ["--served-model-name", "*", "--max-model-len", "96", "--kv-cache-tokens", "4096"]
+FLAGS += ["--max-session-wait-seconds", "300"]
 # Without real names in their paths, these would all stop at a 404.
 CONFIG = """
 headers = {{ Authorization = "Bearer {admin_key}" }}

@@ -208,6 +208,7 @@ async def site(
     async with AsyncExitStack() as stack:
         database = await Database.open(f"sqlite:///{folder}/kvgrove.db")
         stack.push_async_callback(database.close)
+        settings.setdefault("max_session_wait_seconds", 0)  # routes must not depend on real pauses
         settings, state = Settings(served_model_name=("tiny",), **settings), ServerState()
         store = TenantStore(database, Vault(bytes(32)), reserves=reserves_for(settings, state))
         authenticator = Authenticator(store, "admin")

@@ -21,6 +21,7 @@ class Driver:
         settings.setdefault("kv_cache_tokens", 8192)
         settings.setdefault("target_itl_ms", 3_600_000)  # steps must not depend on the machine
         settings.setdefault("enable_speculation", False)  # drafts depend on step times too
+        settings.setdefault("max_session_wait_seconds", 0)  # and evictions on real pauses
         self.engine = load_engine(EngineSettings(model_folder=str(folder), **settings), clock=clock)
         self.replies = {}
         self._ids = count()

@@ -8,8 +8,8 @@ import pytest
 
 from kvgrove.engine.scheduling.pages import FairPageRules
 from kvgrove.protocol import PromptLease, Urgency
+from kvgrove_radix.accounting import needs
 from kvgrove_radix.accounting.pool import RECENT_SECONDS
-from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.policies.elastic import ElasticPolicy
 from kvgrove_radix.rules import NO_PIN_LIMIT, Rules, Share
 from tests.engine.bookkeeping import PAGE_TOKENS, Worker, weights
@@ -438,7 +438,7 @@ def test_no_backlogged_tenant_is_under_its_share_by_more_than_one_request():
     [
         (FairPageRules, "victim_for", lambda *args: None, "is under its share"),
         (ElasticPolicy, "keeps_shares", False, "evicted under its share"),
-        (PrefixCache, "_exceeds_share", lambda *args: False, "evicted under its share"),
+        (needs, "_exceeds_share", lambda *args: False, "evicted under its share"),
     ],
     ids=["running requests never yield", "leases add to a share", "floods evict within shares"],
 )

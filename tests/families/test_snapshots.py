@@ -125,7 +125,7 @@ def test_a_search_of_the_tiers_tries_only_pages_that_have_a_snapshot(twin, tmp_p
 
 def test_a_prefetch_that_fails_half_way_is_dropped(twin, tmp_path, monkeypatch):
     monkeypatch.setattr(Pauses, "quantile_seconds", lambda self, fraction: 50.0)
-    engine = tiered(twin, tmp_path, PERSISTS)
+    engine = tiered(twin, tmp_path, PERSISTS, max_session_wait_seconds=300)
     first = engine.one(PROMPT)
     turn = [*PROMPT, *first.token_ids, 7]
     turn += engine.one(turn).token_ids

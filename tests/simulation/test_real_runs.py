@@ -23,12 +23,10 @@ def twin(request, tmp_path_factory):
 
 
 def on_two_replicas(model, folder, scenario):
-    """Without history prefill and resident sessions, which depend on the length of real pauses."""
-
     async def run():
         async with (
             asyncio.timeout(PATIENCE_SECONDS),
-            site(model, folder, enable_history_prefill=False, max_session_wait_seconds=0) as s,
+            site(model, folder, enable_history_prefill=False) as s,
         ):
             return await scenario(s, await s.tenant("acme"))
 

@@ -8,7 +8,9 @@ from tests.engine.tiers.driving import prompt
 class Metered(Driver):
     def __init__(self, model):
         self.seconds = 0.0
-        super().__init__(model, lambda: self.seconds, kv_cache_tokens=512)
+        super().__init__(
+            model, lambda: self.seconds, kv_cache_tokens=512, max_session_wait_seconds=300
+        )
         forward = self.engine.runner.forward
 
         def timed_forward(plan):

@@ -18,7 +18,14 @@ def paused(tiny_model, tmp_path):
     """Starts an engine with a session that returns every minute, and is now only in the tier."""
 
     def start(rules=None):
-        tiered = Tiered(tiny_model, tmp_path, rules=rules, host_cache_gb=0.1, disk_cache_gb=0)
+        tiered = Tiered(
+            tiny_model,
+            tmp_path,
+            rules=rules,
+            host_cache_gb=0.1,
+            disk_cache_gb=0,
+            max_session_wait_seconds=300,
+        )
         for tokens in (170, 180, 190):
             tiered.skip(60)
             tiered.one(CONTEXT[:tokens], session_id="s")
