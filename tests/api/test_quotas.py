@@ -42,8 +42,9 @@ def test_of_ten_at_once_one_fits_the_minute(tenant):
         replies = list(pool.map(lambda seed: complete(http, token_ids(60, seed)), range(10)))
     served, *refused = sorted(replies, key=lambda reply: reply.status_code)
 
-    assert served.headers["x-ratelimit-remaining-tokens"] == "32"
-    assert served.headers["x-ratelimit-reset-requests"] == "30s"
+    # The buckets refill in real time, between the charge and the headers too.
+    assert 32 <= int(served.headers["x-ratelimit-remaining-tokens"]) <= 35
+    assert 28 < float(served.headers["x-ratelimit-reset-requests"].removesuffix("s")) <= 30
     for reply in refused:
         assert error_of(reply, 429)["code"] == "rate_limit_exceeded"
         assert 0 < int(reply.headers["retry-after"]) <= 22

@@ -310,7 +310,10 @@ def test_no_limit_is_passed_through_crashes_and_lost_commits(database_url, tmp_p
                 request.end()
                 ended.append(request)
 
-        for _ in range(3):
+        # How much a round gets through depends on how the database's threads interleave.
+        for crashes in range(20):
+            if crashes >= 3 and sum(request.tokens for request in ended) > 3000:
+                break
             await asyncio.gather(*(client() for _ in range(4)))
             victim = rng.choice(group.running)
             await victim.kill()
