@@ -1,8 +1,6 @@
-"""Benchmarks. What they compute is checked; how fast is only printed, beside its target."""
+"""Benchmarks of attention. Results are checked; speeds are only printed, beside their targets."""
 
-import time
 from random import Random
-from statistics import median
 
 import pytest
 import torch
@@ -12,11 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from kvgrove.kernels.formats import DENSE, Fp8KV
 from kvgrove.kernels.interface import Batch, KVShape, Rotary
 from kvgrove.kernels.reference import ReferenceBackend
-from kvgrove.models.config import read_config
-from kvgrove.models.sharding import Shard
-from kvgrove.protocol import EngineSettings, Sampling, Submit
-from kvgrove.worker.loading import load_engine
-from tests.gpu.trial import LONG, PAGE_TOKENS, SERVING_DTYPE, needs_fp8, random_prompt
+from tests.gpu.exclusive.timing import seconds
+from tests.gpu.trial import LONG, PAGE_TOKENS, SERVING_DTYPE, needs_fp8
 from tests.kernels.backends import DEVICE, ON_GPU, triton_backend
 from tests.kernels.stepping import new_pool
 
@@ -25,51 +20,11 @@ pytestmark = LONG
 DTYPE = getattr(torch, SERVING_DTYPE)
 if ON_GPU:
     HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
-    SEQUENCES, CONTEXT_TOKENS, COPIED_BYTES, STEPS = 64, 4096, 2**31, 100
+    SEQUENCES, CONTEXT_TOKENS = 64, 4096
 else:
     HEADS, KV_HEADS, HEAD_DIM = 2, 1, 16
-    SEQUENCES, CONTEXT_TOKENS, COPIED_BYTES, STEPS = 2, 128, 2**20, 2
+    SEQUENCES, CONTEXT_TOKENS = 2, 128
 SCALE = HEAD_DIM**-0.5
-
-
-def seconds(work):
-    """The median time of the device's part. A graph leaves out Python's, as it does in service."""
-    if not ON_GPU:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-    work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(31)]
-    for mark in marks:
-        graph.replay()
-        mark.record()
-    torch.cuda.synchronize()
-    return median(marks[n].elapsed_time(marks[n + 1]) for n in range(10, 30)) / 1000
-
-
-@pytest.fixture(scope="module")
-def bandwidth():
-    """Bytes read and written a second by a large copy."""
-    source = torch.randn(COPIED_BYTES // 4, device=DEVICE)
-    target = torch.empty_like(source)
-    return 2 * COPIED_BYTES / seconds(lambda: target.copy_(source))
-
-
-@pytest.fixture
-def report(request):
-    def report(name, figures, ratio=None, target=None):
-        line = f"{name}: {figures}"
-        if ratio is not None:
-            line += f", ratio {ratio:.2f}"
-        if target is not None:
-            line += f" (target {target:g}: {'met' if ratio >= target else 'MISSED'})"
-        place = torch.cuda.get_device_name(DEVICE) if ON_GPU else "interpreter, meaningless"
-        request.node.user_properties.append(("speed", f"[{place}] {line}"))
-
-    return report
 
 
 class Pools:
@@ -174,39 +129,3 @@ def test_shared_prefix_decode(report):
     name = f"Shared-prefix decode, {SEQUENCES} sequences on {CONTEXT_TOKENS:,} tokens"
     figures = f"{shared * 1e6:,.0f} us against {unshared * 1e6:,.0f} unshared"
     report(name, figures, unshared / shared, 4)
-
-
-@pytest.mark.parametrize(
-    ("sequences", "eager", "target"),
-    [(1, False, 0.75), (1, True, None), (4 * SEQUENCES, False, None)],
-)
-def test_decode_step(report, bandwidth, large_model, sequences, eager, target):
-    """By the host's clock, from plan to commit."""
-    prompt_tokens, most_tokens = PAGE_TOKENS, STEPS + 2 * PAGE_TOKENS
-    engine = load_engine(
-        EngineSettings(
-            model_folder=str(large_model),
-            device=str(DEVICE),
-            kernels="triton",
-            dtype=SERVING_DTYPE,
-            enforce_eager=eager,
-            kv_cache_tokens=sequences * (2 * prompt_tokens + most_tokens),
-        )
-    )
-    sampling = Sampling(max_tokens=most_tokens, temperature=0, ignore_eos=True)
-    for index in range(sequences):
-        engine.submit(Submit(index, "tenant", random_prompt(3 + index, prompt_tokens), sampling))
-    for _ in range(10 if ON_GPU else 2):  # past the prompts
-        engine.step()
-    start = time.perf_counter()
-    tokens = sum(len(output.token_ids) for _ in range(STEPS) for output in engine.step())
-    taken = (time.perf_counter() - start) / STEPS
-    assert tokens == sequences * STEPS
-
-    config = read_config(large_model)
-    # The embedding is not streamed.
-    streamed_values = Shard(config).parameters - config.vocab_size * config.model.hidden_size
-    limit = streamed_values * DTYPE.itemsize / bandwidth
-    name = f"Decode step, batch of {sequences}{', no graphs' if eager else ''}"
-    figures = f"{taken * 1e3:.2f} ms against {limit * 1e3:.2f} to stream the weights"
-    report(name, figures, limit / taken, target)
