@@ -48,10 +48,18 @@ Advance = Callable[[Tensor, slice], Tensor]
 class RecurrentState:
     """One step's view of the recurrent state, shared by all its layers."""
 
-    def __init__(self, memory: Tensor, places: Sequence[StatePlace], batch: HostStateBatch) -> None:
+    def __init__(
+        self,
+        memory: Tensor,
+        places: Sequence[StatePlace],
+        batch: HostStateBatch,
+        most_rows: int | None = None,
+    ) -> None:
         self.memory = memory  # float32 [pages, floats]. Its stride(0) may be more than its width
         self.places = places  # by `Recurrence.layer`
         self.batch = batch
+        # No sequence has more rows. In a CUDA graph, that holds for every step that it runs.
+        self.most_rows = most_rows or int(np.diff(batch.query_starts).max())
 
     @cached_property
     def on_device(self) -> StateBatch[Tensor]:
