@@ -59,6 +59,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     replica: str = "shared-0"  # its name, which a restart keeps; safe in a path
     replica_index: int = 0  # which of the machine's GPUs it takes
     replicas: int = 1  # how many share the machine's cores and memory
+    prefill_replicas: int = 0  # how many of the shared replicas, from the last, only prefill
+    min_remote_prefill_tokens: int = 512  # uncached, for a prompt to go to one of those
     end_token_ids: tuple[int, ...] = ()  # the chat template's, which add to the model's own
     hash_key: bytes = b""  # for pages' hashes, which the router works out too
     hang_seconds: float = 30.0
@@ -145,6 +147,42 @@ class Urgency(Struct, frozen=True, array_like=True):
     is_background: bool = False
 
 
+class MissingKV(Struct, frozen=True, kw_only=True):
+    """What a decode replica lacks of a prompt: all from a page on, but for the last token."""
+
+    cached_tokens: int
+    first_page: int
+    snapshots: tuple[int, ...]  # the earlier positions whose state it would keep too
+    page_format: str  # a prefill replica with another sends nothing
+
+
+class PageRun(Struct, frozen=True, array_like=True):
+    """Pages [first_page, stop_page) of a prompt's KV, or of its state at a position."""
+
+    position: int  # 0 for KV
+    first_page: int
+    stop_page: int
+
+
+class MemoryFile(Struct, frozen=True, array_like=True):
+    """An anonymous file that a process keeps open for others on its machine to read."""
+
+    pid: int
+    descriptor: int
+    name: str  # random, so a descriptor that has been used again is never taken for it
+
+
+class KVPiece(Struct, frozen=True, kw_only=True):
+    """A run of pages on its way from a prefill replica to a decode replica."""
+
+    run: PageRun
+    file: MemoryFile
+    is_last: bool
+    # The prefill replica's counts so far, as in `Finish`.
+    cached_tokens: int
+    forward_tokens: int
+
+
 class Submit(Struct, frozen=True, tag=True):
     """Start one sequence. A request with `n` choices is `n` sequences, which share their prompt."""
 
@@ -157,6 +195,17 @@ class Submit(Struct, frozen=True, tag=True):
     continues_prompt: bool = False
     choice: int = 0  # only a prompt's first counts toward the hit rate
     urgency: Urgency = Urgency()
+    # If it has this many uncached tokens at admission, it sends `KVWanted` and waits. 0 is never.
+    remote_prefill_tokens: int = 0
+    # On a prefill replica: it sends this in `KVOffered`, and keeps its pages until it is cancelled.
+    sends: MissingKV | None = None
+
+
+class ReleaseKV(Struct, frozen=True, tag=True):
+    """A sequence's oldest pieces are no longer needed. Ignored when it has ended."""
+
+    sequence_id: int
+    pieces: int
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -173,6 +222,20 @@ class Query(Struct, frozen=True, tag=True):
 
 class Answer(Struct, frozen=True, tag=True):
     query_id: int
+
+
+class ReceiveKV(Query, frozen=True):
+    """The next piece for a sequence that waits. Its answer may come after later commands'."""
+
+    sequence_id: int
+    piece: KVPiece | None  # None if no more will come
+
+
+class Received(Answer, frozen=True):
+    """The piece's file has been read, or never will be."""
+
+    moved_tokens: int  # of the sequence so far
+    wants_more: bool
 
 
 class StatsQuery(Query, frozen=True):
@@ -468,6 +531,20 @@ class Output(Struct, frozen=True, tag=True, omit_defaults=True):
     cached_tokens: int | None = None  # with the first token only
 
 
+class KVWanted(Struct, frozen=True, tag=True):
+    """A sequence on a decode replica waits for `ReceiveKV`."""
+
+    sequence_id: int
+    missing: MissingKV
+
+
+class KVOffered(Struct, frozen=True, tag=True):
+    """A sequence on a prefill replica has its next piece ready. It may come after the `Finish`."""
+
+    sequence_id: int
+    piece: KVPiece | None  # None if it cannot send the rest
+
+
 class TierReport(Struct, frozen=True, kw_only=True):
     """Host memory or disk, in tokens of whole pages."""
 
@@ -519,5 +596,9 @@ AnyQuery = (
 AnyAnswer = (
     Answer | Stats | CacheAnswer | Sessions | Purged | Outlined | ShortenedPins | WarmupsLost
 )
-Command = Submit | Cancel | PagesQuery | Vacate | SyncPurges | PurgedQuery | AnyQuery
-Event = Ready | Failed | Pulse | Output | Report | Pages | AnyAnswer
+TransferCommand = ReceiveKV | ReleaseKV
+TransferEvent = KVWanted | KVOffered
+Command = (
+    Submit | Cancel | PagesQuery | Vacate | SyncPurges | PurgedQuery | TransferCommand | AnyQuery
+)
+Event = Ready | Failed | Pulse | Output | Report | Pages | TransferEvent | Received | AnyAnswer

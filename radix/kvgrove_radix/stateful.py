@@ -122,18 +122,40 @@ class StatefulCache(PrefixCache):
             return True
         return last > start
 
-    def begin_restore(self, handle: Handle, tokens: Tokens, position: int) -> None:
+    def begin_restore(
+        self, handle: Handle, tokens: Tokens, position: int, snapshots: tuple[int, ...] = ()
+    ) -> None:
         """Let the request resume at a later position, whose KV and state the caller fills in.
 
         It holds the pages that the tree has up to there. Until `is_filled` is set again, it may
-        only publish KV pages, or be released.
+        only publish KV pages, or be released. `snapshots` are earlier positions that stay planned:
+        the caller may fill those with `restore_snapshot`, and must call `end_restore`.
         """
         state = state_of(handle)
         state.position, state.first_block = position, self.size.first_block(position)
         state.last_position, state.load, state.is_filled = position, None, False
-        state.planned = {key: each for key, each in state.planned.items() if key >= position}
+        state.planned = {
+            key: each for key, each in state.planned.items() if key >= position or key in snapshots
+        }
         pooled_pages = self.pooled_pages(handle.request, tokens, handle)
         self._store(handle, tokens, min(pooled_pages * self.page_tokens, position))
+
+    def restore_snapshot(self, handle: Handle, position: int) -> list[int]:
+        """Pages for a planned snapshot that a restore passes. Empty if there is no room.
+
+        The caller fills them before it publishes as far as that position.
+        """
+        state = state_of(handle)
+        planned = state.planned.pop(position)
+        if pages := self._snapshot_pages(handle.request, position, planned.worth):
+            state.taken.append(Taken(position, planned, pages))
+        return pages
+
+    def end_restore(self, handle: Handle) -> None:
+        """Its state has been filled. The earlier snapshots that never came are dropped."""
+        state = state_of(handle)
+        state.planned = {key: each for key, each in state.planned.items() if key >= state.position}
+        state.is_filled = True
 
     def publish(self, handle: Handle, tokens: Tokens, computed_tokens: int) -> None:
         """Also offer the snapshots taken so far. A tenant above its cap does not keep them."""

@@ -23,6 +23,8 @@ from kvgrove.protocol import (
     Purged,
     PurgedQuery,
     Ready,
+    ReceiveKV,
+    ReleaseKV,
     Report,
     Submit,
     SyncPurges,
@@ -66,6 +68,8 @@ class WorkerCore:
                     self._purges.submit(command)
                 case Cancel(sequence_id):
                     self.engine.cancel(sequence_id)
+                case ReceiveKV() | ReleaseKV():
+                    raise ValueError("this worker moves no KV")
                 case PagesQuery(query_id):
                     answers += self._report()
                     answers.append(Pages(query_id, self._page_hashes()))

@@ -16,9 +16,13 @@ from kvgrove.protocol import (
     Command,
     Configure,
     Event,
+    KVOffered,
+    KVWanted,
     Output,
     Pages,
     Ready,
+    ReceiveKV,
+    ReleaseKV,
     Report,
     Submit,
     SyncPurges,
@@ -28,6 +32,7 @@ from kvgrove.protocol import (
 MOST_UNREAD_BYTES = 64 << 20
 # Like all causes, it completes "The worker ...".
 LOST_TOUCH = "lost touch with this gateway"
+_NO_SEQUENCE = 0  # the worker's ids start at 1
 
 
 @dataclass(eq=False, slots=True)
@@ -113,6 +118,10 @@ class Multiplexer:
                 if event.finish is not None:
                     del self._sequences[event.sequence_id], peer.sequences[own_id]
                 events_by_peer[peer].append(replace(event, sequence_id=own_id))
+            elif isinstance(event, KVWanted | KVOffered):
+                if event.sequence_id in self._sequences:
+                    peer, own_id = self._sequences[event.sequence_id]
+                    events_by_peer[peer].append(replace(event, sequence_id=own_id))
             elif isinstance(event, Answer):
                 peer, own_id = self._queries.pop(event.query_id)
                 peer.follows_pages |= isinstance(event, Pages)
@@ -140,6 +149,10 @@ class Multiplexer:
                 if peer.held.pop(own_id, None) is not None:
                     self._post(peer, [Output(own_id, finish=unaccounted("cancelled"))])
                 return Cancel(peer.sequences[own_id]) if own_id in peer.sequences else None
+            case ReleaseKV(own_id):
+                return replace(command, sequence_id=peer.sequences.get(own_id, _NO_SEQUENCE))
+            case ReceiveKV(_, own_id):
+                command = replace(command, sequence_id=peer.sequences.get(own_id, _NO_SEQUENCE))
             case Vacate(own_id):
                 peer.vacates = True
                 self._vacating.append((peer, own_id))
