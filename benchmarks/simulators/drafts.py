@@ -13,7 +13,7 @@ from kvgrove.bench.workloads import Scenario
 from kvgrove.engine.scheduling.pacing import Pacer
 from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.scheduling.step_times import StepFeatures, StepTimes
-from kvgrove.engine.speculation.drafts import choose_drafts
+from kvgrove.engine.speculation.drafts import Drafter
 from kvgrove.engine.speculation.history import ReplyHistory
 from kvgrove.engine.speculation.ngrams import NgramMatch
 from kvgrove_radix.cache import PrefixCache
@@ -71,6 +71,7 @@ def replay(
     request, history = cache.open(_NAMESPACE), ReplyHistory(cache)
     pacer = Pacer(float("inf"), 512)
     pacer.times = _KnownTimes(costs)
+    drafter = Drafter(pacer, _PAGE_TOKENS)
     waiting = deque(chain.from_iterable(conversations))
     plain_steps = _plain_steps([len(reply) - 1 for _, reply in waiting], streams)
     running: dict[Sequence, Tokens] = {}
@@ -84,7 +85,7 @@ def replay(
             sequence.tokens.append(reply[0])
             running[sequence] = reply
         started = time.thread_time()
-        drafts = choose_drafts(running, 256, _PAGE_TOKENS, pacer)
+        drafts = drafter.choose(running, 256)
         host_seconds += time.thread_time() - started
         counts.update(steps=1, decodes=len(running))
         for sequence, reply in list(running.items()):

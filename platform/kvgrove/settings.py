@@ -304,7 +304,7 @@ class Settings:
         None,
         click.BOOL,
         "Guess a reply's next tokens from its own context, and check them in one step. "
-        "Default: on for a CPU without --async-scheduling.",
+        "Default: on.",
     )
     enforce_eager: bool = _setting(False, click.BOOL, "Use no CUDA graphs.")
     eviction_policy: str = _setting("elastic", _Choice(*POLICIES), "Which cached pages go first.")

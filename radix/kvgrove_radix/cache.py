@@ -175,15 +175,19 @@ class PrefixCache:
         stores: bool = True,
         group_id: str = "",
         snapshots: tuple[int, ...] = (),
+        counts_in_session: bool = True,
     ) -> CacheRequest:
         """Open a request, which the caller has found to be within its tenant's limit.
 
         The choices of one prompt each open a request, with the same `group_id`. `snapshots` are the
-        positions, rising, at which a model with state is to keep one.
+        positions, rising, at which a model with state is to keep one. Without `counts_in_session`,
+        it keeps its pages with the session's, but is not one of the session's requests.
         """
         account = self.accounts[namespace.tenant_id]
         account.open_requests += 1
         session = self.leases.join(account, session_id) if session_id else None
+        if session is not None and counts_in_session:
+            session.requests += 1
         limit_pages = max(account.limit_pages, self.request_pages(longest_tokens))
         stores = stores and self.shares_prefixes and not account.forgotten
         if (group := self._groups.get((namespace, group_id))) is None:

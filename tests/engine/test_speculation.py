@@ -10,9 +10,8 @@ from kvgrove.engine import cuda_graphs as graphs
 from kvgrove.engine.scheduling.pacing import Pacer
 from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.scheduling.step_times import StepFeatures, StepTimes
-from kvgrove.engine.speculation.drafts import choose_drafts
+from kvgrove.engine.speculation.drafts import Drafter
 from kvgrove.engine.speculation.ngrams import NgramMatch
-from kvgrove.errors import StartError
 from kvgrove.protocol import Caching, Configure, Segment
 from kvgrove_radix.rules import Rules, Share
 from kvgrove_radix.tree.node import Namespace
@@ -276,16 +275,11 @@ def test_a_step_with_a_draft_leaves_the_graphs(tiny_model, plain, foresee, monke
     assert driver.engine.runner.graphs.replays > 0
 
 
-@pytest.mark.parametrize(("overlaps", "drafts"), [(None, True), (True, False)])
-def test_it_is_on_by_default_unless_steps_overlap(tiny_model, overlaps, drafts):
+@pytest.mark.parametrize("overlaps", [None, True])
+def test_it_is_on_by_default(tiny_model, overlaps):
     driver = Driver(tiny_model, enable_speculation=None, async_scheduling=overlaps)
     driver.one([10] * 20, logit_bias={10: 100.0})
-    assert (driver.engine.stats(0).accepted_tokens > 0) == drafts
-
-
-def test_it_cannot_be_asked_for_with_overlap(tiny_model):
-    with pytest.raises(StartError, match="--enable-speculation and --async-scheduling"):
-        Driver(tiny_model, enable_speculation=True, async_scheduling=True)
+    assert driver.engine.stats(0).accepted_tokens > 0
 
 
 def copying(copied_tokens, length=96):
@@ -297,7 +291,7 @@ def copying(copied_tokens, length=96):
 
 
 def draft_lengths(sequences, most_tokens=100, target_seconds=1.0, refeeds=False):
-    drafts = choose_drafts(sequences, most_tokens, 16, Pacer(target_seconds, 512), refeeds)
+    drafts = Drafter(Pacer(target_seconds, 512), 16, refeeds=refeeds).choose(sequences, most_tokens)
     return [len(drafts.get(sequence, ())) for sequence in sequences]
 
 

@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Callable
+from functools import cached_property
 
 from kvgrove.engine import background, cache_queries
 from kvgrove.engine.grammar.client import GrammarClient
 from kvgrove.engine.output_processor import OutputProcessor, RequestState
+from kvgrove.engine.overlap_timing import OverlapTiming, timer_for
 from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.scheduling.scheduler import Scheduler
+from kvgrove.engine.scheduling.step_times import StepFeatures
 from kvgrove.engine.step_sampler import StepSampler
 from kvgrove.protocol import (
     AnyAnswer,
@@ -73,9 +76,6 @@ class Engine:
         self._background_id = submit.sequence_id if submit.urgency.is_background else None
         request = self._outputs.add(submit, now)
         self.scheduler.open(request.sequence)
-        session = request.sequence.cache_request.session
-        if submit.urgency.is_background and session is not None:
-            session.requests -= 1  # it keeps its pages with the session's, but is no request
         open_choices = request.sequence.cache_request.group.open_requests
         if not submit.sampling.max_tokens and open_choices > 1:
             # An earlier choice computes the prompt, and this one has nothing to add.
@@ -94,8 +94,10 @@ class Engine:
 
     def step(self) -> list[Output]:
         plan = self._plan()
-        self._run(plan)
-        self._commit()
+        if plan.chunks:
+            self._run(plan)
+            self._commit()
+        self.grammars.exchange()
         return self._outputs.take()
 
     def _plan(self) -> Plan:
@@ -106,47 +108,44 @@ class Engine:
         plan = self.scheduler.plan()
         for sequence in list(self.scheduler.stranded):
             self._outputs.abort_for_lack_of_room(sequence.id, now)
+        if not (self.scheduler.in_flight or self._outputs.pending):
+            self.tiers.wait()
         return plan
 
     def _run(self, plan: Plan) -> None:
         """Launch the forward pass and the sampling. Neither waits for the device."""
-        if self._forward(plan):
-            self._sampler.launch()
+        self._sampler.prepare()
+        self._forward(plan)
+        self._sampler.launch()
 
-    def _commit(self) -> None:
+    def _commit(self, device_seconds: float | None = None) -> None:
         """Wait for the sampled tokens, add them to their sequences and turn them into outputs."""
-        if (result := self._sampler.result()) is not None:
-            self.scheduler.commit(result.new_tokens)
-            now = self._advance_clock()
-            self.scheduler.pacer.ended(now)
-            for sequence_id, sampled in zip(result.new_tokens, result.sampled, strict=True):
-                self._outputs.add_token(sequence_id, sampled, now)
-            for sequence, sampled in result.accepted_drafts:
-                self.scheduler.accept_draft_token(sequence, sampled.token_id)
-                self._outputs.add_token(sequence.id, sampled, now)
-            for sequence_id in result.prefilled:
-                self._outputs.abort(sequence_id, "length", now)
-        self.grammars.exchange()
+        result = self._sampler.result()
+        self.scheduler.commit(result.new_tokens)
+        now = self._advance_clock()
+        self.scheduler.pacer.ended(now, device_seconds)
+        for sequence_id, sampled in zip(result.new_tokens, result.sampled, strict=True):
+            self._outputs.add_token(sequence_id, sampled, now)
+        for sequence, sampled in result.accepted_drafts:
+            self.scheduler.accept_draft_token(sequence, sampled.token_id)
+            self._outputs.add_token(sequence.id, sampled, now)
+        for sequence_id in result.prefilled:
+            self._outputs.abort(sequence_id, "length", now)
 
-    def _forward(self, plan: Plan) -> bool:
-        """Launch the plan's forward pass. Returns false if the plan is empty."""
-        if not plan.chunks:
-            if not (self.scheduler.in_flight or self._outputs.pending):
-                self.tiers.wait()
-            return False
+    def _forward(self, plan: Plan) -> StepFeatures:
+        """Launch the forward pass of a plan that has chunks. Returns what the step is made of."""
         now = self.cache.pool.clock.seconds
+        work = self.scheduler.pacer.began(plan.chunks, now)
         self._steps += 1
+        self._forward_tokens += int(work.token)
         for chunk in plan.chunks:
-            if chunk.awaited_row is not None:
-                self._forward_tokens += 1
-            else:
+            if chunk.awaited_row is None:
                 self._outputs.requests[chunk.sequence_id].mark_scheduled(now)
-                self._forward_tokens += chunk.new_tokens
-        self._sampler.prepare(plan)
-        self.scheduler.pacer.began(plan.chunks, now)
+                if chunk.move is not None:
+                    self._forward_tokens += chunk.move.tokens
         self._broadcast(plan)
         self.runner.forward(plan)
-        return True
+        return work
 
     def _enqueue(self, request: RequestState, now: float) -> None:
         """Queue a sequence, unless not even its first token could come before its deadline."""
@@ -275,17 +274,54 @@ class Engine:
 class OverlappedEngine(Engine):
     """The engine under --async-scheduling: the host commits a step while the device runs the next.
 
-        host:    plan 2, launch 2 | wait for 1, commit 1 | launch sampling 2 | plan 3, launch 3 |
-        device:  ... forward 1, sampling 1 | forward 2 ............... sampling 2 | forward 3 ...
+        host:    rest | plan 2, launch 2 | wait for 1, commit 1 | launch sampling 2 | rest | plan 3
+        device:  ... forward 1 ....... sampling 1 | forward 2 .......................... sampling 2
 
     Sampling is launched after that commit, so penalties and grammars always know the last token.
-    A sequence that turns out to have ended has one wasted row in the next step.
+    A sequence that turns out to have ended has its rows in the next step wasted.
+
+    The host rests so that a request which arrives during a step is still in time for the next.
     """
 
-    def _run(self, plan: Plan) -> None:
-        self._forward(plan)
+    _prompt_goes_on = False  # the step in flight leaves part of a prompt
 
-    def _commit(self) -> None:
-        super()._commit()
-        if self.scheduler.in_flight:
+    @cached_property
+    def timing(self) -> OverlapTiming:
+        return OverlapTiming(timer_for(self.info.device))
+
+    def step(self) -> list[Output]:
+        """Commit the step in flight, and launch the next before that unless drafts forbid it."""
+        scheduler, timing = self.scheduler, self.timing
+        has_previous = bool(scheduler.in_flight)
+        if not (has_previous and scheduler.must_commit):
+            self._launch_next()
+        if has_previous:
+            device_seconds = timing.wait(self._clock)
+            self._commit(device_seconds)
+            timing.committed(self._clock())
+            scheduler.drafter.wait_seconds = timing.idle_seconds
+        self.grammars.exchange()
+        if scheduler.in_flight:
+            self._sampler.prepare()
             self._sampler.launch()
+            timing.timer.end()
+        return self._outputs.take()
+
+    def _launch_next(self) -> None:
+        began_at = self._clock()
+        plan = self._plan()
+        if plan.chunks:
+            planned_at = self._clock()
+            self.timing.timer.begin()
+            work = self._forward(plan)
+            has_prompt = bool(work.pair)
+            self._prompt_goes_on = has_prompt and not all(each.samples for each in plan.chunks)
+            seconds = self.scheduler.pacer.times.seconds(work)
+            self.timing.launched(began_at, planned_at, self._clock(), seconds, has_prompt)
+
+    @property
+    def rest_seconds(self) -> float:
+        if not self.scheduler.in_flight or self._outputs.pending or self.tiers.has_work:
+            return super().rest_seconds
+        expects_prompt = self._prompt_goes_on or bool(self.scheduler.waiting)
+        return self.timing.rest_seconds(self._clock(), expects_prompt)

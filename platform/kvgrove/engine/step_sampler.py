@@ -19,11 +19,11 @@ from torch import Tensor
 
 from kvgrove.engine.grammar.client import GrammarClient
 from kvgrove.engine.output_processor import RequestState
-from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.sampling.inputs import IGNORED, Sampled, SamplingRow
 from kvgrove.engine.sampling.sampler import Samples
-from kvgrove.engine.scheduling.scheduler import ScheduledChunk, Scheduler
+from kvgrove.engine.scheduling.chunks import ScheduledChunk
+from kvgrove.engine.scheduling.scheduler import Scheduler
 from kvgrove.engine.scheduling.sequence import Sequence
 
 # How long all the sequences of a step wait for the masks of some.
@@ -51,13 +51,15 @@ class _DeferredRow(NamedTuple):
 
 @dataclass(slots=True)
 class _DraftedRows:
-    request: RequestState
-    token_ids: tuple[int, ...]
+    scheduled: ScheduledChunk
     usable_rows: int = 0  # under a grammar, a row that has no mask is wasted
 
 
 class StepSampler:
-    """For each step, call `prepare` before the forward pass, `launch` after it, then `result`."""
+    """For each step, call `prepare`, `launch` and `result`, once the step before is committed.
+
+    The forward pass is launched at any time before `launch`.
+    """
 
     def __init__(
         self,
@@ -81,15 +83,15 @@ class StepSampler:
         self._deferred: dict[int, _DeferredRow] = {}  # by sequence id
         self._drafts: list[_DraftedRows] = []
 
-    def prepare(self, plan: Plan) -> None:
-        """Note the plan's drafts, so that their masks are computed during the forward pass."""
-        for chunk in plan.chunks:
-            if chunk.draft:
-                request = self._requests[chunk.sequence_id]
-                self._drafts.append(_DraftedRows(request, chunk.draft))
-                self.drafted_tokens += len(chunk.draft)
-                if request.has_grammar:
-                    self._grammars.request_draft_masks(chunk.sequence_id, chunk.draft)
+    def prepare(self) -> None:
+        """Note the step's drafts, so that their masks are computed during the forward pass."""
+        (step,) = self._scheduler.in_flight
+        self._drafts = [_DraftedRows(scheduled) for scheduled in step if scheduled.chunk.draft]
+        for draft in self._drafts:
+            chunk = draft.scheduled.chunk
+            self.drafted_tokens += len(chunk.draft)
+            if (request := self._verifier(draft)) and request.has_grammar:
+                self._grammars.request_draft_masks(chunk.sequence_id, chunk.draft)
 
     def launch(self) -> None:
         """Launch the sampling of the one step that is in flight."""
@@ -104,10 +106,9 @@ class StepSampler:
             self._apply_masks(rows, guided)
         self._samples = self._runner.sample(self._process_rows(rows + self._draft_rows()))
 
-    def result(self) -> StepResult | None:
-        """Wait for the sampling that was launched, if there is any."""
-        if self._samples is None:
-            return None
+    def result(self) -> StepResult:
+        """Wait for the sampling that was launched."""
+        assert self._samples is not None
         samples = iter(self._samples.result())
         self._samples = None
         result = StepResult({}, [], self._accepted_drafts(samples), [])
@@ -165,29 +166,37 @@ class StepSampler:
 
     # Speculation
 
+    def _verifier(self, draft: _DraftedRows) -> RequestState | None:
+        """Its request, unless an end or a preemption has taken the pages with the draft's KV."""
+        sequence = draft.scheduled.sequence
+        return self._requests[sequence.id] if sequence.handle is draft.scheduled.handle else None
+
     def _draft_rows(self) -> list[SamplingRow]:
         """One row for each drafted token."""
         rows = []
         for draft in self._drafts:
-            request, token_ids = draft.request, draft.token_ids
-            masks = [b""] * len(token_ids)
-            if request.has_grammar:
-                masks = self._grammars.draft_masks(request.sequence.id, token_ids)
-            draft.usable_rows = len(masks)
-            rows += [request.sampling_row(mask, token_ids[:n]) for n, mask in enumerate(masks, 1)]
-            rows += [IGNORED] * (len(token_ids) - len(masks))
+            token_ids = draft.scheduled.chunk.draft
+            if request := self._verifier(draft):
+                masks = [b""] * len(token_ids)
+                if request.has_grammar:
+                    masks = self._grammars.draft_masks(request.sequence.id, token_ids)
+                draft.usable_rows = len(masks)
+                for count, mask in enumerate(masks, 1):
+                    rows.append(request.sampling_row(mask, token_ids[:count]))
+            rows += [IGNORED] * (len(token_ids) - draft.usable_rows)
         return rows
 
     def _accepted_drafts(self, samples: Iterator[Sampled]) -> Iterator[tuple[Sequence, Sampled]]:
         """The samples of the draft rows, as far as each draft was right."""
-        drafts, self._drafts = self._drafts, []
-        for draft in drafts:
-            sequence = draft.request.sequence
-            usable = list(islice(samples, len(draft.token_ids)))[: draft.usable_rows]
-            for token_id, sampled in zip(draft.token_ids, usable, strict=False):
+        for draft in self._drafts:
+            sequence, token_ids = draft.scheduled.sequence, draft.scheduled.chunk.draft
+            usable = list(islice(samples, len(token_ids)))[: draft.usable_rows]
+            if (request := self._verifier(draft)) is None:
+                continue
+            for token_id, sampled in zip(token_ids, usable, strict=False):
                 if sequence.ended or sequence.tokens[-1] != token_id:
                     break
-                if draft.request.next_token_is_forced:
+                if request.next_token_is_forced:
                     break
                 self.accepted_tokens += 1
                 yield sequence, sampled

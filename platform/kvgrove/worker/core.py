@@ -152,6 +152,8 @@ def _serve(core: WorkerCore, settings: EngineSettings, link: ParentLink) -> NoRe
             answers = core.handle(commands)
         if answers:
             link.send(answers)
+        if engine.scheduler.in_flight and engine.rest_seconds:
+            continue  # what else arrives until the next plan is due gets into that step too
         unchunked_tokens = 0 if settings.enable_chunked_prefill else core.longest_prompt_tokens
         with watchdog.watching(max(unchunked_tokens / engine.info.max_num_batched_tokens, 1)):
             events = core.step()

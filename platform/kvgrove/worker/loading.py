@@ -140,9 +140,7 @@ def load_engine(
     eos_token_ids = config.eos_token_ids.union(template_ends)
     end_token_ids = tuple(sorted(eos_token_ids))
     grammars = GrammarClient(GrammarSetup(str(folder), config.vocab_size, end_token_ids))
-    overlaps = settings.async_scheduling
-    if overlaps is None:
-        overlaps = backend.device.type == "cuda" and not limits.speculates
+    overlaps = limits.overlaps
     runner = leader.runner
     scheduler = Scheduler(cache, limits, open_tiers(settings, info, cache, runner.pool))
     outputs = OutputProcessor(scheduler, grammars, detokenizer, eos_token_ids)

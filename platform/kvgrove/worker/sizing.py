@@ -31,6 +31,7 @@ from kvgrove_radix.tree.tokens import as_tokens
 GIB = 2**30
 CPU_STEP_TOKENS, _MOST_CPU_STEP_TOKENS = 512, 2048
 _EXPERT_ROWS, _EXPERT_ROWS_ON_AMX = 32, 128  # multiplying so many takes longer than reading
+_DRAFTED_GPU_STEP_TOKENS = 512  # past this a row costs what it does in a prompt
 CPU_POOL_BYTES = 4 * GIB
 CPU_POOL_STATES = 32  # recurrent states that a CPU's pool gets room for, beyond those bytes
 # Small models would otherwise get millions of pages, whose bookkeeping outweighs their KV.
@@ -72,8 +73,10 @@ def step_limits(settings: EngineSettings, device: torch.device) -> Limits:
         settings.enable_chunked_prefill,
         (settings.target_itl_ms or itl_ms) / 1000,
         settings.scheduling_policy,
-        speculates(settings, device),
+        settings.enable_speculation is not False,
         session_wait_seconds=settings.max_session_wait_seconds,
+        overlaps=not is_cpu if settings.async_scheduling is None else settings.async_scheduling,
+        drafted_step_tokens=0 if is_cpu else _DRAFTED_GPU_STEP_TOKENS,
     )
 
 
@@ -86,17 +89,6 @@ def limits_in_pool(
         return limits
     sequences = min(limits.running_sequences, layout.default_sequences(pages))
     return replace(limits, running_sequences=sequences)
-
-
-def speculates(settings: EngineSettings, device: torch.device) -> bool:
-    """A draft continues the last token, which a step that is planned ahead does not know."""
-    if settings.enable_speculation is None:
-        return device.type == "cpu" and not settings.async_scheduling
-    if settings.enable_speculation and settings.async_scheduling:
-        raise StartError(
-            "--enable-speculation and --async-scheduling do not work together. Turn one off."
-        )
-    return settings.enable_speculation
 
 
 def max_model_len(settings: EngineSettings, config: ModelConfig) -> int:
@@ -213,7 +205,7 @@ def _available_gpu_bytes(settings: EngineSettings, decoder: Decoder, shapes: lis
     # A graph names its pool's memory, so these only show what the real ones will take.
     with_graphs = make_runner(settings, decoder, shapes, 1)
     scratch = KVCache(decoder.backend, shapes, 1, page_layout(settings, decoder, shapes))
-    _run_trial_step(decoder, scratch, tokens, min(limits.running_sequences, tokens))
+    _run_trial_step(decoder, scratch, tokens, min(limits.sampled_rows, tokens))
     peak_bytes = torch.cuda.max_memory_reserved(device)
     # Read while they exist, since the driver and NCCL hold memory that torch does not count.
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)

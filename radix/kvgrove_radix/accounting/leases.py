@@ -189,12 +189,11 @@ class Leases:
         return self.sessions.get(tenant_id, OrderedDict()).get(session_id)
 
     def join(self, account: PageAccount, session_id: str) -> Session:
-        """Count a request in, until `leave`. Past the cap, the least recent session is dropped."""
+        """Keep a session open until `leave`. Past the cap, the least recent one is dropped."""
         now = self._clock.seconds
         sessions = self.sessions.setdefault(account.tenant_id, OrderedDict())
         session = sessions.pop(session_id, None) or Session(account.tenant_id, session_id, now, now)
         sessions[session_id] = session
-        session.requests += 1
         session.open_requests += 1
         self.enforce_cap(account)
         self._renew(session, account.share.session_ttl_seconds)

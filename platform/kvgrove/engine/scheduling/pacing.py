@@ -28,6 +28,7 @@ _HEAVY_FRACTION = 1 / 8
 # the fit cannot tell their cost from that of the prompts.
 _LONG_STREAMS_STEPS = 32
 _MOST_OVERRUN = 2.0  # more is a stall, which says nothing of the next step
+_LEAST_DRAFT_FRACTION = 1 / 16  # of a token's cost, whatever saving was measured
 
 
 class Pacer:
@@ -58,23 +59,31 @@ class Pacer:
             self._contended_until = self._arrived_at + _CONTENDED_SECONDS
         self._last_tenant_id, self._arrived_at = tenant_id, now
 
-    def began(self, chunks: list[Chunk], now: float) -> None:
+    def began(self, chunks: list[Chunk], now: float) -> StepFeatures:
+        """Returns what the step is made of."""
         tokens = len(chunks)
         pairs = 0.0
         context_tokens = 0
+        drafted_tokens = 0
         for chunk in chunks:
-            tokens += len(chunk.draft)
+            if chunk.draft:
+                drafted_tokens += len(chunk.draft)
             if (count := len(chunk.token_ids)) == 1:
                 context_tokens += chunk.start
             else:
                 tokens += count - 1
                 pairs += _pairs(chunk.start, count)
-        work = StepFeatures(tokens, 1, pairs, context_tokens, self._experts_read(tokens))
+        tokens += drafted_tokens
+        experts = self._experts_read(tokens)
+        work = StepFeatures(tokens, 1, pairs, context_tokens, experts, -drafted_tokens)
         self._begun.append((work, now))
+        return work
 
-    def ended(self, now: float) -> None:
+    def ended(self, now: float, seconds: float | None = None) -> None:
+        """`seconds` is the step's time by the device's own clock, if it has one."""
         work, began_at = self._begun.popleft()
-        seconds = now - max(began_at, self._ended_at)
+        if seconds is None:
+            seconds = now - max(began_at, self._ended_at)
         self._ended_at = now
         if work.pair and (expected_seconds := self.times.seconds(work)):
             ratio = min(seconds / expected_seconds, _MOST_OVERRUN)
@@ -120,10 +129,19 @@ class Pacer:
         work = StepFeatures(rows, 1, 0, context_tokens, self._experts_read(rows))
         return self.times.seconds(work)
 
+    @property
+    def draft_row_seconds(self) -> float:
+        """What a drafted token costs, apart from its attention and its experts."""
+        costs = self.times.costs
+        return max(costs.token - costs.draft_saving, _LEAST_DRAFT_FRACTION * costs.token)
+
     def draft_seconds(self, rows: int, position: int) -> float:
         """What a drafted token adds to a step that has so many rows already."""
-        experts = self._experts_read(rows + 1) - self._experts_read(rows)
-        return self.times.seconds(StepFeatures(1, pair=_pairs(position, 1), experts=experts))
+        costs = self.times.costs
+        seconds = self.draft_row_seconds + costs.pair * position
+        if costs.experts:
+            seconds += costs.experts * (self._experts_read(rows + 1) - self._experts_read(rows))
+        return seconds
 
     def chunk_seconds(self, start: int, tokens: int) -> float:
         return self.times.seconds(StepFeatures(token=tokens, pair=_pairs(start, tokens)))

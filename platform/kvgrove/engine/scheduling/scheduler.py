@@ -16,10 +16,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
 
-from msgspec import Struct
-
-from kvgrove.engine.plan import Chunk, Plan
-from kvgrove.engine.scheduling.blending import moves_ahead, offer_segments
+from kvgrove.engine.plan import Plan
+from kvgrove.engine.scheduling.blending import offer_segments
+from kvgrove.engine.scheduling.chunks import ScheduledChunk, schedule_chunks
 from kvgrove.engine.scheduling.following import leader_of
 from kvgrove.engine.scheduling.order import FairOrder, FcfsOrder
 from kvgrove.engine.scheduling.pacing import Pacer
@@ -31,7 +30,7 @@ from kvgrove.engine.scheduling.states import add_state
 from kvgrove.engine.scheduling.waiting import WaitingQueue, by_arrival
 from kvgrove.engine.sessions.admission import SessionAdmission
 from kvgrove.engine.sessions.returns import UNKNOWN_END, ReplyEnd
-from kvgrove.engine.speculation.drafts import LONGEST_DRAFT_TOKENS, choose_drafts
+from kvgrove.engine.speculation.drafts import LONGEST_DRAFT_TOKENS, Drafter
 from kvgrove.engine.tiers.interface import NoTiers
 from kvgrove.protocol import SchedulingPolicy, Urgency
 from kvgrove_radix.accounting.accounts import PageAccount, Shortage
@@ -52,24 +51,20 @@ class Limits:
     chunked_prefill: bool = True
     target_itl_seconds: float = math.inf
     policy: SchedulingPolicy = "fair"
-    speculates: bool = False  # each step must then be committed before the next is planned
+    speculates: bool = False
     expert_share: float = 0.0  # of a layer's routed experts, the part that one token chooses
-    session_wait_seconds: float = (
-        300.0  # the longest that a request is parked. 0 follows no sessions
-    )
-
-
-class ScheduledChunk(Struct, gc=False):
-    """A chunk that has been planned and not yet committed."""
-
-    sequence: Sequence
-    handle: Handle
-    chunk: Chunk
+    session_wait_seconds: float = 300.0  # the longest that a request is parked. 0 turns that off
+    overlaps: bool = False  # a step may be planned while the one before it runs
+    drafted_step_tokens: int = 0  # how far drafts may fill a step, if that is past the slots
 
     @property
-    def is_live(self) -> bool:
-        """Whether its result counts. An end drops it, and so does a preemption as a rule."""
-        return self.sequence.handle is self.handle or self.sequence.is_owed_token
+    def sampled_rows(self) -> int:
+        """The most rows that sample in a step: one for each slot, or more with drafts."""
+        if not self.speculates:
+            return self.running_sequences
+        sequence_rows = LONGEST_DRAFT_TOKENS + 1
+        drafted_rows = min(self.drafted_step_tokens, self.running_sequences * sequence_rows)
+        return max(self.running_sequences, sequence_rows, drafted_rows)
 
 
 class Scheduler:
@@ -89,10 +84,14 @@ class Scheduler:
         # Those that the last plan found to have no room even if nothing ran. The caller ends them.
         self.stranded: list[Sequence] = []
         self.preemptions = 0
+        self.must_commit = False  # the last plan's drafts pay only if the next plan waits for it
         # A draft leaves a recurrent state as it was, so its accepted tokens must be fed again.
         self.refeeds_drafts = isinstance(cache, StatefulCache) and cache.size.recurrent_pages > 0
         self.in_flight: deque[list[ScheduledChunk]] = deque()  # by step, oldest first
         self.pacer = Pacer(limits.target_itl_seconds, limits.step_tokens, limits.expert_share)
+        self.drafter = Drafter(
+            self.pacer, cache.page_tokens, refeeds=self.refeeds_drafts, overlaps=limits.overlaps
+        )
         self._order = FcfsOrder(self.waiting)
         self.page_rules = PageRules(cache)
         wait_seconds = limits.session_wait_seconds if limits.policy == "fair" else 0.0
@@ -115,6 +114,7 @@ class Scheduler:
             stores=sequence.caching.store,
             group_id=sequence.caching.group,
             snapshots=sequence.named_positions,
+            counts_in_session=not sequence.urgency.is_background,
         )
         sequence.account = sequence.cache_request.account
 
@@ -174,6 +174,7 @@ class Scheduler:
 
     def plan(self) -> Plan:
         self._forecasts.clear()
+        self.must_commit = False
         builder = PlanBuilder(self.limits.step_tokens, self.page_rules)
         self.advance_sessions()
         for sequence in self.tiers.failed_restores():
@@ -182,16 +183,14 @@ class Scheduler:
         self._order.decoded(builder.grants)
         self._plan_prompts(builder)
         self.page_rules.planned(self.limits.step_tokens - builder.budget_tokens)
-        step = [
-            self._schedule_chunk(sequence, tokens) for sequence, tokens in builder.grants.items()
-        ]
-        if self.limits.speculates and not builder.has_prompt:
-            self._add_drafts(step, builder.budget_tokens)
+        step = schedule_chunks(builder.grants, self.cache.segments)
+        plan = Plan(builder.copies, [scheduled.chunk for scheduled in step], builder.loads, [])
+        if self.limits.speculates and step and not builder.has_prompt:
+            self._add_drafts(builder, step)
         if step:
             self.in_flight.append(step)
             for row, scheduled in enumerate([each for each in step if each.chunk.samples]):
                 scheduled.sequence.awaited_row = row
-        plan = Plan(builder.copies, [scheduled.chunk for scheduled in step], builder.loads, [])
         if isinstance(self.cache, StatefulCache):
             for scheduled in step:
                 add_state(self.cache, scheduled.handle, scheduled.chunk, plan)
@@ -241,43 +240,17 @@ class Scheduler:
         self.cache.publish(handle, sequence.tokens, sequence.computed_tokens)
         sequence.update_page_table(handle.pages, settled_pages)
 
-    def _add_drafts(self, step: list[ScheduledChunk], budget_tokens: int) -> None:
-        """Add drafts, up to as many rows as full slots would sample, or one longest draft."""
-        most_rows = max(self.limits.running_sequences, LONGEST_DRAFT_TOKENS + 1)
-        most_tokens = min(budget_tokens, most_rows - len(step))
+    def _add_drafts(self, builder: PlanBuilder, step: list[ScheduledChunk]) -> None:
+        most_tokens = min(builder.budget_tokens, self.limits.sampled_rows - len(step))
+        if not (drafts := self.drafter.choose(builder.grants, most_tokens)):
+            return
+        self.must_commit = self.drafter.waits
         chunks = {scheduled.sequence: scheduled.chunk for scheduled in step}
-        drafts = choose_drafts(
-            chunks, most_tokens, self.cache.page_tokens, self.pacer, self.refeeds_drafts
-        )
         for sequence, draft in drafts.items():
             chunks[sequence].draft = draft
+            sequence.awaits_draft = True
             sequence.forward_tokens += len(draft)
             self._order.drafted(sequence, len(draft))
-
-    def _schedule_chunk(self, sequence: Sequence, granted_tokens: int) -> ScheduledChunk:
-        """The sequence's next chunk. With blending, it runs from one move to the next."""
-        handle = sequence.handle
-        assert handle is not None
-        stop = len(sequence.tokens)
-        is_last_output = sequence.prompt_tokens <= sequence.scheduled_tokens == stop - 1
-        if is_last_output or sequence.awaited_row is not None:
-            return ScheduledChunk(sequence, handle, sequence.schedule_decode())
-        move = None
-        if sequence.caching.segments and sequence.scheduled_tokens < sequence.prompt_tokens:
-            for ahead in moves_ahead(self.cache.segments, sequence, handle):
-                if move is None and ahead.start == sequence.scheduled_tokens:
-                    move = ahead
-                    sequence.scheduled_tokens += move.tokens
-                elif ahead.start > sequence.scheduled_tokens:
-                    stop = ahead.start
-                    break
-        start = sequence.scheduled_tokens
-        stop = min(start + granted_tokens, stop)
-        samples = stop == len(sequence.tokens) and sequence.max_output_tokens > 0
-        token_ids = sequence.tokens[start:stop].tolist()
-        chunk = Chunk(sequence.id, start, token_ids, sequence.page_table, samples, move)
-        sequence.schedule(chunk)
-        return ScheduledChunk(sequence, handle, chunk)
 
     def _plan_decodes(self, builder: PlanBuilder) -> None:
         page_tokens = self.cache.page_tokens
@@ -477,6 +450,7 @@ class Scheduler:
         sequence.preempted_at_tokens = sequence.scheduled_tokens
         sequence.computed_tokens = sequence.scheduled_tokens = sequence.refed_tokens = 0
         sequence.awaited_row = None
+        sequence.awaits_draft = False
         self.waiting.add(sequence)
         self.preemptions += 1
 

@@ -15,7 +15,6 @@ from kvgrove_radix.tree.removals import Loss, SnapshotMiss
 from kvgrove_radix.tree.tokens import Tokens
 
 SHORT_OUTPUT_TOKENS = 64
-_PLACEHOLDER = [0]
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +54,7 @@ class Sequence:
     scheduled_tokens: int = 0
     refed_tokens: int = 0  # accepted from a draft, and yet to reach its recurrent state
     awaited_row: int | None = None  # its place among the rows that the step in flight samples
+    awaits_draft: bool = False  # that step also verifies a draft, so its next position is unknown
     is_owed_token: bool = False  # it was preempted, and still gets that row's token
     cached_tokens: int | None = None  # fixed at first admission
     reached_tokens: int = 0  # the most ever computed; preemption does not lower it
@@ -68,6 +68,8 @@ class Sequence:
     snapshot_miss: SnapshotMiss | None = None  # likewise
     pin_refusal: PinRefusal | None = None
     ngrams: NgramMatch = field(default_factory=NgramMatch)
+    searched_at: int = 0  # its last search for a draft, as a rank among all searches
+    is_promising: bool = False  # that search found a likely token
     ended: bool = False
 
     def __post_init__(self) -> None:
@@ -86,22 +88,6 @@ class Sequence:
         """Update the page table, after the cache may have changed the pages from `first` on."""
         self.page_table = self.page_table[: first * PAGE_NUMBER_BYTES] + page_table(pages[first:])
 
-    def schedule(self, chunk: Chunk) -> None:
-        self.scheduled_tokens = chunk.stop
-        self.forward_tokens += chunk.new_tokens
-
-    def schedule_decode(self) -> Chunk:
-        """Schedule its last output token, which the step in flight may still be sampling."""
-        start = self.scheduled_tokens
-        self.scheduled_tokens += 1
-        token_ids = [self.tokens[start]] if self.awaited_row is None else _PLACEHOLDER
-        if self.refed_tokens:
-            start -= self.refed_tokens
-            token_ids = self.tokens[start : self.scheduled_tokens].tolist()
-            self.refed_tokens = 0
-        self.forward_tokens += len(token_ids)
-        return Chunk(self.id, start, token_ids, self.page_table, True, None, self.awaited_row)
-
     def commit(self, chunk: Chunk, new_tokens: list[int] | None) -> None:
         if chunk.move is not None:  # what a preemption lost is not new
             known_tokens = max(chunk.move.start, self.reached_tokens, self.cached_tokens or 0)
@@ -113,6 +99,7 @@ class Sequence:
             self.tokens.fromlist(new_tokens)
         if self.scheduled_tokens == stop:
             self.awaited_row = None
+            self.awaits_draft = False
 
     def accept_draft_token(self, token_id: int) -> None:
         """Add the token that was sampled behind its pending one, which the draft has computed."""
@@ -125,7 +112,8 @@ class Sequence:
         """Whether it is running and wants one more position, whose token may still be in flight."""
         if self.awaited_row is None:
             return self.handle is not None and len(self.tokens) == self.scheduled_tokens + 1
-        return len(self.tokens) + 1 < self.prompt_tokens + self.max_output_tokens
+        has_room = len(self.tokens) + 1 < self.prompt_tokens + self.max_output_tokens
+        return has_room and not self.awaits_draft
 
     @property
     def is_long(self) -> bool:

@@ -20,11 +20,16 @@ class StepFeatures(NamedTuple):
     pair: float = 0.0  # of a query and a key, in a chunk of several tokens
     context_token: float = 0.0  # read for a single token
     experts: float = 0.0  # the share of a model's routed experts that the step reads
+    # The drafted tokens, negated, so that its cost is what one costs less than another token. On a
+    # GPU that is nearly all, for as long as the step waits for the weights.
+    draft_saving: float = 0.0
 
 
 # Paced steps all take the same time, which a fixed cost alone would explain. So the fit must have
 # evidence before it blames what does not grow with a chunk.
 _RIDGE = np.diag(StepFeatures(step=0.05, context_token=0.05))
+# A saving needs evidence too: drafts that would have added more to a step than it varies by.
+_STEP_NOISE = 0.05
 
 
 class StepTimes:
@@ -54,6 +59,8 @@ class StepTimes:
         if self._is_stale:
             equations = self._decodes + self._prompts
             matrix = equations[:, :-1] + _RIDGE * self._prompts[:, :-1]
+            if self._costs.token:
+                matrix[-1, -1] += (_STEP_NOISE / self._costs.token) ** 2
             inertia = _INERTIA * matrix.diagonal()
             target = equations[:, -1] + inertia * self._costs
             costs = _solve_nonnegative(matrix + np.diag(inertia), target)

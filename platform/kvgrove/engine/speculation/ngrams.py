@@ -47,6 +47,11 @@ class NgramMatch:
         self._guesses: list[tuple[int, float]] = []  # each with its own probability
         self._guessed_at = 0
 
+    @property
+    def earlier_tokens(self) -> int:
+        """How many tokens of earlier replies a prediction scans."""
+        return len(self._earlier_replies())
+
     def predict(self, tokens: Tokens, most_tokens: int) -> Iterator[tuple[int, float]]:
         """The next tokens, each with the probability that it and all before it are right."""
         self._judge_guesses(tokens)
@@ -59,17 +64,8 @@ class NgramMatch:
         ending = tokens[-LONGEST_MATCH_TOKENS:] + as_tokens(forced)
         matches = self._matches(tokens, ending, most_tokens)
         probability = 1.0
-        for ahead in range(most_tokens):
-            votes: dict[int, float] = {}
-            for length, weight, following in matches:
-                if ahead < len(following) and (token_id := following[ahead]) != BOUNDARY:
-                    votes[token_id] = votes.get(token_id, 0.0) + weight * (length + ahead) ** 3
-            if not votes:
-                return
-            token_id = max(votes, key=votes.__getitem__)
-            matches = [m for m in matches if ahead < len(m[2]) and m[2][ahead] == token_id]
-            evidence = sum([weight * (length + ahead) for length, weight, _ in matches])
-            chance = votes[token_id] / sum(votes.values()) * evidence / (evidence + self._doubt)
+        for token_id, support, evidence in _elect(matches):
+            chance = support * evidence / (evidence + self._doubt)
             self._guesses.append((token_id, chance))
             probability *= chance
             yield token_id, probability
@@ -96,6 +92,31 @@ class NgramMatch:
             if token_id != outcome:
                 break
         self._guesses.clear()
+
+
+def _elect(matches: list[_Match]) -> Iterator[tuple[int, float, float]]:
+    """The next tokens, each with its share of the votes and the evidence behind it."""
+    ahead = 0
+    while any(following != matches[0][2] for _, _, following in matches):
+        votes: dict[int, float] = {}
+        for length, weight, following in matches:
+            if ahead < len(following) and (token_id := following[ahead]) != BOUNDARY:
+                votes[token_id] = votes.get(token_id, 0.0) + weight * (length + ahead) ** 3
+        if not votes:
+            return
+        token_id = max(votes, key=votes.__getitem__)
+        matches = [m for m in matches if ahead < len(m[2]) and m[2][ahead] == token_id]
+        evidence = sum([weight * (length + ahead) for length, weight, _ in matches])
+        yield token_id, votes[token_id] / sum(votes.values()), evidence
+        ahead += 1
+    # Those that are left agree on all the rest.
+    evidence = sum([weight * (length + ahead) for length, weight, _ in matches])
+    weights = sum([weight for _, weight, _ in matches])
+    for token_id in matches[0][2][ahead:] if matches else ():
+        if token_id == BOUNDARY:
+            return
+        yield token_id, 1.0, evidence
+        evidence += weights
 
 
 def longest_matches(text: Tokens, backwards: NDArray[np.uint32]) -> list[tuple[int, int]]:
