@@ -103,7 +103,13 @@ def test_a_prompt_that_repeats_one_token_with_no_decay(make_backend):
     check_step(make_backend(), op, [Chunk(tokens)], [qkv, gates])
 
 
-def test_a_convolution_over_more_tiles_than_programs(make_backend):
+@pytest.mark.parametrize("name", ["long-convolution", "delta-rule"])
+def test_more_prompts_than_programs(make_backend, name):
+    chunks = [Chunk(rows, is_fresh=rows % 2) for rows in (9, 1, 17, 8, 2, 8, 10)]
+    check_step(make_backend(), OPS[name], chunks)
+
+
+def test_a_convolution_over_many_tiles(make_backend):
     check_step(make_backend(), OPS["long-convolution"], [Chunk(270, saves=(3, 260))])
 
 

@@ -39,7 +39,7 @@ ALL = {
     90: PLAIN + FP8 + INT8,
 }
 LONG = [pytest.mark.acceptance, pytest.mark.timeout(1800)]
-KERNELS = {"_add_norm", "_gate", "_rotate_and_write", "_attend", "_merge"}
+KERNELS = {"_gate", "_rotate_and_write", "_attend", "_merge"}
 INT8_KERNELS = KERNELS | {"_round_and_write", "_rotate_queries"}
 QUICK_MATMULS = {80: ["bfloat16:nvfp4:linear", "bfloat16:dense:experts"]}
 MATMULS = [f"bfloat16:{kind}:linear" for kind in KINDS]
@@ -117,11 +117,13 @@ def test_matmuls_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability,
 @by_capability({}, {80: RECURRENCES, 90: RECURRENCES})
 def test_recurrences_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability, cases):
     for case, kernels in compile_cases(pytestconfig, capability, cases).items():
-        name = "_convolve" if "convolution" in case else "_scan"
-        assert [kernel["name"] for kernel in kernels] == [name, name, "_norm_groups"], case
-        for_decodes, for_prompts, _ = (kernel["tensor_core_instructions"] for kernel in kernels)
-        assert not for_decodes, case
-        assert bool(for_prompts) == (name == "_scan" and not case.startswith("float32")), case
+        names = ["_prepare_chunks", "_scan_chunks", "_scan_tokens"]
+        if "convolution" in case:
+            names = ["_convolve_rows", "_convolve_starts"]
+        assert [kernel["name"] for kernel in kernels] == [*names, "_chain"], case
+        for kernel in kernels:
+            multiplies = kernel["name"].endswith("_chunks") and not case.startswith("float32")
+            assert bool(kernel["tensor_core_instructions"]) == multiplies, case
 
 
 def test_a_tokens_sum_over_its_experts_does_not_depend_on_the_batch():

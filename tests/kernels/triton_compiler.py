@@ -33,7 +33,7 @@ BATCHES = [
 ]
 RECURRENT_BATCHES = [[Chunk(1)], [Chunk(1)] * 16, [Chunk(3, draft=2)], [Chunk(300, saves=(4,))]]
 ROWS = (1, 16, 17, 64, 100, 1024)
-PAGES, HIDDEN, INTERMEDIATE = 38, 4096, 14336
+PAGES, INTERMEDIATE = 38, 14336
 
 
 class AbsentDriver:
@@ -88,16 +88,13 @@ def load_layer(backend, head_dim, options):
     shape, glu = KVShape(2, 8, 2, int(head_dim), 16, scales), Activation.SILU
     if "window" in options:
         shape, glu = replace(shape, window=128, unrotated_dim=32), Activation.GELU
-    weight = backend.vector(torch.ones(HIDDEN))
     gated = backend.gated_linear(torch.ones(2 * INTERMEDIATE, 1), None, glu=glu)
-    backend.vector(torch.ones(shape.head_dim))
-    backend.vector(torch.ones(shape.heads))
     new_pool(backend, shape, PAGES)
 
     def run_steps():
         for is_on in (False, True):
             features = dict.fromkeys(("head_norm", "norms_values", "sinks", "query_scales"), is_on)
-            serve(Stepper(backend, shape, PAGES, **features), weight, gated)
+            serve(Stepper(backend, shape, PAGES, **features), gated)
 
     return run_steps
 
@@ -139,7 +136,7 @@ def load_recurrence(backend, op):
     return run_steps
 
 
-def serve(stepper, weight, gated):
+def serve(stepper, gated):
     backend, shape, pool = stepper.backend, stepper.shape, stepper.pool
     for index, chunks in enumerate(BATCHES):
         tokens = sum(count for _, count, _ in chunks)
@@ -150,8 +147,6 @@ def serve(stepper, weight, gated):
             fixed = pool.fixed_attention(tokens, PAGES)
             fixed.load(Batch.pack(chunks, shape.page_tokens))
             fixed.attend(index % 2, queries, 0.125)
-        residual = activation(backend, torch.zeros(tokens, HIDDEN))
-        backend.add_norm(residual, residual.clone() if index % 2 else None, weight, 1e-5)
         gated(activation(backend, torch.zeros(tokens, 1)))
 
 

@@ -5,7 +5,7 @@ D head size. Activations are contiguous tensors of `Backend.activation_dtype`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -318,16 +318,22 @@ class Backend(ABC):
         """Whether `fuse` takes this operation."""
         return False
 
+    def fused_length(self, run: Sequence[Op]) -> int:
+        """How many of the first of these operations one call takes. `can_fuse` holds for each."""
+        return len(run)
+
     def fuse(
         self,
         run: Sequence[Op],
         weights: Weights,
         inputs: Sequence[Value],
         outputs: Sequence[Value],
+        dead: Container[Value] = (),
     ) -> Launch:
         """One call for consecutive operations, over this back end's own pool.
 
-        Operations that work in place change the tensors of `inputs`.
+        Operations that work in place change the tensors of `inputs`. Nothing reads the `dead`
+        values after the call, so their tensors need not be changed.
         """
         raise NotImplementedError
 

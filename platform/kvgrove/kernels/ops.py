@@ -40,6 +40,7 @@ class Value:
 
     width: int
     is_sampled: bool = False
+    is_float32: bool = False  # whatever the type of the other activations
 
 
 @dataclass(frozen=True)

@@ -33,18 +33,20 @@ class Executor:
         last_read[self._result] = len(program)
         self._calls: list[_Call] = []
         stop = 0
-        for is_fused, run in _runs(program, lambda op: fuses and backend.can_fuse(op, weights)):
+        for is_fused, run in _runs(program, backend, weights, fuses):
             stop += len(run)
+            used = _unique(value for op in run for value in (*op.inputs, op.output))
+            unread = [value for value in used if last_read.get(value, 0) < stop]
             if is_fused:
                 inputs = _external_inputs(run)
                 made = _unique(op.output for op in run if op.output not in inputs)
-                outputs = [value for value in made if last_read.get(value, 0) >= stop]
-                launch = backend.fuse(run, weights, inputs, outputs)
+                outputs = [value for value in made if value not in unread]
+                launch = backend.fuse(run, weights, inputs, outputs, unread)
             else:
                 inputs = list(run[0].inputs)
                 outputs = [run[0].output]
                 launch = _returning_list(_bind(run[0], backend, weights, group))
-            dead = [value for value in _unique(inputs + outputs) if last_read.get(value, 0) < stop]
+            dead = [value for value in unread if value in inputs or value in outputs]
             self._calls.append(_Call(launch, inputs, outputs, dead))
 
     def run(self, step: StepInputs) -> Tensor:
@@ -58,13 +60,16 @@ class Executor:
         return values[self._result]
 
 
-def _runs(program: Sequence[Op], can_fuse: Callable[[Op], bool]) -> Iterator[tuple[bool, list[Op]]]:
+def _runs(
+    program: Sequence[Op], backend: Backend, weights: Weights, fuses: bool
+) -> Iterator[tuple[bool, list[Op]]]:
     """The longest runs that can be fused, and each other operation by itself."""
-    for is_fused, run in groupby(program, can_fuse):
-        if is_fused:
-            yield True, list(run)
-        else:
-            yield from ((False, [op]) for op in run)
+    for is_fused, alike in groupby(program, lambda op: fuses and backend.can_fuse(op, weights)):
+        rest = list(alike)
+        while rest:
+            length = backend.fused_length(rest) if is_fused else 1
+            yield is_fused, rest[:length]
+            rest = rest[length:]
 
 
 def _external_inputs(run: Sequence[Op]) -> list[Value]:

@@ -82,7 +82,7 @@ class Graph:
 
     def logits(self, x: Value, table: str, vocab_size: int) -> Value:
         self._declare_table(table, vocab_size, x.width)
-        return self._append(ops.Logits((x,), Value(vocab_size), table))
+        return self._append(ops.Logits((x,), Value(vocab_size, is_float32=True), table))
 
     def norm(self, x: Value, norm: RMSNorm, update: Value | None = None) -> Value:
         """The norm of x. An update is first added to x, in place."""
@@ -154,7 +154,8 @@ class Graph:
     ) -> Value:
         bias = self._declare_vector(selection_bias) if selection_bias else None
         scales = self._declare_vector(expert_scales) if expert_scales else None
-        return self._append(ops.Route((logits,), Value(2 * routing.top_k), routing, bias, scales))
+        routes = Value(2 * routing.top_k, is_float32=True)
+        return self._append(ops.Route((logits,), routes, routing, bias, scales))
 
     def routed_experts(self, x: Value, routes: Value, weights: ExpertWeights) -> Value:
         """The rank's term of the result. Each rank holds whole experts."""
@@ -243,9 +244,9 @@ class Graph:
         for op in self.ops[stop:]:
             for value in op.inputs:
                 if value not in sampled:
-                    sampled[value] = Value(value.width, is_sampled=True)
+                    sampled[value] = replace(value, is_sampled=True)
                     selections.append(ops.SelectRows((value,), sampled[value]))
-            output = sampled.setdefault(op.output, Value(op.output.width, is_sampled=True))
+            output = sampled.setdefault(op.output, replace(op.output, is_sampled=True))
             inputs = tuple(sampled[value] for value in op.inputs)
             tail.append(replace(op, inputs=inputs, output=output))
         return [*self.ops[:stop], *selections, *tail]
@@ -260,7 +261,7 @@ class Graph:
         first = matrix.parts[0].projection
         name = f"{first.name}[{first.sections[0].start}]" if first.sections else first.name
         self.matrices[name] = matrix
-        return self._append(ops.Matmul((x,), Value(width), name))
+        return self._append(ops.Matmul((x,), Value(width, is_float32=matrix.is_float32), name))
 
     def _declare_vector(self, vector: Vector) -> str:
         name = vector.name or repr(vector)

@@ -1,6 +1,6 @@
 """The `cpu` back end. Weights and KV keep their stored type; activations are float32."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import torch
@@ -105,6 +105,7 @@ class CpuBackend(Backend):
         weights: Weights,
         inputs: Sequence[Value],
         outputs: Sequence[Value],
+        dead: Container[Value] = (),
     ) -> Launch:
         return program.NativeProgram(self._library, run, weights, inputs, outputs)
 

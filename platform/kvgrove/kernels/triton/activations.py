@@ -1,4 +1,4 @@
-"""What lies between a layer's matmuls, in one pass over memory each."""
+"""Activation functions, and the passes over memory that follow a matmul."""
 
 import torch
 import triton
@@ -10,53 +10,6 @@ from kvgrove.kernels.triton.device import dynamic_range
 from kvgrove.kernels.triton.layer import padded
 
 _BLOCK_VALUES = 2048
-
-
-def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-    if not residual.is_contiguous():
-        raise ValueError(f"the residual is updated in place, but has strides {residual.stride()}")
-    tokens, width = residual.shape
-    output = torch.empty_like(residual)
-    columns = padded(width)
-    rows = max(_BLOCK_VALUES // columns, 1)
-    if tokens:
-        _add_norm[(-(-tokens // rows),)](
-            residual,
-            # A stand-in and a flag, so that one compiled kernel serves the first layer too.
-            *((residual, 0) if update is None else (update.contiguous(), 1)),
-            weight,
-            output,
-            tokens,
-            float(eps),
-            WIDTH=width,
-            ROWS=rows,
-            COLUMNS=columns,
-            num_warps=8 if columns <= 4096 else 16,
-            enable_fp_fusion=True,
-        )
-    return output
-
-
-def norm_groups(x: Tensor, group_size: int, weight: Tensor, eps: float) -> Tensor:
-    """See `ops.NormGroups`."""
-    if not x.is_contiguous():
-        raise ValueError(f"x is normed in place, but has strides {x.stride()}")
-    groups, columns = x.numel() // group_size, padded(group_size)
-    rows = max(_BLOCK_VALUES // columns, 1)
-    if groups:
-        _norm_groups[(-(-groups // rows),)](
-            x,
-            weight,
-            groups,
-            float(eps),
-            WIDTH=x.shape[1],
-            GROUP_SIZE=group_size,
-            ROWS=rows,
-            COLUMNS=columns,
-            num_warps=8 if columns <= 4096 else 16,
-            enable_fp_fusion=True,
-        )
-    return x
 
 
 def glu_constants(glu: GLU | None) -> dict[str, str | float]:
@@ -114,58 +67,6 @@ def sum_parts(
         enable_fp_fusion=True,
     )
     return output
-
-
-@triton.jit(do_not_specialize=["updated", "tokens"])  # type: ignore[untyped-decorator]
-def _add_norm(
-    residual: tl.tensor,
-    update: tl.tensor,
-    updated: tl.tensor,
-    weight: tl.tensor,
-    output: tl.tensor,
-    tokens: tl.tensor,
-    eps: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.arange(0, COLUMNS)[None, :]
-    offsets = token.to(tl.int64) * WIDTH + columns
-    mask = (token < tokens) & (columns < WIDTH)
-    given = tl.load(residual + offsets, mask=mask, other=0.0)
-    update_mask = (token < tokens * updated) & (columns < WIDTH)
-    added = tl.load(update + offsets, mask=update_mask, other=0.0)
-    weights = tl.load(weight + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
-
-    # The norm is of the sum as it is stored.
-    summed = (given.to(tl.float32) + added.to(tl.float32)).to(given.dtype)
-    tl.store(residual + offsets, summed, mask=update_mask)
-    x = summed.to(tl.float32)
-    shrink = tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps)
-    tl.store(output + offsets, (x * shrink * weights).to(given.dtype), mask=mask)
-
-
-@triton.jit(do_not_specialize=["groups"])  # type: ignore[untyped-decorator]
-def _norm_groups(
-    values: tl.tensor,
-    weight: tl.tensor,
-    groups: tl.tensor,
-    eps: tl.tensor,
-    WIDTH: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    group = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.arange(0, COLUMNS)[None, :]
-    offsets = group.to(tl.int64) * GROUP_SIZE + columns
-    mask = (group < groups) & (columns < GROUP_SIZE)
-    x = tl.load(values + offsets, mask=mask, other=0.0).to(tl.float32)
-    own_weights = weight + group % (WIDTH // GROUP_SIZE) * GROUP_SIZE + columns
-    weights = tl.load(own_weights, mask=mask, other=0.0)
-    shrink = tl.rsqrt(tl.sum(x * x, 1)[:, None] / GROUP_SIZE + eps)
-    tl.store(values + offsets, (x * shrink * weights).to(values.dtype.element_ty), mask=mask)
 
 
 @triton.jit(do_not_specialize=["tokens"])  # type: ignore[untyped-decorator]

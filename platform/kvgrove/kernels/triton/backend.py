@@ -1,6 +1,6 @@
 """The Triton back end. Dense matmuls outside experts are torch's, as in the reference."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,17 +10,16 @@ from torch.nn import functional
 
 from kvgrove.errors import StartError
 from kvgrove.kernels.formats import DENSE, Float32, Int8, Int8KV, WeightFormat
-from kvgrove.kernels.interface import ExpertLayer, KVPool, KVShape, Linear, Weight
-from kvgrove.kernels.ops import GLU, Activation, NormGroups, Recurrence
+from kvgrove.kernels.interface import ExpertLayer, KVPool, KVShape, Launch, Linear, Weight, Weights
+from kvgrove.kernels.ops import GLU, Activation, NormGroups, Op, Recurrence, Route, Value
 from kvgrove.kernels.reference import ReferenceBackend
-from kvgrove.kernels.triton import activations
+from kvgrove.kernels.triton import activations, chain
 from kvgrove.kernels.triton.attention import MAX_HEAD_DIM
 from kvgrove.kernels.triton.experts import GroupedExperts
 from kvgrove.kernels.triton.matmul import Matrix, multiply
 from kvgrove.kernels.triton.pool import TritonInt8Pool, TritonPool
 from kvgrove.kernels.triton.recurrence import TritonRecurrence
-
-_WIDEST_NORM = 2**14  # a longer vector is a convolution's weight
+from kvgrove.kernels.triton.routing import route
 
 
 @dataclass(frozen=True)
@@ -61,14 +60,6 @@ class TritonBackend(ReferenceBackend):
         super().__init__(device, dtype)
         self._compiled: set[Hashable] = set()
 
-    def vector(self, weight: Tensor) -> Tensor:
-        vector = super().vector(weight)
-        width = len(vector)
-        if width <= _WIDEST_NORM:
-            row = self._row(width)
-            self._compile(("norm", width), lambda: self.add_norm(row, None, vector, 1.0))
-        return vector
-
     def linear(self, weight: Weight, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
         if isinstance(weight, Tensor) and isinstance(format, Int8):
             return super().linear(weight, bias, format)
@@ -103,20 +94,40 @@ class TritonBackend(ReferenceBackend):
     def add_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     ) -> Tensor:
-        return activations.add_norm(residual, update, weight, eps)
+        return chain.add_norm(residual, update, weight, eps)
 
     def norm_groups(self, op: NormGroups, weight: Tensor) -> Callable[[Tensor], Tensor]:
         def norm(x: Tensor) -> Tensor:
-            return activations.norm_groups(x, op.group_size, weight, op.eps)
+            return chain.norm_groups(x, op.group_size, weight, op.eps)
 
         width = len(weight)
-        self._compile(("norm_groups", width, op.group_size), lambda: norm(self._row(width)))
+        self._compile(("norm_groups", width, op.group_size), lambda: norm(self._row(op.output)))
         return norm
 
     def recurrence(self, op: Recurrence, vectors: Mapping[str, Tensor]) -> Callable[..., Tensor]:
         recurrence = TritonRecurrence(op, vectors)
         self._compile(recurrence.kind, lambda: recurrence.warm_up(self.device, self.dtype))
         return recurrence
+
+    def can_fuse(self, op: Op, weights: Weights) -> bool:
+        return isinstance(op, chain.ChainOp | Route)
+
+    def fused_length(self, run: Sequence[Op]) -> int:
+        return 1 if isinstance(run[0], Route) else chain.chain_length(run)
+
+    def fuse(
+        self,
+        run: Sequence[Op],
+        weights: Weights,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        dead: Container[Value] = (),
+    ) -> Launch:
+        if isinstance(run[0], Route):
+            return self._router(run[0], weights)
+        launch = chain.Chain(run, weights, inputs, outputs, dead)
+        self._compile(launch.kind, lambda: launch(None, *map(self._row, inputs)))
+        return launch
 
     def kv_pool(self, shape: KVShape, memory: Tensor) -> KVPool:
         if shape.head_dim > MAX_HEAD_DIM:
@@ -137,8 +148,21 @@ class TritonBackend(ReferenceBackend):
         self._compile(linear.matrix.kind, linear.warm_up)
         return linear
 
-    def _row(self, width: int) -> Tensor:
-        return torch.zeros((1, width), dtype=self.dtype, device=self.device)
+    def _router(self, op: Route, weights: Weights) -> Launch:
+        bias = weights.optional_vector(op.selection_bias)
+        scales = weights.optional_vector(op.expert_scales)
+
+        def launch(step: object, logits: Tensor) -> list[Tensor]:
+            return [route(logits, op.routing, bias, scales)]
+
+        [logits] = op.inputs
+        kind = op.routing, logits.width, bias is None, scales is None
+        self._compile(kind, lambda: launch(None, self._row(logits)))
+        return launch
+
+    def _row(self, value: Value) -> Tensor:
+        dtype = torch.float32 if value.is_float32 else self.dtype
+        return torch.zeros((1, value.width), dtype=dtype, device=self.device)
 
     def _compile(self, sizes: Hashable, launch: Callable[[], object]) -> None:
         if sizes in self._compiled or triton.knobs.runtime.interpret:

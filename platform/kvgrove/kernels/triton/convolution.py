@@ -1,4 +1,9 @@
-"""The causal short convolution over a whole step, with its state read and written in place."""
+"""The causal short convolution over a whole step, with its state read and written in place.
+
+One kernel convolves the step's rows as if they were one sequence. That is right for all but each
+sequence's first `taps - 1` rows, which a second kernel computes from the state. A step that only
+decodes needs the second alone.
+"""
 
 from collections.abc import Mapping
 
@@ -12,11 +17,13 @@ from kvgrove.kernels.state import RecurrentState
 from kvgrove.kernels.triton.activations import apply_glu, glu_constants
 from kvgrove.kernels.triton.device import dynamic_range
 from kvgrove.kernels.triton.layer import padded
-from kvgrove.kernels.triton.state import UNSPECIALIZED, most_rows, state_arguments, unit_offsets
+from kvgrove.kernels.triton.state import UNSPECIALIZED, state_arguments, unit_offsets
 
-_COLUMNS = 256
 _ROWS = 16
-_MOST_PARTS = 16  # so many programs share one sequence's rows of the same columns
+_COLUMNS = 256
+_WARPS = 4
+_START_COLUMNS = 512
+_START_WARPS = 4
 
 
 def convolve(
@@ -26,32 +33,67 @@ def convolve(
     x = x.contiguous()
     output = torch.empty_like(x)
     tokens, width = x.shape
-    rows, tail_rows = most_rows(state, tokens), padded(op.taps - 1)
-    # Only the first part touches the state, so its first tile has every row that reads it.
-    tile_rows = 1 if rows == 1 else max(_ROWS, tail_rows)
-    parts = min(-(-rows // tile_rows), _MOST_PARTS)
-    _convolve[len(state.on_device.is_fresh), -(-width // _COLUMNS), parts](
-        x,
-        output,
-        vectors[op.weight],
-        None if op.bias is None else vectors[op.bias],
+    tensors = x, output, vectors[op.weight], None if op.bias is None else vectors[op.bias]
+    constants = glu_constants(op.activation) | {"WIDTH": width, "TAPS": op.taps}
+    if state.most_rows >= op.taps:
+        _convolve_rows[-(-tokens // _ROWS) * -(-width // _COLUMNS),](
+            *tensors,
+            tokens,
+            **constants,
+            ROWS=_ROWS,
+            COLUMNS=_COLUMNS,
+            num_warps=_WARPS,
+            enable_fp_fusion=True,
+        )
+    _convolve_starts[-(-width // _START_COLUMNS), len(state.on_device.is_fresh)](
+        *tensors,
         **state_arguments(state, op.layer),
-        **glu_constants(op.activation),
-        WIDTH=width,
-        TAPS=op.taps,
+        **constants,
         UNIT_COLUMNS=op.unit_columns,
-        TAIL_ROWS=tail_rows,
-        ROWS=tile_rows,
-        COLUMNS=_COLUMNS,
-        num_warps=2 if rows == 1 else 8,
+        TAIL_ROWS=padded(op.taps - 1),
+        COLUMNS=_START_COLUMNS,
+        num_warps=_START_WARPS,
         num_stages=1,
         enable_fp_fusion=True,
     )
     return output
 
 
+@triton.jit(do_not_specialize=["tokens"])  # type: ignore[untyped-decorator]
+def _convolve_rows(
+    x: tl.tensor,
+    output: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    tokens: tl.tensor,
+    GLU_KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    parts: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    first = tl.program_id(0) // parts * ROWS
+    row = tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % parts * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    in_width = columns < WIDTH
+    mask = (first + row >= TAPS - 1) & (first + row < tokens) & in_width
+    origin, cells = first.to(tl.int64) * WIDTH, row * WIDTH + columns
+    total = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
+    for tap in tl.static_range(TAPS):
+        given = tl.load(x + origin + cells + (tap + 1 - TAPS) * WIDTH, mask=mask, other=0.0)
+        weights = tl.load(weight + tap * WIDTH + columns, mask=in_width, other=0.0)
+        total += given.to(tl.float32) * weights
+    if bias is not None:
+        total += tl.load(bias + columns, mask=in_width, other=0.0)
+    result = apply_glu(total, 1.0, GLU_KIND, ALPHA, LIMIT)
+    tl.store(output + origin + cells, result.to(output.dtype.element_ty), mask=mask)
+
+
 @triton.jit(do_not_specialize=UNSPECIALIZED)  # type: ignore[untyped-decorator]
-def _convolve(
+def _convolve_starts(
     x: tl.tensor,
     output: tl.tensor,
     weight: tl.tensor,
@@ -75,52 +117,50 @@ def _convolve(
     TAPS: tl.constexpr,
     UNIT_COLUMNS: tl.constexpr,
     TAIL_ROWS: tl.constexpr,
-    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Rows count from the sequence's first in this step. Those below 0 are in the state."""
-    sequence, part = tl.program_id(0), tl.program_id(2)
+    sequence = tl.program_id(1)
     start = tl.load(query_starts + sequence)
     count = tl.load(query_starts + sequence + 1) - start
+    first_save, end_save = tl.load(save_starts + sequence), tl.load(save_starts + sequence + 1)
     oldest = (1 - TAPS) * (1 - tl.load(is_fresh + sequence))  # the first row that is stored
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     in_width = columns < WIDTH
     inputs = x + start.to(tl.int64) * WIDTH + columns
     outputs = output + start.to(tl.int64) * WIDTH + columns
 
-    unit = first_unit + tl.where(in_width, columns // UNIT_COLUMNS, 0)
+    unit = first_unit + tl.minimum(columns // UNIT_COLUMNS, WIDTH // UNIT_COLUMNS - 1)
     unit_values: tl.constexpr = (TAPS - 1) * UNIT_COLUMNS
     row_zero = memory + unit_values + columns % UNIT_COLUMNS  # just past the state's last row
     table = tables + sequence * table_pages
     own = row_zero + unit_offsets(table, unit, units_per_page, page_stride, unit_values)
+    back = tl.arange(0, TAIL_ROWS)[:, None] + (1 - TAPS)
+    in_tail = (back < 0) & in_width
+    kept_rows = tl.load(commit_stops + sequence) - start + back
+    if count == 0:
+        return
+    kept = _load_rows(inputs, own, kept_rows, in_tail, oldest, WIDTH, UNIT_COLUMNS)
 
-    for first in dynamic_range(part * ROWS, count, tl.num_programs(2) * ROWS):
-        row = first + tl.arange(0, ROWS)[:, None]
-        mask = (row < count) & in_width
-        total = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
+    for row in dynamic_range(count * 0, tl.minimum(count, TAPS - 1), 1):
+        total = tl.full([1, COLUMNS], 0.0, tl.float32)
         for tap in tl.static_range(TAPS):
-            earlier = row + (tap + 1 - TAPS)
-            given = _load_rows(inputs, own, earlier, mask, oldest, WIDTH, UNIT_COLUMNS)
+            earlier = row + tl.full([1, 1], tap + 1 - TAPS, tl.int32)
+            given = _load_rows(inputs, own, earlier, in_width, oldest, WIDTH, UNIT_COLUMNS)
             total += given * tl.load(weight + tap * WIDTH + columns, mask=in_width, other=0.0)
         if bias is not None:
             total += tl.load(bias + columns, mask=in_width, other=0.0)
         result = apply_glu(total, 1.0, GLU_KIND, ALPHA, LIMIT)
-        tl.store(outputs + row.to(tl.int64) * WIDTH, result.to(output.dtype.element_ty), mask=mask)
+        tl.store(outputs + row * WIDTH, result.to(output.dtype.element_ty), mask=in_width)
 
-    if part == 0:
-        back = tl.arange(0, TAIL_ROWS)[:, None] + (1 - TAPS)
-        in_tail = (back < 0) & in_width
-        first_save, end_save = tl.load(save_starts + sequence), tl.load(save_starts + sequence + 1)
-        for save in dynamic_range(first_save, end_save, 1):
-            last_rows = tl.load(save_stops + save) - start + back
-            saved = _load_rows(inputs, own, last_rows, in_tail, oldest, WIDTH, UNIT_COLUMNS)
-            save_table = save_tables + save * table_pages
-            offsets = unit_offsets(save_table, unit, units_per_page, page_stride, unit_values)
-            tl.store(row_zero + offsets + back * UNIT_COLUMNS, saved, mask=in_tail)
-        kept_rows = tl.load(commit_stops + sequence) - start + back
-        kept = _load_rows(inputs, own, kept_rows, in_tail, oldest, WIDTH, UNIT_COLUMNS)
-        tl.debug_barrier()  # every thread has read the old state
-        tl.store(own + back * UNIT_COLUMNS, kept, mask=in_tail)
+    for save in dynamic_range(first_save, end_save, 1):
+        last_rows = tl.load(save_stops + save) - start + back
+        saved = _load_rows(inputs, own, last_rows, in_tail, oldest, WIDTH, UNIT_COLUMNS)
+        save_table = save_tables + save * table_pages
+        offsets = unit_offsets(save_table, unit, units_per_page, page_stride, unit_values)
+        tl.store(row_zero + offsets + back * UNIT_COLUMNS, saved, mask=in_tail)
+    tl.debug_barrier()  # every thread has read the old state
+    tl.store(own + back * UNIT_COLUMNS, kept, mask=in_tail)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -22,7 +22,9 @@ def has_ample_shared_memory() -> bool:
     return triton.runtime.driver.active.get_current_target().arch in (90, 100)
 
 
-def _count(start: tl.tensor, end: tl.tensor, step: tl.tensor) -> Iterator[tl.tensor]:
+def _count(
+    start: tl.tensor, end: tl.tensor, step: tl.tensor, num_stages: int | None = None
+) -> Iterator[tl.tensor]:
     while end > start:
         yield start
         start = start + step

@@ -37,18 +37,16 @@ class TritonRecurrence:
         count, values = self.op.units
         memory = torch.empty(1, 16 * values, device=device)  # aligned, as a pool's pages are
         places = [StatePlace(count, values, 0, 1)] * (self.op.layer + 1)
-        for rows in (1, LEAST_CHUNKED_ROWS):
-            arrays = StateBatch[ArrayLike](
-                query_starts=[0, rows],
-                is_fresh=[1],
-                commit_stops=[rows],
-                tables=[[0] * count],
-                save_starts=[0, 0],
-                save_stops=[],
-                save_tables=np.empty((0, count)),
-            )
-            batch = StateBatch(*(np.array(each, np.int32) for each in arrays))
-            inputs = [
-                torch.zeros(rows, x.width, dtype=dtype, device=device) for x in self.op.inputs
-            ]
-            self(RecurrentState(memory, places, batch), *inputs)
+        rows = self.op.taps if isinstance(self.op, ops.Convolve) else LEAST_CHUNKED_ROWS
+        arrays = StateBatch[ArrayLike](
+            query_starts=[0, rows],
+            is_fresh=[1],
+            commit_stops=[rows],
+            tables=[[0] * count],
+            save_starts=[0, 0],
+            save_stops=[],
+            save_tables=np.empty((0, count)),
+        )
+        batch = StateBatch(*(np.array(each, np.int32) for each in arrays))
+        inputs = [torch.zeros(rows, x.width, dtype=dtype, device=device) for x in self.op.inputs]
+        self(RecurrentState(memory, places, batch), *inputs)
