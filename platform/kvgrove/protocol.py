@@ -177,7 +177,6 @@ class KVPiece(Struct, frozen=True, kw_only=True):
 
     run: PageRun
     file: MemoryFile
-    is_last: bool
     # The prefill replica's counts so far, as in `Finish`.
     cached_tokens: int
     forward_tokens: int
@@ -236,6 +235,7 @@ class Received(Answer, frozen=True):
 
     moved_tokens: int  # of the sequence so far
     wants_more: bool
+    has_failed: bool = False  # it computes the rest itself
 
 
 class StatsQuery(Query, frozen=True):

@@ -22,15 +22,20 @@ from kvgrove.protocol import (
     Failed,
     Finish,
     FinishReason,
+    KVOffered,
+    KVWanted,
     ModelInfo,
     Output,
     Pages,
     PagesQuery,
     PurgedQuery,
     Ready,
+    ReceiveKV,
+    ReleaseKV,
     Report,
     Submit,
     SyncPurges,
+    TransferEvent,
     Vacate,
 )
 
@@ -38,8 +43,9 @@ logger = logging.getLogger(__name__)
 
 Kind = TypeVar("Kind", bound=Answer)
 Sink = Callable[[Output], None]
+TransferSink = Callable[[TransferEvent], None]
 # Makes a query, given its id.
-MakeQuery = Callable[[int], AnyQuery | PagesQuery | Vacate | SyncPurges | PurgedQuery]
+MakeQuery = Callable[[int], AnyQuery | PagesQuery | Vacate | SyncPurges | PurgedQuery | ReceiveKV]
 
 STOPPED = "The model worker has stopped."
 # Silence is counted in pings and not by the clock, so a gateway that was paused blames no worker.
@@ -55,6 +61,7 @@ class WorkerUnavailable(Exception):
 @dataclass(slots=True)
 class _OpenSequence:
     sink: Sink
+    on_transfer: TransferSink | None
     output_tokens: int = 0
 
 
@@ -85,7 +92,7 @@ class WorkerClient:
         self.alive = True
         self._on_report: Callable[[Report], None] = lambda report: None
         self._on_idle = on_idle
-        self._link = link
+        self.link = link
         self._failure = ""
         self._query_ids = itertools.count(1)
         self._outbox: list[msgspec.Raw] = []
@@ -148,19 +155,25 @@ class WorkerClient:
         now = time.monotonic()
         return max(next(iter(self._asked_at.values()), now) + self._patience_seconds - now, 0)
 
-    def submit(self, submit: Submit, sink: Sink) -> None:
+    def submit(self, submit: Submit, sink: Sink, on_transfer: TransferSink | None = None) -> None:
         """Start a sequence. `sink` is never called before this returns.
 
         It gets exactly one Output with `finish`, whether the sequence ends, is cancelled or loses
-        its worker. Only in the last case is `alive` false by then.
+        its worker. Only in the last case is `alive` false by then. Until that Output,
+        `on_transfer` gets the sequence's transfer events.
         """
         self._send(submit)
-        self._sequences[submit.sequence_id] = _OpenSequence(sink)
+        self._sequences[submit.sequence_id] = _OpenSequence(sink, on_transfer)
 
     def cancel(self, sequence_id: int) -> None:
         """Does nothing when the sequence has ended."""
         if self.alive and sequence_id in self._sequences:
             self._send(Cancel(sequence_id))
+
+    def release(self, sequence_id: int, pieces: int) -> None:
+        """Free the oldest pieces that a sequence has offered."""
+        if self.alive:
+            self._send(ReleaseKV(sequence_id, pieces))
 
     def tell(self, make: MakeQuery) -> None:
         """Send a query and ignore its answer. It holds for all that is sent afterwards."""
@@ -193,17 +206,17 @@ class WorkerClient:
     async def died(self) -> str:
         """Wait for the worker's end, and say for the operator what happened to it."""
         await asyncio.shield(self._listener)
-        cause = await self._link.cause_of_death()
+        cause = await self.link.cause_of_death()
         return self._failure or f"The worker {cause}."
 
     async def kill(self) -> None:
         """End the worker. Sequences that are still open finish with an error."""
-        self._link.kill()
+        self.link.kill()
         await self.died()
 
     async def close(self) -> None:
         """As `kill`, but a worker that serves other gateways goes on."""
-        self._link.close()
+        self.link.close()
         await asyncio.shield(self._listener)
 
     def _send(self, command: Command) -> None:
@@ -217,7 +230,7 @@ class WorkerClient:
 
     def _flush(self) -> None:
         batch, self._outbox = self._outbox, []
-        self._link.send(msgspec.msgpack.encode(batch))
+        self.link.send(msgspec.msgpack.encode(batch))
 
     async def _ping(self, hang_seconds: float) -> None:
         while True:
@@ -226,24 +239,24 @@ class WorkerClient:
             if self._unanswered_pings >= _UNANSWERED_PINGS * patience:
                 break
             self._unanswered_pings += 1
-            self._link.send(msgspec.msgpack.encode([]))
+            self.link.send(msgspec.msgpack.encode([]))
         self._failure = (
             f"The worker gave no sign of life for {hang_seconds * patience:g} s (see "
             "--hang-seconds), and was killed."
         )
-        self._link.kill()
+        self.link.kill()
 
     async def _listen(self) -> None:
         decoder = msgspec.msgpack.Decoder(list[Event])
         try:
-            while bodies := await self._link.receive():
+            while bodies := await self.link.receive():
                 self._unanswered_pings = 0
                 for body in bodies:
                     for event in decoder.decode(body):
                         self._handle(event)
         except Exception:
             logger.exception("Could not follow the worker")
-            self._link.kill()
+            self.link.kill()
         finally:
             self.alive = False
             self._pinger.cancel()
@@ -259,6 +272,10 @@ class WorkerClient:
             answer = self._queries.pop(event.query_id, None)
             if answer is not None and not answer.done():
                 answer.set_result(event)
+        elif isinstance(event, KVWanted | KVOffered):
+            sequence = self._sequences.get(event.sequence_id)
+            if sequence is not None and sequence.on_transfer is not None:
+                sequence.on_transfer(event)
         elif isinstance(event, Ready):
             self._ready.set_result(event.info)
         elif isinstance(event, Failed):

@@ -1,6 +1,7 @@
 """Takes each sequence to a replica, and to another if that is lost before a client has a token."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from kvgrove.cluster.client import STOPPED, Sink, WorkerClient, unaccounted
+from kvgrove.cluster.handoff import Handoff, HandoffCounts
 from kvgrove.cluster.replica import Replica
 from kvgrove.cluster.router import Chain, Reservation, Router
-from kvgrove.protocol import Finish, Output, Submit
+from kvgrove.protocol import EngineSettings, Finish, Output, Submit, TransferEvent
 from kvgrove_radix.tree.node import OPERATOR
 
 # A sequence that has seen this many workers die may be what kills them.
@@ -40,6 +42,7 @@ class _DispatchedSequence:
     delay_ms: float = 0.0  # until it reached its last worker
     client: WorkerClient | None = None
     reservation: Reservation | None = None
+    handoff: Handoff | None = None
     timer: asyncio.TimerHandle | None = None
     deaths: int = 0
     started: bool = False
@@ -52,13 +55,17 @@ class Dispatcher:
     def __init__(
         self,
         router: Router,
-        page_tokens: int,
+        settings: EngineSettings,
         homes: Callable[[str], Sequence[Replica]],
         wait_seconds: Callable[[], float],
+        handoffs: HandoffCounts,
     ) -> None:
         """`homes` gives a tenant's replicas. With none serving, a sequence waits for so long."""
+        self.sequence_ids = itertools.count(1)
         self._router = router
-        self._page_tokens = page_tokens
+        self._page_tokens = settings.block_size
+        self._least_remote_tokens = settings.min_remote_prefill_tokens
+        self._handoffs = handoffs
         self._homes = homes
         self._wait_seconds = wait_seconds
         self._sequences: dict[int, _DispatchedSequence] = {}
@@ -115,7 +122,12 @@ class Dispatcher:
         sequence.delay_ms = (time.monotonic() - sequence.submitted_at) * 1000
         left_seconds = submit.urgency.deadline_seconds - sequence.delay_ms / 1000
         submit = replace(submit, urgency=replace(submit.urgency, deadline_seconds=left_seconds))
-        replica.client.submit(submit, partial(self._receive, sequence))
+        sink = partial(self._receive, sequence)
+        if (prefill := self._choose_prefill(sequence, replica)) is None:
+            replica.client.submit(submit, sink)
+        else:
+            submit = replace(submit, remote_prefill_tokens=self._least_remote_tokens)
+            replica.client.submit(submit, sink, partial(_pass_on, sequence))
         self._stop_waiting(sequence)
         sequence.client = replica.client
         sequence.route.replica = replica.name
@@ -128,6 +140,42 @@ class Dispatcher:
             sequence.reservation = self._router.reserve(
                 replica.name, chains, tokens, session, stores
             )
+            if prefill is not None:
+                self._router.offloaded(sequence.reservation)
+                sequence.handoff = self._hand_off(submit, chains, replica.client, prefill)
+
+    def _choose_prefill(self, sequence: _DispatchedSequence, decode: Replica) -> Replica | None:
+        """The prefill replica for its prompt, or None if its own replica is to compute that.
+
+        Later choices wait for the first. A warmup runs on every replica anyway, and only the
+        replica that has a prompt's segments can blend them.
+        """
+        submit, route = sequence.submit, sequence.route
+        if decode.role != "decode" or sequence.only or route.is_warmup:
+            return None
+        if submit.choice or submit.caching.segments or submit.caching.pin:
+            return None
+        ready = {
+            each.name: each
+            for each in self._homes(submit.tenant_id)
+            if each.role == "prefill" and _responsive(each)
+        }
+        name = self._router.choose_prefill(
+            list(ready), decode.name, route.chains, len(submit.prompt), self._least_remote_tokens
+        )
+        return None if name is None else ready[name]
+
+    def _hand_off(
+        self, submit: Submit, chains: Sequence[Chain], decode: WorkerClient, prefill: Replica
+    ) -> Handoff:
+        def worker() -> WorkerClient | None:
+            is_home = prefill in self._homes(submit.tenant_id)
+            return _responsive(prefill) if is_home else None
+
+        tokens, stores = len(submit.prompt), submit.caching.store
+        reservation = self._router.reserve(prefill.name, chains, tokens, stores=stores)
+        release = partial(self._router.release, reservation)
+        return Handoff(submit, decode, worker, next(self.sequence_ids), self._handoffs, release)
 
     def _choose(self, sequence: _DispatchedSequence) -> Replica | None:
         submit, route, size = sequence.submit, sequence.route, self._page_tokens
@@ -143,9 +191,11 @@ class Dispatcher:
         return serving[choice.replica]
 
     def _serving(self, tenant_id: str) -> dict[str, Replica]:
+        """A prefill replica takes whole requests only while no other replica can."""
         serving = [each for each in self._homes(tenant_id) if each.serving]
-        responsive = [each for each in serving if each.client and not each.client.is_suspect]
-        return {each.name: each for each in responsive or serving}
+        responsive = list(filter(_responsive, serving)) or serving
+        decoding = [each for each in responsive if each.role != "prefill"]
+        return {each.name: each for each in decoding or responsive}
 
     def _may_take(self, replica: Replica, tenant_id: str) -> bool:
         is_home = tenant_id == OPERATOR.tenant_id or replica in self._homes(tenant_id)
@@ -189,6 +239,8 @@ class Dispatcher:
             sequence.started = True
             if sequence.reservation is not None:
                 self._router.computed(sequence.reservation)
+            if sequence.handoff is not None:
+                sequence.handoff.close()
         if (finish := output.finish) is None:
             sequence.sink(output)
             return
@@ -197,6 +249,12 @@ class Dispatcher:
         assert sequence.client is not None
         is_lost = not sequence.client.alive
         sequence.client = sequence.reservation = None
+        handoff, sequence.handoff = sequence.handoff, None
+        if handoff is not None:
+            handoff.close()
+            if not is_lost:
+                handoff.when_settled(partial(self._end_handed_off, sequence, output, handoff))
+                return
         if is_lost and not (sequence.cancelled or sequence.only or self._closed):
             sequence.deaths += 1
             if sequence.deaths == MOST_DEATHS:
@@ -208,10 +266,28 @@ class Dispatcher:
                 return
         self._end(sequence, output, finish)
 
+    def _end_handed_off(
+        self, sequence: _DispatchedSequence, output: Output, handoff: Handoff
+    ) -> None:
+        assert output.finish is not None
+        forward_tokens = output.finish.forward_tokens + handoff.overhead_tokens
+        self._end(sequence, output, replace(output.finish, forward_tokens=forward_tokens))
+
     def _end(self, sequence: _DispatchedSequence, output: Output, finish: Finish) -> None:
         del self._sequences[output.sequence_id]
         finish = replace(finish, queue_ms=finish.queue_ms + sequence.delay_ms)
         sequence.sink(replace(output, finish=finish))
+
+
+def _responsive(replica: Replica) -> WorkerClient | None:
+    """Its worker, if it serves and answers pings."""
+    client = replica.client
+    return client if replica.serving and client is not None and not client.is_suspect else None
+
+
+def _pass_on(sequence: _DispatchedSequence, event: TransferEvent) -> None:
+    assert sequence.handoff is not None
+    sequence.handoff.on_event(event)
 
 
 def _session(tenant_id: str, session_id: str) -> int:

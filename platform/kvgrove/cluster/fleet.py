@@ -54,7 +54,6 @@ class Fleet(ReplicaSupervisor):
     ) -> None:
         super().__init__(launcher, settings, checkpoint, policy)
         self._chains = Chains(settings.hash_key, settings.block_size, self.router.holds)
-        self._ids = itertools.count(1)
 
     def plan_route(self, route: Route, tenant_id: str, caching: Caching, prompt: list[int]) -> None:
         """Hash a prompt, if there is a choice to make. That takes a while, so use a thread."""
@@ -83,7 +82,7 @@ class Fleet(ReplicaSupervisor):
         whether the sequence ends, is cancelled or loses its worker. If it loses that after a token,
         it starts again provided that `take_back` can undo all that `sink` has got.
         """
-        sequence_id = next(self._ids)
+        sequence_id = next(self._dispatcher.sequence_ids)
         submit = Submit(
             sequence_id, tenant_id, prompt, sampling, caching, continues_prompt, choice, urgency
         )

@@ -1,9 +1,10 @@
 """Where workers run, and how a gateway reaches them. The rest of the fleet knows neither."""
 
 from collections.abc import Collection, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from kvgrove.protocol import EngineSettings, ModelInfo
+from kvgrove.protocol import EngineSettings, MemoryFile, ModelInfo
 
 
 class Link(Protocol):
@@ -19,6 +20,11 @@ class Link(Protocol):
 
     async def receive(self) -> Sequence[bytes | bytearray]:
         """The next frames, or none once the link has ended."""
+
+    def reaching(
+        self, source: "Link", files: Sequence[MemoryFile]
+    ) -> AbstractAsyncContextManager[Sequence[MemoryFile]]:
+        """Another worker's files, as this one can read them within the block. Raises OSError."""
 
     def close(self) -> None:
         """This gateway is done with the worker, which ends unless it serves others too."""

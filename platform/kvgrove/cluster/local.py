@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import Self
 
 import psutil
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from kvgrove.cluster.link import Link
 from kvgrove.errors import StartError
-from kvgrove.protocol import EngineSettings, ModelInfo
+from kvgrove.protocol import EngineSettings, MemoryFile, ModelInfo
 from kvgrove.system.framing import FrameSplitter, framed
 from kvgrove.system.machine import available_bytes
 from kvgrove.worker.process import WorkerProcess
@@ -43,6 +43,11 @@ class LocalLink:
                     return bodies
         self._writer.transport.abort()
         return ()
+
+    def reaching(
+        self, source: Link, files: Sequence[MemoryFile]
+    ) -> AbstractAsyncContextManager[Sequence[MemoryFile]]:
+        return nullcontext(files)
 
     def close(self) -> None:
         self.kill()

@@ -19,6 +19,8 @@ from kvgrove.protocol import Answer, EngineSettings, Flush, ModelInfo, Vacate
 logger = logging.getLogger(__name__)
 
 State = Literal["starting", "warming", "serving", "draining", "drained", "failed"]
+# Only a fleet with prefill replicas has the last two. Its decode replicas compute short prompts.
+Role = Literal["both", "prefill", "decode"]
 # All but the first let open sequences finish, and take no new ones.
 Order = Literal["serve", "drain", "restart", "retire"]
 
@@ -37,10 +39,12 @@ class Replica:
         tenant_id: str,
         launcher: Launcher,
         checkpoint: Callable[[], str],
+        role: Role = "both",
     ) -> None:
         """`tenant_id` is empty for a shared replica."""
         self.name = settings.replica
         self.tenant_id = tenant_id
+        self.role = role
         self.client: WorkerClient | None = None  # the latest, which may be dead
         self.order: Order = "serve"
         self.restarts = 0

@@ -30,6 +30,9 @@ _FORKS = 4
 _CROWDED = 1.25
 _PAYBACK = 8
 _SESSIONS = 2**17
+# A prompt stays on its decode replica if a prefill replica would compute over this many times as
+# much before its first token: that one is far behind, or lacks a long history.
+_REMOTE_WORK_FACTOR = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +51,10 @@ class _ReplicaView:
 
     def load(self) -> int:
         sequences = self.sequences + self.foreign_sequences
-        return sequences * _TOKENS_PER_SEQUENCE + self.waiting_tokens // _WAITING_TOKENS_PER_TOKEN
+        return sequences * _TOKENS_PER_SEQUENCE + self.queue_tokens()
+
+    def queue_tokens(self) -> int:
+        return self.waiting_tokens // _WAITING_TOKENS_PER_TOKEN
 
     def session_load(self) -> int:
         return self.resident_sessions * _TOKENS_PER_SESSION
@@ -131,6 +137,27 @@ class Router:
             name, cached_pages, max((each for each, _ in matches.values()), default=0)
         )
 
+    def choose_prefill(
+        self,
+        names: Sequence[str],
+        decode: str,
+        chains: Sequence[Chain],
+        prompt_tokens: int,
+        least_tokens: int,
+    ) -> str | None:
+        """One of the prefill replicas `names`, or None if the decode replica is to compute it.
+
+        Changes nothing. `least_tokens` must be uncached on the decode replica.
+        """
+        view = self._views[decode]
+        uncached_tokens = prompt_tokens - view.match(chains)[0] * self._page_tokens
+        if not names or uncached_tokens < least_tokens:
+            return None
+        name, pages, _ = self.choose(names, chains)
+        local_tokens = view.queue_tokens() + uncached_tokens
+        remote_tokens = self._views[name].queue_tokens() + prompt_tokens - pages * self._page_tokens
+        return name if remote_tokens <= _REMOTE_WORK_FACTOR * local_tokens else None
+
     def reserve(
         self,
         name: str,
@@ -159,11 +186,16 @@ class Router:
             self._sessions[session] = name
         return reservation
 
+    def offloaded(self, reservation: Reservation) -> None:
+        """A prefill replica computes the prompt. Its pages are still coming here."""
+        reservation.view.waiting_tokens -= reservation.waiting_tokens
+        reservation.waiting_tokens = 0
+
     def computed(self, reservation: Reservation) -> None:
         """From now on the worker's reports speak for the prompt's pages."""
-        reservation.view.waiting_tokens -= reservation.waiting_tokens
+        self.offloaded(reservation)
         reservation.view.coming_pages.difference_update(reservation.coming_pages)
-        reservation.waiting_tokens, reservation.coming_pages = 0, ()
+        reservation.coming_pages = ()
 
     def release(self, reservation: Reservation) -> None:
         self.computed(reservation)

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from kvgrove.cluster.client import WorkerClient
 from kvgrove.cluster.dispatch import Dispatcher
+from kvgrove.cluster.handoff import HandoffCounts
 from kvgrove.cluster.link import Launcher
-from kvgrove.cluster.replica import Replica
+from kvgrove.cluster.replica import Replica, Role
 from kvgrove.cluster.router import Policy, Router
 from kvgrove.protocol import (
     Configure,
@@ -52,18 +53,11 @@ class ReplicaSupervisor:
     ) -> None:
         """`checkpoint` returns the hash that workers must have loaded, and may block."""
         self.router = Router(settings.block_size, policy)
-        self.shared = [
-            Replica(
-                replace(settings, replica=f"shared-{index}", replica_index=index),
-                "",
-                launcher,
-                checkpoint,
-            )
-            for index in range(settings.replicas)
-        ]
+        self.handoffs = HandoffCounts()
         self._launcher = launcher
         self._settings = settings
         self._checkpoint = checkpoint
+        self.shared = [self._shared_replica(index) for index in range(settings.replicas)]
         self._dedicated: dict[str, Replica] = {}  # by tenant id, with those that are retiring
         self._departed_restarts = 0
         self._departed: list[Stats] = []
@@ -77,7 +71,7 @@ class ReplicaSupervisor:
         self._warm: Warm = _no_warming
         self._changed = asyncio.Event()
         self._dispatcher = Dispatcher(
-            self.router, settings.block_size, self.homes, self._wait_seconds
+            self.router, settings, self.homes, self._wait_seconds, self.handoffs
         )
 
     async def start(self) -> None:
@@ -212,6 +206,15 @@ class ReplicaSupervisor:
         # Those that wait must not overtake the rules.
         asyncio.get_running_loop().call_soon(self._dispatcher.wake)
 
+    def _shared_replica(self, index: int) -> Replica:
+        settings = replace(self._settings, replica=f"shared-{index}", replica_index=index)
+        role: Role = "decode" if settings.prefill_replicas else "both"
+        if index >= settings.replicas - settings.prefill_replicas:
+            role = "prefill"
+            # A prompt that comes here has been admitted already, and holds pages while it waits.
+            settings = replace(settings, max_session_wait_seconds=0.0)
+        return Replica(settings, "", self._launcher, self._checkpoint, role)
+
     def _add_dedicated(self, tenant_id: str) -> Replica:
         # On a GPU, the worker's own measure of the same memory may come out a little smaller.
         tokens = self.info.capacity_tokens if self.info.device == "cpu" else None
@@ -219,6 +222,7 @@ class ReplicaSupervisor:
             self._settings,
             replica=f"dedicated-{tenant_id}",
             replicas=self._settings.replicas + 1,
+            prefill_replicas=0,
             kv_cache_tokens=tokens or self._settings.kv_cache_tokens,
         )
         replica = Replica(settings, tenant_id, self._launcher, self._checkpoint)

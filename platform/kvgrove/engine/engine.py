@@ -57,6 +57,7 @@ class Engine:
         self.runner = runner
         self.grammars = grammars
         self.replies = outputs.replies
+        self.requests = outputs.requests  # the open ones, by sequence id
         self._sampler = sampler
         self._outputs = outputs
         self._clock = clock
@@ -130,7 +131,8 @@ class Engine:
             self.scheduler.accept_draft_token(sequence, sampled.token_id)
             self._outputs.add_token(sequence.id, sampled, now)
         for sequence_id in result.prefilled:
-            self._outputs.abort(sequence_id, "length", now)
+            if not self.requests[sequence_id].sequence.sends_kv:
+                self._outputs.abort(sequence_id, "length", now)
 
     def _forward(self, plan: Plan) -> StepFeatures:
         """Launch the forward pass of a plan that has chunks. Returns what the step is made of."""
@@ -202,6 +204,11 @@ class Engine:
         return now
 
     # Between steps
+
+    @property
+    def steps(self) -> int:
+        """How many forward passes it has launched."""
+        return self._steps
 
     @property
     def has_work(self) -> bool:

@@ -10,19 +10,22 @@ import os
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from kvgrove.cluster.link import Link
 from kvgrove.cluster.local import LocalLink
 from kvgrove.cluster.ray.multiplexer import LOST_TOUCH, GatewayPeer, Multiplexer
 from kvgrove.errors import StartError
 from kvgrove.models.folder.hub import locate_model
-from kvgrove.protocol import EngineSettings, Failed, Pulse
+from kvgrove.protocol import EngineSettings, Failed, MemoryFile, Pulse
+from kvgrove.system import memory_files
 from kvgrove.worker.process import WorkerProcess
 
 # A gateway that has not asked for frames for this many ticks is gone. Ticks are counted, and not
@@ -107,6 +110,7 @@ class _Attachment:
     worker: _WorkerInstance
     peer: GatewayPeer
     silent_ticks: int = 0
+    files: set[MemoryFile] = field(default_factory=set)  # KV from other nodes, for the worker
 
 
 class Host:
@@ -156,9 +160,30 @@ class Host:
                     await peer.has_frames.wait()
         return peer.read() or peer.cause or []
 
+    async def read_file(self, file: MemoryFile) -> NDArray[np.uint8]:
+        """A piece of KV that this node's worker offers. Ray passes an array on without a copy."""
+        with memory_files.open_file(file) as opened:
+            return np.frombuffer(await asyncio.to_thread(opened.read), np.uint8)
+
+    async def write_file(self, link: str, content: NDArray[np.uint8]) -> MemoryFile:
+        """Keep a piece for this node's worker, until `close_file` or the link's end."""
+        file = await asyncio.to_thread(memory_files.write_file, [content.data])
+        if (attachment := self._attachments.get(link)) is None:
+            memory_files.close_file(file)
+        else:
+            attachment.files.add(file)
+        return file
+
+    async def close_file(self, link: str, file: MemoryFile) -> None:
+        if attachment := self._attachments.get(link):
+            attachment.files.remove(file)
+            await asyncio.to_thread(memory_files.close_file, file)
+
     async def detach(self, link: str) -> None:
         if (attachment := self._attachments.pop(link, None)) is None:
             return
+        for file in attachment.files:
+            memory_files.close_file(file)
         multiplexer = attachment.worker.multiplexer
         multiplexer.detach(attachment.peer, LOST_TOUCH)
         # It may have the wrong checkpoint, and would then stand in the way of the right one.

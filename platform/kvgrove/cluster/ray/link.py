@@ -1,14 +1,16 @@
 """A gateway's link to a worker, as calls to its Ray actor."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
+from kvgrove.cluster.link import Link
 from kvgrove.cluster.ray.host import ENDED
+from kvgrove.protocol import MemoryFile
 
 _ANSWER_SECONDS = 5
 # Within it, every gateway has heard of a change in the database.
@@ -33,6 +35,20 @@ class RayLink:
     async def receive(self) -> Sequence[bytes]:
         return await self._inbox.get()
 
+    @asynccontextmanager
+    async def reaching(
+        self, source: Link, files: Sequence[MemoryFile]
+    ) -> AsyncIterator[Sequence[MemoryFile]]:
+        """The bytes go from one actor to the other through Ray's object store."""
+        assert isinstance(source, RayLink)
+        copies = [asyncio.create_task(self._copy(source, file)) for file in files]
+        try:
+            await asyncio.wait(copies)
+            yield [copy.result() for copy in copies]
+        finally:
+            for copy in copies:  # an actor cannot be stopped halfway through one
+                copy.add_done_callback(self._discard)
+
     def close(self) -> None:
         self._leaving = self._leaving or asyncio.create_task(self._close())
 
@@ -45,6 +61,18 @@ class RayLink:
             # Its tenant may have left, and this gateway would start it again for nothing.
             await asyncio.sleep(_NEWS_SECONDS)
         return cause.replace("printed above", "in Ray's logs on its node")
+
+    async def _copy(self, source: "RayLink", file: MemoryFile) -> MemoryFile:
+        try:
+            content = source._actor.read_file.remote(file)
+            copy: MemoryFile = await self._actor.write_file.remote(self._id, content)
+        except RayError as error:
+            raise OSError(f"Ray could not copy a piece ({type(error).__name__})") from None
+        return copy
+
+    def _discard(self, copy: asyncio.Task[MemoryFile]) -> None:
+        if not copy.cancelled() and copy.exception() is None:
+            self._actor.close_file.remote(self._id, copy.result())
 
     async def _push(self) -> None:
         await self._outbox.get()  # the settings, which the actor has had

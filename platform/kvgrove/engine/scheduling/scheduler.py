@@ -24,6 +24,7 @@ from kvgrove.engine.scheduling.order import FairOrder, FcfsOrder
 from kvgrove.engine.scheduling.pacing import Pacer
 from kvgrove.engine.scheduling.pages import FairPageRules, PageRules
 from kvgrove.engine.scheduling.plan_builder import PlanBuilder
+from kvgrove.engine.scheduling.remote_prefill import RemotePrefills
 from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.scheduling.slots import FullSlots
 from kvgrove.engine.scheduling.states import add_state
@@ -78,6 +79,7 @@ class Scheduler:
     def __init__(self, cache: PrefixCache, limits: Limits, tiers: NoTiers | None = None) -> None:
         self.cache = cache
         self.tiers = tiers or NoTiers()
+        self.remote_prefills = RemotePrefills(cache)
         self.limits = limits
         self.waiting = WaitingQueue(cache.filled_pages)
         self.running: list[Sequence] = []  # oldest first
@@ -177,7 +179,7 @@ class Scheduler:
         self.must_commit = False
         builder = PlanBuilder(self.limits.step_tokens, self.page_rules)
         self.advance_sessions()
-        for sequence in self.tiers.failed_restores():
+        for sequence in self.tiers.failed_restores() + self.remote_prefills.take_failures():
             self._preempt(builder, sequence)
         self._plan_decodes(builder)
         self._order.decoded(builder.grants)
@@ -314,7 +316,7 @@ class Scheduler:
                 if sequence.uncached_tokens > builder.budget_tokens:
                     break
             chosen = self._sequence_to_run(builder, sequence)
-            if chosen is None or chosen.restoring:
+            if chosen is None or chosen.restoring or self.remote_prefills.begin(chosen):
                 continue
             if chosen in builder.grants or chosen.pending_tokens <= 0:
                 continue

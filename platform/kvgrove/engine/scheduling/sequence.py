@@ -47,7 +47,9 @@ class Sequence:
     uncached_tokens: int = 0  # as of the last `count_uncached`
     began_long: bool = False
     handle: Handle | None = None  # while running
-    restoring: bool = False  # it gets no tokens while the tiers fill its pages
+    restoring: bool = False  # it gets no tokens while a tier or a replica fills its pages
+    remote_prefill_tokens: int = 0  # with this many to compute, a prefill replica is asked
+    sends_kv: bool = False  # to a decode replica, so it does not end with its prompt
     has_failed_restore: bool = False  # it computes its state instead of trying again
     page_table: bytes = b""  # the handle's pages
     computed_tokens: int = 0
