@@ -47,7 +47,7 @@ class CudaStepTimer(StepTimer):
 
     @property
     def is_running(self) -> bool:
-        return bool(self._ends) and not self._ends[0].query()
+        return bool(self._ends) and not self._ends[0].query()  # type: ignore[no-untyped-call]
 
     def wait(self) -> float | None:
         begin, end = self._begins.popleft(), self._ends.popleft()
@@ -55,7 +55,7 @@ class CudaStepTimer(StepTimer):
         return float(begin.elapsed_time(end)) / 1000
 
     def _mark(self) -> torch.cuda.Event:
-        event = torch.cuda.Event(enable_timing=True)
+        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
         event.record(self._stream)
         return event
 
