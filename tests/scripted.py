@@ -3,7 +3,6 @@
 Start the server with `env=SCRIPTED`, and put `say(...)` anywhere in a message.
 """
 
-import dataclasses
 import json
 import os
 import re
@@ -55,6 +54,7 @@ def _follow_scripts(model_folder):
     """A row processor for `load_engine`, which biases each row toward its script's next token."""
     from msgspec.structs import replace
 
+    from kvgrove.engine.sampling.inputs import SamplingRow
     from kvgrove.models.folder.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(Path(model_folder))
@@ -67,9 +67,9 @@ def _follow_scripts(model_folder):
     def steered(row):
         if (script := script_of(tuple(row.tokens[: row.prompt_tokens]))) is None:
             return row
-        token_id = _next_token(script, row.tokens[row.prompt_tokens :].tolist(), tokenizer)
+        token_id = _next_token(script, [*row.tokens[row.prompt_tokens :], *row.draft], tokenizer)
         sampling = replace(row.sampling, logit_bias={token_id: 1e4})
-        return dataclasses.replace(row, sampling=sampling)
+        return SamplingRow(sampling, row.tokens, row.prompt_tokens, row.allowed, row.draft)
 
     return lambda rows: [steered(row) for row in rows]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from string import ascii_lowercase
 
 import numpy as np
+import torch
 from tokenizers import Tokenizer, decoders, models
 
 from kvgrove.bench.driver import Run
@@ -22,7 +23,7 @@ from kvgrove.engine.output_processor import OutputProcessor
 from kvgrove.engine.packing import pack
 from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
-from kvgrove.engine.sampling.inputs import Sampled, SamplingRow, SamplingTable
+from kvgrove.engine.sampling.inputs import SamplingRow, SamplingTable
 from kvgrove.engine.sampling.sampler import Samples
 from kvgrove.engine.scheduling.scheduler import Limits, Scheduler
 from kvgrove.engine.step_sampler import StepSampler
@@ -40,15 +41,6 @@ _CONTEXT_TOKENS = 8192
 _TENANTS = 16
 
 
-class _FreeSamples(Samples):
-    def __init__(self, rows: Sequence[SamplingRow], rng: np.random.Generator) -> None:
-        self._table = SamplingTable(rows, _VOCAB)
-        self._values = rng.integers(_VOCAB, size=len(rows))
-
-    def result(self) -> list[Sampled]:
-        return self._table.read(self._values)
-
-
 class _FreeRunner(Runner):
     """Prepares every array that a device would be sent, and sends none."""
 
@@ -59,7 +51,8 @@ class _FreeRunner(Runner):
         pack(plan.chunks, _PAGE_TOKENS)
 
     def sample(self, rows: Sequence[SamplingRow]) -> Samples:
-        return _FreeSamples(rows, self._rng)
+        SamplingTable(rows, _VOCAB)
+        return Samples(torch.from_numpy(self._rng.integers(_VOCAB, size=len(rows))))
 
 
 def made_up_detokenizer() -> Detokenizer:

@@ -1,4 +1,3 @@
-import dataclasses
 import random
 import tracemalloc
 from array import array
@@ -8,7 +7,11 @@ import pytest
 import torch
 
 from kvgrove.engine.sampling.inputs import SamplingRow, SamplingTable
-from kvgrove.engine.sampling.sampler import Samples, penalise_all_rows, penalise_row_by_row
+from kvgrove.engine.sampling.sampler import (
+    penalise_all_rows,
+    penalise_row_by_row,
+    sample_with_torch,
+)
 from kvgrove.protocol import Sampling
 
 VOCAB = 61
@@ -31,10 +34,11 @@ def best_by_definition(logits, draw):
     sampling, scores = draw.sampling, logits.tolist()
     for token_id, bias in sampling.logit_bias.items():
         scores[token_id] += bias
-    for token_id in set(draw.tokens):
+    tokens = [*draw.tokens, *draw.draft]
+    for token_id in set(tokens):
         penalty = sampling.repetition_penalty
         scores[token_id] *= 1 / penalty if scores[token_id] > 0 else penalty
-    for token_id, count in Counter(draw.tokens[draw.prompt_tokens :]).items():
+    for token_id, count in Counter(tokens[draw.prompt_tokens :]).items():
         scores[token_id] -= sampling.presence_penalty + count * sampling.frequency_penalty
     return scores.index(max(scores))
 
@@ -45,10 +49,10 @@ def test_running_counts_agree_with_the_definition_whatever_is_drafted():
     for _ in range(60):
         draws = list(sequences)
         for draw in sequences:
-            draft = array("I", rng.choices(range(VOCAB), k=rng.randint(1, 3)) * 2)
-            draws.append(dataclasses.replace(draw, tokens=draw.tokens + draft))
+            draft = tuple(rng.choices(range(VOCAB), k=rng.randint(1, 3)) * 2)
+            draws.append(draw.following(draft, b""))
         logits = 2 * torch.randn(len(draws), VOCAB, generator=generator)
-        chosen = [sampled.token_id for sampled in Samples(logits, draws).result()]
+        chosen = [sampled.token_id for sampled in sample_with_torch(logits, draws).result()]
         assert chosen == list(map(best_by_definition, logits, draws))
         for draw, token_id in zip(sequences, chosen, strict=False):
             draw.tokens.extend([token_id] * rng.randint(1, 2))
@@ -76,7 +80,7 @@ def allocated_bytes_of_a_step(prompt_tokens, output_tokens, options):
     SamplingTable(draws, vocab)
     for draw in draws:
         draw.tokens.append(5)
-    masked = [dataclasses.replace(draw, allowed=b"\xff") for draw in draws[:8]]
+    masked = [draw.following((), b"\xff") for draw in draws[:8]]
     tracemalloc.start()
     try:
         SamplingTable(masked + draws[8:], vocab)

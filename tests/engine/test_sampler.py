@@ -9,9 +9,9 @@ import torch
 from kvgrove.engine.sampling.inputs import SamplingRow
 from kvgrove.engine.sampling.noise import exponential_noise, stream_keys
 from kvgrove.engine.sampling.sampler import (
-    Samples,
     cutoff_by_selection,
     cutoffs_by_sorting,
+    sample_with_torch,
     unpack_bits,
 )
 from kvgrove.protocol import Sampling
@@ -36,7 +36,7 @@ def random_logits(rows, device="cpu", vocab=VOCAB):
 
 
 def sample(logits, draws):
-    return Samples(logits, draws).result()
+    return sample_with_torch(logits, draws).result()
 
 
 def picks(logits, draws):
@@ -195,7 +195,7 @@ def test_logprobs_are_the_models_own(device):
 
 def test_drawing_on_another_device_reads_nothing_back():
     draws = [*mixed_draws(20), draw(allowed=b"\5")]
-    samples = Samples(torch.empty(21, VOCAB, device="meta"), draws)  # meta tensors hold no data
+    samples = sample_with_torch(torch.empty(21, VOCAB, device="meta"), draws)  # it holds no data
     assert (samples.token_ids.shape, samples.token_ids.device.type) == ((21,), "meta")
 
 

@@ -1,6 +1,5 @@
 """Turns sampled tokens into Outputs: text, logprobs, stop conditions and the final usage."""
 
-import dataclasses
 from functools import partial
 
 from msgspec.structs import replace
@@ -70,12 +69,9 @@ class RequestState:
 
     def sampling_row(self, mask: bytes = b"", draft: tuple[int, ...] = ()) -> SamplingRow:
         """The row for the next token, or for the one that would follow `draft`."""
-        if draft:
-            tokens = self.sequence.tokens + as_tokens(draft)
-            return dataclasses.replace(self._row, tokens=tokens, allowed=mask)
-        if self._budget is not None:
+        if self._budget is not None and not draft:
             mask = self._budget.narrow(mask)
-        return dataclasses.replace(self._row, allowed=mask) if mask else self._row
+        return self._row.following(draft, mask) if draft or mask else self._row
 
     def mark_scheduled(self, now: float) -> None:
         if self._scheduled_at is None:

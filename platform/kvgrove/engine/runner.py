@@ -11,7 +11,7 @@ from kvgrove.engine.cuda_graphs import DecodeGraphs
 from kvgrove.engine.packing import Packed, pack
 from kvgrove.engine.plan import Chunk, Move, Plan
 from kvgrove.engine.sampling.inputs import SamplingRow
-from kvgrove.engine.sampling.sampler import Samples
+from kvgrove.engine.sampling.sampler import Sampler, Samples, sample_with_torch
 from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.kernels.transfers import upload
 from kvgrove.models.decoder import Decoder
@@ -24,13 +24,20 @@ class Runner:
     """It only launches work. Nothing waits for the device before `Samples.result`."""
 
     def __init__(
-        self, decoder: Decoder, pool: KVCache, page_tokens: int, graphs: DecodeGraphs | None = None
+        self,
+        decoder: Decoder,
+        pool: KVCache,
+        page_tokens: int,
+        graphs: DecodeGraphs | None = None,
+        *,
+        sampler: Sampler = sample_with_torch,
     ) -> None:
         self._decoder = decoder.over(pool.layout)
         self.pool = pool
         self._page_tokens = page_tokens
         self._state = pool.layout.state_size()
         self.graphs = graphs
+        self.sampler = sampler
         self._logits = self._sampled_ids = torch.empty(0)
 
     @torch.inference_mode()
@@ -48,7 +55,7 @@ class Runner:
     @torch.inference_mode()
     def sample(self, requests: Sequence[SamplingRow]) -> Samples:
         """On the leader, once after each `forward`, for the rows that sample."""
-        samples = Samples(self._logits, requests)
+        samples = self.sampler(self._logits, requests)
         self._logits, self._sampled_ids = torch.empty(0), samples.token_ids
         return samples
 
@@ -59,7 +66,7 @@ class Runner:
 
     @torch.inference_mode()
     def sample_deferred(self, logits: list[Tensor], requests: Sequence[SamplingRow]) -> Samples:
-        return Samples(torch.stack(logits), requests)
+        return self.sampler(torch.stack(logits), requests)
 
     def _compute(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:

@@ -5,6 +5,7 @@ that is a Python list. These go through pinned buffers from torch's host allocat
 buffer out again only after the copies that name it have ended.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,17 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
 def upload_into(target: Tensor, values: NDArray[Any]) -> None:
     """Fill a contiguous tensor of the array's shape and type."""
     target.copy_(_staged(values, target.device), non_blocking=True)
+
+
+def upload_joined(parts: Sequence[bytes | memoryview], device: torch.device) -> Tensor:
+    """The parts end to end, as bytes. The host copies each of them once."""
+    size = sum(map(len, parts))
+    staged = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    target, start = staged.numpy().data, 0
+    for part in parts:
+        target[start : start + len(part)] = part
+        start += len(part)
+    return staged.to(device, non_blocking=True)
 
 
 def _staged(values: NDArray[Any], device: torch.device) -> Tensor:

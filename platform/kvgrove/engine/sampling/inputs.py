@@ -1,11 +1,11 @@
-"""The host's side of sampling: what each row asks for, as arrays, and what it gets."""
+"""The host's side of sampling: what each row asks for, and the same as arrays."""
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from copy import copy
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from kvgrove.engine.sampling.noise import stream_keys
 from kvgrove.engine.sampling.penalties import Offsets, Penalties
+from kvgrove.kernels.sampling import edits_of, pack_row
 from kvgrove.protocol import Sampling
 
 GREEDY_TEMPERATURE = 1e-5  # anything colder is greedy
@@ -20,21 +21,20 @@ GREEDY_TEMPERATURE = 1e-5  # anything colder is greedy
 Rows = NDArray[np.int64]
 
 
-@dataclass(slots=True)
-class SamplingRow:
-    """What one row of logits asks of the sampler. A sequence reuses one as `tokens` grows.
-
-    A copy with a mask or with drafted tokens shares the original's `penalties`.
-    """
+class SamplingRow(Struct):
+    """What one row of logits asks of the sampler. A sequence reuses one as `tokens` grows."""
 
     sampling: Sampling
-    tokens: array[int]  # prompt and output so far, so its length is the new token's position
+    tokens: array[int]  # prompt and output so far. Tokens are only ever appended
     prompt_tokens: int
     allowed: bytes = b""  # one bit for each token that a grammar allows
-    penalties: Penalties | None = None  # made here, if `sampling` has a penalty or a bias
-    inverse_temperature: float = field(init=False)  # 0 if it is greedy
-    truncates: bool = field(init=False)  # by top_k, top_p or min_p
-    is_plain: bool = field(init=False)  # it asks for nothing but a temperature
+    draft: tuple[int, ...] = ()  # between `tokens` and the new token
+    # The rest is derived from `sampling`.
+    penalties: Penalties | None = None  # if it has a penalty or a bias
+    inverse_temperature: float = 0.0  # 0 if it is greedy
+    truncates: bool = False  # by top_k, top_p or min_p
+    is_plain: bool = True  # it asks for nothing but a temperature
+    packed: bytes = b""  # its row in the Triton sampler's table
 
     def __post_init__(self) -> None:
         sampling = self.sampling
@@ -45,17 +45,19 @@ class SamplingRow:
         self.truncates = not is_greedy and (
             sampling.min_p > 0 or sampling.top_p < 1 or sampling.top_k > 0
         )
-        penalises = (
-            sampling.presence_penalty
-            or sampling.frequency_penalty
-            or sampling.repetition_penalty != 1
-        )
-        if not (penalises or sampling.logit_bias):
-            self.penalties = None
-        elif self.penalties is None or self.penalties.sampling is not sampling:
+        if edits_of(sampling):
             self.penalties = Penalties(sampling, self.tokens, self.prompt_tokens)
         changes_scores = self.truncates or self.penalties or self.allowed
         self.is_plain = not changes_scores and sampling.top_logprobs is None
+        self.packed = pack_row(sampling, self.inverse_temperature)
+
+    def following(self, draft: tuple[int, ...], allowed: bytes) -> SamplingRow:
+        """The row for the token behind `draft`, under a mask. It shares this row's `penalties`."""
+        row = copy(self)
+        row.draft = draft
+        row.allowed = allowed
+        row.is_plain = self.is_plain and not allowed
+        return row
 
 
 class Sampled(Struct, gc=False):
@@ -109,31 +111,16 @@ class SamplingTable:
             {row: each.allowed for row, each in others.items() if each.allowed}, vocab
         )
         self.random = _random_rows(requests)
-        self.top_logprobs = {
-            row: count
-            for row, request in others.items()
-            if (count := request.sampling.top_logprobs) is not None
-        }
+        self.top_logprobs = wanted_logprobs(others)
 
-    def read(self, values: NDArray[Any]) -> list[Sampled]:
-        """`values` holds a token for each row, then a record for each row with logprobs.
 
-        A record is the token's logprob, the likeliest tokens, and their logprobs.
-        """
-        results = list(map(Sampled, values[: self.rows].astype(np.int64).tolist()))
-        if self.top_logprobs:
-            records = values[self.rows :].reshape(len(self.top_logprobs), -1)
-            token_ids, logprobs = np.split(records[:, 1:], 2, axis=1)
-            for (row, count), own, best_ids, best in zip(
-                self.top_logprobs.items(),
-                records[:, 0].tolist(),
-                token_ids.astype(np.int64).tolist(),
-                logprobs.tolist(),
-                strict=True,
-            ):
-                top = list(zip(best_ids[:count], best, strict=False))
-                results[row] = Sampled(results[row].token_id, own, top)
-        return results
+def wanted_logprobs(requests: dict[int, SamplingRow]) -> dict[int, int]:
+    """How many alternatives each row asks for, of the rows that want logprobs."""
+    return {
+        row: count
+        for row, request in requests.items()
+        if (count := request.sampling.top_logprobs) is not None
+    }
 
 
 def _random_rows(requests: Sequence[SamplingRow]) -> RandomRows | None:
@@ -143,9 +130,8 @@ def _random_rows(requests: Sequence[SamplingRow]) -> RandomRows | None:
     if not len(rows := inverse_temperatures.nonzero()[0]):
         return None
     requests = [request for request in requests if request.inverse_temperature]
-    keys = stream_keys(
-        [each.sampling.seed for each in requests], [len(each.tokens) for each in requests]
-    )
+    positions = [len(each.tokens) + len(each.draft) for each in requests]
+    keys = stream_keys([each.sampling.seed for each in requests], positions)
     truncated = {
         place: request.sampling for place, request in enumerate(requests) if request.truncates
     }
@@ -171,9 +157,9 @@ def _edits(requests: dict[int, SamplingRow], vocab: int) -> Edits | None:
         if sampling.logit_bias:
             biases[row] = penalties.biases
         if sampling.repetition_penalty != 1:
-            seen_bits[row] = penalties.seen_bits(request.tokens, vocab)
+            seen_bits[row] = penalties.seen_bits(request.draft, vocab)
         if sampling.presence_penalty or sampling.frequency_penalty:
-            count_penalties[row] = penalties.count_penalties(request.tokens)
+            count_penalties[row] = penalties.count_penalties(request.draft)
     if not (biases or seen_bits or count_penalties):
         return None
     repetitions = _repetitions(seen_bits, requests)

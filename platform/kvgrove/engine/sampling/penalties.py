@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,47 +28,50 @@ class Offsets(NamedTuple):
 class Penalties:
     """Follows `tokens`, the sequence's own array. It allocates nothing before the first step.
 
-    The methods take a row's tokens: that array, or a copy of it that goes on with drafted tokens.
-    A draft may be rejected, so it counts for its row alone.
+    A draft may be rejected, so the methods count it for its row alone.
     """
 
     def __init__(self, sampling: Sampling, tokens: array[int], prompt_tokens: int) -> None:
         self.sampling = sampling
-        self._tokens = tokens
+        self.tokens = tokens
+        self.prompt_tokens = prompt_tokens
+        # The Triton sampler counts on the device, and uses only these two.
+        self.slot: int | None = None
+        self.uploaded_tokens = prompt_tokens  # where the slot's counts end
         self._seen_bits = bytearray()
         self._seen_tokens = 0  # how many of `tokens` are in the bits
         self._counted_tokens = prompt_tokens  # where the counts below end
         self._output_ids = array("q")  # each distinct token of the output
         self._output_counts = array("f")
-        self._slots: dict[int, int] = {}  # a token's place in those two
+        self._places: dict[int, int] = {}  # a token's place in those two
 
     @cached_property
     def biases(self) -> Offsets:
         bias = self.sampling.logit_bias
         return Offsets(np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32))
 
-    def seen_bits(self, row_tokens: array[int], vocab: int) -> bytearray:
+    def seen_bits(self, draft: tuple[int, ...], vocab: int) -> bytearray:
         """One bit for each token of the prompt or the output, lowest bit first. Do not keep it."""
         if not self._seen_bits:
             is_seen = np.zeros(vocab, bool)
-            is_seen[np.array(self._tokens)] = True
+            is_seen[np.array(self.tokens)] = True
             self._seen_bits = bytearray(np.packbits(is_seen, bitorder="little").tobytes())
         else:
-            _set_bits(self._seen_bits, self._tokens[self._seen_tokens :])
-        self._seen_tokens = len(self._tokens)
-        if not (draft := row_tokens[len(self._tokens) :]):
+            _set_bits(self._seen_bits, self.tokens[self._seen_tokens :])
+        self._seen_tokens = len(self.tokens)
+        if not draft:
             return self._seen_bits
         bits = self._seen_bits.copy()
         _set_bits(bits, draft)
         return bits
 
-    def count_penalties(self, row_tokens: array[int]) -> Offsets:
+    def count_penalties(self, draft: tuple[int, ...]) -> Offsets:
         """The presence and frequency penalties of the tokens in the output."""
         self._count_new_output()
         token_ids, counts = self._output_ids[:], self._output_counts[:]
-        for token_id, times in Counter(row_tokens[len(self._tokens) :]).items():
-            if token_id in self._slots:
-                counts[self._slots[token_id]] += times
+        for token_id, times in Counter(draft).items():
+            if token_id in self._places:
+                counts[self._places[token_id]] += times
             else:
                 token_ids.append(token_id)
                 counts.append(times)
@@ -76,15 +80,15 @@ class Penalties:
         return Offsets(np.asarray(token_ids, np.int64), values)
 
     def _count_new_output(self) -> None:
-        for token_id in self._tokens[self._counted_tokens :]:
-            if token_id not in self._slots:
-                self._slots[token_id] = len(self._output_ids)
+        for token_id in self.tokens[self._counted_tokens :]:
+            if token_id not in self._places:
+                self._places[token_id] = len(self._output_ids)
                 self._output_ids.append(token_id)
                 self._output_counts.append(0)
-            self._output_counts[self._slots[token_id]] += 1
-        self._counted_tokens = len(self._tokens)
+            self._output_counts[self._places[token_id]] += 1
+        self._counted_tokens = len(self.tokens)
 
 
-def _set_bits(bits: bytearray, token_ids: array[int]) -> None:
+def _set_bits(bits: bytearray, token_ids: Iterable[int]) -> None:
     for token_id in token_ids:
         bits[token_id >> 3] |= 1 << (token_id & 7)

@@ -1,11 +1,11 @@
-"""Picks each sequence's next token from its row of logits.
+"""Picks each sequence's next token from its row of logits, with torch.
 
 The order is bias, penalties, the grammar's mask, temperature, min_p, top_k, top_p. Tokens that tie
 with the last one kept are kept too. Logprobs are those of the model's own distribution, before all
-of that.
+of that. This file defines the results, and `triton_sampler.py` gives the same ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -23,33 +23,60 @@ from kvgrove.engine.sampling.inputs import (
 )
 from kvgrove.engine.sampling.noise import exponential_noise
 from kvgrove.engine.sampling.penalties import Offsets
+from kvgrove.kernels.sampling import GROUP_TOKENS, LOGIT_LIMIT, LOWEST_EXPONENT, LOWEST_LOGPROB
 from kvgrove.kernels.transfers import Download, upload
 from kvgrove.protocol import Sampling
 
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-_LOGIT_LIMIT = 1e30  # stands for infinity, with room to subtract and scale in float32
-# Too light ever to be sampled; exp() is ten times slower where it underflows.
-_LOWEST_EXPONENT = -80.0
-_GROUP_TOKENS = 256
-
 
 class Samples:
-    """One token for each row of float32 `logits` [rows, vocab], which are left unchanged.
+    """A token for each row, and the logprobs that rows asked for, on their way to the host."""
 
-    Making it only launches the work, and one transfer of all that the host needs.
-    """
+    def __init__(
+        self,
+        token_ids: Tensor,
+        top_logprobs: dict[int, int] | None = None,
+        records: Tensor | None = None,
+    ) -> None:
+        """`records` has a row for each entry of `top_logprobs`, which `wanted_logprobs` gives.
 
-    def __init__(self, logits: Tensor, requests: Sequence[SamplingRow]) -> None:
-        self._table = table = SamplingTable(requests, logits.shape[-1])
-        self.token_ids = values = _choose(logits, table)
-        if table.top_logprobs:
-            records = _logprobs(logits, table.top_logprobs, self.token_ids)
-            values = torch.cat([self.token_ids.double(), records.flatten()])
-        self._download = Download(values)
+        A record is the token's logprob, the likeliest tokens, and their logprobs. It is in float64,
+        which holds a token id exactly.
+        """
+        self.token_ids = token_ids  # int64, on the device
+        self._top_logprobs = top_logprobs or {}
+        self._records = None if records is None else Download(records)
+        self._tokens = Download(token_ids)
 
     def result(self) -> list[Sampled]:
         """Waits for the device."""
-        return self._table.read(self._download.result())
+        results = list(map(Sampled, self._tokens.result().tolist()))
+        if self._records is None:
+            return results
+        records = self._records.result()
+        token_ids, logprobs = np.split(records[:, 1:], 2, axis=1)
+        for (row, count), own, best_ids, best in zip(
+            self._top_logprobs.items(),
+            records[:, 0].tolist(),
+            token_ids.astype(np.int64).tolist(),
+            logprobs.tolist(),
+            strict=True,
+        ):
+            top = list(zip(best_ids[:count], best, strict=False))
+            results[row] = Sampled(results[row].token_id, own, top)
+        return results
+
+
+# Takes float32 logits [rows, vocab], which it leaves unchanged. It only launches the work.
+Sampler = Callable[[Tensor, Sequence[SamplingRow]], Samples]
+
+
+def sample_with_torch(logits: Tensor, requests: Sequence[SamplingRow]) -> Samples:
+    """A `Sampler` for any device."""
+    table = SamplingTable(requests, logits.shape[-1])
+    token_ids = _choose(logits, table)
+    if not table.top_logprobs:
+        return Samples(token_ids)
+    return Samples(token_ids, table.top_logprobs, _logprobs(logits, table.top_logprobs, token_ids))
 
 
 def _choose(logits: Tensor, table: SamplingTable) -> Tensor:
@@ -75,7 +102,7 @@ def _argmax(scores: Tensor) -> Tensor:
 
 
 def _finite(scores: Tensor) -> Tensor:
-    return scores.nan_to_num(nan=-_LOGIT_LIMIT, neginf=-_LOGIT_LIMIT, posinf=_LOGIT_LIMIT)
+    return scores.nan_to_num(nan=-LOGIT_LIMIT, neginf=-LOGIT_LIMIT, posinf=LOGIT_LIMIT)
 
 
 def _biased_and_penalised(logits: Tensor, edits: Edits) -> Tensor:
@@ -128,8 +155,8 @@ def _masked(scores: Tensor, masks: Masks) -> Tensor:
     else:
         allowed = unpack_bits(bits)
     # An allowed token must outrank the others even if its own score is NaN or infinitely low.
-    kept = _finite(scores.index_select(0, rows)).clamp_(min=-_LOGIT_LIMIT / 2)
-    kept.masked_fill_(allowed[:, : scores.shape[1]] == 0, -_LOGIT_LIMIT)
+    kept = _finite(scores.index_select(0, rows)).clamp_(min=-LOGIT_LIMIT / 2)
+    kept.masked_fill_(allowed[:, : scores.shape[1]] == 0, -LOGIT_LIMIT)
     return scores.index_copy(0, rows, kept)
 
 
@@ -141,14 +168,14 @@ def unpack_bits(bits: Tensor) -> Tensor:
 
 def _sample_tokens(scores: Tensor, random: RandomRows) -> Tensor:
     rows, vocab = scores.shape
-    groups = -(-vocab // _GROUP_TOKENS)
-    padded = scores.new_empty(rows, groups * _GROUP_TOKENS)
+    groups = -(-vocab // GROUP_TOKENS)
+    padded = scores.new_empty(rows, groups * GROUP_TOKENS)
     padded[:, vocab:].zero_()
     weights = padded[:, :vocab]  # probabilities, scaled so that a row's largest is 1
-    torch.nan_to_num(scores, -_LOGIT_LIMIT, _LOGIT_LIMIT, -_LOGIT_LIMIT, out=weights)
+    torch.nan_to_num(scores, -LOGIT_LIMIT, LOGIT_LIMIT, -LOGIT_LIMIT, out=weights)
     inverse_temperatures = upload(random.inverse_temperatures, scores.device)[:, None]
     weights.sub_(weights.amax(dim=1, keepdim=True)).mul_(inverse_temperatures)
-    weights.clamp_(min=_LOWEST_EXPONENT).exp_()
+    weights.clamp_(min=LOWEST_EXPONENT).exp_()
 
     if weights.is_cpu:
         for row, sampling in random.truncated.items():
@@ -159,7 +186,7 @@ def _sample_tokens(scores: Tensor, random: RandomRows) -> Tensor:
         some = weights.index_select(0, truncated)
         cutoffs = cutoffs_by_sorting(some, list(random.truncated.values()))
         weights.index_copy_(0, truncated, some.mul_(some >= cutoffs))
-    return _race(padded.view(rows, groups, _GROUP_TOKENS), upload(random.keys, scores.device))
+    return _race(padded.view(rows, groups, GROUP_TOKENS), upload(random.keys, scores.device))
 
 
 def cutoff_by_selection(weights: NDArray[np.float32], sampling: Sampling) -> float:
@@ -207,7 +234,7 @@ def _race(weights: Tensor, keys: Tensor) -> Tensor:
 
 
 def _logprobs(logits: Tensor, wanted: dict[int, int], chosen: Tensor) -> Tensor:
-    """The records that `SamplingTable.read` takes, in float64, which holds a token id exactly."""
+    """The records that `Samples` takes."""
     rows = upload(np.fromiter(wanted, np.int64), logits.device)
     logprobs = _finite(logits.index_select(0, rows)).log_softmax(dim=1).clamp_(min=LOWEST_LOGPROB)
     own = logprobs.gather(1, chosen.index_select(0, rows)[:, None])

@@ -1,0 +1,1 @@
+"""Sampling on the device, with no sort of the vocabulary. `launch.py` gives the order."""
