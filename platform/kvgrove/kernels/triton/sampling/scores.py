@@ -10,7 +10,6 @@ from kvgrove.kernels.triton.device import dynamic_range
 from kvgrove.kernels.triton.sampling.rows import (
     BIASES,
     BLOCK_GROUPS,
-    BLOCK_TOKENS,
     CLEARS_SLOT,
     DRAFT,
     EDITS,
@@ -36,16 +35,18 @@ from kvgrove.kernels.triton.sampling.rows import (
     weigh,
 )
 
+_UPDATE_TOKENS = tl.constexpr(1024)
+
 
 @triton.jit  # type: ignore[untyped-decorator]
 def update_slots(table: tl.tensor, counts: tl.tensor, biases: tl.tensor, vocab: tl.tensor) -> None:
     """One program for each row. No two rows have anything to write to the same slot."""
     request = table + tl.program_id(0) * ROW_WORDS
     first = tl.load(request + SLOT).to(tl.int64) * vocab
-    lanes = tl.arange(0, BLOCK_TOKENS)
+    lanes = tl.arange(0, _UPDATE_TOKENS)
     if tl.load(request + CLEARS_SLOT) != 0:
         bias_count = tl.load(request + BIASES + 1) // 2
-        for start in dynamic_range(0, vocab, BLOCK_TOKENS):
+        for start in dynamic_range(0, vocab, _UPDATE_TOKENS):
             tokens = start + lanes
             tl.store(counts + first + tokens, 0, mask=tokens < vocab)
             if bias_count > 0:  # a sequence without a bias never reads these
@@ -53,7 +54,7 @@ def update_slots(table: tl.tensor, counts: tl.tensor, biases: tl.tensor, vocab: 
         tl.debug_barrier()
 
         biased = table + tl.load(request + BIASES)
-        for start in dynamic_range(0, bias_count, BLOCK_TOKENS):
+        for start in dynamic_range(0, bias_count, _UPDATE_TOKENS):
             is_listed = start + lanes < bias_count
             tokens = tl.load(biased + start + lanes, mask=is_listed, other=0)
             values = tl.load(biased + bias_count + start + lanes, mask=is_listed, other=0)
@@ -62,7 +63,7 @@ def update_slots(table: tl.tensor, counts: tl.tensor, biases: tl.tensor, vocab: 
 
         prompt = table + tl.load(request + PROMPT)
         prompt_tokens = tl.load(request + PROMPT + 1)
-        for start in dynamic_range(0, prompt_tokens, BLOCK_TOKENS):
+        for start in dynamic_range(0, prompt_tokens, _UPDATE_TOKENS):
             is_listed = start + lanes < prompt_tokens
             tokens = tl.load(prompt + start + lanes, mask=is_listed, other=0)
             tl.store(counts + first + tokens, 1, mask=is_listed)
