@@ -194,7 +194,11 @@ def _chain(
     # Every load starts before the first store or barrier, so that they all wait together.
     loaded = ()
     for step in tl.static_range(len(KINDS)):
-        if KINDS[step] == "add" or KINDS[step] == "gate":
+        if KINDS[step] == "gate" and REPEATS[step] % GROUP_SIZE == 0:
+            first_offsets = group.to(tl.int64) * GROUP_SIZE
+            is_group = first_offsets < tokens.to(tl.int64) * WIDTH
+            given = tl.load(operands[step] + first_offsets // REPEATS[step], is_group, other=0.0)
+        elif KINDS[step] == "add" or KINDS[step] == "gate":
             given = tl.load(operands[step] + offsets // REPEATS[step], mask=mask, other=0.0)
         elif KINDS[step] == "norm":
             weights = operands[step] + group % (WIDTH // GROUP_SIZE) * GROUP_SIZE + columns

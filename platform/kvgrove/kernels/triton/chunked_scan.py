@@ -8,8 +8,9 @@ queries Q, keys K and values V as rows, it does:
     output = query_factors Q S + scores U
     S = decay S + K^T (update_factors U)
 
-A save or a commit cuts a chunk into runs. Each run has its own factors and its own diagonal block
-of `inverse` and `scores`, and the scan goes over such a chunk once for each run.
+A save or a commit cuts a chunk into runs. The scan goes over such a chunk once for each run, with
+zeros in the other rows. Only the factors depend on the cuts: a diagonal block of a triangular
+matrix's inverse is the inverse of that block.
 """
 
 from collections.abc import Mapping
@@ -38,12 +39,10 @@ from kvgrove.kernels.triton.state import (
     unit_offsets,
 )
 
-_FACTORS = 4  # for each token and head: of its query, its key, its update, and its run's decay
 _WHOLE_SEQUENCE = tl.constexpr(2**30)  # rows of a tile
 # A stronger decay leaves as little of the matrix, and would cost a running sum its last digits.
 _LEAST_LOG_DECAY = tl.constexpr(-30.0)
-_PREPARING_PROGRAMS = 8  # for each multiprocessor
-_SCANNING_PROGRAMS = 2
+_SCANNING_PROGRAMS = 2  # for each multiprocessor
 
 
 class _Tiling(NamedTuple):
@@ -81,7 +80,7 @@ def scan_in_chunks(
         "qkv": qkv,
         "scores": scores,
         "inverses": torch.empty_like(scores) if isinstance(op, ops.DeltaRule) else None,
-        "factors": gates.new_empty((heads, _FACTORS, tokens)),
+        "factors": gates.new_empty((tokens // chunk_rows + sequences, heads, 4, chunk_rows)),
         "tokens": tokens,
         "sequences": sequences,
         "LEAST_ROWS": least_rows,
@@ -89,12 +88,9 @@ def scan_in_chunks(
         "PRECISION": "ieee" if qkv.dtype == torch.float32 else "tf32",
         "enable_fp_fusion": True,
     }
-    # The grids follow from shapes alone. A program takes work until none is left.
-    processors = count_processors(qkv.device)
+    # The grids follow from shapes alone, as a CUDA graph needs.
     most_sequences = min(sequences, -(-tokens // least_rows))
-    most_chunks = tokens // chunk_rows + most_sequences
-    lanes = -(-_PREPARING_PROGRAMS * processors // heads)
-    _prepare_chunks[heads, min(most_chunks, lanes)](
+    _prepare_chunks[heads, tokens // chunk_rows + most_sequences](
         **gate_arguments(op, vectors, gates),
         query_starts=batch.query_starts,
         commit_stops=batch.commit_stops,
@@ -105,7 +101,7 @@ def scan_in_chunks(
         num_stages=1,
     )
     parts = -(-op.value_dim // tiling.value_columns)
-    lanes = -(-_SCANNING_PROGRAMS * processors // (parts * heads))
+    lanes = -(-_SCANNING_PROGRAMS * count_processors(qkv.device) // (parts * heads))
     _scan_chunks[parts, heads, min(most_sequences, lanes)](
         output=output,
         skip=skip_weight(op, vectors),
@@ -151,71 +147,80 @@ def _prepare_chunks(
     chunk_rows: tl.constexpr = 1 << LEVELS
     key_width: tl.constexpr = KEY_HEADS * KEY_DIM
     operands: tl.constexpr = scores.dtype.element_ty
-    head, index = tl.program_id(0), tl.program_id(1)
+    head = tl.program_id(0)
+    sequence, chunk = find_tile(query_starts, sequences, tl.program_id(1), LEAST_ROWS, chunk_rows)
+    if sequence == sequences:
+        return
+    first = tl.load(query_starts + sequence) + chunk * chunk_rows
+    end = tl.load(query_starts + sequence + 1)
+    first_save, commit = tl.load(save_starts + sequence), tl.load(save_starts + sequence + 1)
+    commit_stop = tl.load(commit_stops + sequence)
     offsets, key_index = tl.arange(0, chunk_rows), tl.arange(0, KEY_COLUMNS)[None, :]
     i, j = offsets[:, None], offsets[None, :]
-    head_rows = head.to(tl.int64) * tokens
+    rows = first + offsets
+    is_row = rows < end
+    given = qkv + rows[:, None].to(tl.int64) * (2 * key_width + HEADS * VALUE_DIM)
+    given += head // (HEADS // KEY_HEADS) * KEY_DIM + key_index
+    is_key = is_row[:, None] & (key_index < KEY_DIM)
+    queries = tl.load(given, mask=is_key, other=0.0).to(operands)
+    keys = tl.load(given + key_width, mask=is_key, other=0.0).to(operands)
+    gate_rows = tl.minimum(rows, end - 1).to(tl.int64)
+    log_decays, strengths = gate_terms(
+        gates, a_log, dt_bias, least_dt, most_dt, gate_rows, head, IS_DELTA_RULE, HEADS
+    )
 
-    sequence, chunk = find_tile(query_starts, sequences, index, LEAST_ROWS, chunk_rows)
-    while sequence < sequences:
-        first = tl.load(query_starts + sequence) + chunk * chunk_rows
-        end = tl.load(query_starts + sequence + 1)
-        rows = first + offsets
-        is_row = rows < end
-        given = qkv + rows[:, None].to(tl.int64) * (2 * key_width + HEADS * VALUE_DIM)
-        given += head // (HEADS // KEY_HEADS) * KEY_DIM + key_index
-        is_key = is_row[:, None] & (key_index < KEY_DIM)
-        queries = tl.load(given, mask=is_key, other=0.0).to(operands)
-        keys = tl.load(given + key_width, mask=is_key, other=0.0).to(operands)
-        gate_rows = tl.minimum(rows, end - 1).to(tl.int64)
-        log_decays, strengths = gate_terms(
-            gates, a_log, dt_bias, least_dt, most_dt, gate_rows, head, IS_DELTA_RULE, HEADS
-        )
-        log_decays = tl.maximum(log_decays, _LEAST_LOG_DECAY)
+    # The logarithm of the decay from the chunk's start: to each row, and to its run's two ends.
+    log_decays = tl.where(is_row, tl.maximum(log_decays, _LEAST_LOG_DECAY), 0.0)
+    at_row = tl.cumsum(log_decays, 0)
+    at_start = tl.full([chunk_rows], 0.0, tl.float32)
+    at_stop = at_start + tl.sum(log_decays)
+    for run in dynamic_range(first_save, commit + 1, 1):
+        stop = run_stop(run, commit, save_stops, commit_stop, end)
+        if (first < stop) & (stop < first + chunk_rows):
+            at_cut = tl.sum(tl.where(rows < stop, log_decays, 0.0))
+            at_start = tl.where(rows >= stop, at_cut, at_start)
+            at_stop = tl.where(rows < stop, tl.maximum(at_stop, at_cut), at_stop)
 
-        # Rows are in one run if as many stops lie before them.
-        runs = (rows >= tl.load(commit_stops + sequence)).to(tl.int32) + (rows >= end).to(tl.int32)
-        first_save, end_save = tl.load(save_starts + sequence), tl.load(save_starts + sequence + 1)
-        for save in dynamic_range(first_save, end_save, 1):
-            runs += (rows >= tl.load(save_stops + save)).to(tl.int32)
-        in_run = runs[:, None] == runs[None, :]
-        since_start = tl.sum(tl.where(in_run & (j <= i), log_decays[None, :], 0.0), 1)
-        until_stop = tl.sum(tl.where(in_run & (j > i), log_decays[None, :], 0.0), 1)
-        between = tl.minimum(since_start[:, None] - since_start[None, :], 0.0)
-        decays = tl.where(in_run & (j <= i), tl.exp(between), 0.0)
+    own_factors = _factors_of(factors, first, sequence, head, HEADS, chunk_rows) + offsets
+    query_factors = tl.exp(at_row - at_start)
+    products = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
+    if IS_DELTA_RULE:
+        query_squares = tl.dot(queries, tl.trans(queries), input_precision=PRECISION)
+        query_scales = tl.sum(tl.where(i == j, query_squares, 0.0), 1)
+        query_scales = tl.rsqrt((query_scales + NORM_EPS) * KEY_DIM)
+        overlaps = tl.dot(keys, tl.trans(keys), input_precision=PRECISION)
+        update_scales = tl.rsqrt(tl.sum(tl.where(i == j, overlaps, 0.0), 1) + NORM_EPS)
+        tl.store(own_factors + chunk_rows, query_factors * update_scales)
+        query_factors *= query_scales
+        products *= query_scales[:, None]
+    else:
+        update_scales = strengths
+    tl.store(own_factors, query_factors)
+    tl.store(own_factors + 2 * chunk_rows, tl.exp(at_stop - at_row) * update_scales)
+    tl.store(own_factors + 3 * chunk_rows, tl.exp(at_stop - at_start))
 
-        cells = (head_rows + rows[:, None]) * chunk_rows + j
-        own_factors = factors + 4 * head_rows + rows
-        query_factors = tl.exp(since_start)
-        products = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
-        if IS_DELTA_RULE:
-            query_scales = tl.rsqrt((_sum_of_squares(queries) + NORM_EPS) * KEY_DIM)
-            update_scales = tl.rsqrt(_sum_of_squares(keys) + NORM_EPS)
-            tl.store(own_factors + tokens, query_factors * update_scales, mask=is_row)
-            query_factors *= query_scales
-            products *= query_scales[:, None]
-        else:
-            update_scales = strengths
-        decays *= update_scales[None, :]
-        tl.store(scores + cells, (products * decays).to(operands), mask=is_row[:, None])
-        tl.store(own_factors, query_factors, mask=is_row)
-        tl.store(own_factors + 2 * tokens, tl.exp(until_stop) * update_scales, mask=is_row)
-        tl.store(own_factors + 3 * tokens, tl.exp(since_start + until_stop), mask=is_row)
-        if IS_DELTA_RULE:
-            overlaps = tl.dot(keys, tl.trans(keys), input_precision=PRECISION)
-            overlaps *= (strengths * update_scales)[:, None] * decays
-            inverse = _invert(tl.where(j < i, overlaps, 0.0), LEVELS, PRECISION)
-            inverse *= strengths[None, :]
-            tl.store(inverses + cells, inverse.to(operands), mask=is_row[:, None])
-
-        index += tl.num_programs(1)
-        sequence, chunk = find_tile(query_starts, sequences, index, LEAST_ROWS, chunk_rows)
+    decays = tl.exp(tl.where(j <= i, at_row[:, None] - at_row[None, :], -float("inf")))
+    decays *= update_scales[None, :]
+    cells = (head.to(tl.int64) * tokens + rows[:, None]) * chunk_rows + j
+    tl.store(scores + cells, (products * decays).to(operands), mask=is_row[:, None])
+    if IS_DELTA_RULE:
+        overlaps = overlaps * decays * (strengths * update_scales)[:, None]
+        inverse = _invert(tl.where(j < i, overlaps, 0.0), LEVELS, PRECISION)
+        inverse *= strengths[None, :]
+        tl.store(inverses + cells, inverse.to(operands), mask=is_row[:, None])
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _sum_of_squares(rows: tl.tensor) -> tl.tensor:
-    values = rows.to(tl.float32)
-    return tl.sum(values * values, 1)
+def _factors_of(
+    factors: tl.tensor,
+    first_row: tl.tensor,
+    sequence: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+    CHUNK_ROWS: tl.constexpr,
+) -> tl.tensor:
+    """A chunk's [4, rows]: the factors of queries, keys and updates, and the decay of each run."""
+    return factors + ((first_row // CHUNK_ROWS + sequence) * HEADS + head) * (4 * CHUNK_ROWS)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -231,10 +236,10 @@ def _invert(lower: tl.tensor, LEVELS: tl.constexpr, PRECISION: tl.constexpr) -> 
     negated = (-lower).to(operands)
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
     for level in tl.static_range(1, LEVELS):
-        between = tl.where((i ^ j) >> level == 1, negated, 0.0).to(operands)
         blocks = inverse.to(operands)
-        left = tl.dot(between, blocks, input_precision=PRECISION)
-        inverse = tl.dot(blocks, left.to(operands), inverse, input_precision=PRECISION)
+        left = tl.dot(blocks, negated, input_precision=PRECISION)
+        left = tl.where((i ^ j) >> level == 1, left, 0.0)
+        inverse = tl.dot(left.to(operands), blocks, inverse, input_precision=PRECISION)
     return inverse
 
 
@@ -280,12 +285,11 @@ def _scan_chunks(
     operands: tl.constexpr = scores.dtype.element_ty
     head, index = tl.program_id(1), tl.program_id(2)
     offsets, key_index = tl.arange(0, chunk_rows), tl.arange(0, KEY_COLUMNS)[None, :]
-    value_index = tl.program_id(0) * VALUE_COLUMNS + tl.arange(0, VALUE_COLUMNS)[:, None]
+    value_index = tl.program_id(0) * VALUE_COLUMNS + tl.arange(0, VALUE_COLUMNS)
     query_columns = head // (HEADS // KEY_HEADS) * KEY_DIM + key_index
-    value_columns = head * VALUE_DIM + value_index
-    is_value = value_index < VALUE_DIM
+    value_columns = head * VALUE_DIM + value_index[None, :]
+    is_value = value_index[:, None] < VALUE_DIM
     head_rows, unit = head.to(tl.int64) * tokens, first_unit + head
-    head_factors = factors + 4 * head_rows
 
     sequence, _ = find_tile(query_starts, sequences, index, LEAST_ROWS, _WHOLE_SEQUENCE)
     while sequence < sequences:
@@ -295,7 +299,7 @@ def _scan_chunks(
         table = tables + sequence * table_pages
         own = unit_offsets(table, unit, units_per_page, page_stride, KEY_DIM * VALUE_DIM)
         is_stored = (key_index < KEY_DIM * (1 - tl.load(is_fresh + sequence))) & is_value
-        cells = key_index * VALUE_DIM + value_index
+        cells = key_index * VALUE_DIM + value_index[:, None]
         matrix = tl.load(memory + own + cells, mask=is_stored, other=0.0)
 
         start = origin
@@ -310,21 +314,21 @@ def _scan_chunks(
                 key_cells = offsets[:, None] * width + query_columns
                 queries = tl.load(given + key_cells, mask=is_key, other=0.0).to(operands)
                 keys = tl.load(given + key_width + key_cells, mask=is_key, other=0.0).to(operands)
-                value_cells = offsets[None, :] * width + value_columns
-                has_value = is_row[None, :] & is_value
+                value_cells = offsets[:, None] * width + value_columns
+                has_value = is_row[:, None] & (value_index[None, :] < VALUE_DIM)
                 values = tl.load(given + 2 * key_width + value_cells, mask=has_value, other=0.0)
                 first_pair = (head_rows + first) * chunk_rows
                 pairs = offsets[:, None] * chunk_rows + offsets[None, :]
                 own_scores = tl.load(scores + first_pair + pairs, mask=is_row[:, None], other=0.0)
-                own_factors = head_factors + first + offsets
-                query_factors = tl.load(own_factors, mask=is_row, other=0.0)
-                update_factors = tl.load(own_factors + 2 * tokens, mask=is_row, other=0.0)
-                decay = tl.load(head_factors + 3 * tokens + tl.maximum(first, start))
+                own_factors = _factors_of(factors, first, sequence, head, HEADS, chunk_rows)
+                query_factors = tl.load(own_factors + offsets)
+                update_factors = tl.load(own_factors + 2 * chunk_rows + offsets)
+                decay = tl.load(own_factors + 3 * chunk_rows + tl.maximum(start - first, 0))
 
                 before = matrix.to(operands)
-                updates = values.to(tl.float32)
+                updates = tl.trans(values).to(tl.float32)
                 if IS_DELTA_RULE:
-                    key_factors = tl.load(own_factors + tokens, mask=is_row, other=0.0)
+                    key_factors = tl.load(own_factors + chunk_rows + offsets)
                     inverse = tl.load(inverses + first_pair + pairs, is_row[:, None], other=0.0)
                     recalled = tl.dot(before, tl.trans(keys), input_precision=PRECISION)
                     errors = (updates - key_factors[None, :] * recalled).to(operands)
@@ -339,8 +343,8 @@ def _scan_chunks(
                 kept = (updates * update_factors[None, :]).to(operands)
                 matrix = tl.dot(kept, keys, matrix * decay, input_precision=PRECISION)
                 results = output + first.to(tl.int64) * (HEADS * VALUE_DIM)
-                results += offsets[None, :] * (HEADS * VALUE_DIM) + value_columns
-                tl.store(results, result.to(output.dtype.element_ty), mask=has_value)
+                results += offsets[:, None] * (HEADS * VALUE_DIM) + value_columns
+                tl.store(results, tl.trans(result.to(output.dtype.element_ty)), mask=has_value)
             start = stop
             if run <= commit:
                 target = own

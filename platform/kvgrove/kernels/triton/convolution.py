@@ -16,12 +16,11 @@ from kvgrove.kernels import ops
 from kvgrove.kernels.state import RecurrentState
 from kvgrove.kernels.triton.activations import apply_glu, glu_constants
 from kvgrove.kernels.triton.device import dynamic_range
-from kvgrove.kernels.triton.layer import padded
 from kvgrove.kernels.triton.state import UNSPECIALIZED, state_arguments, unit_offsets
 
-_ROWS = 16
-_COLUMNS = 256
-_WARPS = 4
+_ROWS = 64
+_COLUMNS = 128  # fewer than the threads, so that each loads its own weights
+_WARPS = 8
 _START_COLUMNS = 512
 _START_WARPS = 4
 
@@ -50,8 +49,7 @@ def convolve(
         **state_arguments(state, op.layer),
         **constants,
         UNIT_COLUMNS=op.unit_columns,
-        TAIL_ROWS=padded(op.taps - 1),
-        COLUMNS=_START_COLUMNS,
+        UNITS=_START_COLUMNS // op.unit_columns,
         num_warps=_START_WARPS,
         num_stages=1,
         enable_fp_fusion=True,
@@ -116,8 +114,7 @@ def _convolve_starts(
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
     UNIT_COLUMNS: tl.constexpr,
-    TAIL_ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    UNITS: tl.constexpr,
 ) -> None:
     """Rows count from the sequence's first in this step. Those below 0 are in the state."""
     sequence = tl.program_id(1)
@@ -125,28 +122,30 @@ def _convolve_starts(
     count = tl.load(query_starts + sequence + 1) - start
     first_save, end_save = tl.load(save_starts + sequence), tl.load(save_starts + sequence + 1)
     oldest = (1 - TAPS) * (1 - tl.load(is_fresh + sequence))  # the first row that is stored
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    commit_rows = tl.load(commit_stops + sequence) - start
+    units = tl.program_id(0) * UNITS + tl.arange(0, UNITS)[:, None]
+    within = tl.arange(0, UNIT_COLUMNS)[None, :]
+    columns = units * UNIT_COLUMNS + within
     in_width = columns < WIDTH
     inputs = x + start.to(tl.int64) * WIDTH + columns
     outputs = output + start.to(tl.int64) * WIDTH + columns
 
-    unit = first_unit + tl.minimum(columns // UNIT_COLUMNS, WIDTH // UNIT_COLUMNS - 1)
+    unit = first_unit + tl.minimum(units, WIDTH // UNIT_COLUMNS - 1)
     unit_values: tl.constexpr = (TAPS - 1) * UNIT_COLUMNS
-    row_zero = memory + unit_values + columns % UNIT_COLUMNS  # just past the state's last row
+    row_zero = memory + unit_values + within  # just past the state's last row
     table = tables + sequence * table_pages
     own = row_zero + unit_offsets(table, unit, units_per_page, page_stride, unit_values)
-    back = tl.arange(0, TAIL_ROWS)[:, None] + (1 - TAPS)
-    in_tail = (back < 0) & in_width
-    kept_rows = tl.load(commit_stops + sequence) - start + back
     if count == 0:
         return
-    kept = _load_rows(inputs, own, kept_rows, in_tail, oldest, WIDTH, UNIT_COLUMNS)
+    kept = ()
+    for back in tl.static_range(1, TAPS):
+        given = _load_row(inputs, own, commit_rows - back, in_width, oldest, WIDTH)
+        kept += (given,)  # type: ignore[assignment]
 
     for row in dynamic_range(count * 0, tl.minimum(count, TAPS - 1), 1):
-        total = tl.full([1, COLUMNS], 0.0, tl.float32)
+        total = tl.full([UNITS, UNIT_COLUMNS], 0.0, tl.float32)
         for tap in tl.static_range(TAPS):
-            earlier = row + tl.full([1, 1], tap + 1 - TAPS, tl.int32)
-            given = _load_rows(inputs, own, earlier, in_width, oldest, WIDTH, UNIT_COLUMNS)
+            given = _load_row(inputs, own, row + (tap + 1 - TAPS), in_width, oldest, WIDTH)
             total += given * tl.load(weight + tap * WIDTH + columns, mask=in_width, other=0.0)
         if bias is not None:
             total += tl.load(bias + columns, mask=in_width, other=0.0)
@@ -154,26 +153,28 @@ def _convolve_starts(
         tl.store(outputs + row * WIDTH, result.to(output.dtype.element_ty), mask=in_width)
 
     for save in dynamic_range(first_save, end_save, 1):
-        last_rows = tl.load(save_stops + save) - start + back
-        saved = _load_rows(inputs, own, last_rows, in_tail, oldest, WIDTH, UNIT_COLUMNS)
+        save_rows = tl.load(save_stops + save) - start
         save_table = save_tables + save * table_pages
-        offsets = unit_offsets(save_table, unit, units_per_page, page_stride, unit_values)
-        tl.store(row_zero + offsets + back * UNIT_COLUMNS, saved, mask=in_tail)
+        saved = row_zero + unit_offsets(save_table, unit, units_per_page, page_stride, unit_values)
+        for back in tl.static_range(1, TAPS):
+            given = _load_row(inputs, own, save_rows - back, in_width, oldest, WIDTH)
+            tl.store(saved - back * UNIT_COLUMNS, given, mask=in_width)
     tl.debug_barrier()  # every thread has read the old state
-    tl.store(own + back * UNIT_COLUMNS, kept, mask=in_tail)
+    for back in tl.static_range(1, TAPS):
+        tl.store(own - back * UNIT_COLUMNS, kept[back - 1], mask=in_width)  # type: ignore[misc]
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _load_rows(
+def _load_row(
     inputs: tl.tensor,
     state: tl.tensor,
     row: tl.tensor,
     mask: tl.tensor,
     oldest: tl.tensor,
     WIDTH: tl.constexpr,
-    UNIT_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """In float32. Both pointers are to row 0."""
-    new = tl.load(inputs + row.to(tl.int64) * WIDTH, mask=mask & (row >= 0), other=0.0)
-    old = tl.load(state + row * UNIT_COLUMNS, mask=mask & (row < 0) & (row >= oldest), other=0.0)
-    return new.to(tl.float32) + old
+    """In float32. Both pointers are to row 0, and have the shape [units, a unit's columns]."""
+    rows = row + tl.full([1, 1], 0, tl.int64)
+    new = tl.load(inputs + rows * WIDTH, mask=mask & (rows >= 0), other=0.0)
+    is_stored = mask & (rows < 0) & (rows >= oldest)
+    return new.to(tl.float32) + tl.load(state + rows * state.shape[1], mask=is_stored, other=0.0)

@@ -101,13 +101,14 @@ def _scan_tokens(
         return
 
     key_width: tl.constexpr = KEY_HEADS * KEY_DIM
-    key_index = tl.arange(0, KEY_COLUMNS)[:, None]
-    value_index = tl.program_id(0) * VALUE_COLUMNS + tl.arange(0, VALUE_COLUMNS)[None, :]
+    key_index = tl.arange(0, KEY_COLUMNS)
+    value_index = tl.program_id(0) * VALUE_COLUMNS + tl.arange(0, VALUE_COLUMNS)
     is_key, is_value = key_index < KEY_DIM, value_index < VALUE_DIM
     query_columns = head // (HEADS // KEY_HEADS) * KEY_DIM + key_index
     value_columns = head * VALUE_DIM + value_index
-    cells = memory + key_index * VALUE_DIM + value_index
-    matrix = tl.load(cells + own, mask=(key_index < stored_keys) & is_value, other=0.0)
+    cells = memory + key_index[:, None] * VALUE_DIM + value_index[None, :]
+    is_stored = (key_index < stored_keys)[:, None] & is_value[None, :]
+    matrix = tl.load(cells + own, mask=is_stored, other=0.0)
 
     for run in dynamic_range(first_save, commit + 2, 1):
         stop = run_stop(run, commit, save_stops, commit_stop, end)
@@ -123,11 +124,11 @@ def _scan_tokens(
             )
             matrix *= tl.exp(log_decay)
             if IS_DELTA_RULE:
-                query *= tl.rsqrt((tl.sum(query * query, 0)[None, :] + NORM_EPS) * KEY_DIM)
-                key *= tl.rsqrt(tl.sum(key * key, 0)[None, :] + NORM_EPS)
-                value -= tl.sum(key * matrix, 0)[None, :]
-            matrix += key * (strength * value)
-            result = tl.sum(query * matrix, 0)[None, :]
+                query *= tl.rsqrt((tl.sum(query * query) + NORM_EPS) * KEY_DIM)
+                key *= tl.rsqrt(tl.sum(key * key) + NORM_EPS)
+                value -= tl.sum(matrix * key[:, None], 0)
+            matrix += key[:, None] * (strength * value)[None, :]
+            result = tl.sum(matrix * query[:, None], 0)
             if skip is not None:
                 result += tl.load(skip + head) * value
             results = output + row * (HEADS * VALUE_DIM) + value_columns
@@ -138,4 +139,4 @@ def _scan_tokens(
             if run < commit:
                 saved = save_tables + run * table_pages
                 target = unit_offsets(saved, unit, units_per_page, page_stride, KEY_DIM * VALUE_DIM)
-            tl.store(cells + target, matrix, mask=is_key & is_value)
+            tl.store(cells + target, matrix, mask=is_key[:, None] & is_value[None, :])
