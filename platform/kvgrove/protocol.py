@@ -60,7 +60,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     replica_index: int = 0  # which of the machine's GPUs it takes
     replicas: int = 1  # how many share the machine's cores and memory
     prefill_replicas: int = 0  # how many of the shared replicas, from the last, only prefill
-    min_remote_prefill_tokens: int = 512  # uncached, for a prompt to go to one of those
+    min_remote_prefill_tokens: int = 2048  # uncached, for a prompt to go to one of those
     end_token_ids: tuple[int, ...] = ()  # the chat template's, which add to the model's own
     hash_key: bytes = b""  # for pages' hashes, which the router works out too
     hang_seconds: float = 30.0

@@ -32,7 +32,7 @@ _PAYBACK = 8
 _SESSIONS = 2**17
 # A prompt stays on its decode replica if a prefill replica would compute over this many times as
 # much before its first token: that one is far behind, or lacks a long history.
-_REMOTE_WORK_FACTOR = 4
+_REMOTE_WORK_FACTOR = 3
 
 
 @dataclass(eq=False, slots=True)
@@ -51,10 +51,7 @@ class _ReplicaView:
 
     def load(self) -> int:
         sequences = self.sequences + self.foreign_sequences
-        return sequences * _TOKENS_PER_SEQUENCE + self.queue_tokens()
-
-    def queue_tokens(self) -> int:
-        return self.waiting_tokens // _WAITING_TOKENS_PER_TOKEN
+        return sequences * _TOKENS_PER_SEQUENCE + self.waiting_tokens // _WAITING_TOKENS_PER_TOKEN
 
     def session_load(self) -> int:
         return self.resident_sessions * _TOKENS_PER_SESSION
@@ -154,8 +151,8 @@ class Router:
         if not names or uncached_tokens < least_tokens:
             return None
         name, pages, _ = self.choose(names, chains)
-        local_tokens = view.queue_tokens() + uncached_tokens
-        remote_tokens = self._views[name].queue_tokens() + prompt_tokens - pages * self._page_tokens
+        local_tokens = view.waiting_tokens + uncached_tokens
+        remote_tokens = self._views[name].waiting_tokens + prompt_tokens - pages * self._page_tokens
         return name if remote_tokens <= _REMOTE_WORK_FACTOR * local_tokens else None
 
     def reserve(
