@@ -11,16 +11,17 @@ PROMPTS = [random_prompt(length, seed=length) for length in (1, 15, 16, 17, 30, 
 
 
 @pytest.fixture
-def recorded_rows(monkeypatch):
-    rows = []
+def recorded(monkeypatch):
+    buckets = []
 
     def record(work):
         work()
-        rows.append(work.args[0])
+        buckets.append(work.args[0].bucket)
         return work
 
     monkeypatch.setattr(graphs, "recorder_for", lambda backend: record)
-    return rows
+    monkeypatch.setattr(graphs, "MAX_GRAPH_TOKENS", 40)
+    return buckets
 
 
 def replies(driver):
@@ -39,44 +40,57 @@ def expected(tiny_model):
     return replies(Driver(tiny_model, kernels="reference"))
 
 
-@pytest.mark.parametrize("most", [1, 3, 8, 100, 256, 5000])
-def test_buckets_cover_every_batch_with_little_padding(most):
-    sizes = graphs.bucket_sizes(most)
-    assert sizes == sorted(set(sizes))
-    assert sizes[-1] == min(most, graphs.MAX_GRAPH_ROWS)
-    for rows in range(1, sizes[-1] + 1):
-        assert min(size for size in sizes if size >= rows) - rows <= max(7, rows // 4)
+@pytest.mark.parametrize("step_tokens", [1, 24, 100, 8192])
+@pytest.mark.parametrize("sequences", [1, 3, 8, 100, 256, 5000])
+def test_buckets_cover_every_step_with_little_padding(step_tokens, sequences):
+    sampled_rows = max(sequences, min(16 * sequences, 512))
+    buckets = graphs.buckets_for(step_tokens, sequences, sampled_rows)
+    assert len(set(buckets)) == len(buckets) <= 80
+    for tokens in range(1, min(step_tokens, graphs.MAX_GRAPH_TOKENS) + 1):
+        holding = [each for each in buckets if each.tokens >= tokens]
+        mixed = [each for each in holding if not each.only_decodes]
+        size = min(mixed).tokens
+        assert size - tokens <= max(tokens // 8, min(tokens + 2, 31))
+        rows = [each.sampled_rows for each in mixed if each.tokens == size]
+        assert min(rows) <= 64
+        assert max(rows) >= min(tokens, sampled_rows)
+        if tokens <= sequences:
+            assert min(set(holding) - set(mixed)).tokens - tokens <= max(7, tokens // 4)
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"async_scheduling": True}, {"async_scheduling": True, "kv_cache_tokens": 128}],
+    [
+        {},
+        {"async_scheduling": True},
+        {"async_scheduling": True, "kv_cache_tokens": 128},
+        {"async_scheduling": True, "max_num_batched_tokens": 13},
+    ],
     ids=str,
 )
-def test_padded_replays_give_the_eager_answers(tiny_model, expected, recorded_rows, settings):
-    driver = Driver(tiny_model, kernels="reference", max_num_seqs=10, **settings)
-    assert recorded_rows == [10, 8, 4, 2, 1]
+def test_padded_replays_give_the_eager_answers(tiny_model, expected, recorded, settings):
+    settings = {"max_num_seqs": 10, "max_num_batched_tokens": 40} | settings
+    driver = Driver(tiny_model, kernels="reference", **settings)
+    assert [each.tokens for each in recorded if each.only_decodes] == [10, 8, 4, 2, 1]
     # The second round reads what the first has cached, which padding must not have touched.
     for token_ids, logprobs in (replies(driver), replies(driver)):
         assert token_ids == expected[0]
         assert logprobs == pytest.approx(expected[1], abs=1e-4)
     stats = driver.engine.stats(0)
-    assert stats.steps / 2 < driver.engine.runner.graphs.replays < stats.steps
+    assert driver.engine.runner.graphs.replays == stats.steps
     assert stats.capacity_tokens == settings.get("kv_cache_tokens", 8192)
 
 
-def test_a_batch_past_the_largest_graph_runs_eagerly(
-    tiny_model, expected, recorded_rows, monkeypatch
-):
-    monkeypatch.setattr(graphs, "MAX_GRAPH_ROWS", 3)
+def test_a_batch_past_the_largest_graph_runs_eagerly(tiny_model, expected, recorded, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPH_TOKENS", 3)
     assert replies(Driver(tiny_model, kernels="reference"))[0] == expected[0]
-    assert recorded_rows == [3, 2, 1]
+    assert [each.tokens for each in recorded] == [3, 3, 2, 1]
 
 
 @pytest.mark.parametrize("settings", [{"enforce_eager": True}, {"kernels": "cpu"}], ids=str)
-def test_nothing_is_recorded(tiny_model, expected, recorded_rows, settings):
+def test_nothing_is_recorded(tiny_model, expected, recorded, settings):
     assert replies(Driver(tiny_model, **{"kernels": "reference", **settings}))[0] == expected[0]
-    assert not recorded_rows
+    assert not recorded
 
 
 def test_a_capture_that_fails_names_the_remedy(tiny_model, monkeypatch):

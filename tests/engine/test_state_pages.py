@@ -9,6 +9,7 @@ from kvgrove.engine import cuda_graphs as graphs
 from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.errors import StartError
+from kvgrove.kernels.page_tables import TableStore
 from kvgrove.protocol import EngineSettings
 from kvgrove.worker import sizing
 from kvgrove.worker.kv_scales import find_formats
@@ -45,11 +46,12 @@ class Stepper:
     def __init__(self, decoder, has_graphs=False):
         self.pool = new_pool(decoder, POOL_PAGES + 1, frees_windows=True)
         self.layout, self.free = self.pool.layout, list(range(POOL_PAGES))
-        options = {"page_tokens": PAGE_TOKENS, "table_pages": 4, "scratch_page": POOL_PAGES}
-        recorded = None
+        tables, recorded = TableStore(5, 4, decoder.backend.device), None
         if has_graphs:
-            recorded = graphs.DecodeGraphs(decoder, self.pool, lambda work: work, [4], **options)
-        self.runner = Runner(decoder, self.pool, PAGE_TOKENS, recorded)
+            buckets = [graphs.Bucket(4, 4, only_decodes=True), graphs.Bucket(48, 8)]
+            parts = decoder, self.pool, tables, lambda work: work, buckets
+            recorded = graphs.StepGraphs(*parts, scratch_page=POOL_PAGES)
+        self.runner = Runner(decoder, self.pool, PAGE_TOKENS, recorded, tables)
 
     def pages(self):
         return Pages(self.layout, len(TOKENS), self.free)
@@ -138,7 +140,24 @@ def test_padded_graphs_decode_from_fixed_buffers(twins, name):
             for pages, position in zip((first, second), positions, strict=True)
         ]
         assert_close(stepper.last_logits(*chunks), expected[list(positions)])
-    assert stepper.runner.graphs.replays == 4
+    assert stepper.runner.graphs.replays == 5
+
+
+@every_model
+def test_a_graph_runs_a_draft_and_a_save_and_writes_no_other_page(twins, name):
+    folder, expected = twins(name)
+    decoder, memories = load_on(folder, "reference"), []
+    for has_graphs in (False, True):
+        stepper = Stepper(decoder, has_graphs)
+        first, second, snapshot = stepper.pages(), stepper.pages(), stepper.pages()
+        stepper.last_logits(first.chunk(0, TOKENS[:30]))
+        drafting = first.chunk(30, TOKENS[30:31], draft=TOKENS[31:32])
+        saving = second.chunk(0, TOKENS[:20], saves=[(9, snapshot.recurrent)])
+        saving.samples = False
+        assert_close(stepper.last_logits(drafting, saving), expected[30:32])
+        memories.append(stepper.pool.memory.pages[:POOL_PAGES].view(torch.float32))
+    assert stepper.runner.graphs.replays == 2
+    torch.testing.assert_close(*memories, atol=1e-4, rtol=0, equal_nan=True)
 
 
 def test_a_pool_must_hold_one_state_and_limits_the_default_sequences(twins):

@@ -43,17 +43,17 @@ def trial(request, folder_of):
 
 @pytest.fixture(autouse=True)
 def replays(monkeypatch):
-    """The rows of each step that a graph ran. A CPU runs the same buffers with no graph."""
-    rows, replay = [], graphs.DecodeGraphs.replay
+    """The bucket of each step that a graph ran. A CPU runs the same buffers with no graph."""
+    buckets, replay = [], graphs.StepGraphs.replay
 
-    def counting(self, token_ids, *args):
-        rows.append(len(token_ids))
-        return replay(self, token_ids, *args)
+    def counting(self, bucket):
+        buckets.append(bucket)
+        return replay(self, bucket)
 
-    monkeypatch.setattr(graphs.DecodeGraphs, "replay", counting)
+    monkeypatch.setattr(graphs.StepGraphs, "replay", counting)
     if not ON_GPU:
         monkeypatch.setattr(graphs, "recorder_for", lambda backend: lambda work: work)
-    return rows
+    return buckets
 
 
 def ragged_prompts():

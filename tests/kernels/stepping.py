@@ -2,9 +2,10 @@
 
 import torch
 
-from kvgrove.kernels.interface import Batch, HeadNorm, Rotary
+from kvgrove.kernels.interface import Batch, FixedStep, HeadNorm, Rotary
 from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.kernels.reference import ReferenceBackend
+from kvgrove.kernels.step_buffer import StepBuffer
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 NORM_EPS = 0.05  # large enough that leaving it out fails
@@ -33,6 +34,21 @@ def assert_close(actual, expected, dtype):
 
 def new_pool(backend, shape, pages):
     return KVCache(backend, [shape], pages).pools[0]
+
+
+class FixedRunner:
+    """A pool's `FixedAttention`, with its own buffer. By default each sequence has one token."""
+
+    def __init__(self, pool, tokens, table_pages, sequences=None):
+        self._buffer = StepBuffer(pool.storage.device)
+        most_rows = 1 if sequences is None else tokens
+        step = FixedStep(tokens, sequences or tokens, most_rows, table_pages, self._buffer)
+        self.attention = pool.fixed_attention(step)
+
+    def load(self, batch):
+        self.attention.load(batch)
+        self._buffer.upload()
+        return self.attention
 
 
 def random_qkv(shape, tokens, seed=0):

@@ -76,16 +76,17 @@ def test_every_row_meets_each_of_its_keys_once_and_in_a_part_of_its_own(group, w
 
 @pytest.mark.parametrize("window", [None, 128, 600])
 @pytest.mark.parametrize("group", [1, 3, 8, 20])
-def test_any_decode_batch_fits_the_room_and_the_launches_of_its_size(group, window):
+def test_any_batch_fits_the_room_and_the_launches_of_its_size(group, window):
     rng = Random(group)
-    for _ in range(40):
+    for token_counts in ([1], [1, 1, 1, 2, 4, 5, 33, 200]) * 25:
         cutting = cutter(group, rng.choice([1, 66, 528]), window)
         sequences = rng.choice([1, 2, 5, 17, 64])
-        work = cutting.cut(forest(rng, sequences, [1]))
-        assert work.part_starts[-1] <= cutting.most_parts(sequences)
-        grids = cutting.usual_tiles(sequences)
+        work = cutting.cut(forest(rng, sequences, token_counts))
+        tokens = len(work.members)
+        assert work.part_starts[-1] <= cutting.most_parts(tokens)
+        grids = cutting.usual_tiles(tokens, sequences)
         for tiling, tiles, grid in zip(cutting.tilings, work.tiles, grids, strict=True):
-            assert len(tiles) <= (cutting.most_tiles(tiling, sequences) if grid else 0)
+            assert len(tiles) <= (cutting.most_tiles(tiling, tokens, sequences) if grid else 0)
 
 
 def test_a_shared_prefix_is_read_once_for_each_tile_of_rows():

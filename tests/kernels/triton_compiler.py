@@ -21,7 +21,7 @@ from kvgrove.kernels.ops import Activation, ClampedSwiGLU, NormGroups
 from kvgrove.kernels.triton.backend import TritonBackend
 from tests.kernels.packing import random_packed
 from tests.kernels.recurrent_steps import OPS, REAL_SIZES, Chunk, scattered_state, weights_of
-from tests.kernels.stepping import Stepper, activation, new_pool, random_qkv
+from tests.kernels.stepping import FixedRunner, Stepper, activation, new_pool, random_qkv
 
 # Token counts, tile counts and table widths of 1, of multiples of 16 and of neither.
 BATCHES = [
@@ -144,8 +144,7 @@ def serve(stepper, gated):
         attention.attend(index % 2, queries, 0.125, stepper.sinks)
         stepper.write(chunks, queries.flatten(1), None)
         if tokens == len(chunks):
-            fixed = pool.fixed_attention(tokens, PAGES)
-            fixed.load(Batch.pack(chunks, shape.page_tokens))
+            fixed = FixedRunner(pool, tokens, PAGES).load(Batch.pack(chunks, shape.page_tokens))
             fixed.attend(index % 2, queries, 0.125)
         gated(activation(backend, torch.zeros(tokens, 1)))
 

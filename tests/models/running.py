@@ -44,6 +44,7 @@ class Pages:
     def __init__(self, layout, tokens, free):
         blocks = -(-tokens // PAGE_TOKENS)
         self.kv = [free.pop() for _ in range(blocks)]
+        self._id = self.kv[0]
         self.recurrent = [free.pop() for _ in range(layout.recurrent_pages)]
         self.windows = [free.pop() for _ in range(blocks * layout.block_pages)]
 
@@ -52,7 +53,7 @@ class Pages:
         saved = tuple((position, page_table(pages)) for position, pages in saves)
         state = ChunkState(page_table(self.recurrent), page_table(self.windows), 0, saved)
         table = page_table(self.kv)
-        return Chunk(0, start, list(token_ids), table, True, draft=tuple(draft), state=state)
+        return Chunk(self._id, start, list(token_ids), table, True, draft=tuple(draft), state=state)
 
 
 def pool_for(decoder, sequences, tokens, frees_windows=False, formats=()):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from kvgrove.engine.packing import pack
-from kvgrove.kernels.interface import Weights
+from kvgrove.kernels.interface import FixedStep, Weights
+from kvgrove.kernels.step_buffer import StepBuffer
 from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
 from tests.kernels.backends import needs_triton
@@ -66,7 +67,8 @@ def test_a_decode_step_reads_no_value_on_the_host(twin, monkeypatch):
     pool, sequences = pool_for(decoder, 2, PAGE_TOKENS)
     chunks = [pages.chunk(5, [7]) for pages in sequences]
     batch = pack(chunks, PAGE_TOKENS, pool.layout.state_size()).batch
-    attention, state = pool.fixed_attention(2, 1), pool.recurrent_state(batch)
+    step = FixedStep(2, 2, 2, 1, StepBuffer(backend.device))
+    attention, state = pool.fixed_attention(step), pool.fixed_state(step, 2, 0)
     pool.load(attention, batch)
     if state is not None:
         state.load(batch.state)

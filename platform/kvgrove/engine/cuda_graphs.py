@@ -1,24 +1,26 @@
-"""Steps that only decode, replayed from CUDA graphs: one launch in place of hundreds.
+"""Small steps, replayed from CUDA graphs: one launch in place of hundreds.
 
-A graph has a fixed number of rows and reads fixed buffers. A step takes the smallest that holds it,
-and the rows left over compute a token of their own on a scratch page.
+A graph has a fixed number of tokens and reads fixed buffers. A step takes the smallest that holds
+it, and the rows left over compute tokens of their own on a scratch page.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from kvgrove.engine.packing import pack
+from kvgrove.engine.packing import Packed, pack
 from kvgrove.engine.plan import Chunk, ChunkState, page_table
 from kvgrove.errors import StartError
-from kvgrove.kernels.interface import Backend, Batch, FixedAttention
+from kvgrove.kernels.interface import Backend, FixedAttention, FixedStep
 from kvgrove.kernels.kv_cache import KVCache
-from kvgrove.kernels.state import RecurrentState
-from kvgrove.kernels.transfers import upload_into
+from kvgrove.kernels.page_tables import TableStore
+from kvgrove.kernels.state import FixedRecurrentState
+from kvgrove.kernels.step_buffer import StepBuffer
 from kvgrove.models.decoder import Decoder
 from kvgrove_radix.tree.state import StateSize
 
@@ -27,13 +29,43 @@ Work = Callable[[], None]
 Recorder = Callable[[Work], Work]
 
 # Past this, launches are a small part of a step.
-MAX_GRAPH_ROWS = 512
-_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, MAX_GRAPH_ROWS, 32))
+MAX_GRAPH_TOKENS = 512
+_DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 512, 32))
+_MIXED_SIZES = (4, 8, 16, 24, 32, 48, *range(64, 512, 32))
+# The logits of so many rows cost next to nothing. A larger size has a graph for as few.
+_FEW_ROWS = 32
+_MOST_SAVES = 32
+_PADDING_ID = -1  # no request has it
 
 
-def bucket_sizes(most_sequences: int) -> list[int]:
-    largest = min(most_sequences, MAX_GRAPH_ROWS)
-    return [*(size for size in _SIZES if size < largest), largest]
+class Bucket(NamedTuple):
+    """The steps that one graph runs."""
+
+    tokens: int  # with padding
+    sampled_rows: int  # at most. A step has no more chunks either, without padding
+    only_decodes: bool = False  # each chunk is one token, and samples
+
+    @property
+    def saves(self) -> int:
+        """The most snapshots of recurrent state that a step may write."""
+        return min(self.tokens, _MOST_SAVES)
+
+
+def buckets_for(step_tokens: int, sequences: int, sampled_rows: int) -> list[Bucket]:
+    """The graphs of an engine whose steps have at most so many of each."""
+    most_tokens = min(step_tokens, MAX_GRAPH_TOKENS)
+    decode_sizes = _up_to(min(sequences, most_tokens), _DECODE_SIZES)
+    buckets = [Bucket(size, size, only_decodes=True) for size in decode_sizes]
+    for size in _up_to(most_tokens, _MIXED_SIZES):
+        buckets.append(Bucket(size, min(size, max(sequences, sampled_rows))))
+        for rows in (sequences, _FEW_ROWS):
+            if _FEW_ROWS <= rows < buckets[-1].sampled_rows - _FEW_ROWS:
+                buckets.append(Bucket(size, rows))
+    return buckets
+
+
+def _up_to(largest: int, sizes: Iterable[int]) -> list[int]:
+    return [*(size for size in sizes if size < largest), largest]
 
 
 def scratch_chunk(tokens: int, page: int, page_tokens: int, size: StateSize | None) -> Chunk:
@@ -43,7 +75,8 @@ def scratch_chunk(tokens: int, page: int, page_tokens: int, size: StateSize | No
     if size is not None:
         recurrent_table = page_table([page] * size.recurrent_pages)
         state = ChunkState(recurrent_table, page_table([page] * pages * size.block_pages), 0)
-    return Chunk(0, 0, [0] * tokens, page_table([page] * pages), samples=True, state=state)
+    table = page_table([page] * pages)
+    return Chunk(_PADDING_ID, 0, [0] * tokens, table, samples=True, state=state)
 
 
 def recorder_for(backend: Backend) -> Recorder | None:
@@ -71,85 +104,136 @@ class _CudaRecorder:
         return graph.replay
 
 
-class _Graph(NamedTuple):
-    attention: list[FixedAttention]
-    state: RecurrentState | None
-    launch: Work
+class GraphInputs:
+    """All that one graph reads of a step, beside the page tables. One upload fills it."""
+
+    def __init__(
+        self,
+        bucket: Bucket,
+        pool: KVCache,
+        buffer: StepBuffer,
+        attention: list[FixedAttention],
+        state: FixedRecurrentState | None,
+    ) -> None:
+        self.bucket = bucket
+        self._pool = pool
+        self._buffer = buffer
+        self._attention = attention
+        self._state = state
+        self._token_ids = buffer.reserve(bucket.tokens, torch.int64)
+        self._positions = buffer.reserve(bucket.tokens)
+        self._sample_rows = buffer.reserve(bucket.sampled_rows, torch.int64)
+        self._awaited = buffer.reserve(2 * bucket.sampled_rows, torch.int64)
+
+    def load(self, step: Packed) -> tuple[Tensor, Tensor]:
+        """Upload a padded step. Returns its `token_ids` and `awaited` on the device."""
+        self._token_ids.write(step.token_ids)
+        self._positions.write(step.batch.positions)
+        self._sample_rows.write(step.sample_rows)
+        self._awaited.write(step.awaited)
+        self._pool.load(self._attention, step.batch)
+        if self._state is not None and step.batch.state is not None:
+            self._state.load(step.batch.state)
+        self._buffer.upload()
+        awaited = self._awaited.on_device[: step.awaited.size].view(step.awaited.shape)
+        return self._token_ids.on_device, awaited
+
+    def run(self, decoder: Decoder) -> Tensor:
+        """The logits of `bucket.sampled_rows` rows. Those that sample come first."""
+        token_ids, positions = self._token_ids.on_device, self._positions.on_device
+        sample_rows = None if self.bucket.only_decodes else self._sample_rows.on_device
+        return decoder.run(token_ids, positions, self._attention, sample_rows, self._state)
 
 
-class DecodeGraphs:
+class StepGraphs:
     """Every rank must build it at the same point, since the graphs hold collectives."""
 
     def __init__(
         self,
         decoder: Decoder,
         pool: KVCache,
+        tables: TableStore,
         record: Recorder,
-        sizes: Sequence[int],
-        *,
-        page_tokens: int,
-        table_pages: int,
+        buckets: Sequence[Bucket],
         scratch_page: int,
     ) -> None:
-        device, rows = decoder.backend.device, max(sizes)
+        """`tables` must have a row for the padding, and be wide enough for the largest bucket."""
         self.replays = 0
-        self._decoder = decoder.over(pool.layout)
+        layout, device = pool.layout, decoder.backend.device
         self._pool = pool
-        state_size = pool.layout.state_size()
-        self._padding = scratch_chunk(1, scratch_page, page_tokens, state_size)
+        self._tables = tables
+        self._scratch_page = scratch_page
+        most_tokens = max(bucket.tokens for bucket in buckets)
+        state_size = layout.state_size()
+        self._padding = scratch_chunk(most_tokens, scratch_page, layout.page_tokens, state_size)
         self._padding.samples = False
-        self._token_ids = torch.zeros(rows, dtype=torch.int64, device=device)
-        self._positions = torch.zeros(rows, dtype=torch.int32, device=device)
-        self._logits = torch.empty(
-            (rows, decoder.config.vocab_size), dtype=torch.float32, device=device
-        )
-        self._graphs: dict[int, _Graph] = {}
+        logits_shape = (max(bucket.sampled_rows for bucket in buckets), decoder.config.vocab_size)
+        self._logits = torch.empty(logits_shape, dtype=torch.float32, device=device)
+        self._inputs: dict[Bucket, GraphInputs] = {}
+        self._launches: dict[Bucket, Work] = {}
         # The smaller graphs then fit in the memory that the largest has taken.
-        for size in sorted(sizes, reverse=True):
-            if (attention := pool.fixed_attention(size, table_pages)) is not None:
-                batch = pack([self._padding] * size, page_tokens, state_size).batch
-                pool.load(attention, batch)
-                state = pool.recurrent_state(batch)
-                if state is not None:
-                    state.load(state.batch)  # allocates outside the graph
-                try:
-                    launch = record(partial(self._decode, size, attention, state))
-                except RuntimeError as error:
-                    raise StartError(
-                        f"Capturing a CUDA graph for {size} sequences failed: {error}\n"
-                        "--enforce-eager runs without graphs."
-                    ) from error
-                self._graphs[size] = _Graph(attention, state, launch)
-        self._sizes = sorted(self._graphs)
+        for bucket in sorted(buckets, reverse=True):
+            if (inputs := self._inputs_for(bucket, StepBuffer(device))) is None:
+                continue
+            padding = self.padded([], bucket)
+            inputs.load(pack(padding, layout.page_tokens, state_size, tables))
+            try:
+                launch = record(partial(_run, inputs, decoder.over(layout), self._logits))
+            except RuntimeError as error:
+                raise StartError(
+                    f"Capturing a CUDA graph for {bucket.tokens} tokens failed: {error}\n"
+                    "--enforce-eager runs without graphs."
+                ) from error
+            self._inputs[bucket] = inputs
+            self._launches[bucket] = launch
+        self._mixed = sorted(bucket for bucket in self._inputs if not bucket.only_decodes)
+        self._decoding = sorted(bucket for bucket in self._inputs if bucket.only_decodes)
 
-    def padded(self, chunks: list[Chunk]) -> list[Chunk] | None:
-        """The step filled up to a graph's size, or None if no graph can run it."""
-        bucket = bisect_left(self._sizes, len(chunks))
-        if bucket == len(self._sizes) or not all(map(_only_decodes, chunks)):
-            return None
-        return chunks + [self._padding] * (self._sizes[bucket] - len(chunks))
+    def bucket_for(self, chunks: list[Chunk]) -> Bucket | None:
+        """The smallest that holds the step, if any does."""
+        drafted = sum([len(chunk.draft) for chunk in chunks])
+        tokens = sum([len(chunk.token_ids) for chunk in chunks]) + drafted
+        sampled = sum([chunk.samples for chunk in chunks])
+        saves = sum([len(chunk.state.saves) for chunk in chunks if chunk.state])
+        rows = max(len(chunks), sampled + drafted)
+        buckets = self._decoding if tokens == sampled else self._mixed
+        for bucket in buckets[bisect_left(buckets, (tokens,)) :]:
+            if rows <= bucket.sampled_rows and saves <= bucket.saves:
+                return bucket
+        return None
 
-    def replay(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        """Run a padded step. The logits last until the next replay, in the device's order."""
-        rows = len(token_ids)
-        attention, state, launch = self._graphs[rows]
-        self._token_ids[:rows].copy_(token_ids)
-        upload_into(self._positions[:rows], batch.positions)
-        self._pool.load(attention, batch)
-        if state is not None and batch.state is not None:
-            state.load(batch.state)
-        launch()
+    def padded(self, chunks: list[Chunk], bucket: Bucket) -> list[Chunk]:
+        """The step with as many tokens as its bucket."""
+        if bucket.only_decodes:
+            return chunks + [replace(self._padding, token_ids=[0])] * (bucket.tokens - len(chunks))
+        missing = bucket.tokens - sum([len(each.token_ids) + len(each.draft) for each in chunks])
+        return [*chunks, replace(self._padding, token_ids=[0] * missing)] if missing else chunks
+
+    def load(self, bucket: Bucket, step: Packed) -> tuple[Tensor, Tensor]:
+        """`GraphInputs.load`. The caller may change the token ids until the replay."""
+        return self._inputs[bucket].load(step)
+
+    def replay(self, bucket: Bucket) -> Tensor:
+        """`GraphInputs.run`. The logits last until the next replay, in the device's order."""
+        self._launches[bucket]()
         self.replays += 1
-        return self._logits[:rows]
+        return self._logits
 
-    @torch.inference_mode()
-    def _decode(
-        self, rows: int, attention: list[FixedAttention], state: RecurrentState | None
-    ) -> None:
-        token_ids, positions = self._token_ids[:rows], self._positions[:rows]
-        self._logits[:rows].copy_(self._decoder.run(token_ids, positions, attention, None, state))
+    def _inputs_for(self, bucket: Bucket, buffer: StepBuffer) -> GraphInputs | None:
+        """None if the back end's attention cannot be replayed."""
+        pool = self._pool
+        stored_sequences, table_pages = self._tables.on_host.shape
+        sequences, most_rows = bucket.tokens, 1
+        if not bucket.only_decodes:  # the padding is one more sequence
+            sequences = min(bucket.sampled_rows + 1, bucket.tokens, stored_sequences)
+            most_rows = bucket.tokens
+        step = FixedStep(bucket.tokens, sequences, most_rows, table_pages, buffer, self._tables)
+        if (attention := pool.fixed_attention(step)) is None:
+            return None
+        state = pool.fixed_state(step, bucket.saves, self._scratch_page)
+        return GraphInputs(bucket, pool, buffer, attention, state)
 
 
-def _only_decodes(chunk: Chunk) -> bool:
-    saves = chunk.state is not None and bool(chunk.state.saves)
-    return chunk.samples and len(chunk.token_ids) == 1 and not chunk.draft and not saves
+@torch.inference_mode()
+def _run(inputs: GraphInputs, decoder: Decoder, logits: Tensor) -> None:
+    logits[: inputs.bucket.sampled_rows].copy_(inputs.run(decoder))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from kvgrove.engine.plan import PAGE_NUMBER_BYTES, Chunk, ChunkState
 from kvgrove.kernels.interface import Batch
+from kvgrove.kernels.page_tables import ListedTables, TableStore
 from kvgrove.kernels.state import HostStateBatch, StateBatch
 from kvgrove_radix.tree.state import StateSize
 
@@ -23,8 +24,15 @@ class Packed(NamedTuple):
     awaited: NDArray[np.int64]
 
 
-def pack(chunks: Sequence[Chunk], page_tokens: int, state: StateSize | None = None) -> Packed:
-    """With a `state`, each chunk has its `ChunkState`."""
+def pack(
+    chunks: Sequence[Chunk],
+    page_tokens: int,
+    state: StateSize | None = None,
+    store: TableStore | None = None,
+) -> Packed:
+    """With a `state`, each chunk has its `ChunkState`. A `store` takes in the page tables."""
+    tables = [chunk.page_table for chunk in chunks]
+    sequence_ids = [chunk.sequence_id for chunk in chunks]
     token_ids = [chunk.token_ids for chunk in chunks]
     drafts = {index: chunk.draft for index, chunk in enumerate(chunks) if chunk.draft}
     for index, draft in drafts.items():
@@ -32,7 +40,7 @@ def pack(chunks: Sequence[Chunk], page_tokens: int, state: StateSize | None = No
     batch = Batch.from_tables(
         np.array([chunk.start for chunk in chunks], np.int32),
         np.fromiter(map(len, token_ids), np.int32),
-        _padded([chunk.page_table for chunk in chunks]),
+        store.update(sequence_ids, tables) if store else ListedTables(_padded(tables)),
         page_tokens,
     )
     if state is not None and state.block_pages:
@@ -70,7 +78,8 @@ def _windows(chunks: Sequence[Chunk], batch: Batch, size: StateSize) -> tuple[Ba
     by_column = _padded(tables).reshape(len(chunks), -1, size.block_pages).transpose(2, 0, 1)
     shifted, counts = np.array(starts, np.int32), np.diff(batch.query_starts)
     return tuple(
-        Batch.from_tables(shifted, counts, column, size.page_tokens) for column in by_column.copy()
+        Batch.from_tables(shifted, counts, ListedTables(column), size.page_tokens)
+        for column in by_column.copy()
     )
 
 

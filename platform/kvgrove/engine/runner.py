@@ -7,12 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvgrove.engine.cuda_graphs import DecodeGraphs
+from kvgrove.engine.cuda_graphs import StepGraphs
 from kvgrove.engine.packing import Packed, pack
 from kvgrove.engine.plan import Chunk, Move, Plan
 from kvgrove.engine.sampling.inputs import SamplingRow
 from kvgrove.engine.sampling.sampler import Sampler, Samples, sample_with_torch
 from kvgrove.kernels.kv_cache import KVCache
+from kvgrove.kernels.page_tables import TableStore
 from kvgrove.kernels.transfers import upload
 from kvgrove.models.decoder import Decoder
 
@@ -28,7 +29,8 @@ class Runner:
         decoder: Decoder,
         pool: KVCache,
         page_tokens: int,
-        graphs: DecodeGraphs | None = None,
+        graphs: StepGraphs | None = None,
+        tables: TableStore | None = None,
         *,
         sampler: Sampler = sample_with_torch,
     ) -> None:
@@ -38,6 +40,7 @@ class Runner:
         self._state = pool.layout.state_size()
         self.graphs = graphs
         self.sampler = sampler
+        self._tables = tables
         self._logits = self._sampled_ids = torch.empty(0)
 
     @torch.inference_mode()
@@ -72,31 +75,37 @@ class Runner:
         for chunk in chunks:
             if chunk.move is not None:
                 self._move(chunk.move, np.frombuffer(chunk.page_table, np.int32))
-        padded = self.graphs and self.graphs.padded(chunks)
-        step = pack(padded or chunks, self._page_tokens, self._state)
-        self.pool.begin(step.batch)
-        if self.graphs and padded:
-            self._logits = self.graphs.replay(self._token_ids(step), step.batch)[: len(chunks)]
+        graphs, device = self.graphs, self._decoder.backend.device
+        if graphs and (bucket := graphs.bucket_for(chunks)):
+            step = self._begin(graphs.padded(chunks, bucket))
+            self._fill_awaited(*graphs.load(bucket, step))
+            self._logits = graphs.replay(bucket)[: len(step.sample_rows)]
             return
-        device = self._decoder.backend.device
+        step = self._begin(chunks)
+        token_ids = upload(step.token_ids, device)
+        self._fill_awaited(token_ids, upload(step.awaited, device))
         self._logits = self._decoder.run(
-            self._token_ids(step),
+            token_ids,
             upload(step.batch.positions, device),
             self.pool.attention(step.batch),
             upload(step.sample_rows, device),
             self.pool.recurrent_state(step.batch),
         )
 
-    def _token_ids(self, step: Packed) -> Tensor:
-        """On the device, where the tokens that the host has yet to see are filled in."""
-        group, device = self._decoder.group, self._decoder.backend.device
-        token_ids = upload(step.token_ids, device)
-        if not step.awaited.size:
-            return token_ids
+    def _begin(self, chunks: list[Chunk]) -> Packed:
+        step = pack(chunks, self._page_tokens, self._state, self._tables)
+        self.pool.begin(step.batch)
+        return step
+
+    def _fill_awaited(self, token_ids: Tensor, awaited: Tensor) -> None:
+        """Put in the tokens that the host has yet to see. The tensors are those of `Packed`."""
+        if not awaited.numel():
+            return
+        group = self._decoder.group
         if group.rank == 0:
-            rows, sources = upload(step.awaited, device)
+            rows, sources = awaited
             token_ids.index_copy_(0, rows, self._sampled_ids.index_select(0, sources))
-        return group.share(token_ids)
+        group.share(token_ids)
 
     def _move(self, move: Move, pages: NDArray[np.int32]) -> None:
         source = move.source

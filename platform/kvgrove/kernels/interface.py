@@ -20,8 +20,10 @@ from kvgrove.kernels.ops import GLU, Activation, NormGroups, Op, Recurrence, Val
 from kvgrove.kernels.packed import Packed
 from kvgrove.kernels.page_layout import int8_dim, int8_head_bytes
 from kvgrove.kernels.page_memory import PageMemory
+from kvgrove.kernels.page_tables import ListedTables, PageTables, TableStore
 from kvgrove.kernels.recurrence import run_recurrence
 from kvgrove.kernels.state import HostStateBatch, RecurrentState
+from kvgrove.kernels.step_buffer import StepBuffer
 
 Weight = Tensor | Packed  # [out, in], on the host
 Linear = Callable[[Tensor], Tensor]  # [T, in] -> [T, out]; T may be 0
@@ -69,13 +71,18 @@ class Batch:
 
     query_starts: NDArray[np.int32]  # [S + 1]
     context_tokens: NDArray[np.int32]  # [S], this step's tokens included
-    page_tables: NDArray[np.int32]  # [S, pages], contiguous
+    tables: PageTables
     positions: NDArray[np.int32]  # [T]
     slots: NDArray[np.int64]  # [T], page * page_tokens + offset in the page
     # For each page of a window block (`StateSize`): the same rows, with a sequence's positions
     # counted from the first block that it reads.
     windows: tuple["Batch", ...] = ()
     state: HostStateBatch | None = None  # for a model with recurrent layers
+
+    @property
+    def page_tables(self) -> NDArray[np.int32]:
+        """[S, pages], contiguous."""
+        return self.tables.by_sequence
 
     @classmethod
     def pack(cls, chunks: Sequence[tuple[int, int, Sequence[int]]], page_tokens: int) -> "Batch":
@@ -85,31 +92,47 @@ class Batch:
         page_tables = np.zeros((len(chunks), max(len(pages) for _, _, pages in chunks)), np.int32)
         for row, (_, _, pages) in zip(page_tables, chunks, strict=True):
             row[: len(pages)] = pages
-        return cls.from_tables(starts, counts, page_tables, page_tokens)
+        return cls.from_tables(starts, counts, ListedTables(page_tables), page_tokens)
 
     @classmethod
     def from_tables(
         cls,
         starts: NDArray[np.int32],
         counts: NDArray[np.int32],
-        page_tables: NDArray[np.int32],
+        tables: PageTables,
         page_tokens: int,
     ) -> "Batch":
         query_starts = np.zeros(len(counts) + 1, np.int32)
         np.cumsum(counts, out=query_starts[1:])
         owners = np.repeat(np.arange(len(counts)), counts)
         positions = np.arange(len(owners), dtype=np.int32) + (starts - query_starts[:-1])[owners]
-        pages_of_rows = page_tables[owners, positions // page_tokens].astype(np.int64)
+        pages_of_rows = tables.pages[tables.rows[owners], positions // page_tokens].astype(np.int64)
         slots = pages_of_rows * page_tokens + positions % page_tokens
-        return cls(query_starts, starts + counts, page_tables, positions, slots)
+        return cls(query_starts, starts + counts, tables, positions, slots)
 
-    def check_decodes(self, rows: int, table_pages: int) -> None:
-        """Raise unless it fits a `FixedAttention` of this size."""
-        sequences, pages = self.page_tables.shape
-        if not sequences == len(self.positions) == rows or pages > table_pages:
+
+@dataclass(frozen=True)
+class FixedStep:
+    """The batches that one CUDA graph runs, and where it reads them."""
+
+    tokens: int  # exactly
+    sequences: int  # at most
+    most_rows: int  # of one sequence
+    table_pages: int  # that a context may fill
+    buffer: StepBuffer
+    store: TableStore | None = None  # it has the page tables, or else they go in the buffer
+
+    def check(self, batch: Batch, page_tokens: int) -> None:
+        """Raise unless the batch is one of those."""
+        tokens, sequences = len(batch.positions), len(batch.context_tokens)
+        rows = int(np.diff(batch.query_starts).max())
+        pages = -(-int(batch.context_tokens.max()) // page_tokens)
+        fits = sequences <= self.sequences and rows <= self.most_rows and pages <= self.table_pages
+        if tokens != self.tokens or not fits:
             raise ValueError(
-                f"expected {rows} sequences of one token and up to {table_pages} pages, got "
-                f"{sequences} with {len(self.positions)} tokens and {pages} pages"
+                f"expected {self.tokens} tokens in up to {self.sequences} sequences, each with up "
+                f"to {self.most_rows} rows and {self.table_pages} pages; got {tokens} in "
+                f"{sequences}, with {rows} rows and {pages} pages"
             )
 
 
@@ -156,7 +179,7 @@ class Attention(ABC):
 
 
 class FixedAttention(Attention):
-    """For steps of a fixed number of sequences with one token each.
+    """For the batches of a `FixedStep`.
 
     What `rotate_and_write` and `attend` launch can be captured in a CUDA graph: it depends on the
     batch only through device buffers that never move.
@@ -164,7 +187,7 @@ class FixedAttention(Attention):
 
     @abstractmethod
     def load(self, batch: Batch) -> None:
-        """Refill the buffers, outside the graph and before the step. Rows may share a slot."""
+        """Write the batch to the step's buffer, for the caller to upload. Rows may share a slot."""
 
 
 class KVPool(ABC):
@@ -188,8 +211,8 @@ class KVPool(ABC):
     @abstractmethod
     def attention(self, batch: Batch) -> Attention: ...
 
-    def fixed_attention(self, rows: int, table_pages: int) -> FixedAttention | None:
-        """For batches of `rows` sequences of at most `table_pages` pages; None if it is no gain."""
+    def fixed_attention(self, step: FixedStep) -> FixedAttention | None:
+        """None if it is no gain."""
         return None
 
 

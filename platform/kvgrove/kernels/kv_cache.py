@@ -1,16 +1,25 @@
 """A model's cache memory: one array of equal pages, which hold its KV and its recurrent state."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from hashlib import blake2b
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvgrove.kernels.interface import Attention, Backend, Batch, FixedAttention, KVShape, Rotary
+from kvgrove.kernels.interface import (
+    Attention,
+    Backend,
+    Batch,
+    FixedAttention,
+    FixedStep,
+    KVShape,
+    Rotary,
+)
 from kvgrove.kernels.ops import StateUnits
 from kvgrove.kernels.page_layout import GroupSize, PageLayout, PoolPlace, lay_out
-from kvgrove.kernels.state import RecurrentState
+from kvgrove.kernels.state import FixedRecurrentState, RecurrentState, StateRoom
 from kvgrove.kernels.transfers import Download, upload
 
 _READY_TOKENS = 16_384  # an idle cache is prepared this far beyond what has been used
@@ -125,11 +134,24 @@ class KVCache:
         floats = self.memory.pages.view(torch.float32)
         return RecurrentState(floats, self.layout.states, batch.state)
 
-    def fixed_attention(self, rows: int, table_pages: int) -> list[FixedAttention] | None:
+    def fixed_state(
+        self, step: FixedStep, saves: int, scratch_page: int
+    ) -> FixedRecurrentState | None:
+        """For steps that write at most so many snapshots."""
+        layout = self.layout
+        if not layout.recurrent_pages:
+            return None
+        floats = self.memory.pages.view(torch.float32)
+        room = StateRoom(step.sequences, step.most_rows, saves, layout.recurrent_pages)
+        return FixedRecurrentState(floats, layout.states, step.buffer, room, scratch_page)
+
+    def fixed_attention(self, step: FixedStep) -> list[FixedAttention] | None:
         """One for each pool, to be filled by `load`."""
-        window_pages = -(-self.layout.window_tokens // self.layout.page_tokens) + 1
+        read_tokens = self.layout.window_tokens - 1 + step.most_rows
+        window_pages = -(-read_tokens // self.layout.page_tokens) + 1
+        in_window = replace(step, table_pages=window_pages, store=None)
         groups = [
-            pool.fixed_attention(rows, table_pages if place.column is None else window_pages)
+            pool.fixed_attention(step if place.column is None else in_window)
             for pool, place in zip(self.pools, self.layout.pools, strict=True)
         ]
         fixed = [each for each in groups if each is not None]

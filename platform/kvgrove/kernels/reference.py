@@ -1,6 +1,5 @@
 """The back end that defines what each operation means, in plain torch on any device."""
 
-import copy
 from functools import cached_property
 from typing import cast
 
@@ -19,6 +18,7 @@ from kvgrove.kernels.interface import (
     Backend,
     Batch,
     FixedAttention,
+    FixedStep,
     HeadNorm,
     KVPool,
     KVShape,
@@ -132,10 +132,10 @@ class ReferencePool(KVPool):
     def attention(self, batch: Batch) -> Attention:
         return ReferenceAttention(self, batch)
 
-    def fixed_attention(self, rows: int, table_pages: int) -> FixedAttention | None:
+    def fixed_attention(self, step: FixedStep) -> FixedAttention | None:
         # Its launches depend on the contexts' lengths, so a GPU could not replay them.
         on_host = self.storage.device.type == "cpu"
-        return ReferenceFixedAttention(self, rows, table_pages) if on_host else None
+        return ReferenceFixedAttention(self, step) if on_host else None
 
     def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         for part, heads in enumerate((keys, values)):
@@ -303,14 +303,13 @@ class ReferenceFixedAttention(FixedAttention):
 
     _step: Attention
 
-    def __init__(self, pool: ReferencePool, rows: int, table_pages: int) -> None:
+    def __init__(self, pool: ReferencePool, fixed: FixedStep) -> None:
         self._pool = pool
-        self._rows = rows
-        self._table_pages = table_pages
+        self._fixed = fixed
 
     def load(self, batch: Batch) -> None:
-        batch.check_decodes(self._rows, self._table_pages)
-        self._step = ReferenceAttention(self._pool, copy.deepcopy(batch))
+        self._fixed.check(batch, self._pool.shape.page_tokens)
+        self._step = ReferenceAttention(self._pool, batch)
 
     def rotate_and_write(
         self, layer: int | None, qkv: Tensor, rotary: Rotary, norm: HeadNorm | None

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from kvgrove.kernels.interface import Batch
 
 
@@ -39,19 +37,12 @@ def find_sharing(
     """
     count = len(batch.context_tokens)
     covered, depths = [0] * count, [0] * count
-    if max_depth == 0 or len(set(batch.page_tables[:, 0].tolist())) == count:
+    tables = batch.tables
+    if max_depth == 0 or len(set(tables.pages[tables.rows, 0].tolist())) == count:
         return Sharing(list(range(count)), [], covered)
     queries = batch.query_starts[1:] - batch.query_starts[:-1]
     past_pages = (batch.context_tokens - queries) // page_tokens * (queries <= max_query_tokens)
-
-    # Each table's past is followed by a number that is no page and that no other table has.
-    width = int(past_pages.max()) + 1
-    tables = batch.page_tables[:, :width].copy()
-    places = np.arange(count)
-    tables[places, past_pages] = ~places
-    order = tables.view(f"V{tables.itemsize * width}")[:, 0].argsort()
-    tables = tables[order]
-    common_pages = (tables[:-1] != tables[1:]).argmax(axis=1)  # of each sequence and the next
+    order, common_pages = tables.sort_by_prefix(past_pages)
 
     paths = []
     for first, end, pages in reversed(_branches(common_pages.tolist())):

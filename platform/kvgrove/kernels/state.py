@@ -3,6 +3,7 @@
 Shapes: S sequences, N saves, P recurrent pages of one sequence.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvgrove.kernels.page_layout import StatePlace
-from kvgrove.kernels.transfers import upload, upload_into
+from kvgrove.kernels.step_buffer import StepBuffer
 
 Array = TypeVar("Array")
 
@@ -27,7 +28,8 @@ class StateBatch(NamedTuple, Generic[Array]):
     For each i in save_starts[s]:save_starts[s + 1], it also writes the state after the rows before
     save_stops[i] to save_tables[i]. Those stops rise, within (query_starts[s], commit_stops[s]].
 
-    Only the rows that pad a CUDA graph share a page, and nobody reads their results.
+    Only the sequences that pad a CUDA graph share a page or have no rows. Nobody reads their
+    results.
     """
 
     query_starts: Array  # [S + 1]
@@ -64,14 +66,15 @@ class RecurrentState:
     @cached_property
     def on_device(self) -> StateBatch[Tensor]:
         """The batch beside `memory`. A kernel that a CUDA graph holds reads nothing of `batch`."""
-        return StateBatch(*(upload(each, self.memory.device) for each in self.batch))
-
-    def load(self, batch: HostStateBatch) -> None:
-        """Refill `on_device` in place, outside a CUDA graph. The batch must have equal shapes."""
-        for target, values in zip(self.on_device, batch, strict=True):
-            if values.size:
-                upload_into(target, values)
-        self.batch = batch
+        buffer = StepBuffer(self.memory.device)
+        sections = [buffer.reserve(each.size) for each in self.batch]
+        for section, values in zip(sections, self.batch, strict=True):
+            section.write(values)
+        buffer.upload()
+        shapes = (each.shape for each in self.batch)
+        return StateBatch(
+            *(x.on_device.view(shape) for x, shape in zip(sections, shapes, strict=True))
+        )
 
     def scan(self, index: int, advance: Advance) -> None:
         """Take each sequence through its rows in runs, and store what `StateBatch` asks for."""
@@ -112,3 +115,61 @@ class RecurrentState:
             self.memory[int(table[column]), start:stop].view(-1, place.unit_floats)
             for column, start, stop in place.runs()
         ]
+
+
+class StateRoom(NamedTuple):
+    """The most that a `StateBatch` may have."""
+
+    sequences: int
+    rows: int  # of one sequence
+    saves: int
+    table_pages: int  # exactly
+
+
+class FixedRecurrentState(RecurrentState):
+    """For a CUDA graph: `on_device` never moves, and is filled up with sequences of no rows."""
+
+    def __init__(
+        self,
+        memory: Tensor,
+        places: Sequence[StatePlace],
+        buffer: StepBuffer,
+        room: StateRoom,
+        scratch_page: int,
+    ) -> None:
+        self.memory = memory
+        self.places = places
+        self.most_rows = room.rows
+        self._scratch_page = scratch_page
+        sequences, _, saves, pages = room
+        self._shapes = StateBatch[tuple[int, ...]](
+            query_starts=(sequences + 1,),
+            is_fresh=(sequences,),
+            commit_stops=(sequences,),
+            tables=(sequences, pages),
+            save_starts=(sequences + 1,),
+            save_stops=(saves,),
+            save_tables=(saves, pages),
+        )
+        self._sections = [buffer.reserve(math.prod(shape)) for shape in self._shapes]
+
+    @cached_property
+    def on_device(self) -> StateBatch[Tensor]:
+        pairs = zip(self._sections, self._shapes, strict=True)
+        return StateBatch(*(section.on_device.view(shape) for section, shape in pairs))
+
+    def load(self, batch: HostStateBatch) -> None:
+        """Write the batch to the buffer, for the caller to upload."""
+        rows = int(batch.query_starts[-1])
+        padding = StateBatch(
+            query_starts=rows,
+            is_fresh=1,
+            commit_stops=rows,
+            tables=self._scratch_page,
+            save_starts=len(batch.save_stops),
+            save_stops=rows,
+            save_tables=self._scratch_page,
+        )
+        for section, values, rest in zip(self._sections, batch, padding, strict=True):
+            section.write(values, then=rest)
+        self.batch = batch

@@ -19,6 +19,7 @@ from kvgrove.kernels.cpu.library import supported_builds
 from kvgrove.kernels.interface import KVShape
 from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.kernels.page_layout import PageLayout
+from kvgrove.kernels.page_tables import TableStore
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.decoder import Decoder
 from kvgrove.models.sharding import Shard
@@ -160,22 +161,19 @@ def make_runner(
     """With a new pool of which the cache may own `pages`, and with graphs if they can be had."""
     backend, page_tokens = decoder.backend, shapes[0].page_tokens
     layout = page_layout(settings, decoder, shapes)
+    limits = step_limits(settings, backend.device)
+    sequences = limits.running_sequences
+    # A graph's padding is one more sequence, which may be longer than the model's context.
+    longest_tokens = max_model_len(settings, decoder.config) + graphs.MAX_GRAPH_TOKENS
+    tables = TableStore(sequences + 1, -(-longest_tokens // page_tokens), backend.device)
     record = None if settings.enforce_eager else graphs.recorder_for(backend)
     # The ranks must agree, since the graphs hold collectives.
     if record is None or not decoder.group.least(int(not backend.waits_for_device)):
-        return Runner(decoder, KVCache(backend, shapes, pages, layout), page_tokens)
+        return Runner(decoder, KVCache(backend, shapes, pages, layout), page_tokens, tables=tables)
     pool = KVCache(backend, shapes, pages + 1, layout)
-    limits = step_limits(settings, backend.device)
-    recorded = graphs.DecodeGraphs(
-        decoder,
-        pool,
-        record,
-        graphs.bucket_sizes(min(limits.running_sequences, limits.step_tokens)),
-        page_tokens=page_tokens,
-        table_pages=-(-max_model_len(settings, decoder.config) // page_tokens),
-        scratch_page=pages,
-    )
-    return Runner(decoder, pool, page_tokens, recorded)
+    buckets = graphs.buckets_for(limits.step_tokens, sequences, limits.sampled_rows)
+    recorded = graphs.StepGraphs(decoder, pool, tables, record, buckets, scratch_page=pages)
+    return Runner(decoder, pool, page_tokens, recorded, tables)
 
 
 def host_bytes(settings: EngineSettings, device: torch.device, pool_bytes: int) -> int:

@@ -5,14 +5,23 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvgrove.kernels.interface import Attention, Batch, FixedAttention, HeadNorm, KVShape, Rotary
+from kvgrove.kernels.interface import (
+    Attention,
+    Batch,
+    FixedAttention,
+    FixedStep,
+    HeadNorm,
+    KVShape,
+    Rotary,
+)
 from kvgrove.kernels.reference import Int8Pool, ReferencePool
+from kvgrove.kernels.step_buffer import StepBuffer
 from kvgrove.kernels.triton import attention, int8_kv, write
 from kvgrove.kernels.triton.attention import Launches
 from kvgrove.kernels.triton.device import count_processors
 from kvgrove.kernels.triton.layer import LayerKV
 from kvgrove.kernels.triton.tiles import Cutter
-from kvgrove.kernels.triton.work_list import WorkList
+from kvgrove.kernels.triton.work_list import FixedWorkList, WorkList
 
 AttendTo = Callable[[Tensor, LayerKV], Tensor]  # the attention kernel, for queries and a layer
 
@@ -36,20 +45,23 @@ class TritonPool(ReferencePool):
     def attention(self, batch: Batch) -> Attention:
         work = self.cutter.cut(batch)
         counts = [len(tiles) for tiles in work.tiles]
-        listed = WorkList(self.storage.device, len(batch.slots), counts, work.page_tables.size)
+        buffer = StepBuffer(self.storage.device)
+        tables = batch.tables.store or work.page_tables.size
+        listed = WorkList(buffer, len(batch.slots), counts, tables)
         listed.fill(batch, work)
+        buffer.upload()
         tiles = list(zip(self.cutter.tilings, counts, strict=True))
         launches = Launches(tiles, len(work.merged_tokens), int(work.part_starts[-1]))
         return TritonAttention(self, listed, launches)
 
-    def fixed_attention(self, rows: int, table_pages: int) -> FixedAttention:
-        return TritonFixedAttention(self, rows, table_pages)
+    def fixed_attention(self, step: FixedStep) -> FixedAttention:
+        return TritonFixedAttention(self, step)
 
     def warm_up(self) -> None:
         """Compile every kernel that a batch can need, so that no request waits. Uses slot 0."""
         shape, device = self.shape, self.storage.device
         launches = Launches([(tiling, 1) for tiling in self.cutter.tilings], 1, 1)
-        idle = TritonAttention(self, WorkList(device, 1, [0, 0], 1), launches)
+        idle = TritonAttention(self, WorkList(StepBuffer(device), 1, [0, 0], 1), launches)
         width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
         qkv = torch.zeros((1, width), dtype=self.dtype, device=device)
         angles = torch.zeros((1, shape.rotary_pairs), device=device)
@@ -112,15 +124,14 @@ class TritonAttention(Attention):
 class TritonFixedAttention(TritonAttention, FixedAttention):
     """Has room for the worst batch, and launches a grid for the usual one."""
 
-    def __init__(self, pool: TritonPool, rows: int, table_pages: int) -> None:
+    _work: FixedWorkList
+
+    def __init__(self, pool: TritonPool, step: FixedStep) -> None:
         cutter = pool.cutter
-        room = [cutter.most_tiles(tiling, rows) for tiling in cutter.tilings]
-        tiles = list(zip(cutter.tilings, cutter.usual_tiles(rows), strict=True))
-        work = WorkList(pool.storage.device, rows, room, rows * table_pages)
-        super().__init__(pool, work, Launches(tiles, rows, cutter.most_parts(rows)))
-        self._rows = rows
-        self._table_pages = table_pages
+        grids = cutter.usual_tiles(step.tokens, step.sequences)
+        tiles = list(zip(cutter.tilings, grids, strict=True))
+        launches = Launches(tiles, step.tokens, cutter.most_parts(step.tokens))
+        super().__init__(pool, FixedWorkList(cutter, step), launches)
 
     def load(self, batch: Batch) -> None:
-        batch.check_decodes(self._rows, self._table_pages)
-        self._work.fill(batch, self._pool.cutter.cut(batch))
+        self._work.load(batch)

@@ -44,7 +44,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Work:
-    """A tile's fields are: where its page table starts among the step's; its first row and its end
+    """A tile's fields are: where its page table starts in `page_tables`; its first row and its end
     row; the positions start, clear and stop, where no row comes before a key of start:clear and
     none sees past stop; which of its tokens' parts it computes; and whether they have others.
     """
@@ -53,7 +53,7 @@ class Work:
     tiles: list[Integers]  # for each tiling [tiles, TILE_FIELDS], longest first
     merged_tokens: Integers  # those with several parts
     part_starts: Integers  # [T + 1], where each such token's parts are kept
-    page_tables: NDArray[np.int32]  # without the columns that no context reaches
+    page_tables: NDArray[np.int32]  # those of a store, or the step's as far as a context reaches
 
 
 class Cutter:
@@ -63,14 +63,14 @@ class Cutter:
         self.tilings = small, large
         self.max_shared_depth = MAX_SHARED_DEPTH
         self._group = shape.heads // shape.kv_heads
-        self._page_tokens = shape.page_tokens
+        self.page_tokens = shape.page_tokens
         self._window = shape.window
 
     def cut(self, batch: Batch) -> Work:
         group, (small, large) = self._group, self.tilings
         sharing = find_sharing(
             batch,
-            self._page_tokens,
+            self.page_tokens,
             MIN_SHARED_TOKENS,
             max(small.rows // group, 1),
             self.max_shared_depth,
@@ -120,9 +120,11 @@ class Cutter:
         is_own = path >= len(sharing.paths)
         own_start = np.clip(window_starts[tile_first // group], tile_start, tile_stop)
         tile_start = np.where(is_own, own_start, tile_start)
-        table_pages = -(-int(batch.context_tokens.max()) // self._page_tokens)
+        page_tables = batch.tables.pages
+        if batch.tables.store is None:
+            page_tables = page_tables[:, : -(-int(batch.context_tokens.max()) // self.page_tokens)]
         fields = (
-            (order[first] * table_pages)[path],
+            (batch.tables.rows[order[first]] * page_tables.shape[1])[path],
             tile_first,
             tile_end,
             tile_start,
@@ -142,36 +144,41 @@ class Cutter:
             [tiles[~large_tiles], tiles[large_tiles]],
             np.flatnonzero(kept_parts[1:]),
             kept_parts.cumsum(),
-            batch.page_tables[:, :table_pages],
+            page_tables,
         )
 
-    # Limits for any batch of so many sequences with one token each. They rest on two facts: a
-    # sequence lies on few paths, and the paths that are split make at most `busy_tiles` tiles.
+    # Limits for any batch of so many tokens, in at most so many sequences. They rest on two facts:
+    # a sequence lies on few paths, and splitting the paths adds at most `busy_tiles` tiles.
     # A window bounds a path's length, and so its splits.
 
-    def most_tiles(self, tiling: Tiling, sequences: int) -> int:
-        unsplit = sequences * (MAX_SHARED_DEPTH + 1) * -(-self._group // tiling.rows)
+    def most_tiles(self, tiling: Tiling, tokens: int, sequences: int) -> int:
+        unsplit = self._row_tiles(tiling, tokens, sequences) * (MAX_SHARED_DEPTH + 1)
         return unsplit + self._added_by_splits(tiling, unsplit, tiling.busy_tiles)
 
-    def most_parts(self, sequences: int) -> int:
-        unsplit = sequences * (MAX_SHARED_DEPTH + 1)
+    def most_parts(self, tokens: int) -> int:
+        unsplit = tokens * (MAX_SHARED_DEPTH + 1)
         added = 0
         for tiling in self.tilings:
-            tile_tokens = min(sequences, -(-tiling.rows // self._group))
+            tile_tokens = min(tokens, -(-tiling.rows // self._group))
             added += self._added_by_splits(tiling, unsplit, tiling.busy_tiles * tile_tokens)
         return unsplit + added
 
-    def usual_tiles(self, sequences: int) -> list[int]:
+    def usual_tiles(self, tokens: int, sequences: int) -> list[int]:
         """For each tiling, a grid for such batches; 0 where none of them can have a tile."""
         small, large = self.tilings
-        small_grid, large_grid = (
-            sequences + self._added_by_splits(tiling, sequences, tiling.busy_tiles)
-            for tiling in self.tilings
-        )
+        small_grid = sequences + self._added_by_splits(small, sequences, small.busy_tiles)
+        if tokens * self._group <= small.rows:
+            return [small_grid, 0]
+        unsplit = self._row_tiles(large, tokens, sequences)
+        large_grid = unsplit + self._added_by_splits(large, unsplit, large.busy_tiles)
         if self._group > small.rows:
             return [0, large_grid]
-        shares_widely = sequences * self._group > small.rows
-        return [small_grid, min(large.busy_tiles, large_grid) if shares_widely else 0]
+        full_tiles = tokens * self._group // large.rows
+        return [small_grid, min(large_grid, large.busy_tiles + full_tiles)]
+
+    def _row_tiles(self, tiling: Tiling, tokens: int, sequences: int) -> int:
+        """The most tiles that paths with no token in common have before they are split."""
+        return sequences + (tokens * self._group - sequences) // tiling.rows
 
     def _added_by_splits(self, tiling: Tiling, unsplit: int, limit: int) -> int:
         """The most that splits add to `unsplit` tiles or parts: `limit`, or less in a window."""
