@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from tests.api.calls import bearer, ok
 from tests.engine.tiers.leaks import leaks, secrets_of
-from tests.serving import launch, serve, wait_until
+from tests.serving import serve, wait_until
 
 pytestmark = pytest.mark.acceptance
 
@@ -112,9 +112,3 @@ def test_after_a_restart_requests_find_the_replica_that_stored_them(tiny_model, 
         for text in reversed(texts):
             cached_tokens, reply = complete(server, key, text)
             assert (cached_tokens >= 80, reply) == (True, cold[text])
-
-
-def test_tiers_are_refused_with_several_ranks(tiny_model, tmp_path):
-    with launch(tiny_model, tmp_path, *DISK, "--tensor-parallel-size", 2) as server:
-        assert server.process.wait(240) == 1
-        assert "do not work with a --tensor-parallel-size above 1" in server.log()

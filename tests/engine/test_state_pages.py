@@ -90,11 +90,11 @@ def test_a_snapshot_from_mid_chunk_resumes_in_another_pool(twins, name, kernels)
 
     chunk = own.chunk(0, TOKENS[:position] + [5] * 9, saves=[(position, snapshot.recurrent)])
     maker.last_logits(chunk, saves=[StateCopy(kv(own), kv(snapshot))])
-    exported = maker.pool.export_pages(kv(snapshot) + snapshot.recurrent)()
+    exported = maker.pool.memory.gather(kv(snapshot) + snapshot.recurrent)
 
     restored, resumed = resumer.pages(), resumer.pages()
     load = StateCopy(kv(restored) + restored.recurrent, kv(resumed) + resumed.recurrent)
-    resumer.pool.import_pages(load.sources, exported)
+    resumer.pool.memory.scatter(load.sources, exported)
     drafting = resumed.chunk(position, TOKENS[position:40], draft=[1, 2, 3])
     assert_close(resumer.last_logits(drafting, loads=[load])[0], expected[39])
     assert_close(resumer.last_logits(resumed.chunk(40, TOKENS[40:]))[0], expected[-1])
@@ -110,7 +110,7 @@ def test_a_snapshot_has_no_byte_of_its_pages_earlier_owner(twins, name, kernels)
         own, saved = stepper.pages(), stepper.pages().recurrent
         stepper.last_logits(own.chunk(0, TOKENS[:5], saves=[(2, saved)]))
         used = own.kv[:1] + own.windows[: stepper.layout.block_pages] + own.recurrent + saved
-        exports.append(bytes(stepper.pool.export_pages(used)()))
+        exports.append(stepper.pool.memory.gather(used).cpu().numpy().tobytes())
     assert exports[0] == exports[1]
 
 

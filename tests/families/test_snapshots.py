@@ -89,7 +89,7 @@ def test_an_evicted_snapshot_comes_back_from_a_tier(twin, settings, tmp_path, ti
 
 
 def test_a_restore_that_fails_half_way_computes_the_state(twin, settings, tmp_path, monkeypatch):
-    monkeypatch.setattr("kvgrove.engine.tiers.saving.MOST_ENTRY_PAGES", 1)
+    monkeypatch.setattr("kvgrove.engine.tiers.budgets.MOST_ENTRY_PAGES", 1)
     engine = tiered(twin, tmp_path, PERSISTS, **settings)
     engine.one(PROMPT, max_tokens=1)
     evict_all(engine)

@@ -146,12 +146,12 @@ def test_exported_pages_read_the_same_in_another_pool(backend, scale):
     shape = KVShape(2, 2, 1, 32, 16, scales)
     source, target = (Stepper(backend, shape, 4, dirty_pages=[0]) for _ in range(2))
     source.write([(0, 32, [3, 1])], random_qkv(shape, 32), layer=1)
-    exported, last = source.cache.export_pages([3, 1]), random_qkv(shape, 1, seed=1)
+    exported, last = source.cache.memory.gather([3, 1]), random_qkv(shape, 1, seed=1)
     expected = source.attend([(32, 1, [3, 1, 2])], last, layer=1)
     source.write([(0, 2, [3])], random_qkv(shape, 2, seed=2), layer=1)
 
-    assert len(exported()) == 2 * source.cache.page_bytes
-    target.cache.import_pages([0, 2], exported())
+    assert exported.shape == (2, source.cache.page_bytes)
+    target.cache.memory.scatter([0, 2], exported)
     assert torch.equal(target.attend([(32, 1, [0, 2, 3])], last, layer=1), expected)
     rescaled = KVShape(2, 2, 1, 32, 16, Fp8KV(*torch.ones(2, 2, 1)))
     assert source.cache.page_format == target.cache.page_format

@@ -27,6 +27,7 @@ PROMPTS = [random_tokens(40) + random_tokens(9, seed) for seed in range(1, 5)]
 
 def test_two_ranks_answer_as_one_until_one_is_killed(tiny_model, tmp_path):
     flags = ("--tensor-parallel-size", 2, "--async-scheduling", "--max-num-batched-tokens", 32)
+    flags += ("--host-cache-gb", 0.1)
     driver = Driver(tiny_model)
     with serve(tiny_model, tmp_path, *FLAGS, *flags) as server, client_of(server) as client:
         leader, follower = ranks_of(server, 2)
@@ -42,7 +43,9 @@ def test_two_ranks_answer_as_one_until_one_is_killed(tiny_model, tmp_path):
 
         assert_answers_as(driver, client, PROMPTS, 40)
         admin = {"Authorization": f"Bearer {server.admin_key}"}
-        assert client.get("/admin/cache", headers=admin).json()["preemptions"] > 0
+        cache = client.get("/admin/cache", headers=admin).json()
+        assert cache["preemptions"] > 0
+        assert cache["tiers"]["host"]["restored_tokens"] > 0
 
         long = body(PROMPTS[2], 100, stream=True)
         with paused(follower):

@@ -1,12 +1,13 @@
 """A model's cache memory: one array of equal pages, which hold its KV and its recurrent state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import blake2b
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from kvgrove.kernels.interface import (
     Attention,
@@ -19,8 +20,8 @@ from kvgrove.kernels.interface import (
 )
 from kvgrove.kernels.ops import StateUnits
 from kvgrove.kernels.page_layout import GroupSize, PageLayout, PoolPlace, lay_out
+from kvgrove.kernels.page_transfers import PageTransfers, StreamedTransfers
 from kvgrove.kernels.state import FixedRecurrentState, RecurrentState, StateRoom
-from kvgrove.kernels.transfers import Download, upload
 
 _READY_TOKENS = 16_384  # an idle cache is prepared this far beyond what has been used
 
@@ -60,6 +61,7 @@ class KVCache:
         ]
         self._state_gaps = layout.state_gaps()
         self._used_pages = 0
+        self._transfers = PageTransfers(self.memory, torch.empty(0))
 
     @property
     def page_format(self) -> str:
@@ -73,34 +75,25 @@ class KVCache:
     def page_bytes(self) -> int:
         return self.layout.page_bytes
 
-    @torch.inference_mode()
-    def export_pages(self, pages: list[int]) -> Callable[[], memoryview]:
-        """Launch a copy of whole pages, which work that is launched later cannot change.
-
-        What it returns waits for the copy, in any thread, and gives the pages one after another.
-        """
-        exported = self.memory.gather(pages)
-        download, is_cuda = Download(exported.flatten()), exported.is_cuda
-        # Pinned memory is scarce, and comes in powers of two.
-        return lambda: (download.result().copy() if is_cuda else download.result()).data
-
-    @torch.inference_mode()
-    def import_pages(self, pages: list[int], data: memoryview) -> None:
-        """Launch the filling of pages with what `export_pages` gave for as many."""
-        values = upload(np.frombuffer(data, np.uint8), self.memory.pages.device)
-        self.memory.scatter(pages, values.view(len(pages), -1))
+    def open_transfers(self, host: Tensor) -> PageTransfers:
+        """Copies to and from uint8 [slots, page_bytes]. Call it once. Raises StartError."""
+        kind = StreamedTransfers if self.memory.pages.is_cuda else PageTransfers
+        self._transfers = kind(self.memory, host)
+        return self._transfers
 
     @torch.inference_mode()
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Whole pages, all at once: a page may be both a source and a target."""
         moved = [pair for pair in zip(sources, targets, strict=True) if pair[0] != pair[1]]
         if moved:
+            self._transfers.before_writing(targets)
             self.memory.copy(*zip(*moved, strict=True))
 
     def move(
         self, sources: NDArray[np.int64], targets: NDArray[np.int64], rotations: Sequence[Rotary]
     ) -> None:
         """`KVPool.move`, with a rotation for each group. Not for a model that has state."""
+        self._transfers.before_writing((targets // self.layout.page_tokens).tolist())
         for pool, rotation in zip(self.pools, rotations, strict=True):
             pool.move(sources, targets, rotation)
 
@@ -112,6 +105,8 @@ class KVCache:
         """
         page_tokens = self.layout.page_tokens
         self._used_pages = max(self._used_pages, int(batch.slots.max()) // page_tokens + 1)
+        if self._transfers.is_busy:
+            self._transfers.before_writing(_written_pages(batch, page_tokens))
         if not self.layout.has_state:
             return
         begins_page = batch.positions % page_tokens == 0
@@ -164,6 +159,16 @@ class KVCache:
     def prepare(self) -> bool:
         """Do a few milliseconds of what would slow a later step. False if there is nothing."""
         return self.memory.prepare(self._used_pages + _READY_TOKENS // self.layout.page_tokens)
+
+
+def _written_pages(batch: Batch, page_tokens: int) -> list[int]:
+    written: list[NDArray[np.integer]] = [
+        each.slots // page_tokens for each in (batch, *batch.windows)
+    ]
+    if batch.state is not None:
+        written += [batch.state.tables.ravel(), batch.state.save_tables.ravel()]
+    pages: list[int] = np.unique(np.concatenate(written)).tolist()
+    return pages
 
 
 def _batch_at(place: PoolPlace, batch: Batch) -> Batch:

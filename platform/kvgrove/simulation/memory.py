@@ -1,15 +1,14 @@
 """A replica's real cache and tiers, over pages that hold nothing."""
 
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
 from kvgrove.engine.scheduling.sequence import Sequence
 from kvgrove.engine.tiers.disk import DiskTier
 from kvgrove.engine.tiers.entries import TierEntry
 from kvgrove.engine.tiers.interface import Forecast, NoTiers
+from kvgrove.engine.tiers.storage import HostPages
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove.engine.tiers.tiers import Tiers
 from kvgrove.protocol import Configure, TierTerms
@@ -22,9 +21,6 @@ from kvgrove_radix.policies.base import EvictionPolicy
 from kvgrove_radix.rules import NO_PIN_LIMIT, Rules, Share
 from kvgrove_radix.stateful import StatefulCache
 from kvgrove_radix.tree.state import StateSize
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 
 def make_cache(
@@ -59,7 +55,6 @@ def make_tiers(trace: Trace, server: Server, cache: PrefixCache) -> NoTiers:
     if disk_pages:
         disk = _DiskWithoutFiles(Path(), "", disk_pages * page_bytes, page_bytes, cache.accounts)
     tiers = _InstantTiers(cache, _EmptyPages(page_bytes), host, disk, 0.0)
-    tiers._saver._copier = tiers.restorer._readers = _InlineExecutor()
     terms = {
         tenant: TierTerms(max_tokens=tokens // trace.symbol_tokens)
         for tenant, tokens in server.cache_max_tier_tokens.items()
@@ -104,33 +99,28 @@ class _BlockCache(PrefixCache):
 
 
 class _EmptyPages:
-    """A `PageStorage` whose pages have a size and no content."""
+    """A `PageStorage` whose pages have a size and no content. Each copy is done at once."""
 
     page_format = ""
 
     def __init__(self, page_bytes: int) -> None:
         self.page_bytes = page_bytes
+        self._exported: Future[HostPages] = Future()
+        self._exported.set_result(self.allocate(0))
+        self._imported: Future[float] = Future()
+        self._imported.set_result(0.0)
 
-    def export_pages(self, pages: list[int]) -> Callable[[], memoryview]:
-        return lambda: memoryview(b"")
+    def allocate(self, pages: int) -> HostPages:
+        return HostPages([], lambda slots: [], lambda slots: None)
 
-    def import_pages(self, pages: list[int], data: memoryview) -> None:
+    def export_pages(self, pages: list[int]) -> Future[HostPages]:
+        return self._exported
+
+    def import_pages(self, pages: list[int], source: HostPages, first: int) -> Future[float]:
+        return self._imported
+
+    def prepare(self, pages: int) -> None:
         pass
-
-
-class _InlineExecutor(Executor):
-    """It runs each call at once, so that no thread's timing decides a replay."""
-
-    def submit(
-        self,
-        fn: Callable[_Arguments, _Result],
-        /,
-        *args: _Arguments.args,
-        **kwargs: _Arguments.kwargs,
-    ) -> Future[_Result]:
-        future: Future[_Result] = Future()
-        future.set_result(fn(*args, **kwargs))
-        return future
 
 
 class _DiskWithoutFiles(DiskTier):

@@ -126,7 +126,7 @@ def run_worker(link: ParentLink, load: Callable[..., Engine] = load_engine) -> N
     else:
         check_ranks(settings)
         followers = Followers(link.fail)
-        engine = load(settings, followers.start(settings), followers.broadcast)
+        engine = load(settings, followers.start(settings), followers.broadcast, followers.ranks)
         followers.wait_until_loaded()
     freeze_heap()
     link.send([Ready(engine.info)])

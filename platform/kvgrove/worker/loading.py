@@ -17,7 +17,8 @@ from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.scheduling.scheduler import Scheduler
 from kvgrove.engine.step_sampler import RowProcessor, StepSampler
-from kvgrove.engine.tiers.startup import open_tiers
+from kvgrove.engine.tiers.pool_storage import ONE_RANK, Ranks
+from kvgrove.engine.tiers.startup import open_storage, open_tiers
 from kvgrove.kernels.interface import Backend
 from kvgrove.kernels.selection import WEIGHT_FORMATS, select_backend
 from kvgrove.models.config import ModelConfig, read_config
@@ -76,6 +77,7 @@ def load_engine(
     settings: EngineSettings,
     meeting_file: str = "",
     broadcast: Callable[[Plan], None] = lambda plan: None,
+    all_ranks: Ranks = ONE_RANK,
     *,
     clock: Callable[[], float] = time.monotonic,
     process_rows: RowProcessor | None = None,
@@ -129,7 +131,7 @@ def load_engine(
         quantized_as=tuple(config.quantization.names),
         tensor_parallel_size=settings.tensor_parallel_size,
         sampling_defaults=sampling_defaults,
-        page_bytes=leader.runner.pool.page_bytes,
+        page_bytes=leader.runner.pool.page_bytes * all_ranks.size,
         state=state,
         host_bytes=sizing.host_bytes(settings, backend.device, pool_bytes),
         spare_gpu_workers=sizing.spare_gpu_workers(settings, backend.device),
@@ -142,7 +144,8 @@ def load_engine(
     grammars = GrammarClient(GrammarSetup(str(folder), config.vocab_size, end_token_ids))
     overlaps = limits.overlaps
     runner = leader.runner
-    scheduler = Scheduler(cache, limits, open_tiers(settings, info, cache, runner.pool))
+    storage = open_storage(settings, runner.pool, all_ranks)
+    scheduler = Scheduler(cache, limits, open_tiers(settings, info, cache, storage))
     outputs = OutputProcessor(scheduler, grammars, detokenizer, eos_token_ids)
     sampler = StepSampler(
         scheduler, runner, outputs.requests, grammars, overlaps=overlaps, process_rows=process_rows

@@ -17,11 +17,6 @@ from kvgrove.system import numa
 def check_ranks(settings: EngineSettings) -> None:
     """Raises StartError for a size that the model or the machine cannot have. Loads nothing."""
     size = settings.tensor_parallel_size
-    if settings.host_cache_gb or settings.disk_cache_gb:
-        raise StartError(
-            "--host-cache-gb and --disk-cache-gb do not work with a --tensor-parallel-size above "
-            "1, where each rank has a part of every page. Set them to 0, or use --replicas."
-        )
     check_size(read_config(Path(settings.model_folder)), size)
     if sys.platform != "linux":
         raise StartError("A --tensor-parallel-size above 1 needs Linux.")

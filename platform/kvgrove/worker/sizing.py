@@ -14,12 +14,14 @@ from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.sampling.inputs import SamplingRow
 from kvgrove.engine.scheduling.scheduler import Limits
+from kvgrove.engine.tiers.budgets import host_slots
 from kvgrove.errors import StartError
 from kvgrove.kernels.cpu.library import supported_builds
 from kvgrove.kernels.interface import KVShape
 from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.kernels.page_layout import PageLayout
 from kvgrove.kernels.page_tables import TableStore
+from kvgrove.kernels.page_transfers import STAGING_SHARE
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.decoder import Decoder
 from kvgrove.models.sharding import Shard
@@ -125,7 +127,10 @@ def pool_pages(settings: EngineSettings, decoder: Decoder, shapes: list[KVShape]
         default_bytes = min(wanted_bytes, room_bytes // 2) // settings.replicas
         remedy = "Lower --kv-cache-tokens or free some memory."
     else:
-        room_bytes = default_bytes = group.least(_available_gpu_bytes(settings, decoder, shapes))
+        room_bytes = group.least(_available_gpu_bytes(settings, decoder, shapes))
+        if host_slots(settings, page_bytes):
+            room_bytes = int(room_bytes / (1 + STAGING_SHARE))
+        default_bytes = room_bytes
         remedy = (
             "Raise --gpu-memory-utilization, or lower --kv-cache-tokens or "
             "--max-num-batched-tokens."

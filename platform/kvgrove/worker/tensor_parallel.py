@@ -1,19 +1,25 @@
 """The processes of a tensor-parallel worker.
 
-The worker is rank 0, the leader. It starts the other ranks, sends them each plan and watches them.
+The worker is rank 0, the leader. It starts the other ranks, sends them each plan and each
+transfer of pages, and watches them.
 """
 
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
+from itertools import count
 from typing import NoReturn
 
 import msgspec
 from msgspec import Struct
 
 from kvgrove.engine.plan import Plan
+from kvgrove.engine.tiers.pool_storage import PageTransfer, Ranks
+from kvgrove.engine.tiers.startup import open_follower_storage
 from kvgrove.errors import RankLost
 from kvgrove.protocol import EngineSettings, Failed
 from kvgrove.system.child_process import ParentLink, crash
@@ -25,15 +31,24 @@ _SURVIVOR_SECONDS = 10
 
 
 class RankSettings(Struct, frozen=True):
-    """A follower's first frame, which it answers with Loaded or Failed. All others are plans."""
+    """A follower's first frame, which it answers with Loaded or Failed.
+
+    Each of the others is a Plan, or a PageTransfer, which it answers with Transferred.
+    """
 
     settings: EngineSettings
     rank: int
     meeting_file: str
+    host_file: int
 
 
 class Loaded(Struct, frozen=True, tag=True):
     pass
+
+
+class Transferred(Struct, frozen=True, tag=True):
+    index: int  # among the transfers that the follower has been sent
+    seconds: float
 
 
 class Followers:
@@ -44,6 +59,14 @@ class Followers:
         self._fail = fail
         self._loaded = threading.Semaphore(0)
         self._processes: list[WorkerProcess] = []
+        self._host_file = os.memfd_create("kvgrove-host-pages")
+        self._transfer_indexes = count()
+        self._transfers: dict[tuple[int, int], Future[float]] = {}  # in flight, by rank and index
+
+    @property
+    def ranks(self) -> Ranks:
+        """Once they have been started."""
+        return Ranks(len(self._processes) + 1, self._host_file, self._transfer)
 
     def start(self, settings: EngineSettings) -> str:
         """Start the ranks, and return the file through which they find each other.
@@ -54,9 +77,9 @@ class Followers:
         descriptor = os.memfd_create("kvgrove-ranks")
         meeting_file = f"/proc/self/fd/{descriptor}"
         for rank in range(1, settings.tensor_parallel_size):
-            process = WorkerProcess("kvgrove.worker.follower", [descriptor])
+            process = WorkerProcess("kvgrove.worker.follower", [descriptor, self._host_file])
             self._processes.append(process)
-            process.write(frame(RankSettings(settings, rank, meeting_file)))
+            process.write(frame(RankSettings(settings, rank, meeting_file, self._host_file)))
             threading.Thread(
                 target=self._watch, args=(rank, process), name=f"rank-{rank}", daemon=True
             ).start()
@@ -72,19 +95,28 @@ class Followers:
         for process in self._processes:
             process.write(data)
 
+    def _transfer(self, transfer: PageTransfer) -> list[Future[float]]:
+        data, index, futures = frame(transfer), next(self._transfer_indexes), []
+        for rank, process in enumerate(self._processes, 1):
+            futures.append(self._transfers.setdefault((rank, index), Future()))
+            process.write(data)
+        return futures
+
     def _watch(self, rank: int, process: WorkerProcess) -> NoReturn:
         try:
-            self._fail(f"Tensor-parallel rank {rank} {self._wait_for_end(process)}")
+            self._fail(f"Tensor-parallel rank {rank} {self._wait_for_end(rank, process)}")
         except BaseException:
             crash()
 
-    def _wait_for_end(self, process: WorkerProcess) -> str:
+    def _wait_for_end(self, rank: int, process: WorkerProcess) -> str:
         for body in read_frames(process.socket):
-            match msgspec.msgpack.decode(body, type=list[Loaded | Failed]):
+            match msgspec.msgpack.decode(body, type=list[Loaded | Transferred | Failed]):
                 case [Failed(message)]:
                     return f"could not start. {message}"
                 case [Loaded()]:
                     self._loaded.release()
+                case [Transferred(index, seconds)]:
+                    self._transfers.pop((rank, index)).set_result(seconds)
         return f"{process.cause_of_death()}."
 
 
@@ -103,11 +135,23 @@ def outliving_a_lost_rank() -> Iterator[None]:
 
 @outliving_a_lost_rank()
 def run_follower(link: ParentLink) -> NoReturn:
-    """A follower's main loop: load its shard, then run each plan."""
+    """A follower's main loop: load its shard, then run each plan and each transfer."""
     own = msgspec.msgpack.decode(link.inbox.get(), type=RankSettings)
     runner = load_follower(own.settings, own.rank, own.meeting_file)
+    ranks = Ranks(own.settings.tensor_parallel_size, own.host_file)
+    storage = open_follower_storage(own.settings, runner.pool, ranks, own.rank)
     freeze_heap()
     link.send([Loaded()])
-    decoder = msgspec.msgpack.Decoder(Plan)
+    decoder = msgspec.msgpack.Decoder(Plan | PageTransfer)
+    indexes = count()
     while True:
-        runner.forward(decoder.decode(link.inbox.get()))
+        work = decoder.decode(link.inbox.get())
+        if isinstance(work, Plan):
+            runner.forward(work)
+        else:
+            assert storage is not None
+            storage.copy(work).add_done_callback(partial(_report, link, next(indexes)))
+
+
+def _report(link: ParentLink, index: int, seconds: Future[float]) -> None:
+    link.send([Transferred(index, seconds.result())])

@@ -12,7 +12,7 @@ def secrets_of(model, token_ids, text):
     driver = Driver(model)
     driver.one(token_ids, max_tokens=1)
     pool = driver.engine.runner.pool
-    pages = pool.export_pages(list(range(len(token_ids) // 16)))().tobytes()
+    pages = pool.memory.gather(range(len(token_ids) // 16)).numpy().tobytes()
     some = token_ids[20:28]
     return {
         "text": [text.encode(), text.encode("utf-16-le"), text.encode().hex().encode()],

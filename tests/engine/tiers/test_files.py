@@ -25,5 +25,5 @@ def test_files_show_no_kv_token_session_or_tenant(tiny_model, tmp_path, monkeypa
     assert path.name != twins_path.name
     assert [stat.S_IMODE(each.stat().st_mode) for each in (path, path.parent)] == [0o600, 0o700]
 
-    monkeypatch.setattr(files, "_seal", lambda key, bound_to, data: [bytes(data)])
+    monkeypatch.setattr(files, "_seal", lambda key, bound_to, data: map(bytes, data))
     assert leaks(stored("unsealed").folder, secrets) == {"KV", "text"}

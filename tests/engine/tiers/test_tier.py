@@ -21,7 +21,7 @@ def make_tier(pages, **shares):
 
 def put(tier, tenant_id, pages, kept_until=NOW):
     for page in pages:
-        tier.put(TierEntry(tenant_id, page, [b"%d" % page], Retention(kept_until)), lambda: None)
+        tier.put(TierEntry(tenant_id, page, [b"%d" % page], Retention(kept_until)), lambda: True)
 
 
 def kept(tier, tenant_id):

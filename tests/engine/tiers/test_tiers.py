@@ -10,7 +10,7 @@ import pytest
 from msgspec import structs
 
 from kvgrove.cluster.chains import Chains
-from kvgrove.engine.tiers import disk, restoring, saving
+from kvgrove.engine.tiers import budgets, disk, restoring, saving
 from kvgrove.engine.tiers.files import TenantFolder
 from kvgrove.errors import StartError
 from kvgrove.protocol import (
@@ -200,7 +200,7 @@ def test_a_damaged_entry_is_a_counted_miss_and_the_cold_output(start, cold, dama
 
 def test_a_full_disk_drops_entries_until_there_is_room(start, cold, monkeypatch, caplog):
     def write_half(folder, entry, data):
-        write(folder, entry, data[:100])
+        write(folder, entry, [data[0][:100]])
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     engine, write = start(PERSISTS), TenantFolder.write
@@ -331,7 +331,7 @@ def test_choices_of_one_prompt_share_one_load(start):
 def test_six_tenants_that_restore_at_once_each_load_their_entries_once_and_use_them(
     start, cold, monkeypatch, policy, overlaps
 ):
-    monkeypatch.setattr(saving, "MOST_ENTRY_PAGES", 3)
+    monkeypatch.setattr(budgets, "MOST_ENTRY_PAGES", 3)
     prompts = {name: prompt(seed) for seed, name in enumerate("abcdef")}
     engine = start({name: TierTerms(key=name.encode() * 32) for name in prompts})
     for name, tokens in prompts.items():
@@ -355,8 +355,8 @@ def test_six_tenants_that_restore_at_once_each_load_their_entries_once_and_use_t
 
 
 def test_a_flood_of_restores_gets_only_its_weighted_share_of_the_reads(start, monkeypatch):
-    monkeypatch.setattr(saving, "MOST_ENTRY_PAGES", 1)
-    monkeypatch.setattr(restoring, "READ_AHEAD_BYTES", 1)
+    monkeypatch.setattr(budgets, "MOST_ENTRY_PAGES", 1)
+    monkeypatch.setattr(budgets, "MOST_READ_AHEAD_BYTES", 1)
     engine = start(PERSISTS, Rules(shares={"a": Share(weight=3)}), kv_cache_tokens=2048)
     asked = [*((prompt(seed), "b") for seed in range(10, 16)), (A, "a")]
     for tokens, tenant in asked:

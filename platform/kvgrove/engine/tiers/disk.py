@@ -7,19 +7,18 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from kvgrove.engine.tiers import files
+from kvgrove.engine.tiers.budgets import BACKLOG_BYTES
 from kvgrove.engine.tiers.entries import Retention, TierEntry
 from kvgrove.engine.tiers.files import TenantFolder
+from kvgrove.engine.tiers.storage import HostPages
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove.protocol import NEVER_PURGED, PurgeGeneration, TierTerms
 from kvgrove.system.cache_folders import NAME_PATTERN, erase_all_but
 from kvgrove_radix.accounting.accounts import Accounts
 
-# Once this much KV waits in memory for the writer, tenants are held to their shares of it.
-BACKLOG_BYTES = 2**29
 _NO_TERMS = TierTerms()
 
 
@@ -35,7 +34,7 @@ class DiskTier(Tier):
         self._folders: dict[str, TenantFolder] = {}
         self._is_open = False
         self._writer = ThreadPoolExecutor(1, "disk-writer")
-        self._writes: deque[tuple[TierEntry, Future[None]]] = deque()
+        self._writes: deque[tuple[TierEntry, Future[str]]] = deque()
         self._stale: set[TierEntry] = set()  # their retention waits to be written
         self._is_failing = False
         self.backlog_bytes = 0
@@ -57,7 +56,7 @@ class DiskTier(Tier):
         share_bytes = limit_bytes * self._weight(tenant_id) / total_weight
         return self._backlog_by_tenant[tenant_id] < share_bytes
 
-    def put(self, entry: TierEntry, export: Callable[[], None]) -> None:
+    def put(self, entry: TierEntry, export: Callable[[], bool]) -> None:
         if self.may_queue(entry.tenant_id, BACKLOG_BYTES):
             super().put(entry, export)
         else:
@@ -70,10 +69,9 @@ class DiskTier(Tier):
             self._stale.add(entry)
             self._writer.submit(self._write_retention, self._folders[entry.tenant_id], entry)
 
-    def reader(self, entry: TierEntry) -> Callable[[], memoryview | None]:
-        if entry.data is not None:
-            return entry.data.result
-        return partial(self._folders[entry.tenant_id].read_data, entry, self._kv_bytes)
+    def reader(self, entry: TierEntry) -> Callable[[HostPages], bool]:
+        folder = self._folders[entry.tenant_id]
+        return lambda target: folder.read_data(entry, target.buffers())
 
     def configure(self, terms: Mapping[str, TierTerms], now: float) -> None:
         before, self.terms = self.terms, terms
@@ -102,13 +100,11 @@ class DiskTier(Tier):
             entry, write = self._writes.popleft()
             self._add_to_backlog(entry.tenant_id, -self._bytes_of(entry))
             entry.data = None
-            try:
-                write.result()
-            except OSError as error:
+            if error := write.result():
                 self.remove([entry], "dropped")
                 if not self._is_failing:
                     problem = "Cannot write to the disk cache in %s: %s. Entries are dropped."
-                    logging.getLogger(__name__).warning(problem, self._path, error.strerror)
+                    logging.getLogger(__name__).warning(problem, self._path, error)
                 self._is_failing = True
             else:
                 self._is_failing = False
@@ -179,6 +175,11 @@ class DiskTier(Tier):
         self.remove(closed, "purged")
 
 
-def _write(folder: TenantFolder, entry: TierEntry, data: Future[memoryview]) -> None:
-    if entry.is_listed:
-        folder.write(entry, data.result())
+def _write(folder: TenantFolder, entry: TierEntry, data: Future[HostPages]) -> str:
+    """Returns the error, if any. An exception would hold the slots through its traceback."""
+    try:
+        if entry.is_listed:
+            folder.write(entry, data.result().buffers())
+    except OSError as error:
+        return error.strerror or repr(error)
+    return ""

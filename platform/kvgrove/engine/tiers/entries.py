@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import NamedTuple
 
+from kvgrove.engine.tiers.storage import HostPages
 from kvgrove_radix.tree.node import OPERATOR, Namespace
 from kvgrove_radix.tree.tokens import TOKEN_BYTES, Tokens
 
@@ -34,7 +35,7 @@ class TierEntry:
     hashes: list[int] = field(default_factory=list)  # the tree's, for miss reasons and the router
     closes: int = 0  # how many sessions its tenant had closed when it was last used
     published: bytes = b""  # the digest of the published prefix that it continues, if any
-    data: Future[memoryview] | None = None  # while its KV is in memory
+    data: Future[HostPages] | None = None  # while its KV is in memory
     name: str = ""  # of its file
     is_listed: bool = False
 

@@ -2,7 +2,7 @@
 
     preamble  "kvgrove", the version (1 byte), the number of pages (4 bytes)
     header    sealed with the preamble: `_RETENTION`, then each page's digest and hash
-    body      sealed with the digests: the pages, as the KV pool exports them
+    body      sealed with the digests: the pages, each with every rank's part
 
 A sealed part is a nonce, AES-256-GCM and its tag. Each file has a key of its own, from its name
 and its folder's key. That comes from the tenant's key, the version and what the KV was made by.
@@ -10,6 +10,7 @@ and its folder's key. That comes from the tenant's key, the version and what the
 
 import os
 import struct
+from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from pathlib import Path
 
@@ -24,7 +25,7 @@ _PREAMBLE = struct.Struct("<7sBI")
 _RETENTION = struct.Struct(f"<IdQH1016s{PUBLISHED_DIGEST_BYTES}s")
 _PAGE = struct.Struct(f"<{DIGEST_BYTES}sQ")
 PAGE_HEADER_BYTES = _PAGE.size
-_NONCE_BYTES, _TAG_BYTES, _BLOCK_BYTES = 12, 16, 16
+_NONCE_BYTES, _TAG_BYTES = 12, 16
 _SEAL_BYTES = _NONCE_BYTES + _TAG_BYTES
 FRAME_BYTES = _PREAMBLE.size + _RETENTION.size + 2 * _SEAL_BYTES
 
@@ -42,12 +43,13 @@ class TenantFolder:
         self._key = _derived(tenant_key, ascii((VERSION, tenant_id, origin)))
         self.path = parent / _derived(self._key, "folder")[:16].hex()
 
-    def write(self, entry: TierEntry, data: memoryview) -> None:
+    def write(self, entry: TierEntry, data: Sequence[memoryview]) -> None:
         """Raises OSError. What a crash leaves half written fails its tag."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         body = _seal(self._file_key(entry.name), b"".join(entry.digests), data)
         with open(self.path / entry.name, "xb", opener=_privately) as file:
-            file.writelines([self._head(entry), *body])
+            file.write(self._head(entry))
+            file.writelines(body)
 
     def write_retention(self, entry: TierEntry) -> None:
         with open(self.path / entry.name, "r+b") as file:
@@ -65,7 +67,8 @@ class TenantFolder:
                 sealed = file.read(_head_bytes(pages) - _PREAMBLE.size)
         except (OSError, struct.error):
             return None
-        if (header := _unseal(self._file_key(name), preamble, memoryview(sealed))) is None:
+        header = memoryview(bytearray(_RETENTION.size + pages * _PAGE.size))
+        if not _unseal(self._file_key(name), preamble, sealed, [header]):
             return None
         fields = _RETENTION.unpack_from(header)
         first_page, kept_until, closes, id_bytes, session_id, published = fields
@@ -76,15 +79,15 @@ class TenantFolder:
             self._tenant_id, first_page, digests, retention, hashes, closes, published, name=name
         )
 
-    def read_data(self, entry: TierEntry, page_bytes: int) -> memoryview | None:
-        """None unless it is exactly what was written for these prefixes."""
+    def read_data(self, entry: TierEntry, targets: Sequence[memoryview]) -> bool:
+        """False unless the targets now have exactly what was written for these prefixes."""
         try:
             with open(self.path / entry.name, "rb") as file:
                 file.seek(_head_bytes(len(entry.digests)))
-                sealed = file.read(len(entry.digests) * page_bytes + _SEAL_BYTES)
+                sealed = file.read(sum(map(len, targets)) + _SEAL_BYTES)
         except OSError:
-            return None
-        return _unseal(self._file_key(entry.name), b"".join(entry.digests), memoryview(sealed))
+            return False
+        return _unseal(self._file_key(entry.name), b"".join(entry.digests), sealed, targets)
 
     def _head(self, entry: TierEntry) -> bytes:
         preamble = _PREAMBLE.pack(_MAGIC, VERSION, len(entry.digests))
@@ -94,7 +97,7 @@ class TenantFolder:
             entry.first_page, kept_until, entry.closes, len(text), text, entry.published
         )
         header = memoryview(retention + b"".join(map(_PAGE.pack, entry.digests, entry.hashes)))
-        return b"".join([preamble, *_seal(self._file_key(entry.name), preamble, header)])
+        return b"".join([preamble, *_seal(self._file_key(entry.name), preamble, [header])])
 
     def _file_key(self, name: str) -> bytes:
         return _derived(self._key, f"file {name}")
@@ -112,30 +115,35 @@ def _privately(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def _seal(key: bytes, bound_to: bytes, data: memoryview) -> list[bytes]:
+def _seal(key: bytes, bound_to: bytes, data: Sequence[memoryview]) -> Iterator[bytes]:
     # Imported late, so that the GPU check runs where the package is missing.
     from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
     nonce = os.urandom(_NONCE_BYTES)
     cipher = Cipher(algorithms.AES(key), modes.GCM(nonce)).encryptor()
     cipher.authenticate_additional_data(bound_to)
-    return [nonce, cipher.update(data), cipher.finalize(), cipher.tag]
+    yield nonce
+    yield from map(cipher.update, data)
+    yield cipher.finalize()
+    yield cipher.tag
 
 
-def _unseal(key: bytes, bound_to: bytes, sealed: memoryview) -> memoryview | None:
-    """The result is writable, as torch wants the memory of a tensor to be."""
+def _unseal(key: bytes, bound_to: bytes, sealed: bytes, targets: Sequence[memoryview]) -> bool:
+    """Decrypt into the targets, one after another. If it returns false, they hold anything."""
     from cryptography.exceptions import InvalidTag
     from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-    if len(sealed) < _SEAL_BYTES:
-        return None
-    nonce, tag = bytes(sealed[:_NONCE_BYTES]), bytes(sealed[-_TAG_BYTES:])
+    if len(sealed) != sum(map(len, targets)) + _SEAL_BYTES:
+        return False
+    nonce, tag = sealed[:_NONCE_BYTES], sealed[-_TAG_BYTES:]
     cipher = Cipher(algorithms.AES(key), modes.GCM(nonce, tag)).decryptor()
     cipher.authenticate_additional_data(bound_to)
-    data = bytearray(len(sealed) - _SEAL_BYTES + _BLOCK_BYTES)
-    size = cipher.update_into(sealed[_NONCE_BYTES:-_TAG_BYTES], data)
+    rest = memoryview(sealed)[_NONCE_BYTES:]
+    for target in targets:
+        cipher.update_into(rest[: len(target)], target)
+        rest = rest[len(target) :]
     try:
         cipher.finalize()
     except InvalidTag:
-        return None
-    return memoryview(data)[:size]
+        return False
+    return True

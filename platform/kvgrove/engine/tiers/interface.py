@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from kvgrove.engine.scheduling.sequence import Sequence
+from kvgrove.engine.tiers.storage import PageStorage
 from kvgrove.protocol import AnyQuery, PurgeGeneration, Stats
 from kvgrove_radix.accounting.accounts import PageAccount
 
@@ -12,6 +13,9 @@ Forecast = Callable[[int, int], float]
 
 class NoTiers:
     """The tiers' interface, and its implementation when the pool is all the cache there is."""
+
+    def __init__(self, storage: PageStorage | None = None) -> None:
+        self.storage = storage  # None if no page ever leaves the pool
 
     @property
     def has_work(self) -> bool:

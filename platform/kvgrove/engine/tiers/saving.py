@@ -1,14 +1,14 @@
 """Copies pages of the pool into a tier, as they are evicted or ahead of that."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from kvgrove.engine.tiers.disk import BACKLOG_BYTES, DiskTier
+from kvgrove.engine.tiers.budgets import BACKLOG_BYTES, entry_pages
+from kvgrove.engine.tiers.disk import DiskTier
 from kvgrove.engine.tiers.entries import (
     Retention,
     TierEntry,
@@ -17,17 +17,12 @@ from kvgrove.engine.tiers.entries import (
     snapshot_digests,
 )
 from kvgrove.engine.tiers.fair_queue import FairQueue
+from kvgrove.engine.tiers.storage import PageStorage
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.tree.node import OPERATOR, Namespace, Node, Snapshot, State, Worth
 from kvgrove_radix.tree.tokens import Tokens, as_tokens
 
-# Launches a copy of pages. What it returns waits for the copy, in any thread.
-Export = Callable[[list[int]], Callable[[], memoryview]]
-
-# Larger entries are read no faster, and small ones cost a file and a part of a step each.
-ENTRY_BYTES = 2**23
-MOST_ENTRY_PAGES = 64
 _WAITING_PATHS = 1024
 _ENTRIES_A_STEP = 2
 
@@ -49,13 +44,12 @@ class _Path:
 
 class Saver:
     def __init__(
-        self, cache: PrefixCache, export: Export, page_bytes: int, wall_offset_seconds: float
+        self, cache: PrefixCache, storage: PageStorage, wall_offset_seconds: float
     ) -> None:
         self._cache = cache
-        self._export = export
+        self._storage = storage
         self._wall_offset_seconds = wall_offset_seconds
-        self._entry_pages = min(max(ENTRY_BYTES // page_bytes, 1), MOST_ENTRY_PAGES)
-        self._copier: Executor = ThreadPoolExecutor(1, "page-copier")
+        self._entry_pages = entry_pages(storage.page_bytes)
         # By page of the pool: its digest, and the hash that the tree had for it at the time.
         self._digests: dict[int, tuple[int, bytes]] = {}
         self.paths: dict[str, deque[_Path]] = {}  # that wait to be persisted, by tenant id
@@ -197,8 +191,9 @@ class Saver:
         tier.put(run.entry, partial(self._fill, run))
         return run.entry.is_listed
 
-    def _fill(self, run: _Run) -> None:
-        run.entry.data = self._copier.submit(self._export(run.pages))
+    def _fill(self, run: _Run) -> bool:
+        run.entry.data = self._storage.export_pages(run.pages)
+        return run.entry.data is not None
 
     def _digests_of(self, node: Node, first_page: int, start: int) -> list[bytes]:
         """Its pages' digests, memoised: a leaf is often trimmed a page at a time."""

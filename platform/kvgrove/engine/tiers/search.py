@@ -36,6 +36,19 @@ def search(cache: PrefixCache, tiers: list[Tier], sequence: Sequence, start: int
     return Found(deque(), 0, start)
 
 
+def is_current(cache: PrefixCache, sequence: Sequence, found: Found) -> bool:
+    """Whether what was found before a sequence got its pages can still be restored.
+
+    Evictions for it may have removed an entry, or KV in the pool that a snapshot needs.
+    """
+    if not all(piece.entry.is_listed for piece in found.pieces):
+        return False
+    if not (found.pieces and isinstance(cache, StatefulCache)):
+        return True
+    pooled_pages = cache.pooled_pages(sequence.cache_request, sequence.tokens, sequence.handle)
+    return found.first_page == min(pooled_pages, found.position // cache.page_tokens)
+
+
 def _search_snapshots(
     cache: StatefulCache, tiers: list[Tier], sequence: Sequence, start: int
 ) -> Found:

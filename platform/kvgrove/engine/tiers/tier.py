@@ -8,6 +8,7 @@ from itertools import count
 from typing import Literal
 
 from kvgrove.engine.tiers.entries import Retention, TierEntry
+from kvgrove.engine.tiers.storage import HostPages
 from kvgrove.protocol import TierReport, TierTerms
 from kvgrove_radix.accounting.accounts import Accounts
 from kvgrove_radix.accounting.clock import Deadlines
@@ -97,13 +98,20 @@ class Tier:
             return pages
         return min(pages, terms.max_tokens // self._accounts.page_tokens)
 
-    def put(self, entry: TierEntry, export: Callable[[], None]) -> None:
-        """Keep it, unless it would be the first to go. Only then must `export` set its `data`."""
+    def put(self, entry: TierEntry, export: Callable[[], bool]) -> None:
+        """Keep it, unless it would be the first to go.
+
+        Only then is `export` called. It sets the entry's `data`, or returns false if it cannot.
+        """
         self._list(entry)
         self._trim([entry.tenant_id], entry)
-        if entry.is_listed:
-            export()
+        if not entry.is_listed:
+            return
+        if export():
             self._keep(entry)
+        else:
+            self._unlist(entry)
+            self.counted_pages["dropped"] += len(entry.digests)
 
     def renew(self, entry: TierEntry, retention: Retention) -> None:
         entry.retention = retention
@@ -122,10 +130,12 @@ class Tier:
         """Purge one tenant's entries, or all."""
         self.remove(self.entries(tenant_id), "purged")
 
-    def reader(self, entry: TierEntry) -> Callable[[], memoryview | None]:
-        """A function for any thread, which returns the entry's KV, or None if it is damaged."""
-        assert entry.data is not None
-        return entry.data.result
+    def reader(self, entry: TierEntry) -> Callable[[HostPages], bool]:
+        """For an entry without `data`: a function for any thread, which fills pages with its KV.
+
+        That returns false if the entry is damaged.
+        """
+        raise ValueError("every entry of the host tier has its data")
 
     def configure(self, terms: Mapping[str, TierTerms], now: float) -> None:
         """Apply tenants' settings. Call it after any change to the pool's rules too."""

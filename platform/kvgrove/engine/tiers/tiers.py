@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
 
 from msgspec import structs
 
@@ -14,6 +13,7 @@ from kvgrove.engine.tiers.entries import TierEntry, published_digests
 from kvgrove.engine.tiers.interface import Forecast, NoTiers
 from kvgrove.engine.tiers.restoring import Restorer
 from kvgrove.engine.tiers.saving import Saver
+from kvgrove.engine.tiers.storage import PageStorage
 from kvgrove.engine.tiers.tier import RemovalCause, Tier
 from kvgrove.protocol import (
     AnyQuery,
@@ -35,33 +35,24 @@ _IDLE_SECONDS = 0.005
 _MOST_TOUCHED_BYTES = 2**29
 
 
-class PageStorage(Protocol):
-    """The KV pool, as bytes."""
-
-    @property
-    def page_bytes(self) -> int: ...
-    @property
-    def page_format(self) -> str: ...
-    def export_pages(self, pages: list[int]) -> Callable[[], memoryview]: ...
-    def import_pages(self, pages: list[int], data: memoryview) -> None: ...
-
-
 class Tiers(NoTiers):
     def __init__(
         self,
         cache: PrefixCache,
-        pages: PageStorage,
+        storage: PageStorage,
         host: Tier | None,
         disk: DiskTier | None,
         wall_offset_seconds: float,
+        reader_threads: int = 1,
     ) -> None:
         """It needs a tier. The offset takes the cache's clock to one that outlasts a restart."""
-        self._cache, self._pages = cache, pages
-        self._host, self.disk = host, disk
+        super().__init__(storage)
+        self._cache = cache
+        self.host, self.disk = host, disk
         self._by_name = {name: tier for name, tier in [("host", host), ("disk", disk)] if tier}
         self._tiers = list(self._by_name.values())
-        self._saver = Saver(cache, pages.export_pages, pages.page_bytes, wall_offset_seconds)
-        self.restorer = Restorer(cache, self._tiers, pages.import_pages, pages.page_bytes)
+        self._saver = Saver(cache, storage, wall_offset_seconds)
+        self.restorer = Restorer(cache, self._tiers, storage, reader_threads)
         self._has_saved = False  # in the last call of `work`
         self._is_configured = False
         cache.pool.subscribe_to_evictions(partial(self._saver.evicted, self._tiers))
@@ -144,7 +135,7 @@ class Tiers(NoTiers):
         for each, report in stats.tenants.items():
             reports[each] = replace(
                 report,
-                host_tokens=self._host.pages_of(each) * size if self._host else 0,
+                host_tokens=self.host.pages_of(each) * size if self.host else 0,
                 disk_tokens=self.disk.pages_of(each) * size if self.disk else 0,
                 restored_tokens=self.restorer.restored_pages[each] * size,
             )
@@ -167,7 +158,7 @@ class Tiers(NoTiers):
             tier.configure(terms, self._saver.now)
         if self.disk is not None and not self._is_configured:
             self._revive(self.disk)
-            self._touch_pool(self.disk.report().cached_tokens // self._cache.page_tokens)
+            self._touch_pool(self.disk)
         self._is_configured = True
 
     def _revive(self, disk: DiskTier) -> None:
@@ -178,16 +169,11 @@ class Tiers(NoTiers):
             if session_id := entry.retention.session_id:
                 leases.revive(account, session_id, entry.retention.kept_until - now)
 
-    def _touch_pool(self, pages: int) -> None:
+    def _touch_pool(self, disk: DiskTier) -> None:
         """The first write to memory can cost more than the disk, so the start pays for it."""
-        allocator, page_bytes = self._cache.pool.allocator, self._pages.page_bytes
-        free = allocator.allocate(
-            min(pages, allocator.free_pages, _MOST_TOUCHED_BYTES // page_bytes)
-        )
-        zeros = memoryview(bytearray(page_bytes))
-        for page in free:
-            self._pages.import_pages([page], zeros)
-        allocator.free(free)
+        assert self.storage is not None
+        pages = disk.report().cached_tokens // self._cache.page_tokens
+        self.storage.prepare(min(pages, _MOST_TOUCHED_BYTES // self.storage.page_bytes))
 
     def _unpublish_all_but(self, prompts: Iterable[list[int]]) -> None:
         """Remove the entries that continue any other published prefix. Nothing could match them."""
@@ -223,7 +209,7 @@ class Tiers(NoTiers):
         found = {disk.find(entry.tenant_id, digest) for digest in entry.digests}
         if all(each and each.retention.joined(entry.retention) == each.retention for each in found):
             return
-        disk.put(replace(entry), lambda: None)
+        disk.put(replace(entry), lambda: True)
 
     def _note_cause(self, entry: TierEntry, cause: RemovalCause) -> None:
         """The pool remembers these pages as evicted, which is no longer why they are missed."""
