@@ -1,4 +1,4 @@
-"""Causal attention over pages: one kernel for the tiles of tiles.py, and one to merge parts."""
+"""Causal attention over pages: the kernel for the tiles of tiles.py, and its launches."""
 
 import math
 from typing import NamedTuple
@@ -9,15 +9,18 @@ import triton.language as tl
 from torch import Tensor
 
 from kvgrove.kernels.interface import KVShape
+from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.device import dynamic_range, has_ample_shared_memory
 from kvgrove.kernels.triton.layer import LayerKV, padded
+from kvgrove.kernels.triton.merge import merge
 from kvgrove.kernels.triton.tiles import TILE_FIELDS, Tiling
+from kvgrove.kernels.triton.widening import narrow_queries, widen, widen_pairs
 from kvgrove.kernels.triton.work_list import WorkList
 
 MAX_HEAD_DIM = 512  # wider tiles do not fit in shared memory
 _MIN_DOT = 16  # the shortest side that tl.dot takes
+_WARP_GROUP_ROWS = 64  # from which the tensor cores may read keys and values in shared memory
 _MAX_GRID_Y = 65535
-_PARTS_AT_ONCE = 16
 _NO_SCORE = -1e30  # finite, since a window may hide a whole block from a row
 
 
@@ -27,15 +30,13 @@ def tilings(shape: KVShape, dtype: torch.dtype, processors: int) -> tuple[Tiling
     if dtype == torch.float32:  # no tensor cores, so the operands live in registers
         large_rows = 16 if shape.head_dim > 256 else 32
         return Tiling(16, 16, 8, 1, 128, many), Tiling(large_rows, 16, 8, 1, 256, few)
-    # A key's address is itself loaded, so Triton shares the stages out: five fetch the page
-    # numbers two blocks ahead of the KV, and the KV two ahead of the matmuls.
+    stages = 3 if has_ample_shared_memory() else 2
     if shape.head_dim > 256:
         keys = 32 if has_ample_shared_memory() else 16
-        return Tiling(16, keys, 8, 3, 128, many), Tiling(32, keys, 8, 3, 256, few)
+        return Tiling(16, keys, 8, 2, 128, many), Tiling(32, keys, 8, 2, 256, few)
     if shape.head_dim > 128:
-        return Tiling(16, 32, 4, 3, 128, many), Tiling(64, 32, 8, 3, 256, few)
-    large_stages = 5 if has_ample_shared_memory() else 3
-    return Tiling(16, 64, 4, 5, 128, many), Tiling(128, 64, 8, large_stages, 256, few)
+        return Tiling(16, 32, 4, 3, 128, many), Tiling(64, 32, 8, stages, 256, few)
+    return Tiling(16, 64, 4, 3, 128, many), Tiling(128, 64, 8, stages, 256, few)
 
 
 class Launches(NamedTuple):
@@ -61,10 +62,13 @@ def attend(
     heads = max(launches.parts, 1) * shape.heads
     parts = queries.new_empty((heads, shape.key_dim), dtype=torch.float32)
     log_totals = parts.new_empty(heads)
-    dims = max(_MIN_DOT, padded(shape.key_dim))
-    for (tiling, count), tiles in zip(launches.tiles, work.tiles, strict=True):
+    widens = kv.keys.element_size() == 1 and queries.dtype != torch.float32
+    is_first = True
+    # The large tiles go first, and the small ones fill the GPU around them.
+    for (tiling, count), tiles in reversed(list(zip(launches.tiles, work.tiles, strict=True))):
         if not count:
             continue
+        in_pairs = widens and tiling.rows < _WARP_GROUP_ROWS
         _attend[shape.kv_heads, min(count, _MAX_GRID_Y)](
             queries,
             *kv,
@@ -79,6 +83,7 @@ def attend(
             math.log2(math.e) * scale,
             # A stand-in and a flag, so that the kernel compiled at start serves either kind.
             *((kv.key_scales, 0) if sinks is None else (sinks, 1)),
+            int(is_first),
             WINDOW=shape.window,
             NO_SCORE=_NO_SCORE,
             LOG2_E=math.log2(math.e),
@@ -88,28 +93,20 @@ def attend(
             PAGE_TOKENS=shape.page_tokens,
             PAGE_STRIDE=kv.keys.stride(0),
             IS_INT8=kv.keys.dtype == torch.int8,
+            NARROWS=widens and queries.dtype == torch.bfloat16,
+            IN_PAIRS=in_pairs,
             FIELDS=TILE_FIELDS,
             ROWS=tiling.rows,
             KEYS=tiling.keys,
-            DIMS=dims,
+            DIMS=max(_MIN_DOT * (2 if in_pairs else 1), padded(shape.key_dim)),
+            **launch_order.options(),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             enable_fp_fusion=True,
         )
+        is_first = False
     if launches.merged_tokens:
-        _merge[launches.merged_tokens, shape.heads](
-            parts,
-            log_totals,
-            output,
-            work.merges,
-            work.part_starts,
-            HEADS=shape.heads,
-            HEAD_DIM=shape.key_dim,
-            PARTS=_PARTS_AT_ONCE,
-            DIMS=dims,
-            num_warps=2,
-            enable_fp_fusion=True,
-        )
+        merge(parts, log_totals, output, work, launches.merged_tokens)
     return output
 
 
@@ -125,6 +122,7 @@ def attend(
         "page_tables",
         "sinks",
         "has_sinks",
+        "is_first",
     ]
 )
 def _attend(
@@ -144,6 +142,7 @@ def _attend(
     scale_log2: tl.tensor,
     sinks: tl.tensor,
     has_sinks: tl.tensor,
+    is_first: tl.tensor,
     WINDOW: tl.constexpr,
     NO_SCORE: tl.constexpr,
     LOG2_E: tl.constexpr,
@@ -153,27 +152,39 @@ def _attend(
     PAGE_TOKENS: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     IS_INT8: tl.constexpr,
+    NARROWS: tl.constexpr,
+    IN_PAIRS: tl.constexpr,
     FIELDS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    """A layer's first launch waits for its queries and KV. The second then runs beside the first.
+
+    With IN_PAIRS, 8-bit values are loaded as int16, since the tensor cores take them transposed
+    and the GPU transposes only 16-bit elements. Even and odd elements then have a matmul each.
+    """
     kv_head = tl.program_id(0)
+    if is_first == 0:
+        launch_order.let_next_start(EARLY)
     for index in dynamic_range(tl.program_id(1), tl.load(tiles), tl.num_programs(1)):
         tile = tiles + 1 + index * FIELDS
         page_table = page_tables + tl.load(tile)
-        rows = tl.load(tile + 1) + tl.arange(0, ROWS)
+        first_row = tl.load(tile + 1)
         end_row = tl.load(tile + 2)
         start = tl.load(tile + 3)
         clear = tl.load(tile + 4)
         stop = tl.load(tile + 5)
         part_index = tl.load(tile + 6)
-        score_scale, value_scale = scale_log2, 1.0
-        if not IS_INT8:
+        is_part = tl.load(tile + 7) != 0
+        score_scale, value_scale = tl.full([ROWS], scale_log2, tl.float32), 1.0
+        if keys.dtype.element_ty == tl.float8e4nv:
             score_scale *= tl.load(key_scales + kv_head)
             value_scale = tl.load(value_scales + kv_head)
 
         # Spare rows repeat the last member, and are not stored.
+        rows = first_row + tl.arange(0, ROWS)
         token = tl.load(members + tl.minimum(rows, end_row - 1) // GROUP)
         position = tl.load(positions + token)
         seen = tl.minimum(position + 1, stop)
@@ -181,101 +192,100 @@ def _attend(
             window_start = position + 1 - WINDOW
             last_window_start = tl.max(window_start, 0)
         head = kv_head * GROUP + rows % GROUP
+        takes_sink = rows < tl.where(part_index == 0, end_row * has_sinks, 0)
+        sink = tl.load(sinks + head, mask=takes_sink, other=NO_SCORE)
+        # Page numbers are loaded a block ahead, so that all of Triton's stages go to the KV.
+        next_page = tl.load(page_table + _read_positions(start, stop, KEYS) // PAGE_TOKENS)
+
+        if is_first != 0:
+            launch_order.follow(EARLY)
         dims = tl.arange(0, DIMS)[None, :]
         in_head = dims < HEAD_DIM
         row_starts = (token.to(tl.int64) * (KV_HEADS * GROUP) + head) * HEAD_DIM
-        query = tl.load(queries + row_starts[:, None] + dims, mask=in_head, other=0.0)
+        query = tl.load(queries + row_starts[:, None] + dims, in_head, 0.0, cache_modifier=".cg")
+        if NARROWS:
+            query, unit = narrow_queries(query)
+            score_scale *= unit
 
         # The softmax starts with one score that has no value. In a token's first part that is its
         # sink. Otherwise it is so low that any key, in this part or another, leaves it no weight.
-        takes_sink = rows < tl.where(part_index == 0, end_row * has_sinks, 0)
-        sink = tl.load(sinks + head, mask=takes_sink, other=NO_SCORE)
-        peak = tl.maximum(sink, NO_SCORE) * LOG2_E
-        total = tl.full([ROWS], 1.0, tl.float32)
-        weighted = tl.full([ROWS, DIMS], 0.0, tl.float32)
+        # The peak starts below it, which leaves the keys' weights more of float16's range.
+        peak = tl.maximum(sink, NO_SCORE) * LOG2_E - 8
+        totals = tl.full([ROWS, KEYS if ROWS == 16 else 1], 0.0, tl.float32)
+        totals += 2.0**8 / totals.shape[1]
+        weighted = tl.full([ROWS, DIMS // 2 if IN_PAIRS else DIMS], 0.0, tl.float32)
+        odd_weighted = weighted
         for block in dynamic_range(start, stop, KEYS):
-            key_position = block + tl.arange(0, KEYS)
-            # Leftovers are never loaded: a weight of zero would not cancel a NaN.
-            present = key_position < stop
-            page = tl.load(page_table + key_position // PAGE_TOKENS, mask=present, other=0)
-            in_page = key_position % PAGE_TOKENS * KV_HEADS + kv_head
-            kv_offsets = (page.to(tl.int64) * PAGE_STRIDE + in_page * HEAD_DIM)[:, None] + dims
-            kv_mask = present[:, None] & in_head
-            # Every e4m3 and int8 is exact in the queries' type.
-            key = tl.load(keys + kv_offsets, mask=kv_mask, other=0.0).to(query.dtype)
-            value = tl.load(values + kv_offsets, mask=kv_mask, other=0.0).to(query.dtype)
+            page = next_page.to(tl.uint32).to(tl.int64)
+            next_positions = _read_positions(block + KEYS, stop, KEYS)
+            next_page = tl.load(page_table + next_positions // PAGE_TOKENS)
+            in_page = _read_positions(block, stop, KEYS) % PAGE_TOKENS * KV_HEADS + kv_head
+            kv_starts = page * PAGE_STRIDE + in_page * HEAD_DIM
+            key = widen(tl.load(keys + kv_starts[:, None] + dims, in_head, 0.0), query.dtype)
+            if IN_PAIRS:
+                pair_starts = page * (PAGE_STRIDE // 2) + in_page * (HEAD_DIM // 2)
+                pair_dims = tl.arange(0, DIMS // 2)[None, :]
+                source = values.to(tl.pointer_type(tl.int16)) + pair_starts[:, None] + pair_dims
+                pairs = tl.load(source, pair_dims < HEAD_DIM // 2, 0)
+                value, odd_value = widen_pairs(pairs, values.dtype.element_ty)
+            else:
+                value = tl.load(values + kv_starts[:, None] + dims, in_head, 0.0)
+                value = widen(value, query.dtype)
 
             # "ieee" keeps float32 from being rounded to TF32, and has no effect on 16-bit operands.
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if IS_INT8:
-                scale_offsets = page.to(tl.int64) * (PAGE_STRIDE // 4) + in_page
-                scores *= tl.load(key_scales + scale_offsets, mask=present, other=0.0)[None, :]
-                token_scales = tl.load(value_scales + scale_offsets, mask=present, other=0.0)
-                value = (value * token_scales[:, None]).to(query.dtype)
+                scale_offsets = page * (PAGE_STRIDE // 4) + in_page
+                token_scales = tl.load(value_scales + scale_offsets)[None, :]
+                scores *= score_scale[:, None] * tl.load(key_scales + scale_offsets)[None, :]
+            key_position = block + tl.arange(0, KEYS)[None, :]
             if block + KEYS > clear:
-                scores = tl.where(key_position[None, :] < seen[:, None], scores, float("-inf"))
+                scores = tl.where(key_position < seen[:, None], scores, float("-inf"))
             if WINDOW is not None:  # noqa: SIM102 (decided at compile time)
                 if block < last_window_start:
-                    in_window = key_position[None, :] >= window_start[:, None]
-                    scores = tl.where(in_window, scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * score_scale)
-            decay = tl.exp2(peak - new_peak)
-            weights = tl.exp2(scores * score_scale - new_peak[:, None])
-            total = total * decay + tl.sum(weights, 1)
-            weighted = tl.dot(
-                weights.to(query.dtype), value, weighted * decay[:, None], input_precision="ieee"
-            )
+                    scores = tl.where(key_position >= window_start[:, None], scores, float("-inf"))
+            if IS_INT8:
+                # A value's scale goes into its weight, so the peak is that of their product.
+                new_peak = tl.maximum(peak, tl.max(scores + _rough_log2(token_scales), 1))
+            else:
+                new_peak = tl.maximum(peak, tl.max(scores, 1) * score_scale)
+                scores *= score_scale[:, None]
+            decay = tl.exp2(peak - new_peak)[:, None]
+            weights = tl.exp2(scores - new_peak[:, None])
             peak = new_peak
+            # A small tile's keys are spread over its warps, which add up their totals at the end.
+            totals = totals * decay + (weights if ROWS == 16 else tl.sum(weights, 1)[:, None])
+            if IS_INT8:
+                weights *= token_scales
+            weights = weights.to(query.dtype)
+            weighted = tl.dot(weights, value, weighted * decay, input_precision="ieee")
+            if IN_PAIRS:
+                odd_weighted = tl.dot(weights, odd_value, odd_weighted * decay)
 
+        total = tl.sum(totals, 1)
+        if IN_PAIRS:
+            weighted = tl.interleave(weighted, odd_weighted)
         result = weighted * (value_scale / total)[:, None]
         stored = (rows < end_row)[:, None] & in_head
-        if tl.load(tile + 7) != 0:
+        if is_part:
             part = tl.load(part_starts + token) + part_index
             part_head = part.to(tl.int64) * (KV_HEADS * GROUP) + head
             tl.store(parts + part_head[:, None] * HEAD_DIM + dims, result, mask=stored)
             tl.store(log_totals + part_head, peak + tl.log2(total), mask=rows < end_row)
         else:
-            tl.store(output + row_starts[:, None] + dims, result.to(query.dtype), mask=stored)
+            rounded = result.to(output.dtype.element_ty)
+            tl.store(output + row_starts[:, None] + dims, rounded, mask=stored)
+    if tl.program_id(1) == 0:  # so that this launch never ends before the one before it
+        launch_order.follow(EARLY)
 
 
-@triton.jit(do_not_specialize=["merges", "part_starts"])  # type: ignore[untyped-decorator]
-def _merge(
-    parts: tl.tensor,
-    log_totals: tl.tensor,
-    output: tl.tensor,
-    merges: tl.tensor,
-    part_starts: tl.tensor,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    PARTS: tl.constexpr,
-    DIMS: tl.constexpr,
-) -> None:
-    if tl.program_id(0) < tl.load(merges):
-        token = tl.load(merges + 1 + tl.program_id(0))
-        head = tl.program_id(1)
-        end = tl.load(part_starts + token + 1)
-        dims = tl.arange(0, DIMS)
-        in_head = dims < HEAD_DIM
+@triton.jit  # type: ignore[untyped-decorator]
+def _read_positions(block: tl.tensor, stop: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """The last key stands in for any leftovers: a weight of zero would not cancel their NaN."""
+    return tl.minimum(block + tl.arange(0, KEYS), stop - 1).to(tl.uint32)
 
-        peak = tl.full([], float("-inf"), tl.float32)
-        totals = tl.full([PARTS], 0.0, tl.float32)
-        weighted = tl.full([PARTS, DIMS], 0.0, tl.float32)
-        for first in dynamic_range(tl.load(part_starts + token), end, PARTS):
-            part = first + tl.arange(0, PARTS)
-            part_head = part.to(tl.int64) * HEADS + head
-            log_total = tl.load(log_totals + part_head, mask=part < end, other=float("-inf"))
-            results = tl.load(
-                parts + part_head[:, None] * HEAD_DIM + dims[None, :],
-                mask=(part < end)[:, None] & in_head[None, :],
-                other=0.0,
-            )
-            new_peak = tl.maximum(peak, tl.max(log_total, 0))
-            decay = tl.exp2(peak - new_peak)
-            weights = tl.exp2(log_total - new_peak)
-            totals = totals * decay + weights
-            weighted = weighted * decay + results * weights[:, None]
-            peak = new_peak
 
-        result = tl.sum(weighted, 0) / tl.sum(totals, 0)
-        target = output + (token.to(tl.int64) * HEADS + head) * HEAD_DIM + dims
-        tl.store(target, result.to(output.dtype.element_ty), mask=in_head)
+@triton.jit  # type: ignore[untyped-decorator]
+def _rough_log2(x: tl.tensor) -> tl.tensor:
+    """Within 0.09, for a positive float32."""
+    return x.to(tl.int32, bitcast=True).to(tl.float32) * 2.0**-23 - 127

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from kvgrove.kernels.formats import FP8, FP8_MAX
 from kvgrove.kernels.interface import HeadNorm, KVShape, Rotary
+from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.layer import LayerKV, padded
 
 # The interpreter's time goes by programs, and hardly by their size.
@@ -49,6 +50,7 @@ def rotate_and_write(
         LIMIT=FP8_MAX,
         ROWS=rows,
         DIMS=dims,
+        **launch_order.options(),
         num_warps=8,
         enable_fp_fusion=True,
     )
@@ -102,6 +104,7 @@ def _rotate_and_write(
     LIMIT: tl.constexpr,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A row is one head of one token, be it a query, a key or a value, in two halves.
 
@@ -121,22 +124,31 @@ def _rotate_and_write(
     present = token < tokens
     in_half = dims < HALF
     mask = present & in_half
+    rotates = present & (head < HEADS + KV_HEADS) & (dims < PAIRS)
+    kv_head = tl.maximum(head - HEADS, 0) % KV_HEADS
     source = qkv + row.to(tl.int64) * (2 * HALF)
+    launch_order.follow(EARLY)
+
+    # All loads come first, so that a step of one token waits for memory once.
     low = tl.load(source + low_dims, mask=mask, other=0.0).to(tl.float32)
     high = tl.load(source + high_dims, mask=mask, other=0.0).to(tl.float32)
-
-    if normed != 0:
-        shrink = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
-        shrink = tl.where(head < HEADS + KV_HEADS * (1 + norms_values), shrink, 1.0)
-        low_weight = _either(is_query, query_weight + low_dims, key_weight + low_dims, in_half)
-        high_weight = _either(is_query, query_weight + high_dims, key_weight + high_dims, in_half)
-        low = (low * shrink * tl.where(is_value, 1.0, low_weight)).to(dtype).to(tl.float32)
-        high = (high * shrink * tl.where(is_value, 1.0, high_weight)).to(dtype).to(tl.float32)
-    rotates = present & (head < HEADS + KV_HEADS) & (dims < PAIRS)
     cosine = tl.load(cos + token * PAIRS + dims, mask=rotates, other=0.0)
     sine = tl.load(sin + token * PAIRS + dims, mask=rotates, other=0.0)
     scale_mask = is_query & (token < tokens * scales_queries)
     query_scale = tl.load(query_scales + token, mask=scale_mask, other=1.0)
+    slot = tl.load(slots + token, mask=present, other=0).to(tl.uint32)
+    weight = tl.where(is_query, query_weight, key_weight)
+    has_weight = in_half & (head < (HEADS + KV_HEADS) * normed)
+    low_weight = tl.load(weight + low_dims, mask=has_weight, other=1.0)
+    high_weight = tl.load(weight + high_dims, mask=has_weight, other=1.0)
+    if IS_FP8:
+        scale = tl.load(tl.where(is_value, value_scales, key_scales) + kv_head)
+
+    if normed != 0:
+        shrink = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
+        shrink = tl.where(head < HEADS + KV_HEADS * (1 + norms_values), shrink, 1.0)
+        low = (low * shrink * low_weight).to(dtype).to(tl.float32)
+        high = (high * shrink * high_weight).to(dtype).to(tl.float32)
     new_low = (tl.where(rotates, low * cosine - high * sine, low) * query_scale).to(dtype)
     new_high = (tl.where(rotates, high * cosine + low * sine, high) * query_scale).to(dtype)
 
@@ -144,24 +156,14 @@ def _rotate_and_write(
     tl.store(query + low_dims, new_low, mask=mask & is_query)
     tl.store(query + high_dims, new_high, mask=mask & is_query)
 
-    kv_head = tl.maximum(head - HEADS, 0) % KV_HEADS
     if IS_FP8:
-        scale = tl.where(is_value, tl.load(value_scales + kv_head), tl.load(key_scales + kv_head))
         new_low = _to_fp8(new_low, scale, LIMIT)
         new_high = _to_fp8(new_high, scale, LIMIT)
-    slot = tl.load(slots + token, mask=present, other=0)  # 64-bit
     in_page = (slot % PAGE_TOKENS * KV_HEADS + kv_head) * (2 * HALF)
-    target = slot // PAGE_TOKENS * PAGE_STRIDE + in_page
-    key_mask = mask & (head >= HEADS) & (head < HEADS + KV_HEADS)
-    tl.store(keys + target + low_dims, new_low, mask=key_mask)
-    tl.store(keys + target + high_dims, new_high, mask=key_mask)
-    tl.store(values + target + low_dims, new_low, mask=mask & is_value)
-    tl.store(values + target + high_dims, new_high, mask=mask & is_value)
-
-
-@triton.jit  # type: ignore[untyped-decorator]
-def _either(chosen: tl.tensor, this: tl.tensor, that: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.where(chosen, tl.load(this, mask, other=0.0), tl.load(that, mask, other=0.0))
+    offset = (slot // PAGE_TOKENS).to(tl.int64) * PAGE_STRIDE + in_page
+    target = tl.where(is_value, values, keys) + offset
+    tl.store(target + low_dims, new_low, mask=mask & (head >= HEADS))
+    tl.store(target + high_dims, new_high, mask=mask & (head >= HEADS))
 
 
 @triton.jit  # type: ignore[untyped-decorator]
