@@ -106,7 +106,7 @@ def test_kernels_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability,
 def test_matmuls_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability, cases):
     for case, kernels in compile_cases(pytestconfig, capability, cases).items():
         names = {kernel["name"] for kernel in kernels}
-        assert names >= {"_matmul", "_sum_parts"}, case
+        assert "_matmul" in names, case
         assert ("_sort_routes" in names) == case.endswith("experts")
         for kernel in kernels:
             if kernel["name"] == "_matmul":

@@ -18,6 +18,30 @@ def read(folder, options, **keys):
     return read_config(folder).quantization
 
 
+def with_activations(**arguments):
+    options = compressed_config("float", type="float", strategy="channel")
+    options["config_groups"]["group_0"]["input_activations"] = arguments
+    return options
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (LAYOUTS["fp8-tensor"][0], True),
+        (LAYOUTS["fp8-block"][0], True),
+        (LAYOUTS["fbgemm-fp8"][0], True),
+        ({"quant_method": "fp8", "activation_scheme": None}, False),
+        (modelopt_config("FP8"), True),
+        (modelopt_config("FP8_PB_WO"), False),
+        (with_activations(num_bits=8, type="float", strategy="token", dynamic=True), True),
+        (with_activations(num_bits=8, type="int"), False),
+        (LAYOUTS["compressed-fp8-channel"][0], False),
+    ],
+)
+def test_only_a_config_that_declares_fp8_activations_allows_them(tmp_path, options, expected):
+    assert read(tmp_path, options).scheme_of(UP).has_fp8_inputs == expected
+
+
 def transformed(location):
     return INT4 | {
         "transform_config": {"config_groups": {"R": {"apply": [{"location": location}]}}}

@@ -69,6 +69,8 @@ class Packed:
     # int64 [stored columns]: the input that each multiplies, for GPTQ's activation order. Columns
     # of zeros may pad a group. Back ends are given weights without one: the loader reorders inputs.
     input_order: Tensor | None = None
+    # The checkpoint was made for FP8 activations, so a back end may multiply as fp8.py says.
+    allows_fp8_inputs: bool = False
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -83,7 +85,7 @@ class Packed:
     def kind(self) -> Hashable:
         """Weights of one kind and one input order can be stacked."""
         optional = (self.zeros is None, self.row_scales is None, self.input_order is None)
-        return self.element, self.group_size, self.scales.dtype, optional
+        return self.element, self.group_size, self.scales.dtype, optional, self.allows_fp8_inputs
 
     def dequantize(self) -> Tensor:
         """Float32 [out, in]."""

@@ -1,6 +1,6 @@
 """Reads each exporter's quantisation config, and refuses what would run wrongly. Imports no torch.
 
-Activations are never quantised here, so what a config says of them is not read.
+Of activations, it reads only whether they are in FP8. Others stay in 16 bits.
 """
 
 import re
@@ -68,6 +68,7 @@ def read_quantization(raw: dict[str, Any], path: Path, naming: Naming) -> Quanti
 
 class _Fp8Keys(Struct):
     fmt: str | None = None
+    activation_scheme: str | None = "dynamic"
     weight_block_size: tuple[Count, Count] | None = None
     weight_scale_semantics: str | None = None
     scale_fmt: str | None = None
@@ -83,7 +84,8 @@ def _fp8(options: dict[str, Any], source: str) -> QuantizationConfig:
         raise Unsupported(f"{_KEY}.weight_scale_semantics", keys.weight_scale_semantics, advice)
     tile = Tile(*keys.weight_block_size) if keys.weight_block_size else PER_TENSOR
     is_mxfp8 = tile == MXFP8.tile and keys.scale_fmt == "ue8m0"
-    scheme = MXFP8 if is_mxfp8 else Scheme("FP8", 8, _checked(tile), 4)
+    has_fp8_inputs = keys.activation_scheme in ("dynamic", "static")
+    scheme = MXFP8 if is_mxfp8 else Scheme("FP8", 8, _checked(tile), 4, has_fp8_inputs)
     skipped = keys.modules_to_not_convert or keys.ignored_layers or ()
     return QuantizationConfig(Method.FP8, _all_but([OUTPUT, *skipped], scheme))
 
@@ -162,9 +164,15 @@ class _Arguments(Struct):
     scale_dtype: str | None = None
 
 
+class _ActivationArguments(Struct):
+    num_bits: int = 8
+    type: str = "int"
+
+
 class _Group(Struct):
     targets: list[str]
     weights: _Arguments | None = None
+    input_activations: _ActivationArguments | None = None
     format: str | None = None
 
 
@@ -209,7 +217,8 @@ def _compressed_tensors(options: dict[str, Any], source: str) -> QuantizationCon
         if group.weights is not None:
             layout = group.format or keys.format
             _require("format", layout, _COMPRESSED_FORMATS)
-            scheme = _compressed_scheme(group.weights, layout)
+            has_fp8_inputs = group.input_activations == _ActivationArguments(8, "float")
+            scheme = _compressed_scheme(group.weights, layout, has_fp8_inputs)
             patterns = [_EVERY_LAYER if each == "Linear" else each for each in group.targets]
             rules += [Rule(pattern, scheme) for pattern in patterns]
     rules.sort(key=lambda rule: rule.pattern == _EVERY_LAYER)  # a name outranks a class
@@ -219,7 +228,7 @@ def _compressed_tensors(options: dict[str, Any], source: str) -> QuantizationCon
     return QuantizationConfig(Method.COMPRESSED_TENSORS, (*ignored, *rules), is_fp8_kv)
 
 
-def _compressed_scheme(weights: _Arguments, layout: str | None) -> Scheme:
+def _compressed_scheme(weights: _Arguments, layout: str | None, has_fp8_inputs: bool) -> Scheme:
     _require("weights.type", weights.type, ("int", "float"))
     _require("weights.num_bits", weights.num_bits, (4, 8))
     strategies = (None, "tensor", "channel", "group", "tensor_group", "block")
@@ -233,7 +242,9 @@ def _compressed_scheme(weights: _Arguments, layout: str | None) -> Scheme:
     if weights.num_bits == 4:
         _require("weights.group_size", weights.group_size, (16, 32))
         return NVFP4 if tile == NVFP4.tile else MXFP4
-    return MXFP8 if layout == "mxfp8-quantized" else Scheme("FP8", 8, _checked(tile), 2)
+    if layout == "mxfp8-quantized":
+        return MXFP8
+    return Scheme("FP8", 8, _checked(tile), 2, has_fp8_inputs)
 
 
 class _ModelOptLayerKeys(Struct):
@@ -250,8 +261,8 @@ class _ModelOptKeys(_ModelOptLayerKeys):
 
 
 _MODELOPT_SCHEMES = {
-    "FP8": Scheme("FP8", 8, PER_TENSOR, 4),
-    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("FP8", 8, PER_CHANNEL, 4),
+    "FP8": Scheme("FP8", 8, PER_TENSOR, 4, has_fp8_inputs=True),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("FP8", 8, PER_CHANNEL, 4, has_fp8_inputs=True),
     "FP8_PB_WO": Scheme("FP8", 8, Tile(128, 128), 4),
     "MXFP8": MXFP8,
     "W8A16": Scheme("int8", 8, PER_CHANNEL, 4),

@@ -1,12 +1,10 @@
 """Activation functions, and the passes over memory that follow a matmul."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kvgrove.kernels.ops import GLU, ClampedSwiGLU
-from kvgrove.kernels.triton.device import dynamic_range
 from kvgrove.kernels.triton.layer import padded
 
 _BLOCK_VALUES = 2048
@@ -37,35 +35,6 @@ def gate(projected: Tensor, glu: GLU) -> Tensor:
             num_warps=8,
             enable_fp_fusion=True,
         )
-    return output
-
-
-def sum_parts(
-    parts: Tensor, dtype: torch.dtype, routes: Tensor | None = None, held: range = range(0)
-) -> Tensor:
-    """[T, parts, width] -> [T, width], added in order and in float32.
-
-    With `routes`, the parts are the results of a token's experts. Each is multiplied by its
-    route's weight, and that of an expert outside `held` is not read.
-    """
-    tokens, count, width = parts.shape
-    output = parts.new_empty((tokens, width), dtype=dtype)
-    columns = min(padded(width), _BLOCK_VALUES)
-    rows = _BLOCK_VALUES // columns
-    _sum_parts[-(-tokens // rows), -(-width // columns)](
-        parts,
-        routes,
-        output,
-        tokens,
-        count,
-        held.start,
-        held.stop,
-        WIDTH=width,
-        ROWS=rows,
-        COLUMNS=columns,
-        num_warps=8,
-        enable_fp_fusion=True,
-    )
     return output
 
 
@@ -120,35 +89,3 @@ def apply_glu(
 @triton.jit  # type: ignore[untyped-decorator]
 def _sigmoid(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))  # the interpreter warns of an overflow
-
-
-@triton.jit(  # type: ignore[untyped-decorator]
-    do_not_specialize=["routes", "tokens", "count", "first_expert", "end_expert"]
-)
-def _sum_parts(
-    parts: tl.tensor,
-    routes: tl.tensor,
-    output: tl.tensor,
-    tokens: tl.tensor,
-    count: tl.tensor,
-    first_expert: tl.tensor,
-    end_expert: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    mask = (token < tokens) & (columns < WIDTH)
-    total = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
-    for index in dynamic_range(0, count, 1):
-        part = parts + (token * count + index) * WIDTH + columns
-        if routes is None:
-            total += tl.load(part, mask=mask, other=0.0)
-        else:
-            route = routes + 2 * token * count + index
-            expert = tl.load(route, mask=token < tokens, other=-1.0).to(tl.int32)
-            is_held = (expert >= first_expert) & (expert < end_expert)
-            weight = tl.load(route + count, mask=is_held, other=0.0)
-            total += weight * tl.load(part, mask=mask & is_held, other=0.0).to(tl.float32)
-    tl.store(output + token * WIDTH + columns, total.to(output.dtype.element_ty), mask=mask)

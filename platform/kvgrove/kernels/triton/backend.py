@@ -1,46 +1,34 @@
-"""The Triton back end. Dense matmuls outside experts are torch's, as in the reference."""
+"""The Triton back end."""
 
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 import triton
 from torch import Tensor
-from torch.nn import functional
 
 from kvgrove.errors import StartError
 from kvgrove.kernels.formats import DENSE, Float32, Int8, Int8KV, WeightFormat
-from kvgrove.kernels.interface import ExpertLayer, KVPool, KVShape, Launch, Linear, Weight, Weights
+from kvgrove.kernels.interface import (
+    ExpertLayer,
+    KVPool,
+    KVShape,
+    Launch,
+    Linear,
+    Vocabulary,
+    Weight,
+    Weights,
+)
 from kvgrove.kernels.ops import GLU, Activation, NormGroups, Op, Recurrence, Route, Value
 from kvgrove.kernels.reference import ReferenceBackend
-from kvgrove.kernels.triton import activations, chain
+from kvgrove.kernels.triton import chain
 from kvgrove.kernels.triton.attention import MAX_HEAD_DIM
-from kvgrove.kernels.triton.experts import GroupedExperts
-from kvgrove.kernels.triton.matmul import Matrix, multiply
+from kvgrove.kernels.triton.matmul.experts import GroupedExperts
+from kvgrove.kernels.triton.matmul.linear import TritonLinear, TritonVocabulary
+from kvgrove.kernels.triton.matmul.matrix import Matrix
+from kvgrove.kernels.triton.matmul.tilings import most_split_tiles
 from kvgrove.kernels.triton.pool import TritonInt8Pool, TritonPool
 from kvgrove.kernels.triton.recurrence import TritonRecurrence
 from kvgrove.kernels.triton.routing import route
-
-
-@dataclass(frozen=True)
-class TritonLinear:
-    """A `Linear` whose matrix `TritonBackend.experts` can stack."""
-
-    matrix: Matrix
-
-    def __call__(self, x: Tensor) -> Tensor:
-        matrix = self.matrix
-        x = x.to(matrix.dtype)
-        if matrix.element is not None:
-            return multiply(matrix, x)
-        projected = functional.linear(x, matrix.tensors.weight, matrix.tensors.bias)
-        return projected if matrix.glu is None else activations.gate(projected, matrix.glu)
-
-    def warm_up(self) -> None:
-        """Compile every kernel that a step can need."""
-        matrix = self.matrix
-        for tiling in matrix.tilings:
-            self(matrix.tensors.weight.new_zeros((tiling.rows, matrix.inputs)))
 
 
 class TritonBackend(ReferenceBackend):
@@ -59,6 +47,7 @@ class TritonBackend(ReferenceBackend):
             )
         super().__init__(device, dtype)
         self._compiled: set[Hashable] = set()
+        self._arrivals = torch.zeros(most_split_tiles(device), dtype=torch.int32, device=device)
 
     def linear(self, weight: Weight, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
         if isinstance(weight, Tensor) and isinstance(format, Int8):
@@ -75,6 +64,12 @@ class TritonBackend(ReferenceBackend):
         if isinstance(weight, Tensor) and isinstance(format, Int8):
             return super().gated_linear(weight, bias, format, glu)
         return self._linear(weight, bias, format, glu)
+
+    def vocabulary(self, weight: Weight, format: WeightFormat = DENSE) -> Vocabulary:
+        if isinstance(weight, Tensor) and isinstance(format, Int8):
+            return super().vocabulary(weight, format)
+        matrix = Matrix.upload(weight, None, None, self.device, self.dtype, torch.float32)
+        return TritonVocabulary(self._compiled_linear(matrix))
 
     def experts(
         self,
@@ -143,8 +138,14 @@ class TritonBackend(ReferenceBackend):
     def _linear(
         self, weight: Weight, bias: Tensor | None, format: WeightFormat, glu: GLU | None
     ) -> Linear:
-        dtype = torch.float32 if isinstance(format, Float32) else self.dtype
-        linear = TritonLinear(Matrix.upload(weight, bias, glu, self.device, dtype))
+        dtype = result_dtype = torch.float32 if isinstance(format, Float32) else self.dtype
+        if isinstance(weight, Tensor) and weight.dtype == self.dtype:
+            dtype = self.dtype  # products of 16-bit operands are exact in float32
+        matrix = Matrix.upload(weight, bias, glu, self.device, dtype, result_dtype)
+        return self._compiled_linear(matrix)
+
+    def _compiled_linear(self, matrix: Matrix) -> TritonLinear:
+        linear = TritonLinear(matrix, self._arrivals)
         self._compile(linear.matrix.kind, linear.warm_up)
         return linear
 

@@ -13,7 +13,7 @@ _NEVER_LOADED = (
     # Old versions of transformers saved the rotary frequencies, which follow from the config.
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)",
     r".*\.[kv]_scale",  # only an fp8 KV cache reads them
-    # These serve to quantise activations, which is never done.
+    # Static scales of activations. Where those are quantised, each token gets its own scale.
     r".*[._](input|activation)_(scale|scale_ub|global_scale|zero_point)",
     r".*_proj\.output_(scale|zero_point)",
     r".*\.self_attn\.(\w+\.)?((q|kv|prob)_scale|[qkv]_zero_point)",

@@ -44,6 +44,7 @@ class Scheme:
     bits: int
     tile: Tile
     tile_bytes: int  # of a scale, and of a zero point if there is one
+    has_fp8_inputs: bool = False  # the config declares that activations are quantised to FP8
 
     def row_bytes(self, inputs: int) -> int:
         """What a loaded row takes. Each row has its own copy of a tile's scale."""
@@ -74,7 +75,10 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantizationConfig:
-    """The rules serve estimates. The loader sees from a layer's tensors how it is quantised."""
+    """The rules serve estimates, and say which layers have FP8 activations.
+
+    The loader sees from a layer's tensors how its weights are quantised.
+    """
 
     method: Method = Method.NONE
     rules: tuple[Rule, ...] = ()  # the first that matches a layer decides

@@ -15,6 +15,11 @@ def find(matrix: StoredMatrix) -> Callable[[], Packed]:
     suffix = "weight_scale_inv" if matrix.peek("weight_scale_inv") else "weight_scale"
     scales = matrix.find_scales(suffix, FLOAT_TYPES + EXPONENT_TYPES)
     matrix.claim_if_zero("weight_zero_point", ("F8_E4M3", "I8"))
+    scheme = matrix.checkpoint.quantization.scheme_of(matrix.name)
     return lambda: Packed(
-        Element.FP8, codes.read().view(torch.uint8), scales.read(), scales.group_size
+        Element.FP8,
+        codes.read().view(torch.uint8),
+        scales.read(),
+        scales.group_size,
+        allows_fp8_inputs=scheme is not None and scheme.has_fp8_inputs,
     )

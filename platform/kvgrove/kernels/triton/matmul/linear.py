@@ -1,0 +1,79 @@
+"""Linear layers and the vocabulary: which product serves which weight and number of rows."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvgrove.kernels.interface import Vocabulary
+from kvgrove.kernels.triton import activations
+from kvgrove.kernels.triton.matmul import kernel, tilings
+from kvgrove.kernels.triton.matmul.matrix import Matrix
+from kvgrove.kernels.triton.matmul.widen import dequantize
+
+_MOST_DENSE_ROWS = 0  # cuBLAS multiplies more
+_MOST_WIDENED_ROWS = 1024  # for more, the weight is widened once and cuBLAS multiplies
+
+
+class TritonLinear:
+    """A `Linear` whose matrix `TritonBackend.experts` can stack."""
+
+    def __init__(self, matrix: Matrix, arrivals: Tensor) -> None:
+        """`arrivals` is as `kernel.multiply` takes it. Launches on one stream can share it."""
+        self.matrix = matrix
+        self._arrivals = arrivals
+        self._tilings = tilings.for_linear(matrix)
+        self._most_rows = _most_own_rows(matrix)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        matrix, rows = self.matrix, len(x)
+        x = x.to(matrix.dtype)
+        if not rows:
+            return x.new_empty((0, matrix.outputs), dtype=matrix.result_dtype)
+        if self._most_rows is not None and rows > self._most_rows:
+            return self._multiply_in_torch(x)
+        tiling = next((each for each in self._tilings if rows <= each.rows), self._tilings[-1])
+        splits = tilings.count_splits(matrix, tiling, rows)
+        return kernel.multiply(matrix, x, tiling, splits, self._arrivals)
+
+    def warm_up(self) -> None:
+        """Compile every kernel that a step can need."""
+        matrix = self.matrix
+        x = torch.zeros((1, matrix.inputs), dtype=matrix.dtype, device=matrix.device)
+        fewest_rows = 1
+        for tiling in self._tilings:
+            if self._most_rows is None or fewest_rows <= self._most_rows:
+                kernel.multiply(matrix, x, tiling, 1, self._arrivals)
+            fewest_rows = tiling.rows + 1
+        if self._most_rows is not None:
+            self._multiply_in_torch(x)
+
+    def _multiply_in_torch(self, x: Tensor) -> Tensor:
+        matrix = self.matrix
+        weight = dequantize(matrix) if matrix.is_widened else matrix.tensors.weight
+        projected = functional.linear(x, weight, matrix.tensors.bias)
+        return projected if matrix.glu is None else activations.gate(projected, matrix.glu)
+
+
+class TritonVocabulary(Vocabulary):
+    """Its logits go from float32 sums to memory without being rounded."""
+
+    def __init__(self, project: TritonLinear) -> None:
+        self._project = project
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        matrix = self._project.matrix
+        if matrix.encoding.element != "dense":
+            raise TypeError("a packed vocabulary gives only logits")
+        return matrix.tensors.weight.index_select(0, token_ids.to(matrix.device))
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self._project(x)
+
+
+def _most_own_rows(matrix: Matrix) -> int | None:
+    """The most rows that kvgrove's kernel multiplies, or None if it takes any number."""
+    if matrix.result_dtype != matrix.dtype or matrix.encoding.element == "w8a8":
+        return None
+    if matrix.is_widened:
+        return _MOST_WIDENED_ROWS
+    return 0 if matrix.dtype == torch.float32 else _MOST_DENSE_ROWS
