@@ -17,12 +17,13 @@ GPU_PYTHON ?= $(BIN)/python
 GPU_JOBS ?= 12
 # NVIDIA's containers let torch round float32 products to TF32, which the bounds do not allow for.
 GPU_PYTEST = HF_HUB_OFFLINE=1 NVIDIA_TF32_OVERRIDE=0 \
-	PYTHONPATH="platform:radix$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m pytest --gpu -q
+	PYTHONPATH="$(CURDIR)/platform:$(CURDIR)/radix:$(CURDIR)/tenants:$(CURDIR)/migrations$${PYTHONPATH:+:$$PYTHONPATH}" \
+	$(GPU_PYTHON) -m pytest --gpu -q
 GPU_TESTS := tests/gpu --ignore tests/gpu/exclusive tests/engine/test_sampler.py \
 	tests/kernels/test_backends.py tests/kernels/test_triton_attention.py tests/kernels/test_fp8.py \
-	tests/kernels/test_packed.py
+	tests/kernels/test_packed.py tests/kernels/test_int8_kv.py tests/kernels/test_recurrence.py
 
-.PHONY: serve demo test lint acceptance bench gpu-check install tools kernels test-kernels
+.PHONY: serve demo test lint acceptance bench gpu-check gpu-wheels install tools kernels test-kernels
 
 serve: install
 	@exec $(BIN)/kvgrove serve $(if $(MODEL),"$(MODEL)") $(ARGS)
@@ -48,8 +49,17 @@ bench: tools
 # Compiling takes most of the first part's time, so its tests share the GPU. The second part needs
 # the GPU alone, and runs even if the first has failed.
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),tools)
+	rm -rf build/gpu-check
 	OMP_NUM_THREADS=2 $(GPU_PYTEST) -n logical --maxprocesses $(GPU_JOBS) $(GPU_TESTS) $(ARGS); \
 	first=$$?; $(GPU_PYTEST) tests/gpu/exclusive $(ARGS) && exit $$first
+
+# All that the check needs beside torch and Triton, for a GPU machine that has no network.
+gpu-wheels:
+	mkdir -p build/wheels
+	$(PYTHON) -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*project["dependencies"], *project["optional-dependencies"]["gpu-check"], sep="\n")' | \
+	grep -v '^torch' > build/wheels/requirements.txt
+	$(PYTHON) -m pip download --only-binary :all: --dest build/wheels -r build/wheels/requirements.txt $(ARGS)
 
 # The kernels compile while pip installs the packages.
 install: $(BIN)/pip

@@ -1,4 +1,4 @@
-"""What the whole suite shares. Imports are lazy: the GPU check has few packages."""
+"""What the whole suite shares. Imports are lazy: the GPU check lacks most tools."""
 
 import importlib.util
 import os
@@ -30,6 +30,10 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--gpu needs a CUDA GPU, and torch {torch.__version__} sees none.")
     if importlib.util.find_spec("triton") is None:
         raise pytest.UsageError("--gpu needs Triton, which is not installed.")
+    if not hasattr(config, "workerinput"):
+        from tests.gpu.results import ResultWriter
+
+        config.pluginmanager.register(ResultWriter(config))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 
 from kvgrove.cli.main import main
 from kvgrove.kernels.reference import ReferenceBackend
+from kvgrove.models.config import read_config
+from kvgrove.models.sharding import Shard
 from kvgrove.planning import estimate
 from kvgrove.protocol import EngineSettings
 from kvgrove.settings import load_settings
@@ -292,7 +294,48 @@ def test_a_gpu_by_its_figures_and_a_config_under_any_name():
     Path("my model.json").write_text("\ufeff" + json.dumps(LLAMA_3_70B, indent=1), newline="\r\n")
     described = "--gpu-memory-gib 141 --gpu-gb-per-second 4800 --gpu-tflops 989"
     line = f"'my model.json' {described} --gpu-link-gb-per-second 450 --tensor-parallel-size 8"
-    assert figures(line) == figures(EIGHT)
+    Path("rates.toml").write_text("gb_per_second = 3000\ntflops = 600")
+    assert figures(f"{line} --rates rates.toml") == figures(f"{EIGHT} --rates rates.toml")
+    assert plan(line)["rates"]["measured_on"] is None
+
+
+def test_measured_rates_replace_the_data_sheets():
+    Path("rates.toml").write_text(
+        'measured_on = "A card"\ngb_per_second = 2400\ntflops = 700\nhost_step_us = 0'
+    )
+    line = "70b --gpu h200 --prompt-tokens 1 --p99-output-tokens 1 --rates rates.toml"
+    streamed_bytes = 141_107_412_992 - 2 * 128256 * 8192  # without the embedding
+    assert figures(line)["decode_rate"] == pytest.approx(2400e9 / streamed_bytes, rel=1e-3)
+    assert "rates that were measured (A card)" in invoke(f"plan {line}").stdout
+
+
+def test_a_step_takes_the_longer_of_host_and_device_or_without_overlap_both():
+    def step_ms(flags, host_us):
+        rates = "gb_per_second = 3000\ntflops = 600\nhost_sequence_us = 0\nhost_operation_us = 100"
+        Path("rates.toml").write_text(f"{rates}\nhost_step_us = {host_us}")
+        return 1000 / figures(f"{EIGHT} --rates rates.toml {flags}")["decode_rate"]
+
+    device_ms = step_ms("", 0)
+    assert step_ms("", 2000) == device_ms > 2
+    assert step_ms("", 50_000) == pytest.approx(50)
+    assert step_ms("--no-async-scheduling", 2000) == pytest.approx(device_ms + 2)
+    operations = len(Shard(read_config(Path("70b")), 0, 8).graph.ops)
+    assert step_ms("--enforce-eager", 0) == pytest.approx(operations * 0.1)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tflops = 600", "missing required field `gb_per_second`"),
+        ("gb_per_second = 0\ntflops = 600", "`$.gb_per_second`"),
+        ("gb_per_second = 1\ntflops = nan", "`$.tflops`"),
+        ("gb_per_second = 1\ntflops = 1\nflops = 1", "unknown field `flops`"),
+        ("{", "not valid TOML"),
+    ],
+)
+def test_broken_rates_are_explained(text, message):
+    Path("rates.toml").write_text(text)
+    assert message in invoke(f"plan {EIGHT} --rates rates.toml").stderr
 
 
 @pytest.mark.parametrize(

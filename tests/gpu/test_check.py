@@ -15,8 +15,7 @@ pytestmark = pytest.mark.skipif(ON_GPU, reason="checks the check, where there is
 RUN_PYTEST = """
 import os, sys
 os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-absent = "transformers huggingface_hub litestar sqlalchemy alembic uvicorn httpx jinja2 click rich"
-absent += " llguidance cryptography prometheus_client"
+absent = "anthropic canitoolcall jsonschema matplotlib openai playwright ray schemathesis"
 sys.modules.update(dict.fromkeys(absent.split()))
 import pytest
 sys.exit(pytest.main(sys.argv[1:]))
@@ -44,9 +43,7 @@ def test_the_full_check_fails_without_a_gpu(run_without_gpu):
 
 
 @needs_triton
-def test_the_check_needs_neither_transformers_nor_the_gateways_packages(
-    pytestconfig, run_without_gpu
-):
+def test_the_check_needs_no_other_development_tools(pytestconfig, run_without_gpu):
     """All its files are imported, and one test runs."""
     makefile = (pytestconfig.rootpath / "Makefile").read_text()
     files = ["tests/gpu", *re.findall(r"tests/\S+\.py", makefile)]

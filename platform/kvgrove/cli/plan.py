@@ -19,6 +19,7 @@ from kvgrove.models.config import ModelConfig, read_config, read_config_file
 from kvgrove.planning.costs import GIB, Costs
 from kvgrove.planning.estimate import Estimates, Traffic, estimate
 from kvgrove.planning.gpus import GPU, GPUS, PCIE_4_GB_PER_SECOND
+from kvgrove.planning.rates import Rates, read_rates
 from kvgrove.planning.shortfalls import obstacles, shortfalls
 from kvgrove.settings import CONFIG_VARIABLE, SETTING_FIELDS, Settings, flag_name, load_settings
 
@@ -26,10 +27,10 @@ _MEMORY_SETTINGS = (
     *("dtype", "tensor_parallel_size", "kv_cache_dtype", "kv_cache_tokens"),
     *("gpu_memory_utilization", "block_size", "max_model_len", "enable_chunked_prefill"),
 )
+_HOST_SETTINGS = ("enforce_eager", "async_scheduling")
 _LIMITS = ("max_num_batched_tokens", "max_num_seqs")
 _GPU_FIGURES = ("memory_gib", "gb_per_second", "tflops", "link_gb_per_second")
 _MAX_CONFIG_BYTES = 2**20
-_NOTE = "Every figure is an estimate from the model's config and the GPU's data. None is measured."
 
 
 class Report(Struct, kw_only=True):
@@ -40,6 +41,7 @@ class Report(Struct, kw_only=True):
     kv_cache_dtype: str
     tensor_parallel_size: int
     gpu: GPU
+    rates: Rates
     traffic: Traffic
     estimates: Estimates
     warnings: list[str]
@@ -73,7 +75,7 @@ def _option(
     return click.option(flag, type=kind, default=default, metavar=metavar, help=text)
 
 
-@click.command(params=setting_options({"model", *_MEMORY_SETTINGS, *_LIMITS}))
+@click.command(params=setting_options({"model", *_MEMORY_SETTINGS, *_HOST_SETTINGS, *_LIMITS}))
 @click.argument("model_argument", metavar="[MODEL]", required=False)
 @click.option(
     "--config", metavar="FILE", help=f"A file of settings for `serve`. Default: ${CONFIG_VARIABLE}."
@@ -92,6 +94,7 @@ def _option(
     "--gpu-link-gb-per-second",
     f"Its link to the others, one way. Without --gpu, {PCIE_4_GB_PER_SECOND}.",
 )
+@click.option("--rates", metavar="FILE", help="Speeds that `make gpu-check` has measured.")
 @_option("--peak-qps", "Requests a second at the peak.")
 @_option("--prompt-tokens", "The mean prompt, cached part included.", 2048, _tokens)
 @_option("--p99-output-tokens", "The length that 99% of replies stay under.", 512, _tokens)
@@ -105,6 +108,7 @@ def plan(
     model_argument: str | None,
     config: str | None,
     gpu_name: str | None,
+    rates: str | None,
     as_json: bool,
     **given: Any,
 ) -> None:
@@ -123,13 +127,13 @@ def plan(
     try:
         settings = load_settings(flags, os.environ, config)
         model_config, served_model = _read_model(settings.model)
-        costs = Costs(model_config, settings, gpu)
+        costs = Costs(model_config, settings, gpu, None if rates is None else read_rates(rates))
         estimates = estimate(model_config, settings, costs, gpu, traffic)
     except StartError as error:
         raise click.ClickException(str(error)) from None
     fatal = list(obstacles(settings, gpu, costs.layout, estimates))
     report = Report(
-        note=_NOTE,
+        note=_note(costs.rates),
         model=settings.model,
         dtype=costs.dtype,
         quantized_as=model_config.quantization.names,
@@ -138,12 +142,20 @@ def plan(
         else settings.kv_cache_dtype,
         tensor_parallel_size=settings.tensor_parallel_size,
         gpu=gpu,
+        rates=costs.rates,
         traffic=traffic,
         estimates=estimates,
         warnings=fatal or list(shortfalls(model_config, settings, traffic, estimates)),
         serve_command=None if fatal else _serve_command(served_model, config, settings, estimates),
     )
     show(as_json, msgspec.to_builtins(report), "\n\n".join(_sections(report, settings)))
+
+
+def _note(rates: Rates) -> str:
+    speeds = "the GPU's data sheet"
+    if (card := rates.measured_on) is not None:
+        speeds = f"rates that were measured ({card if card.isprintable() else literal(card)})"
+    return f"Every figure is an estimate, from the model's config and {speeds}."
 
 
 def _gpu(name: str | None, figures: dict[str, float | None]) -> GPU:
@@ -180,7 +192,7 @@ def _serve_command(model: str, config: str | None, settings: Settings, estimates
         words += ["--model", model] if model.startswith("-") else [model]
     if config:
         words += ["--config", config]
-    for name in _MEMORY_SETTINGS:
+    for name in (*_MEMORY_SETTINGS, *_HOST_SETTINGS):
         if settings.source(name) not in ("flag", "variable"):
             continue
         if isinstance(value := getattr(settings, name), bool):
@@ -270,5 +282,6 @@ def _limit_rows(report: Report, settings: Settings) -> Iterator[list[str]]:
         f"the chunk size, {reason}",
     ]
     yield ["Full step", f"{estimates.full_step_ms:,.0f} ms", ""]
+    yield ["Host time", f"{estimates.host_step_ms:,.1f} ms", "for a step that only decodes"]
     prompt = f"{traffic.prompt_tokens:,} prompt tokens, {traffic.cache_hit_rate:.0%} cached"
     yield ["First token", f"{estimates.ttft_ms:,.0f} ms", f"{prompt}, no queue"]

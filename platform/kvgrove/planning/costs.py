@@ -8,15 +8,15 @@ from kvgrove.models.config import ModelConfig
 from kvgrove.models.graph import Graph
 from kvgrove.models.sharding import Shard
 from kvgrove.planning.gpus import GPU
+from kvgrove.planning.rates import BANDWIDTH_SHARE, Rates, rates_of
 from kvgrove.planning.weight_sizes import WeightSizes, experts_per_token
 from kvgrove.protocol import KVType
 from kvgrove.settings import Settings
 
 GIB = 2**30
+MAX_GRAPH_TOKENS = 512  # the engine's own limit. A test holds the two together
 
 # Assumptions, not measurements. docs/reference/commands.md lists them.
-BANDWIDTH_SHARE = 0.75
-FLOPS_SHARE = 0.5
 _FLOAT32_FLOPS_SHARE = 1 / 16  # it uses no tensor cores
 _SUM_SECONDS = 10e-6  # for the ranks to add up a few rows
 _RUNTIME_BYTES = GIB  # the CUDA context and graphs, and as much again for NCCL
@@ -27,10 +27,15 @@ _LOGIT_COPIES = 8  # in float32, while the sampler sorts
 class Costs:
     """Raises StartError for a tensor parallel size that does not divide the model."""
 
-    def __init__(self, config: ModelConfig, settings: Settings, gpu: GPU) -> None:
+    def __init__(
+        self, config: ModelConfig, settings: Settings, gpu: GPU, rates: Rates | None = None
+    ) -> None:
+        self.rates = rates = rates or rates_of(gpu)
         auto_dtype = "bfloat16" if config.dtype == "float32" else config.dtype
         self.dtype = auto_dtype if settings.dtype == "auto" else settings.dtype
         self._config = config
+        self._graph_tokens = 0 if settings.enforce_eager else MAX_GRAPH_TOKENS
+        self._overlaps = settings.async_scheduling is not False
         self._ranks = settings.tensor_parallel_size
         self._shard = shard = Shard(config, 0, self._ranks)
         self._value_bytes = 4 if self.dtype == "float32" else 2
@@ -60,9 +65,9 @@ class Costs:
 
         self._all_reduces = [op for op in shard.graph.ops if isinstance(op, ops.AllReduce)]
         self._reduced_values = sum(op.output.width for op in self._all_reduces)
-        self._bytes_per_second = gpu.gb_per_second * 1e9 * BANDWIDTH_SHARE
+        self._bytes_per_second = rates.gb_per_second * 1e9
         self._link_bytes_per_second = gpu.link_gb_per_second * 1e9 * BANDWIDTH_SHARE
-        self._flops = gpu.tflops * 1e12 * FLOPS_SHARE
+        self._flops = rates.tflops * 1e12
         if self.dtype == "float32":
             self._flops *= _FLOAT32_FLOPS_SHARE
 
@@ -77,7 +82,31 @@ class Costs:
     def step_seconds(
         self, decodes: int, context_tokens: float, prompt_tokens: float = 0, position: float = 0
     ) -> float:
-        """For decodes that share no KV, and prompt tokens at this mean position."""
+        """For decodes that share no KV, and prompt tokens at this mean position.
+
+        The device runs a step while the host launches it and, with overlap, plans the next.
+        """
+        device = self._device_seconds(decodes, context_tokens, prompt_tokens, position)
+        scheduling, launching = self._host_seconds(decodes, prompt_tokens)
+        if self._overlaps:
+            return max(device, scheduling + launching)
+        return max(device, launching) + scheduling
+
+    def host_seconds(self, decodes: int, prompt_tokens: float = 0) -> float:
+        """The host's part of a step."""
+        return sum(self._host_seconds(decodes, prompt_tokens))
+
+    def _host_seconds(self, decodes: int, prompt_tokens: float) -> tuple[float, float]:
+        """To schedule, and to launch the operations one by one if no CUDA graph holds the step."""
+        rates, sequences = self.rates, decodes + (prompt_tokens > 0)
+        scheduling_us = rates.host_step_us + sequences * rates.host_sequence_us
+        is_graph = decodes + prompt_tokens <= self._graph_tokens
+        launching_us = 0 if is_graph else len(self._shard.graph.ops) * rates.host_operation_us
+        return scheduling_us / 1e6, launching_us / 1e6
+
+    def _device_seconds(
+        self, decodes: int, context_tokens: float, prompt_tokens: float, position: float
+    ) -> float:
         tokens = decodes + prompt_tokens
         weights = self._weights
         reading = weights.step_bytes(tokens) / self._bytes_per_second

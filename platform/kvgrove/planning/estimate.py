@@ -70,6 +70,7 @@ class Estimates(Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     max_num_batched_tokens: int
     full_step_ms: float
+    host_step_ms: float  # the host's part of a step that only decodes
     ttft_ms: float  # with no other prompt ahead
     load: float | None  # the GPU time that a second of peak traffic takes
 
@@ -131,6 +132,7 @@ def estimate(
         max_num_seqs=sequences,
         max_num_batched_tokens=step_tokens,
         full_step_ms=1000 * full_seconds,
+        host_step_ms=1000 * costs.host_seconds(decodes),
         ttft_ms=1000 * (full_steps * full_seconds + rest_seconds),
         load=None if needed is None else _load(costs, traffic, needed),
     )
