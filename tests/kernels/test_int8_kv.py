@@ -18,12 +18,13 @@ ROUNDING = 0.02
 # Triton's interpreter warns of the NaN that `Stepper` fills pages with.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 BUILDS = [] if ON_GPU else [*ISAS, "avx2-pairs"]
+TRITON = {"triton": torch.float16} | ({"triton-bfloat16": torch.bfloat16} if ON_GPU else {})
 
 
-@pytest.fixture(params=[*BUILDS, pytest.param("triton", marks=needs_triton)])
+@pytest.fixture(params=[*BUILDS, *(pytest.param(name, marks=needs_triton) for name in TRITON)])
 def backend(request):
-    if request.param == "triton":
-        return triton_backend(torch.float16)
+    if request.param in TRITON:
+        return triton_backend(TRITON[request.param])
     isa, _, without_vnni = request.param.partition("-")
     return cpu_backend(isa, torch.bfloat16, vnni=not without_vnni)
 
@@ -37,6 +38,11 @@ def int8_shape(heads=6, kv_heads=2, head_dim=64, page_tokens=16, **changes):
 def error(actual, expected):
     """The largest of any row, relative to that row."""
     return ((actual.float().cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max()
+
+
+def output_rounding(backend):
+    """What a bound must allow for if the results themselves are bfloat16."""
+    return 2**-8 if backend.name == "triton" and backend.dtype == torch.bfloat16 else 0
 
 
 def attend_after(backend, shape, spans, **options):
@@ -94,7 +100,9 @@ def test_a_small_weight_counts_beside_a_large_one_with_no_value(backend):
     stepper = Stepper(backend, shape, 13, rotates=False)
     output = stepper.attend([(0, 200, range(13))], qkv.flatten(1))
     expected = 199 / (199 + np.exp(9))
-    assert output[-1].tolist() == pytest.approx([expected] * 64, rel=3e-3)
+    assert output[-1].tolist() == pytest.approx(
+        [expected] * 64, rel=3e-3 + output_rounding(backend)
+    )
 
 
 def test_a_hit_changes_no_stored_byte_and_hardly_any_result(backend):
@@ -108,7 +116,7 @@ def test_a_hit_changes_no_stored_byte_and_hardly_any_result(backend):
     warm = stepper.attend([(303, 1, each) for each in tables], qkv[[303, 303]])
     pages = stepper.cache.memory.pages
     assert torch.equal(pages[19:24], pages[14:19])
-    assert error(warm, cold[[303, 303]]) < 2e-3
+    assert error(warm, cold[[303, 303]]) < 2e-3 + output_rounding(backend)
 
 
 def test_moved_slots_read_as_if_written_at_their_new_positions(backend):

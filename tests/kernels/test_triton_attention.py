@@ -9,6 +9,7 @@ from kvgrove.kernels.formats import Fp8KV
 from kvgrove.kernels.interface import Batch, KVShape, Rotary
 from tests.kernels.backends import ON_GPU, TRITON_DTYPES, dtype_name, needs_triton, triton_backend
 from tests.kernels.stepping import (
+    FixedRunner,
     Stepper,
     Twins,
     activation,
@@ -84,7 +85,8 @@ def test_more_parts_than_are_merged_at_once_with_the_peak_in_a_late_one():
 def test_the_same_fixed_launches_serve_batch_after_batch(backend):
     twins = Twins(backend, SHAPE, 24)
     twins.write([(0, 256, [*TRUNK, *BRANCH])])
-    fixed = twins.subject.pool.fixed_attention(5, 40)
+    runner = FixedRunner(twins.subject.pool, 5, 40)
+    fixed = runner.attention
     # Grids smaller than the work, as the worst batches find them.
     tiles = [(tiling, 2) for tiling, _ in fixed._launches.tiles]
     fixed._launches = fixed._launches._replace(tiles=tiles)
@@ -97,7 +99,7 @@ def test_the_same_fixed_launches_serve_batch_after_batch(backend):
     angles = random(5, 32)
     for seed, chunks in enumerate(batches):
         batch, qkv = Batch.pack(chunks, 16), random_qkv(SHAPE, 5, seed)
-        fixed.load(batch)
+        runner.load(batch)
         outputs = []
         for each, attention in (
             (backend, fixed),
@@ -110,9 +112,9 @@ def test_the_same_fixed_launches_serve_batch_after_batch(backend):
 
 
 def test_a_batch_of_another_size_is_not_loaded():
-    fixed = new_pool(triton_backend(torch.float16), SHAPE, 2).fixed_attention(2, 1)
+    fixed = FixedRunner(new_pool(triton_backend(torch.float16), SHAPE, 2), 2, 1)
     for chunks in ([(0, 1, [0])], [(0, 2, [0])], [(16, 1, [0, 1])] * 2):
-        with pytest.raises(ValueError, match="expected 2 sequences of one token"):
+        with pytest.raises(ValueError, match="expected 2 tokens in up to 2 sequences"):
             fixed.load(Batch.pack(chunks, 16))
 
 
