@@ -125,12 +125,14 @@ def test_the_rotation_spreads_each_input_evenly_and_keeps_products():
     assert torch.equal(hadamard @ hadamard.T, torch.eye(BLOCK_INPUTS) * BLOCK_INPUTS)
 
 
-@pytest.mark.parametrize("options", [{"device": "cuda"}, {"device": "auto"}, {"kernels": "triton"}])
+@pytest.mark.parametrize("device", ["cuda", "auto"])
 @pytest.mark.parametrize("name", ["int8", "int4"])
-def test_quantization_is_refused_on_a_gpu_and_with_its_kernels(monkeypatch, name, options):
+def test_quantization_is_refused_with_the_reference_kernels_on_a_gpu(monkeypatch, name, device):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-    settings = EngineSettings(model_folder="", quantization=name, **{"device": "cpu", **options})
-    with pytest.raises(StartError, match=f"--quantization {name} runs only on a CPU"):
+    settings = EngineSettings(
+        model_folder="", quantization=name, device=device, kernels="reference"
+    )
+    with pytest.raises(StartError, match=f"--quantization {name} needs the triton kernels"):
         select_backend(settings, "bfloat16")

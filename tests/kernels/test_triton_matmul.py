@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from kvgrove.kernels import fp8
-from kvgrove.kernels.formats import FLOAT32
+from kvgrove.kernels.formats import FLOAT32, INT4, INT8, Int4
 from kvgrove.kernels.functions import apply_glu, run_experts
 from kvgrove.kernels.ops import Activation
+from kvgrove.kernels.packed import Element, decode
+from kvgrove.kernels.weight_only import round_weight
 from tests.kernels.backends import HAS_FP8, ON_GPU, needs_triton, triton_backend
 from tests.kernels.packing import KINDS, random_packed
 from tests.kernels.stepping import activation, assert_close, random
@@ -102,6 +104,21 @@ def test_a_packed_matmul_of_any_number_of_rows(kind):
         assert relative_error(gated(activation(backend, x)), expected) < 0.008
 
 
+@pytest.mark.parametrize(
+    ("format", "least", "most"),
+    [(INT8, 0.003, 0.007), (INT4, 0.05, 0.09), (Int4(int8_rows=8), 0.003, 0.007)],
+)
+def test_weights_that_are_rounded_as_they_load(format, least, most):
+    backend, weight, x = triton_backend(DTYPE), random(48, 208) / 16, random(3, 208, seed=1)
+    weight[5] = 0
+    rounded = round_weight(weight, format, backend.device).dequantize().cpu()
+    assert least < relative_error(rounded, weight) < most
+    linear, vocabulary = backend.linear(weight, None, format), backend.vocabulary(weight, format)
+    assert relative_error(linear(activation(backend, x)), x @ rounded.T) < 0.004
+    token_ids = torch.tensor([47, 5, 0, 47])
+    assert relative_error(vocabulary.embed(token_ids), rounded[token_ids]) < 0.004
+
+
 def test_split_inputs_give_the_same_sum_every_time():
     backend, weight = triton_backend(DTYPE), random_packed("int4", 64, 8192 if ON_GPU else 2048)
     linear, x = backend.linear(weight, None), random(3, weight.shape[1])
@@ -118,3 +135,53 @@ def test_routers_and_logits_are_not_rounded_to_16_bits():
         x = random(rows, 128)
         assert_close(router(activation(backend, x)), x @ weight.T + bias, torch.float32)
         assert_close(vocabulary.logits(activation(backend, x)), x @ weight.T, torch.float32)
+
+
+def run_ptx(ptx, given):
+    """The few instructions that widening uses, on int64 tensors that stand for 32-bit registers."""
+
+    def fma(*operands):
+        a, b, c = (each.to(torch.int32).view(torch.bfloat16) for each in operands)
+        return (a * b + c).view(torch.int32).long()
+
+    instructions = {
+        "mov.b32": lambda a: a,
+        "shl.b32": torch.bitwise_left_shift,
+        "shr.b32": torch.bitwise_right_shift,
+        "and.b32": torch.bitwise_and,
+        "mul.lo.u32": torch.mul,
+        "lop3.b32": lambda a, b, c, table: {0xEA: a & b | c, 0x6A: a & b ^ c}[int(table[0])],
+        "fma.rn.bf16x2": fma,
+    }
+    registers = {"$1": given}
+    for line in ptx.split(";")[1:-1]:
+        name, target, *sources = line.replace(",", " ").split()
+        operands = [
+            registers[each] if each in registers else torch.full_like(given, int(each, 0))
+            for each in sources
+        ]
+        registers[target] = instructions[name](*operands) & 0xFFFFFFFF
+    return registers["$0"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("element", Element, ids=lambda element: element.value)
+def test_the_ptx_that_only_a_gpu_runs_extracts_every_code(element, dtype):
+    import triton.language as tl
+
+    from kvgrove.kernels.triton.matmul import widen
+
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(256, (4096, 4), generator=generator, dtype=torch.uint8)
+    if element is Element.FP8:
+        codes[codes & 127 == 127] = 0  # NaN
+    expected = decode(element, codes).view(len(codes), 2, -1).double()  # by lane and place
+    words, kind = codes.view(torch.uint32)[:, 0].long(), (element.value, getattr(tl, dtype))
+    for place in range(expected.shape[2]):
+        bits = run_ptx(widen._extraction_ptx(place, *kind), words).to(torch.int32)
+        values = bits.view(getattr(torch, dtype)).view(-1, 2).double()
+        if element in (Element.UINT4, Element.UINT8):
+            values -= widen._integer_offset(*kind)
+        else:
+            values *= 2.0 ** widen._missing_exponent(*kind)
+        assert torch.equal(values, expected[:, :, place])

@@ -170,6 +170,10 @@ LAYOUTS = {
         {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [40, 48]},
         partial(fp8, suffix="weight_scale_inv", rows=40, columns=48),
     ),
+    "fp8-block-128": (
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        partial(fp8, suffix="weight_scale_inv", rows=128, columns=128),
+    ),
     "fbgemm-fp8": ({"quant_method": "fbgemm_fp8"}, partial(fp8, suffix="weight_scale", rows=1)),
     "modelopt-fp8": (
         modelopt_config("FP8"),

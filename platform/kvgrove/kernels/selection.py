@@ -24,15 +24,6 @@ def select_backend(
 ) -> tuple[Backend, list[str]]:
     """The back end, and notes for the operator on any fallback that `auto` took."""
     device, quantization = _device(settings.device), settings.quantization
-    if quantization != "none" and device.type != "cpu":
-        raise StartError(
-            f"--quantization {quantization} runs only on a CPU, and the device is {device}. "
-            "Use --device cpu, or --quantization none."
-        )
-    if quantization != "none" and settings.kernels == "triton":
-        raise StartError(
-            f"--quantization {quantization} runs only on a CPU's kernels. Use --kernels auto."
-        )
     if settings.kv_cache_dtype == "fp8" and device.type == "cuda":
         _require_fp8(device)
     kernels, notes = settings.kernels, []
@@ -43,6 +34,11 @@ def select_backend(
             raise StartError(f"The {kernels} kernels cannot run: {obstacle}.")
         notes.append(f"Running on the slow reference kernels, because {obstacle}.")
         kernels = "reference"
+    if quantization != "none" and kernels == "reference" and device.type != "cpu":
+        raise StartError(
+            f"On a GPU, --quantization {quantization} needs the triton kernels. "
+            "Install Triton and use --kernels auto, or use --quantization none."
+        )
 
     dtype = DTYPES[checkpoint_dtype if settings.dtype == "auto" else settings.dtype]
     if device.type == "cuda" and settings.dtype == "auto":

@@ -29,6 +29,7 @@ from kvgrove.kernels.triton.matmul.tilings import most_split_tiles
 from kvgrove.kernels.triton.pool import TritonInt8Pool, TritonPool
 from kvgrove.kernels.triton.recurrence import TritonRecurrence
 from kvgrove.kernels.triton.routing import route
+from kvgrove.kernels.weight_only import round_weight
 
 
 class TritonBackend(ReferenceBackend):
@@ -50,8 +51,6 @@ class TritonBackend(ReferenceBackend):
         self._arrivals = torch.zeros(most_split_tiles(device), dtype=torch.int32, device=device)
 
     def linear(self, weight: Weight, bias: Tensor | None, format: WeightFormat = DENSE) -> Linear:
-        if isinstance(weight, Tensor) and isinstance(format, Int8):
-            return super().linear(weight, bias, format)
         return self._linear(weight, bias, format, None)
 
     def gated_linear(
@@ -61,15 +60,13 @@ class TritonBackend(ReferenceBackend):
         format: WeightFormat = DENSE,
         glu: GLU = Activation.SILU,
     ) -> Linear:
-        if isinstance(weight, Tensor) and isinstance(format, Int8):
-            return super().gated_linear(weight, bias, format, glu)
         return self._linear(weight, bias, format, glu)
 
     def vocabulary(self, weight: Weight, format: WeightFormat = DENSE) -> Vocabulary:
-        if isinstance(weight, Tensor) and isinstance(format, Int8):
-            return super().vocabulary(weight, format)
-        matrix = Matrix.upload(weight, None, None, self.device, self.dtype, torch.float32)
-        return TritonVocabulary(self._compiled_linear(matrix))
+        matrix = self._upload(weight, None, format, None, self.dtype, torch.float32)
+        vocabulary = TritonVocabulary(TritonLinear(matrix, self._arrivals))
+        self._compile(("vocabulary", matrix.kind), vocabulary.warm_up)
+        return vocabulary
 
     def experts(
         self,
@@ -141,13 +138,23 @@ class TritonBackend(ReferenceBackend):
         dtype = result_dtype = torch.float32 if isinstance(format, Float32) else self.dtype
         if isinstance(weight, Tensor) and weight.dtype == self.dtype:
             dtype = self.dtype  # products of 16-bit operands are exact in float32
-        matrix = Matrix.upload(weight, bias, glu, self.device, dtype, result_dtype)
-        return self._compiled_linear(matrix)
-
-    def _compiled_linear(self, matrix: Matrix) -> TritonLinear:
+        matrix = self._upload(weight, bias, format, glu, dtype, result_dtype)
         linear = TritonLinear(matrix, self._arrivals)
-        self._compile(linear.matrix.kind, linear.warm_up)
+        self._compile(matrix.kind, linear.warm_up)
         return linear
+
+    def _upload(
+        self,
+        weight: Weight,
+        bias: Tensor | None,
+        format: WeightFormat,
+        glu: GLU | None,
+        dtype: torch.dtype,
+        result_dtype: torch.dtype,
+    ) -> Matrix:
+        if isinstance(weight, Tensor) and isinstance(format, Int8):
+            weight = round_weight(weight, format, self.device)
+        return Matrix.upload(weight, bias, glu, self.device, dtype, result_dtype)
 
     def _router(self, op: Route, weights: Weights) -> Launch:
         bias = weights.optional_vector(op.selection_bias)

@@ -62,12 +62,20 @@ class TritonVocabulary(Vocabulary):
 
     def embed(self, token_ids: Tensor) -> Tensor:
         matrix = self._project.matrix
-        if matrix.encoding.element != "dense":
-            raise TypeError("a packed vocabulary gives only logits")
-        return matrix.tensors.weight.index_select(0, token_ids.to(matrix.device))
+        token_ids = token_ids.to(matrix.device)
+        if matrix.is_widened:
+            return dequantize(matrix, token_ids)
+        if matrix.encoding.element == "w8a8":
+            raise TypeError("an FP8 vocabulary gives only logits")
+        return matrix.tensors.weight.index_select(0, token_ids)
 
     def logits(self, x: Tensor) -> Tensor:
         return self._project(x)
+
+    def warm_up(self) -> None:
+        self._project.warm_up()
+        if self._project.matrix.is_widened:
+            self.embed(torch.zeros(1, dtype=torch.int64))
 
 
 def _most_own_rows(matrix: Matrix) -> int | None:

@@ -31,15 +31,18 @@ def encoding_constants(matrix: Matrix) -> dict[str, str | int]:
     }
 
 
-def dequantize(matrix: Matrix) -> Tensor:
-    """[out, in], in the type of the matrix's input."""
+def dequantize(matrix: Matrix, chosen: Tensor | None = None) -> Tensor:
+    """The weight's rows, or those that int64 `chosen` lists, in the type of the matrix's input."""
+    rows = matrix.channels if chosen is None else len(chosen)
     weight, scales, row_scales, _ = matrix.tensors
-    dense = weight.new_empty((matrix.channels, matrix.inputs), dtype=matrix.dtype)
-    _dequantize[-(-matrix.channels // _TILE_CHANNELS), len(weight)](
+    dense = weight.new_empty((rows, matrix.inputs), dtype=matrix.dtype)
+    _dequantize[-(-rows // _TILE_CHANNELS), len(weight)](
         weight,
         scales,
         row_scales,
+        None if chosen is None else chosen.contiguous(),
         dense,
+        rows,
         matrix.channels,
         matrix.inputs,
         **encoding_constants(matrix),
@@ -50,12 +53,14 @@ def dequantize(matrix: Matrix) -> Tensor:
     return dense
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["chosen", "rows"])  # type: ignore[untyped-decorator]
 def _dequantize(
     weight: tl.tensor,
     scales: tl.tensor,
     row_scales: tl.tensor,
+    chosen: tl.tensor,
     dense: tl.tensor,
+    rows: tl.tensor,
     channels: tl.tensor,
     inputs: tl.tensor,
     ELEMENT: tl.constexpr,
@@ -67,13 +72,15 @@ def _dequantize(
     DTYPE: tl.constexpr = dense.dtype.element_ty
     block = tl.program_id(1)
     place = tl.program_id(0) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[:, None]
-    channel = tl.minimum(place, channels - 1)
+    channel = tl.minimum(place, rows - 1)
+    if chosen is not None:
+        channel = tl.load(chosen + channel).to(tl.int32)
     tile = load_widened(
         weight, scales, channel, channels, block, None, ELEMENT, RUN, BYTE_SCALES, PAIRED, 1, DTYPE
     )
     values = tile.to(tl.float32) * tl.load(row_scales + channel)
     column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-    mask = (place < channels) & (column < inputs)
+    mask = (place < rows) & (column < inputs)
     tl.store(dense + place.to(tl.int64) * inputs + column, values.to(DTYPE), mask=mask)
 
 
