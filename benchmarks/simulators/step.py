@@ -1,4 +1,4 @@
-"""The host's time for a step: the real engine over a model that costs nothing."""
+"""The host's time for a step: a GPU's default engine over a model that costs nothing."""
 
 import gc
 import random
@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, product
 from pathlib import Path
 from string import ascii_lowercase
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models
 
+from benchmarks.simulators.free_model import PAGE_TOKENS, VOCAB, free_runner
 from kvgrove.bench.driver import Run
 from kvgrove.bench.workloads import Scenario
 from kvgrove.engine.detokenizer import Detokenizer
@@ -20,44 +21,35 @@ from kvgrove.engine.engine import Engine, OverlappedEngine
 from kvgrove.engine.grammar.client import GrammarClient
 from kvgrove.engine.grammar.messages import GrammarSetup
 from kvgrove.engine.output_processor import OutputProcessor
-from kvgrove.engine.packing import pack
-from kvgrove.engine.plan import Plan
-from kvgrove.engine.runner import Runner
-from kvgrove.engine.sampling.inputs import SamplingRow, SamplingTable
-from kvgrove.engine.sampling.sampler import Samples
-from kvgrove.engine.scheduling.scheduler import Limits, Scheduler
+from kvgrove.engine.scheduling.scheduler import Scheduler
 from kvgrove.engine.step_sampler import StepSampler
-from kvgrove.protocol import Caching, ModelInfo, Sampling, Submit
+from kvgrove.protocol import Caching, EngineSettings, ModelInfo, Sampling, Submit
+from kvgrove.worker.sizing import step_limits
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.rules import Rules
 
 _SEQUENCES = (32, 64, 128, 256, 512, 1024)
 _QUICK_SEQUENCES = (32, 256)
-_VOCAB = 128_256
-_PAGE_TOKENS = 16
-_STEP_TOKENS = 8192
+_VARIED_SEQUENCES = 256  # this size also runs with long contexts and with penalties
 _PROMPT_TOKENS = range(2048, 4096)
-_CONTEXT_TOKENS = 8192
+_OUTPUT_TOKENS = 4096
+_LONG_TOKENS = 128 * 1024
 _TENANTS = 16
+_PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "top_p": 0.9}
 
 
-class _FreeRunner(Runner):
-    """Prepares every array that a device would be sent, and sends none."""
+class Mix(NamedTuple):
+    """A batch of sequences."""
 
-    def __init__(self, seed: int) -> None:
-        self._rng = np.random.default_rng(seed % 2**64)
-
-    def forward(self, plan: Plan) -> None:
-        pack(plan.chunks, _PAGE_TOKENS)
-
-    def sample(self, rows: Sequence[SamplingRow]) -> Samples:
-        SamplingTable(rows, _VOCAB)
-        return Samples(torch.from_numpy(self._rng.integers(_VOCAB, size=len(rows))))
+    name: str
+    sequences: int
+    long_sequences: int = 0  # so many begin with the same _LONG_TOKENS
+    has_penalties: bool = False
 
 
 def made_up_detokenizer() -> Detokenizer:
     words = ("Ġ" + "".join(letters) for letters in product(ascii_lowercase, repeat=4))
-    vocabulary = {word: token_id for token_id, word in enumerate(islice(words, _VOCAB))}
+    vocabulary = {word: token_id for token_id, word in enumerate(islice(words, VOCAB))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.decoder = decoders.ByteLevel()
     with tempfile.TemporaryDirectory() as folder:
@@ -65,41 +57,63 @@ def made_up_detokenizer() -> Detokenizer:
         detokenizer = Detokenizer(Path(folder))
     # A server that has been up for a while has met the tokens that it samples.
     text = detokenizer.stream(continues_prompt=True)
-    for token_id in range(_VOCAB):
+    for token_id in range(VOCAB):
         text.push(token_id)
     return detokenizer
 
 
-def decoding_engine(sequences: int, detokenizer: Detokenizer, seed: int) -> Engine:
+def decoding_engine(mix: Mix, detokenizer: Detokenizer, seed: int) -> Engine:
     """One whose sequences have all passed their prompts, and will go on for thousands of steps."""
-    capacity_tokens = sequences * _CONTEXT_TOKENS
+    sequences, own_tokens = mix.sequences, _PROMPT_TOKENS.stop + _OUTPUT_TOKENS
+    context_tokens = _LONG_TOKENS + own_tokens
+    capacity_tokens = _LONG_TOKENS + sequences * own_tokens
+    settings = EngineSettings(model_folder="", max_num_seqs=sequences)
+    limits = step_limits(settings, torch.device("cuda"))
     info = ModelInfo(
         architecture="none",
         checkpoint="",
         device="cpu",
         dtype="none",
         kernels="none",
-        vocab_size=_VOCAB,
-        max_model_len=_CONTEXT_TOKENS,
+        vocab_size=VOCAB,
+        max_model_len=context_tokens,
         capacity_tokens=capacity_tokens,
-        max_num_batched_tokens=_STEP_TOKENS,
+        max_num_batched_tokens=limits.step_tokens,
         max_num_seqs=sequences,
     )
-    cache = PrefixCache(capacity_tokens // _PAGE_TOKENS, _PAGE_TOKENS, Rules())
-    scheduler = Scheduler(cache, Limits(_STEP_TOKENS, sequences))
-    grammars = GrammarClient(GrammarSetup("", _VOCAB, ()))
-    runner = _FreeRunner(seed)
+    cache = PrefixCache(capacity_tokens // PAGE_TOKENS, PAGE_TOKENS, Rules())
+    scheduler = Scheduler(cache, limits)
+    grammars = GrammarClient(GrammarSetup("", VOCAB, ()))
+    runner = free_runner(limits, context_tokens, capacity_tokens // PAGE_TOKENS, seed)
     outputs = OutputProcessor(scheduler, grammars, detokenizer, frozenset())
     sampler = StepSampler(scheduler, runner, outputs.requests, grammars, overlaps=True)
     engine = OverlappedEngine(info, scheduler, runner, sampler, outputs, grammars)
     rng = random.Random(seed)
+    long_prefix = _random_tokens(rng, _LONG_TOKENS)
+    options: dict[str, Any] = _PENALTIES if mix.has_penalties else {}
     for index in range(sequences):
-        prompt = list(memoryview(rng.randbytes(2 * rng.choice(_PROMPT_TOKENS))).cast("H"))
-        sampling = Sampling(max_tokens=_CONTEXT_TOKENS - len(prompt), seed=rng.getrandbits(64))
-        engine.submit(Submit(index, str(index % _TENANTS), prompt, sampling, Caching()))
+        tenant, prompt = str(index % _TENANTS), _random_tokens(rng, rng.choice(_PROMPT_TOKENS))
+        if index < mix.long_sequences:
+            tenant, prompt = "long", long_prefix + prompt
+        sampling = Sampling(max_tokens=_OUTPUT_TOKENS, seed=rng.getrandbits(64), **options)
+        engine.submit(Submit(index, tenant, prompt, sampling, Caching()))
     while len(engine.step()) < sequences:
         pass
     return engine
+
+
+def _random_tokens(rng: random.Random, count: int) -> list[int]:
+    return list(memoryview(rng.randbytes(2 * count)).cast("H"))
+
+
+def _mixes(sizes: Sequence[int]) -> Iterator[Mix]:
+    for size in sizes:
+        name = f"{size:,} sequences"
+        yield Mix(name, size)
+        if size == _VARIED_SEQUENCES:
+            yield Mix(f"{name}, one long", size, long_sequences=1)
+            yield Mix(f"{name}, all long", size, long_sequences=size)
+            yield Mix(f"{name}, penalties", size, has_penalties=True)
 
 
 def measure(quick: bool, repeats: int, seed: int) -> Iterator[Run]:
@@ -109,11 +123,11 @@ def measure(quick: bool, repeats: int, seed: int) -> Iterator[Run]:
     gc.collect()
     gc.freeze()  # as the worker does
     try:
-        for size in sizes * repeats:
-            started = time.perf_counter()
-            seconds = _step_cpu_seconds(decoding_engine(size, detokenizer, seed), size, steps)
+        for mix in _mixes(sizes * repeats):
+            started, size = time.perf_counter(), mix.sequences
+            seconds = _step_cpu_seconds(decoding_engine(mix, detokenizer, seed), size, steps)
             figures = {"step_ms": seconds * 1e3, "sequence_us": seconds * 1e6 / size}
-            yield Run(scenario, f"{size:,} sequences", time.perf_counter() - started, [], figures)
+            yield Run(scenario, mix.name, time.perf_counter() - started, [], figures)
     finally:
         gc.unfreeze()
 

@@ -15,6 +15,7 @@ from kvgrove.bench.cli import bench
 from kvgrove.bench.workloads import WORKLOADS
 from tests.api.calls import bearer
 from tests.bench.scripted_server import scripted_server
+from tests.kernels.backends import needs_triton
 from tests.serving import serve
 
 
@@ -249,10 +250,14 @@ def test_fair_counts_the_tokens_that_were_computed(run, kvgrove, monkeypatch):
     assert heavy["cached_tokens"] > 0
 
 
+@needs_triton
 def test_step_reports_the_hosts_time_for_each_size(run, monkeypatch):
     monkeypatch.setattr("benchmarks.simulators.step._QUICK_SEQUENCES", (2, 8))
+    monkeypatch.setattr("benchmarks.simulators.step._VARIED_SEQUENCES", 2)
+    monkeypatch.setattr("benchmarks.simulators.step._LONG_TOKENS", 8192)
     figures = json.loads(run("step", "--json").stdout)["scenarios"]["step"]["figures"]
-    assert list(figures) == ["2 sequences", "8 sequences"]
+    varied = [f"2 sequences, {each}" for each in ("one long", "all long", "penalties")]
+    assert list(figures) == ["2 sequences", *varied, "8 sequences"]
     assert figures["8 sequences"]["sequence_us"] == pytest.approx(
         figures["8 sequences"]["step_ms"] * 1000 / 8
     )

@@ -39,7 +39,7 @@ def pack(
         token_ids[index] = [*token_ids[index], *draft]
     batch = Batch.from_tables(
         np.array([chunk.start for chunk in chunks], np.int32),
-        np.fromiter(map(len, token_ids), np.int32),
+        np.fromiter(map(len, token_ids), np.int32, len(chunks)),
         store.update(sequence_ids, tables) if store else ListedTables(_padded(tables)),
         page_tokens,
     )
@@ -48,17 +48,19 @@ def pack(
     if state is not None and state.recurrent_pages:
         batch = replace(batch, state=_recurrent(chunks, batch, state.recurrent_pages))
     last_rows = batch.query_starts[1:].astype(np.int64) - 1
-    draft_rows = []
+    draft_rows: list[int] = []
     for index, draft in drafts.items():
+        stop = last_rows.item(index) + 1
+        draft_rows += range(stop - len(draft), stop)
         last_rows[index] -= len(draft)
-        draft_rows.append(last_rows[index] + np.arange(1, len(draft) + 1))
-    sources = [chunk.awaited_row for chunk in chunks]
-    awaiting = last_rows[_flags([source is not None for source in sources])]
+    sampling = last_rows[_flags([chunk.samples for chunk in chunks])]
+    awaiting = last_rows[_flags([chunk.awaited_row is not None for chunk in chunks])]
+    sources = [chunk.awaited_row for chunk in chunks if chunk.awaited_row is not None]
     return Packed(
         batch,
-        np.fromiter(chain.from_iterable(token_ids), np.int64),
-        np.concatenate([last_rows[_flags([chunk.samples for chunk in chunks])], *draft_rows]),
-        np.array([awaiting, [source for source in sources if source is not None]], np.int64),
+        np.fromiter(chain.from_iterable(token_ids), np.int64, len(batch.positions)),
+        np.concatenate((sampling, np.array(draft_rows, np.int64))),
+        np.array([awaiting, np.array(sources, np.int64)]),
     )
 
 

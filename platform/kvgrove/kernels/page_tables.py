@@ -1,9 +1,12 @@
 """The page tables of a step's sequences, either listed for that step or kept from step to step."""
 
 from abc import ABC, abstractmethod
+from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain, compress, count
+from operator import is_not
 from typing import Any
 
 import numpy as np
@@ -99,40 +102,37 @@ class TableStore:
         self.on_host = np.zeros((sequences, table_pages), np.int32)
         # It is flat, and as of the last `upload`.
         self.on_device: Tensor = torch.zeros(self.on_host.size, dtype=torch.int32, device=device)
+        self._host_bytes = self.on_host.data.cast("B")
+        self._row_bytes = table_pages * _PAGE_BYTES
         self._tables = [b""] * sequences  # by row
         self.sorted_rows = _SortedRows(self._tables)
         self._rows: dict[int, int] = {}  # by sequence id
         self._free_rows = list(range(sequences))
-        self._first_changes: dict[int, int] = {}  # by row: where the device's table is out of date
+        self._stale: dict[
+            int, range
+        ] = {}  # by row: the entries of `on_device` that are out of date
 
     def update(self, sequence_ids: Sequence[int], tables: list[bytes]) -> StoredTables:
         """Take in a step's tables, each of int32 pages. One that is the same object is not read."""
-        if not all(map(self._rows.__contains__, sequence_ids)):
-            self._assign_rows(set(sequence_ids))
-        rows = list(map(self._rows.__getitem__, sequence_ids))
-        stored = self._tables
-        for row, table in zip(rows, tables, strict=True):
-            if table is not stored[row]:
-                self._replace(row, table)
-        if list(map(stored.__getitem__, rows)) != tables:
+        if not self._rows.keys() >= (present := set(sequence_ids)):
+            self._assign_rows(present)
+        rows, stored = list(map(self._rows.__getitem__, sequence_ids)), self._tables
+        for index in compress(count(), map(is_not, tables, map(stored.__getitem__, rows))):
+            self._replace(rows[index], tables[index])
+        if len(present) < len(rows) and [stored[row] for row in rows] != tables:
             raise ValueError("a step gives one sequence two page tables")
-        return StoredTables(self, np.array(rows), tables)
+        return StoredTables(self, np.frombuffer(array("q", rows), np.int64), tables)
 
     @torch.inference_mode()
     def upload(self) -> None:
         """Queue the changes behind the steps that still read the tables. It does not wait."""
-        if not self._first_changes:
+        if not self._stale:
             return
-        width = self.on_host.shape[1]
-        entries = np.concatenate(
-            [
-                np.arange(row * width + first, row * width + self._length(row))
-                for row, first in self._first_changes.items()
-            ]
-        )
-        self._first_changes.clear()
+        entries = np.fromiter(chain.from_iterable(self._stale.values()), np.int64)
+        self._stale.clear()
         changes = np.concatenate((entries.view(np.int32), self.on_host.take(entries)))
-        index, pages = upload(changes, self.on_device.device).tensor_split([2 * len(entries)])
+        uploaded = upload(changes, self.on_device.device)
+        index, pages = uploaded.split_with_sizes([2 * len(entries), len(entries)])
         self.on_device.index_copy_(0, index.view(torch.int64), pages)
 
     def _assign_rows(self, sequence_ids: set[int]) -> None:
@@ -146,16 +146,20 @@ class TableStore:
             self._rows[sequence_id] = self._free_rows.pop()
 
     def _replace(self, row: int, table: bytes) -> None:
-        first = count_common_pages(self._tables[row], table)
-        self._tables[row] = table
-        if first < (length := self._length(row)):
-            self.on_host[row, first:length] = np.frombuffer(table, np.int32)[first:length]
-            self._first_changes[row] = min(first, self._first_changes.get(row, first))
-        self.sorted_rows.follow(row, first)
-
-    def _length(self, row: int) -> int:
-        """A table may reach past the longest context, where nothing reads it."""
-        return min(len(self._tables[row]) // _PAGE_BYTES, int(self.on_host.shape[1]))
+        old, self._tables[row] = self._tables[row], table
+        if table == old:
+            return
+        kept_pages = count_common_pages(old, table)
+        self.sorted_rows.follow(row, kept_pages)
+        # A table may reach past the longest context, where nothing reads it.
+        if changed := table[kept_pages * _PAGE_BYTES : self._row_bytes]:
+            start = row * self._row_bytes + kept_pages * _PAGE_BYTES
+            stop = start + len(changed)
+            self._host_bytes[start:stop] = changed
+            first = start // _PAGE_BYTES
+            if row in self._stale:
+                first = min(first, self._stale[row].start)
+            self._stale[row] = range(first, stop // _PAGE_BYTES)
 
 
 class _SortedRows:

@@ -25,6 +25,7 @@ from kvgrove.protocol import EngineSettings, Failed
 from kvgrove.system.child_process import ParentLink, crash
 from kvgrove.system.framing import frame, read_frames
 from kvgrove.worker.loading import freeze_heap, load_follower
+from kvgrove.worker.plan_link import PlanLink, ShortPlan
 from kvgrove.worker.process import WorkerProcess
 
 _SURVIVOR_SECONDS = 10
@@ -33,7 +34,7 @@ _SURVIVOR_SECONDS = 10
 class RankSettings(Struct, frozen=True):
     """A follower's first frame, which it answers with Loaded or Failed.
 
-    Each of the others is a Plan, or a PageTransfer, which it answers with Transferred.
+    Each of the others is a ShortPlan, or a PageTransfer, which it answers with Transferred.
     """
 
     settings: EngineSettings
@@ -59,6 +60,7 @@ class Followers:
         self._fail = fail
         self._loaded = threading.Semaphore(0)
         self._processes: list[WorkerProcess] = []
+        self._plans = PlanLink()
         self._host_file = os.memfd_create("kvgrove-host-pages")
         self._transfer_indexes = count()
         self._transfers: dict[tuple[int, int], Future[float]] = {}  # in flight, by rank and index
@@ -91,7 +93,7 @@ class Followers:
 
     def broadcast(self, plan: Plan) -> None:
         """Send the plan to each follower. It never waits for a step: their links always read."""
-        data = frame(plan)
+        data = frame(self._plans.shorten(plan))
         for process in self._processes:
             process.write(data)
 
@@ -142,12 +144,13 @@ def run_follower(link: ParentLink) -> NoReturn:
     storage = open_follower_storage(own.settings, runner.pool, ranks, own.rank)
     freeze_heap()
     link.send([Loaded()])
-    decoder = msgspec.msgpack.Decoder(Plan | PageTransfer)
+    decoder = msgspec.msgpack.Decoder(ShortPlan | PageTransfer)
+    plans = PlanLink()
     indexes = count()
     while True:
         work = decoder.decode(link.inbox.get())
-        if isinstance(work, Plan):
-            runner.forward(work)
+        if isinstance(work, ShortPlan):
+            runner.forward(plans.complete(work))
         else:
             assert storage is not None
             storage.copy(work).add_done_callback(partial(_report, link, next(indexes)))
