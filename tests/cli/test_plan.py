@@ -12,13 +12,16 @@ from safetensors.torch import load_file
 
 from kvgrove.cli.main import main
 from kvgrove.kernels.reference import ReferenceBackend
+from kvgrove.kernels.selection import WEIGHT_FORMATS
 from kvgrove.models.config import read_config
 from kvgrove.models.sharding import Shard
+from kvgrove.models.weights.loader import load_decoder
 from kvgrove.planning import estimate
 from kvgrove.protocol import EngineSettings
 from kvgrove.settings import load_settings
 from kvgrove.worker import sizing
 from kvgrove.worker.loading import load_engine
+from tests.kernels.backends import needs_triton, triton_backend
 from tests.models.layouts import LAYOUTS, make_large
 from tests.models.running import load
 from tests.models.twins import make_twin, save_twin
@@ -143,14 +146,30 @@ def test_packed_weights_are_planned_as_they_are_loaded(tmp_path, monkeypatch, la
 
     def recording(backend, weight, *arguments):
         if not isinstance(weight, torch.Tensor):
-            loaded.extend(each for each in vars(weight).values() if isinstance(each, torch.Tensor))
+            # On a GPU, a scale with its zero point takes 4 bytes, unless it is a single byte.
+            scale_bytes = 1 if weight.scales.itemsize == 1 else 4
+            loaded.append(weight.codes.nbytes + weight.scales.numel() * scale_bytes)
         return linear(backend, weight, *arguments)
 
     monkeypatch.setattr(ReferenceBackend, "linear", recording)
     load(folder)
     unquantized_bytes = 2 * (2 * 384 + 3) * 256 + 4 * 4 * 256  # tables, norms and the router
-    expected = sum(each.nbytes for each in loaded) + unquantized_bytes
+    expected = sum(loaded) + unquantized_bytes
     assert figures("model --gpu l4")["weight_bytes"] == pytest.approx(expected, rel=0.03)
+
+
+@needs_triton
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_rounded_weights_are_planned_as_they_are_loaded(tmp_path, monkeypatch, name, is_tied):
+    keys = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2, "head_dim": 64}
+    folder = make_model(tmp_path / "model", tie_word_embeddings=is_tied, **keys)
+    monkeypatch.setenv("KVGROVE_QUANTIZATION", name)
+    backend, config = triton_backend(torch.float16), read_config(folder)
+    weights = load_decoder(folder, config, backend, weight_format=WEIGHT_FORMATS[name]).weights
+    linears = [*weights.matrices.values(), *{each._project for each in weights.tables.values()}]
+    expected = sum(part.nbytes for each in linears for part in each.matrix.tensors[:2])
+    assert figures("model --gpu l4")["weight_bytes"] == pytest.approx(expected, rel=0.01)
 
 
 def test_layers_that_a_checkpoint_leaves_alone_are_planned_in_16_bits():

@@ -13,7 +13,6 @@ from kvgrove.models.weights.loader import load_decoder
 from kvgrove.models.weights.precision import Precision
 from kvgrove.protocol import EngineSettings
 from kvgrove.settings import load_settings
-from tests.cli.test_plan import invoke
 from tests.engine.driving import Driver
 from tests.models.layouts import quantize
 from tests.models.running import all_logits, load, random_tokens
@@ -116,10 +115,7 @@ def test_integer_products_add_little_to_the_error_of_a_4_bit_checkpoint(tmp_path
     assert error(actual, dequantized) < 0.1 * error(dequantized, exact)
 
 
-def test_int4_has_its_own_fingerprint_and_no_plan_for_gpus(tiny_model, monkeypatch):
+def test_int4_has_its_own_fingerprint(tiny_model):
     settings = load_settings({"quantization": "int4"}, {}).for_engine(tiny_model)
     info = Driver(tiny_model, device="cpu", quantization=settings.quantization).engine.info
     assert info.fingerprint == f"{info.checkpoint}-int4"
-    monkeypatch.setenv("KVGROVE_QUANTIZATION", "int4")
-    text = invoke(f"plan {tiny_model} --gpu h100").stdout
-    assert "--quantization int4 runs only on a CPU" in text

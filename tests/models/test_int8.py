@@ -11,7 +11,6 @@ from kvgrove.protocol import EngineSettings
 from kvgrove.server import banner
 from kvgrove.settings import load_settings
 from kvgrove_tenants.directory.store import FirstKeys
-from tests.cli.test_plan import invoke
 from tests.engine.driving import Driver
 from tests.models.running import all_logits, load, random_tokens
 from tests.models.test_sharding import PROMPTS, logits_of_ranks
@@ -63,10 +62,3 @@ def test_the_operator_and_clients_can_tell_int8_from_the_checkpoint(tiny_model):
     text = banner.loaded(settings, int8, "http://localhost", FirstKeys(None, None))
     assert "float32 with int8 matrices" in text
     assert int8.fingerprint in text
-
-
-def test_a_plan_for_gpus_says_that_int8_would_not_start(tiny_model, monkeypatch):
-    monkeypatch.setenv("KVGROVE_QUANTIZATION", "int8")
-    text = invoke(f"plan {tiny_model} --gpu h100").stdout
-    assert "--quantization int8 runs only on a CPU" in text
-    assert "kvgrove serve" not in text

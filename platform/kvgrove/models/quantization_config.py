@@ -110,7 +110,7 @@ def _awq(options: dict[str, Any], source: str) -> QuantizationConfig:
     for key, layout in (("version", keys.version), ("format", keys.format)):
         _require(key, layout and layout.lower(), (None, "gemm"))
     _refuse_rotation(options)
-    scheme = _integer_scheme("AWQ ", keys.bits, keys.group_size, has_zeros=True)
+    scheme = _integer_scheme("AWQ ", keys.bits, keys.group_size)
     skipped = keys.modules_to_not_convert or ()
     return QuantizationConfig(Method.AWQ, _all_but([OUTPUT, *skipped], scheme))
 
@@ -118,7 +118,6 @@ def _awq(options: dict[str, Any], source: str) -> QuantizationConfig:
 class _GptqLayerKeys(Struct):
     bits: int = 4
     group_size: int = 128
-    sym: bool = True
 
 
 class _GptqKeys(Struct):
@@ -142,7 +141,7 @@ def _gptq(options: dict[str, Any], source: str) -> QuantizationConfig:
     def scheme(changes: dict[str, Any] | None) -> Scheme:
         layer = convert(options | (changes or {}), _GptqLayerKeys, source)
         _require("bits", layer.bits, (4, 8))
-        return _integer_scheme("GPTQ ", layer.bits, layer.group_size, has_zeros=not layer.sym)
+        return _integer_scheme("GPTQ ", layer.bits, layer.group_size)
 
     rules = [] if keys.lm_head else [Rule(OUTPUT, None)]
     for pattern, changes in (keys.dynamic or {}).items():
@@ -236,7 +235,7 @@ def _compressed_scheme(weights: _Arguments, layout: str | None, has_fp8_inputs: 
     tile = Tile(*weights.block_structure) if weights.block_structure else _group(weights.group_size)
     if weights.type == "int":
         bits = weights.num_bits if layout in ("pack-quantized", "mixed-precision") else 8
-        scheme = _integer_scheme("", bits, tile.columns, has_zeros=not weights.symmetric)
+        scheme = _integer_scheme("", bits, tile.columns)
         return replace(scheme, name=f"int{weights.num_bits}", tile=tile)
     _require("weights.symmetric", weights.symmetric, (True,))
     if weights.num_bits == 4:
@@ -244,7 +243,7 @@ def _compressed_scheme(weights: _Arguments, layout: str | None, has_fp8_inputs: 
         return NVFP4 if tile == NVFP4.tile else MXFP4
     if layout == "mxfp8-quantized":
         return MXFP8
-    return Scheme("FP8", 8, _checked(tile), 2, has_fp8_inputs)
+    return Scheme("FP8", 8, _checked(tile), 4, has_fp8_inputs)
 
 
 class _ModelOptLayerKeys(Struct):
@@ -308,8 +307,8 @@ _METHODS: dict[str, Callable[[dict[str, Any], str], QuantizationConfig]] = {
 }
 
 
-def _integer_scheme(maker: str, bits: int, group_size: int | None, has_zeros: bool) -> Scheme:
-    return Scheme(f"{maker}int{bits}", bits, _group(group_size), 3 if has_zeros else 2)
+def _integer_scheme(maker: str, bits: int, group_size: int | None) -> Scheme:
+    return Scheme(f"{maker}int{bits}", bits, _group(group_size), 4)
 
 
 def _group(size: int | None) -> Tile:

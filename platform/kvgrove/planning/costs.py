@@ -40,7 +40,7 @@ class Costs:
         self._shard = shard = Shard(config, 0, self._ranks)
         self._value_bytes = 4 if self.dtype == "float32" else 2
 
-        self._weights = WeightSizes(shard, self._value_bytes)
+        self._weights = WeightSizes(shard, self._value_bytes, settings.quantization)
         self.weight_bytes = self._weights.resident_bytes
         page_tokens, states = settings.block_size, shard.graph.recurrent_layers
         token_bytes = [  # of one layer in each group

@@ -14,8 +14,6 @@ def obstacles(
     settings: Settings, gpu: GPU, layout: PageLayout, estimates: Estimates
 ) -> Iterator[str]:
     """Why the server would not start."""
-    if settings.quantization != "none":
-        yield f"--quantization {settings.quantization} runs only on a CPU. Use --quantization none."
     if settings.kv_cache_dtype == "fp8" and not gpu.has_fp8:
         yield f"The {gpu.name} has no fp8. Use --kv-cache-dtype auto."
     wanted_tokens = settings.kv_cache_tokens

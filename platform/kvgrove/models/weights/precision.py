@@ -1,20 +1,12 @@
-"""Which weights `--quantization int4` leaves at 8 bits.
+"""The format in which `--quantization` stores each weight."""
 
-A few matrices cause most of the error that rounding adds to a model's predictions: the keys' and
-values', the output's, those of the first and the last layers, and the early down projections, which
-make the model's largest activations. The choice depends only on the config, and not on the rank.
-"""
-
-import re
 from collections.abc import Sequence
 from itertools import takewhile
 
 from kvgrove.kernels.formats import INT8, Int4, WeightFormat
 from kvgrove.models.graph import Graph
 from kvgrove.models.weights.declarations import Part, Projection
-
-_LAYER = re.compile(r"\blayers\.(\d+)\.")
-_SMALL_ATTENTION_WEIGHTS = 2**20  # a model this narrow loses more, and saves little here
+from kvgrove.models.weights.sensitivity import Sensitivity
 
 
 class Precision:
@@ -22,8 +14,7 @@ class Precision:
 
     def __init__(self, requested: WeightFormat, graph: Graph) -> None:
         self._requested = requested
-        names = [each.parts[0].projection.name for each in graph.matrices.values()]
-        self._num_layers = len({found[1] for name in names if (found := _LAYER.search(name))})
+        self._is_sensitive = Sensitivity(graph).is_sensitive
 
     def of_table(self, gives_logits: bool) -> WeightFormat:
         return INT8 if gives_logits and isinstance(self._requested, Int4) else self._requested
@@ -41,16 +32,3 @@ class Precision:
         if len(last) == len(parts):
             return INT8
         return Int4(int8_rows=sum(len(part.rows) for part in last))
-
-    def _is_sensitive(self, projection: Projection) -> bool:
-        if (found := _LAYER.search(projection.name)) is None:
-            return True
-        layer, layers = int(found[1]), self._num_layers
-        role = projection.name.rpartition(".")[2]
-        if role in ("k_proj", "v_proj"):
-            return True
-        if role in ("q_proj", "o_proj"):
-            return projection.inputs * projection.outputs < _SMALL_ATTENTION_WEIGHTS
-        if role == "down_proj" and layer < layers // 8:
-            return True
-        return layer < (layers + 12) // 32 or layers - layer <= (layers + 4) // 16

@@ -43,7 +43,7 @@ class Scheme:
     name: str  # for people: "NVFP4"
     bits: int
     tile: Tile
-    tile_bytes: int  # of a scale, and of a zero point if there is one
+    tile_bytes: int  # of a scale with its zero point, on a GPU
     has_fp8_inputs: bool = False  # the config declares that activations are quantised to FP8
 
     def row_bytes(self, inputs: int) -> int:
@@ -55,6 +55,9 @@ class Scheme:
 NVFP4 = Scheme("NVFP4", 4, Tile(1, 16), 1)
 MXFP4 = Scheme("MXFP4", 4, Tile(1, 32), 1)
 MXFP8 = Scheme("MXFP8", 8, Tile(1, 32), 1)
+# What `--quantization` makes of 16-bit weights on a GPU.
+ROUNDED_INT8 = Scheme("int8", 8, Tile(1, 128), 4)
+ROUNDED_INT4 = Scheme("int4", 4, Tile(1, 64), 4)
 
 
 class Rule(NamedTuple):

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from kvgrove.kernels.functions import apply_gate
 from kvgrove.kernels.ops import Activation
+from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.device import dynamic_range
-from kvgrove.kernels.triton.matmul import launch_order, tilings
+from kvgrove.kernels.triton.matmul import tilings
 from kvgrove.kernels.triton.matmul.kernel import multiply_routed
 from kvgrove.kernels.triton.matmul.matrix import Matrix
 from kvgrove.kernels.triton.matmul.routes import CHOICES_AT_ONCE, Routes

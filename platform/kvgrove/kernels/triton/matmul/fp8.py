@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kvgrove.kernels.formats import FP8, FP8_MAX
 from kvgrove.kernels.fp8 import LEAST_PEAK
+from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.layer import padded
-from kvgrove.kernels.triton.matmul import launch_order
 from kvgrove.kernels.triton.matmul.matrix import Matrix
 
 _TILE_VALUES = 2048

@@ -19,8 +19,3 @@ def has_fp8_matmul() -> bool:
 def has_paired_arithmetic() -> bool:
     """Whether inline PTX can work on two 16-bit floats of either type at once."""
     return capability() >= 80 and not triton.knobs.runtime.interpret
-
-
-def has_dependent_launch() -> bool:
-    """Whether a kernel can start before the one that it follows has ended."""
-    return capability() >= 90

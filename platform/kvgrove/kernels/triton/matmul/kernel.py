@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.activations import apply_glu, glu_constants
 from kvgrove.kernels.triton.device import dynamic_range
 from kvgrove.kernels.triton.layer import padded
-from kvgrove.kernels.triton.matmul import launch_order
 from kvgrove.kernels.triton.matmul.fp8 import prepare_inputs
 from kvgrove.kernels.triton.matmul.matrix import Matrix
 from kvgrove.kernels.triton.matmul.routes import Routes, find_sorted_tile, find_unsorted_tile

@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.device import dynamic_range
-from kvgrove.kernels.triton.matmul import launch_order
 
 CHOICES_AT_ONCE = tl.constexpr(8)
 _TOKENS_AT_ONCE = 1024
