@@ -9,7 +9,7 @@ from kvgrove.engine.tiers import search
 from kvgrove.protocol import Caching, SessionQuery, Urgency
 from kvgrove_radix.tree.node import OPERATOR
 from tests.engine.driving import Driver
-from tests.engine.tiers.driving import PERSISTS, Tiered
+from tests.engine.tiers.driving import PERSISTS, Tiered, check_announced_writes
 from tests.families.test_engine import KERNELS, OPTIONS, Twin
 from tests.models.running import random_tokens
 
@@ -86,6 +86,13 @@ def test_an_evicted_snapshot_comes_back_from_a_tier(twin, settings, tmp_path, ti
     assert resumed_at(twin, engine, [*PROMPT[:21], 9, 8], caching=named) == 21
     assert engine.tier(tier).restored_tokens == restored_tokens, "it is in the pool again"
     assert resumed_at(twin, engine, PROMPT) == 60
+
+
+def test_a_step_announces_the_states_and_snapshots_that_it_writes(twin, monkeypatch):
+    driver = Driver(twin.folder, device="cpu", kv_cache_tokens=POOL_TOKENS)
+    check_announced_writes(driver.engine, monkeypatch)
+    driver.one(PROMPT, max_tokens=2, caching=Caching(snapshots=(21,)))
+    assert driver.one([*PROMPT[:21], 7, 8], max_tokens=2).finish.cached_tokens == 21
 
 
 def test_a_restore_that_fails_half_way_computes_the_state(twin, settings, tmp_path, monkeypatch):

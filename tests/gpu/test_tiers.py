@@ -9,7 +9,6 @@ from kvgrove.protocol import Caching, Sampling, Submit
 from tests.gpu.trial import (
     DENSE_MODEL,
     EXPERT_MODEL,
-    LONG,
     PAGE_TOKENS,
     TOLERANCES,
     Reply,
@@ -19,9 +18,7 @@ from tests.gpu.trial import (
 from tests.kernels.backends import ON_GPU
 from tests.tiny import VOCAB_SIZE
 
-pytestmark = LONG
-
-TENANTS, TOKENS, ROUNDS = (8, 500, 5) if ON_GPU else (4, 34, 2)
+TENANTS, TOKENS, ROUNDS = (8, 500, 5) if ON_GPU else (6, 100, 3)
 
 
 @pytest.mark.parametrize(
@@ -36,6 +33,7 @@ def test_restored_prompts_have_their_logprobs_under_churn_and_cancels(
     trial, random = Trial(folder_of(name, "float32"), "float32"), Random(0)
     engine = trial.start(
         kv_cache_tokens=TENANTS // 2 * (TOKENS + 3 * PAGE_TOKENS),
+        kernels="triton" if ON_GPU else "reference",
         host_cache_gb=0.5,
         async_scheduling=overlaps,
         max_session_wait_seconds=0,
@@ -43,7 +41,7 @@ def test_restored_prompts_have_their_logprobs_under_churn_and_cancels(
     monkeypatch.setattr(engine.tiers.restorer, "_is_faster", lambda *_: True)
     prompts = [random_prompt(10 + index, TOKENS) for index in range(TENANTS)]
     sampling = Sampling(max_tokens=3, temperature=0, ignore_eos=True, top_logprobs=VOCAB_SIZE)
-    replies, cancels = [], 0
+    replies, restored_ids = [], set()
     for _ in range(ROUNDS):
         for tenant in random.sample(range(TENANTS), TENANTS):
             caching = Caching(snapshots=(TOKENS - 1,))
@@ -59,12 +57,13 @@ def test_restored_prompts_have_their_logprobs_under_churn_and_cancels(
                 ]
                 reply.finish = output.finish
             for sequence in waited:  # on a GPU its uploads are now in flight
-                if sequence.id % 3 == 0 and not sequence.ended:
+                if sequence.id not in restored_ids and len(restored_ids) % 3 == 0:
                     engine.cancel(sequence.id)
-                    cancels += 1
+                restored_ids.add(sequence.id)
 
     finished = [reply for reply in replies if reply.finish.reason == "length"]
-    assert cancels > 0
+    assert len(finished) < len(replies)
+    assert any(replies[each].finish.cached_tokens > TOKENS / 2 for each in restored_ids)
     assert engine.stats(0).tiers["host"].restored_tokens >= TOKENS - PAGE_TOKENS
     assert trial.reference.errors(finished).max() < TOLERANCES["float32"]
     assert engine.stats(0).held_tokens == 0

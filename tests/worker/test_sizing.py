@@ -45,7 +45,7 @@ def test_the_margin_stays_free(tiny_model, monkeypatch, free_gib, pool_gib):
 
 def test_a_workers_memory_includes_its_host_tier():
     settings = EngineSettings(model_folder="", host_cache_gb=1024)
-    assert sizing.host_bytes(settings, torch.device("cuda"), 0) > 1024 * GIB
+    assert sizing.host_bytes(settings, torch.device("cuda"), 0, 2**21) > 1024 * GIB
 
 
 def test_running_out_of_gpu_memory_at_start_names_the_remedy(tiny_model, monkeypatch):

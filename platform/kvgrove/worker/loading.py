@@ -103,7 +103,6 @@ def load_engine(
     cache = _new_cache(settings, pages, state)
     limits = sizing.limits_in_pool(settings, backend.device, layout, pages)
     limits = replace(limits, expert_share=leader.expert_share)
-    pool_bytes = pages * leader.runner.pool.page_bytes
 
     notes += sampling_notes(sampling_defaults)
     longest_tokens = pages * page_tokens if state is None else state.longest_tokens(pages)
@@ -131,9 +130,9 @@ def load_engine(
         quantized_as=tuple(config.quantization.names),
         tensor_parallel_size=settings.tensor_parallel_size,
         sampling_defaults=sampling_defaults,
-        page_bytes=leader.runner.pool.page_bytes * all_ranks.size,
+        page_bytes=layout.page_bytes * all_ranks.size,
         state=state,
-        host_bytes=sizing.host_bytes(settings, backend.device, pool_bytes),
+        host_bytes=sizing.host_bytes(settings, backend.device, pages, layout.page_bytes),
         spare_gpu_workers=sizing.spare_gpu_workers(settings, backend.device),
         notes=tuple(notes),
         worker_id=uuid.uuid4().hex,

@@ -181,11 +181,15 @@ def make_runner(
     return Runner(decoder, pool, page_tokens, recorded, tables)
 
 
-def host_bytes(settings: EngineSettings, device: torch.device, pool_bytes: int) -> int:
+def host_bytes(settings: EngineSettings, device: torch.device, pages: int, page_bytes: int) -> int:
     """What a loaded worker will take of the host's memory, beside files that it shares."""
     size = psutil.Process().memory_info()
-    own_bytes: int = size.rss - getattr(size, "shared", 0) + pool_bytes * (device.type == "cpu")
-    return own_bytes * settings.tensor_parallel_size + int(settings.host_cache_gb * GIB)
+    own_bytes: int = size.rss - getattr(size, "shared", 0)
+    ranks = settings.tensor_parallel_size
+    if device.type == "cpu":
+        return (own_bytes + pages * page_bytes) * ranks + int(settings.host_cache_gb * GIB)
+    pinned_bytes = host_slots(settings, page_bytes * ranks) * page_bytes
+    return (own_bytes + pinned_bytes) * ranks
 
 
 def spare_gpu_workers(settings: EngineSettings, device: torch.device) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from random import Random
 from unittest.mock import patch
 
+from kvgrove.kernels.page_transfers import PageTransfers
 from kvgrove.protocol import Caching, Configure, Flush, SyncPurges, TierTerms
 from kvgrove.worker.purge_follower import PurgeFollower
 from kvgrove_radix.rules import Rules
@@ -79,3 +80,19 @@ class Tiered(Driver):
 
     def files(self):
         return sorted(self.folder.glob("*/*/*"))
+
+
+def check_announced_writes(engine, monkeypatch):
+    """From now on, a step must tell the pool's transfers of every page that it changes."""
+    runner, announced = engine.runner, set()
+    forward, pages = runner.forward, runner.pool.memory.pages
+    monkeypatch.setattr(PageTransfers, "is_busy", True)
+    monkeypatch.setattr(PageTransfers, "before_writing", lambda _, pages: announced.update(pages))
+
+    def checked_forward(plan):
+        announced.clear()
+        before = pages.clone()
+        forward(plan)
+        assert set((pages != before).any(1).nonzero().flatten().tolist()) <= announced
+
+    monkeypatch.setattr(runner, "forward", checked_forward)

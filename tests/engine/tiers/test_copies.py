@@ -13,17 +13,18 @@ from kvgrove.engine.tiers import budgets, restoring
 from kvgrove.engine.tiers.pool_storage import ONE_RANK, PoolStorage, Ranks, RankStorage
 from kvgrove.engine.tiers.tier import Tier
 from kvgrove.engine.tiers.tiers import Tiers
+from kvgrove.errors import StartError
 from kvgrove.kernels.interface import KVShape
 from kvgrove.kernels.kv_cache import KVCache
 from kvgrove.kernels.page_transfers import PageTransfers
 from kvgrove.kernels.reference import ReferenceBackend
-from kvgrove.protocol import Purge
+from kvgrove.protocol import Caching, Purge, Segment
 from kvgrove_radix.cache import PrefixCache
 from kvgrove_radix.rules import Rules
 from kvgrove_radix.tree.node import Namespace
 from kvgrove_radix.tree.tokens import as_tokens
 from tests.engine.driving import Driver
-from tests.engine.tiers.driving import PERSISTS, Tiered, prompt
+from tests.engine.tiers.driving import PERSISTS, Tiered, check_announced_writes, prompt
 
 A, B = prompt(1), prompt(2)
 QWEN3_8B, SMALL = KVShape(36, 32, 8, 128, 16), KVShape(1, 1, 1, 8, 16)
@@ -135,6 +136,22 @@ def test_a_purge_during_an_upload_leaves_nothing_cached(start, held):
     engine.drain()
     assert reply.token_ids == expected
     assert (engine.engine.stats(0).cached_tokens, engine.tier("host").cached_tokens) == (0, 0)
+
+
+def test_a_step_announces_the_pages_that_it_computes_copies_or_blends(tiny_model, monkeypatch):
+    driver = Driver(tiny_model, device="cpu", kv_cache_tokens=1024)
+    check_announced_writes(driver.engine, monkeypatch)
+    driver.one(A)
+    assert driver.one(A[:40] + B[:5]).finish.cached_tokens == 40
+    for start in (20, 30):
+        caching = Caching(blends=True, segments=(Segment(start, start + 100),))
+        reply = driver.one(prompt(start, start) + B[:110], caching=caching)
+    assert reply.finish.blended_tokens > 32
+
+
+def test_a_host_tier_that_cannot_be_mapped_is_refused(start):
+    with pytest.raises(StartError, match=r"Cannot map .* Lower --host-cache-gb"):
+        start(host_cache_gb=2.0**31)
 
 
 def test_an_admission_searches_the_tiers_once(start, monkeypatch):

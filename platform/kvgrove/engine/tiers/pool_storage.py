@@ -16,7 +16,9 @@ from typing import NamedTuple
 
 import torch
 
+from kvgrove.engine.tiers.budgets import GIB
 from kvgrove.engine.tiers.storage import HostPages
+from kvgrove.errors import StartError
 from kvgrove.kernels.kv_cache import KVCache
 
 
@@ -138,9 +140,16 @@ class _Joined:
 
 def _map(size_bytes: int, file: int) -> mmap.mmap:
     """Resident only once touched. Private if there is no file."""
-    if file >= 0:
-        os.ftruncate(file, size_bytes)
-    region = mmap.mmap(file, size_bytes, flags=mmap.MAP_PRIVATE if file < 0 else mmap.MAP_SHARED)
+    flags = mmap.MAP_PRIVATE if file < 0 else mmap.MAP_SHARED
+    try:
+        if file >= 0:
+            os.ftruncate(file, size_bytes)
+        region = mmap.mmap(file, size_bytes, flags=flags)
+    except (OSError, OverflowError) as error:
+        raise StartError(
+            f"Cannot map {size_bytes / GIB:,.2f} GiB of host memory for the tiers: {error}. "
+            "Lower --host-cache-gb."
+        ) from None
     with suppress(AttributeError, OSError):  # not Linux, or huge pages are off
         region.madvise(mmap.MADV_HUGEPAGE)
     return region
