@@ -18,7 +18,7 @@ from tests.kernels.test_packed import expert_layer, random_routes
 pytestmark = needs_triton
 
 # A block's limit. Code for sm_80 is held to that of sm_86, which is lower.
-SHARED_LIMIT_KIB = {80: 99, 89: 99, 90: 227}
+SHARED_LIMIT_KIB = {80: 99, 89: 99, 90: 227, 100: 227}
 QUICK = {80: ["float16:64"], 90: ["bfloat16:128:fp8:window"]}
 DTYPES = ("float32", "bfloat16", "float16")
 PLAIN = [f"{dtype}:{head_dim}" for dtype in DTYPES for head_dim in (64, 128)]
@@ -124,6 +124,19 @@ def test_recurrences_compile_once_at_start_and_fit_the_gpu(pytestconfig, capabil
         for kernel in kernels:
             multiplies = kernel["name"].endswith("_chunks") and not case.startswith("float32")
             assert bool(kernel["tensor_core_instructions"]) == multiplies, case
+
+
+@by_capability(
+    {},
+    {
+        80: ["float32:50257:sampler"],
+        90: ["float32:151936:sampler"],
+        100: ["float32:262208:sampler"],
+    },
+)
+def test_the_sampler_compiles_once_at_start_and_fits_the_gpu(pytestconfig, capability, cases):
+    (kernels,) = compile_cases(pytestconfig, capability, cases).values()
+    assert len({kernel["name"] for kernel in kernels}) == len(kernels) == 6
 
 
 def test_a_tokens_sum_over_its_experts_does_not_depend_on_the_batch():

@@ -2,8 +2,9 @@
 
 Run as `python -m tests.kernels.triton_compiler CAPABILITY CASE ...`, in a process of its own
 because the suite's process interprets. A case is DTYPE:HEAD_DIM[:fp8|:int8][:window] for attention,
-DTYPE:KIND:linear or DTYPE:KIND:experts for matmuls, or DTYPE:NAME:recurrence. The back end's own
-launches go through Triton's own specialisation and cache, and stop short of the device.
+DTYPE:KIND:linear or DTYPE:KIND:experts for matmuls, DTYPE:NAME:recurrence, or
+float32:VOCAB:sampler. The back end's own launches go through Triton's own specialisation and cache,
+and stop short of the device.
 """
 
 import json
@@ -15,10 +16,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from kvgrove.engine.sampling.inputs import SamplingRow
+from kvgrove.engine.sampling.triton_sampler import TritonSampler
 from kvgrove.kernels.formats import DENSE, Fp8KV, Int8KV
 from kvgrove.kernels.interface import Batch, KVShape
 from kvgrove.kernels.ops import Activation, ClampedSwiGLU, NormGroups
 from kvgrove.kernels.triton.backend import TritonBackend
+from kvgrove.protocol import Sampling
+from kvgrove_radix.tree.tokens import as_tokens
 from tests.kernels.packing import random_packed
 from tests.kernels.recurrent_steps import OPS, REAL_SIZES, Chunk, scattered_state, weights_of
 from tests.kernels.stepping import FixedRunner, Stepper, activation, new_pool, random_qkv
@@ -67,6 +72,8 @@ def compile_kernels(capability, cases):
         kernels.clear()
         if options == ["recurrence"]:
             run_steps = load_recurrence(backend, (OPS | REAL_SIZES)[subject])
+        elif options == ["sampler"]:
+            run_steps = load_sampler(int(subject))
         elif subject.isdecimal():
             run_steps = load_layer(backend, subject, options)
         else:
@@ -132,6 +139,19 @@ def load_recurrence(backend, op):
             rows = sum(chunk.rows for chunk in chunks)
             inputs = [activation(backend, torch.ones(rows, each.width)) for each in op.inputs]
             norm(run(scattered_state(op, chunks, backend.device), *inputs))
+
+    return run_steps
+
+
+def load_sampler(vocab):
+    """The most rows take two launches."""
+    sampler = TritonSampler(torch.device("cpu"), vocab, 1)
+
+    def run_steps():
+        for rows, logprobs in ((1, None), (16, 0), (3, 1), (35, 16)):
+            sampling = Sampling(max_tokens=1, top_p=0.5, presence_penalty=1, top_logprobs=logprobs)
+            for each in (sampling, Sampling(max_tokens=1)):
+                sampler(torch.zeros(rows, vocab), [SamplingRow(each, as_tokens([0]), 1)] * rows)
 
     return run_steps
 

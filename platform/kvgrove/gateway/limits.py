@@ -34,7 +34,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     stop_strings: int = 64
     stop_chars: int = 1024
     stop_token_ids: int = 1024
-    logit_biases: int = 1024  # the sampler walks them at every step
+    logit_biases: int = 1024  # the torch sampler walks them at every step
     top_logprobs: int = 20
     cache_salt_chars: int = 1024
     session_id_chars: int = 256

@@ -36,8 +36,6 @@ class TritonSampler:
         self._launch_rows = min(slots, _MOST_LAUNCH_ROWS)
         self._slots = PenaltySlots(slots)
         self._kernels = SamplingKernels(device, vocab, slots, self._launch_rows)
-        if device.type == "cuda":
-            self._kernels.warm_up()
 
     def __call__(self, logits: Tensor, requests: Sequence[SamplingRow]) -> Samples:
         token_ids = logits.new_empty(len(requests), dtype=torch.int64)
@@ -66,46 +64,48 @@ class _StepTable:
         self.parts: list[bytes | memoryview] = [table.data.cast("B")]  # of the upload
         self._table = table
         self._words = table.size
-        table[:, Column.POSITION] = [len(each.tokens) + len(each.draft) for each in requests]
+        table[:, Column.POSITION] = [len(each.tokens) for each in requests]
+        if drafts := {row: each.draft for row, each in enumerate(requests) if each.draft}:
+            self._add_drafts(drafts)
         if masks := {row: each.allowed for row, each in enumerate(requests) if each.allowed}:
             words = [each + bytes(-len(each) % 4) for each in masks.values()]
             self._name_lists(Column.MASK, list(masks), [len(each) // 4 for each in words])
             self.parts += words
         if len(rows := table[:, Column.EDITS].nonzero()[0]):
-            self._add_penalties(rows, [each for each in requests if each.penalties], slots)
+            self._add_penalties(
+                rows, [each.penalties for each in requests if each.penalties], slots
+            )
 
-    def _add_penalties(self, rows: Rows, requests: list[SamplingRow], slots: PenaltySlots) -> None:
-        all_penalties = [each.penalties for each in requests if each.penalties]
+    def _add_drafts(self, drafts: dict[int, tuple[int, ...]]) -> None:
+        self._name_lists(Column.DRAFT, list(drafts), list(map(len, drafts.values())))
+        self.parts.append(array("I", chain.from_iterable(drafts.values())).tobytes())
+        self._table[:, Column.POSITION] += self._table[:, Column.DRAFT + 1]
+
+    def _add_penalties(
+        self, rows: Rows, all_penalties: list[Penalties], slots: PenaltySlots
+    ) -> None:
         for place in slots.assign(all_penalties):
             self._clear_slot(rows[place], all_penalties[place])
         self._table[rows, Column.SLOT] = [each.slot for each in all_penalties]
 
         # Of the rows that share a slot, the first takes the new tokens. It is the one that clears.
-        new_output, lengths = array("I"), []
+        new_output = []
         for penalties in all_penalties:
-            new_tokens = penalties.tokens[penalties.uploaded_tokens :]
-            penalties.uploaded_tokens += len(new_tokens)
-            new_output += new_tokens
-            lengths.append(len(new_tokens))
-        self._name_lists(Column.NEW_OUTPUT, rows, lengths)
-        self.parts.append(new_output.tobytes())
-
-        drafts = [each.draft for each in requests]
-        if any(drafts):
-            self._name_lists(Column.DRAFT, rows, list(map(len, drafts)))
-            self.parts.append(array("I", chain.from_iterable(drafts)).tobytes())
+            tokens = penalties.tokens
+            new_output.append(tokens[penalties.uploaded_tokens :])
+            penalties.uploaded_tokens = len(tokens)
+        self._name_lists(Column.NEW_OUTPUT, rows, list(map(len, new_output)))
+        self.parts.append(b"".join(new_output))
 
     def _clear_slot(self, row: int, penalties: Penalties) -> None:
         self._table[row, Column.CLEARS_SLOT] = 1
         if penalties.sampling.repetition_penalty != 1:
-            self._add_list(
-                Column.PROMPT, row, penalties.tokens[: penalties.prompt_tokens].tobytes()
-            )
+            prompt = penalties.tokens[: penalties.prompt_tokens]
+            self._add_list(Column.PROMPT, row, prompt.tobytes())
         if penalties.sampling.logit_bias:
             token_ids, values = penalties.biases
-            self._add_list(
-                Column.BIASES, row, token_ids.astype(np.int32).tobytes() + values.tobytes()
-            )
+            words = token_ids.astype(np.int32).tobytes() + values.tobytes()
+            self._add_list(Column.BIASES, row, words)
 
     def _add_list(self, column: Column, row: int, words: bytes) -> None:
         self._table[row, column : column + 2] = self._words, len(words) // 4

@@ -13,6 +13,7 @@ has one compiled form.
 
 import numpy as np
 import torch
+import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -33,6 +34,8 @@ class SamplingKernels:
         self._biases = torch.empty((slots, vocab), dtype=torch.float32, device=device)
         self._summaries = self._biases.new_empty((most_rows, SUMMARIES.value, self._groups))
         self._brackets = self._biases.new_empty((most_rows, cutoffs.bracket_values(self._groups)))
+        if not triton.knobs.runtime.interpret:
+            self._warm_up()
 
     def launch(
         self,
@@ -63,7 +66,7 @@ class SamplingKernels:
             has_cutoffs=greatest[Column.TOP_K] > 0 or least_top_p < 1,
         )
 
-    def warm_up(self) -> None:
+    def _warm_up(self) -> None:
         """Compile every kernel. A table of zeros is one greedy row."""
         logits = self._biases.new_zeros((1, self._vocab))
         token_ids = logits.new_empty(1, dtype=torch.int64)
