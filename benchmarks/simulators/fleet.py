@@ -9,7 +9,7 @@ from heapq import heappop, heappush
 from itertools import count
 from statistics import fmean, median
 
-from benchmarks.simulators import traffic
+from benchmarks.simulators import disaggregation, traffic
 from benchmarks.simulators.traffic import Conversation
 from kvgrove.bench.driver import Run
 from kvgrove.bench.summary import percentile
@@ -215,3 +215,4 @@ def measure(quick: bool, evictions: Sequence[str], seed: int) -> Iterator[Run]:
             started = time.perf_counter()
             figures = Simulation(replicas, tenants, eviction, routing).run(conversations)
             yield Run(scenario, routing or "one pool", time.perf_counter() - started, [], figures)
+    yield from disaggregation.measure(quick, seed)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 from kvgrove_radix.rules import Share
@@ -43,13 +44,14 @@ def shares(tenants: int, pooled_replicas: int) -> dict[str, Share]:
     }
 
 
+def random_tokens(rng: random.Random, fewest: int, most: int) -> Tokens:
+    return as_tokens(memoryview(rng.randbytes(2 * rng.randint(fewest, most))).cast("H"))
+
+
 def conversations(tenants: int, requests_per_second: float, seed: int) -> Iterator[Conversation]:
     """One for each tenant, and as many again by Zipf's law. The first tenant's prefix is hot."""
     rng = random.Random(seed)
-
-    def tokens(low: int, high: int) -> Tokens:
-        return as_tokens(memoryview(rng.randbytes(2 * rng.randint(low, high))).cast("H"))
-
+    tokens = partial(random_tokens, rng)
     systems = [tokens(*_SYSTEM_TOKENS) for _ in range(tenants)]
     systems[0] = tokens(_HOT_TOKENS, _HOT_TOKENS)
     popularity = list(accumulate(1 / (rank + 1) for rank in range(tenants)))

@@ -202,7 +202,7 @@ class Settings:
     quantization: Quantization = _setting(
         "none",
         _Choice(*get_args(Quantization)),
-        "int8 and int4 round the matrices as they load: faster, in less memory. Only on a CPU.",
+        "int8 and int4 round the matrices as they load: faster, in less memory.",
     )
     kernels: Kernels = _setting(
         "auto", _Choice(*get_args(Kernels)), "The kernel back end; auto is the fastest that works."
@@ -219,6 +219,16 @@ class Settings:
     )
     routing_policy: Literal["cache_aware", "round_robin"] = _setting(
         "cache_aware", _Choice("cache_aware", "round_robin"), "How a request's replica is chosen."
+    )
+    prefill_replicas: int = _setting(
+        0,
+        click.IntRange(0, 1023),
+        "How many of the replicas only compute long prompts, and send their KV to the others.",
+    )
+    min_remote_prefill_tokens: int = _setting(
+        2048,
+        click.IntRange(2, _MAX_COUNT),
+        "The fewest uncached tokens for which a prompt goes to a prefill replica.",
     )
     hang_seconds: float = _setting(
         30.0,

@@ -10,6 +10,7 @@ import httpx
 import pytest
 from click.testing import CliRunner
 
+from benchmarks.simulators.disaggregation import Mix
 from kvgrove.bench import fair
 from kvgrove.bench.cli import bench
 from kvgrove.bench.workloads import WORKLOADS
@@ -282,8 +283,12 @@ def test_tree_sets_a_large_pool_against_a_small_one(run, monkeypatch):
 
 
 def test_fleet_sets_the_router_against_round_robin_and_one_pool(run, monkeypatch):
+    long_prompts = Mix(20.0, 1.0, (3000, 4000))
     monkeypatch.setattr("benchmarks.simulators.fleet._QUICK_FLEET", (4, 60))
-    summary = json.loads(run("fleet", "--seed", "1", "--json").stdout)["scenarios"]["fleet-elastic"]
+    monkeypatch.setattr("benchmarks.simulators.disaggregation._QUICK_SECONDS", 0.3)
+    monkeypatch.setattr("benchmarks.simulators.disaggregation._MIXES", {"long": long_prompts})
+    scenarios = json.loads(run("fleet", "--seed", "1", "--json").stdout)["scenarios"]
+    summary = scenarios["fleet-elastic"]
     routed, in_turn, one = (
         summary["figures"][name] for name in ("cache_aware", "round_robin", "one pool")
     )
@@ -291,6 +296,12 @@ def test_fleet_sets_the_router_against_round_robin_and_one_pool(run, monkeypatch
     assert min(one["hit_rate"], routed["hit_rate"]) > in_turn["hit_rate"] + 0.1
     assert in_turn["most_to_mean_requests"] < 1.02
     assert routed["hashing_us"] != 0 == one["routing_us"]
+
+    together, split = (
+        scenarios["prefill-long"]["figures"][n] for n in ("together", "one prefills")
+    )
+    assert together["requests"] == split["requests"]
+    assert together["moved_tokens"] == 0 < split["moved_tokens"] < split["computed_prompt_tokens"]
 
 
 @pytest.mark.parametrize("name", ["tree", "step", "drafts", "fleet"])

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
 
 import httpx
@@ -19,6 +19,7 @@ from kvgrove.server.wiring import reserves_for
 from kvgrove.settings import Settings
 from kvgrove.worker.core import WorkerCore
 from kvgrove.worker.loading import load_engine
+from kvgrove.worker.transfers import open_transfers
 from kvgrove_tenants.crypto.vault import Vault
 from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.directory.store import TenantStore
@@ -53,7 +54,7 @@ class Worker:
     def __init__(self, engine, core=None, steps_left=-1):
         self.engine, self.pings = engine, 0
         self.submits, self.steps_left, self.silent = [], steps_left, False
-        self._core, self._frames = core or WorkerCore(self.engine), asyncio.Queue()
+        self.core, self._frames = core or WorkerCore(self.engine), asyncio.Queue()
         self._settings = None
         self._stepping = asyncio.create_task(self._step())
 
@@ -62,7 +63,7 @@ class Worker:
             return
         if self._settings is None:
             self._settings = msgspec.msgpack.decode(body, type=EngineSettings)
-            self._emit([Ready(self.engine.info)])
+            self.emit([Ready(self.engine.info)])
             return
         commands = msgspec.msgpack.decode(body, type=list[Command])
         self.pings += not commands
@@ -70,10 +71,13 @@ class Worker:
         if any(each.prompt[0] == POISON for each in self.submits):
             self.kill()
         else:
-            self._emit(self._core.handle(commands) if commands else [Pulse()])
+            self.emit(self.core.handle(commands) if commands else [Pulse()])
 
     async def receive(self):
         return await self._frames.get()
+
+    def reaching(self, source, files):
+        return nullcontext(files)
 
     def kill(self):
         self._stepping.cancel()
@@ -84,7 +88,7 @@ class Worker:
     async def cause_of_death(self):
         return "was killed"
 
-    def _emit(self, events):
+    def emit(self, events):
         if events:
             self._frames.put_nowait([msgspec.msgpack.encode(events)])
 
@@ -92,7 +96,7 @@ class Worker:
         while True:
             await until(lambda: self.engine.has_work and self.steps_left)
             self.steps_left -= 1
-            self._emit(self._core.step())
+            self.emit(self.core.step())
             await asyncio.sleep(0)
 
 
@@ -109,9 +113,15 @@ class Launcher:
         if self.broken:
             raise StartError("The model is gone.")
         engine = self.attach_to or load_engine(settings)
-        core = self._cores.setdefault(engine, WorkerCore(engine))
-        self.workers[settings.replica] = Worker(engine, core, self.steps_left)
-        return self.workers[settings.replica], settings
+        loop = asyncio.get_running_loop()
+
+        def announce(event):
+            loop.call_soon_threadsafe(worker.emit, [event])
+
+        new_core = WorkerCore(engine, open_transfers(settings, engine, announce))
+        core = self._cores.setdefault(engine, new_core)
+        self.workers[settings.replica] = worker = Worker(engine, core, self.steps_left)
+        return worker, settings
 
     def release(self, name):
         self.workers.pop(name, None)
@@ -203,8 +213,16 @@ def sited(**options):
 
 @asynccontextmanager
 async def site(
-    model, folder, replicas=2, policy="cache_aware", hang_seconds=3600, launcher=None, **settings
+    model,
+    folder,
+    replicas=2,
+    policy="cache_aware",
+    hang_seconds=3600,
+    launcher=None,
+    engine=None,
+    **settings,
 ):
+    """`engine` has settings for the workers, and the other keywords are the gateway's."""
     async with AsyncExitStack() as stack:
         database = await Database.open(f"sqlite:///{folder}/kvgrove.db")
         stack.push_async_callback(database.close)
@@ -219,6 +237,7 @@ async def site(
         stack.callback(_restore_threads())
         sizes = {"replicas": replicas, "kv_cache_tokens": POOL_TOKENS, "hang_seconds": hang_seconds}
         sizes["max_session_wait_seconds"] = settings.max_session_wait_seconds
+        sizes |= engine or {}
         fleet = await start_fleet(model, launcher, policy, device="cpu", dtype="float32", **sizes)
         stack.push_async_callback(fleet.close)
         peers = peers_of(store)

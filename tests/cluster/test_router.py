@@ -129,3 +129,27 @@ def test_resident_sessions_are_load_but_never_cost_a_hit():
     pools.router.report("r0", Report(0, [], [], sessions=50))
     assert pools.choose(newcomer).replica == "r1"
     assert pools.choose(talk + tokens(40, "more")).replica == "r0"
+
+
+def test_a_prompt_is_prefilled_elsewhere_if_it_is_long_and_that_is_little_more_work():
+    pools = Pools(3)
+
+    def prefill_of(prompt, names=("r1", "r2")):
+        chains = pools.chains.of(ACME, prompt)
+        return pools.router.choose_prefill(names, "r0", chains, len(prompt), 256)
+
+    history = tokens(2048, "history")
+    assert prefill_of(history[:255]) is prefill_of(history, ()) is None
+    assert prefill_of(history) in ("r1", "r2")
+
+    pools.run(history, name="r0")
+    turn = history + tokens(300, "turn")
+    assert prefill_of(turn) is None, "it would compute the history again"
+    pools.run(history, name="r2")
+    assert prefill_of(turn) == "r2"
+    assert prefill_of(turn[:-100]) is None, "too little is uncached"
+
+    _, reservation = pools.send(tokens(4096, "other"), name="r2")
+    assert prefill_of(turn) is None, "it is far behind"
+    pools.router.release(reservation)
+    assert prefill_of(turn) == "r2"

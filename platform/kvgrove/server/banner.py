@@ -23,6 +23,11 @@ def loaded(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> st
     ]
     if settings.replicas > 1:
         lines.append(f"Replicas: {settings.replicas}, each with such a pool")
+    if settings.prefill_replicas:
+        lines.append(
+            f"Prefill:  {settings.prefill_replicas} of them, for prompts with "
+            f"{settings.min_remote_prefill_tokens:,} or more uncached tokens"
+        )
     lines.append(f"Console:  {url}/console")
     if settings.served_model_name:
         lines.append(f"Names:    {', '.join(settings.served_model_name)}")

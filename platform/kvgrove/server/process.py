@@ -57,6 +57,7 @@ def run(settings: Settings, secrets: Secrets) -> NoReturn:
 
 
 def _serve(settings: Settings, secrets: Secrets, signals: StopSignals) -> None:
+    _check_prefill_replicas(settings)
     gpus = () if settings.ray_address else _dedicated_places(settings)
     tls = tls_options(settings)
     listener = listen(settings.host, settings.port)
@@ -107,6 +108,22 @@ def _serve_on_ray(
     except StartError:
         launcher.abandon()
         raise
+
+
+def _check_prefill_replicas(settings: Settings) -> None:
+    if not (count := settings.prefill_replicas):
+        if settings.source("min_remote_prefill_tokens") != "default":
+            raise StartError(
+                "--min-remote-prefill-tokens has no effect without --prefill-replicas."
+            )
+        return
+    if count >= settings.replicas:
+        raise StartError(
+            f"--prefill-replicas is {count} and --replicas is {settings.replicas}, which leaves "
+            f"none to decode. --replicas counts both kinds, so set it to {count + 1} or more."
+        )
+    if sys.platform != "linux":
+        raise StartError("--prefill-replicas needs Linux.")
 
 
 def _dedicated_places(settings: Settings) -> tuple[int, ...]:

@@ -35,11 +35,14 @@ from kvgrove.worker.loading import freeze_heap, load_engine
 from kvgrove.worker.purge_follower import PurgeFollower
 from kvgrove.worker.ranks import check_ranks, replica_device
 from kvgrove.worker.tensor_parallel import Followers, outliving_a_lost_rank
+from kvgrove.worker.transfers import NoTransfers, open_transfers
 from kvgrove.worker.watchdog import Watchdog
 from kvgrove_radix.tree.journal import HashJournal, journal_of
 
 # How late an idle worker may be in erasing what has expired.
 _IDLE_SECONDS = 5
+# How often a worker that only waits for KV to move looks at the copies.
+_TRANSFER_SECONDS = 0.002
 
 
 class WorkerCore:
@@ -48,8 +51,10 @@ class WorkerCore:
     Call `handle` and `step` alternately, and send the events that each returns.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, transfers: NoTransfers | None = None) -> None:
         self.engine = engine
+        self.transfers = transfers or NoTransfers()
+        self._waits_for_transfers = False  # the last step had nothing else to do
         self._purges = PurgeFollower(engine)
         self._journal: HashJournal | None = None  # kept only once a router has asked
         self._prompt_tokens: dict[int, int] = {}  # by open sequence
@@ -59,6 +64,11 @@ class WorkerCore:
     def longest_prompt_tokens(self) -> int:
         return max(self._prompt_tokens.values(), default=0)
 
+    @property
+    def rest_seconds(self) -> float:
+        """How long a step would have nothing to do, unless a command comes."""
+        return _TRANSFER_SECONDS if self._waits_for_transfers else self.engine.rest_seconds
+
     def handle(self, commands: Iterable[Command]) -> list[Event]:
         answers: list[Event] = []
         for command in commands:
@@ -66,10 +76,11 @@ class WorkerCore:
                 case Submit():
                     self._prompt_tokens[command.sequence_id] = len(command.prompt)
                     self._purges.submit(command)
+                    self.transfers.submitted(command)
                 case Cancel(sequence_id):
                     self.engine.cancel(sequence_id)
                 case ReceiveKV() | ReleaseKV():
-                    raise ValueError("this worker moves no KV")
+                    answers += self.transfers.handle(command)
                 case PagesQuery(query_id):
                     answers += self._report()
                     answers.append(Pages(query_id, self._page_hashes()))
@@ -88,14 +99,20 @@ class WorkerCore:
         return self._report() + answers
 
     def step(self) -> list[Event]:
-        if not self.engine.has_work:
-            self.engine.expire()
+        engine, transfers = self.engine, self.transfers
+        if not engine.has_work:
+            engine.expire()
             return self._report()
-        outputs = self.engine.step()
+        steps, was_in_flight = engine.steps, bool(engine.scheduler.in_flight)
+        before = transfers.work()
+        outputs = engine.step()
+        after = transfers.work()
+        has_worked = was_in_flight or engine.steps > steps or bool(outputs or after)
+        self._waits_for_transfers = transfers.is_open and not has_worked
         for output in outputs:
             if output.finish is not None:
                 del self._prompt_tokens[output.sequence_id]
-        return [*outputs, *self._report()]
+        return [*before, *outputs, *after, *self._report()]
 
     def _page_hashes(self) -> list[int]:
         """The hashes of all cached pages. From the first call on, changes are reported."""
@@ -130,7 +147,8 @@ def run_worker(link: ParentLink, load: Callable[..., Engine] = load_engine) -> N
         followers.wait_until_loaded()
     freeze_heap()
     link.send([Ready(engine.info)])
-    _serve(WorkerCore(engine), settings, link)
+    transfers = open_transfers(settings, engine, lambda event: link.send([event]))
+    _serve(WorkerCore(engine, transfers), settings, link)
 
 
 def _serve(core: WorkerCore, settings: EngineSettings, link: ParentLink) -> NoReturn:
@@ -140,10 +158,10 @@ def _serve(core: WorkerCore, settings: EngineSettings, link: ParentLink) -> NoRe
     watchdog.start()
     while True:
         commands: list[Command] = []
-        if engine.rest_seconds:
+        if core.rest_seconds:
             while link.inbox.empty() and engine.rest_seconds and engine.prepare():
                 pass
-            rest_seconds = min(engine.rest_seconds, _IDLE_SECONDS)
+            rest_seconds = min(core.rest_seconds, _IDLE_SECONDS)
             with suppress(queue.Empty):
                 commands = decoder.decode(link.inbox.get(timeout=rest_seconds))
         while not link.inbox.empty():

@@ -10,7 +10,7 @@ from kvgrove.api.admin.input import read_struct
 from kvgrove.api.http.context import OPERATE, READ, HttpRequest, admin_of, part
 from kvgrove.api.openapi.operation import Feature, Operation
 from kvgrove.cluster.fleet import Fleet
-from kvgrove.cluster.replica import Order, Replica, State
+from kvgrove.cluster.replica import Order, Replica, Role, State
 from kvgrove.cluster.router import Policy
 from kvgrove.gateway.refusal import Cause, Refusal, shown
 from kvgrove.gateway.state import ServerState
@@ -24,6 +24,7 @@ _PATIENCE_SECONDS = 0.5
 class ReplicaReport(Struct, kw_only=True):
     name: str
     state: State
+    role: Role
     tenant: str | None  # if it is dedicated
     device: str | None
     restarts: int
@@ -122,6 +123,7 @@ def _report(request: HttpRequest, replica: Replica) -> ReplicaReport:
     return ReplicaReport(
         name=replica.name,
         state=replica.state,
+        role=replica.role,
         tenant=None if owner is None else owner.name,
         device=None if replica.client is None else replica.client.info.device,
         restarts=replica.restarts,

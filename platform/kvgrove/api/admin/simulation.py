@@ -85,9 +85,10 @@ async def export_trace(request: HttpRequest) -> Stream:
 
 
 async def _trace(request: HttpRequest, name: str | None) -> Trace:
-    """Of the named replica, or else of all the shared ones."""
+    """Of the named replica, or else of all the shared ones that decode."""
     fleet, directory = part(request, ServerState).fleet, part(request, TenantDirectory)
     replicas = [replica_named(fleet, name)] if name else fleet.shared
+    replicas = [each for each in replicas if each.role != "prefill"] or replicas
     names = directory.tenant_names()
     names = {key: each for key, each in names.items() if fleet.is_home(replicas[0], key)}
     server = structs.replace(
@@ -157,6 +158,8 @@ def _notes(request: HttpRequest, changes: dict[str, Any]) -> Iterator[str]:
         yield f"This is the pool and traffic of the replica {name} alone."
     elif len(fleet.replicas) > len(fleet.shared):
         yield "This is the traffic of the shared replicas. `replica` chooses a dedicated one."
+    if any(each.role == "prefill" for each in fleet.shared):
+        yield "Prefill replicas were not simulated: each decode replica computes its own prompts."
     if not part(request, TraceRecorder).is_on:
         yield "The server keeps no trace: its --trace-mb is 0, or its prefix caching is off."
     if any("max_lease_seconds" in fields for fields in changes.get("tenants", {}).values()):

@@ -18,7 +18,10 @@ export function replicasCard(signal) {
     pageRows: 8,
     none: "No replica has started yet.",
     columns: [
-      { title: "Replica", cell: (row) => row.name },
+      {
+        title: "Replica",
+        cell: (row) => (row.role === "prefill" ? `${row.name} (prefill)` : row.name),
+      },
       { title: "State", cell: (row) => badge(row.state, TONES[row.state] ?? "warn") },
       { title: "Device", cell: (row) => row.device ?? NONE },
       { title: "Serves", cell: (row) => (row.tenant ? tenantLink(row.tenant) : "All") },

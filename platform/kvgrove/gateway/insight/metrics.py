@@ -3,11 +3,14 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
+from copy import deepcopy
+from functools import partial
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
 from kvgrove.cluster.fleet import Fleet
+from kvgrove.cluster.handoff import HandoffCounts, HandoffOutcome
 from kvgrove.cluster.replica import State
 from kvgrove.gateway.insight.records import Timings
 from kvgrove.protocol import Stats, TierReport
@@ -110,6 +113,7 @@ class Metrics:
         self._replicas = self._gauge("replicas", "Replicas by their state.", "state")
         self._restarts = self._counter("replica_restarts", "Workers started in another's place.")
         self._counted_restarts = 0
+        self._handoffs = HandoffMetrics(self.registry)
         if ray_deployment is not None:
             meaning = "Gateways with the same label report the same workers."
             self._gauge("ray_info", meaning, "ray_deployment").labels(ray_deployment).set(1)
@@ -120,6 +124,7 @@ class Metrics:
             self._replicas.labels(state).set(states.count(state))
         self._restarts.inc(fleet.restarts - self._counted_restarts)
         self._counted_restarts = fleet.restarts
+        self._handoffs.update(fleet.handoffs)
 
     def rejected(self, cause: str) -> None:
         """Count a refusal under one of `REJECTION_CAUSES`."""
@@ -194,6 +199,28 @@ class Metrics:
     def _seconds(self, stem: str, meaning: str) -> Histogram:
         name = f"kvgrove_{stem}_seconds"
         return Histogram(name, meaning, buckets=_SECONDS, registry=self.registry)
+
+
+class HandoffMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        counter = partial(Counter, registry=registry)
+        self._prompts = counter(
+            "kvgrove_remote_prefills", "Prompts that waited for a prefill replica.", ["outcome"]
+        )
+        self._moved = counter(
+            "kvgrove_remote_prefill_moved_tokens", "Tokens whose KV came from a prefill replica."
+        )
+        self._reused = counter(
+            "kvgrove_remote_prefill_reused_tokens", "Those that the prefill replica had cached."
+        )
+        self._counted = HandoffCounts()
+
+    def update(self, counts: HandoffCounts) -> None:
+        counted, self._counted = self._counted, deepcopy(counts)
+        for outcome in get_args(HandoffOutcome):
+            self._prompts.labels(outcome).inc(counts.outcomes[outcome] - counted.outcomes[outcome])
+        self._moved.inc(counts.moved_tokens - counted.moved_tokens)
+        self._reused.inc(counts.reused_tokens - counted.reused_tokens)
 
 
 class CacheMetrics:
