@@ -23,7 +23,7 @@ from kvgrove_radix.tree.tokens import Tokens, as_tokens
 
 _PAGE_TOKENS = 16
 # SmolLM2-360M on two AVX2 cores, where a row is dear: 32 ms for one stream, and 74 for eight.
-_DEAR_ROWS = StepFeatures(token=0.006, step=0.026)
+_DEAR_ROWS = StepFeatures(token=0.006, step=0.026, drafted_token=0.006)
 _FREE_ROWS = StepFeatures(step=0.026)
 # The costs and the number of streams, by name.
 _MACHINES = {"free": (_FREE_ROWS, 1), "1": (_DEAR_ROWS, 1), "8": (_DEAR_ROWS, 8)}

@@ -28,6 +28,7 @@ FEW_TOKENS = {"logit_bias": {10: 50.0, 11: 50.0, 12: 50.0}, "temperature": 1.0, 
 
 
 def set_costs(monkeypatch, **seconds):
+    seconds["drafted_token"] = seconds.get("token", 0.0)
     monkeypatch.setattr(StepTimes, "costs", StepFeatures(**seconds))
 
 

@@ -139,7 +139,7 @@ class Engine:
         now = self.cache.pool.clock.seconds
         work = self.scheduler.pacer.began(plan.chunks, now)
         self._steps += 1
-        self._forward_tokens += int(work.token)
+        self._forward_tokens += int(work.token + work.drafted_token)
         for chunk in plan.chunks:
             if chunk.awaited_row is None:
                 self._outputs.requests[chunk.sequence_id].mark_scheduled(now)

@@ -28,7 +28,6 @@ _HEAVY_FRACTION = 1 / 8
 # the fit cannot tell their cost from that of the prompts.
 _LONG_STREAMS_STEPS = 32
 _MOST_OVERRUN = 2.0  # more is a stall, which says nothing of the next step
-_LEAST_DRAFT_FRACTION = 1 / 16  # of a token's cost, whatever saving was measured
 
 
 class Pacer:
@@ -73,9 +72,8 @@ class Pacer:
             else:
                 tokens += count - 1
                 pairs += _pairs(chunk.start, count)
-        tokens += drafted_tokens
-        experts = self._experts_read(tokens)
-        work = StepFeatures(tokens, 1, pairs, context_tokens, experts, -drafted_tokens)
+        experts = self._experts_read(tokens + drafted_tokens)
+        work = StepFeatures(tokens, 1, pairs, context_tokens, experts, drafted_tokens)
         self._begun.append((work, now))
         return work
 
@@ -129,16 +127,10 @@ class Pacer:
         work = StepFeatures(rows, 1, 0, context_tokens, self._experts_read(rows))
         return self.times.seconds(work)
 
-    @property
-    def draft_row_seconds(self) -> float:
-        """What a drafted token costs, apart from its attention and its experts."""
-        costs = self.times.costs
-        return max(costs.token - costs.draft_saving, _LEAST_DRAFT_FRACTION * costs.token)
-
     def draft_seconds(self, rows: int, position: int) -> float:
         """What a drafted token adds to a step that has so many rows already."""
         costs = self.times.costs
-        seconds = self.draft_row_seconds + costs.pair * position
+        seconds = costs.drafted_token + costs.pair * position
         if costs.experts:
             seconds += costs.experts * (self._experts_read(rows + 1) - self._experts_read(rows))
         return seconds

@@ -20,16 +20,19 @@ class StepFeatures(NamedTuple):
     pair: float = 0.0  # of a query and a key, in a chunk of several tokens
     context_token: float = 0.0  # read for a single token
     experts: float = 0.0  # the share of a model's routed experts that the step reads
-    # The drafted tokens, negated, so that its cost is what one costs less than another token. On a
-    # GPU that is nearly all, for as long as the step waits for the weights.
-    draft_saving: float = 0.0
+    # Apart from `token`: on a GPU it is nearly free for as long as the step waits for the weights.
+    drafted_token: float = 0.0
 
 
 # Paced steps all take the same time, which a fixed cost alone would explain. So the fit must have
 # evidence before it blames what does not grow with a chunk.
 _RIDGE = np.diag(StepFeatures(step=0.05, context_token=0.05))
-# A saving needs evidence too: drafts that would have added more to a step than it varies by.
-_STEP_NOISE = 0.05
+# A drafted token costs what another does, until drafts have shown otherwise by more than the part
+# of its time that a step varies by. A token is taken to be at least this other part of a step.
+_STEP_NOISE = 0.03
+_LEAST_TOKEN_FRACTION = 1 / 256
+_DRAFT_DIFFERENCE = np.array(StepFeatures(token=-1, drafted_token=1))
+_DRAFT_PRIOR = _STEP_NOISE**2 * np.outer(_DRAFT_DIFFERENCE, _DRAFT_DIFFERENCE)
 
 
 class StepTimes:
@@ -41,6 +44,7 @@ class StepTimes:
         self._decodes = np.zeros((len(_RIDGE), len(_RIDGE) + 1))
         self._prompts = np.zeros_like(self._decodes)
         self._costs = StepFeatures()
+        self._last_seconds = 0.0
         self._unfitted_seconds = 0.0
         self._is_stale = False
 
@@ -50,6 +54,7 @@ class StepTimes:
             equations = self._prompts if work.pair else self._decodes
             equations *= _DECAY
             equations += row[:-1, None] * row
+            self._last_seconds = seconds
             self._unfitted_seconds += seconds
             self._is_stale = self._unfitted_seconds >= _REFIT_SECONDS or not any(self._costs)
 
@@ -59,11 +64,11 @@ class StepTimes:
         if self._is_stale:
             equations = self._decodes + self._prompts
             matrix = equations[:, :-1] + _RIDGE * self._prompts[:, :-1]
-            if self._costs.token:
-                matrix[-1, -1] += (_STEP_NOISE / self._costs.token) ** 2
             inertia = _INERTIA * matrix.diagonal()
             target = equations[:, -1] + inertia * self._costs
-            costs = _solve_nonnegative(matrix + np.diag(inertia), target)
+            token_seconds = max(self._costs.token, _LEAST_TOKEN_FRACTION * self._last_seconds)
+            matrix += np.diag(inertia) + _DRAFT_PRIOR / token_seconds**2
+            costs = _solve_nonnegative(matrix, target)
             self._costs = StepFeatures(*costs.tolist())
             self._unfitted_seconds = 0.0
             self._is_stale = False

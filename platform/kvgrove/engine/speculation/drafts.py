@@ -123,8 +123,8 @@ class Drafter:
         self, decoding: Collection[Sequence], seconds: float, has_waited: bool
     ) -> list[Guess]:
         # The dearer rows are, the sooner a prediction can stop.
-        row_share = len(decoding) * self._pacer.draft_row_seconds / seconds if seconds else 0.0
-        least_chance = max(LEAST_CHANCE, row_share)
+        rows_seconds = len(decoding) * self._pacer.times.costs.drafted_token
+        least_chance = max(LEAST_CHANCE, rows_seconds / seconds if seconds else 0.0)
         promising_seconds = other_seconds = max(_SEARCH_FRACTION * seconds, _SPARE_HOST_SECONDS)
         if self._overlaps:
             spare_seconds = _SPARE_HOST_SECONDS - _SEQUENCE_HOST_SECONDS * len(decoding)
