@@ -78,5 +78,8 @@ def drawn_tensors(folder):
     for vector, _ in graph.vectors.values():
         if vector.taps:
             yield DrawnTensor(vector.name, vector.stored_shape, std=vector.taps**-0.5)
+        elif vector.name and vector.name.endswith(("A_log", "dt_bias")):
+            # Heads remember a few tokens, or hundreds.
+            yield DrawnTensor(vector.name, vector.stored_shape, mean=-1.5, std=1)
         elif vector.name:
             yield DrawnTensor(vector.name, vector.stored_shape, mean=1 - vector.offset)

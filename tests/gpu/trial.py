@@ -11,8 +11,7 @@ from random import Random
 import pytest
 import torch
 
-from kvgrove.kernels.interface import Batch
-from kvgrove.kernels.kv_cache import KVCache
+from kvgrove.engine.packing import pack
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
@@ -20,6 +19,7 @@ from kvgrove.protocol import Caching, EngineSettings, Finish, Sampling, Submit
 from kvgrove.worker.loading import load_engine
 from tests.gpu.gpt_oss import make_gpt_oss
 from tests.kernels.backends import DEVICE, HAS_FP8, ON_GPU, needs_triton
+from tests.models.running import pool_for
 from tests.tiny import VOCAB_SIZE, make_model
 
 PAGE_TOKENS = 16
@@ -105,12 +105,11 @@ class Reference:
     @torch.inference_mode()
     def logprobs(self, reply):
         tokens = reply.prompt + reply.tokens[:-1]
-        pages = -(-len(tokens) // PAGE_TOKENS)
-        shapes = self._decoder.kv_shapes(PAGE_TOKENS)
+        pool, [pages] = pool_for(self._decoder, 1, len(tokens))
         logits = self._decoder.forward(
             torch.tensor(tokens),
-            Batch.pack([(0, len(tokens), range(pages))], PAGE_TOKENS),
-            KVCache(self._backend, shapes, pages),
+            pack([pages.chunk(0, tokens)], PAGE_TOKENS, pool.layout.state_size()).batch,
+            pool,
             torch.arange(len(reply.prompt) - 1, len(tokens)),
         )
         return logits.log_softmax(1).cpu()
