@@ -13,6 +13,8 @@ from kvgrove.engine import cuda_graphs as graphs
 from kvgrove.engine.plan import Plan
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.sampling.inputs import SamplingRow
+from kvgrove.engine.sampling.sampler import Sampler
+from kvgrove.engine.sampling.selection import select_sampler
 from kvgrove.engine.scheduling.scheduler import Limits
 from kvgrove.engine.tiers.budgets import host_slots
 from kvgrove.errors import StartError
@@ -171,14 +173,16 @@ def make_runner(
     # A graph's padding is one more sequence, which may be longer than the model's context.
     longest_tokens = max_model_len(settings, decoder.config) + graphs.MAX_GRAPH_TOKENS
     tables = TableStore(sequences + 1, -(-longest_tokens // page_tokens), backend.device)
+    sampler = select_sampler(decoder, sequences)
     record = None if settings.enforce_eager else graphs.recorder_for(backend)
     # The ranks must agree, since the graphs hold collectives.
     if record is None or not decoder.group.least(int(not backend.waits_for_device)):
-        return Runner(decoder, KVCache(backend, shapes, pages, layout), page_tokens, tables=tables)
+        pool = KVCache(backend, shapes, pages, layout)
+        return Runner(decoder, pool, page_tokens, tables=tables, sampler=sampler)
     pool = KVCache(backend, shapes, pages + 1, layout)
     buckets = graphs.buckets_for(limits.step_tokens, sequences, limits.sampled_rows)
     recorded = graphs.StepGraphs(decoder, pool, tables, record, buckets, scratch_page=pages)
-    return Runner(decoder, pool, page_tokens, recorded, tables)
+    return Runner(decoder, pool, page_tokens, recorded, tables, sampler=sampler)
 
 
 def host_bytes(settings: EngineSettings, device: torch.device, pages: int, page_bytes: int) -> int:
@@ -202,7 +206,7 @@ def spare_gpu_workers(settings: EngineSettings, device: torch.device) -> int:
 
 
 def _available_gpu_bytes(settings: EngineSettings, decoder: Decoder, shapes: list[KVShape]) -> int:
-    """What the allowed share of the GPU leaves after the weights, graphs and largest step."""
+    """What the allowed share of the GPU leaves after weights, graphs, sampler and largest step."""
     device = decoder.backend.device
     limits = step_limits(settings, device)
     tokens = _largest_step_tokens(settings, device, decoder.config)
@@ -212,7 +216,7 @@ def _available_gpu_bytes(settings: EngineSettings, decoder: Decoder, shapes: lis
     # A graph names its pool's memory, so these only show what the real ones will take.
     with_graphs = make_runner(settings, decoder, shapes, 1)
     scratch = KVCache(decoder.backend, shapes, 1, page_layout(settings, decoder, shapes))
-    _run_trial_step(decoder, scratch, tokens, min(limits.sampled_rows, tokens))
+    _run_trial_step(decoder, scratch, with_graphs.sampler, tokens, min(limits.sampled_rows, tokens))
     peak_bytes = torch.cuda.max_memory_reserved(device)
     # Read while they exist, since the driver and NCCL hold memory that torch does not count.
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
@@ -234,16 +238,18 @@ def _largest_step_tokens(
     return max(limits.step_tokens, max_model_len(settings, config))
 
 
-def _run_trial_step(decoder: Decoder, scratch: KVCache, tokens: int, sequences: int) -> None:
+def _run_trial_step(
+    decoder: Decoder, scratch: KVCache, sampler: Sampler, tokens: int, sequences: int
+) -> None:
     """Run a step of this size with the costliest sampling, on a scratch pool of one page."""
     page_tokens, state = scratch.layout.page_tokens, scratch.layout.state_size()
     chunks = [graphs.scratch_chunk(-(-tokens // sequences), 0, page_tokens, state)] * sequences
     if state is not None:
         scratch.memory.gather([0] * state.largest_snapshot_pages)  # as a copy of a snapshot does
     sampling = Sampling(max_tokens=1, top_p=0.99, repetition_penalty=1.1, top_logprobs=1)
-    runner = Runner(decoder, scratch, page_tokens)
+    runner = Runner(decoder, scratch, page_tokens, sampler=sampler)
     runner.forward(Plan([], chunks))
-    # One greedy row makes the sampler copy the logits of all the others.
+    # One greedy row makes the torch sampler copy the logits of all the others.
     samplings = [*[sampling] * (sequences - 1), Sampling(max_tokens=1, temperature=0)]
     if decoder.group.rank == 0:
         runner.sample([SamplingRow(each, as_tokens([0]), 1, b"\1") for each in samplings]).result()
