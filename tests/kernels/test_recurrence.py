@@ -3,6 +3,7 @@
 import math
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -107,6 +108,24 @@ def test_a_prompt_that_repeats_one_token_with_no_decay(make_backend):
 def test_more_prompts_than_programs(make_backend, name):
     chunks = [Chunk(rows, is_fresh=rows % 2) for rows in (9, 1, 17, 8, 2, 8, 10)]
     check_step(make_backend(), OPS[name], chunks)
+
+
+@pytest.mark.parametrize("name", ["long-convolution", "mamba2"])
+def test_nan_in_one_sequence_reaches_no_other(make_backend, name):
+    backend, op = make_backend(), OPS[name]
+    weights = {name: each.to(backend.device) for name, each in weights_of(op).items()}
+    chunks = [Chunk(rows, is_fresh=True) for rows in (9, 10, 9)]
+
+    def others_results(value):
+        state = scattered_state(op, chunks, backend.device)
+        inputs = [activation(backend, random(28, each.width)) for each in op.inputs]
+        for each in inputs:
+            each[9:19] = value
+        output = backend.recurrence(op, weights)(state, *inputs)
+        return output[:9], output[19:], *(state.read(0, x) for x in state.batch.tables[::2])
+
+    with np.errstate(invalid="ignore"):  # the interpreter's
+        assert all(map(torch.equal, others_results(torch.nan), others_results(1.0)))
 
 
 def test_a_convolution_over_many_tiles(make_backend):

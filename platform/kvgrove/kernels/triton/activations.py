@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvgrove.kernels.ops import GLU, ClampedSwiGLU
+from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.layer import padded
 
 _BLOCK_VALUES = 2048
@@ -32,6 +33,7 @@ def gate(projected: Tensor, glu: GLU) -> Tensor:
             WIDTH=width,
             ROWS=rows,
             COLUMNS=columns,
+            **launch_order.options(),
             num_warps=8,
             enable_fp_fusion=True,
         )
@@ -49,11 +51,13 @@ def _gate(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask = (token < tokens) & (columns < WIDTH)
     first = token.to(tl.int64) * WIDTH
+    launch_order.follow(EARLY)
     gates = tl.load(projected + 2 * first + columns, mask=mask, other=0.0).to(tl.float32)
     up = tl.load(projected + 2 * first + WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
     result = apply_glu(gates, up, GLU_KIND, ALPHA, LIMIT)

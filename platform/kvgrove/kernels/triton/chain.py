@@ -14,7 +14,8 @@ from torch import Tensor
 
 from kvgrove.kernels import ops
 from kvgrove.kernels.interface import Weights
-from kvgrove.kernels.ops import Op, Value
+from kvgrove.kernels.ops import Activation, Op, Value
+from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.activations import apply_glu
 from kvgrove.kernels.triton.layer import padded
 
@@ -142,6 +143,11 @@ def norm_groups(x: Tensor, group_size: int, weight: Tensor, eps: float) -> Tenso
     return x
 
 
+def gate_by_itself(x: Tensor, activation: Activation) -> None:
+    """Multiplies x by its own activation, in place."""
+    run_steps(x, [Step("self_gate", activation=activation.name.lower()), Step("store", x)], None)
+
+
 def run_steps(x: Tensor, steps: Sequence[Step], norm_size: int | None) -> None:
     """The steps' operands are tensors. Each norm is over runs of `norm_size` columns."""
     operands = [step.operand if isinstance(step.operand, Tensor) else x for step in steps]
@@ -165,6 +171,7 @@ def run_steps(x: Tensor, steps: Sequence[Step], norm_size: int | None) -> None:
             GROUP_SIZE=group_size,
             ROWS=rows,
             COLUMNS=columns,
+            **launch_order.options(),
             num_warps=min(rows * columns // (32 * _THREAD_VALUES), _MOST_WARPS),
             enable_fp_fusion=True,
         )
@@ -183,12 +190,14 @@ def _chain(
     GROUP_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A tile's row is one group of values. Each value of a gate serves `REPEATS` of the others."""
     group = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     offsets = group.to(tl.int64) * GROUP_SIZE + columns
     mask = (offsets < tokens.to(tl.int64) * WIDTH) & (columns < GROUP_SIZE)
+    launch_order.follow(EARLY)
     held = tl.load(first + offsets, mask=mask, other=0.0)
 
     # Every load starts before the first store or barrier, so that they all wait together.

@@ -23,6 +23,7 @@ from torch import Tensor
 
 from kvgrove.kernels import ops
 from kvgrove.kernels.state import RecurrentState
+from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.device import count_processors, dynamic_range, has_ample_shared_memory
 from kvgrove.kernels.triton.scan_terms import (
     NORM_EPS,
@@ -51,13 +52,15 @@ class _Tiling(NamedTuple):
     value_columns: int
     warps: int
     stages: int
-    preparing_warps: int = 4
+    preparing_registers: int = 168  # so that three programs fit a multiprocessor
 
 
 def _tiling(op: ops.Scan, dtype: torch.dtype) -> _Tiling:
     """A state can overflow float16, so that type multiplies as TF32."""
     if dtype != torch.bfloat16 or op.key_dim > 128:
-        return _Tiling(torch.float32, levels=4, value_columns=32, warps=8, stages=1)
+        return _Tiling(
+            torch.float32, 4, value_columns=32, warps=8, stages=1, preparing_registers=255
+        )
     stages = 3 if has_ample_shared_memory() else 1
     return _Tiling(dtype, levels=6, value_columns=64, warps=4, stages=stages)
 
@@ -97,7 +100,9 @@ def scan_in_chunks(
         save_starts=batch.save_starts,
         save_stops=batch.save_stops,
         **shared,
-        num_warps=tiling.preparing_warps,
+        **launch_order.options(),
+        num_warps=4,
+        maxnreg=tiling.preparing_registers,
         num_stages=1,
     )
     parts = -(-op.value_dim // tiling.value_columns)
@@ -109,6 +114,7 @@ def scan_in_chunks(
         **shared,
         VALUE_COLUMNS=tiling.value_columns,
         STAGES=tiling.stages,
+        **launch_order.options(),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -142,6 +148,7 @@ def _prepare_chunks(
     LEAST_ROWS: tl.constexpr,
     LEVELS: tl.constexpr,
     PRECISION: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """In its matrices, [i, j] is how the chunk's token j acts on its token i."""
     chunk_rows: tl.constexpr = 1 << LEVELS
@@ -149,6 +156,7 @@ def _prepare_chunks(
     operands: tl.constexpr = scores.dtype.element_ty
     head = tl.program_id(0)
     sequence, chunk = find_tile(query_starts, sequences, tl.program_id(1), LEAST_ROWS, chunk_rows)
+    launch_order.follow(EARLY)
     if sequence == sequences:
         return
     first = tl.load(query_starts + sequence) + chunk * chunk_rows
@@ -278,6 +286,7 @@ def _scan_chunks(
     PRECISION: tl.constexpr,
     VALUE_COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """It holds S, U and the output transposed: a left operand can stay in registers."""
     chunk_rows: tl.constexpr = 1 << LEVELS
@@ -292,6 +301,7 @@ def _scan_chunks(
     head_rows, unit = head.to(tl.int64) * tokens, first_unit + head
 
     sequence, _ = find_tile(query_starts, sequences, index, LEAST_ROWS, _WHOLE_SEQUENCE)
+    launch_order.follow(EARLY)
     while sequence < sequences:
         origin, end = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
         first_save, commit = tl.load(save_starts + sequence), tl.load(save_starts + sequence + 1)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kvgrove.kernels import ops
 from kvgrove.kernels.state import RecurrentState
+from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.activations import apply_glu, glu_constants
 from kvgrove.kernels.triton.device import dynamic_range
 from kvgrove.kernels.triton.state import UNSPECIALIZED, state_arguments, unit_offsets
@@ -41,6 +42,7 @@ def convolve(
             **constants,
             ROWS=_ROWS,
             COLUMNS=_COLUMNS,
+            **launch_order.options(),
             num_warps=_WARPS,
             enable_fp_fusion=True,
         )
@@ -50,6 +52,7 @@ def convolve(
         **constants,
         UNIT_COLUMNS=op.unit_columns,
         UNITS=_START_COLUMNS // op.unit_columns,
+        **launch_order.options(),
         num_warps=_START_WARPS,
         num_stages=1,
         enable_fp_fusion=True,
@@ -71,6 +74,7 @@ def _convolve_rows(
     TAPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     parts: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     first = tl.program_id(0) // parts * ROWS
@@ -79,6 +83,7 @@ def _convolve_rows(
     in_width = columns < WIDTH
     mask = (first + row >= TAPS - 1) & (first + row < tokens) & in_width
     origin, cells = first.to(tl.int64) * WIDTH, row * WIDTH + columns
+    launch_order.follow(EARLY)
     total = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
     for tap in tl.static_range(TAPS):
         given = tl.load(x + origin + cells + (tap + 1 - TAPS) * WIDTH, mask=mask, other=0.0)
@@ -115,6 +120,7 @@ def _convolve_starts(
     TAPS: tl.constexpr,
     UNIT_COLUMNS: tl.constexpr,
     UNITS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Rows count from the sequence's first in this step. Those below 0 are in the state."""
     sequence = tl.program_id(1)
@@ -135,6 +141,7 @@ def _convolve_starts(
     row_zero = memory + unit_values + within  # just past the state's last row
     table = tables + sequence * table_pages
     own = row_zero + unit_offsets(table, unit, units_per_page, page_stride, unit_values)
+    launch_order.follow(EARLY)
     if count == 0:
         return
     kept = ()

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvgrove.kernels.ops import Routing
+from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.activations import apply_glu
 from kvgrove.kernels.triton.layer import padded
 
@@ -37,6 +38,7 @@ def route(
             ROWS=rows,
             PADDED_GROUPS=padded(routing.groups),
             GROUP_COLUMNS=padded(group_size),
+            **launch_order.options(),
             num_warps=1,  # so that no reduction waits at a barrier
         )
     return routes
@@ -59,12 +61,14 @@ def _route(
     ROWS: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
     GROUP_COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     columns = tl.arange(0, PADDED_GROUPS * GROUP_COLUMNS)[None, :]
     group, member = columns // GROUP_COLUMNS, columns % GROUP_COLUMNS
     expert, is_expert = group * GROUP_SIZE + member, (group < GROUPS) & (member < GROUP_SIZE)
     mask = (token < tokens) & is_expert
+    launch_order.follow(EARLY)
     ranks = tl.load(logits + token * (GROUPS * GROUP_SIZE) + expert, mask=mask, other=0.0)
     if USES_SIGMOID:
         scores = apply_glu(ranks, 1.0, "sigmoid", 0, 0)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvgrove.kernels import ops
 from kvgrove.kernels.state import RecurrentState
+from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.chunked_scan import scan_in_chunks
 from kvgrove.kernels.triton.device import dynamic_range
 from kvgrove.kernels.triton.scan_terms import (
@@ -51,6 +52,7 @@ def scan(
         **head_constants(op),
         VALUE_COLUMNS=_VALUE_COLUMNS,
         LEAST_CHUNKED_ROWS=LEAST_CHUNKED_ROWS,
+        **launch_order.options(),
         num_warps=_WARPS,
         num_stages=1,
         enable_fp_fusion=True,
@@ -88,6 +90,7 @@ def _scan_tokens(
     KEY_COLUMNS: tl.constexpr,
     VALUE_COLUMNS: tl.constexpr,
     LEAST_CHUNKED_ROWS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     # All that describes the sequence is asked for before the branch, so it arrives together.
     head, sequence = tl.program_id(1), tl.program_id(2)
@@ -97,6 +100,7 @@ def _scan_tokens(
     stored_keys = KEY_DIM * (1 - tl.load(is_fresh + sequence))
     unit, table = first_unit + head, tables + sequence * table_pages
     own = unit_offsets(table, unit, units_per_page, page_stride, KEY_DIM * VALUE_DIM)
+    launch_order.follow(EARLY)
     if (end == start) | (end - start >= LEAST_CHUNKED_ROWS):
         return
 

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvgrove.kernels.functions import apply_gate
 from kvgrove.kernels.ops import Activation
 from kvgrove.kernels.triton import launch_order
+from kvgrove.kernels.triton.chain import gate_by_itself
 from kvgrove.kernels.triton.device import dynamic_range
 from kvgrove.kernels.triton.matmul import tilings
 from kvgrove.kernels.triton.matmul.kernel import multiply_routed
@@ -58,7 +58,7 @@ class GroupedExperts:
             found = found.sort()
         hidden = multiply_routed(self.gate_ups, x, plan.gate_up, found)
         if self._self_gate is not None:
-            apply_gate(self._self_gate, hidden, hidden)
+            gate_by_itself(hidden, self._self_gate)
         return sum_routes(multiply_routed(self.downs, hidden, plan.down, found), found)
 
 
