@@ -511,7 +511,7 @@ class Finish(Struct, frozen=True, kw_only=True):
     published_tokens: int = 0  # the part of `cached_tokens` in whole pages of the operator's
     loss: Loss | None = None  # what it would have found cached too, at first admission
     snapshot_miss: SnapshotMiss | None = None  # likewise
-    recomputed_tokens: int = 0  # what it computed again after preemptions
+    recomputed_tokens: int = 0  # computed again after preemptions, or by a prefill replica
     stored: bool = True  # false if it asked not to be, or a purge came while it was open
     pin_refusal: PinRefusal | None = None
     forward_tokens: int = 0  # all that it put through the model; these add up to the Stats counter

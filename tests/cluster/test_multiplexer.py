@@ -20,12 +20,16 @@ from kvgrove.protocol import (
     EngineSettings,
     Event,
     Failed,
+    KVOffered,
     Output,
     Pages,
     PagesQuery,
     Pulse,
     Purged,
     PurgedQuery,
+    Received,
+    ReceiveKV,
+    ReleaseKV,
     Report,
     Sampling,
     Submit,
@@ -33,6 +37,7 @@ from kvgrove.protocol import (
     Vacate,
 )
 from kvgrove.settings import Settings, load_settings
+from kvgrove.system.memory_files import close_file, read_file, write_file
 from kvgrove_radix.rules import Rules
 from tests.cluster.in_process import until
 
@@ -200,6 +205,35 @@ def test_a_worker_that_two_gateways_give_up_on_is_replaced_once(started):
         await until(lambda: len(started) == 2)
         assert [each.is_killed for each in started] == [True, False]
         assert await actor.gateways() == 2
+
+    asyncio.run(scenario())
+
+
+def test_a_transfer_reaches_only_the_sequence_of_its_own_gateway(wire):
+    (sent,) = wire.send(wire.a, submit(7))
+    assert wire.emit(KVOffered(sent.sequence_id, None)) == ([KVOffered(7, None)], [])
+    assert wire.send(wire.a, ReleaseKV(7, 2)) == [ReleaseKV(sent.sequence_id, 2)]
+    (own,) = wire.send(wire.a, ReceiveKV(5, 7, None))
+    (stray,) = wire.send(wire.b, ReceiveKV(5, sent.sequence_id, None))
+    assert own.sequence_id == sent.sequence_id != stray.sequence_id
+    assert wire.emit(Received(own.query_id, 3, False)) == ([Received(5, 3, False)], [])
+    wire.emit(Output(sent.sequence_id, finish=DONE))
+    assert wire.emit(KVOffered(sent.sequence_id, None)) == ([], [])
+
+
+def test_an_actor_keeps_a_piece_from_another_node_until_it_is_closed_or_its_gateway_leaves(started):
+    async def scenario():
+        source, target = Host(), Host()
+        link, buffer = await target.attach(spec()), memoryview(bytearray(2))
+        content = await source.read_file(offered := write_file([memoryview(b"KV")]))
+        close_file(offered)
+        first, second = [await target.write_file(link, content) for _ in range(2)]
+        await target.close_file(link, first)
+        assert (read_file(first, [buffer]), read_file(second, [buffer])) == (False, True)
+        assert buffer == b"KV"
+        await target.detach(link)
+        assert not read_file(second, [buffer])
+        assert not read_file(await target.write_file(link, content), [buffer])
 
     asyncio.run(scenario())
 

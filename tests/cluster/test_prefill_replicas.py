@@ -6,6 +6,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from kvgrove.engine.scheduling.plan_builder import PlanBuilder
 from kvgrove.protocol import KVOffered
 from tests.cluster.in_process import A, B, chat, script, sited, until
 from tests.scraping import forward_tokens, samples
@@ -104,7 +105,8 @@ async def test_only_what_the_decode_replica_lacks_moves_and_little_is_computed_t
     _, prefill = pair(s)
     await s.complete(acme, A[: LEAST_TOKENS - 1])
     assert not prefill.submits
-    assert used(await s.complete(acme, A)) == (39, 61)
+    longer = await s.complete(acme, A)
+    assert (used(longer), longer["cache"]["recomputed_tokens"]) == ((39, 61), 39)
     assert (prefill.submits[0].sends.first_page, s.fleet.handoffs.moved_tokens) == (2, 60)
     assert used(await s.complete(acme, [*A, *B[:20]])) == (100, 20)
     assert len(prefill.submits) == 1
@@ -158,7 +160,8 @@ async def test_a_purge_or_a_closed_session_reaches_a_prompt_that_is_moving(s):
 @split
 async def test_a_cancelled_request_is_billed_for_what_arrived(s):
     acme = await s.tenant("acme")
-    request = await halfway(s, acme)
+    request = await halfway(s, acme, deadline_seconds=1000)
+    assert 0 < pair(s)[1].submits[0].urgency.deadline_seconds < 1000
     request.cancel()
     await until(lambda: not pair(s)[0].engine.requests)
     await assert_nothing_is_left(s)
@@ -168,6 +171,23 @@ async def test_a_cancelled_request_is_billed_for_what_arrived(s):
     (row,) = await s.billed("acme")
     assert (row["outcome"], row["computed_tokens"]) == ("cancelled", 64)
     await assert_usage_adds_up(s, "acme")
+
+
+@split
+async def test_a_preempted_request_computes_the_rest_itself_and_a_cap_holds_on_both(s):
+    capped = await s.tenant("capped", cache_max_tokens=128)
+    decode, prefill = pair(s)
+    request = await halfway(s, capped)
+    scheduler = decode.engine.scheduler
+    scheduler._preempt(PlanBuilder(1, scheduler.page_rules), scheduler.running[0])
+    await until(lambda: not decode.engine.requests)
+    prefill.steps_left = -1
+    assert used(await request) == (0, 100)
+    assert used(await s.complete(capped, B)) == (0, 100)
+    assert outcomes(s) == {"abandoned": 1, "completed": 1}
+    await assert_nothing_is_left(s)
+    assert [each.engine.stats(0).cached_tokens for each in pair(s)] == [128, 128]
+    await assert_usage_adds_up(s, "capped")
 
 
 @split

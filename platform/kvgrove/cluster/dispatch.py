@@ -270,8 +270,12 @@ class Dispatcher:
         self, sequence: _DispatchedSequence, output: Output, handoff: Handoff
     ) -> None:
         assert output.finish is not None
-        forward_tokens = output.finish.forward_tokens + handoff.overhead_tokens
-        self._end(sequence, output, replace(output.finish, forward_tokens=forward_tokens))
+        finish = replace(
+            output.finish,
+            forward_tokens=output.finish.forward_tokens + handoff.overhead_tokens,
+            recomputed_tokens=output.finish.recomputed_tokens + handoff.overhead_tokens,
+        )
+        self._end(sequence, output, finish)
 
     def _end(self, sequence: _DispatchedSequence, output: Output, finish: Finish) -> None:
         del self._sequences[output.sequence_id]

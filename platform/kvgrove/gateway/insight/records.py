@@ -59,7 +59,7 @@ class CacheUse(Struct, frozen=True):
     missing_snapshot: MissingSnapshot | None = None
     # The part of `computed_tokens` that an unbounded cache would have had.
     avoidable_tokens: int = 0
-    recomputed_tokens: int = 0  # after preemptions, on top of the prompt
+    recomputed_tokens: int = 0  # after preemptions or by a prefill replica, on top of the prompt
 
     @property
     def prefill_tokens(self) -> int:
