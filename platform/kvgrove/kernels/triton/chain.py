@@ -88,8 +88,8 @@ class Chain:
         outputs = [torch.empty_like(x) for _ in self._outputs]
         tensors.update(zip(self._outputs, outputs, strict=True))
         steps = [
-            Step(kind, tensors[operand] if isinstance(operand, Value) else operand, *rest)
-            for kind, operand, *rest in self._steps
+            Step(kind, tensors[operand] if isinstance(operand, Value) else operand, number, name)
+            for kind, operand, number, name in self._steps
         ]
         run_steps(x, steps, self._norm_size)
         return outputs
@@ -217,7 +217,7 @@ def _chain(
         loaded += (given,)  # type: ignore[assignment]
 
     for step in tl.static_range(len(KINDS)):
-        x, given = held.to(tl.float32), loaded[step].to(tl.float32)  # type: ignore[misc]
+        x, given = held.to(tl.float32), loaded[step].to(tl.float32)
         if KINDS[step] == "add":
             x += given
         elif KINDS[step] == "scale":

@@ -168,7 +168,7 @@ def _convolve_starts(
             tl.store(saved - back * UNIT_COLUMNS, given, mask=in_width)
     tl.debug_barrier()  # every thread has read the old state
     for back in tl.static_range(1, TAPS):
-        tl.store(own - back * UNIT_COLUMNS, kept[back - 1], mask=in_width)  # type: ignore[misc]
+        tl.store(own - back * UNIT_COLUMNS, kept[back - 1], mask=in_width)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
