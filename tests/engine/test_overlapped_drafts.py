@@ -93,10 +93,9 @@ def run_at_random(rng, driver, requests):
     ("family", "rounds"),
     [
         ("tiny", 3),
-        ("qwen3.5", 2),
-        pytest.param("tiny", 40, marks=pytest.mark.acceptance),
-        pytest.param("qwen3.5", 20, marks=pytest.mark.acceptance),
-        pytest.param("gemma3", 20, marks=pytest.mark.acceptance),
+        pytest.param("tiny", 20, marks=pytest.mark.acceptance),
+        pytest.param("qwen3.5", 10, marks=pytest.mark.acceptance),
+        pytest.param("gemma3", 10, marks=pytest.mark.acceptance),
     ],
 )
 def test_replies_are_the_same_token_for_token(

@@ -79,10 +79,11 @@ def test_a_follower_that_ends_while_loading_is_named(tmp_path, monkeypatch, prog
 
 
 @pytest.mark.acceptance
-def test_two_ranks_resume_a_session_from_snapshots_and_roll_back_drafts(tmp_path):
+@pytest.mark.parametrize("overlap", ["--no-async-scheduling", "--async-scheduling"])
+def test_two_ranks_resume_a_session_from_snapshots_and_roll_back_drafts(tmp_path, overlap):
     model = make_twin("qwen3.5")
     folder = save_twin(model, tmp_path / "model")
-    flags = (*FLAGS[:4], "--tensor-parallel-size", 2, "--enable-speculation")
+    flags = (*FLAGS[:4], "--tensor-parallel-size", 2, "--enable-speculation", overlap)
     # With three tokens to choose from, a random model repeats itself now and then.
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     ids = {tokenizer.decode([each]): each for each in (10, 11, 12)}

@@ -125,6 +125,7 @@ class TextStream:
 
     def __init__(self, source: Detokenizer, continues_prompt: bool) -> None:
         self._source = source
+        self._texts = source._texts
         self._hidden_ids = source._special_ids if continues_prompt else source._hidden_in_replies
         self._spaces_to_drop = 0 if continues_prompt else source._opening_spaces
         self._next_loses_spaces = source._opening_token_loses_spaces and not continues_prompt
@@ -140,11 +141,15 @@ class TextStream:
     def hides(self, token_id: int) -> bool:
         return token_id in self._hidden_ids
 
-    def push(self, token_id: int) -> str:
-        """Return the characters that this token completes."""
+    def known_text(self, token_id: int) -> str | None:
+        """What `push` would return, if it is known and `push` would change nothing."""
         if token_id in self._hidden_ids:
             return ""
-        if self._is_plain and (known := self._source._texts.get(token_id)) is not None:
+        return self._texts.get(token_id) if self._is_plain else None
+
+    def push(self, token_id: int) -> str:
+        """Return the characters that this token completes."""
+        if (known := self.known_text(token_id)) is not None:
             return known
         data = self._source._bytes(token_id, drop_spaces=self._next_loses_spaces)
         if self._next_loses_spaces and self._source.token_bytes(token_id):
@@ -159,7 +164,7 @@ class TextStream:
         is_opening = self._spaces_to_drop or self._next_loses_spaces
         self._is_plain = not (is_opening or self._utf8.getstate()[0])
         if was_plain and self._is_plain:
-            self._source._texts[token_id] = text
+            self._texts[token_id] = text
         return text
 
     def flush(self) -> str:

@@ -125,8 +125,7 @@ class Engine:
         self.scheduler.commit(result.new_tokens)
         now = self._advance_clock()
         self.scheduler.pacer.ended(now, device_seconds)
-        for sequence_id, sampled in zip(result.new_tokens, result.sampled, strict=True):
-            self._outputs.add_token(sequence_id, sampled, now)
+        self._outputs.add_tokens(result.new_tokens, result.sampled, now)
         for sequence, sampled in result.accepted_drafts:
             self.scheduler.accept_draft_token(sequence, sampled.token_id)
             self._outputs.add_token(sequence.id, sampled, now)

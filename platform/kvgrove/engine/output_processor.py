@@ -18,6 +18,8 @@ from kvgrove.protocol import Finish, FinishReason, Logprob, Output, Submit, Toke
 from kvgrove.reply_parser.stops import StopMatcher
 from kvgrove_radix.tree.tokens import as_tokens
 
+_NO_LOGPROBS: list[TokenLogprobs] = []  # shared, to spare the garbage collector a list a token
+
 
 class RequestState:
     """One sequence's reply so far, and how its next token is to be sampled."""
@@ -57,6 +59,9 @@ class RequestState:
         self._end_token_ids = frozenset(sampling.stop_token_ids)
         if self.has_grammar or not sampling.ignore_eos:
             self._end_token_ids |= eos_token_ids
+        self._needs_only_text = not (
+            self.has_grammar or self._raw_stops or self._budget or sampling.top_logprobs is not None
+        )
         self._submitted_at = now
         self.deadline_at = now + submit.urgency.deadline_seconds
         self._scheduled_at: float | None = None
@@ -76,6 +81,19 @@ class RequestState:
     def mark_scheduled(self, now: float) -> None:
         if self._scheduled_at is None:
             self._scheduled_at = now
+
+    def add_plain_token(self, token_id: int) -> str | None:
+        """A short way for most tokens: take one that only adds text, and return that text.
+
+        None means that nothing was done, and the token must go to `add_token`.
+        """
+        if not self._needs_only_text or self._first_token_at is None:
+            return None
+        if token_id in self._end_token_ids or len(self.sequence.tokens) >= self._max_total_tokens:
+            return None
+        if (text := self._text.known_text(token_id)) is None:
+            return None
+        return text if self._watcher is None or self._watcher.defer(text) else None
 
     def add_token(self, sampled: Sampled, now: float) -> Output:
         """Report a token that the scheduler has committed, and whether it was the last."""
@@ -196,6 +214,17 @@ class OutputProcessor:
         request = RequestState(submit, self._detokenizer, self.eos_token_ids, now)
         self.pending.append(request.abort("error", now, error))
 
+    def add_tokens(
+        self, new_tokens: dict[int, list[int]], samples: list[Sampled], now: float
+    ) -> None:
+        """`add_token` for one token of each sequence. `samples` are in the same order."""
+        requests, pending = self.requests, self.pending
+        for (sequence_id, token_ids), sampled in zip(new_tokens.items(), samples, strict=True):
+            if (text := requests[sequence_id].add_plain_token(sampled.token_id)) is None:
+                self.add_token(sequence_id, sampled, now)
+            else:
+                pending.append(Output(sequence_id, token_ids, text, _NO_LOGPROBS))
+
     def add_token(self, sequence_id: int, sampled: Sampled, now: float) -> None:
         """Report a token that the scheduler has committed, and end the sequence if it was last."""
         request = self.requests[sequence_id]
@@ -207,7 +236,9 @@ class OutputProcessor:
             return
         self.pending.append(output)
         if request.has_grammar:
-            request.sequence.ngrams.forced = self._grammars.advance(sequence_id, sampled.token_id)
+            sequence = request.sequence
+            sequence.ngrams.forced = self._grammars.advance(sequence_id, sampled.token_id)
+            sequence.is_promising |= bool(sequence.ngrams.forced)
 
     def abort(self, sequence_id: int, reason: FinishReason, now: float, error: str = "") -> None:
         self._end(self.requests[sequence_id].abort(reason, now, error))

@@ -25,6 +25,16 @@ class ReplyWatcher:
         self._unparsed = ""
         self._first_tool = ""
 
+    def defer(self, text: str) -> bool:
+        """Take a token's text if it cannot end the reply and no batch is due. False otherwise."""
+        unparsed = self._unparsed + text
+        if self._parses_by_token or len(unparsed) >= _BATCH_CHARS:
+            return False
+        if not self._last_characters.isdisjoint(text):
+            return False
+        self._unparsed = unparsed
+        return True
+
     def push(self, text: str) -> bool:
         """Take a token's text, and return whether the reply has ended."""
         if self._parses_by_token:

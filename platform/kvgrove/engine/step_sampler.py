@@ -96,12 +96,18 @@ class StepSampler:
     def launch(self) -> None:
         """Launch the sampling of the one step that is in flight."""
         (step,) = self._scheduler.in_flight
-        sampling = [each for each in step if each.chunk.samples]
-        rows = [
-            self._requests[each.sequence.id].sampling_row() if each.is_live else IGNORED
-            for each in sampling
-        ]
-        guided = {index: sampling[index] for index, row in enumerate(rows) if row.sampling.grammar}
+        rows: list[SamplingRow] = []
+        guided: dict[int, ScheduledChunk] = {}  # by row
+        for scheduled in step:
+            if not scheduled.chunk.samples:
+                continue
+            if not scheduled.is_live:
+                rows.append(IGNORED)
+                continue
+            request = self._requests[scheduled.chunk.sequence_id]
+            if request.has_grammar:
+                guided[len(rows)] = scheduled
+            rows.append(request.sampling_row())
         if guided:
             self._apply_masks(rows, guided)
         self._samples = self._runner.sample(self._process_rows(rows + self._draft_rows()))
@@ -111,19 +117,18 @@ class StepSampler:
         assert self._samples is not None
         samples = iter(self._samples.result())
         self._samples = None
-        result = StepResult({}, [], self._accepted_drafts(samples), [])
+        new_tokens, taken, prefilled = {}, [], []
+        deferred = {id(row.scheduled) for row in self._deferred.values()}
         for scheduled in self._scheduler.in_flight[0]:
-            sequence = scheduled.sequence
-            sampled = next(samples) if scheduled.chunk.samples else None
-            deferred = self._deferred.get(sequence.id)
-            if not scheduled.is_live or (deferred and deferred.scheduled is scheduled):
-                continue
-            if sampled is not None:
-                result.new_tokens[sequence.id] = [sampled.token_id]
-                result.sampled.append(sampled)
-            elif scheduled.chunk.stop == len(sequence.tokens):
-                result.prefilled.append(sequence.id)
-        return result
+            chunk = scheduled.chunk
+            if chunk.samples:
+                sampled = next(samples)
+                if scheduled.is_live and not (deferred and id(scheduled) in deferred):
+                    new_tokens[chunk.sequence_id] = [sampled.token_id]
+                    taken.append(sampled)
+            elif scheduled.is_live and chunk.stop == len(scheduled.sequence.tokens):
+                prefilled.append(chunk.sequence_id)
+        return StepResult(new_tokens, taken, self._accepted_drafts(samples), prefilled)
 
     # GrammarClient
 

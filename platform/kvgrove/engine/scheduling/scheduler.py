@@ -255,15 +255,19 @@ class Scheduler:
             self._order.drafted(sequence, len(draft))
 
     def _plan_decodes(self, builder: PlanBuilder) -> None:
-        page_tokens = self.cache.page_tokens
+        """Grant a position to each sequence that wants one, whose token may still be in flight."""
+        page_tokens, grants = self.cache.page_tokens, builder.grants
         for sequence in list(self.running):
-            if not builder.budget_tokens:
-                break
-            has_slot = sequence.scheduled_tokens % page_tokens
+            position = sequence.scheduled_tokens
+            if sequence.awaited_row is None:
+                decodes = sequence.handle is not None and len(sequence.tokens) == position + 1
+            else:
+                has_room = position + 1 < sequence.prompt_tokens + sequence.max_output_tokens
+                decodes = has_room and not sequence.awaits_draft
             tokens = 1 + sequence.refed_tokens
-            fits = sequence.decodes and tokens <= builder.budget_tokens
-            if fits and (has_slot or self._make_room(builder, sequence)):
-                builder.grants[sequence] = tokens
+            fits = decodes and tokens <= builder.budget_tokens
+            if fits and (position % page_tokens or self._make_room(builder, sequence)):
+                grants[sequence] = tokens
                 builder.budget_tokens -= tokens
 
     def _make_room(self, builder: PlanBuilder, sequence: Sequence) -> bool:

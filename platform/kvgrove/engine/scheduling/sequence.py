@@ -71,7 +71,7 @@ class Sequence:
     pin_refusal: PinRefusal | None = None
     ngrams: NgramMatch = field(default_factory=NgramMatch)
     searched_at: int = 0  # its last search for a draft, as a rank among all searches
-    is_promising: bool = False  # that search found a likely token
+    is_promising: bool = False  # that search found a likely token, or a grammar forces some
     ended: bool = False
 
     def __post_init__(self) -> None:
@@ -88,7 +88,9 @@ class Sequence:
 
     def update_page_table(self, pages: list[int], first: int) -> None:
         """Update the page table, after the cache may have changed the pages from `first` on."""
-        self.page_table = self.page_table[: first * PAGE_NUMBER_BYTES] + page_table(pages[first:])
+        start, tail = first * PAGE_NUMBER_BYTES, page_table(pages[first:])
+        if self.page_table[start:] != tail:  # the runner knows an unchanged table by its identity
+            self.page_table = self.page_table[:start] + tail
 
     def commit(self, chunk: Chunk, new_tokens: list[int] | None) -> None:
         if chunk.move is not None:  # what a preemption lost is not new
@@ -108,14 +110,6 @@ class Sequence:
         self.computed_tokens = self.scheduled_tokens = len(self.tokens)
         self.reached_tokens = max(self.reached_tokens, self.computed_tokens)
         self.tokens.append(token_id)
-
-    @property
-    def decodes(self) -> bool:
-        """Whether it is running and wants one more position, whose token may still be in flight."""
-        if self.awaited_row is None:
-            return self.handle is not None and len(self.tokens) == self.scheduled_tokens + 1
-        has_room = len(self.tokens) + 1 < self.prompt_tokens + self.max_output_tokens
-        return has_room and not self.awaits_draft
 
     @property
     def is_long(self) -> bool:

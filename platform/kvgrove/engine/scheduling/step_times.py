@@ -10,6 +10,9 @@ _DECAY = 0.9  # of the earlier steps' weight, at each new one
 _INERTIA = 1e-4  # a pull toward the previous costs, which settles what the steps leave open
 # A fit takes a good part of a very short step, so it waits for this much new step time.
 _REFIT_SECONDS = 0.02
+# A step of plain decodes that took as long as was forecast, within this part, counts for less.
+_FORESEEN_ERROR = 0.05
+_FORESEEN_WEIGHT = 1 / 8
 
 
 class StepFeatures(NamedTuple):
@@ -55,7 +58,9 @@ class StepTimes:
             equations *= _DECAY
             equations += row[:-1, None] * row
             self._last_seconds = seconds
-            self._unfitted_seconds += seconds
+            error = abs(sum(map(mul, self._costs, work)) / seconds - 1)
+            is_foreseen = error < _FORESEEN_ERROR and not (work.pair or work.drafted_token)
+            self._unfitted_seconds += _FORESEEN_WEIGHT * seconds if is_foreseen else seconds
             self._is_stale = self._unfitted_seconds >= _REFIT_SECONDS or not any(self._costs)
 
     @property

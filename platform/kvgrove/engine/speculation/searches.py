@@ -5,7 +5,7 @@ of sequences would take longer than a GPU's step, so they take turns. Those whos
 a likely token have a budget of their own.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from operator import attrgetter
 
 from kvgrove.engine.scheduling.sequence import Sequence
@@ -26,10 +26,10 @@ class _Budget:
     def __init__(self) -> None:
         self.seconds = 0.0
 
-    def turns(self, sequences: list[Sequence], step_seconds: float) -> Iterator[Sequence]:
-        """Those that have waited longest, for as long as there is time."""
+    def turns(self, sequences: Iterable[Sequence], step_seconds: float) -> Iterator[Sequence]:
+        """The first of the sequences, for as long as there is time."""
         self.seconds = min(self.seconds, 0.0) + step_seconds
-        for sequence in sorted(sequences, key=attrgetter("searched_at")):
+        for sequence in sequences:
             if self.seconds <= 0:
                 return
             yield sequence
@@ -51,13 +51,14 @@ class Searches:
         other_seconds: float,
     ) -> list[Guess]:
         """The guesses of the sequences whose turn it is. Each sequence's are in their order."""
-        promising = [each for each in decoding if each.is_promising or each.ngrams.forced]
-        others = [each for each in decoding if not (each.is_promising or each.ngrams.forced)]
+        in_turn = sorted(decoding, key=attrgetter("searched_at"))
+        promising = [each for each in in_turn if each.is_promising]
+        others = (each for each in in_turn if not each.is_promising)
         guesses = []
-        for sequence in self._promising.turns(promising, promising_seconds):
-            guesses += self._search(sequence, least_chance, self._promising)
         for sequence in self._others.turns(others, other_seconds):
             guesses += self._search(sequence, least_chance, self._others)
+        for sequence in self._promising.turns(promising, promising_seconds):
+            guesses += self._search(sequence, least_chance, self._promising)
         return guesses
 
     def _search(self, sequence: Sequence, least_chance: float, budget: _Budget) -> list[Guess]:
