@@ -267,13 +267,13 @@ def test_masks_that_do_not_come_only_waste_the_draft(plain, drafting, foresee, m
     assert drafting.replies[guided].text == expected.text
 
 
-def test_a_step_with_a_draft_leaves_the_graphs(tiny_model, plain, foresee, monkeypatch):
+def test_a_step_with_a_draft_is_replayed_from_a_graph(tiny_model, plain, foresee, monkeypatch):
     monkeypatch.setattr(graphs, "recorder_for", lambda backend: lambda work: work)
     expected = plain.batch(PROMPTS[:2], **PLAIN)
     foresee(PROMPTS[:1], expected[:1])
     driver = Driver(tiny_model, enable_speculation=True, kernels="reference", max_num_seqs=2)
     assert min(assert_same(driver, PROMPTS[:2], expected, **PLAIN)) > 0
-    assert driver.engine.runner.graphs.replays > 0
+    assert driver.engine.runner.graphs.replays == driver.engine.stats(0).steps
 
 
 @pytest.mark.parametrize("overlaps", [None, True])
