@@ -11,7 +11,7 @@ from kvgrove.kernels.ops import Op
 from kvgrove.kernels.selection import WEIGHT_FORMATS
 from kvgrove.models.config import ModelConfig
 from kvgrove.models.sharding import Shard
-from kvgrove.models.weights.declarations import Part
+from kvgrove.models.weights.declarations import Part, Projection
 from kvgrove.models.weights.precision import Precision
 from kvgrove.planning.weight_sizes import WeightSizes, experts_per_token
 
@@ -27,7 +27,7 @@ class _QuantizedSizes(WeightSizes):
         self._precision = Precision(WEIGHT_FORMATS[quantization], shard.graph)
         super().__init__(shard, value_bytes if quantization == "none" else 1)
 
-    def _bytes_of(self, part: Part) -> int:
+    def _bytes_of(self, part: Part, stored_with: Projection | None = None) -> int:
         is_packed = self._quantization.scheme_of(part.projection.name) is not None
         if not is_packed and isinstance(self._precision.of_projection(part.projection), Int4):
             return round(part.values * _INT4_BYTES)

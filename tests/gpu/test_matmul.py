@@ -11,7 +11,7 @@ from kvgrove.kernels.functions import apply_glu, run_experts
 from kvgrove.kernels.ops import Activation
 from kvgrove.kernels.packed import Element, decode
 from kvgrove.kernels.weight_only import round_weight
-from tests.kernels.backends import HAS_FP8, ON_GPU, needs_triton, triton_backend
+from tests.kernels.backends import DEVICE, HAS_FP8, ON_GPU, needs_triton, triton_backend
 from tests.kernels.packing import KINDS, random_packed
 from tests.kernels.stepping import activation, assert_close, random
 from tests.kernels.test_packed import random_routes
@@ -185,3 +185,14 @@ def test_the_ptx_that_only_a_gpu_runs_extracts_every_code(element, dtype):
         else:
             values *= 2.0 ** widen._missing_exponent(*kind)
         assert torch.equal(values, expected[:, :, place])
+
+
+def test_routes_of_more_tokens_and_choices_than_are_read_at_once_are_sorted():
+    from kvgrove.kernels.triton.matmul.routes import Routes
+
+    routes, held = random_routes(1100, 30, 10), range(2, 5)
+    found = Routes(routes.to(DEVICE), held).sort()
+    for expert, order, count in zip(held, found.order.cpu(), found.counts.cpu(), strict=True):
+        assert (
+            order[:count].tolist() == (routes[:, :10].flatten() == expert).nonzero()[:, 0].tolist()
+        )

@@ -1,6 +1,5 @@
 """Rounds the inputs of an FP8 matmul, as `kernels/fp8.py` defines it."""
 
-from typing import NamedTuple
 
 import torch
 import triton
@@ -11,31 +10,21 @@ from kvgrove.kernels.formats import FP8, FP8_MAX
 from kvgrove.kernels.fp8 import LEAST_PEAK
 from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.layer import padded
-from kvgrove.kernels.triton.matmul.matrix import Matrix
 
 _TILE_VALUES = 2048
 _LEAST_PEAK = tl.constexpr(LEAST_PEAK)
 _FP8_MAX = tl.constexpr(FP8_MAX)
 
 
-class Inputs(NamedTuple):
-    """The rows that a matrix multiplies."""
-
-    values: Tensor  # [T, in]
-    scales: Tensor | None = None  # float32 [T], if the values are e4m3
-
-
-def prepare_inputs(matrix: Matrix, x: Tensor) -> Inputs:
-    x = x.contiguous()
-    if matrix.encoding.element != "w8a8":
-        return Inputs(x)
+def round_inputs(x: Tensor) -> tuple[Tensor, Tensor]:
+    """e4m3 [T, in], and each row's float32 scale."""
     rows, width = x.shape
     columns = padded(width)
     tile_rows = max(_TILE_VALUES // columns, 1)
-    codes = torch.empty_like(x, dtype=FP8)
+    codes = x.new_empty((rows, width), dtype=FP8)
     scales = x.new_empty(rows, dtype=torch.float32)
     _round_inputs[(-(-rows // tile_rows),)](
-        x,
+        x.contiguous(),
         codes,
         scales,
         rows,
@@ -47,7 +36,7 @@ def prepare_inputs(matrix: Matrix, x: Tensor) -> Inputs:
         num_warps=4 if columns <= _TILE_VALUES else 8,
         enable_fp_fusion=True,
     )
-    return Inputs(codes, scales)
+    return codes, scales
 
 
 @triton.jit(do_not_specialize=["rows"])  # type: ignore[untyped-decorator]

@@ -14,14 +14,13 @@ from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.activations import apply_glu, glu_constants
 from kvgrove.kernels.triton.device import dynamic_range
 from kvgrove.kernels.triton.layer import padded
-from kvgrove.kernels.triton.matmul.fp8 import prepare_inputs
+from kvgrove.kernels.triton.matmul.fp8 import round_inputs
 from kvgrove.kernels.triton.matmul.matrix import Matrix
 from kvgrove.kernels.triton.matmul.routes import Routes, find_sorted_tile, find_unsorted_tile
 from kvgrove.kernels.triton.matmul.tilings import Tiling
 from kvgrove.kernels.triton.matmul.widen import BLOCK, encoding_constants, load_widened
 
 _BAND_TILES = 8  # row tiles that run side by side, and so share a weight tile in the L2 cache
-PREFETCH = 0
 
 
 def multiply(matrix: Matrix, x: Tensor, tiling: Tiling, splits: int, arrivals: Tensor) -> Tensor:
@@ -64,8 +63,11 @@ def _launch(
 ) -> None:
     channel_tiles = -(-matrix.channels // tiling.channels)
     bands = -(-row_tiles // _BAND_TILES)
+    is_fp8 = matrix.encoding.element == "w8a8"
+    values, x_scales = round_inputs(x) if is_fp8 else (x.contiguous(), None)
     _matmul[-(-row_tiles // bands), channel_tiles * splits, bands](
-        *prepare_inputs(matrix, x),
+        values,
+        x_scales,
         output,
         *matrix.tensors,
         partials,
@@ -90,7 +92,6 @@ def _launch(
         TILE_CHANNELS=tiling.channels,
         TILE_INPUTS=tiling.inputs,
         STAGES=tiling.stages,
-        PREFETCH=0 if routes else PREFETCH,
         **launch_order.options(),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -139,7 +140,6 @@ def _matmul(
     TILE_CHANNELS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     STAGES: tl.constexpr,
-    PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     HALVES: tl.constexpr = 1 if GLU_KIND == "none" else 2
@@ -161,17 +161,6 @@ def _matmul(
     result = channel_tile * TILE_OUTPUTS + place // (8 * HALVES) * 8 + place % 8
     channel = tl.minimum(result, outputs - 1) + place // 8 % HALVES * outputs
 
-    if EARLY and PREFETCH > 0:
-        line = tl.arange(0, PREFETCH)[None, :]
-        if IS_WIDENED:
-            block = tl.minimum(first_step * (TILE_INPUTS // BLOCK) + line, blocks - 1)
-            ahead = (block.to(tl.int64) * channels + channel) * LANES
-        else:
-            LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-            ahead = channel.to(tl.int64) * inputs
-            ahead += tl.minimum(first_step * TILE_INPUTS + line * LINE, inputs - 1)
-        PTX: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
-        tl.inline_asm_elementwise(PTX, "=r,l", [weight + ahead], tl.int32, False, 1)
     launch_order.follow(EARLY)
     if row_tile >= row_tiles:
         return

@@ -7,11 +7,16 @@ from torch.nn import functional
 from kvgrove.kernels.interface import Vocabulary
 from kvgrove.kernels.triton import activations
 from kvgrove.kernels.triton.matmul import kernel, tilings
+from kvgrove.kernels.triton.matmul.fp8 import round_inputs
+from kvgrove.kernels.triton.matmul.gpu import capability
 from kvgrove.kernels.triton.matmul.matrix import Matrix
 from kvgrove.kernels.triton.matmul.widen import dequantize
 
-_MOST_DENSE_ROWS = 0  # cuBLAS multiplies more
-_MOST_WIDENED_ROWS = 1024  # for more, the weight is widened once and cuBLAS multiplies
+# Torch multiplies more rows than these.
+_MOST_DENSE_ROWS = 0
+_MOST_UNROUNDED_ROWS = 64  # of a dense matrix with a float32 result
+_MOST_FP8_ROWS = 64
+_MOST_WIDENED_ROWS = 1024
 
 
 class TritonLinear:
@@ -49,8 +54,18 @@ class TritonLinear:
 
     def _multiply_in_torch(self, x: Tensor) -> Tensor:
         matrix = self.matrix
-        weight = dequantize(matrix) if matrix.is_widened else matrix.tensors.weight
-        projected = functional.linear(x, weight, matrix.tensors.bias)
+        weight, _, row_scales, bias = matrix.tensors
+        if matrix.is_widened:
+            projected = functional.linear(x, dequantize(matrix), bias)
+        elif row_scales is not None:
+            codes, scales = round_inputs(x)
+            projected = torch._scaled_mm(
+                codes, weight.T, scales[:, None], row_scales[None, :], bias, out_dtype=x.dtype
+            )
+        elif matrix.result_dtype != matrix.dtype:
+            projected = torch.mm(x, weight.T, out_dtype=matrix.result_dtype)
+        else:
+            projected = functional.linear(x, weight, bias)
         return projected if matrix.glu is None else activations.gate(projected, matrix.glu)
 
 
@@ -79,9 +94,23 @@ class TritonVocabulary(Vocabulary):
 
 
 def _most_own_rows(matrix: Matrix) -> int | None:
-    """The most rows that kvgrove's kernel multiplies, or None if it takes any number."""
-    if matrix.result_dtype != matrix.dtype or matrix.encoding.element == "w8a8":
-        return None
+    """The most rows that kvgrove's kernel multiplies, or None if torch has no such product."""
+    if matrix.encoding.element == "w8a8":
+        return _MOST_FP8_ROWS if _fits_scaled_mm(matrix) else None
+    if matrix.result_dtype != matrix.dtype:
+        has_torch_product = matrix.device.type == "cuda" and capability() >= 80
+        is_plain = not matrix.is_widened and matrix.tensors.bias is None
+        return _MOST_UNROUNDED_ROWS if has_torch_product and is_plain else None
     if matrix.is_widened:
         return _MOST_WIDENED_ROWS
     return 0 if matrix.dtype == torch.float32 else _MOST_DENSE_ROWS
+
+
+def _fits_scaled_mm(matrix: Matrix) -> bool:
+    return (
+        matrix.device.type == "cuda"
+        and capability() == 90
+        and matrix.tensors.scales is None
+        and matrix.result_dtype == torch.bfloat16
+        and matrix.channels % 16 == 0
+    )

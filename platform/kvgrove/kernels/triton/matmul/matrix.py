@@ -103,6 +103,12 @@ class Matrix:
         return self.encoding.element not in ("dense", "w8a8")
 
     @property
+    def weight_bits(self) -> int:
+        if self.is_widened:
+            return 8 // Element(self.encoding.element).per_byte
+        return 8 * self.tensors.weight.itemsize
+
+    @property
     def channels(self) -> int:
         """The weight's rows."""
         return self.tensors.weight.shape[-2]

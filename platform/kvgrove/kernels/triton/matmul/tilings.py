@@ -1,4 +1,4 @@
-"""The tiles of the matmul kernel, by encoding and number of rows. They were tuned on an H100."""
+"""The tiles of the matmul kernel, by encoding and number of rows."""
 
 from math import inf
 from typing import NamedTuple
@@ -37,16 +37,49 @@ class ExpertPlan(NamedTuple):
 
 # No tensor cores, so the operands live in registers.
 _FLOAT32 = Tiling(16, 64, 128, 8, 1)
+# By the weight's bits, for up to 16, 32 and 64 rows and then for any number. With few rows, a
+# program's stages hold enough bytes to cover the memory's latency.
+_TILINGS = {
+    16: (
+        Tiling(16, 64, 128, 4, 4),
+        Tiling(32, 64, 128, 4, 4),
+        Tiling(64, 128, 64, 4, 4),
+        Tiling(128, 256, 64, 8, 4),
+    ),
+    8: (
+        Tiling(16, 64, 128, 4, 6),
+        Tiling(32, 64, 128, 4, 4),
+        Tiling(64, 128, 128, 4, 3),
+        Tiling(128, 128, 128, 8, 4),
+    ),
+    4: (
+        Tiling(16, 64, 128, 4, 6),
+        Tiling(32, 64, 128, 4, 4),
+        Tiling(64, 128, 128, 4, 4),
+        Tiling(128, 128, 128, 8, 4),
+    ),
+}
+_SMALL_SHARED_BYTES = 96 * 1024
 
 
 def for_linear(matrix: Matrix) -> tuple[Tiling, ...]:
     """From that for the fewest rows to that for the most."""
     if matrix.dtype == torch.float32:
         return (_FLOAT32._replace(can_split=True),)
+    return tuple(each._replace(can_split=each.rows <= 64) for each in _tilings_of(matrix))
+
+
+def for_experts(gate_ups: Matrix, downs: Matrix) -> tuple[ExpertPlan, ...]:
+    """A step takes the first that serves it."""
+    if downs.dtype == torch.float32:
+        return ExpertPlan(_FLOAT32, _FLOAT32, False), ExpertPlan(_FLOAT32, _FLOAT32, True)
+    few, some, more, many = zip(_tilings_of(gate_ups), _tilings_of(downs), strict=True)
+    # Routes are uneven, so a tile has room for more than an expert's mean share.
     return (
-        Tiling(16, 64, 128, 4, 4, True),
-        Tiling(64, 64, 128, 4, 3, True),
-        Tiling(128, 128, 128, 8, 3 if has_ample_shared_memory() else 2),
+        ExpertPlan(*few, sorts=False),
+        ExpertPlan(*some, sorts=True, most_mean_rows=20),
+        ExpertPlan(*more, sorts=True, most_mean_rows=64),
+        ExpertPlan(*many, sorts=True),
     )
 
 
@@ -63,14 +96,15 @@ def most_split_tiles(device: torch.device) -> int:
     return 3 * count_processors(device)
 
 
-def for_experts(gate_ups: Matrix, downs: Matrix) -> tuple[ExpertPlan, ...]:
-    """A step takes the first that serves it."""
-    if downs.dtype == torch.float32:
-        return ExpertPlan(_FLOAT32, _FLOAT32, False), ExpertPlan(_FLOAT32, _FLOAT32, True)
-    few, some = Tiling(16, 64, 128, 4, 4), Tiling(32, 64, 128, 4, 4)
-    many = Tiling(128, 128, 128, 8, 3) if has_ample_shared_memory() else Tiling(64, 64, 128, 4, 3)
-    return (
-        ExpertPlan(few, few, False),
-        ExpertPlan(some, some, True, 32),
-        ExpertPlan(many, many, True),
-    )
+def _tilings_of(matrix: Matrix) -> tuple[Tiling, ...]:
+    tilings = _TILINGS[matrix.weight_bits]
+    if has_ample_shared_memory():
+        return tilings
+    return tuple(_shrink(each, matrix.weight_bits) for each in tilings)
+
+
+def _shrink(tiling: Tiling, weight_bits: int) -> Tiling:
+    channels = min(tiling.channels, 128)
+    stage_bytes = tiling.inputs * (2 * tiling.rows + channels * weight_bits // 8)
+    stages = min(tiling.stages, _SMALL_SHARED_BYTES // stage_bytes)
+    return tiling._replace(channels=channels, stages=stages)
