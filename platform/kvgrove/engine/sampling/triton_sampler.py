@@ -86,7 +86,7 @@ class _StepTable:
     ) -> None:
         for place in slots.assign(all_penalties):
             self._clear_slot(rows[place], all_penalties[place])
-        self._table[rows, Column.SLOT] = [each.slot for each in all_penalties]
+        self._table[rows, Column.SLOT] = np.array([each.slot for each in all_penalties])
 
         # Of the rows that share a slot, the first takes the new tokens. It is the one that clears.
         new_output = []
