@@ -37,6 +37,7 @@ ALL = {
     80: PLAIN + INT8,
     89: ["bfloat16:128:fp8", "bfloat16:512", "bfloat16:512:fp8"],
     90: PLAIN + FP8 + INT8,
+    100: PLAIN + FP8 + INT8,
 }
 LONG = [pytest.mark.acceptance, pytest.mark.timeout(1800)]
 KERNELS = {"_gate", "_rotate_and_write", "_attend", "_merge"}
@@ -85,9 +86,11 @@ def assert_suitable_instructions(case, kernel):
     if case.startswith("float32"):
         assert not instructions, "tensor cores would round float32 to TF32"
     else:
-        operand = ".bf16" if case.startswith("bfloat16") else ".f16"
+        widens_kv = kernel["name"] == "_attend" and {"fp8", "int8"} & set(case.split(":"))
+        operand = ".bf16" if case.startswith("bfloat16") and not widens_kv else ".f16"
         assert instructions, case
-        assert all(f".f32{operand}" in name for name in instructions), case
+        # sm_100's own instruction has one name for both 16-bit types.
+        assert all(f".f32{operand}" in name or "kind::f16" in name for name in instructions), case
         assert kernel["copies_ahead"] or case.endswith(":8"), case
 
 
@@ -100,6 +103,8 @@ def test_kernels_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability,
         assert len(attention) == (1 if case == "float32:512" else 2), case
         for kernel in attention:
             assert_suitable_instructions(case, kernel)
+        for kernel in kernels:
+            assert kernel["stack_bytes"] == 0, f"{kernel['name']} spills registers in {case}"
 
 
 @by_capability(QUICK_MATMULS, ALL_MATMULS)
@@ -145,7 +150,7 @@ def test_a_tokens_sum_over_its_experts_does_not_depend_on_the_batch():
     assert torch.equal(layer(x, routes)[4:5], layer(x[4:5], routes[4:5]))
 
 
-def test_more_routes_than_are_sorted_at_once():
+def test_an_expert_with_several_tiles_of_rows():
     backends = triton_backend(torch.float16), exact_backend()
     actual, expected = (expert_layer(each, [None] * 2, 6, 16, 16) for each in backends)
     x, routes = random(300, 16), random_routes(300, 30, 8)

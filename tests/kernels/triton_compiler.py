@@ -9,7 +9,9 @@ and stop short of the device.
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 
 import torch
@@ -169,16 +171,29 @@ def serve(stepper, gated):
         gated(activation(backend, torch.zeros(tokens, 1)))
 
 
+def resources(kernel):
+    """A thread's registers, and the bytes of its stack, which is where registers spill."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.check_output(command, text=True)
+    registers, stack_bytes = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {"registers": int(registers), "stack_bytes": int(stack_bytes)}
+
+
 def describe(kernel):
     ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
         "target": re.search(r"\.target (sm_\d+)", ptx)[1],
+        "warps": kernel.metadata.num_warps,
+        **resources(kernel),
         "shared_bytes": kernel.metadata.shared,
         "copies_ahead": bool(re.search(r"cp\.async\.cg\.shared\.global", ptx)),
         "flushes_subnormals": bool(re.search(r"\b(?:mul|fma)\S*\.ftz", ptx)),
         "tensor_core_instructions": sorted(
-            set(re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S*", ptx))
+            set(re.findall(r"\b(?:(?:wgmma\.mma_async|mma)\.sync|tcgen05\.mma)\S*", ptx))
         ),
     }
 

@@ -26,17 +26,20 @@ _NO_SCORE = -1e30  # finite, since a window may hide a whole block from a row
 
 def tilings(shape: KVShape, dtype: torch.dtype, processors: int) -> tuple[Tiling, Tiling]:
     """The small and the large one, for a GPU with this many multiprocessors."""
-    many, few = (-(-programs * processors // shape.kv_heads) for programs in (3, 2))
+    dims, is_ample = padded(shape.key_dim), has_ample_shared_memory()
+    # Rows, keys, warps and stages, with which no kernel spills registers.
     if dtype == torch.float32:  # no tensor cores, so the operands live in registers
-        large_rows = 16 if shape.head_dim > 256 else 32
-        return Tiling(16, 16, 8, 1, 128, many), Tiling(large_rows, 16, 8, 1, 256, few)
-    stages = 3 if has_ample_shared_memory() else 2
-    if shape.head_dim > 256:
-        keys = 32 if has_ample_shared_memory() else 16
-        return Tiling(16, keys, 8, 2, 128, many), Tiling(32, keys, 8, 2, 256, few)
-    if shape.head_dim > 128:
-        return Tiling(16, 32, 4, 3, 128, many), Tiling(64, 32, 8, stages, 256, few)
-    return Tiling(16, 64, 4, 3, 128, many), Tiling(128, 64, 8, stages, 256, few)
+        small, large = (16, 16, 8, 1), (16 if dims > 256 else 32, 16, 8, 1)
+    elif dims > 256:
+        keys = 32 if is_ample else 16
+        small, large = (16, keys, 8, 2), (32, keys, 8, 2)
+    elif dims > 128:
+        small, large = (16, 32, 4, 3), (64, 32, 8, 3 if is_ample else 2)
+    else:
+        small, large = (16, 64, 4, 3), (128, 64 if is_ample else 32, 8, 3)
+    # A multiprocessor runs three small tiles at once, and two large ones after one another.
+    small_tiles, large_tiles = (max(each * processors // shape.kv_heads, 1) for each in (3, 2))
+    return Tiling(*small, 128, small_tiles), Tiling(*large, 256, large_tiles)
 
 
 class Launches(NamedTuple):
@@ -168,11 +171,11 @@ def _attend(
     kv_head = tl.program_id(0)
     if is_first == 0:
         launch_order.let_next_start(EARLY)
-    for index in dynamic_range(tl.program_id(1), tl.load(tiles), tl.num_programs(1)):
+    # What the compiler would hoist out of this loop takes registers from the loop over keys.
+    count = tl.load(tiles)
+    for index in dynamic_range(tl.program_id(1), count, tl.num_programs(1), disable_licm=True):
         tile = tiles + 1 + index * FIELDS
         page_table = page_tables + tl.load(tile)
-        first_row = tl.load(tile + 1)
-        end_row = tl.load(tile + 2)
         start = tl.load(tile + 3)
         clear = tl.load(tile + 4)
         stop = tl.load(tile + 5)
@@ -183,16 +186,13 @@ def _attend(
             score_scale *= tl.load(key_scales + kv_head)
             value_scale = tl.load(value_scales + kv_head)
 
-        # Spare rows repeat the last member, and are not stored.
-        rows = first_row + tl.arange(0, ROWS)
-        token = tl.load(members + tl.minimum(rows, end_row - 1) // GROUP)
+        token, head, _ = find_rows(tile, members, tl.arange(0, ROWS), GROUP)
         position = tl.load(positions + token)
         seen = tl.minimum(position + 1, stop)
         if WINDOW is not None:
             window_start = position + 1 - WINDOW
             last_window_start = tl.max(window_start, 0)
-        head = kv_head * GROUP + rows % GROUP
-        takes_sink = rows < tl.where(part_index == 0, end_row * has_sinks, 0)
+        takes_sink = head < tl.where(part_index == 0, KV_HEADS * GROUP * has_sinks, 0)
         sink = tl.load(sinks + head, mask=takes_sink, other=NO_SCORE)
         # Page numbers are loaded a block ahead, so that all of Triton's stages go to the KV.
         next_page = tl.load(page_table + _read_positions(start, stop, KEYS) // PAGE_TOKENS)
@@ -266,17 +266,31 @@ def _attend(
         if IN_PAIRS:
             weighted = tl.interleave(weighted, odd_weighted)
         result = weighted * (value_scale / total)[:, None]
-        stored = (rows < end_row)[:, None] & in_head
+        # Finding the rows again is cheaper than keeping them in registers through the loop.
+        token, head, is_row = find_rows(tile, members, tl.arange(0, ROWS), GROUP)
+        stored = is_row[:, None] & in_head
         if is_part:
             part = tl.load(part_starts + token) + part_index
             part_head = part.to(tl.int64) * (KV_HEADS * GROUP) + head
             tl.store(parts + part_head[:, None] * HEAD_DIM + dims, result, mask=stored)
-            tl.store(log_totals + part_head, peak + tl.log2(total), mask=rows < end_row)
+            tl.store(log_totals + part_head, peak + tl.log2(total), mask=is_row)
         else:
-            rounded = result.to(output.dtype.element_ty)
-            tl.store(output + row_starts[:, None] + dims, rounded, mask=stored)
+            target = output + (token.to(tl.int64) * (KV_HEADS * GROUP) + head) * HEAD_DIM
+            tl.store(target[:, None] + dims, result.to(output.dtype.element_ty), mask=stored)
     if tl.program_id(1) == 0:  # so that this launch never ends before the one before it
         launch_order.follow(EARLY)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def find_rows(
+    tile: tl.tensor, members: tl.tensor, offsets: tl.tensor, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's token and query head, and whether the tile has it. Spare rows repeat a token."""
+    rows = tl.load(tile + 1) + offsets
+    end_row = tl.load(tile + 2)
+    token = tl.load(members + tl.minimum(rows, end_row - 1).to(tl.uint32) // GROUP)
+    head = tl.program_id(0) * GROUP + (rows.to(tl.uint32) % GROUP).to(tl.int32)
+    return token, head, rows < end_row
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -23,7 +23,7 @@ def has_ample_shared_memory() -> bool:
 
 
 def _count(
-    start: tl.tensor, end: tl.tensor, step: tl.tensor, num_stages: int | None = None
+    start: tl.tensor, end: tl.tensor, step: tl.tensor, **options: object
 ) -> Iterator[tl.tensor]:
     while end > start:
         yield start
