@@ -21,7 +21,8 @@ GPU_PYTEST = HF_HUB_OFFLINE=1 NVIDIA_TF32_OVERRIDE=0 \
 	$(GPU_PYTHON) -m pytest --gpu -q
 GPU_TESTS := tests/gpu --ignore tests/gpu/exclusive tests/engine/test_sampler.py \
 	tests/kernels/test_backends.py tests/kernels/test_triton_attention.py tests/kernels/test_fp8.py \
-	tests/kernels/test_packed.py tests/kernels/test_int8_kv.py tests/kernels/test_recurrence.py
+	tests/kernels/test_packed.py tests/kernels/test_int8_kv.py tests/kernels/test_recurrence.py \
+	tests/kernels/test_small_operations.py
 
 .PHONY: serve demo test lint acceptance bench gpu-check gpu-wheels install tools kernels test-kernels
 
