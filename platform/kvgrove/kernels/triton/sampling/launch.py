@@ -101,12 +101,15 @@ class SamplingKernels:
         if has_slots:
             scores.update_slots[by_row](table, counts, biases, vocab, num_warps=8)
         scores.score_blocks[by_block](
-            logits, table, counts, biases, edited, summaries, **shared, num_warps=4
+            logits, table, counts, biases, edited, summaries, **shared, num_warps=8
         )
         if has_cutoffs:
             cutoffs.total_over_pivots[by_block](*summarised, **shared, num_warps=4)
             cutoffs.collect_candidates[by_block](*summarised, candidates, **shared, num_warps=4)
-        choice.choose_tokens[by_row](*summarised, candidates, token_ids, **shared, num_warps=16)
+        # With this many registers, two rows fit a multiprocessor.
+        choice.choose_tokens[by_row](
+            *summarised, candidates, token_ids, **shared, num_warps=16, maxnreg=64
+        )
         if records is not None:
             alternatives = records.shape[1] // 2
             choice.record_logprobs[by_row](
