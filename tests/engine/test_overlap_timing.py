@@ -158,6 +158,21 @@ def test_a_slow_launch_is_not_charged_to_the_step_before_it(tiny_model, monkeypa
     assert observed == [end - begin for begin, end, _ in gpu.steps]
 
 
+def test_on_a_cpu_a_step_is_charged_its_own_forward_pass(tiny_model, monkeypatch):
+    clock, observed = SimpleNamespace(now=0.0), []
+    driver = Driver(tiny_model, lambda: clock.now, async_scheduling=True)
+    forward, times = driver.engine.runner.forward, driver.engine.scheduler.pacer.times
+
+    def slowed(plan):
+        clock.now += sum(chunk.new_tokens for chunk in plan.chunks)
+        forward(plan)
+
+    monkeypatch.setattr(driver.engine.runner, "forward", slowed)
+    monkeypatch.setattr(times, "observe", lambda _, seconds: observed.append(seconds))
+    driver.one([5] * 20, max_tokens=3, ignore_eos=True)
+    assert observed == [20, 1, 1]
+
+
 @pytest.mark.parametrize("beside", ["decodes", "drafts", "prompts"])
 def test_a_new_request_waits_only_for_the_step_in_flight(tiny_model, beside):
     """Unless it comes in the last part of that step, when the next has been launched."""

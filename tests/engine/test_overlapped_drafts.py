@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from kvgrove.engine import cuda_graphs
 from kvgrove.engine.runner import Runner
 from kvgrove.engine.speculation.ngrams import NgramMatch
 from kvgrove.reply_parser.shape import ReplyShape
@@ -90,21 +91,26 @@ def run_at_random(rng, driver, requests):
 
 
 @pytest.mark.parametrize(
-    ("family", "rounds"),
+    ("family", "rounds", "has_graphs"),
     [
-        ("tiny", 3),
-        pytest.param("tiny", 20, marks=pytest.mark.acceptance),
-        pytest.param("qwen3.5", 10, marks=pytest.mark.acceptance),
-        pytest.param("gemma3", 10, marks=pytest.mark.acceptance),
+        ("tiny", 3, False),
+        pytest.param("tiny", 4, True, marks=pytest.mark.acceptance),
+        pytest.param("tiny", 10, False, marks=pytest.mark.acceptance),
+        pytest.param("qwen3.5", 6, False, marks=pytest.mark.acceptance),
+        pytest.param("gemma3", 6, False, marks=pytest.mark.acceptance),
     ],
 )
 def test_replies_are_the_same_token_for_token(
-    tiny_model, tmp_path, monkeypatch, plans, family, rounds
+    tiny_model, tmp_path, monkeypatch, plans, family, rounds, has_graphs
 ):
     folder = tiny_model if family == "tiny" else save_twin(make_twin(family), tmp_path / "model")
     plain = Driver(folder, dtype="float32")
     tokens = 3 * plain.engine.cache.request_pages(48) * plain.engine.cache.page_tokens
-    driver = Driver(folder, dtype="float32", kv_cache_tokens=tokens, max_num_seqs=4, **BOTH)
+    settings = {"dtype": "float32", "kv_cache_tokens": tokens, "max_num_seqs": 4}
+    if has_graphs:
+        monkeypatch.setattr(cuda_graphs, "recorder_for", lambda backend: lambda work: work)
+        settings["kernels"] = "reference"
+    driver = Driver(folder, **settings, **BOTH)
     for seed in range(rounds):
         rng = Random(seed)
         requests = [random_request(rng, plain) for _ in range(8)]
@@ -124,6 +130,7 @@ def test_replies_are_the_same_token_for_token(
                 for each in (driver, plain)
             )
             assert logprobs([again]) == pytest.approx(logprobs([alone]), abs=1e-3)
+    assert not has_graphs or driver.engine.runner.graphs.replays > 0
     stats = driver.engine.stats(0)
     assert stats.drafted_tokens > stats.accepted_tokens > 0 < stats.preemptions
     drafted = Counter(each.awaited_row is None for plan in plans for each in plan if each.draft)

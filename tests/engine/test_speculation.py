@@ -307,6 +307,14 @@ def test_a_token_that_is_fed_again_must_pay_for_two_rows(monkeypatch):
     assert once > twice > [0]
 
 
+def test_under_overlap_a_dear_row_is_drafted_only_if_no_other_tenant_pays_for_it(monkeypatch):
+    set_costs(monkeypatch, step=0.02, token=0.004)
+    drafter, other = Drafter(Pacer(1.0, 512), 16, overlaps=True), copying(1)
+    assert drafter.choose([copying(40), other], 100)
+    other.namespace = Namespace("b")
+    assert not drafter.choose([copying(40), other], 100)
+
+
 def test_drafts_shrink_as_rows_cost_more(monkeypatch):
     set_costs(monkeypatch, step=0.02, token=0.001)
     crowds = ([copying(8) for _ in range(count)] for count in (1, 8, 256))

@@ -79,15 +79,25 @@ def test_a_follower_that_ends_while_loading_is_named(tmp_path, monkeypatch, prog
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("overlap", ["--no-async-scheduling", "--async-scheduling"])
-def test_two_ranks_resume_a_session_from_snapshots_and_roll_back_drafts(tmp_path, overlap):
+@pytest.mark.parametrize(
+    ("overlap", "first_bias", "temperature"),
+    # A draft behind a token in flight needs two right guesses, so there one token is favoured.
+    [("--no-async-scheduling", 40, 1), ("--async-scheduling", 47, 2)],
+)
+def test_two_ranks_resume_a_session_from_snapshots_and_roll_back_drafts(
+    tmp_path, overlap, first_bias, temperature
+):
     model = make_twin("qwen3.5")
     folder = save_twin(model, tmp_path / "model")
     flags = (*FLAGS[:4], "--tensor-parallel-size", 2, "--enable-speculation", overlap)
     # With three tokens to choose from, a random model repeats itself now and then.
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     ids = {tokenizer.decode([each]): each for each in (10, 11, 12)}
-    options = {"logit_bias": dict.fromkeys(ids.values(), 50), "temperature": 1, "seed": 1}
+    options = {
+        "logit_bias": {10: first_bias, 11: 40, 12: 40},
+        "temperature": temperature,
+        "seed": 1,
+    }
     with serve(folder, tmp_path, *flags) as server, client_of(server) as client:
         prompt, least_cached_tokens = PROMPTS[0], 0
         for _ in range(3):

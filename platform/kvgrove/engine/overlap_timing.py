@@ -71,6 +71,7 @@ class OverlapTiming:
     def __init__(self, timer: StepTimer) -> None:
         self.timer = timer
         self._launch_seconds = {False: 0.0, True: 0.0}  # with planning, by whether it had a prompt
+        self._forward_seconds: deque[float] = deque()  # the host's, of each step in flight
         self._plan_seconds = 0.0  # of a step of decodes
         self._commit_seconds = 0.0
         self._commit_began_at: float | None = None  # None if the device never runs beside the host
@@ -92,16 +93,19 @@ class OverlapTiming:
         self._launch_seconds[has_prompt] = max(now - began_at, earlier_seconds)
         if not has_prompt:
             self._plan_seconds = _averaged(self._plan_seconds, planned_at - began_at)
+        self._forward_seconds.append(now - planned_at)
         self._began_at = planned_at
         self._forecast_seconds = seconds
 
-    def wait(self, clock: Callable[[], float]) -> float | None:
-        """As `StepTimer.wait`."""
+    def wait(self, clock: Callable[[], float]) -> float:
+        """Wait for the oldest step, and return its seconds."""
+        forward_seconds = self._forward_seconds.popleft()
         was_running = self.timer.is_running
-        if (seconds := self.timer.wait()) is not None:
-            self._commit_began_at = clock()
-            if was_running:
-                self._began_at = self._commit_began_at
+        if (seconds := self.timer.wait()) is None:
+            return forward_seconds
+        self._commit_began_at = clock()
+        if was_running:
+            self._began_at = self._commit_began_at
         return seconds
 
     def committed(self, now: float) -> None:

@@ -78,7 +78,7 @@ class Pacer:
         return work
 
     def ended(self, now: float, seconds: float | None = None) -> None:
-        """`seconds` is the step's time by the device's own clock, if it has one."""
+        """`seconds` is the step's own time, where steps overlap and `now` does not show it."""
         work, began_at = self._begun.popleft()
         if seconds is None:
             seconds = now - max(began_at, self._ended_at)

@@ -78,6 +78,8 @@ class _Step:
 
     def fair_seconds(self) -> float:
         """The longest that it may take, for the tenant that gains least from it."""
+        if len(self._speed_ups) == 1:
+            return math.inf
         return MOST_SLOWDOWN * self._plain_seconds * min(self._speed_ups.values())
 
 

@@ -1,6 +1,5 @@
 """Rounds the inputs of an FP8 matmul, as `kernels/fp8.py` defines it."""
 
-
 import torch
 import triton
 import triton.language as tl
