@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvgrove.kernels.formats import Int8KV
 from kvgrove.kernels.interface import KVShape
 from kvgrove.kernels.triton import launch_order
 from kvgrove.kernels.triton.device import dynamic_range, has_ample_shared_memory
@@ -36,10 +37,19 @@ def tilings(shape: KVShape, dtype: torch.dtype, processors: int) -> tuple[Tiling
     elif dims > 128:
         small, large = (16, 32, 4, 3), (64, 32, 8, 3 if is_ample else 2)
     else:
-        small, large = (16, 64, 4, 3), (128, 64 if is_ample else 32, 8, 3)
+        keys = 64 if is_ample else 32
+        if not is_ample and isinstance(shape.format, Int8KV):  # each key has two scales
+            keys = 16
+        small, large = (16, 64, 4, 3), (128, keys, 8, 3)
     # A multiprocessor runs three small tiles at once, and two large ones after one another.
     small_tiles, large_tiles = (max(each * processors // shape.kv_heads, 1) for each in (3, 2))
     return Tiling(*small, 128, small_tiles), Tiling(*large, 256, large_tiles)
+
+
+def _registers(tiling: Tiling, shape: KVShape) -> int | None:
+    """The most with which three small tiles fit. Left alone, ptxas may spill to fit a fourth."""
+    is_small = tiling.warps == 4 and shape.key_dim <= 128
+    return 168 if is_small and has_ample_shared_memory() else None
 
 
 class Launches(NamedTuple):
@@ -105,6 +115,7 @@ def attend(
             **launch_order.options(),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            maxnreg=_registers(tiling, shape),
             enable_fp_fusion=True,
         )
         is_first = False
