@@ -232,14 +232,17 @@ class Simulation:
         run, sending.next_page = PageRun(0, sending.next_page, stop_page), stop_page
         seconds = (stop_page - run.first_page) * _PAGE_TOKENS / self._setup.moved_tokens_per_second
         source.link_free_at = max(source.link_free_at, self._now) + seconds
-        self._at(source.link_free_at, partial(self._receive, sending, run, is_last))
+        found_tokens = sequence.cached_tokens or 0
+        self._at(source.link_free_at, partial(self._receive, sending, run, found_tokens, is_last))
 
-    def _receive(self, sending: _Sending, run: PageRun, is_last: bool) -> None:
+    def _receive(self, sending: _Sending, run: PageRun, found_tokens: int, is_last: bool) -> None:
         if sending.prefill.is_waiting:
-            sending.target.worker.scheduler.remote_prefills.filled(sending.prefill, run)
+            sending.target.worker.scheduler.remote_prefills.filled(
+                sending.prefill, run, found_tokens
+            )
         if is_last:
             self._moved_tokens += sending.prefill.moved_tokens
-            self._computed_tokens -= sending.prefill.moved_tokens
+            self._computed_tokens -= sending.prefill.computed_tokens
             self._router.release(sending.reservation)
             self._wake(sending.target)
 

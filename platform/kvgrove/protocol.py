@@ -234,6 +234,7 @@ class Received(Answer, frozen=True):
     """The piece's file has been read, or never will be."""
 
     moved_tokens: int  # of the sequence so far
+    computed_tokens: int  # the part of those that the prefill replica did not have cached
     wants_more: bool
     has_failed: bool = False  # it computes the rest itself
 
@@ -497,7 +498,7 @@ class Finish(Struct, frozen=True, kw_only=True):
     """How a sequence ended, and what it used. Times are intervals on the worker's clock."""
 
     reason: FinishReason
-    cached_tokens: int  # fixed at first admission
+    cached_tokens: int  # found at first admission, here or on a prefill replica
     computed_tokens: int  # prompt tokens computed for the first time; recomputation is overhead
     output_tokens: int
     queue_ms: float  # submitted -> first scheduled

@@ -55,6 +55,13 @@ async def halfway(s, tenant, prompt=A, *args, **fields):
     return request
 
 
+async def evict(s, worker, tenant):
+    cache = worker.engine.cache
+    cache.pool.remove(cache.tree.nodes(tenant["id"]), "evicted")
+    worker.emit(worker.core.handle([]))
+    await s.replicas()
+
+
 async def assert_nothing_is_left(s):
     for worker in pair(s):
         worker.steps_left = -1
@@ -68,7 +75,7 @@ async def assert_nothing_is_left(s):
 async def assert_usage_adds_up(s, *names):
     rows = [row for name in names for row in await s.billed(name)]
     ran = sum(map(ran_tokens, pair(s)))
-    assert sum(map(forward_tokens, rows)) == ran + s.fleet.handoffs.reused_tokens
+    assert sum(map(forward_tokens, rows)) == ran
 
 
 @split
@@ -121,17 +128,37 @@ async def test_a_prefix_on_the_prefill_replica_is_reused_in_its_namespace_alone(
     acme, other = await s.tenant("acme"), await s.tenant("other")
     decode, prefill = pair(s)
     first = await s.complete(acme, A, logprobs=0)
-    decode.engine.cache.pool.remove(decode.engine.cache.tree.nodes(acme["id"]), "evicted")
-    decode.emit(decode.core.handle([]))
-    await s.replicas()
-
+    await evict(s, decode, acme)
     again = await s.complete(acme, A, logprobs=0)
-    assert (used(again), ran_tokens(prefill)) == ((0, 100), 99 + 1)
+    assert (used(again), ran_tokens(prefill)) == ((99, 1), 99 + 1)
+    assert again["cache"]["miss_reason"] == "none"
     assert logprobs(again)[0] == pytest.approx(logprobs(first)[0], abs=1e-4)
-    await s.complete(acme, A, cache_salt="pepper")
-    await s.complete(other, A)
-    assert (ran_tokens(prefill), s.fleet.handoffs.reused_tokens) == (100 + 2 * 99, 98)
+    assert used(await s.complete(acme, A, cache_salt="pepper")) == (0, 100)
+    assert used(await s.complete(other, A)) == (0, 100)
+    assert ran_tokens(prefill) == 100 + 2 * 99
     await assert_usage_adds_up(s, "acme", "other")
+
+
+@split
+async def test_a_hit_on_the_prefill_replica_is_reported_and_billed_like_any_other(s):
+    acme = await s.tenant("acme", cached_token_discount=0.5)
+    decode, _ = pair(s)
+    await s.complete(acme, A)
+    await evict(s, decode, acme)
+    record = await s.complete(acme, [*A[:70], *B[:50]], max_tokens=2, ignore_eos=True)
+    assert (used(record), outcomes(s)) == ((70, 50), {"completed": 2})
+    assert record["reply"]["usage"]["prompt_tokens_details"]["cached_tokens"] == 70
+    assert (record["cache"]["avoidable_tokens"], record["cache"]["recomputed_tokens"]) == (0, 0)
+    assert record["cache"]["miss_reason"] not in ("evicted", "other_replica")
+
+    row = max(await s.billed("acme"), key=lambda row: row["prompt_tokens"])
+    assert (row["cached_tokens"], row["computed_tokens"], row["overhead_tokens"]) == (70, 50, 0)
+    assert row["quota_tokens"] == 35 + 50 + 2
+    report = await s.get("/v1/cache", acme)
+    assert (report["prompt_tokens"], report["hit_tokens"]) == (220, 70)
+    metrics = samples((await s.call("GET", "/metrics")).text)
+    assert metrics["prefix_cache_hits_total", "acme"] == 70
+    await assert_usage_adds_up(s, "acme")
 
 
 @split

@@ -7,7 +7,7 @@ import pytest
 from kvgrove.cluster.dispatch import Route
 from kvgrove.protocol import Caching, Sampling
 from tests.cluster.in_process import site, until
-from tests.cluster.test_prefill_replicas import SPLIT, assert_nothing_is_left, outcomes, pair
+from tests.cluster.test_prefill_replicas import SPLIT, assert_nothing_is_left, evict, outcomes, pair
 from tests.engine.driving import Reply
 from tests.families.test_engine import OPTIONS, Twin
 from tests.models.running import random_tokens
@@ -76,6 +76,18 @@ def test_the_state_and_the_named_snapshots_move(run):
         assert await ask([*PROMPT[:97], *PROMPT[:48]]) == [97]
         assert await ask(PROMPT[1:], 2, snapshots=(95,), store=False, group="one") == [0, 95]
         assert (outcomes(s), s.fleet.handoffs.moved_tokens) == ({"completed": 3}, 100 + 47 + 99)
+
+    run(scenario)
+
+
+def test_a_snapshot_on_the_prefill_replica_counts_as_cached(run):
+    async def scenario(s, ask):
+        assert await ask(PROMPT, snapshots=(35, 97)) == [0]
+        decode, _ = pair(s)
+        (tenant_id,) = {submit.tenant_id for submit in decode.submits}
+        await evict(s, decode, {"id": tenant_id})
+        assert await ask([*PROMPT[:97], *PROMPT[:48]]) == [97]
+        assert outcomes(s) == {"completed": 2}
 
     run(scenario)
 

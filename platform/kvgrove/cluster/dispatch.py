@@ -273,7 +273,7 @@ class Dispatcher:
         finish = replace(
             output.finish,
             forward_tokens=output.finish.forward_tokens + handoff.overhead_tokens,
-            recomputed_tokens=output.finish.recomputed_tokens + handoff.overhead_tokens,
+            recomputed_tokens=output.finish.recomputed_tokens + max(handoff.overhead_tokens, 0),
         )
         self._end(sequence, output, finish)
 

@@ -49,7 +49,6 @@ class HandoffCounts:
 
     outcomes: Counter[HandoffOutcome] = field(default_factory=Counter)
     moved_tokens: int = 0
-    reused_tokens: int = 0  # the part of those that the prefill replica had cached
 
 
 class Handoff:
@@ -80,13 +79,16 @@ class Handoff:
         self._closed = asyncio.Future[None]()
         self._prefill_ended = asyncio.Future[None]()
         self._wanted_tokens = self._moved_tokens = 0
-        # Of the prefill replica, as it last said:
-        self._cached_tokens = self._forward_tokens = 0
+        self._computed_tokens = 0  # the moved ones that the decode replica counts as its own work
+        self._forward_tokens = 0  # of the prefill replica, as it last said
 
     @property
     def overhead_tokens(self) -> int:
-        """What the prefill replica computed beyond what the decode replica counts as its own."""
-        return max(self._forward_tokens + self._reused_tokens - self._moved_tokens, 0)
+        """What the prefill replica computed beyond what the decode replica counts as its own.
+
+        It is negative if a preempted prompt resumed past tokens that another request computed.
+        """
+        return self._forward_tokens - self._computed_tokens
 
     def on_event(self, event: TransferEvent) -> None:
         """Takes the transfer events of both workers."""
@@ -96,7 +98,6 @@ class Handoff:
             case KVOffered(_, piece):
                 self._pieces.put_nowait(piece)
                 if piece is not None:
-                    self._cached_tokens = piece.cached_tokens
                     self._forward_tokens = piece.forward_tokens
 
     def close(self) -> None:
@@ -113,11 +114,6 @@ class Handoff:
         else:
             self._task.add_done_callback(lambda task: call())
 
-    @property
-    def _reused_tokens(self) -> int:
-        start = len(self._submit.prompt) - 1 - self._wanted_tokens
-        return min(max(self._cached_tokens - start, 0), self._moved_tokens)
-
     async def _run(self, missing: MissingKV) -> None:
         self._wanted_tokens = len(self._submit.prompt) - 1 - missing.cached_tokens
         outcome: HandoffOutcome = "failed"
@@ -129,7 +125,6 @@ class Handoff:
         finally:
             self._counts.outcomes[outcome] += 1
             self._counts.moved_tokens += self._moved_tokens
-            self._counts.reused_tokens += self._reused_tokens
             self._on_end()
 
     async def _prefill_on(self, source: WorkerClient, missing: MissingKV) -> HandoffOutcome:
@@ -196,12 +191,12 @@ class Handoff:
         return answers
 
     def _on_answer(self, answer: asyncio.Future[Received]) -> None:
-        if answer.exception() is None:
-            self._moved_tokens = max(self._moved_tokens, answer.result().moved_tokens)
+        if answer.exception() is None and answer.result().moved_tokens > self._moved_tokens:
+            self._moved_tokens = answer.result().moved_tokens
+            self._computed_tokens = answer.result().computed_tokens
 
     def _on_output(self, output: Output) -> None:
         if (finish := output.finish) is not None:
-            self._cached_tokens = max(self._cached_tokens, finish.cached_tokens)
             self._forward_tokens = max(self._forward_tokens, finish.forward_tokens)
             self._prefill_ended.set_result(None)
 

@@ -24,6 +24,8 @@ class RemotePrefill:
     first_page: int  # that it lacks
     snapshots: tuple[int, ...]  # the positions before the last token at which it would keep one
     moved_tokens: int = 0  # past `start`, that it no longer has to compute
+    found_tokens: int = 0  # the prefix that the prefill replica had cached
+    computed_tokens: int = 0  # the part of `moved_tokens` past that prefix
     snapshot_pages: list[int] = field(default_factory=list)  # of the one that is coming
     has_failed: bool = False
 
@@ -98,9 +100,13 @@ class RemotePrefills:
                 pages = prefill.snapshot_pages
         return pages[run.first_page : run.stop_page]
 
-    def filled(self, prefill: RemotePrefill, run: PageRun) -> None:
-        """Offer what has come for reuse, and let the sequence run if that was all."""
+    def filled(self, prefill: RemotePrefill, run: PageRun, found_tokens: int) -> None:
+        """Offer what has come for reuse, and let the sequence run if that was all.
+
+        `found_tokens` is the prefix that the prefill replica had cached.
+        """
         cache, sequence = self._cache, prefill.sequence
+        prefill.found_tokens = found_tokens
         if not run.position:
             tokens = min(run.stop_page * cache.page_tokens, prefill.stop)
             self._publish(prefill, tokens)
@@ -139,8 +145,25 @@ class RemotePrefills:
 
 
 def _count_moved(prefill: RemotePrefill, tokens: int) -> None:
-    """The sequence's first `tokens` have KV. What has moved counts as computed by it."""
-    sequence, moved_tokens = prefill.sequence, max(tokens - prefill.start, 0)
-    sequence.forward_tokens += moved_tokens - prefill.moved_tokens
+    """The sequence's first `tokens` have KV. The prefill replica's hit and work count as its."""
+    sequence, cached_tokens = prefill.sequence, min(prefill.found_tokens, tokens)
+    computed_tokens = max(tokens - max(prefill.start, cached_tokens), 0)
+    sequence.forward_tokens += computed_tokens - prefill.computed_tokens
     sequence.reached_tokens = max(sequence.reached_tokens, tokens)
-    prefill.moved_tokens = moved_tokens
+    prefill.moved_tokens = max(tokens - prefill.start, 0)
+    prefill.computed_tokens = computed_tokens
+    _extend_hit(sequence, cached_tokens)
+
+
+def _extend_hit(sequence: Sequence, cached_tokens: int) -> None:
+    """Count so many tokens as cached, and report as missed only what lies past them."""
+    if (new_tokens := cached_tokens - (sequence.cached_tokens or 0)) <= 0:
+        return
+    sequence.cached_tokens = cached_tokens
+    if sequence.counts_hits:
+        sequence.account.hit_tokens += new_tokens
+    if (loss := sequence.loss) is not None:
+        lost_tokens = loss.tokens - new_tokens
+        sequence.loss = loss._replace(tokens=lost_tokens) if lost_tokens > 0 else None
+    if (miss := sequence.snapshot_miss) is not None and miss.matched_tokens <= cached_tokens:
+        sequence.snapshot_miss = None

@@ -51,7 +51,7 @@ class KVReceiver:
 
     def receive(self, query: ReceiveKV) -> list[Received]:
         if (incoming := self.incoming.get(query.sequence_id)) is None:
-            return [Received(query.query_id, 0, wants_more=False)]
+            return [Received(query.query_id, 0, 0, wants_more=False)]
         if query.piece is None:
             self._prefills.give_up(incoming.prefill)
             return [_answer(query.query_id, incoming.prefill)]
@@ -68,7 +68,7 @@ class KVReceiver:
                 self._copy(incoming)
             while prefill.is_waiting and arrivals and _is_copied(arrivals[0]):
                 arrival = arrivals.popleft()
-                self._prefills.filled(prefill, arrival.piece.run)
+                self._prefills.filled(prefill, arrival.piece.run, arrival.piece.cached_tokens)
                 answers.append(_answer(arrival.query_id, prefill))
             if not prefill.is_waiting:
                 answers += [_answer(arrival.query_id, prefill) for arrival in arrivals]
@@ -112,4 +112,10 @@ def _is_copied(arrival: _Arrival) -> bool:
 
 
 def _answer(query_id: int, prefill: RemotePrefill) -> Received:
-    return Received(query_id, prefill.moved_tokens, prefill.is_waiting, prefill.has_failed)
+    return Received(
+        query_id,
+        prefill.moved_tokens,
+        prefill.computed_tokens,
+        prefill.is_waiting,
+        prefill.has_failed,
+    )

@@ -37,7 +37,14 @@ class _Outgoing:
     sequence: Sequence
     positions: deque[int]  # as in `PageRun`, of all that is yet to be sent
     next_page: int  # of the first of those
+    was_cached: bool  # the whole prompt, when it came
     unreleased: deque[_Sent] = field(default_factory=deque)
+
+    @property
+    def cached_tokens(self) -> int:
+        """An engine always computes a prompt's last token. That is overhead if it was cached."""
+        tokens = self.sequence.cached_tokens or 0
+        return tokens + (self.was_cached and tokens == self.sequence.prompt_tokens - 1)
 
 
 class KVSender:
@@ -77,7 +84,10 @@ class KVSender:
         positions = deque([0])
         if isinstance(self._cache, StatefulCache):
             positions += [*missing.snapshots, sequence.prompt_tokens]
-        self.outgoing[sequence.id] = _Outgoing(sequence, positions, missing.first_page)
+        extended = sequence.tokens + sequence.tokens[-1:]  # a match leaves out the last token
+        found_tokens = self._cache.reusable_tokens(sequence.cache_request, extended)
+        was_cached = found_tokens == sequence.prompt_tokens
+        self.outgoing[sequence.id] = _Outgoing(sequence, positions, missing.first_page, was_cached)
 
     def release(self, sequence_id: int, pieces: int) -> None:
         if (outgoing := self.outgoing.get(sequence_id)) is None:
@@ -151,7 +161,7 @@ class KVSender:
         piece = partial(
             KVPiece,
             run=run,
-            cached_tokens=sequence.cached_tokens or 0,
+            cached_tokens=outgoing.cached_tokens,
             forward_tokens=sequence.forward_tokens,
         )
         self._announcer.submit(self._offer, sequence.id, piece, file)

@@ -210,9 +210,6 @@ class HandoffMetrics:
         self._moved = counter(
             "kvgrove_remote_prefill_moved_tokens", "Tokens whose KV came from a prefill replica."
         )
-        self._reused = counter(
-            "kvgrove_remote_prefill_reused_tokens", "Those that the prefill replica had cached."
-        )
         self._counted = HandoffCounts()
 
     def update(self, counts: HandoffCounts) -> None:
@@ -220,7 +217,6 @@ class HandoffMetrics:
         for outcome in get_args(HandoffOutcome):
             self._prompts.labels(outcome).inc(counts.outcomes[outcome] - counted.outcomes[outcome])
         self._moved.inc(counts.moved_tokens - counted.moved_tokens)
-        self._reused.inc(counts.reused_tokens - counted.reused_tokens)
 
 
 class CacheMetrics:
