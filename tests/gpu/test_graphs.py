@@ -137,11 +137,12 @@ def test_eight_decodes_and_twenty_new_tokens_are_one_replay(tmp_path, monkeypatc
         Chunk(n, 4000, [7] * (20 if n == 8 else 1), page_table(range(300 * n, 300 * n + 252)), True)
         for n in range(9)
     ]
+    runner.forward(Plan([], chunks[:8]))
     launches.counts.clear()
+    replayed.clear()
     with launches:
         runner.forward(Plan([], chunks))
-    # One copy fills the graph's inputs, and one scatter takes in the new page tables.
-    assert +launches.counts == {"copy_": 1, "index_copy_": 1}
+    assert +launches.counts == {"copy_": 1}  # of the graph's inputs and the new page table
     [work] = replayed
     with launches:
         work()

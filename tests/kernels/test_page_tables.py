@@ -42,7 +42,7 @@ def test_host_and_device_have_each_steps_tables():
         copies = [tables.by_sequence]
         if index % 3:
             store.upload()
-            copies.append(store.on_device.view(6, WIDTH).numpy()[tables.rows])
+            copies.append(store.on_device[:-1].view(6, WIDTH).numpy()[tables.rows])
         for copy in copies:
             for row, pages in zip(copy, map(pages_of, step.values()), strict=True):
                 assert row[: len(pages)].tolist() == pages

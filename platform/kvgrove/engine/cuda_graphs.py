@@ -35,6 +35,7 @@ _MIXED_SIZES = (4, 8, 16, 24, 32, 48, *range(64, 512, 32))
 # The logits of so many rows cost next to nothing. A larger size has a graph for as few.
 _FEW_ROWS = 32
 _MOST_SAVES = 32
+_MOST_TABLE_CHANGES = 512  # entries. More go in an upload of their own
 _PADDING_ID = -1  # no request has it
 
 
@@ -105,41 +106,59 @@ class _CudaRecorder:
 
 
 class GraphInputs:
-    """All that one graph reads of a step, beside the page tables. One upload fills it."""
+    """All that one graph reads of a step, with the changes to the page tables. It is one upload."""
 
     def __init__(
         self,
         bucket: Bucket,
         pool: KVCache,
+        tables: TableStore,
         buffer: StepBuffer,
         attention: list[FixedAttention],
         state: FixedRecurrentState | None,
     ) -> None:
         self.bucket = bucket
         self._pool = pool
+        self._tables = tables
         self._buffer = buffer
         self._attention = attention
         self._state = state
         self._token_ids = buffer.reserve(bucket.tokens, torch.int64)
         self._positions = buffer.reserve(bucket.tokens)
         self._sample_rows = buffer.reserve(bucket.sampled_rows, torch.int64)
-        self._awaited = buffer.reserve(2 * bucket.sampled_rows, torch.int64)
+        self._awaiting_rows = buffer.reserve(bucket.sampled_rows, torch.int64)
+        self._awaited_rows = buffer.reserve(bucket.sampled_rows, torch.int64)
+        self._changed_entries = buffer.reserve(_MOST_TABLE_CHANGES, torch.int64)
+        self._changed_pages = buffer.reserve(_MOST_TABLE_CHANGES)
 
-    def load(self, step: Packed) -> tuple[Tensor, Tensor]:
-        """Upload a padded step. Returns its `token_ids` and `awaited` on the device."""
+    def load(self, step: Packed) -> tuple[Tensor, Tensor, Tensor]:
+        """Upload a padded step, which must then run.
+
+        Returns its `token_ids`, `awaiting_rows` and `awaited_rows` on the device.
+        """
+        tables = self._tables
+        if tables.changed_entries > _MOST_TABLE_CHANGES:
+            tables.upload()
+        entries, pages = tables.take_changes()
+        self._changed_entries.write(entries, then=tables.on_host.size)  # the spare entry
+        self._changed_pages.write(pages)
         self._token_ids.write(step.token_ids)
         self._positions.write(step.batch.positions)
         self._sample_rows.write(step.sample_rows)
-        self._awaited.write(step.awaited)
+        self._awaiting_rows.write(step.awaiting_rows)
+        self._awaited_rows.write(step.awaited_rows)
         self._pool.load(self._attention, step.batch)
         if self._state is not None and step.batch.state is not None:
             self._state.load(step.batch.state)
         self._buffer.upload()
-        awaited = self._awaited.on_device[: step.awaited.size].view(step.awaited.shape)
-        return self._token_ids.on_device, awaited
+        awaited = len(step.awaited_rows)
+        rows = self._awaiting_rows.first(awaited), self._awaited_rows.first(awaited)
+        return self._token_ids.on_device, *rows
 
     def run(self, decoder: Decoder) -> Tensor:
         """The logits of `bucket.sampled_rows` rows. Those that sample come first."""
+        changes = self._changed_entries.on_device, self._changed_pages.on_device
+        self._tables.on_device.index_copy_(0, *changes)
         token_ids, positions = self._token_ids.on_device, self._positions.on_device
         sample_rows = None if self.bucket.only_decodes else self._sample_rows.on_device
         return decoder.run(token_ids, positions, self._attention, sample_rows, self._state)
@@ -167,6 +186,7 @@ class StepGraphs:
         state_size = layout.state_size()
         self._padding = scratch_chunk(most_tokens, scratch_page, layout.page_tokens, state_size)
         self._padding.samples = False
+        self._one_padding_token = replace(self._padding, token_ids=[0])
         logits_shape = (max(bucket.sampled_rows for bucket in buckets), decoder.config.vocab_size)
         self._logits = torch.empty(logits_shape, dtype=torch.float32, device=device)
         self._inputs: dict[Bucket, GraphInputs] = {}
@@ -176,7 +196,9 @@ class StepGraphs:
             if (inputs := self._inputs_for(bucket, StepBuffer(device))) is None:
                 continue
             padding = self.padded([], bucket)
-            inputs.load(pack(padding, layout.page_tokens, state_size, tables))
+            step = pack(padding, layout.page_tokens, state_size, tables)
+            tables.upload()  # a recorder need not run the work
+            inputs.load(step)
             try:
                 launch = record(partial(_run, inputs, decoder.over(layout), self._logits))
             except RuntimeError as error:
@@ -191,10 +213,14 @@ class StepGraphs:
 
     def bucket_for(self, chunks: list[Chunk]) -> Bucket | None:
         """The smallest that holds the step, if any does."""
-        drafted = sum([len(chunk.draft) for chunk in chunks])
-        tokens = sum([len(chunk.token_ids) for chunk in chunks]) + drafted
-        sampled = sum([chunk.samples for chunk in chunks])
-        saves = sum([len(chunk.state.saves) for chunk in chunks if chunk.state])
+        others = [x for x in chunks if x.draft or len(x.token_ids) > 1 or not x.samples]
+        decodes = len(chunks) - len(others)
+        drafted = sum(len(chunk.draft) for chunk in others)
+        tokens = decodes + sum(len(chunk.token_ids) for chunk in others) + drafted
+        sampled = decodes + sum(chunk.samples for chunk in others)
+        saves = 0
+        if self._padding.state is not None:
+            saves = sum([len(chunk.state.saves) for chunk in chunks if chunk.state])
         rows = max(len(chunks), sampled + drafted)
         buckets = self._decoding if tokens == sampled else self._mixed
         for bucket in buckets[bisect_left(buckets, (tokens,)) :]:
@@ -205,11 +231,11 @@ class StepGraphs:
     def padded(self, chunks: list[Chunk], bucket: Bucket) -> list[Chunk]:
         """The step with as many tokens as its bucket."""
         if bucket.only_decodes:
-            return chunks + [replace(self._padding, token_ids=[0])] * (bucket.tokens - len(chunks))
+            return chunks + [self._one_padding_token] * (bucket.tokens - len(chunks))
         missing = bucket.tokens - sum([len(each.token_ids) + len(each.draft) for each in chunks])
         return [*chunks, replace(self._padding, token_ids=[0] * missing)] if missing else chunks
 
-    def load(self, bucket: Bucket, step: Packed) -> tuple[Tensor, Tensor]:
+    def load(self, bucket: Bucket, step: Packed) -> tuple[Tensor, Tensor, Tensor]:
         """`GraphInputs.load`. The caller may change the token ids until the replay."""
         return self._inputs[bucket].load(step)
 
@@ -231,7 +257,7 @@ class StepGraphs:
         if (attention := pool.fixed_attention(step)) is None:
             return None
         state = pool.fixed_state(step, bucket.saves, self._scratch_page)
-        return GraphInputs(bucket, pool, buffer, attention, state)
+        return GraphInputs(bucket, pool, self._tables, buffer, attention, state)
 
 
 @torch.inference_mode()

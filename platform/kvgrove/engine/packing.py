@@ -1,8 +1,11 @@
 """A step's chunks as the arrays that the model takes. All of it happens on the host."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
+from functools import reduce
+from itertools import compress, count
+from operator import iadd
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -20,8 +23,9 @@ class Packed(NamedTuple):
     token_ids: NDArray[np.int64]  # [T]
     # The rows whose logits pick a token: one for each chunk that samples, then the drafts' rows.
     sample_rows: NDArray[np.int64]
-    # [2, n]: the rows whose token is a placeholder, and where the step before samples the real one.
-    awaited: NDArray[np.int64]
+    # The rows whose token is a placeholder, and where the step before samples the real ones.
+    awaiting_rows: NDArray[np.int64]
+    awaited_rows: NDArray[np.int64]
 
 
 def pack(
@@ -34,11 +38,12 @@ def pack(
     tables = [chunk.page_table for chunk in chunks]
     sequence_ids = [chunk.sequence_id for chunk in chunks]
     token_ids = [chunk.token_ids for chunk in chunks]
-    drafts = {index: chunk.draft for index, chunk in enumerate(chunks) if chunk.draft}
+    drafting = compress(count(), [chunk.draft for chunk in chunks])
+    drafts = {index: chunks[index].draft for index in drafting}
     for index, draft in drafts.items():
         token_ids[index] = [*token_ids[index], *draft]
     batch = Batch.from_tables(
-        np.array([chunk.start for chunk in chunks], np.int32),
+        np.frombuffer(array("i", [chunk.start for chunk in chunks]), np.int32),
         np.fromiter(map(len, token_ids), np.int32, len(chunks)),
         store.update(sequence_ids, tables) if store else ListedTables(_padded(tables)),
         page_tokens,
@@ -53,15 +58,15 @@ def pack(
         stop = last_rows.item(index) + 1
         draft_rows += range(stop - len(draft), stop)
         last_rows[index] -= len(draft)
-    sampling = last_rows[_flags([chunk.samples for chunk in chunks])]
-    awaiting = last_rows[_flags([chunk.awaited_row is not None for chunk in chunks])]
-    sources = [chunk.awaited_row for chunk in chunks if chunk.awaited_row is not None]
-    return Packed(
-        batch,
-        np.fromiter(chain.from_iterable(token_ids), np.int64, len(batch.positions)),
-        np.concatenate((sampling, np.array(draft_rows, np.int64))),
-        np.array([awaiting, np.array(sources, np.int64)]),
-    )
+    sample_rows = last_rows[_flags([chunk.samples for chunk in chunks])]
+    if draft_rows:
+        sample_rows = np.concatenate((sample_rows, _int64s(draft_rows)))
+    awaited = [chunk.awaited_row for chunk in chunks if chunk.awaited_row is not None]
+    awaiting_rows = last_rows
+    if len(awaited) < len(chunks):
+        awaiting_rows = last_rows[_flags([chunk.awaited_row is not None for chunk in chunks])]
+    flat_ids: list[int] = reduce(iadd, token_ids, [])
+    return Packed(batch, _int64s(flat_ids), sample_rows, awaiting_rows, _int64s(awaited))
 
 
 def _windows(chunks: Sequence[Chunk], batch: Batch, size: StateSize) -> tuple[Batch, ...]:
@@ -113,6 +118,10 @@ def _recurrent(chunks: Sequence[Chunk], batch: Batch, pages: int) -> HostStateBa
 def _padded(tables: list[bytes]) -> NDArray[np.int32]:
     padded = np.array(tables, f"S{max(map(len, tables))}")  # numpy fills up bytes with zeros
     return padded.view(np.int32).reshape(len(tables), -1)
+
+
+def _int64s(values: list[int]) -> NDArray[np.int64]:
+    return np.frombuffer(array("q", values), np.int64)
 
 
 def _flags(values: list[bool]) -> NDArray[np.bool_]:

@@ -78,12 +78,16 @@ class Runner:
         graphs, device = self.graphs, self._decoder.backend.device
         if graphs and (bucket := graphs.bucket_for(chunks)):
             step = self._begin(graphs.padded(chunks, bucket))
-            self._fill_awaited(*graphs.load(bucket, step))
+            uploaded = graphs.load(bucket, step)
+            if len(step.awaited_rows):
+                self._fill_awaited(*uploaded)
             self._logits = graphs.replay(bucket)[: len(step.sample_rows)]
             return
         step = self._begin(chunks)
         token_ids = upload(step.token_ids, device)
-        self._fill_awaited(token_ids, upload(step.awaited, device))
+        if len(step.awaited_rows):
+            rows = upload(np.array([step.awaiting_rows, step.awaited_rows]), device)
+            self._fill_awaited(token_ids, *rows)
         self._logits = self._decoder.run(
             token_ids,
             upload(step.batch.positions, device),
@@ -97,14 +101,11 @@ class Runner:
         self.pool.begin(step.batch)
         return step
 
-    def _fill_awaited(self, token_ids: Tensor, awaited: Tensor) -> None:
+    def _fill_awaited(self, token_ids: Tensor, rows: Tensor, awaited_rows: Tensor) -> None:
         """Put in the tokens that the host has yet to see. The tensors are those of `Packed`."""
-        if not awaited.numel():
-            return
         group = self._decoder.group
         if group.rank == 0:
-            rows, sources = awaited
-            token_ids.index_copy_(0, rows, self._sampled_ids.index_select(0, sources))
+            token_ids.index_copy_(0, rows, self._sampled_ids.index_select(0, awaited_rows))
         group.share(token_ids)
 
     def _move(self, move: Move, pages: NDArray[np.int32]) -> None:

@@ -103,11 +103,14 @@ class Batch:
         page_tokens: int,
     ) -> "Batch":
         query_starts = np.zeros(len(counts) + 1, np.int32)
-        np.cumsum(counts, out=query_starts[1:])
-        owners = np.repeat(np.arange(len(counts)), counts)
-        positions = np.arange(len(owners), dtype=np.int32) + (starts - query_starts[:-1])[owners]
-        pages_of_rows = tables.pages[tables.rows[owners], positions // page_tokens].astype(np.int64)
-        slots = pages_of_rows * page_tokens + positions % page_tokens
+        counts.cumsum(out=query_starts[1:])
+        positions, rows = starts, tables.rows
+        if (counts != 1).any():
+            rows = rows.repeat(counts)
+            offsets = (starts - query_starts[:-1]).repeat(counts)
+            positions = np.arange(len(rows), dtype=np.int32) + offsets
+        columns, in_page = np.divmod(positions, page_tokens)
+        slots = tables.pages[rows, columns].astype(np.int64) * page_tokens + in_page
         return cls(query_starts, starts + counts, tables, positions, slots)
 
 

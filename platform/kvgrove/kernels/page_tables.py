@@ -64,7 +64,10 @@ class ListedTables(PageTables):
 
 
 class StoredTables(PageTables):
-    """Rows of a `TableStore`. They are valid until its next `update`."""
+    """Rows of a `TableStore`. They are valid until its next `update`.
+
+    `rows` is the same object for as long as the steps have the same sequences.
+    """
 
     store: "TableStore"
 
@@ -100,40 +103,66 @@ class TableStore:
     def __init__(self, sequences: int, table_pages: int, device: torch.device) -> None:
         """For steps of at most so many sequences, whose contexts fit in `table_pages`."""
         self.on_host = np.zeros((sequences, table_pages), np.int32)
-        # It is flat, and as of the last `upload`.
-        self.on_device: Tensor = torch.zeros(self.on_host.size, dtype=torch.int32, device=device)
+        # It is flat, and lacks the changes that have yet to be taken. The last entry is spare.
+        self.on_device: Tensor = torch.zeros(
+            self.on_host.size + 1, dtype=torch.int32, device=device
+        )
         self._host_bytes = self.on_host.data.cast("B")
         self._row_bytes = table_pages * _PAGE_BYTES
         self._tables = [b""] * sequences  # by row
         self.sorted_rows = _SortedRows(self._tables)
         self._rows: dict[int, int] = {}  # by sequence id
         self._free_rows = list(range(sequences))
+        self._step_ids: list[int] = []  # of the last step
+        self._step_rows = np.zeros(0, np.int64)
+        self._step_tables: list[bytes] = []
+        self._repeats_a_sequence = False
         self._stale: dict[
             int, range
         ] = {}  # by row: the entries of `on_device` that are out of date
 
-    def update(self, sequence_ids: Sequence[int], tables: list[bytes]) -> StoredTables:
+    def update(self, sequence_ids: list[int], tables: list[bytes]) -> StoredTables:
         """Take in a step's tables, each of int32 pages. One that is the same object is not read."""
-        if not self._rows.keys() >= (present := set(sequence_ids)):
-            self._assign_rows(present)
-        rows, stored = list(map(self._rows.__getitem__, sequence_ids)), self._tables
-        for index in compress(count(), map(is_not, tables, map(stored.__getitem__, rows))):
-            self._replace(rows[index], tables[index])
-        if len(present) < len(rows) and [stored[row] for row in rows] != tables:
+        if sequence_ids != self._step_ids:
+            self._change_sequences(sequence_ids)
+        rows, stored = self._step_rows, self._tables
+        for index in compress(count(), map(is_not, tables, self._step_tables)):
+            self._replace(rows.item(index), tables[index])
+        self._step_tables = tables
+        if self._repeats_a_sequence and [stored[row] for row in rows.tolist()] != tables:
+            self._step_ids = []
             raise ValueError("a step gives one sequence two page tables")
-        return StoredTables(self, np.frombuffer(array("q", rows), np.int64), tables)
+        return StoredTables(self, rows, tables)
 
-    @torch.inference_mode()
+    @property
+    def changed_entries(self) -> int:
+        return sum(map(len, self._stale.values()))
+
+    def take_changes(self) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+        """Entries of `on_device` and their new pages, which the caller must store there."""
+        entries = np.fromiter(chain.from_iterable(self._stale.values()), np.int64)
+        self._stale.clear()
+        return entries, self.on_host.take(entries)
+
     def upload(self) -> None:
         """Queue the changes behind the steps that still read the tables. It does not wait."""
         if not self._stale:
             return
-        entries = np.fromiter(chain.from_iterable(self._stale.values()), np.int64)
-        self._stale.clear()
-        changes = np.concatenate((entries.view(np.int32), self.on_host.take(entries)))
+        entries, pages = self.take_changes()
+        changes = np.concatenate((entries.view(np.int32), pages))
         uploaded = upload(changes, self.on_device.device)
-        index, pages = uploaded.split_with_sizes([2 * len(entries), len(entries)])
-        self.on_device.index_copy_(0, index.view(torch.int64), pages)
+        index, values = uploaded.split_with_sizes([2 * len(entries), len(entries)])
+        self.on_device.index_copy_(0, index.view(torch.int64), values)
+
+    def _change_sequences(self, sequence_ids: list[int]) -> None:
+        present = set(sequence_ids)
+        if not self._rows.keys() >= present:
+            self._assign_rows(present)
+        rows = list(map(self._rows.__getitem__, sequence_ids))
+        self._step_ids = sequence_ids
+        self._step_rows = np.frombuffer(array("q", rows), np.int64)
+        self._step_tables = list(map(self._tables.__getitem__, rows))
+        self._repeats_a_sequence = len(present) < len(rows)
 
     def _assign_rows(self, sequence_ids: set[int]) -> None:
         """Give each a row. A sequence that is not in the step keeps its own until rows run out."""
@@ -167,6 +196,7 @@ class _SortedRows:
 
     def __init__(self, tables: list[bytes]) -> None:
         self._tables = tables  # by row. They are all empty, and their owner changes them
+        self.moves = 0  # while this stays the same, so do the prefixes that any rows share
         self.rows = list(range(len(tables)))
         self.common_pages = [0] * (len(tables) + 1)  # [i] is that of rows[i - 1] and rows[i]
 
@@ -176,6 +206,7 @@ class _SortedRows:
         around = self.common_pages[place : place + 2]
         if kept_pages > max(around):
             return  # it parts from both neighbours before the change
+        self.moves += 1
         del self.rows[place]
         self.common_pages[place : place + 2] = [min(around)]
 

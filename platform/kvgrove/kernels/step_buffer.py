@@ -49,6 +49,7 @@ class Section:
         self._buffer = buffer
         self._words = words
         self._dtype = dtype
+        self._first: tuple[int, Tensor] | None = None
 
     @cached_property
     def on_host(self) -> NDArray[Any]:
@@ -57,6 +58,12 @@ class Section:
     @cached_property
     def on_device(self) -> Tensor:
         return self._buffer.on_device[self._words].view(self._dtype)
+
+    def first(self, count: int) -> Tensor:
+        """`on_device[:count]`. The view is kept, since steps often ask for the same."""
+        if self._first is None or self._first[0] != count:
+            self._first = count, self.on_device[:count]
+        return self._first[1]
 
     def write(self, values: NDArray[Any], *, then: int | None = None) -> None:
         """Store the values from the start. The rest is filled with `then`, or stays as it is."""
@@ -73,4 +80,4 @@ class Section:
         target = self.on_host[start : start + values.size]
         if len(target) < values.size:
             raise ValueError(f"a section has room for {len(target)} integers, not {values.size}")
-        target.reshape(values.shape)[...] = values
+        target[:] = values.ravel()

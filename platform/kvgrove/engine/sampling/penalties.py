@@ -35,9 +35,8 @@ class Penalties:
         self.sampling = sampling
         self.tokens = tokens
         self.prompt_tokens = prompt_tokens
-        # The Triton sampler counts on the device, and uses only these two.
+        # The Triton sampler counts on the device, in this slot.
         self.slot: int | None = None
-        self.uploaded_tokens = prompt_tokens  # where the slot's counts end
         self._seen_bits = bytearray()
         self._seen_tokens = 0  # how many of `tokens` are in the bits
         self._counted_tokens = prompt_tokens  # where the counts below end

@@ -19,6 +19,7 @@ from kvgrove.engine.sampling.inputs import Rows, SamplingRow, wanted_logprobs
 from kvgrove.engine.sampling.penalties import Penalties
 from kvgrove.engine.sampling.sampler import Samples
 from kvgrove.engine.sampling.slots import PenaltySlots
+from kvgrove.kernels.page_tables import Integers
 from kvgrove.kernels.sampling import ROW_WORDS, Column
 from kvgrove.kernels.transfers import upload_joined
 from kvgrove.kernels.triton.sampling.launch import SamplingKernels
@@ -64,38 +65,45 @@ class _StepTable:
         self.parts: list[bytes | memoryview] = [table.data.cast("B")]  # of the upload
         self._table = table
         self._words = table.size
-        table[:, Column.POSITION] = [len(each.tokens) for each in requests]
-        if drafts := {row: each.draft for row, each in enumerate(requests) if each.draft}:
-            self._add_drafts(drafts)
-        if masks := {row: each.allowed for row, each in enumerate(requests) if each.allowed}:
-            words = [each + bytes(-len(each) % 4) for each in masks.values()]
-            self._name_lists(Column.MASK, list(masks), [len(each) // 4 for each in words])
-            self.parts += words
+        lengths = array("i", [len(each.tokens) for each in requests])
+        table[:, Column.POSITION] = lengths
+        if any([each.draft or each.allowed for each in requests]):  # noqa: C419 (a list is faster)
+            self._add_drafts({row: each.draft for row, each in enumerate(requests) if each.draft})
+            self._add_masks({row: x.allowed for row, x in enumerate(requests) if x.allowed})
         if len(rows := table[:, Column.EDITS].nonzero()[0]):
-            self._add_penalties(
-                rows, [each.penalties for each in requests if each.penalties], slots
-            )
+            all_penalties = [each.penalties for each in requests if each.penalties is not None]
+            self._add_penalties(rows, all_penalties, np.frombuffer(lengths, np.int32)[rows], slots)
+
+    def _add_masks(self, masks: dict[int, bytes]) -> None:
+        if not masks:
+            return
+        words = [each + bytes(-len(each) % 4) for each in masks.values()]
+        self._name_lists(Column.MASK, list(masks), [len(each) // 4 for each in words])
+        self.parts += words
 
     def _add_drafts(self, drafts: dict[int, tuple[int, ...]]) -> None:
+        if not drafts:
+            return
         self._name_lists(Column.DRAFT, list(drafts), list(map(len, drafts.values())))
         self.parts.append(array("I", chain.from_iterable(drafts.values())).tobytes())
         self._table[:, Column.POSITION] += self._table[:, Column.DRAFT + 1]
 
     def _add_penalties(
-        self, rows: Rows, all_penalties: list[Penalties], slots: PenaltySlots
+        self, rows: Rows, all_penalties: list[Penalties], lengths: Integers, slots: PenaltySlots
     ) -> None:
-        for place in slots.assign(all_penalties):
+        row_slots, changed = slots.assign(all_penalties)
+        for place in changed:
             self._clear_slot(rows[place], all_penalties[place])
-        self._table[rows, Column.SLOT] = np.array([each.slot for each in all_penalties])
+        self._table[rows, Column.SLOT] = row_slots
 
         # Of the rows that share a slot, the first takes the new tokens. It is the one that clears.
-        new_output = []
-        for penalties in all_penalties:
-            tokens = penalties.tokens
-            new_output.append(tokens[penalties.uploaded_tokens :])
-            penalties.uploaded_tokens = len(tokens)
-        self._name_lists(Column.NEW_OUTPUT, rows, list(map(len, new_output)))
-        self.parts.append(b"".join(new_output))
+        counts = slots.take_new_tokens(row_slots, lengths)
+        self._name_lists(Column.NEW_OUTPUT, rows, counts)
+        if (counts == 1).all():
+            self.parts.append(array("I", [each.tokens[-1] for each in all_penalties]).tobytes())
+            return
+        pairs = zip(all_penalties, (lengths - counts).tolist(), strict=True)
+        self.parts.append(b"".join([each.tokens[start:] for each, start in pairs]))
 
     def _clear_slot(self, row: int, penalties: Penalties) -> None:
         self._table[row, Column.CLEARS_SLOT] = 1
@@ -112,9 +120,11 @@ class _StepTable:
         self._words += len(words) // 4
         self.parts.append(words)
 
-    def _name_lists(self, column: Column, rows: Rows | list[int], lengths: list[int]) -> None:
+    def _name_lists(
+        self, column: Column, rows: Rows | list[int], lengths: Integers | list[int]
+    ) -> None:
         """Name a list for each of `rows`. The caller then adds them to `parts`, in that order."""
-        counts = np.array(lengths)
+        counts = np.asarray(lengths)
         ends = counts.cumsum() + self._words
         self._table[rows, column] = ends - counts
         self._table[rows, column + 1] = counts

@@ -26,6 +26,7 @@ from kvgrove.kernels.shared_paths import find_sharing
 MIN_SHARED_TOKENS = 128
 MAX_SHARED_DEPTH = 4  # bounds the memory for parts; deeper paths are read by each sequence
 TILE_FIELDS = 8
+_FIRST_ROW, _CLEAR, _STOP = 1, 4, 5  # of those
 
 Integers = NDArray[np.int64]
 
@@ -64,7 +65,7 @@ class Cutter:
         self.max_shared_depth = MAX_SHARED_DEPTH
         self._group = shape.heads // shape.kv_heads
         self.page_tokens = shape.page_tokens
-        self._window = shape.window
+        self.window = shape.window
 
     def cut(self, batch: Batch) -> Work:
         group, (small, large) = self._group, self.tilings
@@ -80,7 +81,7 @@ class Cutter:
         owner, ordinal = _spread(tokens)
         members = batch.query_starts[order][owner] + ordinal
         seen = batch.positions[members] + 1  # keys, by member
-        window_starts = np.zeros_like(seen) if self._window is None else seen - self._window
+        window_starts = np.zeros_like(seen) if self.window is None else seen - self.window
         member_starts = np.concatenate(([0], tokens.cumsum()))
 
         # By path: the shared ones, then each sequence's own.
@@ -88,7 +89,7 @@ class Cutter:
         own = np.array((places, places + 1, sharing.shared_tokens, batch.context_tokens[order]))
         shared = np.array(sharing.paths, np.int64).reshape(-1, 4).T
         first, end, start, stop = np.concatenate((shared, own), axis=1)
-        if self._window is not None:
+        if self.window is not None:
             by_sequence = window_starts[member_starts[:-1]]
             by_shared_path = [by_sequence[low:high].min() for low, high, _, _ in sharing.paths]
             start = np.clip(np.array([*by_shared_path, *by_sequence.tolist()]), start, stop)
@@ -147,12 +148,23 @@ class Cutter:
             page_tables,
         )
 
+    def context_ends(self, batch: Batch, work: Work, tiles: Integers) -> tuple[Integers, Integers]:
+        """The flat places in `tiles` that hold the end of a context, and the sequence of each.
+
+        It is for one token of each sequence and no window. Setting them serves longer contexts.
+        """
+        sequences = work.members[tiles[:, _FIRST_ROW] // self._group]
+        last_tiles = np.flatnonzero(tiles[:, _STOP] == batch.context_tokens[sequences])
+        places = last_tiles[:, None] * TILE_FIELDS + (_CLEAR, _STOP)
+        return places.ravel(), sequences[last_tiles].repeat(2)
+
     # Limits for any batch of so many tokens, in at most so many sequences. They rest on two facts:
     # a sequence lies on few paths, and splitting the paths adds at most `busy_tiles` tiles.
     # A window bounds a path's length, and so its splits.
 
     def most_tiles(self, tiling: Tiling, tokens: int, sequences: int) -> int:
-        unsplit = self._row_tiles(tiling, tokens, sequences) * (MAX_SHARED_DEPTH + 1)
+        paths = 2 * sequences - 1  # they form a tree
+        unsplit = paths + (MAX_SHARED_DEPTH + 1) * tokens * self._group // tiling.rows
         return unsplit + self._added_by_splits(tiling, unsplit, tiling.busy_tiles)
 
     def most_parts(self, tokens: int) -> int:
@@ -182,9 +194,9 @@ class Cutter:
 
     def _added_by_splits(self, tiling: Tiling, unsplit: int, limit: int) -> int:
         """The most that splits add to `unsplit` tiles or parts: `limit`, or less in a window."""
-        if self._window is None:
+        if self.window is None:
             return limit
-        most_splits = max(self._window // tiling.min_split_tokens, 1)
+        most_splits = max(self.window // tiling.min_split_tokens, 1)
         return min(limit, unsplit * (most_splits - 1))
 
 

@@ -1,12 +1,19 @@
 """The integers that a step's attention kernels read."""
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvgrove.kernels.interface import Batch, FixedStep
-from kvgrove.kernels.page_tables import TableStore
+from kvgrove.kernels.page_tables import Integers, TableStore
 from kvgrove.kernels.step_buffer import StepBuffer
 from kvgrove.kernels.triton.tiles import TILE_FIELDS, Cutter, Work
+
+# So far may decodes grow before they are cut again, which evens out their splits.
+_MOST_GROWTH_TOKENS = 64
 
 
 class WorkList:
@@ -73,8 +80,21 @@ class WorkList:
         return self._tables.on_device
 
 
+class _Decodes(NamedTuple):
+    """A batch of one token for each sequence, as it was cut."""
+
+    rows: Integers  # in the store
+    moves: int  # of the store's sorted rows
+    positions: NDArray[np.int32]
+    # For each tiling: the places in its section that hold a context's end, and whose each is.
+    ends: list[tuple[NDArray[np.int64], NDArray[np.int64]]]
+
+
 class FixedWorkList(WorkList):
-    """It has room for any batch of a `FixedStep`."""
+    """It has room for any batch of a `FixedStep`.
+
+    While the same sequences go on decoding, it keeps their tiles and lengthens the last of each.
+    """
 
     def __init__(self, cutter: Cutter, step: FixedStep) -> None:
         room = [cutter.most_tiles(each, step.tokens, step.sequences) for each in cutter.tilings]
@@ -82,7 +102,35 @@ class FixedWorkList(WorkList):
         super().__init__(step.buffer, step.tokens, room, tables)
         self._cutter = cutter
         self._step = step
+        self._decodes: _Decodes | None = None
 
     def load(self, batch: Batch) -> None:
+        if self._lengthen(batch):
+            return
+        self._decodes = None
         self._step.check(batch, self._cutter.page_tokens)
-        self.fill(batch, self._cutter.cut(batch))
+        work = self._cutter.cut(batch)
+        self.fill(batch, work)
+        store, rows = self._step.store, batch.tables.rows
+        if store and self._cutter.window is None and len(rows) == len(batch.positions):
+            ends = [self._cutter.context_ends(batch, work, tiles) for tiles in work.tiles]
+            ends = [(1 + places, sequences) for places, sequences in ends]  # behind the count
+            self._decodes = _Decodes(rows, store.sorted_rows.moves, batch.positions, ends)
+
+    def _lengthen(self, batch: Batch) -> bool:
+        """Load a batch that continues the decodes that were cut last. False if it does not."""
+        cut, store = self._decodes, self._step.store
+        if cut is None or store is None or batch.tables.rows is not cut.rows:
+            return False
+        if store.sorted_rows.moves != cut.moves or len(batch.positions) != len(cut.positions):
+            return False
+        growth = (batch.positions - cut.positions).view(np.uint32)  # a loss is a huge growth
+        if growth.max() > _MOST_GROWTH_TOKENS:
+            return False
+        self._slots.write(batch.slots)
+        self._positions.write(batch.positions)
+        for section, (places, sequences) in zip(self._tiles, cut.ends, strict=True):
+            if len(places):
+                section.on_host[places] = batch.context_tokens[sequences]
+        store.upload()
+        return True
