@@ -11,12 +11,13 @@ from click.testing import CliRunner
 from safetensors.torch import load_file
 
 from kvgrove.cli.main import main
+from kvgrove.engine import cuda_graphs
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.kernels.selection import WEIGHT_FORMATS
 from kvgrove.models.config import read_config
 from kvgrove.models.sharding import Shard
 from kvgrove.models.weights.loader import load_decoder
-from kvgrove.planning import estimate
+from kvgrove.planning import costs, estimate
 from kvgrove.protocol import EngineSettings
 from kvgrove.settings import load_settings
 from kvgrove.worker import sizing
@@ -231,6 +232,7 @@ def test_a_window_keeps_all_its_kv_and_reads_only_the_window():
 def test_the_defaults_are_the_engines():
     limits = sizing.step_limits(EngineSettings(model_folder=""), torch.device("cuda"))
     assert limits.step_tokens == estimate.MAX_STEP_TOKENS
+    assert cuda_graphs.MAX_GRAPH_TOKENS == costs.MAX_GRAPH_TOKENS
     assert sizing.MAX_DEFAULT_POOL_TOKENS["cuda"] == estimate.MAX_DEFAULT_POOL_TOKENS
     assert limits.running_sequences == figures(EIGHT)["max_num_seqs"]
 

@@ -8,7 +8,7 @@ from kvgrove.models.config import ModelConfig
 from kvgrove.models.graph import Graph
 from kvgrove.models.sharding import Shard
 from kvgrove.planning.gpus import GPU
-from kvgrove.planning.rates import BANDWIDTH_SHARE, Rates, rates_of
+from kvgrove.planning.rates import BANDWIDTH_SHARE, Rates, assumed_rates
 from kvgrove.planning.weight_sizes import WeightSizes, experts_per_token
 from kvgrove.protocol import KVType
 from kvgrove.settings import Settings
@@ -30,7 +30,7 @@ class Costs:
     def __init__(
         self, config: ModelConfig, settings: Settings, gpu: GPU, rates: Rates | None = None
     ) -> None:
-        self.rates = rates = rates or rates_of(gpu)
+        self.rates = rates = rates or assumed_rates(gpu)
         auto_dtype = "bfloat16" if config.dtype == "float32" else config.dtype
         self.dtype = auto_dtype if settings.dtype == "auto" else settings.dtype
         self._config = config

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvgrove.errors import StartError
-from kvgrove.planning.gpus import GPU, GPUS
+from kvgrove.planning.gpus import GPU
 from kvgrove.system.tomlfile import read_toml
 
 # Of a data sheet's figures. docs/reference/commands.md lists the assumptions.
@@ -26,14 +26,7 @@ class Rates(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     host_operation_us: _Microseconds = 22  # to launch one operation, in a step with no CUDA graph
 
 
-# By `make gpu-check`, for the GPUs of these names.
-_MEASURED: dict[str, Rates] = {}
-
-
-def rates_of(gpu: GPU) -> Rates:
-    """Those measured on this very GPU, or else shares of its data sheet."""
-    if gpu == GPUS.get(gpu.name) and gpu.name in _MEASURED:
-        return _MEASURED[gpu.name]
+def assumed_rates(gpu: GPU) -> Rates:
     return Rates(gb_per_second=gpu.gb_per_second * BANDWIDTH_SHARE, tflops=gpu.tflops * FLOPS_SHARE)
 
 
