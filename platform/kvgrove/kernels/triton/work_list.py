@@ -1,6 +1,7 @@
 """The integers that a step's attention kernels read."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvgrove.kernels.interface import Batch, FixedStep
-from kvgrove.kernels.page_tables import Integers, TableStore
+from kvgrove.kernels.page_tables import TableStore
 from kvgrove.kernels.step_buffer import StepBuffer
 from kvgrove.kernels.triton.tiles import TILE_FIELDS, Cutter, Work
 
@@ -80,14 +81,20 @@ class WorkList:
         return self._tables.on_device
 
 
-class _Decodes(NamedTuple):
+@dataclass
+class _Decodes:
     """A batch of one token for each sequence, as it was cut."""
 
-    rows: Integers  # in the store
+    cutter: Cutter
+    batch: Batch
+    work: Work
     moves: int  # of the store's sorted rows
-    positions: NDArray[np.int32]
-    # For each tiling: the places in its section that hold a context's end, and whose each is.
-    ends: list[tuple[NDArray[np.int64], NDArray[np.int64]]]
+
+    @cached_property
+    def ends(self) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+        """For each tiling: the places in its section that hold a context's end, and whose it is."""
+        ends = (self.cutter.context_ends(self.batch, self.work, each) for each in self.work.tiles)
+        return [(1 + places, sequences) for places, sequences in ends]  # behind the count
 
 
 class FixedWorkList(WorkList):
@@ -113,18 +120,16 @@ class FixedWorkList(WorkList):
         self.fill(batch, work)
         store, rows = self._step.store, batch.tables.rows
         if store and self._cutter.window is None and len(rows) == len(batch.positions):
-            ends = [self._cutter.context_ends(batch, work, tiles) for tiles in work.tiles]
-            ends = [(1 + places, sequences) for places, sequences in ends]  # behind the count
-            self._decodes = _Decodes(rows, store.sorted_rows.moves, batch.positions, ends)
+            self._decodes = _Decodes(self._cutter, batch, work, store.sorted_rows.moves)
 
     def _lengthen(self, batch: Batch) -> bool:
         """Load a batch that continues the decodes that were cut last. False if it does not."""
         cut, store = self._decodes, self._step.store
-        if cut is None or store is None or batch.tables.rows is not cut.rows:
+        if cut is None or store is None or batch.tables.rows is not cut.batch.tables.rows:
             return False
-        if store.sorted_rows.moves != cut.moves or len(batch.positions) != len(cut.positions):
+        if store.sorted_rows.moves != cut.moves or len(batch.positions) != len(cut.batch.positions):
             return False
-        growth = (batch.positions - cut.positions).view(np.uint32)  # a loss is a huge growth
+        growth = (batch.positions - cut.batch.positions).view(np.uint32)  # a loss wraps around
         if growth.max() > _MOST_GROWTH_TOKENS:
             return False
         self._slots.write(batch.slots)
