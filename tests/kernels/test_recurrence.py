@@ -11,13 +11,14 @@ from torch.nn import functional
 from kvgrove.kernels import ops
 from kvgrove.kernels.functions import activate
 from kvgrove.kernels.ops import Value
-from tests.kernels.backends import TORCH_BACKENDS
+from tests.kernels.backends import ON_GPU, TORCH_BACKENDS
 from tests.kernels.recurrent_steps import OPS, REAL_SIZES, Chunk, scattered_state, weights_of
 from tests.kernels.stepping import activation, assert_close, random
 
 # Triton's interpreter is slow, and its types differ only in what is loaded and stored.
+SLOW = [] if ON_GPU else [pytest.mark.acceptance]
 BACKENDS = [
-    pytest.param(*each.values, id=each.id, marks=[*each.marks, pytest.mark.acceptance])
+    pytest.param(*each.values, id=each.id, marks=[*each.marks, *SLOW])
     if each.id == "triton-float16"
     else each
     for each in TORCH_BACKENDS
@@ -132,8 +133,7 @@ def test_a_convolution_over_many_tiles(make_backend):
     check_step(make_backend(), OPS["long-convolution"], [Chunk(270, saves=(3, 260))])
 
 
-@pytest.mark.acceptance
-@pytest.mark.parametrize("name", REAL_SIZES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW) for name in REAL_SIZES])
 def test_heads_of_real_sizes(make_backend, name):
     check_step(make_backend(), REAL_SIZES[name], [Chunk(1), Chunk(100, saves=(37,), draft=2)])
 

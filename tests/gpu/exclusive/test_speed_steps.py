@@ -91,10 +91,12 @@ def test_the_first_token_after_a_hit_and_host_time(report, client):
     options = {"top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.1}
     streams = [client.submit(prefix, 1 + n % PAGE_TOKENS, 100, **options) for n in range(SEQUENCES)]
     client.first_output(streams[-1])
-    replays = engine.runner.graphs.replays if ON_GPU else 0
+    steps, replays = engine.steps, engine.runner.graphs.replays if ON_GPU else 0
     # Under overlap, a step that finds the one before it done waits for nothing.
-    host = sum(wall_seconds(engine.step) for _ in range(STEPS)) / STEPS
-    assert not ON_GPU or engine.runner.graphs.replays == replays + STEPS
+    host = sum(wall_seconds(engine.step) for _ in range(STEPS))
+    launched = engine.steps - steps  # a call that has to wait for a draft's result launches nothing
+    assert not ON_GPU or engine.runner.graphs.replays == replays + launched
+    host /= launched
     figures = f"{host * 1e3:.2f} ms of a {client.step_seconds() * 1e3:.2f} ms step, against 2"
     report(
         f"Host time, {SEQUENCES} sequences with penalties", figures, host / 2e-3, 1, at_most=True
