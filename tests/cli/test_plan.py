@@ -173,6 +173,15 @@ def test_rounded_weights_are_planned_as_they_are_loaded(tmp_path, monkeypatch, n
     assert figures("model --gpu l4")["weight_bytes"] == pytest.approx(expected, rel=0.01)
 
 
+def test_rounding_is_a_flag_and_reaches_the_report_and_the_serve_command(monkeypatch):
+    rounded = plan(f"{EIGHT} --quantization int8")
+    assert rounded["estimates"]["weight_bytes"] < 0.6 * figures(EIGHT)["weight_bytes"]
+    assert "--quantization int8" in rounded["serve_command"]
+    monkeypatch.setenv("KVGROVE_QUANTIZATION", "int8")
+    assert plan(EIGHT) == rounded
+    assert "parameters in int8 and bfloat16" in invoke(f"plan {EIGHT}").stdout
+
+
 def test_layers_that_a_checkpoint_leaves_alone_are_planned_in_16_bits():
     options = LAYOUTS["compressed-mxfp4"][0]
     whole = save_config("whole.json", quantization_config=options)

@@ -24,7 +24,7 @@ from kvgrove.planning.shortfalls import obstacles, shortfalls
 from kvgrove.settings import CONFIG_VARIABLE, SETTING_FIELDS, Settings, flag_name, load_settings
 
 _MEMORY_SETTINGS = (
-    *("dtype", "tensor_parallel_size", "kv_cache_dtype", "kv_cache_tokens"),
+    *("dtype", "quantization", "tensor_parallel_size", "kv_cache_dtype", "kv_cache_tokens"),
     *("gpu_memory_utilization", "block_size", "max_model_len", "enable_chunked_prefill"),
 )
 _HOST_SETTINGS = ("enforce_eager", "async_scheduling")
@@ -211,7 +211,8 @@ def _sections(report: Report, settings: Settings) -> Iterator[str]:
     parameters = f"{estimates.parameters / 1e9:,.2f} billion parameters"
     if estimates.active_parameters < estimates.parameters:
         parameters += f" ({estimates.active_parameters / 1e9:,.2f} active)"
-    formats = " and ".join((*report.quantized_as, report.dtype))
+    names = (*report.quantized_as, settings.quantization, report.dtype)
+    formats = " and ".join(name for name in names if name != "none")
     yield (
         f"{model}: {parameters} in {formats}, KV in {report.kv_cache_dtype}\n"
         f"{report.tensor_parallel_size} x {gpu.name}: {gpu.memory_gib:g} GiB, "
