@@ -66,6 +66,37 @@ def test_a_scope_opens_its_routes_and_no_others(admin, anyone, routes, scope):
                 assert error_of(reply, 403)["code"] == "insufficient_scope", (method, path)
 
 
+def tenant_scopes_for(method, path):
+    if (method, path) == ("POST", "/v1/warmup"):
+        return ["cache", "inference"]
+    sections = {
+        **dict.fromkeys(["chat", "completions", "messages", "responses", "models"], "inference"),
+        **dict.fromkeys(["usage", "requests"], "usage"),
+        **dict.fromkeys(["cache", "sessions", "warmup"], "cache"),
+    }
+    return [sections[path.split("/")[2]]]
+
+
+@pytest.mark.parametrize("scope", ["inference", "usage", "cache", "adapters"])
+def test_a_tenants_scope_opens_its_routes_and_no_others(server, admin, anyone, routes, scope):
+    server.new_tenant("scoped")
+    created = admin.post("/admin/tenants/scoped/keys", json={"scopes": [scope]}).json()
+    paths = ok(anyone.get("/schema"))["paths"]
+    for method, path in routes:
+        if not path.startswith("/v1/"):
+            continue
+        needed = tenant_scopes_for(method, path)
+        assert paths[path][method.lower()]["security"][0] == {"tenant_key": needed}
+        reply = call(anyone, method, path, bearer(created["api_key"]))
+        if missing := [each for each in needed if each != scope]:
+            error = error_of(reply, 403)
+            assert error["code"] == "insufficient_scope", (method, path)
+            assert f"`{missing[0]}`" in error["message"]
+            assert (error["type"] == "permission_error") == path.startswith("/v1/messages")
+        else:
+            assert reply.status_code in (200, 400, 404), (method, path)
+
+
 def test_no_admin_route_ignores_a_query_parameter(server, admin, routes):
     server.new_tenant("asked")
     for method, path in routes:

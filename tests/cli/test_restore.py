@@ -73,7 +73,7 @@ async def populate(store):
     }
     keys = {
         name: await store.keys.create(ROOT, "acme", NewKey(name))
-        for name in ("revoked", "old secret", "expiring")
+        for name in ("revoked", "old secret", "expiring", "narrowed")
     }
     viewer = await store.admin_keys.create(ROOT, NewAdminKey("viewer", ["read"]))
     acme = tenants["acme"].id
@@ -99,6 +99,7 @@ async def withdraw(store, made):
     made.expires_at = int(time.time()) + 600
     expiry = KeyChanges(expires_at=made.expires_at)
     await store.keys.update(ROOT, "acme", made.keys["expiring"].id, expiry)
+    await store.keys.update(ROOT, "acme", made.keys["narrowed"].id, KeyChanges(scopes=("usage",)))
     await store.admin_keys.revoke(ROOT, "viewer")
     await record_purge(store.log, ROOT, made.acme, {"tenant": "acme"})
     await store_usage(store, [entry(tenant_id=made.acme) for _ in range(3)])
@@ -121,6 +122,7 @@ async def check_carried_over(store, made):
     assert (await store.tenants.get("acme")).requests_per_minute is None  # settings do go back
     keys = (await store.keys.page("acme", PageQuery())).data
     assert [key.expires_at for key in keys if key.name == "expiring"] == [made.expires_at]
+    assert [key.scopes for key in keys if key.name == "narrowed"] == [["usage"]]
     assert await rows(store, select(CachePurgeRow.tenant_id)) == {(made.acme,)}
     assert await rows(store, select(ResponseRow.id)) == {("kept",)}
     assert await rows(store, select(GatewayRow.id)) == set()
@@ -136,6 +138,7 @@ def check_listed(said, made):
         "The tenant 'late' stays suspended.",
         f"The key 'revoked' of 'acme' ({made.keys['revoked'].id}) stays revoked.",
         f"The key 'old secret' of 'acme' ({made.keys['old secret'].id}) keeps its new secret.",
+        f"The key 'narrowed' of 'acme' ({made.keys['narrowed'].id}) keeps its new scopes.",
         "The admin key 'viewer' stays revoked.",
         "The usage of 3 later requests stays counted.",
     ]:

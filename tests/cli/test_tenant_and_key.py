@@ -122,3 +122,12 @@ def test_a_missing_key_or_server_is_explained(admin):
         deaf.bind(("127.0.0.1", 0))
         url = f"127.0.0.1:{deaf.getsockname()[1]}"
         assert "Is the server running?" in admin("tenant", "list", "--url", url, status=1).stderr
+
+
+def test_a_tenants_key_takes_scopes(admin, server):
+    server.new_tenant("acme")
+    created = admin("key", "create", "acme", "--name", "web", "--scope", "inference", "--json")
+    assert json.loads(created.stdout)["scopes"] == ["inference"]
+    admin("key", "set", "acme", "web", "--scope", "cache", "--scope", "usage")
+    assert " usage,cache " in admin("key", "list", "acme").stdout
+    assert "Add --admin" in admin("key", "create", "acme", "--scope", "read", status=2).stderr

@@ -92,6 +92,11 @@ def test_each_key_has_the_access_that_it_had(upgraded):
     error_of(upgraded.http["reader"].post("/admin/tenants", json={"name": "new"}), 403)
 
 
+def test_a_stored_key_has_every_scope(upgraded):
+    keys = ok(upgraded.http["admin"].get(f"/admin/tenants/{record.SIGNUP['name']}/keys"))["data"]
+    assert {tuple(key["scopes"]) for key in keys} == {("inference", "usage", "cache", "adapters")}
+
+
 def test_an_end_user_who_spent_a_budget_stays_refused(upgraded):
     acme = upgraded.http["acme"]
     refused = complete(acme, token_ids(20), user=record.SPENT_END_USER)

@@ -11,7 +11,7 @@ import click
 from kvgrove.cli.display import moment, new_key_line, show, table
 from kvgrove.cli.fields import parse_assignments
 from kvgrove.cli.remote import Item, Remote, on_server
-from kvgrove_tenants.directory.callers import AdminScope
+from kvgrove_tenants.directory.callers import TENANT_SCOPES, AdminScope
 from kvgrove_tenants.directory.config import Quota
 from kvgrove_tenants.directory.names import check_name
 
@@ -64,9 +64,9 @@ def key() -> None:
 @click.option(
     "--scope",
     "scopes",
-    type=click.Choice(get_args(AdminScope)),
+    type=click.Choice([*TENANT_SCOPES, *get_args(AdminScope)]),
     multiple=True,
-    help="What an admin key may do; repeat it for several. Default: read.",
+    help="What the key may do; repeat it for several. Default: all, or read for an admin key.",
 )
 @on_server
 def create(
@@ -83,8 +83,13 @@ def create(
 
     \b
     kvgrove key create acme --name ci --expires 90d requests_per_minute=10
+    kvgrove key create acme --name web --scope inference
     kvgrove key create --admin billing --scope provision
     """
+    allowed = get_args(AdminScope) if admin else TENANT_SCOPES
+    if foreign := [scope for scope in scopes if scope not in allowed]:
+        advice = "a tenant's key. Leave out --admin" if admin else "an admin key. Add --admin"
+        raise click.UsageError(f"The scope {foreign[0]} is for {advice}.")
     if admin:
         if limits or name is not None or expires is not None:
             raise click.UsageError("An admin key takes only its name and --scope.")
@@ -92,9 +97,9 @@ def create(
         created = remote.call("POST", "keys", json={"name": owner, "scopes": scopes or ["read"]})
         text = f"Created the admin key {owner}, which may {', '.join(created['scopes'])}."
     else:
-        if scopes:
-            raise click.UsageError("Only admin keys have scopes. Add --admin.")
         body = {"quota": parse_assignments(limits, Quota, {}), **_expiry(expires)}
+        if scopes:
+            body["scopes"] = scopes
         if name is not None:
             check_name(name)
             body["name"] = name
@@ -121,8 +126,27 @@ def list_(remote: Remote, tenant: str | None, admin: bool, as_json: bool) -> Non
         ]
     else:
         keys = sorted(remote.items("tenants", tenant, "keys"), key=lambda each: each["created_at"])
-        rows = [("ID", "NAME", "HINT", "CREATED", "EXPIRES", "LIMITS"), *map(_row, keys)]
+        rows = [("ID", "NAME", "HINT", "CREATED", "EXPIRES", "SCOPES", "LIMITS"), *map(_row, keys)]
     show(as_json, keys, table(rows))
+
+
+@key.command("set")
+@click.argument("tenant")
+@click.argument("which", metavar="KEY")
+@click.option(
+    "--scope",
+    "scopes",
+    type=click.Choice(TENANT_SCOPES),
+    multiple=True,
+    required=True,
+    help="What the key may do from now on; repeat it for several.",
+)
+@on_server
+def set_(remote: Remote, tenant: str, which: str, scopes: Sequence[str], as_json: bool) -> None:
+    """Replace the scopes of a tenant's key. KEY is its id or name."""
+    path = ("tenants", tenant, "keys", _key_id(remote, tenant, which))
+    changed = remote.call("PATCH", *path, json={"scopes": scopes})
+    show(as_json, changed, f"The key {changed['id']} now has: {', '.join(changed['scopes'])}.")
 
 
 @key.command()
@@ -195,4 +219,5 @@ def _key_id(remote: Remote, tenant: str, which: str) -> str:
 def _row(each: Item) -> Sequence[str]:
     limits = [f"{name}={limit}" for name, limit in each["quota"].items() if limit is not None]
     times = moment(each["created_at"]), moment(each["expires_at"])
-    return each["id"], each["name"], each["hint"], *times, " ".join(limits) or "-"
+    scopes = ",".join(each["scopes"])
+    return each["id"], each["name"], each["hint"], *times, scopes, " ".join(limits) or "-"

@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from kvgrove.gateway.refusal import Cause, Refusal
 from kvgrove_tenants.crypto.api_keys import digest, is_well_formed
 from kvgrove_tenants.db.background import repeating
 from kvgrove_tenants.directory.admin_keys import SUPPLIED_ADMIN
-from kvgrove_tenants.directory.callers import Admin, AdminScope, Caller
+from kvgrove_tenants.directory.callers import Admin, AdminScope, Caller, TenantScope
 from kvgrove_tenants.directory.directory import TenantDirectory, TenantSecret
 from kvgrove_tenants.directory.own_values import loaded, quota_of
 from kvgrove_tenants.directory.revocations import Revocations
@@ -166,7 +166,10 @@ class CallerRef:
     Quota meters are shared, so one given an outdated `Caller` would undo a change for everybody.
     """
 
-    def __init__(self, directory: TenantDirectory, key: str) -> None:
+    def __init__(
+        self, directory: TenantDirectory, key: str, needed_scopes: Sequence[TenantScope] = ()
+    ) -> None:
+        self._needed_scopes = needed_scopes
         self._directory = directory
         self._digest = digest(key)
         self._limits_read_at = -1  # a position in the directory's log
@@ -201,6 +204,13 @@ class CallerRef:
                 Cause.SUSPENDED,
                 f"The tenant {caller.tenant_name!r} is suspended. Only its usage can be read.",
             )
+        for scope in self._needed_scopes:
+            if scope not in caller.scopes:
+                raise Refusal(
+                    Cause.SCOPE_LACKING,
+                    f"This route needs the scope `{scope}`, and the API key has: "
+                    f"{', '.join(sorted(caller.scopes))}.",
+                )
         return caller
 
 

@@ -27,6 +27,7 @@ from kvgrove_tenants.db.tables import (
 from kvgrove_tenants.directory.admin_keys import DB_COMMAND
 from kvgrove_tenants.directory.erasure import begin_erasure, finish_erasures
 from kvgrove_tenants.directory.own_values import config_of, loaded
+from kvgrove_tenants.directory.tenant_keys import decode_scopes, encode_scopes
 from kvgrove_tenants.directory.tenants import suspend_tenant
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.quotas.tables import QuotaLeaseRow
@@ -36,8 +37,8 @@ from kvgrove_tenants.stored.warmups import WarmupRow
 from kvgrove_tenants.usage.tables import UsageDayRow, UsageMonthRow, UsageRequestRow
 
 _RESTORE = "database.restore"
-# These entries, and those that change a key's expiry, move to the restored log. A later restore
-# finds them there in turn.
+# These entries, and those that change a key's expiry or scopes, move to the restored log. A later
+# restore finds them there in turn.
 _KEPT_ACTIONS = ("tenant.delete", "key.revoke", "key.rotate", "admin_key.revoke")
 # They describe the gateways that ran when the backup was taken.
 _RUNTIME_TABLES = ("gateways", "gateway_messages", "quota_leases")
@@ -47,6 +48,14 @@ PURGED_FOR_SAFETY = "The cache is purged, because the purges since the backup ar
 
 _ENTRIES = select(AuditRow.__table__).order_by(AuditRow.id)
 _REQUESTS = select(func.coalesce(func.sum(UsageDayRow.requests), 0))
+# Only columns that every revision has, since the replaced database is not migrated.
+_SECRETS = select(
+    TenantKeyRow.id,
+    TenantKeyRow.digest,
+    TenantKeyRow.hint,
+    TenantKeyRow.retired_json,
+    TenantKeyRow.expires_at,
+)
 _TENANT_TERMS = (
     select(TenantRow.id, TenantRow.plan_id, TenantRow.own_json, PlanRow.own_json.label("plan_json"))
     .select_from(TenantRow)
@@ -116,6 +125,7 @@ class _CarryOver:
         known = {row.nonce for row in await self._read_restored(select(AuditRow.nonce))}
         later = [entry for entry in theirs if entry.nonce not in known]
         await self._revoke_keys(later)
+        await self._narrow_scopes(later)
         with self._step("rotated secrets and expiries"):
             await self._replace_secrets(later)
         with self._step("suspensions"):
@@ -163,15 +173,29 @@ class _CarryOver:
                 elif entry.action == "key.revoke" and (key := await _key_in(change, entry)):
                     await session.delete(key)
                     self._report.kept.append(f"{await _named(change, key)} stays revoked.")
-                if entry.action in _KEPT_ACTIONS or _changes_expiry(entry):
+                if entry.action in _KEPT_ACTIONS or _changes(entry, "expires_at", "scopes"):
                     session.add(AuditRow(**{**entry._asdict(), "id": None}))
+
+    async def _narrow_scopes(self, later: Sequence[Any]) -> None:
+        """Give its newest scopes to each key that has lost one since the backup."""
+        entries = [entry for entry in later if _changes(entry, "scopes")]
+        newest = {loaded(entry.details_json)["before"]["id"]: entry for entry in entries}
+        async with self._log.change(DB_COMMAND) as change:
+            for entry in newest.values():
+                key = await _key_in(change, entry)
+                scopes = loaded(entry.details_json)["after"]["scopes"]
+                if key is not None and set(decode_scopes(key.scopes_json)) - set(scopes):
+                    key.scopes_json = encode_scopes(scopes)
+                    self._report.kept.append(f"{await _named(change, key)} keeps its new scopes.")
 
     async def _replace_secrets(self, later: Sequence[Any]) -> None:
         """Give each rotated key its newest secret, and keep any expiry that it was given."""
-        entries = [each for each in later if each.action == "key.rotate" or _changes_expiry(each)]
+        entries = [
+            each for each in later if each.action == "key.rotate" or _changes(each, "expires_at")
+        ]
         if not entries:
             return
-        theirs = {key.id: key for key in await self._read_replaced(select(TenantKeyRow.__table__))}
+        theirs = {key.id: key for key in await self._read_replaced(_SECRETS)}
         async with self._log.change(DB_COMMAND) as change:
             for entry in entries:
                 if (key := await _key_in(change, entry)) is None:
@@ -330,12 +354,13 @@ def _restored_less(entry: Any, backup_requests: int) -> bool:
     return bool(loaded(entry.details_json)["backup_requests"] < backup_requests)
 
 
-def _changes_expiry(entry: Any) -> bool:
+def _changes(entry: Any, *fields: str) -> bool:
+    """Whether an audit entry changes any of these fields of a key."""
     if entry.action != "key.update":
         return False
     details = loaded(entry.details_json)  # empty once the tenant is deleted
-    return bool(details) and details["before"].get("expires_at") != details["after"].get(
-        "expires_at"
+    return bool(details) and any(
+        details["before"].get(name) != details["after"].get(name) for name in fields
     )
 
 

@@ -82,6 +82,7 @@ class TenantKeyRow(Identified, Row):
     quota_json: Mapped[str] = mapped_column(Text)
     # The digests that rotations replaced, each with the end of its grace period.
     retired_json: Mapped[str] = mapped_column(Text)
+    scopes_json: Mapped[str | None] = mapped_column(Text)  # None is every scope
 
 
 class AdminKeyRow(Identified, Row):

@@ -2,11 +2,13 @@
 
 import hmac
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from kvgrove_tenants.directory.config import Quota, TenantConfig
 
 AdminScope = Literal["read", "provision", "operate"]
+TenantScope = Literal["inference", "usage", "cache", "adapters"]
+TENANT_SCOPES: tuple[TenantScope, ...] = get_args(TenantScope)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +24,7 @@ class Caller:
     end_user_hash_key: bytes = field(repr=False)
     prompt_hash_key: bytes = field(default=b"", repr=False)  # for fingerprints and traces
     storage_key: bytes = field(default=b"", repr=False)  # for what is stored encrypted
+    scopes: frozenset[TenantScope] = frozenset(TENANT_SCOPES)
 
 
 @dataclass(frozen=True, slots=True)

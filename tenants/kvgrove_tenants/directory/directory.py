@@ -24,6 +24,7 @@ from kvgrove_tenants.directory.admin_keys import scopes_of
 from kvgrove_tenants.directory.callers import Admin, Caller
 from kvgrove_tenants.directory.config import TenantConfig
 from kvgrove_tenants.directory.own_values import Values, config_of, loaded, quota_of, read_values
+from kvgrove_tenants.directory.tenant_keys import decode_scopes
 
 # Further behind than this, reading everything is the cheaper way to catch up.
 _MAX_ENTRIES = 1000
@@ -78,6 +79,7 @@ class TenantSecret:
     tenant: _Tenant
     key_id: str
     quota_json: str
+    scopes_json: str | None
     expires_at: int | None
     # Built on first use, and again once the plan's values are not the ones it was built from.
     caller: Caller | None = None
@@ -162,16 +164,20 @@ class TenantDirectory:
     def caller(self, secret: TenantSecret) -> Caller:
         tenant = secret.tenant
         if secret.caller is None or secret.plan_json is not tenant.plan.own_json:
-            secret.caller = self._caller(tenant, secret.key_id, secret.quota_json)
+            secret.caller = self._caller(
+                tenant, secret.key_id, secret.quota_json, secret.scopes_json
+            )
             secret.plan_json = tenant.plan.own_json
         return secret.caller
 
     def keyless_caller(self, tenant_id: str) -> Caller | None:
         """For work that the server does in a tenant's name."""
         tenant = self._tenants.get(tenant_id)
-        return None if tenant is None else self._caller(tenant, "", "{}")
+        return None if tenant is None else self._caller(tenant, "", "{}", None)
 
-    def _caller(self, tenant: _Tenant, key_id: str, quota_json: str) -> Caller:
+    def _caller(
+        self, tenant: _Tenant, key_id: str, quota_json: str, scopes_json: str | None
+    ) -> Caller:
         derive = partial(self._vault.derive, tenant.id, tenant.wrapped_data_key)
         return Caller(
             tenant_id=tenant.id,
@@ -182,6 +188,7 @@ class TenantDirectory:
             end_user_hash_key=derive("end user"),
             prompt_hash_key=derive("prompt hashes"),
             storage_key=derive("storage"),
+            scopes=frozenset(decode_scopes(scopes_json)),
         )
 
     def has_tenant(self, tenant_id: str) -> bool:
@@ -335,7 +342,9 @@ class TenantDirectory:
         ends = {old: min(at, key.expires_at or at) for old, at in loaded(key.retired_json).items()}
         for digest, expires_at in {**ends, key.digest: key.expires_at}.items():
             tenant.digests.append(digest)
-            self._holders[digest] = TenantSecret(tenant, key.id, key.quota_json, expires_at)
+            self._holders[digest] = TenantSecret(
+                tenant, key.id, key.quota_json, key.scopes_json, expires_at
+            )
 
 
 def _isolation(own_json: str) -> str | None:

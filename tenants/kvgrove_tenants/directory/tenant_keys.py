@@ -1,8 +1,10 @@
 """A tenant's keys: adding, changing, rotating and revoking them."""
 
 import uuid
+from collections.abc import Collection
 from typing import Annotated
 
+import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType, structs
 from sqlalchemy import func, select
 
@@ -11,7 +13,7 @@ from kvgrove_tenants.db.audit import AuditedChange, AuditLog
 from kvgrove_tenants.db.paging import Page, PageQuery, page_of
 from kvgrove_tenants.db.tables import TenantKeyRow, TenantRow
 from kvgrove_tenants.directory import names
-from kvgrove_tenants.directory.callers import Admin
+from kvgrove_tenants.directory.callers import TENANT_SCOPES, Admin, TenantScope
 from kvgrove_tenants.directory.config import Quota
 from kvgrove_tenants.directory.own_values import dumped, loaded, quota_of
 from kvgrove_tenants.errors import Conflict, InvalidField, NotFound
@@ -21,18 +23,21 @@ MAX_RETIRED_SECRETS = 10
 
 # The year 9999 bounds it, which also catches milliseconds.
 UnixSeconds = Annotated[int, Meta(ge=0, le=253_402_300_799, description="Unix seconds.")]
+Scopes = Annotated[tuple[TenantScope, ...], Meta(min_length=1)]
 
 
 class NewKey(Struct, forbid_unknown_fields=True):
     name: str = "default"
     expires_at: UnixSeconds | None = None
     quota: Quota | None = None
+    scopes: Scopes = TENANT_SCOPES
 
 
 class KeyChanges(Struct, forbid_unknown_fields=True):
     name: str | UnsetType = UNSET
     expires_at: UnixSeconds | UnsetType | None = UNSET
     quota: Quota | UnsetType | None = UNSET
+    scopes: Scopes | UnsetType = UNSET
 
 
 class Rotation(Struct, forbid_unknown_fields=True):
@@ -48,6 +53,7 @@ class Key(Struct):
     expires_at: int | None
     grace_ends_at: int | None
     quota: Quota
+    scopes: list[TenantScope]
 
 
 class CreatedKey(Key):
@@ -86,6 +92,8 @@ class TenantKeys:
                 row.expires_at = _in_future(changes.expires_at, change.now)
             if changes.quota is not UNSET:
                 row.quota_json = dumped(changes.quota or Quota())
+            if changes.scopes is not UNSET:
+                row.scopes_json = encode_scopes(changes.scopes)
             after = key_of(row, change.now)
             change.record("key.update", tenant_name, row.tenant_id, before, after)
             return after
@@ -140,6 +148,7 @@ def insert_key(change: AuditedChange, tenant: TenantRow, new: NewKey, api_key: s
         expires_at=_in_future(new.expires_at, change.now),
         quota_json=dumped(new.quota or Quota()),
         retired_json="{}",
+        scopes_json=encode_scopes(new.scopes),
     )
     change.session.add(row)
     key = key_of(row, change.now)
@@ -168,4 +177,17 @@ def key_of(row: TenantKeyRow, now: int) -> Key:
     ends = (min(at, row.expires_at or at) for at in loaded(row.retired_json).values())
     grace_ends_at = max((at for at in ends if at > now), default=None)
     quota = quota_of(loaded(row.quota_json))
-    return Key(row.id, row.name, row.hint, row.created_at, row.expires_at, grace_ends_at, quota)
+    scopes = decode_scopes(row.scopes_json)
+    return Key(
+        row.id, row.name, row.hint, row.created_at, row.expires_at, grace_ends_at, quota, scopes
+    )
+
+
+def encode_scopes(scopes: Collection[str]) -> str:
+    return msgspec.json.encode(sorted(set(scopes))).decode()
+
+
+def decode_scopes(scopes_json: str | None) -> list[TenantScope]:
+    """A key's scopes, less any that only a later release knows."""
+    stored = TENANT_SCOPES if scopes_json is None else msgspec.json.decode(scopes_json)
+    return [scope for scope in TENANT_SCOPES if scope in stored]

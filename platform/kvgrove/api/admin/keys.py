@@ -79,7 +79,7 @@ FEATURE = Feature(
     for_admins={
         create_key: Operation("Add a key to a tenant", NewKey),
         list_keys: Operation("List a tenant's keys", query=PageQuery),
-        update_key: Operation("Change a key's name, expiry or quota", KeyChanges),
+        update_key: Operation("Change a key's name, expiry, quota or scopes", KeyChanges),
         rotate_key: Operation("Give a key a new secret", Rotation, {"grace_seconds": 3600}),
         revoke_key: Operation("Revoke a tenant's key"),
         create_admin_key: Operation("Create an admin key", NewAdminKey),

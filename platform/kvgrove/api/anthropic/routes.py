@@ -11,7 +11,7 @@ from kvgrove.api.anthropic.reply import PING, MessagesReply
 from kvgrove.api.anthropic.shapes import CacheMissReason, Diagnostics, MessageReply, TokenCount
 from kvgrove.api.anthropic.translation import request_to_count, request_to_run
 from kvgrove.api.http.body import decode
-from kvgrove.api.http.context import HttpRequest, part
+from kvgrove.api.http.context import INFERENCE, HttpRequest, part
 from kvgrove.api.http.exchange import Exchange, Origin, already_sent, open_exchange
 from kvgrove.api.openapi.operation import Feature, Operation, inference
 from kvgrove.gateway.admission.metering import Metering
@@ -23,7 +23,7 @@ from kvgrove.gateway.service import Gateway
 _HELLO = [{"role": "user", "content": "Hello"}]
 
 
-@post("/messages")
+@post("/messages", opt=INFERENCE)
 async def create_message(request: HttpRequest) -> ASGIApp:
     async with open_exchange(request) as exchange:
         caller = exchange.caller
@@ -37,7 +37,7 @@ async def create_message(request: HttpRequest) -> ASGIApp:
     return already_sent
 
 
-@post("/messages/count_tokens")
+@post("/messages/count_tokens", opt=INFERENCE)
 async def count_message_tokens(request: HttpRequest) -> ASGIApp:
     async with open_exchange(request) as exchange:
         async with part(request, Metering).one_request(exchange.caller.ref) as rates:

@@ -11,6 +11,7 @@ from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvgrove.gateway.authentication import Authenticator, CallerRef
+from kvgrove.gateway.refusal import Cause, Refusal
 from kvgrove_tenants.crypto.api_keys import is_well_formed
 from kvgrove_tenants.directory.callers import Admin, Caller
 
@@ -22,6 +23,11 @@ T = TypeVar("T")
 READ = {"scope": "read"}
 PROVISION = {"scope": "provision"}
 OPERATE = {"scope": "operate"}
+# A tenant route's `opt`. A key needs all of the scopes.
+INFERENCE = {"scopes": ("inference",)}
+USAGE = {"scopes": ("usage",)}
+CACHE = {"scopes": ("cache",)}
+CACHE_AND_INFERENCE = {"scopes": ("cache", "inference")}
 
 MESSAGES_PATH = "/v1/messages"
 _OPENAI_PATHS = ("/v1/chat/", "/v1/completions", "/v1/responses")
@@ -86,10 +92,13 @@ def admin_of(connection: Connection) -> Admin:
 
 
 async def tenant_guard(connection: Connection, handler: BaseRouteHandler) -> None:
+    """A route that declares no scope is open to nobody."""
     authenticator = part(connection, Authenticator)
     key = _tenant_key(connection)
     await authenticator.tenant(key)
-    ref = CallerRef(authenticator.directory, key)
+    if not (scopes := handler.opt.get("scopes")):
+        raise Refusal(Cause.FORBIDDEN, "No scope allows this method on this route.")
+    ref = CallerRef(authenticator.directory, key, scopes)
     caller = ref.require(while_suspended=bool(handler.opt.get("while_suspended")))
     connection.scope["state"].update(caller=caller, ref=ref)
 

@@ -16,7 +16,7 @@ from kvgrove.api.fields.conversation import ConversationBody, with_verbosity
 from kvgrove.api.fields.json_formats import ResponseFormat, read_format
 from kvgrove.api.fields.refused import refused_fields
 from kvgrove.api.http.body import decode, not_supported
-from kvgrove.api.http.context import HttpRequest
+from kvgrove.api.http.context import INFERENCE, HttpRequest
 from kvgrove.api.http.exchange import Origin, already_sent, answer
 from kvgrove.api.openai import chat_input
 from kvgrove.api.openai.chat_input import ChatMessage, ChatToolChoice, FunctionName
@@ -61,7 +61,7 @@ class ChatBody(ConversationBody, kw_only=True):
 _UNSUPPORTED = refused_fields(ChatBody)
 
 
-@post("/chat/completions")
+@post("/chat/completions", opt=INFERENCE)
 async def create_chat_completion(request: HttpRequest) -> ASGIApp:
     await answer(request, translate)
     return already_sent

@@ -10,7 +10,7 @@ from litestar.types import ASGIApp
 from kvgrove.api.fields.common import CommonBody
 from kvgrove.api.fields.refused import refused_fields
 from kvgrove.api.http.body import decode, not_supported
-from kvgrove.api.http.context import HttpRequest
+from kvgrove.api.http.context import INFERENCE, HttpRequest
 from kvgrove.api.http.exchange import Origin, already_sent, answer
 from kvgrove.api.openai.reply import OpenAIReply, finite_logprob, token_text
 from kvgrove.api.openapi import reply_shapes
@@ -33,7 +33,7 @@ class CompletionBody(CommonBody, kw_only=True):
 _UNSUPPORTED = refused_fields(CompletionBody) | {"add_special_tokens": (True,)}
 
 
-@post("/completions")
+@post("/completions", opt=INFERENCE)
 async def create_completion(request: HttpRequest) -> ASGIApp:
     await answer(request, translate)
     return already_sent

@@ -5,14 +5,14 @@ from urllib.parse import unquote
 
 from litestar import get
 
-from kvgrove.api.http.context import HttpRequest, part, speaks_anthropic
+from kvgrove.api.http.context import INFERENCE, HttpRequest, part, speaks_anthropic
 from kvgrove.api.openapi import reply_shapes
 from kvgrove.api.openapi.operation import Feature, Operation
 from kvgrove.gateway.preparation.validation import ServedNames
 from kvgrove.gateway.state import ServerState
 
 
-@get("/models")
+@get("/models", opt=INFERENCE)
 async def list_models(request: HttpRequest) -> dict[str, object]:
     names = part(request, ServedNames).listed
     page: dict[str, object] = {"object": "list", "data": [_model(request, name) for name in names]}
@@ -21,7 +21,7 @@ async def list_models(request: HttpRequest) -> dict[str, object]:
     return page
 
 
-@get("/models/{name:path}")
+@get("/models/{name:path}", opt=INFERENCE)
 async def retrieve_model(request: HttpRequest) -> dict[str, object]:
     # The router tidies slashes, which a name such as /models/llama must keep.
     name = unquote(request.scope["raw_path"].partition(b"/models/")[2])

@@ -121,7 +121,10 @@ def _security(handler: HTTPRouteHandler) -> list[Json]:
     guards = [guard for layer in handler.ownership_layers for guard in layer.guards or ()]
     if admin_guard in guards:
         return [{"admin_key": [handler.opt["scope"]]}]
-    return [{"tenant_key": []}, {"tenant_key_header": []}] if tenant_guard in guards else []
+    if tenant_guard in guards:
+        scopes = list(handler.opt["scopes"])
+        return [{"tenant_key": scopes}, {"tenant_key_header": scopes}]
+    return []
 
 
 def _parameters(route: HTTPRoute, operation: Operation, schemas: _Schemas) -> list[Json]:

@@ -6,7 +6,7 @@ from litestar import delete, get, patch, post
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from kvgrove.api.admin.input import read_fields, read_query, read_struct, refuse_body, refuse_query
-from kvgrove.api.http.context import OPERATE, READ, HttpRequest, admin_of, caller_of, part
+from kvgrove.api.http.context import CACHE, OPERATE, READ, HttpRequest, admin_of, caller_of, part
 from kvgrove.api.openapi.operation import Feature, Operation
 from kvgrove.gateway.cache_admin.manager import CacheManager
 from kvgrove.gateway.cache_admin.reports import CacheReport, OwnCache, cache_report, own_cache
@@ -93,7 +93,7 @@ async def purge_cache(request: HttpRequest) -> Purged:
     return await _purge(request, await read_struct(request, AdminPurge))
 
 
-@get("/cache")
+@get("/cache", opt=CACHE)
 async def retrieve_own_cache(request: HttpRequest) -> OwnCache:
     refuse_query(request)
     caller = caller_of(request)
@@ -104,13 +104,13 @@ async def retrieve_own_cache(request: HttpRequest) -> OwnCache:
     return own_cache(stats, caller.tenant_id, caller.config, context.tokens, explained)
 
 
-@delete("/cache", status_code=200)
+@delete("/cache", opt=CACHE, status_code=200)
 async def delete_own_cache(request: HttpRequest) -> Purged:
     refuse_body(request)
     return await purge_own(request, read_query(request, OwnPurge).session_id or "")
 
 
-@post("/cache/purge", status_code=200)
+@post("/cache/purge", opt=CACHE, status_code=200)
 async def purge_own_cache(request: HttpRequest) -> Purged:
     return await purge_own(request, (await read_struct(request, OwnPurge)).session_id or "")
 

@@ -2,7 +2,7 @@
 
 from litestar import delete, get
 
-from kvgrove.api.http.context import OPERATE, READ, HttpRequest, admin_of, caller_of, part
+from kvgrove.api.http.context import OPERATE, READ, USAGE, HttpRequest, admin_of, caller_of, part
 from kvgrove.api.openapi.operation import Feature, Operation
 from kvgrove.gateway.insight.records import RequestRecord
 from kvgrove.gateway.limits import Limits
@@ -11,7 +11,7 @@ from kvgrove.gateway.refusal import Cause, Refusal, shown
 from kvgrove_tenants.directory.store import TenantStore
 
 
-@get("/requests/{request_id:str}")
+@get("/requests/{request_id:str}", opt=USAGE)
 async def retrieve_request(request: HttpRequest) -> RequestRecord:
     request_id = request.path_params["request_id"]
     record = await part(request, PeerQueries).record(caller_of(request).tenant_id, request_id)

@@ -6,7 +6,7 @@ from litestar import delete, get, patch
 from msgspec import Struct
 
 from kvgrove.api.admin.input import read_query, read_struct, refuse_query
-from kvgrove.api.http.context import OPERATE, READ, HttpRequest, caller_of, part
+from kvgrove.api.http.context import CACHE, OPERATE, READ, HttpRequest, caller_of, part
 from kvgrove.api.openapi.operation import Feature, Operation
 from kvgrove.api.tenant.cache import Purged, purge_as_admin, purge_own
 from kvgrove.gateway.cache_admin.manager import CacheManager
@@ -27,19 +27,19 @@ class Extension(Struct, forbid_unknown_fields=True):
     ttl_seconds: Seconds | None = None
 
 
-@get("/sessions")
+@get("/sessions", opt=CACHE)
 async def list_sessions(request: HttpRequest) -> Page[SessionReport]:
     return await _page(request, caller_of(request).tenant_id, read_query(request, PageQuery))
 
 
-@get(_OWN)
+@get(_OWN, opt=CACHE)
 async def retrieve_session(request: HttpRequest) -> SessionReport:
     refuse_query(request)
     cache = part(request, CacheManager)
     return await cache.session(caller_of(request).tenant_id, _session_id(request, 2))
 
 
-@patch(_OWN)
+@patch(_OWN, opt=CACHE)
 async def extend_session(request: HttpRequest) -> SessionReport:
     seconds, caller = (await read_struct(request, Extension)).ttl_seconds, caller_of(request)
     most_seconds = max(caller.config.max_lease_seconds, caller.config.session_ttl_seconds)
@@ -57,7 +57,7 @@ async def extend_session(request: HttpRequest) -> SessionReport:
     return session
 
 
-@delete(_OWN, status_code=200)
+@delete(_OWN, opt=CACHE, status_code=200)
 async def close_session(request: HttpRequest) -> Purged:
     refuse_query(request)
     return await purge_own(request, _session_id(request, 2))

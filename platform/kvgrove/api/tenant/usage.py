@@ -10,7 +10,7 @@ from litestar import Response, get
 from msgspec import Meta, Struct, structs
 
 from kvgrove.api.admin.input import read_query
-from kvgrove.api.http.context import READ, HttpRequest, caller_of, caller_ref_of, part
+from kvgrove.api.http.context import READ, USAGE, HttpRequest, caller_of, caller_ref_of, part
 from kvgrove.api.openapi.operation import Feature, Operation
 from kvgrove.gateway.admission.metering import Metering
 from kvgrove.gateway.refusal import Cause, Refusal, invalid, shown
@@ -45,7 +45,7 @@ class OwnUsage(UsageReport, kw_only=True):
     limits: QuotaStatus
 
 
-@get("/usage", opt={"while_suspended": True})
+@get("/usage", opt={**USAGE, "while_suspended": True})
 async def retrieve_own_usage(request: HttpRequest) -> Response[OwnUsage | bytes]:
     caller, query = caller_of(request), read_query(request, ReportQuery)
     groups = _groups(query, "day")

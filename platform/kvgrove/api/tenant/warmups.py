@@ -13,6 +13,8 @@ from msgspec import Meta, Struct
 from kvgrove.api.admin.input import read_query, refuse_query
 from kvgrove.api.http.body import without_lone_surrogates
 from kvgrove.api.http.context import (
+    CACHE,
+    CACHE_AND_INFERENCE,
     OPERATE,
     READ,
     HttpRequest,
@@ -87,7 +89,7 @@ async def delete_warmup(request: HttpRequest) -> None:
     await part(request, WarmupManager).delete(key, admin_of(request))
 
 
-@post("/warmup")
+@post("/warmup", opt=CACHE_AND_INFERENCE)
 async def run_own_warmup(request: HttpRequest) -> Response[Any]:
     query = read_query(request, RunQuery)
     ref = caller_ref_of(request)
@@ -103,19 +105,19 @@ async def run_own_warmup(request: HttpRequest) -> Response[Any]:
     return await _run(request, script, ref, query)
 
 
-@get("/warmup")
+@get("/warmup", opt=CACHE)
 async def list_own_warmups(request: HttpRequest) -> WarmupList:
     refuse_query(request)
     tenant_id = caller_of(request).tenant_id
     return WarmupList(data=await part(request, WarmupManager).states(tenant_id))
 
 
-@get("/warmup/{name:str}")
+@get("/warmup/{name:str}", opt=CACHE)
 async def retrieve_own_warmup(request: HttpRequest) -> ScriptState:
     return await part(request, WarmupManager).state(_own_key(request))
 
 
-@delete("/warmup/{name:str}")
+@delete("/warmup/{name:str}", opt=CACHE)
 async def delete_own_warmup(request: HttpRequest) -> None:
     part(request, ServerState).check_serving()
     await part(request, WarmupManager).delete(_own_key(request), None)

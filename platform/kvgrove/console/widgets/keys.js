@@ -15,6 +15,13 @@ const GRACE = [
   ["86400", "In a day"],
   ["604800", "In a week"],
 ];
+const ACCESS = [
+  ["", "All scopes"],
+  ["inference", "Only inference"],
+  ["usage", "Only usage"],
+  ["cache", "Only cache"],
+  ["inference usage", "Inference and usage"],
+];
 
 export function keysCard(signal, tenant) {
   const path = url`/tenants/${tenant}/keys`;
@@ -27,14 +34,24 @@ export function keysCard(signal, tenant) {
 
   function add() {
     let name = "";
+    let access = "";
     ask("New key", {
       verb: "Create key",
-      body: () =>
+      body: () => [
         field(
           "Label",
           input(name, (text) => (name = text), { placeholder: "default" }),
         ),
-      work: () => make(path, { name: name.trim() || "default" }),
+        field(
+          "Scopes",
+          select(access, (each) => (access = each), ACCESS),
+        ),
+      ],
+      work: () =>
+        make(path, {
+          name: name.trim() || "default",
+          scopes: access ? access.split(" ") : undefined,
+        }),
     });
   }
 
@@ -88,6 +105,7 @@ export function keysCard(signal, tenant) {
     columns: [
       { title: "Label", cell: (key) => h("bdi", key.name) },
       { title: "Key", cell: (key) => h("code", key.hint) },
+      { title: "Scopes", cell: (key) => key.scopes.join(", ") },
       { title: "Expires", cell: (key) => (key.expires_at ? date(key.expires_at) : "Never") },
       {
         title: "Actions",

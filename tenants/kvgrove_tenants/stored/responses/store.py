@@ -54,6 +54,7 @@ class ResponseStore:
         row = insert(ResponseRow).values(
             id=parts[0].response_id,
             tenant_id=tenant_id,
+            key_id=caller.key_id,
             expires_at=math.ceil(self._clock() + config.response_ttl_seconds),
             stored_bytes=stored_bytes,
             **{f"{part.name}_bytes": part.opened_bytes for part in parts},
@@ -87,12 +88,14 @@ class ResponseStore:
         name: PartName,
         response_ids: Collection[str],
         make_room: Callable[[int], object] = lambda _: None,
+        *,
+        made_by: str | None = None,
     ) -> dict[str, SealedPart]:
-        """One part of each response that the tenant has, by id.
+        """One part of each response that the tenant has, or that the key `made_by` made, by id.
 
         Before any is read, `make_room` hears their size once opened, and may raise.
         """
-        wanted = and_(self._visible_to(tenant_id), ResponseRow.id.in_(response_ids))
+        wanted = and_(self._visible_to(tenant_id, made_by), ResponseRow.id.in_(response_ids))
         opened_bytes = getattr(ResponseRow, f"{name}_bytes")
         rows = select(ResponseRow.id, opened_bytes, getattr(ResponseRow, f"sealed_{name}"))
         async with self._database.reading() as session:
@@ -102,9 +105,9 @@ class ResponseStore:
                 for response_id, size_bytes, data in await session.execute(rows.where(wanted))
             }
 
-    async def delete(self, tenant_id: str, response_id: str) -> bool:
-        """Delete a response. Returns False if the tenant has no such response."""
-        wanted = and_(self._visible_to(tenant_id), ResponseRow.id == response_id)
+    async def delete(self, tenant_id: str, response_id: str, *, made_by: str | None = None) -> bool:
+        """Delete a response. Returns False if `find` would not find it."""
+        wanted = and_(self._visible_to(tenant_id, made_by), ResponseRow.id == response_id)
         return bool(await self._remove_where(wanted))
 
     async def remove_expired(self) -> None:
@@ -136,8 +139,9 @@ class ResponseStore:
         while not await self._disk.freeing(trim_batch):
             pass
 
-    def _visible_to(self, tenant_id: str) -> ColumnElement[bool]:
-        return and_(ResponseRow.tenant_id == tenant_id, ResponseRow.expires_at > int(self._clock()))
+    def _visible_to(self, tenant_id: str, made_by: str | None) -> ColumnElement[bool]:
+        live = and_(ResponseRow.tenant_id == tenant_id, ResponseRow.expires_at > int(self._clock()))
+        return live if made_by is None else and_(live, ResponseRow.key_id == made_by)
 
     async def _share_bytes(self, session: AsyncSession, tenant_id: str, new_bytes: int) -> int:
         """The most that the tenant may hold, with a new response."""

@@ -21,10 +21,12 @@ class ResponseRow(Row):
     reply_bytes: Mapped[int] = mapped_column(BigInteger)
     output_bytes: Mapped[int] = mapped_column(BigInteger)
     input_bytes: Mapped[int] = mapped_column(BigInteger)
-    # The largest is last: SQLite reads through a row up to the column that is wanted.
+    # The largest part is last: SQLite reads through a row up to the column that is wanted.
     sealed_reply: Mapped[bytes] = mapped_column(LargeBinary)
     sealed_output: Mapped[bytes] = mapped_column(LargeBinary)
     sealed_input: Mapped[bytes] = mapped_column(LargeBinary)
+    # The API key that made it. None if a release without scopes stored it.
+    key_id: Mapped[str | None] = mapped_column(String(32))
 
 
 class ResponseTotalsRow(Row):

@@ -10,7 +10,7 @@ from litestar.types import ASGIApp
 from msgspec import Meta, Struct
 
 from kvgrove.api.http.body import convert, not_supported
-from kvgrove.api.http.context import HttpRequest, caller_of, part, request_id_of
+from kvgrove.api.http.context import INFERENCE, HttpRequest, caller_of, part, request_id_of
 from kvgrove.api.http.exchange import Exchange, already_sent, open_exchange
 from kvgrove.api.openai.responses.body import Draft, InputTokensBody, ResponseBody, read_draft
 from kvgrove.api.openai.responses.items import Item, listed
@@ -41,7 +41,7 @@ class InputItemsQuery(Struct, frozen=True):
     order: Literal["asc", "desc"] = "desc"
 
 
-@post("/responses")
+@post("/responses", opt=INFERENCE)
 async def create_response(request: HttpRequest) -> ASGIApp:
     async with open_exchange(request) as exchange:
         storage = _storage(request, exchange)
@@ -51,7 +51,7 @@ async def create_response(request: HttpRequest) -> ASGIApp:
     return already_sent
 
 
-@post("/responses/input_tokens")
+@post("/responses/input_tokens", opt=INFERENCE)
 async def count_response_tokens(request: HttpRequest) -> ASGIApp:
     async with open_exchange(request) as exchange:
         storage = _storage(request, exchange)
@@ -67,7 +67,7 @@ async def count_response_tokens(request: HttpRequest) -> ASGIApp:
     return already_sent
 
 
-@get("/responses/{response_id:str}")
+@get("/responses/{response_id:str}", opt=INFERENCE)
 async def retrieve_response(request: HttpRequest) -> ASGIApp:
     if request.query_params.get("stream", "false").lower() != "false":
         raise not_supported("stream", "Streaming a stored response, a part of background mode,")
@@ -78,7 +78,7 @@ async def retrieve_response(request: HttpRequest) -> ASGIApp:
     return already_sent
 
 
-@get("/responses/{response_id:str}/input_items")
+@get("/responses/{response_id:str}/input_items", opt=INFERENCE)
 async def list_response_input_items(request: HttpRequest) -> ASGIApp:
     given = dict(request.query_params.items())
     if re.fullmatch(r"[0-9]{1,9}", given.get("limit", "")):
@@ -92,13 +92,11 @@ async def list_response_input_items(request: HttpRequest) -> ASGIApp:
     return already_sent
 
 
-@delete("/responses/{response_id:str}", status_code=200)
+@delete("/responses/{response_id:str}", opt=INFERENCE, status_code=200)
 async def delete_response(request: HttpRequest) -> DeletedResponse:
     """It opens no exchange, so that it works while a full disk makes the gateway refuse."""
-    response_id, tenant_id = request.path_params["response_id"], caller_of(request).tenant_id
-    await delete_stored(
-        part(request, ResponseStore), tenant_id, response_id, request_id_of(request)
-    )
+    response_id, caller = request.path_params["response_id"], caller_of(request)
+    await delete_stored(part(request, ResponseStore), caller, response_id, request_id_of(request))
     return DeletedResponse(response_id)
 
 

@@ -19,6 +19,7 @@ from kvgrove.gateway.preparation.validation import check_count
 from kvgrove.gateway.refusal import Cause, Refusal, invalid, shown
 from kvgrove.gateway.tracker import CallerContext
 from kvgrove.system.logs import request_fields
+from kvgrove_tenants.directory.callers import Caller
 from kvgrove_tenants.errors import StoreError
 from kvgrove_tenants.stored.responses.parts import PartName, SealedPart, seal_part
 from kvgrove_tenants.stored.responses.store import ResponseStore
@@ -131,9 +132,12 @@ class Storage:
     ) -> dict[str, SealedPart]:
         if not (possible := list(filter(ids.is_response_id, response_ids))):
             return {}
+        made_by = _only_made_by(self._context.ref.current() or self._caller)
         async with self._context.interruptible():
             with _explaining(_UNREADABLE, self._context.request_id):
-                return await self._store.find(self._caller.tenant_id, name, possible, make_room)
+                return await self._store.find(
+                    self._caller.tenant_id, name, possible, make_room, made_by=made_by
+                )
 
     def _hold(self, size_bytes: int) -> None:
         """Count what is loaded against the upload budget, as if it had come in the body."""
@@ -152,13 +156,18 @@ class Storage:
 
 
 async def delete_stored(
-    store: ResponseStore, tenant_id: str, response_id: str, request_id: str
+    store: ResponseStore, caller: Caller, response_id: str, request_id: str
 ) -> None:
     if ids.is_response_id(response_id):
         with _explaining("The response could not be deleted", request_id):
-            if await store.delete(tenant_id, response_id):
+            if await store.delete(caller.tenant_id, response_id, made_by=_only_made_by(caller)):
                 return
     raise _no_such_response(response_id)
+
+
+def _only_made_by(caller: Caller) -> str | None:
+    """The key whose responses the caller may reach, or None for all of its tenant's."""
+    return None if "cache" in caller.scopes else caller.key_id
 
 
 @contextmanager
@@ -176,6 +185,7 @@ def _no_such_response(response_id: str, param: str | None = None) -> Refusal:
     return Refusal(
         Cause.NOT_FOUND,
         f"There is no response {shown(response_id)}. It was never stored, has expired, was "
-        "deleted, or made room for newer ones.",
+        "deleted, or made room for newer ones. A key without the scope `cache` finds only "
+        "the responses that it made.",
         param,
     )
