@@ -1,5 +1,8 @@
 """Bucketing and padding. A graph's stand-in takes no arguments, so it sees only fixed buffers."""
 
+import gc
+import weakref
+
 import pytest
 
 from kvgrove.engine import cuda_graphs as graphs
@@ -100,3 +103,24 @@ def test_a_capture_that_fails_names_the_remedy(tiny_model, monkeypatch):
     monkeypatch.setattr(graphs, "recorder_for", lambda backend: record)
     with pytest.raises(StartError, match=r"not permitted\n--enforce-eager"):
         Driver(tiny_model, kernels="reference")
+
+
+def test_garbage_is_collected_before_the_first_capture(tiny_model, monkeypatch):
+    """Destroying an earlier engine's graph during a capture would break that capture."""
+
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    garbage, was_alive = [], []
+
+    def recorder_for(backend):
+        cycle = Cycle()
+        garbage.append(weakref.ref(cycle))
+        gc.collect()  # it is now in the oldest generation
+        return lambda work: was_alive.append(garbage[0]() is not None) or work
+
+    monkeypatch.setattr(graphs, "recorder_for", recorder_for)
+    monkeypatch.setattr(graphs, "MAX_GRAPH_TOKENS", 4)
+    Driver(tiny_model, kernels="reference")
+    assert set(was_alive) == {False}

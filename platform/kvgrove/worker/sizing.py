@@ -181,6 +181,7 @@ def make_runner(
         return Runner(decoder, pool, page_tokens, tables=tables, sampler=sampler)
     pool = KVCache(backend, shapes, pages + 1, layout)
     buckets = graphs.buckets_for(limits.step_tokens, sequences, limits.sampled_rows)
+    gc.collect()  # a dead graph that is collected during a capture would break the capture
     recorded = graphs.StepGraphs(decoder, pool, tables, record, buckets, scratch_page=pages)
     return Runner(decoder, pool, page_tokens, recorded, tables, sampler=sampler)
 
@@ -210,7 +211,7 @@ def _available_gpu_bytes(settings: EngineSettings, decoder: Decoder, shapes: lis
     device = decoder.backend.device
     limits = step_limits(settings, device)
     tokens = _largest_step_tokens(settings, device, decoder.config)
-    gc.collect()  # a dead graph that is collected during a capture would break the capture
+    gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     # A graph names its pool's memory, so these only show what the real ones will take.
