@@ -21,7 +21,7 @@ _FLOAT32_FLOPS_SHARE = 1 / 16  # it uses no tensor cores
 _SUM_SECONDS = 10e-6  # for the ranks to add up a few rows
 _RUNTIME_BYTES = GIB  # the CUDA context and graphs, and as much again for NCCL
 _NO_WINDOW = 2**63
-_LOGIT_COPIES = 8  # in float32, while the sampler sorts
+_LOGIT_COPIES = 8  # in float32: the graphs' logits with drafts, and the sampler's scores and counts
 
 
 class Costs:

@@ -1,6 +1,7 @@
 """These tests need a GPU to themselves: they fill its memory or time it."""
 
 import gc
+import sys
 
 import pytest
 import torch
@@ -22,6 +23,14 @@ SMALL = {
 COPIED_BYTES, MATMUL_SIDE = (2**31, 8192) if ON_GPU else (2**20, 64)
 
 
+def free():
+    """Give back the memory of dead engines. pytest keeps a failed test's frames in `sys`."""
+    for name in ("last_exc", "last_value", "last_traceback"):
+        vars(sys).pop(name, None)
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def large_model(tmp_path, monkeypatch):
     """The folder of a model of Qwen3-8B's shape, or without a GPU a tiny one."""
@@ -33,6 +42,7 @@ def large_model(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def bandwidth():
     """Bytes read and written a second by a large copy."""
+    free()
     source = torch.randn(COPIED_BYTES // 4, device=DEVICE)
     target = torch.empty_like(source)
     return 2 * COPIED_BYTES / seconds(lambda: target.copy_(source))
@@ -41,6 +51,7 @@ def bandwidth():
 @pytest.fixture(scope="session")
 def matmul_rate():
     """Floating-point operations a second in a large bfloat16 matmul of random values."""
+    free()
     left, right = torch.randn(2, MATMUL_SIDE, MATMUL_SIDE, device=DEVICE, dtype=torch.bfloat16)
     return 2 * MATMUL_SIDE**3 / seconds(lambda: left @ right.T)
 
@@ -66,10 +77,5 @@ def report(request):
 @pytest.fixture(autouse=True)
 def free_memory():
     """Runs before each test. Call it again after dropping an engine."""
-
-    def free():
-        gc.collect()
-        torch.cuda.empty_cache()
-
     free()
     return free
