@@ -62,6 +62,13 @@ def test_engine_gets_what_was_set():
         ("dtype", "BFloat16", "bfloat16"),
         ("device", "CUDA:1", "cuda:1"),
         ("port", "0", 0),
+        ("allowed_origins", '["*"]', ("*",)),
+        ("allowed_origins", "[]", ()),
+        (
+            "allowed_origins",
+            "https://A.example:443/, http://b:81",
+            ("https://a.example", "http://b:81"),
+        ),
         ("gpu_memory_utilization", "1", 1.0),
         ("enable_prefix_caching", "0", False),
         ("enable_prefix_caching", "False", False),
@@ -228,3 +235,9 @@ def test_a_mistake_beside_a_secret_does_not_show_it(tmp_path, line):
     with pytest.raises(StartError, match=r"site\.toml") as caught:
         load_settings({}, {}, str(tmp_path / "site.toml"))
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("text", ["app.example", "https://a.example/chat", "[1]", '["*"', "null"])
+def test_an_origin_that_no_browser_would_send_is_refused(text):
+    with pytest.raises(StartError, match=r"--allowed-origins is not valid.*without a path"):
+        load_settings({"allowed_origins": text}, {})

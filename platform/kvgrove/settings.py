@@ -5,6 +5,7 @@ Every source hands over text, so one click type per setting decides what is vali
 
 # ruff: noqa: RUF009 (_setting returns a dataclass field)
 
+import json
 import math
 import os
 import re
@@ -120,9 +121,21 @@ def _parse_ray_address(text: str) -> str:
     return match[0]
 
 
+def _parse_origins(text: str) -> list[str]:
+    """vLLM's JSON list, or origins parted by commas or spaces, as browsers spell them."""
+    is_json = text.lstrip().startswith("[")
+    words = json.loads(text) if is_json else text.replace(",", " ").split()
+    origin = r"\*|[a-z][a-z0-9+.-]*://([a-z0-9*._-]+|\[[0-9a-f:.]+\])(:([0-9]{1,5}|\*))?"
+    origins = [_matching(origin, str(word).lower().removesuffix("/"))[0] for word in words]
+    return [re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", each) for each in origins]
+
+
 NAMES = _pattern("NAME...", "one or more names")
 _FILES = _Parsed("FILE", "one or more files", _parse_path)
-LISTS = (NAMES, _FILES)  # the types of the settings whose flag may be given again
+_ORIGINS = _Parsed(
+    "ORIGIN", "*, or origins like https://app.example.com, without a path", _parse_origins
+)
+LISTS = (NAMES, _FILES, _ORIGINS)  # the types of the settings whose flag may be given again
 _FILE = _Parsed("FILE", "a file", _parse_path)
 _FOLDER = _Parsed("DIR", "a folder", _parse_path)
 _TOKENS = _Parsed(
@@ -355,6 +368,9 @@ class Settings:
         click.IntRange(0, 2),
         "Client certificates are ignored (0), optional (1) or required (2).",
     )
+    allowed_origins: tuple[str, ...] = _setting(
+        (), _ORIGINS, "Origins whose web pages may call /v1 (CORS); * is a wildcard. Default: none."
+    )
     log_format: LogFormat = _setting(
         "text", _Choice(*get_args(LogFormat)), "Plain text, or one JSON object a line."
     )
@@ -491,7 +507,7 @@ def _split(kind: "click.ParamType[Any]", text: str) -> str | list[str]:
     """A variable's names are parted by spaces, and its files as in PATH."""
     if kind is NAMES:
         return text.split()
-    return [part for part in text.split(os.pathsep) if part.strip()] if kind in LISTS else text
+    return [part for part in text.split(os.pathsep) if part.strip()] if kind is _FILES else text
 
 
 def _parse(name: str, value: object, source: str) -> Any:
@@ -499,7 +515,10 @@ def _parse(name: str, value: object, source: str) -> Any:
     try:
         if kind in LISTS:
             items = value if isinstance(value, list | tuple) else [value]
-            return tuple(dict.fromkeys(_parse_scalar(kind, item) for item in items))
+            parsed = [_parse_scalar(kind, item) for item in items]
+            if kind is _ORIGINS:  # each item may be a list itself
+                parsed = [origin for origins in parsed for origin in origins]
+            return tuple(dict.fromkeys(parsed))
         return _parse_scalar(kind, value)
     except click.BadParameter as error:
         raise StartError(f"{source} is not valid: {error.message}") from None

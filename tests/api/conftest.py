@@ -14,6 +14,7 @@ from tests.serving import serve
 @pytest.fixture(scope="session")
 def server(tiny_model, tmp_path_factory):
     flags = ["--dtype", "float32", "--kv-cache-tokens", "16384"]
+    flags += ["--allowed-origins", '["https://app.example"]']
     names = ["--served-model-name", "tiny", "/models/org/tiny", "gpt-*"]
     with serve(tiny_model, tmp_path_factory.mktemp("api"), *flags, *names, env=SCRIPTED) as server:
         yield server

@@ -1,6 +1,6 @@
 """The routes, and who may call each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from litestar import Litestar, Router
 from litestar.datastructures import State
@@ -18,13 +18,14 @@ from kvgrove.api.http.context import (
     tenant_guard,
     with_request_ids,
 )
+from kvgrove.api.http.cors import cors_config, cors_only_for_tenants
 from kvgrove.api.http.errors import error_response
 from kvgrove.api.http.tenant_shares import ManagementCalls, UnreadReplies, is_management_call
 from kvgrove.api.openapi import document as openapi
 from kvgrove.gateway.limits import Limits
 
 
-def create_app(limits: Limits, parts: Iterable[object]) -> ASGIApp:
+def create_app(limits: Limits, parts: Iterable[object], allowed_origins: Sequence[str]) -> ASGIApp:
     """A route asks for each of the `parts` that it needs by its class, with `part`."""
     unread_replies = UnreadReplies(limits.unread_reply_bytes)
     management_calls = ManagementCalls(limits)
@@ -53,10 +54,12 @@ def create_app(limits: Limits, parts: Iterable[object]) -> ASGIApp:
         ],
         state=State({"parts": by_class}),
         exception_handlers={Exception: error_response},
+        cors_config=cors_config(allowed_origins) if allowed_origins else None,
         logging_config=None,
         openapi_config=None,
     )
-    return with_request_ids(unread_replies.counting(management_calls.releasing(app)))
+    confined = cors_only_for_tenants(app)
+    return with_request_ids(unread_replies.counting(management_calls.releasing(confined)))
 
 
 async def _share_guard(connection: Connection, handler: BaseRouteHandler) -> None:

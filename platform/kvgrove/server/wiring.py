@@ -224,5 +224,6 @@ def wire(
     for_tenants = [store, authenticator, directory, ledger]
     for_the_cache = [cache, warmups, explainer, trace, Simulator()]
     for_monitoring = [telemetry, tracker, peer_queries]
-    app = create_app(limits, [*for_inference, *for_tenants, *for_the_cache, *for_monitoring])
+    parts = [*for_inference, *for_tenants, *for_the_cache, *for_monitoring]
+    app = create_app(limits, parts, settings.allowed_origins)
     return Wiring(app, gateway, store, responses, warmups)
