@@ -5,7 +5,11 @@ import shlex
 
 from kvgrove.protocol import ModelInfo
 from kvgrove.settings import Settings
+from kvgrove_tenants.directory.config import Quota
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.directory.store import FirstKeys
+
+_NAMED_TENANTS = 3
 
 
 def loaded(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> str:
@@ -41,6 +45,27 @@ def loaded(settings: Settings, info: ModelInfo, url: str, keys: FirstKeys) -> st
             lines += ["", _curl_line(settings, url, keys.tenant_key)]
         lines.append("")
     return "\n".join(lines)
+
+
+def tenants_without_limits(directory: TenantDirectory) -> str | None:
+    """A note on the active tenants that have none of the quotas, if there are any."""
+    names = []
+    for tenant_id, name in directory.tenant_names().items():
+        config = directory.tenant_config(tenant_id)
+        if config is None or config.suspended:
+            continue
+        if all(getattr(config, quota) is None for quota in Quota.__struct_fields__):
+            names.append(name)
+    if not names:
+        return None
+    subject = "1 tenant has" if len(names) == 1 else f"{len(names):,} tenants have"
+    listed = ", ".join(repr(name) for name in sorted(names)[:_NAMED_TENANTS])
+    if len(names) > _NAMED_TENANTS:
+        listed += f" and {len(names) - _NAMED_TENANTS:,} more"
+    return (
+        f"Note:     {subject} no rate, concurrency or budget limit: {listed}. Set one on a plan, "
+        "or with `kvgrove tenant set NAME tokens_per_minute=N`."
+    )
 
 
 def ready(url: str) -> str:

@@ -106,6 +106,8 @@ class Service:
             keys = await first_start(wiring.store, self._secrets.admin_key)
             url = local_url(self._listener, secure=bool(self._tls))
             print(banner.loaded(self._settings, model.fleet.info, url, keys))
+            if note := banner.tenants_without_limits(wiring.directory):
+                print(note)
             wiring.begin_warming(model)
             await self._unless_stopped(self._warm(wiring, model.fleet))
             if not self._stop.done():

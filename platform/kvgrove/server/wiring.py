@@ -42,6 +42,7 @@ from kvgrove_tenants.cache.reserves import Reserves
 from kvgrove_tenants.crypto.master_key import check_form, unlock
 from kvgrove_tenants.db.database import Database
 from kvgrove_tenants.db.dialects.sqlite import SQLite
+from kvgrove_tenants.directory.directory import TenantDirectory
 from kvgrove_tenants.directory.erasure import erasing
 from kvgrove_tenants.directory.store import TenantStore
 from kvgrove_tenants.peers.group import PeerGroup
@@ -59,6 +60,7 @@ class Wiring:
     app: ASGIApp
     gateway: Gateway
     store: TenantStore
+    directory: TenantDirectory
     responses: ResponseStore
     warmups: WarmupManager
 
@@ -226,4 +228,4 @@ def wire(
     for_monitoring = [telemetry, tracker, peer_queries]
     parts = [*for_inference, *for_tenants, *for_the_cache, *for_monitoring]
     app = create_app(limits, parts, settings.allowed_origins)
-    return Wiring(app, gateway, store, responses, warmups)
+    return Wiring(app, gateway, store, directory, responses, warmups)
