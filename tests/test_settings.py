@@ -62,7 +62,7 @@ def test_engine_gets_what_was_set():
         ("dtype", "BFloat16", "bfloat16"),
         ("device", "CUDA:1", "cuda:1"),
         ("port", "0", 0),
-        ("allowed_origins", '["*"]', ("*",)),
+        ("allowed_origins", "*", ("*",)),
         ("allowed_origins", "[]", ()),
         (
             "allowed_origins",
@@ -235,6 +235,14 @@ def test_a_mistake_beside_a_secret_does_not_show_it(tmp_path, line):
     with pytest.raises(StartError, match=r"site\.toml") as caught:
         load_settings({}, {}, str(tmp_path / "site.toml"))
     assert "hunter2" not in str(caught.value)
+
+
+def test_origins_may_be_a_json_list_or_a_list_in_the_file(load_file):
+    listed = '["https://*.example", "http://b:81"]'
+    expected = Settings(allowed_origins=("https://*.example", "http://b:81"))
+    assert load_settings({"allowed_origins": (listed,)}, {}) == expected
+    assert load_settings({}, {"KVGROVE_ALLOWED_ORIGINS": listed}) == expected
+    assert load_file(f"allowed_origins = {listed}") == expected
 
 
 @pytest.mark.parametrize("text", ["app.example", "https://a.example/chat", "[1]", '["*"', "null"])

@@ -160,6 +160,13 @@ def test_a_tenants_limits_and_keys_are_changed_and_it_is_deleted(browser, server
         expect(card(page, "Keys")).to_contain_text("It has no key")
         assert not works(second_key)
 
+        press(page, "New key")
+        page.get_by_label("Scopes").select_option("usage")
+        press(page, "Create key")
+        assert not works(page.get_by_label("API key").input_value())
+        page.keyboard.press("Escape")
+        expect(card(page, "Keys").get_by_role("cell", name="usage", exact=True)).to_be_visible()
+
         press(page, "Delete…")
         press(page, "Delete tenant")
         expect(page.get_by_role("heading", level=1)).to_have_text("Tenants")

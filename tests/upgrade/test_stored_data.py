@@ -97,6 +97,12 @@ def test_a_stored_key_has_every_scope(upgraded):
     assert {tuple(key["scopes"]) for key in keys} == {("inference", "usage", "cache", "adapters")}
 
 
+def test_cors_stays_off(upgraded):
+    reply = upgraded.http["acme"].get("/v1/models", headers={"origin": "https://app.example"})
+    ok(reply)
+    assert not any(name.startswith("access-control-") for name in reply.headers)
+
+
 def test_an_end_user_who_spent_a_budget_stays_refused(upgraded):
     acme = upgraded.http["acme"]
     refused = complete(acme, token_ids(20), user=record.SPENT_END_USER)
