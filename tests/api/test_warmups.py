@@ -146,6 +146,56 @@ def test_a_pin_survives_pressure_and_purges_until_it_is_deleted(tenant, http, po
     error_of(http.delete("/v1/warmup/script"), 404)
 
 
+def test_a_plans_prompt_follows_its_tenants(admin, http, tenant, operator, pool):
+    admin.post("/admin/plans", json={"name": "pro"}).raise_for_status()
+    prompt = {"system": policy(), "plans": ["pro"], "pin": True}
+    script = ok(operator(prompt))
+    assert [(each["plan"], each["state"]) for each in script["prompts"]] == [("pro", "waiting")]
+
+    def warm_for(*names):
+        def prompts():
+            state = ok(admin.get(f"/admin/warmup/{script['name']}"))
+            found = {each["tenant"]: each for each in state["prompts"]}
+            return state["state"] == "warm" and found.keys() == set(names) and found
+
+        return wait_until(prompts, "the plan's tenants to be warm")
+
+    first = tenant(plan="pro")
+    before = warm_for(first)[first]
+    assert cached_tokens(ask(http, prompt, user("Hi"))) == before["computed_tokens"] > 0
+    second = tenant()
+    assert cached_tokens(ask(http, prompt, user("Hi"))) == 0
+    ok(admin.patch(f"/admin/tenants/{second}", json={"plan": "pro"}))
+    assert warm_for(first, second)[first] == before  # a rerun would have computed less
+    assert pool(first)["pinned_tokens"] == pool(second)["pinned_tokens"] > 0
+
+    ok(admin.patch(f"/admin/tenants/{first}", json={"plan": None}))
+    warm_for(second)
+    assert pool(first)["pinned_tokens"] == 0 < pool(second)["pinned_tokens"]
+    assert len(ok(operator({**prompt, "tenants": [first, second]}))["prompts"]) == 2
+
+
+def test_only_the_operator_names_plans_and_only_those_that_exist(http, operator):
+    prompt = {"system": policy(), "plans": ["typo"]}
+    assert "no such plan" in error_of(operator(prompt), 400)["message"]
+    assert "for the operator" in error_of(warm(http, prompt), 400)["message"]
+    assert "needs either" in error_of(operator({**prompt, "publish": True}), 400)["message"]
+
+
+def test_a_script_can_be_sent_again_after_one_of_its_tenants_is_deleted(
+    admin, http, tenant, operator
+):
+    gone, kept = tenant(), tenant()
+    prompt = {"system": policy(), "tenants": [gone, kept], "pin": True}
+    ok(operator(prompt))
+    admin.delete(f"/admin/tenants/{gone}").raise_for_status()
+    prompt["system"] = policy()
+    script = ok(operator(prompt))
+    prompts = {each["tenant"]: each for each in script["prompts"]}
+    assert (script["state"], prompts[gone]["state"]) == ("warm", "skipped")
+    assert cached_tokens(ask(http, prompt, user("Hi"))) == prompts[kept]["tokens"]
+
+
 def test_a_refused_pin_has_the_numbers_and_leaves_the_old_script(tenant, http, pool):
     name, old = tenant(cache_max_pinned_tokens=256), {"system": policy(), "pin": True}
     before, pinned_tokens = ok(warm(http, old)), pool(name)["pinned_tokens"]

@@ -45,6 +45,7 @@ class Revocation(NamedTuple):
 class _Plan:
     """Shared by its tenants, so that editing it costs the same for any number of them."""
 
+    name: str | None  # None stands for no plan
     own_json: str
     cache_values: Values
 
@@ -198,6 +199,12 @@ class TenantDirectory:
         """By id."""
         return {tenant.id: tenant.name for tenant in self._tenants.values()}
 
+    def tenants_on_plan(self, plan_name: str) -> dict[str, str]:
+        """Their names, by id."""
+        return {
+            each.id: each.name for each in self._tenants.values() if each.plan.name == plan_name
+        }
+
     def tenant_id(self, name: str) -> str | None:
         return next((tenant.id for tenant in self._tenants.values() if tenant.name == name), None)
 
@@ -278,11 +285,12 @@ class TenantDirectory:
             self._holders.pop(digest, None)
 
         kept_keys = self._keys_to_keep(dropped, rows.tenants)
-        for tenant_id, name, own_json, stored_key, plan_id, plan_json, *purges in rows.tenants:
+        for row in rows.tenants:
+            tenant_id, name, own_json, stored_key, plan_id, plan_name, plan_json, *purges = row
             wrapped = kept_keys.get(tenant_id, stored_key)
             if (plan := self._plans.get(plan_id)) is None:
                 plan_json = plan_json or "{}"
-                plan = self._plans[plan_id] = _Plan(plan_json, cache_values(plan_json))
+                plan = self._plans[plan_id] = _Plan(plan_name, plan_json, cache_values(plan_json))
             self._tenants[tenant_id] = _Tenant(
                 tenant_id, name, own_json, wrapped, plan, cache_values(own_json), Purges(*purges)
             )
@@ -362,9 +370,8 @@ async def _read(session: AsyncSession, ids: set[str] | None) -> _Rows:
         return (await session.execute(query if ids is None else query.where(column.in_(ids)))).all()
 
     tenant, plan, admin = TenantRow, PlanRow, AdminKeyRow
-    tenants = select(
-        tenant.id, tenant.name, tenant.own_json, tenant.wrapped_data_key, plan.id, plan.own_json
-    ).add_columns(*cache_purges.COLUMNS)
+    tenants = select(tenant.id, tenant.name, tenant.own_json, tenant.wrapped_data_key)
+    tenants = tenants.add_columns(plan.id, plan.name, plan.own_json, *cache_purges.COLUMNS)
     return _Rows(
         ids,
         await rows(tenants.select_from(tenant).outerjoin(plan).outerjoin(CachePurgeRow), tenant.id),

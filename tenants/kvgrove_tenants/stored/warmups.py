@@ -15,7 +15,7 @@ from kvgrove_tenants.crypto.sealing import seal, unseal
 from kvgrove_tenants.crypto.vault import Vault
 from kvgrove_tenants.db.audit import AuditLog
 from kvgrove_tenants.db.disk_space import DiskSpace
-from kvgrove_tenants.db.tables import MAX_NAME_CHARS, Identified, Row, TenantRow
+from kvgrove_tenants.db.tables import MAX_NAME_CHARS, Identified, PlanRow, Row, TenantRow
 from kvgrove_tenants.directory.callers import Admin
 from kvgrove_tenants.directory.names import is_name
 from kvgrove_tenants.errors import Conflict, NotFound
@@ -34,7 +34,7 @@ class WarmupRow(Identified, Row):
     owner_id: Mapped[str] = mapped_column(String(32), index=True)
     name: Mapped[str] = mapped_column(String(MAX_NAME_CHARS))
     version: Mapped[str] = mapped_column(String(32))  # the same in all of a script's rows
-    # Whose cache it warms. Without one, it is published.
+    # Whose cache it warms. Without one, it has the prompts that are published or for plans.
     tenant_id: Mapped[str | None] = mapped_column(
         String(32), ForeignKey("tenants.id", ondelete="CASCADE"), index=True
     )
@@ -84,6 +84,11 @@ class WarmupStore:
             lambda: {to: unseal(storage_key, _place(key, to), data) for to, data in sealed.items()}
         )
         return StoredScript(rows[0].version, rows[0].created_at, parts)
+
+    async def plan_names(self) -> set[str]:
+        """The plans that a script can name."""
+        async with self._database.reading() as session:
+            return set(await session.scalars(select(PlanRow.name)))
 
     async def check_room(self, key: ScriptKey) -> None:
         async with self._database.reading() as session:

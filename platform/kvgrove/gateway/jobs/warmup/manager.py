@@ -98,7 +98,7 @@ class WarmupManager:
     async def start(self, say: Callable[[str], object]) -> None:
         """Run the operator's scripts, and begin the tenants'.
 
-        Raises StartError if a `--warmup` file fails.
+        Raises StartError if a `--warmup` file fails, other than for a tenant of a plan.
         """
 
         def report(name: str, prompt: PromptState) -> None:
@@ -112,9 +112,10 @@ class WarmupManager:
             state = self._placed[key].state
             if state.source == "stored":
                 say(_line(key.name, "is stored as well. The file counts once that is deleted."))
-            elif state.state == "failed":
-                failed = next(each for each in state.prompts if each.state == "failed")
-                raise StartError(_line(key.name, failed.summary()))
+                continue
+            for prompt in state.prompts:
+                if prompt.state == "failed" and prompt.plan is None:
+                    raise StartError(_line(key.name, prompt.summary()))
         for topic in (WARMUPS, AUDIT):
             self._changes.subscribe(topic, self._on_change)
         await self._follow()
@@ -193,7 +194,7 @@ class WarmupManager:
         admin, payer = (sender, None) if isinstance(sender, Admin) else (None, sender)
         async with self._lock(key.owner_id):
             await self._store.check_room(key)
-            plan, parts = self._sources.addressed(key, script)
+            plan, parts = await self._sources.addressed(key, script)
             data = await asyncio.to_thread(lambda: {to: as_json(parts[to]) for to in parts})
             old = self._placed.get(key)
             new = self._place(key, plan)
@@ -298,8 +299,10 @@ class WarmupManager:
                         del self._placed[key]
                         await old.keep_pins(())
                 elif old is None or not self._is_current(old, plan.version):
-                    changed.append(self._place(key, plan))
-                    await changed[-1].prepare(plan.tasks, strict=False)
+                    new = self._place(key, plan)
+                    changed.append(new)
+                    unchanged = old.unchanged_runs(new) if old else []
+                    await new.prepare(plan.tasks, strict=False, unchanged=unchanged)
         await self._unpublish(owner_id)
         compute = self._unbilled(owner_id, None)
         for placed in changed:
@@ -370,7 +373,7 @@ class WarmupManager:
         """Until it is prepared, it has the prompts and pins of the script that it replaces."""
         modes = {task.tenant_id: self._mode(task.tenant_id) for task in plan.tasks}
         plan.state.state = "running"
-        placed = Placement(self._runner, key, plan.state, plan.version, modes)
+        placed = Placement(self._runner, key, plan.state, plan.version, modes, plan.members)
         if (old := self._placed.get(key)) is not None:
             placed.runs, placed.pinned = old.runs, dict(old.pinned)
         self._placed[key] = placed
@@ -382,6 +385,10 @@ class WarmupManager:
 
     def _is_current(self, placed: Placement, version: str | None) -> bool:
         if placed.lost_pages or placed.version != version:
+            return False
+        if any(
+            self._directory.tenants_on_plan(plan) != had for plan, had in placed.members.items()
+        ):
             return False
         return all(self._mode(tenant_id) == mode for tenant_id, mode in placed.modes.items())
 

@@ -13,7 +13,7 @@ from kvgrove_tenants.errors import InvalidName
 
 MAX_OPERATOR_BYTES = 8 << 20
 MAX_TENANT_BYTES = 1 << 20
-MAX_PROMPTS = 256  # a prompt counts once for each tenant, as its bytes do
+MAX_PROMPTS = 256  # a prompt counts once for each tenant or plan that it names, as its bytes do
 FILE_FIELDS = ("system_file", "tools_file", "messages_file")
 
 
@@ -21,6 +21,7 @@ class WarmupPrompt(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """The beginning of a chat completion, and whose cache gets it."""
 
     tenants: list[str] = []
+    plans: list[str] = []  # every tenant that is on one of them, now or later
     publish: bool = False
     pin: bool = False
     system: str | None = None
@@ -36,7 +37,7 @@ class WarmupScript(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     prompts: Annotated[list[WarmupPrompt], Meta(min_length=1, max_length=MAX_PROMPTS)]
 
 
-# The prompts that go to one tenant, or to all, each with its place in the script.
+# The prompts that go to one tenant, or to plans and to all, each with its place in the script.
 Part = list[tuple[int, WarmupPrompt]]
 
 
@@ -53,7 +54,7 @@ def checked_script(fields: dict[str, Any], *, by_operator: bool) -> WarmupScript
     copies = size_bytes = 0
     for index, prompt in enumerate(script.prompts):
         _check_prompt(prompt, f"prompts[{index}]", by_operator)
-        times = len(set(prompt.tenants)) or 1
+        times = len(set(prompt.tenants)) + len(set(prompt.plans)) or 1
         copies += times
         size_bytes += times * len(as_json(_without_tenants(prompt)))
     most_bytes = MAX_OPERATOR_BYTES if by_operator else MAX_TENANT_BYTES
@@ -65,11 +66,17 @@ def checked_script(fields: dict[str, Any], *, by_operator: bool) -> WarmupScript
 
 
 def parts_of(script: WarmupScript) -> dict[str, Part]:
-    """The prompts by tenant name. The empty name has what is published, or a tenant's own."""
+    """The prompts by tenant name.
+
+    The empty name has what is published or for plans, or a tenant's own prompts.
+    """
     parts: dict[str, Part] = {}
     for index, prompt in enumerate(script.prompts):
-        for name in dict.fromkeys(prompt.tenants or [""]):
-            parts.setdefault(name, []).append((index, _without_tenants(prompt)))
+        shared = _without_tenants(prompt)
+        for name in dict.fromkeys(prompt.tenants):
+            parts.setdefault(name, []).append((index, msgspec.structs.replace(shared, plans=[])))
+        if prompt.plans or not prompt.tenants:
+            parts.setdefault("", []).append((index, shared))
     return parts
 
 
@@ -87,7 +94,10 @@ def as_json(value: object) -> bytes:
     def fields_of(each: object) -> dict[str, Any]:
         if not isinstance(each, Struct):
             raise ValueError(each)
-        return msgspec.structs.asdict(each)
+        fields = msgspec.structs.asdict(each)
+        if not fields.get("plans"):  # so that a release without the field can read the script
+            fields.pop("plans", None)
+        return fields
 
     return json.dumps(value, ensure_ascii=False, allow_nan=False, default=fields_of).encode()
 
@@ -111,11 +121,16 @@ def _check_json(fields: dict[str, Any]) -> None:
 
 
 def _check_prompt(prompt: WarmupPrompt, path: str, by_operator: bool) -> None:
-    if not by_operator and (prompt.tenants or prompt.publish):
-        field = "publish" if prompt.publish else "tenants"
-        raise invalid(f"{path}.{field}", "is for the operator. A tenant warms only its own cache")
-    if by_operator and prompt.publish == bool(prompt.tenants):
-        raise invalid(path, 'needs either `tenants = ["NAME"]` or `publish = true`')
+    for field in ("publish", "tenants", "plans"):
+        if not by_operator and getattr(prompt, field):
+            raise invalid(
+                f"{path}.{field}", "is for the operator. A tenant warms only its own cache"
+            )
+    if by_operator and prompt.publish == bool(prompt.tenants or prompt.plans):
+        audience = '`tenants = ["NAME"]` or `plans = ["NAME"]`'
+        raise invalid(path, f"needs either {audience}, or else `publish = true`")
+    if "" in prompt.plans:
+        raise invalid(f"{path}.plans", "holds an empty name")
     if "" in prompt.tenants:
         raise invalid(f"{path}.tenants", "holds an empty name")
     if prompt.publish and prompt.cache_salt:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-State = Literal["waiting", "running", "warm", "shortened", "failed"]
+State = Literal["waiting", "running", "warm", "shortened", "skipped", "failed"]
 
 
 class PromptState(Struct, kw_only=True):
@@ -12,7 +12,8 @@ class PromptState(Struct, kw_only=True):
 
     object: Literal["warmup.prompt"] = "warmup.prompt"
     index: int | None  # in the script; None stands for prompts that could not be read
-    tenant: str | None  # None is published
+    tenant: str | None  # None is published, or for a plan that has no tenant
+    plan: str | None = None  # the plan through which the prompt reaches the tenant
     pin: bool = False
     state: State = "waiting"
     tokens: int = 0  # the prefix that a request finds cached
@@ -21,6 +22,8 @@ class PromptState(Struct, kw_only=True):
 
     def label(self) -> str:
         what = "prompts" if self.index is None else f"prompts[{self.index}]"
+        if self.tenant is None and self.plan is not None:
+            return f"{what} for the plan {self.plan!r}"
         return what if self.tenant is None else f"{what} for {self.tenant!r}"
 
     def summary(self) -> str:
