@@ -46,7 +46,7 @@ QUICK_MATMULS = {80: ["bfloat16:nvfp4:linear", "bfloat16:dense:experts"]}
 MATMULS = [f"bfloat16:{kind}:linear" for kind in KINDS]
 MATMULS += [f"bfloat16:{kind}:experts" for kind in ("dense", "mxfp4", "fp8-block")]
 MATMULS += ["float16:int4-zeros:experts", "float32:dense:experts", "float32:nvfp4:linear"]
-ALL_MATMULS = {80: MATMULS, 89: ["bfloat16:fp8-block:experts"], 90: MATMULS}
+ALL_MATMULS = {80: MATMULS, 89: ["bfloat16:fp8-block:experts"], 90: MATMULS, 100: MATMULS}
 RECURRENCES = [
     f"{dtype}:{name}:recurrence"
     for dtype in ("float32", "bfloat16")
@@ -119,7 +119,7 @@ def test_matmuls_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability,
                 assert not kernel["flushes_subnormals"], "small fp4 and fp8 values would be lost"
 
 
-@by_capability({}, {80: RECURRENCES, 90: RECURRENCES})
+@by_capability({}, dict.fromkeys((80, 90, 100), RECURRENCES))
 def test_recurrences_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability, cases):
     for case, kernels in compile_cases(pytestconfig, capability, cases).items():
         names = ["_prepare_chunks", "_scan_chunks", "_scan_tokens"]

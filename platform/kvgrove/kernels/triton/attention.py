@@ -32,24 +32,23 @@ def tilings(shape: KVShape, dtype: torch.dtype, processors: int) -> tuple[Tiling
     if dtype == torch.float32:  # no tensor cores, so the operands live in registers
         small, large = (16, 16, 8, 1), (16 if dims > 256 else 32, 16, 8, 1)
     elif dims > 256:
-        keys = 32 if is_ample else 16
-        small, large = (16, keys, 8, 2), (32, keys, 8, 2)
+        keys, stages = (32, 3) if is_ample else (16, 2)
+        small, large = (16, keys, 8, stages), (32, keys, 8, stages)
     elif dims > 128:
         small, large = (16, 32, 4, 3), (64, 32, 8, 3 if is_ample else 2)
+    elif dims == 128 and isinstance(shape.format, Int8KV):  # each key has two scales
+        small, large = (16, 64, 4, 3), ((128, 32, 8, 3) if is_ample else (64, 16, 4, 2))
     else:
-        keys = 64 if is_ample else 32
-        if not is_ample and isinstance(shape.format, Int8KV):  # each key has two scales
-            keys = 16
-        small, large = (16, 64, 4, 3), (128, keys, 8, 3)
+        small, large = (16, 64, 4, 3), (128, 64 if is_ample else 32, 8, 3)
     # A multiprocessor runs three small tiles at once, and two large ones after one another.
     small_tiles, large_tiles = (max(each * processors // shape.kv_heads, 1) for each in (3, 2))
     return Tiling(*small, 128, small_tiles), Tiling(*large, 256, large_tiles)
 
 
-def _registers(tiling: Tiling, shape: KVShape) -> int | None:
-    """The most with which three small tiles fit. Left alone, ptxas may spill to fit a fourth."""
-    is_small = tiling.warps == 4 and shape.key_dim <= 128
-    return 168 if is_small and has_ample_shared_memory() else None
+def _registers(tiling: Tiling, shape: KVShape) -> int:
+    """A thread's limit. Without one, ptxas may spill a few registers to fit one more program."""
+    three_fit = tiling.warps == 4 and shape.key_dim <= 128 and has_ample_shared_memory()
+    return 168 if three_fit else 255
 
 
 class Launches(NamedTuple):

@@ -32,7 +32,7 @@ def round_and_write(dense: Tensor, smoothing: Tensor, slots: Tensor, kv: LayerKV
         BLOCK=BLOCK_INPUTS,
         ROWS=_ROWS,
         DIMS=padded(stored_dim),
-        num_warps=4,
+        num_warps=8,
         enable_fp_fusion=True,
     )
 
@@ -53,7 +53,7 @@ def rotate_queries(queries: Tensor, smoothing: Tensor, stored_dim: int) -> Tenso
         BLOCK=BLOCK_INPUTS,
         ROWS=_ROWS,
         DIMS=padded(stored_dim),
-        num_warps=4,
+        num_warps=8,
         enable_fp_fusion=True,
     )
     return rotated
