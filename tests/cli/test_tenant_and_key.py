@@ -129,5 +129,5 @@ def test_a_tenants_key_takes_scopes(admin, server):
     created = admin("key", "create", "acme", "--name", "web", "--scope", "inference", "--json")
     assert json.loads(created.stdout)["scopes"] == ["inference"]
     admin("key", "set", "acme", "web", "--scope", "cache", "--scope", "usage")
-    assert " usage,cache " in admin("key", "list", "acme").stdout
+    assert "usage,cache" in admin("key", "list", "acme").stdout.split()
     assert "Add --admin" in admin("key", "create", "acme", "--scope", "read", status=2).stderr

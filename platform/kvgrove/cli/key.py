@@ -126,7 +126,7 @@ def list_(remote: Remote, tenant: str | None, admin: bool, as_json: bool) -> Non
         ]
     else:
         keys = sorted(remote.items("tenants", tenant, "keys"), key=lambda each: each["created_at"])
-        rows = [("ID", "NAME", "HINT", "CREATED", "EXPIRES", "SCOPES", "LIMITS"), *map(_row, keys)]
+        rows = [("ID", "NAME", "HINT", "CREATED", "EXPIRES", "LIMITS", "SCOPES"), *map(_row, keys)]
     show(as_json, keys, table(rows))
 
 
@@ -220,4 +220,4 @@ def _row(each: Item) -> Sequence[str]:
     limits = [f"{name}={limit}" for name, limit in each["quota"].items() if limit is not None]
     times = moment(each["created_at"]), moment(each["expires_at"])
     scopes = ",".join(each["scopes"])
-    return each["id"], each["name"], each["hint"], *times, scopes, " ".join(limits) or "-"
+    return each["id"], each["name"], each["hint"], *times, " ".join(limits) or "-", scopes
