@@ -131,7 +131,8 @@ def test_a_seed_draws_the_same_in_an_overlapped_batch_as_alone_on_the_reference(
     trial, prompts = Trial(folder_of(DENSE_MODEL, "float32"), "float32"), ragged_prompts()[:4]
     options = {"seed": 2**63 + 5, "temperature": 1.3, "top_p": 0.95, "top_k": 50, "min_p": 0.01}
     options |= {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "logit_bias": {20: 2.0}}
-    replies = generate(trial.start(async_scheduling=True), prompts, **options)
+    options |= {"top_logprobs": 1}
+    replies = generate(trial.start(own_sampler=True, async_scheduling=True), prompts, **options)
     plain = trial.start(kernels="reference", async_scheduling=False)
     for reply in replies:
         assert reply.tokens == generate(plain, [reply.prompt], **options)[0].tokens

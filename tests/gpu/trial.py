@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from kvgrove.engine.packing import pack
+from kvgrove.engine.sampling.sampler import sample_with_torch
 from kvgrove.kernels.reference import ReferenceBackend
 from kvgrove.models.config import read_config
 from kvgrove.models.weights.loader import load_decoder
@@ -144,10 +145,13 @@ class Trial:
         }
         return EngineSettings(model_folder=str(self._folder), **usual | changes)
 
-    def start(self, **changes):
+    def start(self, *, own_sampler=ON_GPU, **changes):
+        """The interpreter takes seconds for a row's log-probabilities, so there torch samples."""
         settings = self.settings(**changes)
         engine = load_engine(settings)
         assert (engine.info.kernels, engine.info.dtype) == (settings.kernels, self.dtype)
+        if not own_sampler:
+            engine.runner.sampler = sample_with_torch
         return engine
 
     def run(self, engine, prompts, **options):

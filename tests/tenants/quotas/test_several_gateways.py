@@ -320,7 +320,9 @@ def test_no_limit_is_passed_through_crashes_and_lost_commits(database_url, tmp_p
             for gateway in group.running:
                 gateway.ledger.database = gateway.database
             await group.start(victim.folder.name)
+            group.now += 120  # a crash and a lost commit leave the rate limit used up
             for gateway in group.running:
+                await gateway.ledger.renew_leases()
                 lose_commits(gateway, rng)
         for gateway in list(group.running):
             gateway.ledger.database = gateway.database
