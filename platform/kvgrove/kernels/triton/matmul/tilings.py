@@ -59,7 +59,7 @@ _TILINGS = {
         Tiling(128, 128, 128, 8, 4),
     ),
 }
-_SMALL_SHARED_BYTES = 96 * 1024
+_SMALL_SHARED_BYTES = 84 * 1024  # leaves room for the scales
 
 
 def for_linear(matrix: Matrix) -> tuple[Tiling, ...]:
@@ -104,7 +104,11 @@ def _tilings_of(matrix: Matrix) -> tuple[Tiling, ...]:
 
 
 def _shrink(tiling: Tiling, weight_bits: int) -> Tiling:
+    """For a GPU with 99 KiB of shared memory, which buffers every stage but one."""
     channels = min(tiling.channels, 128)
     stage_bytes = tiling.inputs * (2 * tiling.rows + channels * weight_bits // 8)
-    stages = min(tiling.stages, _SMALL_SHARED_BYTES // stage_bytes)
-    return tiling._replace(channels=channels, stages=stages)
+    # There, a widened tile may pass through shared memory on its way to the tensor cores.
+    widened_bytes = 2 * channels * tiling.inputs if weight_bits < 16 else 0
+    stages = min(tiling.stages, 1 + (_SMALL_SHARED_BYTES - widened_bytes) // stage_bytes)
+    warps = 8 if channels == 128 else tiling.warps
+    return tiling._replace(channels=channels, warps=warps, stages=stages)
