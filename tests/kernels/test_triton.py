@@ -46,7 +46,13 @@ QUICK_MATMULS = {80: ["bfloat16:nvfp4:linear", "bfloat16:dense:experts"]}
 MATMULS = [f"bfloat16:{kind}:linear" for kind in KINDS]
 MATMULS += [f"bfloat16:{kind}:experts" for kind in ("dense", "mxfp4", "fp8-block")]
 MATMULS += ["float16:int4-zeros:experts", "float32:dense:experts", "float32:nvfp4:linear"]
-ALL_MATMULS = {80: MATMULS, 89: ["bfloat16:fp8-block:experts"], 90: MATMULS, 100: MATMULS}
+W8A8 = ["bfloat16:w8a8-channel:linear", "bfloat16:w8a8-block:experts"]
+ALL_MATMULS = {
+    80: MATMULS,
+    89: ["bfloat16:fp8-block:experts", *W8A8],
+    90: MATMULS + W8A8,
+    100: MATMULS + W8A8,
+}
 RECURRENCES = [
     f"{dtype}:{name}:recurrence"
     for dtype in ("float32", "bfloat16")
@@ -90,7 +96,10 @@ def assert_suitable_instructions(case, kernel):
         operand = ".bf16" if case.startswith("bfloat16") and not widens_kv else ".f16"
         assert instructions, case
         # sm_100's own instruction has one name for both 16-bit types.
-        assert all(f".f32{operand}" in name or "kind::f16" in name for name in instructions), case
+        kind = "kind::f16"
+        if "w8a8" in case:
+            operand, kind = ".e4m3", "kind::f8f6f4"
+        assert all(f".f32{operand}" in name or kind in name for name in instructions), case
         assert kernel["copies_ahead"] or case.endswith(":8"), case
 
 
@@ -113,10 +122,18 @@ def test_matmuls_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability,
         names = {kernel["name"] for kernel in kernels}
         assert "_matmul" in names, case
         assert ("_sort_routes" in names) == case.endswith("experts")
+        assert ("_round_inputs" in names) == ("w8a8" in case), case
+        assert ("_dequantize" in names) == ("w8a8" not in case and "dense" not in case), case
         for kernel in kernels:
             if kernel["name"] == "_matmul":
                 assert_suitable_instructions(case, kernel)
                 assert not kernel["flushes_subnormals"], "small fp4 and fp8 values would be lost"
+
+
+@by_capability({}, {capability: ["float32:256:router"] for capability in (80, 90, 100)})
+def test_routers_compile_once_at_start_and_fit_the_gpu(pytestconfig, capability, cases):
+    (kernels,) = compile_cases(pytestconfig, capability, cases).values()
+    assert [kernel["name"] for kernel in kernels] == ["_route", "_route"]
 
 
 @by_capability({}, dict.fromkeys((80, 90, 100), RECURRENCES))

@@ -2,9 +2,9 @@
 
 Run as `python -m tests.kernels.triton_compiler CAPABILITY CASE ...`, in a process of its own
 because the suite's process interprets. A case is DTYPE:HEAD_DIM[:fp8|:int8][:window] for attention,
-DTYPE:KIND:linear or DTYPE:KIND:experts for matmuls, DTYPE:NAME:recurrence, or
-float32:VOCAB:sampler. The back end's own launches go through Triton's own specialisation and cache,
-and stop short of the device.
+DTYPE:KIND:linear or DTYPE:KIND:experts for matmuls, DTYPE:NAME:recurrence, float32:EXPERTS:router
+or float32:VOCAB:sampler. The back end's own launches go through Triton's own specialisation and
+cache, and stop short of the device.
 """
 
 import json
@@ -21,8 +21,8 @@ from triton.backends.compiler import GPUTarget
 from kvgrove.engine.sampling.inputs import SamplingRow
 from kvgrove.engine.sampling.triton_sampler import TritonSampler
 from kvgrove.kernels.formats import DENSE, Fp8KV, Int8KV
-from kvgrove.kernels.interface import Batch, KVShape
-from kvgrove.kernels.ops import Activation, ClampedSwiGLU, NormGroups
+from kvgrove.kernels.interface import Batch, KVShape, Weights
+from kvgrove.kernels.ops import Activation, ClampedSwiGLU, NormGroups, Route, Routing, Value
 from kvgrove.kernels.triton.backend import TritonBackend
 from kvgrove.protocol import Sampling
 from kvgrove_radix.tree.tokens import as_tokens
@@ -76,6 +76,8 @@ def compile_kernels(capability, cases):
             run_steps = load_recurrence(backend, (OPS | REAL_SIZES)[subject])
         elif options == ["sampler"]:
             run_steps = load_sampler(int(subject))
+        elif options == ["router"]:
+            run_steps = load_routers(backend, int(subject))
         elif subject.isdecimal():
             run_steps = load_layer(backend, subject, options)
         else:
@@ -113,7 +115,10 @@ def load_matmuls(backend, kind, options):
     width, inner = 1088, 320
 
     def weight(*shape):
-        return torch.ones(shape) if kind == "dense" else random_packed(kind, *shape)
+        if kind == "dense":
+            return torch.ones(shape)
+        packed = random_packed(kind.replace("w8a8", "fp8"), *shape)
+        return replace(packed, allows_fp8_inputs=kind.startswith("w8a8"))
 
     if options == ["linear"]:
         linear = backend.linear(weight(128, width), torch.ones(128))
@@ -128,6 +133,19 @@ def load_matmuls(backend, kind, options):
         for rows in ROWS
         for top_k in (1, 4)
     ]
+
+
+def load_routers(backend, experts):
+    """A softmax router, and one with every other feature."""
+    logits, routes = Value(width=experts, is_float32=True), Value(width=16, is_float32=True)
+    weights = Weights({}, {}, {"vector": torch.ones(experts)}, {})
+    grouped = Routing(8, uses_sigmoid=True, groups=8, top_groups=4)
+    ops = [
+        Route((logits,), routes, Routing(8), None, None),
+        Route((logits,), routes, grouped, "vector", "vector"),
+    ]
+    launches = [backend.fuse([op], weights, [logits], [routes]) for op in ops]
+    return lambda: [launch(None, torch.ones(rows, experts)) for launch in launches for rows in ROWS]
 
 
 def load_recurrence(backend, op):
