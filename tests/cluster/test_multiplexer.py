@@ -216,7 +216,7 @@ def test_a_transfer_reaches_only_the_sequence_of_its_own_gateway(wire):
     (own,) = wire.send(wire.a, ReceiveKV(5, 7, None))
     (stray,) = wire.send(wire.b, ReceiveKV(5, sent.sequence_id, None))
     assert own.sequence_id == sent.sequence_id != stray.sequence_id
-    assert wire.emit(Received(own.query_id, 3, False)) == ([Received(5, 3, False)], [])
+    assert wire.emit(Received(own.query_id, 3, 2, False)) == ([Received(5, 3, 2, False)], [])
     wire.emit(Output(sent.sequence_id, finish=DONE))
     assert wire.emit(KVOffered(sent.sequence_id, None)) == ([], [])
 

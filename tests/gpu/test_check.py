@@ -48,6 +48,6 @@ def test_the_check_needs_no_other_development_tools(pytestconfig, run_without_gp
     makefile = (pytestconfig.rootpath / "Makefile").read_text()
     files = ["tests/gpu", *re.findall(r"tests/\S+\.py", makefile)]
     result = run_without_gpu(
-        *files, "-m", "", "-k", "test_preemption_in_a_full_pool and float16 and gpt"
+        *files, "-m", "", "-k", "test_preemption_in_a_full_pool and float32 and qwen3"
     )
     assert result.returncode == 0, result.stdout + result.stderr

@@ -40,6 +40,7 @@ def route(
             GROUP_COLUMNS=padded(group_size),
             **launch_order.options(),
             num_warps=1,  # so that no reduction waits at a barrier
+            enable_fp_fusion=True,
         )
     return routes
 
