@@ -32,7 +32,9 @@ serve: install
 demo: install
 	@exec $(BIN)/kvgrove demo $(if $(MODEL),"$(MODEL)") $(ARGS)
 
+# The tests start many servers. Where Python may not write bytecode, each would compile the source.
 test: tools
+	$(BIN)/python -m compileall -q platform radix tenants migrations
 	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup $(ARGS)
 
 lint: tools
